@@ -1,0 +1,3 @@
+//! Runs OpenMP offload programs on the offramp runtime.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! Device, queue, stream and signal traits, and all that GPU vendors share.

@@ -1,0 +1,1 @@
+//! Bindings to the HSA runtime, loaded at run time.

@@ -1,0 +1,1 @@
+//! The CPU as an offramp device with its own memory.

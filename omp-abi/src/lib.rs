@@ -1,0 +1,1 @@
+//! Decodes what each clang generation passes to an offload runtime.

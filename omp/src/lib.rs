@@ -1,0 +1,1 @@
+//! OpenMP's rules for devices: mapping, launch geometry and images.

@@ -1,0 +1,1 @@
+//! Calls from GPU code to the host.

@@ -1,0 +1,3 @@
+//! Runs built test programs and benchmarks, with no compiler.
+
+fn main() {}
