@@ -1,3 +1,70 @@
-//! Every developer command.
+//! Every developer command. `docs/testing.md` is the manual.
 
-fn main() {}
+mod bench;
+mod bundle;
+mod cases;
+mod checks;
+mod demo;
+mod dist;
+mod drivers;
+mod openmp;
+mod shell;
+#[path = "../../cli/src/soname.rs"]
+mod soname;
+mod test_gpu;
+mod toolchain;
+mod workspace;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+/// offramp's developer commands. Each installs what it lacks, and says so
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Build an OpenMP example and run it on the best device present
+    Demo,
+    /// Run every check that needs no GPU
+    Test(checks::Arguments),
+    /// Run the suites on every GPU present
+    TestGpu(test_gpu::Arguments),
+    /// Compare offramp with LLVM's runtime
+    Bench(bench::Arguments),
+    /// Build the no_std crates for a bare-metal target
+    NoStd,
+    /// Build the simulated AMD GPU as target/sim/libhsa-runtime64.so.1
+    Sim,
+    /// Write the distribution to target/dist, and a tarball of it
+    Dist,
+    /// Install the distribution under a prefix
+    Install(dist::Layout),
+}
+
+impl Task {
+    fn run(self) -> Result<()> {
+        match self {
+            Self::Demo => demo::run(),
+            Self::Test(arguments) => checks::run(&arguments),
+            Self::TestGpu(arguments) => test_gpu::run(arguments),
+            Self::Bench(arguments) => bench::run(arguments),
+            Self::NoStd => checks::rust::no_std(),
+            Self::Sim => drivers::hsa_simulator().map(|folder| {
+                println!("Put {} on LD_LIBRARY_PATH for a simulated AMD GPU.", folder.display());
+            }),
+            Self::Dist => dist::tarball(),
+            Self::Install(layout) => dist::install(&layout),
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    match Task::parse().run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,195 @@
+//! Times each row under both runtimes, in interleaved rounds.
+
+use std::{collections::BTreeMap, path::Path};
+
+use anyhow::{Result, bail};
+use serde::Serialize;
+
+use super::rows::{self, Benchmark, Llvm, Row};
+use super::table::{figure, markdown};
+use super::{Comparison, Options, Report};
+use crate::{Backend, Launch, Runtime, suite::tail};
+
+/// How often in one round LLVM's runtime may crash on a row before the row is given up.
+const ATTEMPTS: u32 = 3;
+/// A row on which LLVM's runtime is this many times slower is not run on it again: such rows take
+/// most of the time, and noise cannot change what they say.
+const SETTLED_RATIO: f64 = 50.0;
+
+#[derive(Default, Serialize)]
+struct Samples {
+    offramp: Vec<f64>,
+    llvm: Vec<f64>,
+}
+
+impl Samples {
+    fn ratio(&self) -> Option<f64> {
+        Some(median(&self.llvm)? / median(&self.offramp)?)
+    }
+}
+
+#[derive(Serialize)]
+struct Line {
+    row: &'static str,
+    unit: &'static str,
+    offramp: Option<f64>,
+    llvm: Option<f64>,
+    llvm_over_offramp: Option<f64>,
+    floor: Option<f64>,
+    offramp_over_floor: Option<f64>,
+    floor_formula: Option<String>,
+    samples: Samples,
+}
+
+struct Contest<'a> {
+    comparison: &'a Comparison,
+    root: &'a Path,
+    options: &'a Options,
+    samples: BTreeMap<&'static str, Samples>,
+    report: Report,
+}
+
+pub(super) fn compare(comparison: &Comparison, root: &Path, options: &Options) -> Result<Report> {
+    let (samples, report) = Default::default();
+    let mut contest = Contest { comparison, root, options, samples, report };
+    for round in 0..options.rounds {
+        eprintln!("{}: round {} of {}", comparison.title, round + 1, options.rounds);
+        // Whoever goes second finds the device warm, so they take turns at it.
+        let mut order = [Runtime::Offramp, Runtime::Llvm];
+        order.rotate_left(round as usize % 2);
+        for benchmark in rows::ALL.iter().filter(|benchmark| round == 0 || !benchmark.once) {
+            order.into_iter().try_for_each(|runtime| contest.take_turn(benchmark, runtime))?;
+        }
+    }
+    contest.finish()
+}
+
+impl Contest<'_> {
+    fn is_due(&self, row: &Row, runtime: Runtime) -> bool {
+        let on_host = self.comparison.backend == Backend::Host;
+        let bearable = row.llvm == Llvm::Everywhere || row.llvm == Llvm::OnTheHost && on_host;
+        let ratio = self.samples.get(row.name).and_then(Samples::ratio);
+        let settled = ratio.is_some_and(|ratio| ratio > SETTLED_RATIO);
+        runtime == Runtime::Offramp || !self.options.no_llvm && bearable && !settled
+    }
+
+    /// Takes one sample of each row that is due, starting the program again if it dies.
+    fn take_turn(&mut self, benchmark: &Benchmark, runtime: Runtime) -> Result<()> {
+        let selected = self.options.selected(benchmark).into_iter();
+        let mut due: Vec<_> =
+            selected.filter(|row| self.is_due(row, runtime)).map(|row| row.name).collect();
+        let mut crashes = BTreeMap::<_, u32>::new();
+        let mut launch = self.comparison.launch(benchmark, runtime);
+        while !due.is_empty() {
+            launch.args = due.iter().map(|&name| name.into()).collect();
+            let run = launch.run(self.root, self.options.limit())?;
+            if let Some(objection) = &run.objection {
+                bail!("{}: {objection}{}", benchmark.program, tail(&run.stderr));
+            }
+            let printed = rows::parse(&run.stdout);
+            for (name, &value) in due.iter().filter_map(|&name| Some((name, printed.get(name)?))) {
+                let samples = self.samples.entry(name).or_default();
+                match runtime {
+                    Runtime::Offramp => samples.offramp.push(value),
+                    Runtime::Llvm => samples.llvm.push(value),
+                }
+            }
+            due.retain(|&name| !printed.contains_key(name));
+
+            let unprinted = due.first().map(|_| "it printed no result".to_owned());
+            let Some(fault) = run.fault().or(unprinted) else { break };
+            let place = due.first().copied().unwrap_or("exit");
+            let (who, program) = (self.comparison.name(runtime), benchmark.program);
+            let remark = format!("{who} failed in {program} at {place}: {fault}");
+            let attempts = crashes.entry(place).or_default();
+            *attempts += 1;
+            match runtime {
+                Runtime::Offramp => self.report.faults.push(remark + &tail(&run.stderr)),
+                Runtime::Llvm => self.report.notes.push(remark),
+            }
+            let hung = run.took >= self.options.limit();
+            if runtime == Runtime::Offramp || hung || *attempts == ATTEMPTS {
+                due.retain(|&name| name != place);
+            }
+        }
+        Ok(())
+    }
+
+    fn measure_floor(&mut self) -> Result<BTreeMap<String, f64>> {
+        let Some(program) = &self.comparison.floor else { return Ok(BTreeMap::new()) };
+        let launch = Launch::new(program, self.comparison.backend, None);
+        let run = launch.run(self.root, self.options.limit())?;
+        if let Some(fault) = run.fault() {
+            self.report.notes.push(format!("floor.c failed: {fault}{}", tail(&run.stderr)));
+        }
+        Ok(rows::parse(&run.stdout))
+    }
+
+    fn finish(mut self) -> Result<Report> {
+        let floors = self.measure_floor()?;
+        let selected = rows::ALL.iter().flat_map(|benchmark| self.options.selected(benchmark));
+        let lines: Vec<_> = selected
+            .map(|row| Line::new(row, self.samples.remove(row.name).unwrap_or_default(), &floors))
+            .collect();
+
+        let llvm = self.comparison.name(Runtime::Llvm);
+        let heading =
+            ["Row", "Unit", "offramp", &llvm, "Times faster", "Floor", "Times floor", "Floor is"];
+        let mut cells = vec![heading.map(String::from).to_vec()];
+        cells.extend(lines.iter().map(Line::cells));
+        if floors.is_empty() {
+            cells.iter_mut().for_each(|line| line.truncate(5));
+        }
+        self.report.table = markdown(&cells, &[0, 1, 7]);
+        self.report.results = serde_json::json!({ "rows": lines, "floor": floors });
+        Ok(self.report)
+    }
+}
+
+impl Line {
+    fn new(row: &Row, samples: Samples, floors: &BTreeMap<String, f64>) -> Self {
+        let offramp = median(&samples.offramp);
+        let formula = row.floor.as_ref();
+        let floor = formula.and_then(|formula| formula.value(floors));
+        let whole_floor = floor.filter(|_| formula.is_some_and(|formula| !formula.lacks_kernel));
+        Self {
+            row: row.name,
+            unit: row.unit,
+            offramp,
+            llvm: median(&samples.llvm),
+            llvm_over_offramp: samples.ratio(),
+            floor,
+            offramp_over_floor: offramp.zip(whole_floor).map(|(offramp, floor)| offramp / floor),
+            floor_formula: floor.and(formula).map(|formula| formula.formula()),
+            samples,
+        }
+    }
+
+    fn cells(&self) -> Vec<String> {
+        let figures =
+            [self.offramp, self.llvm, self.llvm_over_offramp, self.floor, self.offramp_over_floor];
+        let mut cells = vec![self.row.into(), self.unit.into()];
+        cells.extend(figures.map(figure));
+        cells.push(self.floor_formula.clone().unwrap_or_default());
+        cells
+    }
+}
+
+fn median(samples: &[f64]) -> Option<f64> {
+    let mut sorted = samples.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    let upper = *sorted.get(sorted.len() / 2)?;
+    Some(sorted[(sorted.len() - 1) / 2].midpoint(upper))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::median;
+
+    #[test]
+    fn medians() {
+        assert_eq!(median(&[]), None);
+        assert_eq!(median(&[9.0, 1.0, 2.0]), Some(2.0));
+        assert_eq!(median(&[9.0, 1.0, 2.0, 4.0]), Some(3.0));
+    }
+}

@@ -1,0 +1,185 @@
+//! Starts one program on one runtime, and collects what it did.
+
+use std::collections::BTreeMap;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::mpsc;
+use std::time::{Duration, Instant, SystemTime};
+use std::{env, fs, io, thread};
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::guard;
+
+/// A kind of device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Backend {
+    /// The CPU.
+    Host,
+    /// An NVIDIA GPU.
+    Cuda,
+    /// An AMD GPU.
+    Amdgpu,
+}
+
+impl Backend {
+    /// Its name in `OFFRAMP_BACKENDS`, `TEST_DEVICE` and directives.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Host => "host",
+            Self::Cuda => "cuda",
+            Self::Amdgpu => "amdgpu",
+        }
+    }
+}
+
+/// Whose libomptarget a program must load.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Runtime {
+    /// Ours.
+    Offramp,
+    /// LLVM's own.
+    Llvm,
+}
+
+/// How to start a program. Relative paths start at the folder of the manifest.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Launch {
+    /// The executable.
+    pub program: PathBuf,
+    /// Its arguments.
+    pub args: Vec<String>,
+    /// Variables to set. They override those that `backend` and `simulated` imply.
+    pub env: BTreeMap<String, String>,
+    /// Folders to put ahead of the caller's `LD_LIBRARY_PATH`.
+    pub library_path: Vec<PathBuf>,
+    /// The only back end that the program may use.
+    pub backend: Backend,
+    /// Whether the driver on `library_path` is a stand-in.
+    pub simulated: bool,
+    /// The runtime that it must load, or `None` for a program that does not use OpenMP offload.
+    pub runtime: Option<Runtime>,
+}
+
+/// What a program did.
+pub(crate) struct Finished {
+    /// `None` if it ran out of time.
+    status: Option<ExitStatus>,
+    /// The guard's objection to the run.
+    pub(crate) objection: Option<String>,
+    pub(crate) stdout: String,
+    pub(crate) stderr: String,
+    pub(crate) took: Duration,
+}
+
+impl Finished {
+    pub(crate) fn exit_code(&self) -> Option<i32> {
+        self.status?.code()
+    }
+
+    /// Why the run was not a success.
+    pub(crate) fn fault(&self) -> Option<String> {
+        match self.status {
+            None => Some(format!("timed out after {} s", self.took.as_secs())),
+            Some(status) if status.success() => self.objection.clone(),
+            Some(status) => Some(status.to_string()),
+        }
+    }
+}
+
+impl Launch {
+    /// Runs `program` with no arguments or extra variables, on a real device.
+    pub fn new(program: impl Into<PathBuf>, backend: Backend, runtime: Option<Runtime>) -> Self {
+        Self {
+            program: program.into(),
+            args: Vec::new(),
+            env: BTreeMap::new(),
+            library_path: Vec::new(),
+            backend,
+            simulated: false,
+            runtime,
+        }
+    }
+
+    /// Sets a variable.
+    pub fn set(&mut self, name: &str, value: impl ToString) {
+        self.env.insert(name.into(), value.to_string());
+    }
+
+    fn command(&self, root: &Path) -> Result<Command> {
+        let inherited = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+        let inherited = env::split_paths(&inherited).filter(|folder| folder != Path::new(""));
+        let folders = self.library_path.iter().map(|folder| root.join(folder)).chain(inherited);
+
+        let mut command = Command::new(root.join(&self.program));
+        command
+            .args(&self.args)
+            .env("LD_LIBRARY_PATH", env::join_paths(folders)?)
+            .env("OMP_TARGET_OFFLOAD", "mandatory")
+            .env("OFFRAMP_BACKENDS", self.backend.name())
+            .env("TEST_DEVICE", self.backend.name());
+        if self.simulated {
+            command.env("TEST_SIMULATED", "1");
+        } else {
+            command.env_remove("TEST_SIMULATED");
+        }
+        command.envs(&self.env);
+        Ok(command)
+    }
+
+    pub(crate) fn run(&self, root: &Path, limit: Duration) -> Result<Finished> {
+        let scratch = tempfile::tempdir()?;
+        let (stdout, stderr) = (scratch.path().join("stdout"), scratch.path().join("stderr"));
+        let mut command = self.command(root)?;
+        command.stdin(Stdio::null());
+        command.stdout(fs::File::create(&stdout)?).stderr(fs::File::create(&stderr)?);
+        if self.runtime.is_some() {
+            guard::post(&mut command, scratch.path())?;
+        }
+        isolate(&mut command);
+
+        let started = Instant::now();
+        command.env("STARTED_AT", SystemTime::UNIX_EPOCH.elapsed()?.as_nanos().to_string());
+        let child =
+            command.spawn().with_context(|| format!("cannot start {}", self.program.display()))?;
+        let status = wait(child, limit)?;
+        let text = |path| fs::read(path).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        Ok(Finished {
+            status,
+            took: started.elapsed(),
+            objection: self.runtime.and_then(|runtime| guard::objection(scratch.path(), runtime)),
+            stdout: text(stdout)?,
+            stderr: text(stderr)?,
+        })
+    }
+}
+
+/// Gives the program a process group, so that a timeout also ends its children. That puts it out
+/// of reach of Ctrl-C, so it is also made to end with the runner.
+fn isolate(command: &mut Command) {
+    let end_with_parent = || {
+        // SAFETY: this option takes one integer and touches no memory.
+        unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) };
+        Ok(())
+    };
+    // SAFETY: the closure makes one system call, which is safe between fork and exec.
+    unsafe { command.process_group(0).pre_exec(end_with_parent) };
+}
+
+/// The child's status, or `None` if it had to be killed.
+fn wait(mut child: Child, limit: Duration) -> io::Result<Option<ExitStatus>> {
+    let group = child.id().cast_signed();
+    let (sender, receiver) = mpsc::channel();
+    let waiter = thread::spawn(move || sender.send(child.wait()));
+    let status = receiver.recv_timeout(limit).ok();
+    if status.is_none() {
+        // SAFETY: sending a signal touches no memory, and the group is the child's own.
+        unsafe { libc::killpg(group, libc::SIGKILL) };
+    }
+    drop(waiter.join());
+    status.transpose()
+}

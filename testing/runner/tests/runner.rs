@@ -1,0 +1,135 @@
+//! The runner's verdicts, on a mock program and mock runtimes built by the system's C compiler.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+use std::{fs, sync::LazyLock};
+
+use offramp_runner::bench::{Comparison, Plan};
+use offramp_runner::suite::{Case, Expect, Suite};
+use offramp_runner::{Backend, Launch, Runtime};
+use serde::Serialize;
+use tempfile::TempDir;
+
+/// A folder with the program `overhead`, and a runtime in each of `offramp/` and `llvm/`.
+struct Mocks(TempDir);
+
+impl Mocks {
+    fn build() -> Self {
+        static SOURCES: LazyLock<PathBuf> =
+            LazyLock::new(|| Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/mocks"));
+        let folder = TempDir::new().unwrap();
+        let cc = |source, args: &str| {
+            let mut cc = Command::new("cc");
+            cc.current_dir(&folder).arg(SOURCES.join(source)).args(args.split(' '));
+            assert!(cc.status().unwrap().success());
+        };
+        fs::write(folder.path().join("map"), "VERS1.0 { __tgt_*; };").unwrap();
+        for (name, macro_name) in [("offramp", "OFFRAMP"), ("llvm", "LLVM")] {
+            fs::create_dir(folder.path().join(name)).unwrap();
+            let link = "-shared -fPIC -Wl,--version-script=map,-soname,libomptarget.so";
+            cc("runtime.c", &format!("-D{macro_name} {link} -o {name}/libomptarget.so"));
+        }
+        cc("program.c", "-Lofframp -lomptarget -o overhead");
+        Self(folder)
+    }
+
+    fn runner(&self, task: &str, manifest: &impl Serialize) -> Command {
+        let path = self.0.path().join("manifest.json");
+        fs::write(&path, serde_json::to_vec(manifest).unwrap()).unwrap();
+        let mut runner = Command::new(env!("CARGO_BIN_EXE_offramp-runner"));
+        runner.arg(task).arg(path);
+        runner
+    }
+
+    /// What the runner prints when the program runs on `runtime` with the variables in `env`.
+    fn test(&self, runtime: &str, env: &str) -> String {
+        let mut launch = Launch::new("overhead", Backend::Host, Some(Runtime::Offramp));
+        launch.library_path = vec![runtime.into()];
+        for (name, value) in env.split(' ').filter_map(|pair| pair.split_once('=')) {
+            launch.set(name, value);
+        }
+        let (name, variant) = ("mock".into(), "host".into());
+        let cases = vec![Case { name, variant, launch, expect: Expect::PrintsOk, gpu: None }];
+        let mut runner = self.runner("test", &Suite { cases });
+        let output = runner.args(env.contains("hang").then_some("--timeout=1")).output().unwrap();
+        let printed = String::from_utf8(output.stdout).unwrap();
+        assert_eq!(output.status.success(), printed.contains(" 0 failed"), "{printed}");
+        printed
+    }
+
+    fn bench(&self, offramp: &str, crasher: &str) -> Output {
+        let comparison = Comparison {
+            title: "mock".into(),
+            programs: ".".into(),
+            backend: Backend::Host,
+            simulated: false,
+            gpu: None,
+            floor: None,
+            offramp_path: vec![offramp.into()],
+            llvm_path: vec!["llvm".into()],
+            llvm_release: 19,
+        };
+        let mut runner = self.runner("bench", &Plan { comparisons: vec![comparison] });
+        runner.env("CRASHER", crasher).env("CRASHED", self.0.path().join(crasher.to_uppercase()));
+        runner.args(["--rounds=1", "launch", "scalar", "update"]).output().unwrap()
+    }
+}
+
+#[track_caller]
+fn assert_says(printed: impl AsRef<[u8]>, phrase: &str) {
+    let words =
+        String::from_utf8_lossy(printed.as_ref()).split_whitespace().collect::<Vec<_>>().join(" ");
+    assert!(words.contains(phrase), "`{phrase}` is not in: {words}");
+}
+
+const PASSED: &str = "1 passed, 0 failed, 0 skipped";
+
+#[test]
+fn a_program_that_says_ok_fails_on_the_wrong_runtime() {
+    let mocks = Mocks::build();
+    assert_says(mocks.test("offramp", ""), PASSED);
+    assert_says(mocks.test("llvm", ""), "was loaded in place of offramp");
+    assert_says(mocks.test("llvm", "THEN=77"), "was loaded in place of offramp");
+    let program = mocks.0.path().join("overhead");
+    fs::remove_file(&program).unwrap();
+    std::os::unix::fs::symlink("/bin/true", program).unwrap();
+    assert_says(mocks.test("offramp", ""), "no libomptarget was loaded");
+}
+
+#[test]
+fn a_program_that_says_ok_fails_if_a_region_fell_back() {
+    let mocks = Mocks::build();
+    assert_says(mocks.test("offramp", "DECLINE=1"), "fell back to the host");
+    assert_says(mocks.test("offramp", "DECLINE=1 DEVICES=0"), "fell back to the host");
+    assert_says(mocks.test("offramp", "DECLINE=1 DEVICE=4"), PASSED);
+    assert_says(mocks.test("offramp", "DECLINE=1 OMP_TARGET_OFFLOAD=default"), PASSED);
+}
+
+#[test]
+fn how_a_program_ends_decides_its_verdict() {
+    let mocks = Mocks::build();
+    assert_says(mocks.test("offramp", "THEN=77"), "0 passed, 0 failed, 1 skipped");
+    assert_says(mocks.test("offramp", "THEN=3"), "exit status: 3");
+    assert_says(mocks.test("offramp", "THEN=chatter"), "last line is not `ok`");
+    assert_says(mocks.test("offramp", "THEN=hang"), "timed out");
+}
+
+#[test]
+fn a_benchmark_survives_a_crash_of_llvm_but_not_of_offramp() {
+    let mocks = Mocks::build();
+    let output = mocks.bench("offramp", "llvm");
+    assert!(output.status.success());
+    assert_says(&output.stdout, "| scalar | us | 2.00 | 6.00 | 3.00 |");
+    assert_says(&output.stdout, "LLVM 19 failed in overhead at scalar");
+
+    let output = mocks.bench("offramp", "offramp");
+    assert!(!output.status.success());
+    assert_says(&output.stdout, "| scalar | us | - | 6.00 | - | | update | us | 2.00 |");
+}
+
+#[test]
+fn a_benchmark_refuses_to_time_the_wrong_runtime() {
+    let output = Mocks::build().bench("llvm", "nobody");
+    assert!(!output.status.success());
+    assert_says(output.stderr, "was loaded in place of offramp");
+}

@@ -1,0 +1,100 @@
+//! A folder that runs tests or benchmarks on a machine with no compiler.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+
+use crate::toolchain::{self, Clang, debian};
+use crate::{dist, shell, workspace};
+
+/// The architecture of a bundle, unless another is asked for.
+pub(crate) const DEFAULT_ARCH: &str = "sm_90";
+/// The folders of offramp and of libomp. They are apart so that LLVM's runtime can have libomp too.
+pub(crate) const OFFRAMP: &str = "lib";
+pub(crate) const LIBOMP: &str = "libomp";
+
+pub(crate) struct Bundle {
+    pub(crate) root: PathBuf,
+}
+
+impl Bundle {
+    /// Starts a bundle for programs built by `clang`, with offramp and libomp in it.
+    pub(crate) fn new(root: &Path, clang: &Clang) -> Result<Self> {
+        let root = std::path::absolute(root)?;
+        let soname = shell::file_name(&clang.library("libomptarget.so")?);
+        dist::write_libraries(&root.join(OFFRAMP), |name| name == soname)?;
+        let libomp = clang.library("libomp.so")?;
+        let name = shell::file_name(&libomp);
+        shell::copy(&libomp, &root.join(LIBOMP).join(&name))?;
+        if name != "libomp.so" {
+            shell::link(name, &root.join(LIBOMP).join("libomp.so"))?;
+        }
+        Ok(Self { root })
+    }
+
+    /// Copies in a file from the target folder, and returns its path within the bundle.
+    pub(crate) fn add(&self, built: &Path) -> Result<PathBuf> {
+        let inside = built.strip_prefix(workspace::target())?;
+        if built.exists() {
+            shell::copy(built, &self.root.join(inside))?;
+        } else {
+            eprintln!("warning: {} did not build, and will fail when run", inside.display());
+            std::fs::remove_file(self.root.join(inside)).ok();
+        }
+        Ok(inside.into())
+    }
+
+    /// Builds a package's binary into `bin/`, and returns its path within the bundle.
+    pub(crate) fn add_tool(&self, package: &str) -> Result<PathBuf> {
+        let inside = Path::new("bin").join(package);
+        let binary = shell::stripped(&workspace::build(package, package)?)?;
+        shell::write_executable(&self.root.join(&inside), binary)?;
+        Ok(inside)
+    }
+
+    /// Adds LLVM's runtime, with the libraries of its own that other systems lack.
+    pub(crate) fn add_llvm_runtime(&self, clang: &Clang) -> Result<()> {
+        const ARCHIVE: &str = "llvm.tar.xz";
+        let runtime = clang.library("libomptarget.so")?;
+        let recipe = format!("an archive of {} and libLLVM", runtime.display());
+        let folder =
+            toolchain::cached(&format!("llvm-{}-archive", clang.release), &recipe, |to| {
+                debian::install("xz-utils")?;
+                let mut tar = Command::new("tar");
+                tar.args([
+                    "--create",
+                    "--dereference",
+                    "-I",
+                    "xz --x86 --lzma2=preset=6",
+                    "--file",
+                ]);
+                tar.arg(to.join(ARCHIVE));
+                let listing = shell::output(Command::new("ldd").arg(&runtime))?;
+                let needed = listing.split_whitespace().map(Path::new).filter(|path| {
+                    let name = shell::file_name(path);
+                    path.is_absolute() && (name.starts_with("libLLVM") || name.starts_with("libz3"))
+                });
+                for file in needed.chain([&*runtime]) {
+                    tar.arg("-C")
+                        .arg(file.parent().context("no folder")?)
+                        .arg(shell::file_name(file));
+                }
+                shell::run(&mut tar)
+            })?;
+        shell::copy(&folder.join(ARCHIVE), &self.root.join(ARCHIVE))
+    }
+
+    /// Adds the manifest, the runner and the script that starts it.
+    pub(crate) fn finish(self, manifest: &impl Serialize, script: &str) -> Result<()> {
+        self.add_tool("offramp-runner")?;
+        shell::write(&self.root.join("manifest.json"), serde_json::to_vec_pretty(manifest)?)?;
+        shell::write_executable(&self.root.join("run"), script)?;
+        let files = shell::files_under(&self.root)?;
+        let bytes: u64 = files.iter().flat_map(|it| it.symlink_metadata()).map(|it| it.len()).sum();
+        let (root, mebibytes) = (self.root.display(), bytes as f64 / f64::from(1 << 20));
+        println!("Wrote {root} ({mebibytes:.1} MiB). Copy it to the machine and start its `run`.");
+        Ok(())
+    }
+}

@@ -1,0 +1,97 @@
+//! Turns the repository's OpenMP programs into tests for the runner.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use offramp_runner::suite::{Case, Expect, Options};
+use offramp_runner::{Launch, Runtime};
+
+use crate::openmp::{Builder, Source};
+use crate::workspace;
+
+/// What the work of a benchmark or an example is divided by when it runs as a test.
+const SCALE: u32 = 100;
+const SIMULATED_SCALE: u32 = 1000;
+
+/// Programs that are judged alike.
+pub(crate) struct Family {
+    pub(crate) sources: Vec<Source>,
+    expect: Expect,
+}
+
+impl Family {
+    /// The tests of `testing/programs`.
+    pub(crate) fn tests() -> Result<Self> {
+        let sources = Source::all_in(&workspace::root().join("testing/programs"))?;
+        Ok(Self { sources, expect: Expect::PrintsOk })
+    }
+
+    /// The programs on which LLVM's own runtime vouches for the HSA simulator.
+    pub(crate) fn controls() -> Result<Self> {
+        let sources = Source::all_in(&workspace::root().join("testing/hsa-sim/control"))?;
+        Ok(Self { sources, expect: Expect::NeverSkips })
+    }
+
+    /// The tests, and the benchmarks and examples, which check their own results.
+    pub(crate) fn all() -> Result<[Self; 2]> {
+        let mut sources = Source::all_in(&workspace::root().join("examples/openmp"))?;
+        for name in ["overhead", "scale"] {
+            sources.push(Source::named(&workspace::root().join("bench"), name)?);
+        }
+        Ok([Self::tests()?, Self { sources, expect: Expect::Succeeds }])
+    }
+}
+
+/// Where built programs run.
+pub(crate) struct Stage<'a> {
+    pub(crate) builder: &'a Builder,
+    pub(crate) runtime: Runtime,
+    pub(crate) library_path: Vec<PathBuf>,
+    pub(crate) simulated: bool,
+}
+
+impl Stage<'_> {
+    /// Builds those programs of `families` that suit the stage and the filters, and makes a test
+    /// of each.
+    pub(crate) fn cases(&self, families: &[Family], options: &Options) -> Vec<Case> {
+        let Builder { clang, target, .. } = self.builder;
+        let (mut cases, mut to_build) = (Vec::new(), Vec::new());
+        for family in families {
+            for source in &family.sources {
+                if !options.selects(&source.name) || !source.suits(clang.release, target.backend())
+                {
+                    continue;
+                }
+                let mut case = self.case(source, family.expect.clone());
+                if self.simulated && source.needs_real_device {
+                    case.expect = Expect::Skip("not for a simulated GPU".into());
+                } else {
+                    to_build.push(source.clone());
+                }
+                cases.push(case);
+            }
+        }
+        self.builder.build_all(&to_build, options.jobs);
+        cases
+    }
+
+    fn case(&self, source: &Source, expect: Expect) -> Case {
+        let backend = self.builder.target.backend();
+        let mut launch = Launch::new(self.builder.executable(source), backend, Some(self.runtime));
+        launch.library_path.clone_from(&self.library_path);
+        launch.simulated = self.simulated;
+        launch.set("SCALE", if self.simulated { SIMULATED_SCALE } else { SCALE });
+        if self.runtime == Runtime::Llvm {
+            launch.set("TEST_ANY_RUNTIME", 1);
+        }
+        launch.env.extend(source.env.clone());
+        let (name, variant) = (source.name.clone(), self.builder.variant());
+        Case { name, variant, launch, expect, gpu: None }
+    }
+}
+
+/// A run of the conformance binary, on a back end that is known to have a device.
+pub(crate) fn conformance(mut launch: Launch, variant: String) -> Case {
+    launch.args = vec![launch.backend.name().into()];
+    Case { name: "conformance".into(), variant, launch, expect: Expect::NeverSkips, gpu: None }
+}

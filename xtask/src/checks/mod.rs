@@ -1,0 +1,144 @@
+//! `cargo xtask test`: every check that needs no GPU, as named steps.
+
+mod command;
+mod exports;
+mod layering;
+mod programs;
+pub(crate) mod rust;
+
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+use offramp_runner::suite::{Options, Tally};
+
+#[derive(clap::Args)]
+pub(crate) struct Arguments {
+    /// Run only these steps
+    #[arg(long, value_name = "STEP", value_delimiter = ',')]
+    only: Vec<Step>,
+    /// Leave out these steps
+    #[arg(long, value_name = "STEP", value_delimiter = ',', hide_possible_values = true)]
+    skip: Vec<Step>,
+    /// Build the programs with only these releases of clang
+    #[arg(long, value_name = "RELEASE", value_delimiter = ',')]
+    compiler: Vec<u32>,
+    /// Run the programs and the conformance suite on only these devices
+    #[arg(long, value_delimiter = ',')]
+    device: Vec<Device>,
+    /// Run the programs on LLVM's runtime, to check the tests themselves
+    #[arg(long)]
+    on_llvm: bool,
+    #[command(flatten)]
+    options: Options,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Device {
+    /// The CPU
+    Host,
+    /// The CUDA stand-in
+    Cuda,
+    /// The HSA simulator
+    #[value(alias = "sim")]
+    Amdgpu,
+}
+
+/// In the order in which they run: the quick ones first.
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Step {
+    /// rustfmt has nothing to change
+    Fmt,
+    /// Dependencies point down, and the product links no test crate
+    Layering,
+    /// clippy has no warning
+    Clippy,
+    /// rustdoc has no warning
+    Doc,
+    /// cargo test
+    Unit,
+    /// The loom models in tests/loom*.rs
+    Loom,
+    /// The no_std crates build for bare metal
+    NoStd,
+    /// The HAL suite on the host, the CUDA stand-in and the HSA simulator
+    Conformance,
+    /// LLVM's own runtime gives right answers on the HSA simulator
+    Control,
+    /// The OpenMP tests, benchmarks and examples on those three devices
+    Programs,
+    /// The library exports all that LLVM's do, and each export is tested
+    Exports,
+    /// The offramp command, from the distribution, on real programs
+    Command,
+}
+
+impl Step {
+    fn name(self) -> String {
+        self.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
+    }
+
+    fn run(self, arguments: &Arguments) -> Result<()> {
+        match self {
+            Self::Fmt => rust::format(),
+            Self::Layering => layering::check(),
+            Self::Clippy => rust::clippy(),
+            Self::Doc => rust::doc(),
+            Self::Unit => rust::unit_tests(&arguments.options.names),
+            Self::Loom => rust::loom(),
+            Self::NoStd => rust::no_std(),
+            Self::Conformance => programs::conformance(arguments),
+            Self::Control => programs::control(arguments),
+            Self::Programs => programs::run(arguments),
+            Self::Exports => exports::check(arguments.options.jobs),
+            Self::Command => command::check(),
+        }
+    }
+}
+
+impl Arguments {
+    fn wants(&self, device: Device) -> bool {
+        self.device.is_empty() || self.device.contains(&device)
+    }
+
+    fn steps(&self) -> Vec<Step> {
+        // A filter for programs is a request for that step.
+        let filtered = !self.options.names.is_empty() || !self.compiler.is_empty() || self.on_llvm;
+        let steps = match &*self.only {
+            [] if filtered => &[Step::Programs],
+            [] => Step::value_variants(),
+            only => only,
+        };
+        steps.iter().copied().filter(|step| !self.skip.contains(step)).collect()
+    }
+}
+
+/// Runs every step, whether or not an earlier one failed, and sums them up.
+pub(crate) fn run(arguments: &Arguments) -> Result<()> {
+    let (started, mut summary, mut failed) = (Instant::now(), String::new(), Vec::new());
+    for step in arguments.steps() {
+        println!("\n== {}", step.name());
+        let started = Instant::now();
+        let result = step.run(arguments);
+        if let Err(error) = &result {
+            eprintln!("error: {error:#}");
+            failed.push(step.name());
+        }
+        let verdict = if result.is_ok() { "ok" } else { "FAILED" };
+        summary +=
+            &format!("{:<12} {:>4} s  {verdict}\n", step.name(), started.elapsed().as_secs());
+    }
+    println!("\n{summary}{:<12} {:>4} s", "total", started.elapsed().as_secs());
+    ensure!(
+        failed.is_empty(),
+        "to repeat what failed: cargo xtask test --only {}",
+        failed.join(",")
+    );
+    Ok(())
+}
+
+pub(crate) fn require_success(tally: Tally) -> Result<()> {
+    ensure!(tally != Tally::default(), "no test matches the filters");
+    ensure!(tally.failed == 0, "{} of the tests failed", tally.failed);
+    Ok(())
+}

@@ -1,0 +1,169 @@
+//! The one place that knows clang's command lines.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, ffi::OsString, fmt, fs};
+
+use anyhow::{Result, bail};
+use offramp_runner::{Backend, parallel};
+
+use super::source::{Source, has_extension};
+use crate::toolchain::{Clang, gpu};
+use crate::{shell, workspace};
+
+/// What device code is built for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Target {
+    Host,
+    /// Machine code for an architecture such as `sm_90`.
+    Nvidia(String),
+    /// Machine code for `sm_90` that keeps its PTX, which the CUDA stand-in interprets.
+    Ptx,
+    /// Machine code for an architecture such as `gfx90a`.
+    Amd(String),
+}
+
+impl Target {
+    pub(crate) fn gpu(arch: &str) -> Result<Self> {
+        match arch {
+            _ if arch.starts_with("sm_") => Ok(Self::Nvidia(arch.into())),
+            _ if arch.starts_with("gfx") => Ok(Self::Amd(arch.into())),
+            _ => bail!("`{arch}` is not a GPU architecture such as sm_90 or gfx90a"),
+        }
+    }
+
+    pub(crate) fn backend(&self) -> Backend {
+        match self {
+            Self::Host => Backend::Host,
+            Self::Nvidia(_) | Self::Ptx => Backend::Cuda,
+            Self::Amd(_) => Backend::Amdgpu,
+        }
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Host => "host",
+            Self::Ptx => "ptx",
+            Self::Nvidia(arch) | Self::Amd(arch) => arch,
+        })
+    }
+}
+
+/// Builds programs with one compiler for one target, into one folder.
+pub(crate) struct Builder {
+    pub(crate) clang: Clang,
+    pub(crate) target: Target,
+    pub(crate) folder: PathBuf,
+    flags: Vec<String>,
+    /// A `PATH` that has the vendor's assembler and linker.
+    path: Option<OsString>,
+}
+
+impl Builder {
+    /// `purpose` names the folder. It keeps apart programs that have the same name.
+    pub(crate) fn new(purpose: &str, clang: &Clang, target: Target) -> Result<Self> {
+        let (mut flags, mut path) = (Vec::<String>::new(), None);
+        match &target {
+            Target::Host => {
+                flags.push("-fopenmp-targets=x86_64-pc-linux-gnu".into());
+                flags.extend((clang.release == 18).then(|| "-nogpulib".into()));
+            }
+            Target::Nvidia(_) | Target::Ptx => {
+                let toolkit = gpu::cuda()?;
+                let arch = if let Target::Nvidia(arch) = &target { arch } else { "sm_90" };
+                if target == Target::Ptx {
+                    flags.extend(["-Xcuda-ptxas".into(), "-lineinfo".into()]);
+                }
+                let inherited = env::var_os("PATH").unwrap_or_default();
+                let folders = [toolkit.join("bin")].into_iter().chain(env::split_paths(&inherited));
+                path = Some(env::join_paths(folders)?);
+                flags.push(format!("--offload-arch={arch}"));
+                flags.push(format!("--cuda-path={}", toolkit.display()));
+                flags.extend(["-foffload-lto".into(), "-Wno-unknown-cuda-version".into()]);
+            }
+            Target::Amd(arch) => {
+                let libraries = gpu::rocm_device_libraries(arch)?;
+                flags.push(format!("--offload-arch={arch}"));
+                flags.push(format!("--rocm-device-lib-path={}", libraries.display()));
+            }
+        }
+        // Otherwise 16 writes the folder of LLVM's runtime into the program.
+        flags.extend((clang.release == 16).then(|| "-fno-openmp-implicit-rpath".into()));
+        let folder = workspace::target().join(format!("{purpose}/clang{}-{target}", clang.release));
+        Ok(Self { clang: clang.clone(), target, folder, flags, path })
+    }
+
+    /// The compiler and the target, in words.
+    pub(crate) fn variant(&self) -> String {
+        format!("clang {}, {}", self.clang.release, self.target)
+    }
+
+    pub(crate) fn executable(&self, source: &Source) -> PathBuf {
+        self.folder.join(&source.name)
+    }
+
+    pub(crate) fn library(&self, source: &Source) -> PathBuf {
+        self.folder.join(format!("lib{}.so", source.name))
+    }
+
+    /// Builds what is out of date. One that fails is reported and left absent, so that the
+    /// others can still run and its own run fails.
+    pub(crate) fn build_all(&self, sources: &[Source], jobs: usize) {
+        let mut libraries: Vec<_> = sources.iter().flat_map(|source| &source.libraries).collect();
+        libraries.sort_by_key(|library| &library.name);
+        libraries.dedup_by_key(|library| &library.name);
+        let report = |result: Result<()>| result.unwrap_or_else(|error| eprintln!("{error:#}"));
+        parallel::map(&libraries, jobs, |library| {
+            report(self.compile(library, &self.library(library), &["-shared", "-fPIC"]));
+        });
+        parallel::map(sources, jobs, |source| report(self.build(source).map(drop)));
+    }
+
+    /// Builds one program, whose libraries are built already, and returns its path.
+    pub(crate) fn build(&self, source: &Source) -> Result<PathBuf> {
+        let executable = self.executable(source);
+        self.compile(source, &executable, &[])?;
+        Ok(executable)
+    }
+
+    fn compile(&self, source: &Source, output: &Path, kind: &[&str]) -> Result<()> {
+        let mut clang = self.clang.command(source.is_cpp());
+        clang.envs(self.path.iter().map(|path| ("PATH", path)));
+        // Debian's clang 19 crashes in the amdgcn link below -O2.
+        clang.args(["-O2", "-fopenmp"]).args(&self.flags).args(kind);
+        clang.arg("-I").arg(workspace::root().join("include")).arg("-L").arg(&self.folder);
+        // A DT_RUNPATH, which unlike a DT_RPATH leaves the choice of runtime to LD_LIBRARY_PATH.
+        clang.arg("-Wl,--enable-new-dtags,-rpath,$ORIGIN");
+        clang.arg(&source.path).args(&source.flags).arg("-o").arg(output);
+
+        let receipt = output.with_added_extension("inputs");
+        let inputs = fingerprint(&clang, source)?;
+        if output.exists() && fs::read_to_string(&receipt).is_ok_and(|known| known == inputs) {
+            return Ok(());
+        }
+        // Also makes the folder.
+        shell::write(&receipt, "")?;
+        fs::remove_file(output).ok();
+        shell::output(&mut clang)?;
+        shell::write(&receipt, inputs)
+    }
+}
+
+/// Changes with the command, the compiler, the source, and any of our headers that it can see.
+fn fingerprint(command: &Command, source: &Source) -> Result<String> {
+    let mut hasher = DefaultHasher::new();
+    format!("{command:?}").hash(&mut hasher);
+    fs::metadata(command.get_program())?.modified()?.hash(&mut hasher);
+    let folder = source.path.parent().unwrap_or(workspace::root());
+    let family = if folder.ends_with("libraries") { folder.join("..") } else { folder.into() };
+    let mut files = shell::files_under(&family)?;
+    files.extend(shell::files_under(&workspace::root().join("include"))?);
+    files.retain(|file| has_extension(file, "h") || has_extension(file, "hpp"));
+    for file in files.iter().chain([&source.path]) {
+        shell::read(file)?.hash(&mut hasher);
+    }
+    Ok(format!("{:016x}", hasher.finish()))
+}

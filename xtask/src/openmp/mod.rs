@@ -1,0 +1,7 @@
+//! Builds OpenMP programs, for any compiler and device.
+
+mod builder;
+mod source;
+
+pub(crate) use builder::{Builder, Target};
+pub(crate) use source::Source;

@@ -1,0 +1,71 @@
+//! The suites on real GPUs, here or from a bundle.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use offramp_runner::suite::{Case, Options, Suite};
+use offramp_runner::{Launch, Runtime, gpu};
+
+use crate::bundle::{self, Bundle};
+use crate::cases::{self, Family, Stage};
+use crate::openmp::{Builder, Target};
+use crate::toolchain::Clang;
+use crate::{checks, workspace};
+
+#[derive(clap::Args)]
+pub(crate) struct Arguments {
+    /// Write a folder that runs the tests on a machine with no compiler
+    #[arg(long, value_name = "DIR")]
+    bundle: Option<PathBuf>,
+    /// The bundle's architectures
+    #[arg(long, value_delimiter = ',', requires = "bundle", default_value = bundle::DEFAULT_ARCH)]
+    arch: Vec<String>,
+    #[command(flatten)]
+    options: Options,
+}
+
+pub(crate) fn run(Arguments { bundle, arch, options }: Arguments) -> Result<()> {
+    let mut archs = match bundle {
+        Some(_) => arch,
+        None => gpu::present().into_iter().map(|gpu| gpu.arch).collect(),
+    };
+    ensure!(!archs.is_empty(), "no NVIDIA or AMD GPU was found; `--bundle DIR` packs the tests");
+    archs.sort();
+    archs.dedup();
+    let targets = archs.iter().map(|arch| Target::gpu(arch)).collect::<Result<Vec<_>>>()?;
+
+    // A run here goes through the same folder as a run elsewhere, so that neither can rot.
+    let clang = Clang::main()?;
+    let folder = bundle.clone().unwrap_or_else(|| workspace::target().join("gpu-tests"));
+    let packed = Bundle::new(&folder, &clang)?;
+    let mut suite = Suite::default();
+    for target in targets {
+        suite.cases.extend(pack(&packed, &Builder::new("programs", &clang, target)?, &options)?);
+    }
+    match bundle {
+        Some(_) => packed.finish(&suite, include_str!("../scripts/run-tests.sh")),
+        None => checks::require_success(suite.run(&packed.root, &options)?),
+    }
+}
+
+fn pack(bundle: &Bundle, builder: &Builder, options: &Options) -> Result<Vec<Case>> {
+    let library_path = vec![bundle::OFFRAMP.into(), bundle::LIBOMP.into()];
+    let stage = Stage { builder, runtime: Runtime::Offramp, library_path, simulated: false };
+    let families = Family::all()?;
+    let mut cases = stage.cases(&families, options);
+    for case in &mut cases {
+        case.launch.program = bundle.add(&case.launch.program)?;
+    }
+    let sources = families.iter().flat_map(|family| &family.sources);
+    for source in sources.filter(|source| cases.iter().any(|case| case.name == source.name)) {
+        source.libraries.iter().try_for_each(|it| bundle.add(&builder.library(it)).map(drop))?;
+    }
+    let arch = builder.target.to_string();
+    if options.selects("conformance") {
+        let program = bundle.add_tool("offramp-conformance")?;
+        let launch = Launch::new(program, builder.target.backend(), None);
+        cases.insert(0, cases::conformance(launch, arch.clone()));
+    }
+    cases.iter_mut().for_each(|case| case.gpu = Some(arch.clone()));
+    Ok(cases)
+}

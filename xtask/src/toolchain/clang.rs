@@ -1,0 +1,139 @@
+//! The releases of clang, each with its own OpenMP headers and runtime.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use super::{conda, debian};
+use crate::shell;
+
+/// A clang that can build offloading programs.
+#[derive(Clone)]
+pub(crate) struct Clang {
+    pub(crate) release: u32,
+    driver: PathBuf,
+    /// What it needs in order to find its headers and the system's.
+    flags: Vec<String>,
+    /// The folder with LLVM's libomp, libomptarget and device runtimes.
+    pub(crate) libraries: PathBuf,
+}
+
+impl Clang {
+    /// The releases that are tested.
+    pub(crate) const RELEASES: [u32; 4] = [16, 18, 19, 22];
+    /// The newest release whose packages have device runtimes for GPUs.
+    pub(crate) const MAIN: u32 = 19;
+
+    /// Those of `releases` that can be had: all on Debian 12, and elsewhere those on `PATH`, or
+    /// else [`Clang::main`] in their place.
+    pub(crate) fn available(releases: &[u32]) -> Result<Vec<Self>> {
+        if debian::is_bookworm() {
+            return releases.iter().map(|&release| Self::get(release)).collect();
+        }
+        let report = |error: &_| eprintln!("skipped: {error:#}");
+        let get = |&release| Self::get(release).inspect_err(report).ok();
+        let found: Vec<_> = releases.iter().filter_map(get).collect();
+        if found.is_empty() { Ok(vec![Self::main()?]) } else { Ok(found) }
+    }
+
+    /// Clang 19, or off Debian 12 whichever clang is on `PATH`.
+    pub(crate) fn main() -> Result<Self> {
+        Self::get(Self::MAIN).or_else(|error| match shell::which("clang") {
+            Some(driver) if !debian::is_bookworm() => Self::installed(driver),
+            _ => Err(error),
+        })
+    }
+
+    pub(crate) fn get(release: u32) -> Result<Self> {
+        match release {
+            18 if debian::is_bookworm() => Self::from_conda(release),
+            16 | 19 | 22 if debian::is_bookworm() => Self::from_debian(release),
+            _ => Self::on_path(release),
+        }
+    }
+
+    fn from_debian(release: u32) -> Result<Self> {
+        let n = release;
+        // 22 moved the tool that packs device images from clang-tools to llvm.
+        let packer = if n >= 22 { format!(" llvm-{n}") } else { String::new() };
+        debian::install(&format!("clang-{n} clang-tools-{n} lld-{n}{packer}"))?;
+
+        // Only one release of libomp can be installed. That is the main one, unless the machine
+        // has another already. 22 has no libomp of its own.
+        let root = match n {
+            Self::MAIN if debian::install(&format!("libomp-{n}-dev")).is_ok() => "/".into(),
+            22 => debian::unpack(
+                "llvm-22",
+                "libomp-22-dev libomp5-19 liboffload-22 liboffload-22-dev",
+            )?,
+            _ => debian::unpack(&format!("llvm-{n}"), &format!("libomp-{n}-dev libomp5-{n}"))?,
+        };
+        let libraries = root.join(format!("usr/lib/llvm-{n}/lib"));
+        // Last on the path, so that clang's wrappers for device code stay ahead of it.
+        let headers = format!("-idirafter{}/clang/{n}/include", libraries.display());
+        let driver = format!("/usr/lib/llvm-{n}/bin/clang").into();
+        Ok(Self { release, driver, flags: vec![headers], libraries })
+    }
+
+    fn from_conda(release: u32) -> Result<Self> {
+        debian::install("g++")?;
+        let packages = format!("clang={release} clang-tools={release} llvm-openmp={release}");
+        let prefix = conda::environment(&format!("llvm-{release}"), &packages)?;
+        // The system's C and C++ libraries, as with every other release, and not conda's.
+        let flags = ["--no-default-config", "--target=x86_64-pc-linux-gnu", "--gcc-toolchain=/usr"];
+        let mut flags = Vec::from(flags.map(String::from));
+        flags.push(format!("-idirafter{}/include", prefix.display()));
+        Ok(Self { release, driver: prefix.join("bin/clang"), flags, libraries: prefix.join("lib") })
+    }
+
+    fn on_path(release: u32) -> Result<Self> {
+        let named = shell::which(&format!("clang-{release}"));
+        let plain = || shell::which("clang").filter(|it| release_of(it).ok() == Some(release));
+        Self::installed(named.or_else(plain).with_context(|| {
+            format!(
+                "clang {release} is not on PATH; install it with its offload tools and runtime (on \
+                 Debian and Ubuntu: clang-{release} clang-tools-{release} lld-{release} \
+                 libomp-{release}-dev)"
+            )
+        })?)
+    }
+
+    fn installed(driver: PathBuf) -> Result<Self> {
+        let release = release_of(&driver)?;
+        let ask = |question| shell::output(Command::new(&driver).arg(question));
+        let printed = PathBuf::from(ask("-print-file-name=libomptarget.so")?.trim());
+        let resources = PathBuf::from(ask("-print-resource-dir")?.trim());
+        let folders = [resources.ancestors().nth(2), printed.parent()];
+        let libraries =
+            folders.into_iter().flatten().find(|it| it.join("libomptarget.so").exists());
+        let libraries = libraries.with_context(|| {
+            format!(
+                "{driver:?} has no libomptarget.so; install LLVM's offload runtime (on Debian and \
+                 Ubuntu: libomp-{release}-dev, and from 20 on liboffload-{release}-dev)"
+            )
+        })?;
+        Ok(Self { release, libraries: libraries.into(), driver, flags: Vec::new() })
+    }
+
+    /// The compiler, set to find its own OpenMP headers and libraries.
+    pub(crate) fn command(&self, cpp: bool) -> Command {
+        let mut command = Command::new(&self.driver);
+        command.args(cpp.then_some("--driver-mode=g++")).args(&self.flags);
+        // The device runtimes' bitcode is looked for only on LIBRARY_PATH.
+        command.arg("-L").arg(&self.libraries).env("LIBRARY_PATH", &self.libraries);
+        command
+    }
+
+    /// The real file of one of LLVM's libraries, such as `libomp.so`.
+    pub(crate) fn library(&self, name: &str) -> Result<PathBuf> {
+        let link = self.libraries.join(name);
+        link.canonicalize().with_context(|| format!("{} is missing", link.display()))
+    }
+}
+
+fn release_of(driver: &Path) -> Result<u32> {
+    let version = shell::output(Command::new(driver).arg("-dumpversion"))?;
+    let major = version.split('.').next().and_then(|major| major.trim().parse().ok());
+    major.with_context(|| format!("{driver:?} gives its version as {version:?}"))
+}

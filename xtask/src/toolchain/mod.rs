@@ -1,0 +1,44 @@
+//! Finds the compilers and libraries that a command needs, installing those that are missing.
+
+mod clang;
+mod conda;
+pub(crate) mod debian;
+pub(crate) mod gpu;
+pub(crate) mod rust;
+
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use anyhow::{Context, Result};
+
+use crate::shell;
+pub(crate) use clang::Clang;
+
+/// Where downloads are kept: outside the checkout, so that a fresh clone finds them.
+fn cache() -> Result<PathBuf> {
+    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let user = variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
+    let chosen = variable("OFFRAMP_XTASK_CACHE").or_else(|| Some(user?.join("offramp-xtask")));
+    Ok(std::path::absolute(chosen.context("set OFFRAMP_XTASK_CACHE to a folder for downloads")?)?)
+}
+
+/// The cache's folder `name`. `fill` is run on it, empty, unless it was finished from `recipe`.
+pub(crate) fn cached(
+    name: &str,
+    recipe: &str,
+    fill: impl FnOnce(&Path) -> Result<()>,
+) -> Result<PathBuf> {
+    let cache = cache()?;
+    let (folder, receipt) = (cache.join(name), cache.join(name).join(".recipe"));
+    let lock = fs::create_dir_all(&cache)
+        .and_then(|()| fs::File::create(folder.with_added_extension("lock")))
+        .with_context(|| format!("cannot write to {cache:?}; set OFFRAMP_XTASK_CACHE"))?;
+    lock.lock()?;
+    if fs::read_to_string(&receipt).ok().as_deref() != Some(recipe) {
+        eprintln!("Setting up {recipe} in {}", folder.display());
+        shell::reset_folder(&folder)?;
+        fill(&folder)?;
+        shell::write(&receipt, recipe)?;
+    }
+    Ok(folder)
+}

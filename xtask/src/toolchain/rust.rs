@@ -1,0 +1,48 @@
+//! A Rust compiler for bare metal.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use super::conda;
+use crate::shell;
+
+pub(crate) const BARE_METAL: &str = "x86_64-unknown-none";
+const SOURCES: &str = "lib/rustlib/src/rust/library";
+
+/// Makes `cargo` build for bare metal: with rustup's target, or else with `core` built from source.
+pub(crate) fn aim_at_bare_metal(cargo: &mut Command) -> Result<()> {
+    cargo.args(["--target", BARE_METAL]);
+    let sysroot = PathBuf::from(ask_rustc("--print=sysroot")?);
+    if sysroot.join("lib/rustlib").join(BARE_METAL).exists() {
+        return Ok(());
+    }
+    cargo.arg("-Zbuild-std=core,alloc").env("RUSTC_BOOTSTRAP", "1");
+    if !sysroot.join(SOURCES).exists() {
+        let remedy = || format!("no bare-metal target: run `rustup target add {BARE_METAL}`");
+        cargo.env("RUSTC", rustc_with_sources(&sysroot).with_context(remedy)?);
+    }
+    Ok(())
+}
+
+fn ask_rustc(question: &str) -> Result<String> {
+    Ok(shell::output(Command::new("rustc").arg(question))?.trim().into())
+}
+
+/// Cargo looks for the sources in the sysroot that `rustc` reports, so this wraps `rustc` to
+/// report one that has both conda-forge's sources and the toolchain's own host libraries.
+fn rustc_with_sources(sysroot: &Path) -> Result<PathBuf> {
+    const WRAPPER: &str = "#!/bin/sh\nhere=$(dirname \"$0\")\nexec \"$here/toolchain/bin/rustc\" --sysroot \"$here\" \"$@\"\n";
+    let banner = ask_rustc("--version")?;
+    let version = banner.split(' ').nth(1).context("rustc gives no version")?;
+    let prefix = conda::data(&format!("rust-src-{version}"), &format!("rust-src={version}"))?;
+    let host = Path::new("lib/rustlib").join(ask_rustc("--print=host-tuple")?);
+    shell::link(sysroot.join(&host), &prefix.join(host))?;
+    shell::link(sysroot, &prefix.join("toolchain"))?;
+    let wrapper = prefix.join("rustc");
+    if !wrapper.exists() {
+        shell::write_executable(&wrapper, WRAPPER)?;
+    }
+    Ok(wrapper)
+}
