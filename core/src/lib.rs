@@ -1,1 +1,29 @@
-//! Device, queue, stream and signal traits, and all that GPU vendors share.
+//! What every offramp back end shares.
+//!
+//! A back end implements the few traits of [`hal`]. A [`Context`] wraps one of its devices and adds
+//! the rest: pooled memory, and [`Stream`]s that stage, batch and order work. The crate needs an
+//! allocator and a [`platform::Platform`], and no operating system.
+#![no_std]
+
+extern crate alloc;
+#[cfg(feature = "std")]
+extern crate std;
+
+mod context;
+mod error;
+mod event;
+pub mod hal;
+pub mod image;
+pub mod platform;
+mod pool;
+mod queues;
+pub mod settings;
+pub mod stream;
+pub mod sync;
+
+pub use context::Context;
+pub use error::{Error, ErrorKind, Result};
+pub use event::Event;
+pub use pool::Allocation;
+pub use settings::Settings;
+pub use stream::Stream;

@@ -1,0 +1,202 @@
+//! What a back end implements.
+//!
+//! The traits are thin: they pool nothing, stage nothing and check little. [`Context`] does that
+//! once for every vendor. Any method may be called from any thread. What a device makes (modules,
+//! kernels, queues, signals) keeps alive whatever it needs of the device, and is only ever handed
+//! back to the same back end, which may downcast it through [`Any`].
+//!
+//! [`Context`]: crate::Context
+
+mod command;
+mod info;
+
+use alloc::boxed::Box;
+use core::any::Any;
+use core::time::Duration;
+
+pub use command::{Command, Direction, Launch, Rows};
+pub use info::{DeviceInfo, QueueModel};
+
+use crate::image::Image;
+use crate::{Result, error, platform};
+
+/// An address as the device sees it.
+pub type Address = u64;
+
+/// The least alignment of what [`Device::allocate`] returns.
+pub const ALLOCATION_ALIGNMENT: usize = 256;
+
+/// Where memory lives and who may touch it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(all(feature = "defmt", target_os = "none"), derive(defmt::Format))]
+#[non_exhaustive]
+pub enum MemoryKind {
+    /// The device's own, which the host reaches only by copies.
+    Device,
+    /// Host memory that the device reaches at the same address, coherently, even during a kernel.
+    Pinned,
+    /// Memory at one address that may migrate to whichever side uses it.
+    Managed,
+}
+
+/// A vendor's driver, found and started.
+pub trait Backend: Send + Sync {
+    /// The name used in `OFFRAMP_BACKENDS`.
+    fn name(&self) -> &'static str;
+
+    /// The devices present. Listing them starts none.
+    fn devices(&self) -> &[DeviceInfo];
+
+    /// Starts the device at `index` in [`devices`](Self::devices).
+    fn open(&self, index: usize) -> Result<Box<dyn Device>>;
+}
+
+/// The vendor's own handles for a device, for use with the vendor's libraries. Zero means none.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct NativeHandles {
+    /// A `CUdevice` or an `hsa_agent_t`.
+    pub device: usize,
+    /// A `CUcontext`.
+    pub context: usize,
+}
+
+/// A started device.
+pub trait Device: Any + Send + Sync {
+    /// Its properties and limits.
+    fn info(&self) -> &DeviceInfo;
+
+    /// Allocates `size` bytes, more than zero, aligned to [`ALLOCATION_ALIGNMENT`].
+    fn allocate(&self, kind: MemoryKind, size: usize) -> Result<Address>;
+
+    /// Frees what [`allocate`](Self::allocate) returned.
+    ///
+    /// # Safety
+    /// `kind` and `size` are those of the allocation, and no unfinished work uses it.
+    unsafe fn free(&self, kind: MemoryKind, address: Address, size: usize) -> Result<()>;
+
+    /// Loads an image that [fits](crate::image::Target::runs) this device. The module does not
+    /// borrow from it, and its variables start from their initial values.
+    fn load(&self, image: &Image<'_>) -> Result<Box<dyn Module>>;
+
+    /// Makes a queue.
+    fn create_queue(&self) -> Result<Box<dyn Queue>>;
+
+    /// Makes a signal.
+    fn create_signal(&self) -> Result<Box<dyn Signal>>;
+
+    /// Pins host memory and returns the address by which the device reaches it.
+    ///
+    /// # Safety
+    /// The range stays allocated until [`unpin`](Self::unpin).
+    unsafe fn pin(&self, _host: *mut u8, _size: usize) -> Result<Address> {
+        Err(error!(Unsupported, "{} cannot pin host memory", self.info().name))
+    }
+
+    /// Undoes one [`pin`](Self::pin) that began at `host`.
+    ///
+    /// # Safety
+    /// No unfinished work uses the range.
+    unsafe fn unpin(&self, _host: *mut u8) -> Result<()> {
+        Err(error!(Unsupported, "{} cannot pin host memory", self.info().name))
+    }
+
+    /// The address for copies to or from a host range that is pinned as a whole, by anyone.
+    fn pinned_address(&self, _host: *const u8, _size: usize) -> Option<Address> {
+        None
+    }
+
+    /// Whether [`Command::CopyFromPeer`] works from `peer`, which may be of any back end.
+    fn reaches(&self, _peer: &dyn Device) -> bool {
+        false
+    }
+
+    /// The vendor's handles.
+    fn native(&self) -> NativeHandles {
+        NativeHandles::default()
+    }
+}
+
+/// A variable in a loaded module.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Global {
+    /// Where it is.
+    pub address: Address,
+    /// Its size in bytes.
+    pub size: usize,
+}
+
+/// A loaded image. It is unloaded once it and its kernels are dropped, which the owner does only
+/// after their work has finished.
+pub trait Module: Send + Sync {
+    /// Finds a kernel, or fails with [`NotFound`](crate::ErrorKind::NotFound).
+    fn kernel(&self, name: &str) -> Result<Box<dyn Kernel>>;
+
+    /// Finds a variable, or fails with [`NotFound`](crate::ErrorKind::NotFound).
+    fn global(&self, name: &str) -> Result<Global>;
+}
+
+/// A function that can be launched.
+pub trait Kernel: Any + Send + Sync {
+    /// The most threads that one of its groups may have.
+    fn max_threads(&self) -> u32;
+
+    /// How many groups of this shape the whole device runs at once, if the back end can tell.
+    fn resident_groups(&self, _threads: u32, _shared_bytes: u32) -> Option<u32> {
+        None
+    }
+}
+
+/// The hardware's list of work. [`QueueModel`] says how its commands are ordered.
+pub trait Queue: Send + Sync {
+    /// Adds a command, which starts once every signal in `after` has completed.
+    ///
+    /// `done` is made pending before this returns and completes when the command has, with its
+    /// writes visible to the host and to later commands. On an error nothing was added. A queue
+    /// that is full waits for room. An [in-order](QueueModel::InOrder) queue may hold a command
+    /// back until the next [`flush`](Self::flush), [`poll`](Self::poll) or [`wait`](Self::wait).
+    ///
+    /// # Safety
+    /// Until the command has finished, its memory and kernel and the signals in `after` stay alive
+    /// and those signals are not submitted again. `done` is not pending, and nothing still waits
+    /// for its last use. Host addresses are pinned, unless the queue is
+    /// [immediate](QueueModel::Immediate). A kernel is sound with the arguments given.
+    unsafe fn submit(
+        &self,
+        command: &Command<'_>,
+        after: &[&dyn Signal],
+        done: Option<&dyn Signal>,
+    ) -> Result<()>;
+
+    /// Starts whatever the queue has held back.
+    fn flush(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether all commands have finished. Asked of in-order queues only.
+    fn poll(&self) -> Result<bool> {
+        Ok(true)
+    }
+
+    /// Sleeps until all commands have finished. Asked of in-order queues only.
+    fn wait(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// The vendor's handle: a `CUstream` or an `hsa_queue_t *`. Zero means none.
+    fn native(&self) -> usize {
+        0
+    }
+}
+
+/// Completes or fails once for each time that it is submitted.
+pub trait Signal: Any + Send + Sync {
+    /// Whether it has completed. Fails if its command did, or if the device can no longer run it.
+    fn poll(&self) -> Result<bool>;
+
+    /// As [`poll`](Self::poll), after sleeping until it completes or a short while has passed.
+    fn sleep(&self) -> Result<bool> {
+        platform::current().sleep(Duration::from_micros(50));
+        self.poll()
+    }
+}

@@ -1,0 +1,121 @@
+//! The one checked reader of device images.
+//!
+//! Nothing here trusts its input: every table is bounds-checked before it is read.
+
+mod elf;
+mod target;
+mod wrapper;
+
+use alloc::vec::Vec;
+
+pub use elf::{Symbol, SymbolKind, Symbols};
+pub use target::{Feature, Machine, Target};
+
+use crate::{Error, Result, error};
+
+/// The form of an image's code.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Format {
+    /// A shared object, cubin or AMD code object.
+    Elf,
+    /// PTX text, which the CUDA driver compiles.
+    Ptx,
+}
+
+/// Code for one device, checked and identified.
+#[derive(Clone, Debug)]
+pub struct Image<'a> {
+    bytes: &'a [u8],
+    format: Format,
+    target: Target,
+}
+
+impl<'a> Image<'a> {
+    /// Reads an ELF file or PTX text, bare or inside clang's offload wrapper, at any alignment.
+    pub fn parse(bytes: &'a [u8]) -> Result<Self> {
+        let bytes = if wrapper::is_wrapper(bytes) { wrapper::open(bytes)?.0 } else { bytes };
+        match bytes {
+            [0x7f, b'E', b'L', b'F', ..] => {
+                Ok(Self { bytes, format: Format::Elf, target: elf::check(bytes)? })
+            }
+            [b'B', b'C', 0xc0, 0xde, ..] | [0xde, 0xc0, 0x17, 0x0b, ..] => Err(error!(
+                Unsupported,
+                "the device image is LLVM bitcode, and offramp has no compiler in it; \
+                 rebuild without -fopenmp-target-jit"
+            )),
+            [0x50, 0xed, 0x55, 0xba, ..] => Err(error!(
+                Unsupported,
+                "the device image is a CUDA fat binary; give one cubin or PTX file instead"
+            )),
+            _ => match Target::of_ptx(bytes) {
+                Some(target) => Ok(Self { bytes, format: Format::Ptx, target }),
+                None => Err(damaged("it is neither ELF nor PTX")),
+            },
+        }
+    }
+
+    /// Reads each image in the `.llvm.offloading` section of a program or library.
+    pub fn parse_section(mut section: &'a [u8]) -> Vec<Result<Self>> {
+        let mut images = Vec::new();
+        // The linker may pad between two wrappers.
+        while let Some(start) = section.iter().position(|&byte| byte != 0) {
+            let (image, rest) = match wrapper::open(&section[start..]) {
+                Ok((image, rest)) => (Self::parse(image), rest),
+                Err(error) => (Err(error), &[][..]),
+            };
+            images.push(image);
+            section = rest;
+        }
+        images
+    }
+
+    /// The ELF file or PTX text, without any wrapper.
+    pub fn bytes(&self) -> &'a [u8] {
+        self.bytes
+    }
+
+    /// The form of the code.
+    pub fn format(&self) -> Format {
+        self.format
+    }
+
+    /// What it was built for.
+    pub fn target(&self) -> &Target {
+        &self.target
+    }
+
+    /// The ELF header's ABI version, which gives an AMD code object's version less two.
+    pub fn abi_version(&self) -> u8 {
+        if self.format == Format::Elf { self.bytes[8] } else { 0 }
+    }
+
+    /// The symbols that it defines. PTX has none to read.
+    pub fn symbols(&self) -> Result<Symbols<'a>> {
+        match self.format {
+            Format::Elf => elf::symbols(self.bytes),
+            Format::Ptx => Ok(Symbols::default()),
+        }
+    }
+
+    /// The contents of the ELF section with this name.
+    pub fn section(&self, name: &str) -> Option<&'a [u8]> {
+        (self.format == Format::Elf).then(|| elf::section(self.bytes, name)).flatten()
+    }
+}
+
+fn damaged(why: &str) -> Error {
+    error!(InvalidImage, "the device image is damaged: {why}; rebuild or reinstall the program")
+}
+
+/// `size` bytes at `offset`, if all of them exist.
+fn slice(bytes: &[u8], offset: u64, size: u64) -> Option<&[u8]> {
+    bytes.get(usize::try_from(offset).ok()?..)?.get(..usize::try_from(size).ok()?)
+}
+
+/// The little-endian number of `N` bytes at `offset`.
+fn number<const N: usize>(bytes: &[u8], offset: usize) -> Option<u64> {
+    let mut word = [0; 8];
+    word[..N].copy_from_slice(bytes.get(offset..)?.first_chunk::<N>()?);
+    Some(u64::from_le_bytes(word))
+}

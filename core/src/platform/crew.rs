@@ -1,0 +1,88 @@
+//! Threads that sleep until a large copy needs more hands.
+
+use alloc::boxed::Box;
+use alloc::sync::Arc;
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+
+type Job = &'static (dyn Fn() + Sync);
+
+#[derive(Default)]
+pub(super) struct Crew(Arc<Shared>);
+
+#[derive(Default)]
+struct Shared {
+    state: Mutex<State>,
+    posted: Condvar,
+    finished: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    job: Option<Job>,
+    /// How many more threads may join the job.
+    vacancies: usize,
+    working: usize,
+    hired: usize,
+}
+
+impl Shared {
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn serve(&self) {
+        let mut state = self.lock();
+        loop {
+            let Some(job) = state.job.filter(|_| state.vacancies > 0) else {
+                state = self.posted.wait(state).unwrap_or_else(PoisonError::into_inner);
+                continue;
+            };
+            state.vacancies -= 1;
+            state.working += 1;
+            drop(state);
+            job();
+            state = self.lock();
+            state.working -= 1;
+            self.finished.notify_one();
+        }
+    }
+}
+
+/// Withdraws the job and waits for those who took it, also when the caller's own part unwinds.
+struct Posting<'a>(&'a Shared);
+
+impl Drop for Posting<'_> {
+    fn drop(&mut self) {
+        let mut state = self.0.lock();
+        state.vacancies = 0;
+        while state.working > 0 {
+            state = self.0.finished.wait(state).unwrap_or_else(PoisonError::into_inner);
+        }
+        state.job = None;
+    }
+}
+
+impl Crew {
+    /// Runs `job` here and on up to `helpers` threads. A crew that is busy lends none.
+    pub(super) fn run(&self, helpers: usize, job: &(dyn Fn() + Sync)) {
+        let mut state = self.0.lock();
+        if helpers == 0 || state.job.is_some() {
+            drop(state);
+            return job();
+        }
+        while state.hired < helpers {
+            let shared = Arc::clone(&self.0);
+            if super::current().spawn("offramp-copy", Box::new(move || shared.serve())).is_err() {
+                break;
+            }
+            state.hired += 1;
+        }
+        // SAFETY: the posting below ends every use of the job before this call returns.
+        state.job = Some(unsafe { core::mem::transmute::<&(dyn Fn() + Sync), Job>(job) });
+        state.vacancies = helpers;
+        drop(state);
+        let _posting = Posting(&self.0);
+        self.0.posted.notify_all();
+        job();
+    }
+}

@@ -1,0 +1,125 @@
+//! The platform under Linux.
+
+use alloc::boxed::Box;
+use alloc::format;
+use core::ffi::{CStr, c_void};
+use core::fmt;
+use core::ptr::{self, NonNull};
+use core::sync::atomic::AtomicU32;
+use core::time::Duration;
+use std::io::Write;
+use std::thread;
+use std::time::Instant;
+
+use super::crew::Crew;
+use super::{Level, Library, Platform};
+use crate::{Result, error};
+
+pub(super) struct Linux {
+    started: Instant,
+    /// The CPUs that the process was given. Read early, since OpenMP later binds each thread to
+    /// one core and a new thread would inherit that.
+    cpus: Option<libc::cpu_set_t>,
+    crew: Crew,
+}
+
+impl Linux {
+    pub(super) fn new() -> Self {
+        // SAFETY: all zeros is an empty set, and the call is told its size.
+        let cpus = unsafe {
+            let mut cpus: libc::cpu_set_t = core::mem::zeroed();
+            (libc::sched_getaffinity(libc::getpid(), size_of_val(&cpus), &mut cpus) == 0)
+                .then_some(cpus)
+        };
+        Self { started: Instant::now(), cpus, crew: Crew::default() }
+    }
+
+    fn cpu_count(&self) -> usize {
+        // SAFETY: counts the bits of an initialised set.
+        self.cpus.map_or(1, |cpus| unsafe { libc::CPU_COUNT(&cpus) } as usize)
+    }
+}
+
+fn futex(word: &AtomicU32, operation: i32, value: u32) {
+    let (operation, no_timeout) = (operation | libc::FUTEX_PRIVATE_FLAG, ptr::null::<()>());
+    // SAFETY: waiting and waking only read the word, which outlives the call.
+    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), operation, value, no_timeout) };
+}
+
+impl Platform for Linux {
+    fn now(&self) -> Duration {
+        self.started.elapsed()
+    }
+
+    fn yield_now(&self) {
+        thread::yield_now();
+    }
+
+    fn sleep(&self, time: Duration) {
+        thread::sleep(time);
+    }
+
+    fn wait(&self, word: &AtomicU32, expected: u32) {
+        futex(word, libc::FUTEX_WAIT, expected);
+    }
+
+    fn wake(&self, word: &AtomicU32) {
+        futex(word, libc::FUTEX_WAKE, 1);
+    }
+
+    fn parallel(&self, threads: usize, job: &(dyn Fn() + Sync)) {
+        self.crew.run(threads.min(self.cpu_count()).saturating_sub(1), job);
+    }
+
+    fn spawn(&self, name: &str, job: Box<dyn FnOnce() + Send>) -> Result<()> {
+        let cpus = self.cpus;
+        let body = move || {
+            if let Some(cpus) = cpus {
+                // SAFETY: the call is told the set's size. A refusal only costs speed.
+                unsafe { libc::sched_setaffinity(0, size_of_val(&cpus), &cpus) };
+            }
+            job();
+        };
+        match thread::Builder::new().name(name.into()).spawn(body) {
+            Ok(_) => Ok(()),
+            Err(cause) => Err(error!(Unavailable, "cannot start the thread {name}: {cause}")),
+        }
+    }
+
+    fn open_library(&self, name: &CStr) -> Result<Box<dyn Library>> {
+        // SAFETY: `name` ends in a NUL, and so does the text that follows a failure.
+        unsafe {
+            match NonNull::new(libc::dlopen(name.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL)) {
+                Some(handle) => Ok(Box::new(Loaded(handle))),
+                None => {
+                    let why = NonNull::new(libc::dlerror()).map(|why| CStr::from_ptr(why.as_ptr()));
+                    Err(error!(Unavailable, "{}", why.unwrap_or(name).to_string_lossy()))
+                }
+            }
+        }
+    }
+
+    fn log(&self, level: Level, message: fmt::Arguments<'_>) {
+        let label = match level {
+            Level::Error => "error",
+            Level::Warning => "warning",
+            Level::Info => "info",
+        };
+        // One write, so that lines from several threads or ranks stay whole.
+        let _ = std::io::stderr().write_all(format!("offramp: {label}: {message}\n").as_bytes());
+    }
+}
+
+struct Loaded(NonNull<c_void>);
+
+// SAFETY: the dynamic loader's handles may be used from any thread.
+unsafe impl Send for Loaded {}
+// SAFETY: as above.
+unsafe impl Sync for Loaded {}
+
+impl Library for Loaded {
+    fn symbol(&self, name: &CStr) -> Option<NonNull<c_void>> {
+        // SAFETY: the handle is never closed and `name` ends in a NUL.
+        NonNull::new(unsafe { libc::dlsym(self.0.as_ptr(), name.as_ptr()) })
+    }
+}

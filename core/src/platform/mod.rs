@@ -1,0 +1,117 @@
+//! What offramp asks of its surroundings: sleep, a clock, threads, symbol lookup and a log sink.
+//!
+//! With the `std` feature the default is Linux. Without it the default spins, has one thread and
+//! finds no libraries; [`install`] replaces it.
+
+#[cfg(feature = "std")]
+mod crew;
+#[cfg(feature = "std")]
+mod linux;
+
+use alloc::boxed::Box;
+use core::ffi::{CStr, c_void};
+use core::fmt;
+use core::ptr::NonNull;
+use core::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use core::time::Duration;
+
+use crate::{Result, error};
+
+/// How much a log line matters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(all(feature = "defmt", target_os = "none"), derive(defmt::Format))]
+#[non_exhaustive]
+pub enum Level {
+    /// Something failed.
+    Error,
+    /// Something is probably not what the user meant.
+    Warning,
+    /// Output that the user asked for.
+    Info,
+}
+
+/// A shared library. It stays loaded when this is dropped: drivers do not survive unloading.
+pub trait Library: Send + Sync {
+    /// The address of an exported symbol.
+    fn symbol(&self, name: &CStr) -> Option<NonNull<c_void>>;
+}
+
+/// The services of an operating system. Each default is what a machine without one can do.
+pub trait Platform: Sync {
+    /// Time since a fixed moment. The default counts its own calls, so that waits still move on.
+    fn now(&self) -> Duration {
+        static CALLS: AtomicU64 = AtomicU64::new(0);
+        Duration::from_nanos(CALLS.fetch_add(100, Ordering::Relaxed))
+    }
+
+    /// Lets another thread run.
+    fn yield_now(&self) {
+        core::hint::spin_loop();
+    }
+
+    /// Gives up the processor for about this long.
+    fn sleep(&self, _time: Duration) {
+        self.yield_now();
+    }
+
+    /// Blocks while `word` holds `expected`. May return early. Locks are built on this.
+    fn wait(&self, _word: &AtomicU32, _expected: u32) {
+        self.yield_now();
+    }
+
+    /// Wakes one thread that is blocked in [`wait`](Self::wait) on `word`.
+    fn wake(&self, _word: &AtomicU32) {}
+
+    /// Calls `job` on this thread and on up to `threads - 1` others, and returns when all calls
+    /// have. The calls share the work among themselves, so one alone finishes it.
+    fn parallel(&self, _threads: usize, job: &(dyn Fn() + Sync)) {
+        job();
+    }
+
+    /// Starts a background thread.
+    fn spawn(&self, name: &str, _job: Box<dyn FnOnce() + Send>) -> Result<()> {
+        Err(error!(Unsupported, "this platform cannot start the thread {name}"))
+    }
+
+    /// Loads a shared library by name.
+    fn open_library(&self, name: &CStr) -> Result<Box<dyn Library>> {
+        Err(error!(Unavailable, "this platform cannot load {name:?}"))
+    }
+
+    /// Writes one line to the log.
+    fn log(&self, level: Level, message: fmt::Arguments<'_>) {
+        #[cfg(all(feature = "defmt", target_os = "none"))]
+        defmt::println!("offramp: {}: {}", level, defmt::Display2Format(&message));
+        let _ = (level, message);
+    }
+}
+
+static PLATFORM: spin::Once<&'static dyn Platform> = spin::Once::new();
+
+/// Chooses the platform. Fails once one is in use, so call it before anything else in offramp.
+pub fn install(platform: &'static dyn Platform) -> Result<()> {
+    let mut installed = false;
+    PLATFORM.call_once(|| {
+        installed = true;
+        platform
+    });
+    if installed { Ok(()) } else { Err(error!(InvalidArgument, "a platform is already in use")) }
+}
+
+/// The platform in use.
+pub fn current() -> &'static dyn Platform {
+    *PLATFORM.call_once(default_platform)
+}
+
+#[cfg(feature = "std")]
+fn default_platform() -> &'static dyn Platform {
+    static LINUX: spin::Once<linux::Linux> = spin::Once::new();
+    LINUX.call_once(linux::Linux::new)
+}
+
+#[cfg(not(feature = "std"))]
+fn default_platform() -> &'static dyn Platform {
+    struct Bare;
+    impl Platform for Bare {}
+    &Bare
+}

@@ -1,0 +1,292 @@
+//! Every setting, typed, in one table.
+
+mod value;
+
+use alloc::string::String;
+use alloc::vec::Vec;
+
+use bitflags::bitflags;
+
+use self::value::{Bytes, Count, Positive, Switch, Value, Word};
+use crate::{Result, error};
+
+bitflags! {
+    /// The back ends that may be used.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Backends: u32 {
+        /// NVIDIA GPUs.
+        const CUDA = 1;
+        /// AMD GPUs.
+        const AMDGPU = 2;
+        /// The CPU.
+        const HOST = 4;
+    }
+
+    /// What `LIBOMPTARGET_INFO` prints.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Info: u32 {
+        /// Each construct's arguments.
+        const ARGUMENTS = 0x1;
+        /// Data that was found already mapped.
+        const EXISTING = 0x2;
+        /// The mapping table, after each kernel and on a failure.
+        const TABLE = 0x4;
+        /// Mappings made and removed.
+        const CHANGES = 0x8;
+        /// Launches and their geometry.
+        const LAUNCHES = 0x10;
+        /// Copies.
+        const COPIES = 0x20;
+    }
+}
+
+/// One setting as it stands, for showing to a user.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Description {
+    /// The environment variable.
+    pub variable: &'static str,
+    /// The value in force.
+    pub value: String,
+    /// What it means.
+    pub meaning: &'static str,
+}
+
+macro_rules! settings {
+    ($(#[doc = $doc:literal] $field:ident: $ty:ty as $form:ty = $default:expr, $name:literal;)*) => {
+        /// The settings in force. Each field's variable is named in its description.
+        #[derive(Clone, Debug, PartialEq)]
+        #[non_exhaustive]
+        pub struct Settings {
+            $(#[doc = $doc] #[doc = concat!("\n\n`", $name, "`")] pub $field: $ty,)*
+        }
+
+        impl Default for Settings {
+            fn default() -> Self {
+                Self { $($field: $default,)* }
+            }
+        }
+
+        const VARIABLES: &[&str] = &[$($name),*];
+
+        impl Settings {
+            /// Sets `variable` from text. Empty text changes nothing. Returns whether the variable
+            /// is one of the settings.
+            pub fn set(&mut self, variable: &str, text: &str) -> Result<bool> {
+                match variable {
+                    $($name => assign::<$ty, $form>(&mut self.$field, variable, text)?,)*
+                    _ => return Ok(false),
+                }
+                Ok(true)
+            }
+
+            /// Every setting with its value.
+            pub fn describe(&self) -> Vec<Description> {
+                Vec::from([$(Description {
+                    variable: $name,
+                    value: <$form as Value<$ty>>::show(&self.$field),
+                    meaning: $doc.trim(),
+                }),*])
+            }
+        }
+    };
+}
+
+settings! {
+    /// The back ends that may be used: a list out of cuda, amdgpu and host.
+    backends: Backends as Word = Backends::all(), "OFFRAMP_BACKENDS";
+    /// How many devices the CPU appears as.
+    host_devices: u32 as Count = 4, "OFFRAMP_HOST_DEVICES";
+    /// This process's rank on its node; its default device is the rank modulo the device count.
+    local_rank: Option<u32> as Option<Count> = None, "OFFRAMP_LOCAL_RANK";
+    /// Bytes of unused device memory kept for reuse; unset is 1/16 of the device, 0 is no pool.
+    pool_limit: Option<usize> as Option<Bytes> = None, "OFFRAMP_POOL_LIMIT";
+    /// Bytes of pinned memory for staging copies, per device.
+    staging_limit: usize as Bytes = 96 << 20, "OFFRAMP_STAGING_LIMIT";
+    /// The most threads that share one large copy.
+    copy_threads: u32 as Positive = 8, "OFFRAMP_COPY_THREADS";
+    /// Microseconds that a wait polls before it sleeps.
+    spin_microseconds: u32 as Count = 2000, "OFFRAMP_SPIN_MICROSECONDS";
+    /// Operations that a stream holds before it grows.
+    stream_depth: u32 as Positive = 32, "OFFRAMP_STREAM_DEPTH";
+    /// Replay kernels that are launched often as CUDA graphs.
+    cuda_graphs: bool as Switch = true, "OFFRAMP_CUDA_GRAPHS";
+    /// The most teams in a launch; 0 is no limit.
+    num_teams: Option<u32> as Option<Count> = None, "OMP_NUM_TEAMS";
+    /// The most threads in a team; 0 is no limit.
+    teams_thread_limit: Option<u32> as Option<Count> = None, "OMP_TEAMS_THREAD_LIMIT";
+    /// Bits for what to print: 1 arguments, 2 hits, 4 the table, 8 changes, 16 launches, 32 copies.
+    info: Info as Word = Info::empty(), "LIBOMPTARGET_INFO";
+    /// Bytes above which allocations bypass the pool; unset pools every size, 0 is no pool.
+    pool_threshold: Option<usize> as Option<Bytes> = None, "LIBOMPTARGET_MEMORY_MANAGER_THRESHOLD";
+    /// Bytes of stack for each device thread; unset is the device's own.
+    stack_size: Option<usize> as Option<Bytes> = None, "LIBOMPTARGET_STACK_SIZE";
+    /// Bytes of heap for `malloc` on the device; unset is the device's own.
+    heap_size: Option<usize> as Option<Bytes> = None, "LIBOMPTARGET_HEAP_SIZE";
+    /// Bytes of dynamic shared memory that every team gets at least.
+    shared_memory_size: u32 as Bytes = 0, "LIBOMPTARGET_SHARED_MEMORY_SIZE";
+    /// Debug bits for the device runtime.
+    device_rtl_debug: u32 as Count = 0, "LIBOMPTARGET_DEVICE_RTL_DEBUG";
+    /// Streams to make when a device starts.
+    initial_streams: u32 as Count = 1, "LIBOMPTARGET_NUM_INITIAL_STREAMS";
+    /// Events to make when a device starts.
+    initial_events: u32 as Count = 1, "LIBOMPTARGET_NUM_INITIAL_EVENTS";
+    /// The fewest threads that a team shrinks to when a loop is short.
+    min_threads_for_low_trip_count: u32 as Positive = 32, "LIBOMPTARGET_MIN_THREADS_FOR_LOW_TRIP_COUNT";
+    /// Let each team take several chunks of a long loop.
+    reuse_blocks: bool as Switch = true, "LIBOMPTARGET_REUSE_BLOCKS_FOR_HIGH_TRIP_COUNT";
+    /// Attach pointers even when neither they nor their targets are newly mapped.
+    attach_always: bool as Switch = false, "LIBOMPTARGET_TREAT_ATTACH_AUTO_AS_ALWAYS";
+    /// The most HSA queues per device.
+    amdgpu_queues: u32 as Positive = 4, "LIBOMPTARGET_AMDGPU_NUM_HSA_QUEUES";
+    /// Packets that an HSA queue holds, hence how many can be pushed without waiting.
+    amdgpu_queue_size: u32 as Positive = 512, "LIBOMPTARGET_AMDGPU_HSA_QUEUE_SIZE";
+    /// Give a stream an idle HSA queue if there is one; off is round robin.
+    amdgpu_busy_tracking: bool as Switch = true, "LIBOMPTARGET_AMDGPU_HSA_QUEUE_BUSY_TRACKING";
+    /// Bytes from which copies of unpinned memory are synchronous.
+    amdgpu_max_async_copy: usize as Bytes = 1 << 20, "LIBOMPTARGET_AMDGPU_MAX_ASYNC_COPY_BYTES";
+    /// HSA signals to make when a device starts.
+    amdgpu_initial_signals: u32 as Count = 64, "LIBOMPTARGET_AMDGPU_NUM_INITIAL_HSA_SIGNALS";
+    /// Microseconds that a wait on an AMD GPU polls before it sleeps; unset is as for others.
+    amdgpu_busy_wait: Option<u32> as Option<Count> = None, "LIBOMPTARGET_AMDGPU_STREAM_BUSYWAIT";
+    /// Teams per compute unit where the program leaves it open.
+    amdgpu_teams_per_unit: u32 as Positive = 4, "LIBOMPTARGET_AMDGPU_TEAMS_PER_CU";
+    /// Map without copying on a discrete AMD GPU that has XNACK on.
+    apu_maps: bool as Switch = false, "OMPX_APU_MAPS";
+}
+
+fn assign<T, F: Value<T>>(field: &mut T, variable: &str, text: &str) -> Result<()> {
+    if text.trim().is_empty() {
+        return Ok(());
+    }
+    *field = F::parse(&text.trim().to_ascii_lowercase()).ok_or_else(|| {
+        error!(InvalidSetting, "{variable}={text:?} is not valid: give {}", F::ACCEPTS)
+    })?;
+    Ok(())
+}
+
+impl Settings {
+    /// The defaults with `variables` applied. An unknown name that starts with `OFFRAMP_` is
+    /// logged with the nearest known one.
+    pub fn parse<'a>(variables: impl IntoIterator<Item = (&'a str, &'a str)>) -> Result<Self> {
+        let mut settings = Self::default();
+        for (variable, text) in variables {
+            // OFFRAMP_SIM_* belongs to the simulated drivers.
+            if !settings.set(variable, text)?
+                && variable.starts_with("OFFRAMP_")
+                && !variable.starts_with("OFFRAMP_SIM_")
+            {
+                crate::platform::current().log(
+                    crate::platform::Level::Warning,
+                    format_args!(
+                        "{variable} is not a setting; did you mean {}?",
+                        nearest(variable)
+                    ),
+                );
+            }
+        }
+        Ok(settings)
+    }
+
+    /// [`parse`](Self::parse) over this process's environment.
+    #[cfg(feature = "std")]
+    pub fn from_env() -> Result<Self> {
+        let variables: Vec<_> = std::env::vars_os().collect();
+        let texts: Vec<_> = variables
+            .iter()
+            .map(|(name, text)| (name.to_string_lossy(), text.to_string_lossy()))
+            .collect();
+        Self::parse(texts.iter().map(|(name, text)| (&**name, &**text)))
+    }
+}
+
+/// The known variable closest to `unknown`, prefixes aside, since a wrong prefix is a common slip.
+fn nearest(unknown: &str) -> &'static str {
+    fn stem(name: &str) -> &[u8] {
+        name.split_once('_').map_or(name, |(_, stem)| stem).as_bytes()
+    }
+    let distance = |known: &&str| edit_distance(stem(unknown), stem(known));
+    VARIABLES.iter().copied().min_by_key(distance).unwrap_or_default()
+}
+
+fn edit_distance(a: &[u8], b: &[u8]) -> usize {
+    let mut row: Vec<usize> = (0..=b.len()).collect();
+    for (i, x) in a.iter().enumerate() {
+        let mut diagonal = core::mem::replace(&mut row[0], i + 1);
+        for (j, y) in b.iter().enumerate() {
+            let replace = diagonal + usize::from(!x.eq_ignore_ascii_case(y));
+            diagonal = row[j + 1];
+            row[j + 1] = replace.min(row[j] + 1).min(diagonal + 1);
+        }
+    }
+    row[b.len()]
+}
+
+#[cfg(test)]
+mod tests {
+    use alloc::string::ToString;
+
+    use super::*;
+
+    fn with(variable: &str, text: &str) -> Settings {
+        Settings::parse([(variable, text)]).unwrap()
+    }
+
+    #[test]
+    fn values_are_read_as_people_type_them() {
+        for text in ["64K", " 64k ", "64 KiB", "64KB", "65536", "0x10000", "+65536"] {
+            assert_eq!(with("LIBOMPTARGET_HEAP_SIZE", text).heap_size, Some(65536), "{text}");
+        }
+        assert_eq!(with("OFFRAMP_POOL_LIMIT", "1MiB").pool_limit, Some(1 << 20));
+        for text in ["on", "TRUE", " 1", "Yes"] {
+            assert!(with("OMPX_APU_MAPS", text).apu_maps, "{text}");
+        }
+        for text in ["off", "False", "0 ", "no"] {
+            assert!(!with("OFFRAMP_CUDA_GRAPHS", text).cuda_graphs, "{text}");
+        }
+        assert_eq!(with("LIBOMPTARGET_INFO", "-1").info, Info::all());
+        assert_eq!(with("LIBOMPTARGET_INFO", "0x30").info, Info::LAUNCHES | Info::COPIES);
+        assert_eq!(
+            with("OFFRAMP_BACKENDS", "Host, CUDA").backends,
+            Backends::HOST | Backends::CUDA
+        );
+    }
+
+    #[test]
+    fn an_empty_value_keeps_the_default() {
+        for variable in VARIABLES {
+            assert_eq!(with(variable, " "), Settings::default());
+        }
+    }
+
+    #[test]
+    fn a_malformed_value_names_its_variable_and_the_accepted_forms() {
+        for (variable, text) in [
+            ("OFFRAMP_POOL_LIMIT", "lots"),
+            ("OFFRAMP_POOL_LIMIT", "99999999999999G"),
+            ("LIBOMPTARGET_SHARED_MEMORY_SIZE", "4G"),
+            ("OFFRAMP_STREAM_DEPTH", "0"),
+            ("OMP_NUM_TEAMS", "-3"),
+            ("OFFRAMP_BACKENDS", "cuda,opencl"),
+            ("OMPX_APU_MAPS", "maybe"),
+        ] {
+            let message = Settings::parse([(variable, text)]).unwrap_err().to_string();
+            assert!(message.contains(variable) && message.contains("give "), "{message}");
+        }
+    }
+
+    #[test]
+    fn shown_values_read_back() {
+        let settings = with("OFFRAMP_POOL_LIMIT", "3G");
+        let shown = settings.describe();
+        let set = shown.iter().filter(|setting| setting.value != "unset");
+        assert_eq!(Settings::parse(set.map(|s| (s.variable, &*s.value))).unwrap(), settings);
+    }
+
+    #[test]
+    fn a_slip_finds_the_variable_meant() {
+        assert_eq!(nearest("OFFRAMP_POOL_LIMT"), "OFFRAMP_POOL_LIMIT");
+        assert_eq!(nearest("OFFRAMP_backend"), "OFFRAMP_BACKENDS");
+        assert_eq!(nearest("OFFRAMP_INFO"), "LIBOMPTARGET_INFO");
+    }
+}

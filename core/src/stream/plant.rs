@@ -1,0 +1,92 @@
+//! What all streams of one device share: queues, signals, staging memory and idle streams.
+
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+use core::time::Duration;
+
+use super::pipe::Pipe;
+use super::staged::StagedStream;
+use crate::event::SharedSignal;
+use crate::hal::{Device, MemoryKind, Queue, QueueModel};
+use crate::pool::{Limits, Pool};
+use crate::queues::QueueSet;
+use crate::sync::Mutex;
+use crate::{Result, Settings};
+
+pub(crate) struct Plant {
+    idle: Mutex<Vec<Pipe>>,
+    signals: Mutex<Vec<SharedSignal>>,
+    /// Present where streams share queues.
+    pub(super) queues: Option<Mutex<QueueSet<dyn Queue>>>,
+    /// Pinned memory for copies that do not fit their stream's own buffer.
+    pub(super) staging: Pool,
+    /// The streams' own buffers. Outside the staging limit, so that a stream can always go on.
+    pub(super) arenas: Pool,
+    pub(super) device: Arc<dyn Device>,
+    pub(super) spin: Duration,
+    pub(super) depth: usize,
+    pub(super) copy_threads: usize,
+}
+
+impl Plant {
+    pub(crate) fn new(device: &Arc<dyn Device>, settings: &Settings) -> Result<Self> {
+        let info = device.info();
+        let queues = match info.queues {
+            QueueModel::Shared { limit, track_busy } => {
+                Some(Mutex::new(QueueSet::new(device.create_queue()?.into(), limit, track_busy)))
+            }
+            _ => None,
+        };
+        let pinned = |total: usize| {
+            let limits = Limits { largest: usize::MAX, idle: total, total };
+            Pool::new(Arc::clone(device), MemoryKind::Pinned, limits)
+        };
+        let signals = (0..info.initial_signals.max(settings.initial_events as usize))
+            .map(|_| device.create_signal().map(Arc::new))
+            .collect::<Result<Vec<SharedSignal>>>()?;
+        let plant = Self {
+            idle: Mutex::default(),
+            signals: Mutex::new(signals),
+            queues,
+            staging: pinned(settings.staging_limit),
+            arenas: pinned(usize::MAX),
+            device: Arc::clone(device),
+            spin: info.spin.unwrap_or(Duration::from_micros(settings.spin_microseconds.into())),
+            depth: settings.stream_depth as usize,
+            copy_threads: settings.copy_threads as usize,
+        };
+        for _ in 0..settings.initial_streams {
+            let pipe = Pipe::new(&plant)?;
+            plant.idle.lock().push(pipe);
+        }
+        Ok(plant)
+    }
+
+    pub(crate) fn stream(self: &Arc<Self>) -> Result<StagedStream> {
+        let idle = self.idle.lock().pop();
+        Ok(StagedStream::new(Arc::clone(self), idle.map_or_else(|| Pipe::new(self), Ok)?))
+    }
+
+    /// Takes back a pipe that has no unfinished work.
+    pub(super) fn park(&self, pipe: Pipe) {
+        self.idle.lock().push(pipe);
+    }
+
+    pub(super) fn signal(&self) -> Result<SharedSignal> {
+        let pooled = self.signals.lock().pop();
+        pooled.map_or_else(|| self.device.create_signal().map(Arc::new), Ok)
+    }
+
+    /// Takes back a signal that nobody else holds.
+    pub(super) fn recycle(&self, signal: SharedSignal) {
+        self.signals.lock().push(signal);
+    }
+}
+
+impl Drop for Plant {
+    fn drop(&mut self) {
+        for pipe in core::mem::take(self.idle.get_mut()) {
+            pipe.dismantle(self);
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! Strided blocks of any rank.
+
+use crate::hal::{Address, Rows};
+use crate::{Result, error};
+
+/// A block to copy: one row, repeated along any number of dimensions.
+///
+/// Dimensions that continue the one inside them are merged as they are added, so a block that is
+/// really flat becomes one row and one face of a grid becomes one plane.
+#[derive(Clone, Debug)]
+pub struct Rect {
+    to: Address,
+    from: Address,
+    row: usize,
+    /// Innermost first. Each at least doubles the size, so there cannot be more.
+    dimensions: heapless::Vec<Rows, { usize::BITS as usize }>,
+    bytes: usize,
+}
+
+impl Rect {
+    /// One row of `size` bytes.
+    pub fn new(to: Address, from: Address, size: usize) -> Self {
+        Self { to, from, row: size, dimensions: heapless::Vec::new(), bytes: size }
+    }
+
+    /// Repeats all that it has so far along a new, outer dimension.
+    pub fn repeat(&mut self, rows: Rows) -> Result<()> {
+        let too_large = || error!(InvalidArgument, "a strided block is larger than memory");
+        self.bytes = self.bytes.checked_mul(rows.count).ok_or_else(too_large)?;
+        if self.bytes == 0 || rows.count == 1 {
+            return Ok(());
+        }
+        let continues = |count: usize, to_pitch: usize, from_pitch: usize| {
+            count.checked_mul(to_pitch) == Some(rows.to_pitch)
+                && count.checked_mul(from_pitch) == Some(rows.from_pitch)
+        };
+        match self.dimensions.last_mut() {
+            None if continues(self.row, 1, 1) => self.row *= rows.count,
+            Some(inner) if continues(inner.count, inner.to_pitch, inner.from_pitch) => {
+                inner.count *= rows.count;
+            }
+            _ => self.dimensions.push(rows).map_err(|_| too_large())?,
+        }
+        Ok(())
+    }
+
+    /// The bytes that it moves.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// The bytes in a row.
+    pub fn row_size(&self) -> usize {
+        self.row
+    }
+
+    /// Calls `visit` with each row's destination and source.
+    pub fn for_each_row(
+        &self,
+        mut visit: impl FnMut(Address, Address) -> Result<()>,
+    ) -> Result<()> {
+        self.for_each_plane(|to, from, rows| {
+            (0..rows.count).try_for_each(|row| {
+                visit(step(to, row, rows.to_pitch), step(from, row, rows.from_pitch))
+            })
+        })
+    }
+
+    /// Calls `visit` with each run of rows along the innermost dimension.
+    pub(super) fn for_each_plane(
+        &self,
+        mut visit: impl FnMut(Address, Address, Rows) -> Result<()>,
+    ) -> Result<()> {
+        if self.bytes == 0 {
+            return Ok(());
+        }
+        let single = Rows { count: 1, to_pitch: self.row, from_pitch: self.row };
+        let (&plane, outer) = self.dimensions.split_first().unwrap_or((&single, &[]));
+        (0..self.bytes / self.row / plane.count).try_for_each(|mut index| {
+            let (mut to, mut from) = (self.to, self.from);
+            for rows in outer {
+                to = step(to, index % rows.count, rows.to_pitch);
+                from = step(from, index % rows.count, rows.from_pitch);
+                index /= rows.count;
+            }
+            visit(to, from, plane)
+        })
+    }
+}
+
+/// The start of row `index`.
+pub(super) fn step(first: Address, index: usize, pitch: usize) -> Address {
+    first.wrapping_add(index.wrapping_mul(pitch) as u64)
+}
+
+#[cfg(test)]
+mod tests {
+    use alloc::vec::Vec;
+
+    use super::*;
+
+    fn rect(row: usize, dimensions: &[(usize, usize, usize)]) -> Rect {
+        let mut rect = Rect::new(1000, 0, row);
+        for &(count, to_pitch, from_pitch) in dimensions {
+            rect.repeat(Rows { count, to_pitch, from_pitch }).unwrap();
+        }
+        rect
+    }
+
+    fn rows(rect: &Rect) -> Vec<(Address, Address)> {
+        let mut rows = Vec::new();
+        rect.for_each_row(|to, from| {
+            rows.push((to, from));
+            Ok(())
+        })
+        .unwrap();
+        rows
+    }
+
+    #[test]
+    fn a_flat_block_is_one_row_and_a_face_one_plane() {
+        let flat = rect(8, &[(4, 8, 8), (3, 32, 32)]);
+        assert_eq!((flat.row_size(), rows(&flat).len()), (96, 1));
+        let face = rect(8, &[(1, 8, 8), (128, 8, 1024), (128, 1024, 131_072)]);
+        assert_eq!(face.dimensions, [Rows { count: 16384, to_pitch: 8, from_pitch: 1024 }]);
+    }
+
+    #[test]
+    fn rows_come_in_order() {
+        let block = rect(2, &[(2, 2, 10), (2, 8, 100)]);
+        assert_eq!(rows(&block), [(1000, 0), (1002, 10), (1008, 100), (1010, 110)]);
+        assert_eq!(rows(&rect(2, &[(0, 2, 10), (2, 8, 100)])), []);
+    }
+
+    #[test]
+    fn a_size_that_overflows_is_refused() {
+        let huge = Rows { count: usize::MAX, to_pitch: 9, from_pitch: 9 };
+        assert!(Rect::new(0, 0, 8).repeat(huge).is_err());
+    }
+}

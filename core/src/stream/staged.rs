@@ -1,0 +1,357 @@
+//! The stream of a device with its own memory: host data passes through pinned buffers.
+
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+use core::mem::ManuallyDrop;
+use core::ptr;
+
+use super::pipe::{Delivery, Pipe};
+use super::rect::step;
+use super::transfer::{CHUNK, leading_run, share_out};
+use super::{Piece, Plant, Rect, Stream};
+use crate::hal::{Address, Command, Device, Direction, Launch, Rows};
+use crate::{Event, Result};
+
+/// Below this, staging is cheaper than asking the driver whether memory is pinned and then giving
+/// up on batching.
+const DIRECT_FROM: usize = 32 << 10;
+
+pub(crate) struct StagedStream {
+    plant: Arc<Plant>,
+    pipe: ManuallyDrop<Pipe>,
+}
+
+/// The copy between `host` and `device` that goes in `direction`.
+fn copy(direction: Direction, host: Address, device: Address, size: usize) -> Command<'static> {
+    let (to, from) = if direction == Direction::Upload { (device, host) } else { (host, device) };
+    Command::Copy { direction, to, from, size }
+}
+
+/// The private unsafe methods share the contract of the [`Stream`] method that they serve.
+impl StagedStream {
+    pub(super) fn new(plant: Arc<Plant>, pipe: Pipe) -> Self {
+        Self { plant, pipe: ManuallyDrop::new(pipe) }
+    }
+
+    unsafe fn submit(&mut self, command: &Command<'_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.pipe.submit(&self.plant, command, None, false) }
+    }
+
+    /// An upload reads host memory at once, so an earlier download must have written it by then.
+    fn begin(&mut self, direction: Direction) -> Result<()> {
+        if direction == Direction::Upload && self.pipe.downloading {
+            self.pipe.synchronize(&self.plant)?;
+        }
+        Ok(())
+    }
+
+    unsafe fn transfer(&mut self, direction: Direction, mut pieces: &[Piece]) -> Result<()> {
+        self.begin(direction)?;
+        let largest = self.plant.device.info().synchronous_copy_bytes.saturating_sub(1).min(CHUNK);
+        while let Some(first) = pieces.first() {
+            let pinned = (first.size >= DIRECT_FROM || first.size > largest)
+                .then(|| self.plant.device.pinned_address(first.host, first.size))
+                .flatten();
+            let mut taken = 1;
+            // SAFETY: the caller's promise, and `pinned` is the first piece's host memory.
+            unsafe {
+                if first.size == 0 {
+                } else if let Some(host) = pinned {
+                    self.submit(&copy(direction, host, first.device, first.size))?;
+                } else if first.size > largest {
+                    self.transfer_large(direction, first)?;
+                } else {
+                    taken = self.stage_front(direction, pieces, largest)?;
+                }
+            }
+            self.pipe.downloading |= direction == Direction::Download;
+            pieces = &pieces[taken..];
+        }
+        Ok(())
+    }
+
+    /// Stages as many pieces from the front as make one copy, and says how many.
+    unsafe fn stage_front(
+        &mut self,
+        way: Direction,
+        pieces: &[Piece],
+        limit: usize,
+    ) -> Result<usize> {
+        let (count, span) = leading_run(pieces, limit);
+        // SAFETY: the caller's promise, for these pieces and parts of them.
+        unsafe {
+            if self.stage_run(way, &pieces[..count], span)? {
+                return Ok(count);
+            }
+            // The staging pool is used up, so go in steps that the stream's own buffer holds.
+            let (count, span) = leading_run(pieces, Pipe::ALWAYS_STAGED);
+            if span <= Pipe::ALWAYS_STAGED {
+                self.stage_run(way, &pieces[..count], span)?;
+                return Ok(count);
+            }
+            for offset in (0..span).step_by(Pipe::ALWAYS_STAGED) {
+                let size = Pipe::ALWAYS_STAGED.min(span - offset);
+                self.stage_run(way, &[pieces[0].part(offset, size)], size)?;
+            }
+        }
+        Ok(1)
+    }
+
+    /// Moves pieces that lie within `span` device bytes as one copy, if there is a buffer for it.
+    unsafe fn stage_run(
+        &mut self,
+        direction: Direction,
+        run: &[Piece],
+        span: usize,
+    ) -> Result<bool> {
+        let (plant, start) = (&*self.plant, run[0].device);
+        self.pipe.with_staging(plant, span, |pipe, buffer, tracked| {
+            let staged = |piece: &Piece| buffer + (piece.device - start);
+            let command = copy(direction, buffer, start, span);
+            // SAFETY: each piece lies within the buffer, and the caller vouches for its host bytes.
+            unsafe {
+                if direction == Direction::Upload {
+                    for piece in run.iter().filter(|piece| piece.size > 0) {
+                        ptr::copy_nonoverlapping(piece.host, staged(piece) as *mut u8, piece.size);
+                    }
+                    return pipe.submit(plant, &command, None, tracked);
+                }
+                pipe.submit(plant, &command, None, tracked)?;
+                for piece in run.iter().filter(|piece| piece.size > 0) {
+                    let (staged, host, size) = (staged(piece), piece.host as Address, piece.size);
+                    pipe.deliver(Delivery { staged, host, size, rows: 1, host_pitch: 0 });
+                }
+            }
+            Ok(())
+        })
+    }
+
+    /// Moves one large piece before returning, each thread pipelining chunks on a stream of its own.
+    unsafe fn transfer_large(&mut self, direction: Direction, piece: &Piece) -> Result<()> {
+        self.pipe.synchronize(&self.plant)?;
+        let plant = &self.plant;
+        share_out(piece.size, plant.copy_threads, &|chunks| {
+            let mut chunks = chunks.peekable();
+            if chunks.peek().is_none() {
+                return Ok(());
+            }
+            let mut stream = plant.stream()?;
+            for (offset, size) in chunks {
+                // SAFETY: a part of the caller's piece, finished before the caller goes on.
+                unsafe { stream.stage_front(direction, &[piece.part(offset, size)], CHUNK) }?;
+                stream.flush()?;
+            }
+            stream.synchronize()
+        })
+    }
+
+    /// Moves rows between the host and the device, packed in the staging buffer.
+    unsafe fn stage_rows(
+        &mut self,
+        direction: Direction,
+        [host, device]: [Address; 2],
+        [host_pitch, device_pitch]: [usize; 2],
+        size: usize,
+        count: usize,
+    ) -> Result<bool> {
+        let plant = &*self.plant;
+        self.pipe.with_staging(plant, size * count, |pipe, staged, tracked| {
+            // SAFETY: the buffer holds `count` rows, and the caller vouches for both sides.
+            unsafe {
+                if direction == Direction::Upload {
+                    for row in 0..count {
+                        let (to, from) = (step(staged, row, size), step(host, row, host_pitch));
+                        ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, size);
+                    }
+                    let rows = Rows { count, to_pitch: device_pitch, from_pitch: size };
+                    let command =
+                        Command::CopyRows { direction, to: device, from: staged, size, rows };
+                    return pipe.submit(plant, &command, None, tracked);
+                }
+                let rows = Rows { count, to_pitch: size, from_pitch: device_pitch };
+                let command = Command::CopyRows { direction, to: staged, from: device, size, rows };
+                pipe.submit(plant, &command, None, tracked)?;
+                let (size, rows) =
+                    if host_pitch == size { (size * count, 1) } else { (size, count) };
+                pipe.deliver(Delivery { staged, host, size, rows, host_pitch });
+                pipe.downloading = true;
+            }
+            Ok(())
+        })
+    }
+
+    /// Moves one plane of a block between the host and the device.
+    unsafe fn transfer_plane(
+        &mut self,
+        direction: Direction,
+        [host, device]: [Address; 2],
+        pitches @ [host_pitch, device_pitch]: [usize; 2],
+        size: usize,
+        count: usize,
+    ) -> Result<()> {
+        let row = |index| [step(host, index, host_pitch), step(device, index, device_pitch)];
+        let mut done = 0;
+        let pitched = (size..=self.plant.device.info().max_pitch).contains(&device_pitch);
+        if pitched && count > 1 && size <= Pipe::ALWAYS_STAGED {
+            let mut limit = CHUNK;
+            while done < count {
+                let rows = (limit / size).min(count - done);
+                // SAFETY: the caller's promise, for some of its rows.
+                if unsafe { self.stage_rows(direction, row(done), pitches, size, rows) }? {
+                    done += rows;
+                } else {
+                    limit = Pipe::ALWAYS_STAGED;
+                }
+            }
+            return Ok(());
+        }
+        // The gaps between rows are the same allocation, but only a download may touch them.
+        let joined = direction == Direction::Download || device_pitch == size;
+        let piece = |[host, device]: [Address; 2]| Piece { host: host as _, device, size, joined };
+        if count == 1 {
+            // SAFETY: the caller's promise.
+            return unsafe { self.transfer(direction, &[piece(row(0))]) };
+        }
+        let pieces: Vec<Piece> = (0..count).map(row).map(piece).collect();
+        // SAFETY: the caller's promise.
+        unsafe { self.transfer(direction, &pieces) }
+    }
+
+    unsafe fn copy_plane(
+        &mut self,
+        to: Address,
+        from: Address,
+        size: usize,
+        rows: Rows,
+    ) -> Result<()> {
+        let (direction, pitches) = (Direction::Within, size..=self.plant.device.info().max_pitch);
+        if rows.count > 1 && pitches.contains(&rows.to_pitch) && pitches.contains(&rows.from_pitch)
+        {
+            // SAFETY: the caller's promise.
+            return unsafe { self.submit(&Command::CopyRows { direction, to, from, size, rows }) };
+        }
+        (0..rows.count).try_for_each(|row| {
+            let (to, from) = (step(to, row, rows.to_pitch), step(from, row, rows.from_pitch));
+            // SAFETY: the caller's promise.
+            unsafe { self.submit(&Command::Copy { direction, to, from, size }) }
+        })
+    }
+}
+
+impl Stream for StagedStream {
+    unsafe fn upload(&mut self, pieces: &[Piece]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.transfer(Direction::Upload, pieces) }
+    }
+
+    unsafe fn download(&mut self, pieces: &[Piece]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.transfer(Direction::Download, pieces) }
+    }
+
+    unsafe fn copy_rect(&mut self, direction: Direction, rect: &Rect) -> Result<()> {
+        self.begin(direction)?;
+        let size = rect.row_size();
+        // SAFETY: the caller's promise, plane by plane.
+        rect.for_each_plane(|to, from, rows @ Rows { count, to_pitch, from_pitch }| unsafe {
+            match direction {
+                Direction::Within => self.copy_plane(to, from, size, rows),
+                Direction::Upload => {
+                    self.transfer_plane(direction, [from, to], [from_pitch, to_pitch], size, count)
+                }
+                Direction::Download => {
+                    self.transfer_plane(direction, [to, from], [to_pitch, from_pitch], size, count)
+                }
+            }
+        })
+    }
+
+    unsafe fn copy_from_peer(
+        &mut self,
+        to: Address,
+        peer: &dyn Device,
+        from: Address,
+        size: usize,
+    ) -> Result<()> {
+        if size == 0 {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.submit(&Command::CopyFromPeer { to, peer, from, size }) }
+    }
+
+    unsafe fn fill(&mut self, to: Address, value: u8, size: usize) -> Result<()> {
+        if size == 0 {
+            return Ok(());
+        }
+        if self.plant.device.info().fills {
+            // SAFETY: the caller's promise.
+            return unsafe { self.submit(&Command::Fill { to, value, size }) };
+        }
+        // Upload a little, then let the device double it.
+        let (plant, mut filled) = (&*self.plant, size.min(Pipe::ALWAYS_STAGED));
+        self.pipe.with_staging(plant, filled, |pipe, buffer, tracked| {
+            // SAFETY: the buffer has this size, and the caller vouches for the device's bytes.
+            unsafe {
+                ptr::write_bytes(buffer as *mut u8, value, filled);
+                pipe.submit(plant, &copy(Direction::Upload, buffer, to, filled), None, tracked)
+            }
+        })?;
+        while filled < size {
+            let more = filled.min(size - filled);
+            // SAFETY: two separate parts of the caller's range.
+            unsafe { self.copy(to + filled as u64, to, more) }?;
+            filled += more;
+        }
+        Ok(())
+    }
+
+    unsafe fn launch(&mut self, launch: &Launch<'_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.submit(&Command::Launch(launch)) }
+    }
+
+    fn record(&mut self) -> Result<Event> {
+        Ok(Event { signal: self.pipe.last_signal(&self.plant)?, spin: self.plant.spin })
+    }
+
+    fn wait_for(&mut self, event: &Event) -> Result<()> {
+        match &event.signal {
+            // SAFETY: a marker touches no memory.
+            Some(signal) if !signal.poll()? => unsafe {
+                self.pipe.submit(&self.plant, &Command::Marker, Some(signal), false)
+            },
+            _ => Ok(()),
+        }
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        self.pipe.flush()
+    }
+
+    fn poll(&mut self) -> Result<bool> {
+        self.pipe.poll(&self.plant)
+    }
+
+    fn synchronize(&mut self) -> Result<()> {
+        self.pipe.synchronize(&self.plant)
+    }
+
+    fn native(&mut self) -> usize {
+        self.pipe.exposed = true;
+        self.pipe.queue(&self.plant).native()
+    }
+}
+
+impl Drop for StagedStream {
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        let mut pipe = unsafe { ManuallyDrop::take(&mut self.pipe) };
+        if pipe.synchronize(&self.plant).is_ok() && !pipe.exposed {
+            self.plant.park(pipe);
+        } else {
+            pipe.dismantle(&self.plant);
+        }
+    }
+}

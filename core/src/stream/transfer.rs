@@ -1,0 +1,102 @@
+//! How a list of pieces, or one large piece, is cut into copies.
+
+use core::sync::atomic::{AtomicUsize, Ordering};
+
+use super::Piece;
+use crate::sync::Mutex;
+use crate::{Result, platform};
+
+/// Moving this many spare bytes costs less than starting another copy.
+const LARGEST_GAP: u64 = 16 << 10;
+/// The most that one staged copy carries.
+pub(super) const CHUNK: usize = 2 << 20;
+/// What makes it worth waking another thread.
+pub(super) const BYTES_PER_THREAD: usize = 1 << 20;
+
+/// How many pieces from the front can travel as one copy of at most `limit` bytes, and the size of
+/// that copy. The first piece always goes.
+pub(super) fn leading_run(pieces: &[Piece], limit: usize) -> (usize, usize) {
+    let Some(first) = pieces.first() else { return (0, 0) };
+    let (mut count, mut end) = (1, first.device + first.size as u64);
+    for piece in &pieces[1..] {
+        let piece_end = piece.device + piece.size as u64;
+        let near = piece.device.checked_sub(end).is_some_and(|gap| gap <= LARGEST_GAP);
+        if !piece.joined || !near || piece_end - first.device > limit as u64 {
+            break;
+        }
+        (count, end) = (count + 1, piece_end);
+    }
+    (count, (end - first.device) as usize)
+}
+
+/// Offsets and sizes within a large copy. Each goes to whichever thread asks first.
+pub(super) struct Chunks<'a> {
+    next: &'a AtomicUsize,
+    total: usize,
+    size: usize,
+}
+
+impl Iterator for Chunks<'_> {
+    type Item = (usize, usize);
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let offset = self.next.fetch_add(self.size, Ordering::Relaxed);
+        (offset < self.total).then(|| (offset, self.size.min(self.total - offset)))
+    }
+}
+
+/// Has up to `threads` threads call `work`, which takes chunks until there are none.
+pub(super) fn share_out(
+    total: usize,
+    threads: usize,
+    work: &(dyn Fn(Chunks<'_>) -> Result<()> + Sync),
+) -> Result<()> {
+    let threads = threads.min(total / BYTES_PER_THREAD).max(1);
+    // Several chunks for each thread keep the host's half and the device's half overlapped.
+    let size = (total / threads / 4).next_power_of_two().clamp(256 << 10, CHUNK);
+    let (next, outcome) = (AtomicUsize::new(0), Mutex::new(Ok(())));
+    platform::current().parallel(threads, &|| {
+        if let Err(error) = work(Chunks { next: &next, total, size }) {
+            next.store(total, Ordering::Relaxed);
+            *outcome.lock() = Err(error);
+        }
+    });
+    outcome.into_inner()
+}
+
+#[cfg(test)]
+mod tests {
+    use alloc::vec::Vec;
+
+    use super::*;
+
+    fn piece(device: u64, size: usize, joined: bool) -> Piece {
+        Piece { joined, ..Piece::new(core::ptr::null_mut(), device, size) }
+    }
+
+    #[test]
+    fn only_joined_near_rising_pieces_share_a_copy() {
+        let first = piece(1000, 8, false);
+        assert_eq!(leading_run(&[first, piece(1016, 8, true)], 4096), (2, 24));
+        assert_eq!(leading_run(&[first, piece(1008, 8, false)], 4096), (1, 8));
+        assert_eq!(leading_run(&[first, piece(1004, 8, true)], 4096), (1, 8));
+        assert_eq!(leading_run(&[first, piece(100_000, 8, true)], CHUNK), (1, 8));
+        assert_eq!(leading_run(&[first, piece(1008, 4096, true)], 4096), (1, 8));
+    }
+
+    #[test]
+    fn every_byte_of_a_shared_copy_goes_once() {
+        let total = (9 << 20) + 13;
+        let seen = Mutex::new(Vec::new());
+        share_out(total, 4, &|chunks| {
+            chunks.for_each(|chunk| seen.lock().push(chunk));
+            Ok(())
+        })
+        .unwrap();
+        let mut seen = seen.into_inner();
+        seen.sort_unstable();
+        let end =
+            seen.iter().try_fold(0, |at, &(offset, size)| (at == offset).then_some(at + size));
+        assert_eq!(end, Some(total));
+    }
+}
