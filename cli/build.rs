@@ -1,0 +1,47 @@
+//! Builds the runtime and embeds it, for `cargo install`, which keeps nothing but the executable.
+//!
+//! That takes a second cargo run, so it is done only in release builds with the `embed` feature.
+
+use std::hash::{DefaultHasher, Hasher};
+use std::path::{Path, PathBuf};
+use std::{env, fs, process::Command};
+
+fn variable(name: &str) -> PathBuf {
+    env::var_os(name).unwrap_or_else(|| panic!("cargo sets {name}")).into()
+}
+
+fn build_runtime(out: &Path) -> Vec<u8> {
+    let workspace = variable("CARGO_MANIFEST_DIR").join("..");
+    let status = Command::new(variable("CARGO"))
+        .args(["build", "--release", "--package", "offramp-libomptarget", "--target"])
+        .arg(variable("TARGET"))
+        .arg("--target-dir")
+        .arg(out)
+        .env("CARGO_BUILD_BUILD_DIR", out)
+        .env("CARGO_PROFILE_RELEASE_STRIP", "true")
+        .current_dir(&workspace)
+        .status()
+        .expect("cargo starts");
+    assert!(status.success(), "the runtime library did not build");
+
+    let library = out.join(variable("TARGET")).join("release/libomptarget.so");
+    let rule = fs::read_to_string(library.with_extension("d")).expect("cargo lists the sources");
+    let sources = rule.trim_end().replace("\\ ", "\0");
+    for source in sources.split(' ').skip(1) {
+        println!("cargo::rerun-if-changed={}", source.replace('\0', " "));
+    }
+    println!("cargo::rerun-if-changed=../Cargo.lock");
+    fs::read(library).expect("cargo wrote the library")
+}
+
+fn main() {
+    println!("cargo::rerun-if-changed=build.rs");
+    let out = variable("OUT_DIR");
+    let embed = cfg!(feature = "embed") && variable("PROFILE") == Path::new("release");
+    let library = if embed { build_runtime(&out) } else { Vec::new() };
+
+    let mut hasher = DefaultHasher::new();
+    hasher.write(&library);
+    println!("cargo::rustc-env=EMBEDDED_HASH={:016x}", hasher.finish());
+    fs::write(out.join("embedded.so"), library).expect("OUT_DIR is writable");
+}

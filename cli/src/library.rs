@@ -1,0 +1,77 @@
+//! Finds the folder that holds offramp's libomptarget.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::soname::{SONAMES, renamed};
+
+/// The runtime, in a command that came from `cargo install`. Empty in any other.
+const EMBEDDED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/embedded.so"));
+
+/// The folder that was installed with this command, or else the embedded runtime, written out.
+pub(crate) fn folder() -> Result<PathBuf> {
+    if !EMBEDDED.is_empty() {
+        return written_out(EMBEDDED, &cache()?);
+    }
+    let command = env::current_exe().context("cannot tell where this command is installed")?;
+    let prefix = command.ancestors().nth(2).unwrap_or(Path::new("/"));
+    // A `lib` beside the command is not enough, as the libomptarget in it could be LLVM's.
+    let note = prefix.join("share/offramp/libdir");
+    let libdir = fs::read(&note).with_context(|| {
+        format!(
+            "cannot find offramp's libraries, as {} is missing; keep the distribution's folders \
+             together and link to the command, or build them with `cargo xtask dist`",
+            note.display()
+        )
+    })?;
+    let folder = prefix.join(OsString::from_vec(libdir.trim_ascii_end().into()));
+    for library in SONAMES.map(|soname| folder.join(soname)) {
+        ensure!(library.exists(), "{} is missing; install offramp again", library.display());
+    }
+    Ok(folder)
+}
+
+fn cache() -> Result<PathBuf> {
+    let absolute = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+    let cache = absolute("XDG_CACHE_HOME").or_else(|| Some(absolute("HOME")?.join(".cache")));
+    let build = concat!("offramp/", env!("CARGO_PKG_VERSION"), "-", env!("EMBEDDED_HASH"));
+    Ok(cache.context("set XDG_CACHE_HOME to a folder for offramp's libraries")?.join(build))
+}
+
+/// Each file appears whole and is never replaced, so the ranks of a job can all do this at once.
+fn written_out(library: &[u8], folder: &Path) -> Result<PathBuf> {
+    let write = |soname: &str| -> Result<()> {
+        fs::create_dir_all(folder)?;
+        let draft = tempfile::NamedTempFile::new_in(folder)?;
+        fs::write(&draft, renamed(library, soname).context("the embedded library is damaged")?)?;
+        match draft.persist_noclobber(folder.join(soname)) {
+            Err(error) if !folder.join(soname).exists() => Err(error.into()),
+            _ => Ok(()),
+        }
+    };
+    let mut missing = SONAMES.into_iter().filter(|soname| !folder.join(soname).exists());
+    missing.try_for_each(write).with_context(|| {
+        format!("cannot write offramp's libraries to {}; set XDG_CACHE_HOME", folder.display())
+    })?;
+    Ok(folder.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_library_is_written_under_each_name_and_restored_when_lost() {
+        let cache = tempfile::tempdir().unwrap();
+        let library = b"head\0libomptarget.so.19.1\0tail";
+        let oldest = written_out(library, &cache.path().join("new")).unwrap().join(SONAMES[0]);
+        fs::remove_file(&oldest).unwrap();
+        let folder = written_out(library, &cache.path().join("new")).unwrap();
+        assert_eq!(fs::read(oldest).unwrap(), b"head\0libomptarget.so.16\0\0\0tail");
+        assert_eq!(fs::read_dir(folder).unwrap().count(), SONAMES.len());
+    }
+}

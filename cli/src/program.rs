@@ -1,0 +1,86 @@
+//! The user's program: where it is, and what the dynamic loader would load for it.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::{env, error, fmt};
+
+const LOADER: &str = "/lib64/ld-linux-x86-64.so.2";
+
+/// No file has the name that the user gave.
+#[derive(Debug)]
+pub(crate) struct NotFound(PathBuf);
+
+impl fmt::Display for NotFound {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = self.0.display();
+        match (is_bare(&self.0), self.0.exists()) {
+            (true, true) => write!(f, "{name} is not on PATH; for the one here, write ./{name}"),
+            (true, false) => write!(f, "there is no program {name} on PATH"),
+            (false, _) => write!(f, "there is no program {name}"),
+        }
+    }
+}
+
+impl error::Error for NotFound {}
+
+fn is_bare(name: &Path) -> bool {
+    !name.as_os_str().as_bytes().contains(&b'/')
+}
+
+/// Finds a program as a shell does.
+pub(crate) fn find(name: &Path) -> Result<PathBuf, NotFound> {
+    let is_executable = |file: &PathBuf| {
+        file.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0)
+    };
+    let found = if is_bare(name) {
+        let path = env::var_os("PATH").unwrap_or_default();
+        env::split_paths(&path).map(|it| Path::new(".").join(it).join(name)).find(is_executable)
+    } else {
+        name.exists().then(|| name.into())
+    };
+    found.ok_or_else(|| NotFound(name.into()))
+}
+
+/// A shared library that a program needs, directly or through another.
+pub(crate) struct Dependency {
+    pub(crate) soname: String,
+    /// The file that the loader chose, if it found one.
+    pub(crate) path: Option<PathBuf>,
+}
+
+impl Dependency {
+    pub(crate) fn is_libomptarget(&self) -> bool {
+        self.soname.starts_with("libomptarget.so")
+    }
+}
+
+/// Asks the system's loader, in load order, without running any of the program's code.
+/// Gives `None` for what the loader does not handle, such as a script.
+pub(crate) fn dependencies(program: &Path, library_path: &OsStr) -> Option<Vec<Dependency>> {
+    // $ORIGIN is the folder of the real file, not of a link to it.
+    let program = program.canonicalize().ok()?;
+    let loader = || {
+        let mut loader = Command::new(LOADER);
+        loader.env("LD_LIBRARY_PATH", library_path).env_remove("LD_PRELOAD").stdin(Stdio::null());
+        loader
+    };
+    // Asked to trace a static program, the loader would run it.
+    if !loader().arg("--verify").arg(&program).output().ok()?.status.success() {
+        return None;
+    }
+    let listing = loader().env("LD_TRACE_LOADED_OBJECTS", "1").arg(&program).output().ok()?;
+    Some(listing.stdout.split(|&byte| byte == b'\n').filter_map(parse_line).collect())
+}
+
+/// Reads `NAME => PATH (ADDRESS)` or `NAME => not found`.
+fn parse_line(line: &[u8]) -> Option<Dependency> {
+    const ARROW: &[u8] = b" => ";
+    let arrow = line.windows(ARROW.len()).position(|bytes| bytes == ARROW)?;
+    let (name, rest) = (line[..arrow].trim_ascii(), &line[arrow + ARROW.len()..]);
+    let address = rest.iter().rposition(|&byte| byte == b'(');
+    let path = address.map(|end| OsStr::from_bytes(rest[..end].trim_ascii()).into());
+    Some(Dependency { soname: String::from_utf8_lossy(name).into(), path })
+}

@@ -1,0 +1,112 @@
+//! `offramp run`: becomes the user's program, with offramp as its libomptarget.
+
+use std::convert::Infallible;
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::{env, process::Command};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::program::{self, Dependency};
+use crate::{library, soname::SONAMES};
+
+/// Where launchers put a process's rank on its node. Slurm comes last, since an MPI launcher
+/// inside a Slurm job passes on the job's own value.
+const LOCAL_RANKS: [&str; 5] = [
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",
+    "MV2_COMM_WORLD_LOCAL_RANK",
+    "PALS_LOCAL_RANKID",
+    "SLURM_LOCALID",
+];
+
+#[derive(clap::Args)]
+pub(crate) struct Arguments {
+    /// Make the default device the local rank (Open MPI, MPICH, Slurm), modulo the device count
+    #[arg(long)]
+    bind_device: bool,
+    /// The program, and the arguments to pass to it
+    #[arg(value_names = ["PROGRAM", "ARGS"], required = true, trailing_var_arg = true, num_args = 1..)]
+    command: Vec<OsString>,
+}
+
+/// Returns only if the program could not be started.
+pub(crate) fn run(arguments: &Arguments) -> Result<Infallible> {
+    let (name, args) = arguments.command.split_first().context("no program was named")?;
+    let program = program::find(Path::new(name))?;
+    let ours = library::folder()?;
+    let library_path = prepended("LD_LIBRARY_PATH", [ours.clone()])?;
+
+    let mut command = Command::new(&program);
+    command.arg0(name).args(args).env("LD_LIBRARY_PATH", &library_path);
+    if let Some(dependencies) = program::dependencies(&program, &library_path) {
+        let preloads = preloads(Path::new(name), &dependencies, &ours)?;
+        if !preloads.is_empty() {
+            command.env("LD_PRELOAD", prepended("LD_PRELOAD", preloads)?);
+        }
+    }
+    if arguments.bind_device {
+        command.envs(local_rank()?.map(|rank| ("OFFRAMP_LOCAL_RANK", rank.to_string())));
+    }
+    Err(command.exec()).with_context(|| format!("cannot run {}", name.display()))
+}
+
+/// `paths`, and then what the caller had in the variable.
+fn prepended(variable: &str, paths: impl IntoIterator<Item = PathBuf>) -> Result<OsString> {
+    let mut list = env::join_paths(paths)
+        .with_context(|| format!("{variable} cannot hold the path of offramp's libraries"))?;
+    // An empty entry would mean the current folder.
+    if let Some(inherited) = env::var_os(variable).filter(|inherited| !inherited.is_empty()) {
+        list.extend([":".into(), inherited]);
+    }
+    Ok(list)
+}
+
+/// What must be preloaded for offramp to win: nothing, unless a `DT_RPATH` leads to another runtime.
+fn preloads(name: &Path, dependencies: &[Dependency], ours: &Path) -> Result<Vec<PathBuf>> {
+    let name = name.display();
+    let runtimes: Vec<_> = dependencies.iter().filter(|it| it.is_libomptarget()).collect();
+    if runtimes.is_empty() {
+        eprintln!(
+            "offramp: warning: {name} has no offload code, as it does not link libomptarget; \
+             unless it loads some later, build it with clang -fopenmp --offload-arch=ARCH"
+        );
+    }
+    let mut preloads = Vec::new();
+    for Dependency { soname, path } in runtimes {
+        ensure!(
+            SONAMES.contains(&&**soname),
+            "{name} needs {soname}, which offramp does not provide; build it with clang 16 to 22"
+        );
+        let library = ours.join(soname);
+        if path.as_ref() != Some(&library) {
+            ensure!(
+                !library.as_os_str().as_bytes().contains(&b' '),
+                "{name} has a DT_RPATH, and LD_PRELOAD cannot override it from a folder with a \
+                 space in its path; move {}",
+                ours.display()
+            );
+            preloads.push(library);
+        }
+    }
+    if !preloads.is_empty() {
+        // libomp forwards some calls to the next library that defines them, so it must stay ahead.
+        let libomp = dependencies.iter().filter(|it| it.soname.starts_with("libomp.so"));
+        preloads.splice(0..0, libomp.filter_map(|it| it.path.clone()));
+    }
+    Ok(preloads)
+}
+
+fn local_rank() -> Result<Option<u32>> {
+    let Some((name, value)) = LOCAL_RANKS.iter().find_map(|it| Some((it, env::var_os(it)?))) else {
+        eprintln!(
+            "offramp: warning: --bind-device found no local rank, so the default device stays; \
+             start offramp under mpirun or srun"
+        );
+        return Ok(None);
+    };
+    let rank = value.to_str().and_then(|text| text.parse().ok());
+    rank.map(Some).with_context(|| format!("{name} is {value:?}, which is not a rank"))
+}

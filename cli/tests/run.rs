@@ -1,0 +1,138 @@
+//! `offramp run`, installed beside a mock runtime, on programs built by the system's C compiler.
+
+use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
+use std::process::{Command, Output};
+use std::{fs, os::unix::fs::symlink};
+
+use tempfile::TempDir;
+
+const RELEASES: [&str; 7] = ["16", "17", "18.1", "19.1", "20.1", "21.1", "22.1"];
+const PROGRAM: &str =
+    "int puts(const char *); const char *whose(void); int main(void) { puts(whose()); }";
+
+struct Prefix(TempDir);
+
+impl Prefix {
+    /// offramp, with its libraries in `lib64`.
+    fn install() -> Self {
+        let prefix = Self(TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
+        for folder in ["bin", "lib64", "llvm", "share/offramp"] {
+            fs::create_dir_all(prefix.path(folder)).unwrap();
+        }
+        // A copy could not be run while a parallel test's child holds it open for writing.
+        fs::hard_link(env!("CARGO_BIN_EXE_offramp"), prefix.path("bin/offramp")).unwrap();
+        fs::write(prefix.path("share/offramp/libdir"), "lib64").unwrap();
+        prefix.runtime("lib64", "19.1");
+        for release in RELEASES.into_iter().filter(|&release| release != "19.1") {
+            fs::write(prefix.path(&format!("lib64/libomptarget.so.{release}")), "").unwrap();
+        }
+        prefix
+    }
+
+    fn path(&self, inside: &str) -> PathBuf {
+        self.0.path().join(inside)
+    }
+
+    fn cc(&self, source: &str, args: &str) {
+        fs::write(self.path("source.c"), source).unwrap();
+        let mut cc = Command::new("cc");
+        assert!(
+            cc.current_dir(&self.0)
+                .arg("source.c")
+                .args(args.split(' '))
+                .status()
+                .unwrap()
+                .success()
+        );
+    }
+
+    /// A runtime that answers with the name of its folder.
+    fn runtime(&self, folder: &str, release: &str) -> String {
+        let soname = format!("libomptarget.so.{release}");
+        let source = format!("const char *whose(void) {{ return \"{folder}\"; }}");
+        self.cc(&source, &format!("-shared -fPIC -Wl,-soname,{soname} -o {folder}/{soname}"));
+        format!("{folder}/{soname}")
+    }
+
+    fn run(&self, args: &[&str]) -> Command {
+        let mut offramp = Command::new(self.path("bin/offramp"));
+        offramp.current_dir(&self.0).env_clear().env("PATH", "/usr/bin:/bin").arg("run").args(args);
+        offramp
+    }
+}
+
+/// The exit code, standard output and standard error.
+fn outcome(command: &mut Command) -> (Option<i32>, String, String) {
+    let Output { status, stdout, stderr } = command.output().unwrap();
+    (status.code(), String::from_utf8(stdout).unwrap(), String::from_utf8(stderr).unwrap())
+}
+
+#[track_caller]
+fn assert_refused(command: &mut Command, code: i32, phrase: &str) {
+    let (status, _, stderr) = outcome(command);
+    assert!(stderr.contains("offramp: error: ") && stderr.contains(phrase), "{stderr}");
+    assert_eq!(status, Some(code));
+}
+
+#[test]
+fn offramp_wins_over_every_kind_of_search_path() {
+    let prefix = Prefix::install();
+    let llvm = prefix.runtime("llvm", "19.1");
+    symlink("../program", prefix.path("bin/link")).unwrap();
+    for tags in ["--disable-new-dtags", "--enable-new-dtags"] {
+        prefix.cc(PROGRAM, &format!("{llvm} -Wl,{tags},-rpath,$ORIGIN/llvm -o program"));
+        assert_eq!(outcome(&mut Command::new(prefix.path("program"))).1, "llvm\n");
+        for name in ["./program", "bin/link"] {
+            assert_eq!(outcome(&mut prefix.run(&[name])), (Some(0), "lib64\n".into(), "".into()));
+        }
+    }
+    assert_eq!(outcome(prefix.run(&["./program"]).env("LD_LIBRARY_PATH", "llvm")).1, "lib64\n");
+}
+
+#[test]
+fn arguments_library_path_status_and_signals_pass_through() {
+    let prefix = Prefix::install();
+    let ours = prefix.path("lib64").canonicalize().unwrap().display().to_string();
+    let script = r#"echo "$LD_LIBRARY_PATH|$LD_PRELOAD|$0|$1"; exit 7"#;
+    let mut run = prefix.run(&["sh", "-c", script, "--help", "a b"]);
+    let (status, stdout, stderr) = outcome(&mut run);
+    assert_eq!((status, stdout), (Some(7), format!("{ours}||--help|a b\n")));
+    assert!(stderr.starts_with("offramp: warning: sh has no offload code"), "{stderr}");
+    assert!(outcome(run.env("LD_LIBRARY_PATH", "/a:/b")).1.starts_with(&format!("{ours}:/a:/b|")));
+
+    let killed = prefix.run(&["sh", "-c", "kill -PIPE $$"]).output().unwrap();
+    assert_eq!(killed.status.signal(), Some(13));
+}
+
+#[test]
+fn a_static_program_runs_once() {
+    let prefix = Prefix::install();
+    let source = "#include <stdio.h>\nint main(void) { fputs(\"ran\", fopen(\"log\", \"a\")); }";
+    prefix.cc(source, "-static -o program");
+    assert_eq!(outcome(&mut prefix.run(&["./program"])).0, Some(0));
+    assert_eq!(fs::read_to_string(prefix.path("log")).unwrap(), "ran");
+}
+
+#[test]
+fn the_local_rank_comes_from_the_innermost_launcher() {
+    let prefix = Prefix::install();
+    let mut run = prefix.run(&["--bind-device", "printenv", "OFFRAMP_LOCAL_RANK"]);
+    assert!(outcome(&mut run).2.contains("found no local rank"));
+    assert_eq!(outcome(run.env("SLURM_LOCALID", "0")).1, "0\n");
+    assert_eq!(outcome(run.env("MPI_LOCALRANKID", "3")).1, "3\n");
+    assert_refused(run.env("OMPI_COMM_WORLD_LOCAL_RANK", "x"), 126, "OMPI_COMM_WORLD_LOCAL_RANK");
+}
+
+#[test]
+fn what_cannot_run_on_offramp_is_refused_with_the_reason() {
+    let prefix = Prefix::install();
+    let future = prefix.runtime("llvm", "99.1");
+    prefix.cc(PROGRAM, &format!("{future} -Wl,-rpath,$ORIGIN/llvm -o program"));
+    assert_refused(&mut prefix.run(&["./program"]), 126, "needs libomptarget.so.99.1");
+    assert_refused(&mut prefix.run(&["./absent"]), 127, "there is no program ./absent");
+    assert_refused(&mut prefix.run(&["program"]), 127, "write ./program");
+    assert_refused(&mut prefix.run(&["./source.c"]), 126, "Permission denied");
+    fs::remove_file(prefix.path("share/offramp/libdir")).unwrap();
+    assert_refused(&mut prefix.run(&["true"]), 126, "cannot find offramp's libraries");
+}
