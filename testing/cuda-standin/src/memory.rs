@@ -1,0 +1,254 @@
+//! The one address space that the devices share with the host.
+//!
+//! Device addresses lie in a range that the host cannot touch; their bytes live elsewhere.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock, Mutex};
+
+use crate::context::Context;
+use crate::settings::SETTINGS;
+use crate::status::{Result, Status, abort};
+use crate::{counts, lock};
+
+/// Every byte of fresh memory.
+pub(crate) const POISON: u8 = 0xA5;
+/// All that the driver promises, and the least gap between two allocations.
+const ALIGNMENT: u64 = 256;
+const DEVICE_RANGE_SIZE: u64 = 64 << 30;
+const MAX_HOST_ALLOCATION: u64 = 8 << 30;
+const REMEMBERED_FREES: usize = 4096;
+
+static DEVICE_RANGE: LazyLock<Range<u64>> = LazyLock::new(|| {
+    let start = map(DEVICE_RANGE_SIZE, libc::PROT_NONE)
+        .unwrap_or_else(|| abort("cannot reserve 64 GiB of addresses; raise `ulimit -v`"));
+    start as u64..start as u64 + DEVICE_RANGE_SIZE
+});
+
+fn map(len: u64, protection: i32) -> Option<*mut u8> {
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+    // SAFETY: a new anonymous mapping disturbs no other.
+    let start = unsafe { libc::mmap(null_mut(), len as usize, protection, flags, -1, 0) };
+    (start != libc::MAP_FAILED).then_some(start.cast())
+}
+
+pub(crate) fn is_device_address(address: u64) -> bool {
+    DEVICE_RANGE.contains(&address)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Device,
+    /// A module's variable.
+    Global,
+    /// From a kernel's `malloc`.
+    Heap,
+    Pinned,
+    Managed,
+    Registered,
+}
+
+impl Kind {
+    pub(crate) fn is_on_device(self) -> bool {
+        matches!(self, Self::Device | Self::Global | Self::Heap)
+    }
+}
+
+/// One allocation. Its bytes last as long as this does, even past a free.
+pub(crate) struct Region {
+    pub(crate) address: u64,
+    pub(crate) len: u64,
+    pub(crate) kind: Kind,
+    pub(crate) context: Arc<Context>,
+    bytes: *mut u8,
+    freed: AtomicBool,
+}
+
+// SAFETY: `bytes` is plain memory, and ordering accesses to it is the tested program's job.
+unsafe impl Send for Region {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Region {}
+
+struct Space {
+    regions: BTreeMap<u64, Arc<Region>>,
+    /// Where the next device allocation is tried. It moves on, so stale pointers stay invalid.
+    cursor: u64,
+    /// The latest frees, newest first, each with its value of [`frees_so_far`].
+    freed: VecDeque<(Range<u64>, u64)>,
+}
+
+static SPACE: Mutex<Space> =
+    Mutex::new(Space { regions: BTreeMap::new(), cursor: 0, freed: VecDeque::new() });
+static FREES: AtomicU64 = AtomicU64::new(0);
+
+impl Space {
+    fn overlapping(&self, range: Range<u64>) -> Option<&Arc<Region>> {
+        let (_, region) = self.regions.range(..range.end).next_back()?;
+        (region.address + region.len > range.start).then_some(region)
+    }
+
+    fn place_on_device(&mut self, len: u64) -> Option<u64> {
+        let first = DEVICE_RANGE.start + ALIGNMENT;
+        for mut address in [self.cursor.max(first), first] {
+            while address + len + ALIGNMENT <= DEVICE_RANGE.end {
+                let Some(taken) = self.overlapping(address..address + len + ALIGNMENT) else {
+                    self.cursor = (address + len).next_multiple_of(ALIGNMENT) + ALIGNMENT;
+                    return Some(address);
+                };
+                address = (taken.address + taken.len).next_multiple_of(ALIGNMENT) + ALIGNMENT;
+            }
+        }
+        None
+    }
+
+    fn insert(&mut self, region: Region) -> Arc<Region> {
+        match region.kind {
+            Kind::Device | Kind::Pinned | Kind::Managed => {
+                counts::ALLOCATIONS.add(1);
+                counts::LIVE_ALLOCATIONS.add(1);
+                counts::LIVE_BYTES.add(region.len);
+            }
+            Kind::Registered => _ = counts::LIVE_REGISTRATIONS.add(1),
+            Kind::Global | Kind::Heap => {}
+        }
+        let region = Arc::new(region);
+        self.regions.insert(region.address, region.clone());
+        region
+    }
+}
+
+/// The tally that memory of this kind is charged to, and its limit.
+fn budget(context: &Context, kind: Kind) -> Option<(&AtomicU64, u64)> {
+    match kind {
+        Kind::Device | Kind::Global => Some((&context.memory_used, SETTINGS.memory)),
+        Kind::Heap => Some((&context.heap_used, lock(&context.limits).heap as u64)),
+        Kind::Pinned | Kind::Managed | Kind::Registered => None,
+    }
+}
+
+impl Region {
+    /// Poisoned memory of any kind but `Registered`. `len` is not zero.
+    pub(crate) fn allocate(context: &Arc<Context>, kind: Kind, len: u64) -> Result<Arc<Self>> {
+        let budget = budget(context, kind);
+        let fits = match budget {
+            Some((used, limit)) => {
+                let charge = |used: u64| used.checked_add(len).filter(|&sum| sum <= limit);
+                used.fetch_update(Relaxed, Relaxed, charge).is_ok()
+            }
+            None => len <= MAX_HOST_ALLOCATION,
+        };
+        if !fits {
+            return Err(Status::OUT_OF_MEMORY.into());
+        }
+        Self::create(context, kind, len).ok_or_else(|| {
+            budget.map(|(used, _)| used.fetch_sub(len, Relaxed));
+            Status::OUT_OF_MEMORY.into()
+        })
+    }
+
+    fn create(context: &Arc<Context>, kind: Kind, len: u64) -> Option<Arc<Self>> {
+        let bytes = if kind.is_on_device() {
+            // SAFETY: `malloc` has no precondition. It aligns to 16, enough for any access.
+            Some(unsafe { libc::malloc(len as usize) }.cast::<u8>())
+                .filter(|bytes| !bytes.is_null())
+        } else {
+            // A mapping of its own makes the host crash if it touches the memory after a free.
+            map(len, libc::PROT_READ | libc::PROT_WRITE)
+        }?;
+        // SAFETY: just allocated with this length.
+        unsafe { bytes.write_bytes(POISON, len as usize) };
+        let mut region = Self::over(context, kind, bytes, len);
+        let mut space = lock(&SPACE);
+        if kind.is_on_device() {
+            region.address = space.place_on_device(len)?;
+        }
+        Some(space.insert(region))
+    }
+
+    fn over(context: &Arc<Context>, kind: Kind, bytes: *mut u8, len: u64) -> Self {
+        let context = context.clone();
+        Self { address: bytes as u64, len, kind, context, bytes, freed: false.into() }
+    }
+
+    /// Makes the caller's own memory visible to the devices.
+    pub(crate) fn register(context: &Arc<Context>, address: u64, len: u64) -> Result {
+        let end = address.checked_add(len).ok_or(Status::INVALID_VALUE)?;
+        let mut space = lock(&SPACE);
+        space.regions.retain(|_, old| old.kind != Kind::Registered || !old.context.is_destroyed());
+        match space.overlapping(address..end).map(|other| other.kind) {
+            Some(Kind::Registered) => Err(Status::HOST_MEMORY_ALREADY_REGISTERED.into()),
+            Some(_) => Err(Status::INVALID_VALUE.into()),
+            None => {
+                space.insert(Self::over(context, Kind::Registered, address as *mut u8, len));
+                Ok(())
+            }
+        }
+    }
+
+    pub(crate) fn containing(address: u64) -> Option<Arc<Self>> {
+        let space = lock(&SPACE);
+        let region = space.overlapping(address..address.checked_add(1)?)?;
+        (!region.context.is_destroyed()).then(|| region.clone())
+    }
+
+    /// Where the `len` bytes at `address` really are, if they all lie in this region.
+    #[inline]
+    pub(crate) fn locate(&self, address: u64, len: u64) -> Option<*mut u8> {
+        let offset = address.wrapping_sub(self.address);
+        (offset < self.len && len <= self.len - offset)
+            .then(|| self.bytes.wrapping_add(offset as usize))
+    }
+
+    #[inline]
+    pub(crate) fn is_freed(&self) -> bool {
+        self.freed.load(Relaxed)
+    }
+
+    pub(crate) fn free(&self) {
+        if self.freed.swap(true, Relaxed) {
+            abort(format_args!("the memory at {:#x} is freed twice", self.address));
+        }
+        match self.kind {
+            Kind::Device | Kind::Pinned | Kind::Managed => {
+                counts::LIVE_ALLOCATIONS.subtract(1);
+                counts::LIVE_BYTES.subtract(self.len);
+            }
+            Kind::Registered => counts::LIVE_REGISTRATIONS.subtract(1),
+            Kind::Global | Kind::Heap => {}
+        }
+        if let Some((used, _)) = budget(&self.context, self.kind) {
+            used.fetch_sub(self.len, Relaxed);
+        }
+        let mut space = lock(&SPACE);
+        space.regions.remove(&self.address);
+        space.freed.truncate(REMEMBERED_FREES);
+        let range = self.address..self.address + self.len;
+        space.freed.push_front((range, FREES.fetch_add(1, Relaxed)));
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        match self.kind {
+            // SAFETY: `create` got these bytes from `malloc`, and nothing refers to them now.
+            Kind::Device | Kind::Global | Kind::Heap => unsafe { libc::free(self.bytes.cast()) },
+            Kind::Pinned | Kind::Managed => {
+                // SAFETY: `create` mapped exactly this range.
+                unsafe { libc::munmap(self.bytes.cast(), self.len as usize) };
+            }
+            Kind::Registered => {}
+        }
+    }
+}
+
+/// A clock that each free advances.
+pub(crate) fn frees_so_far() -> u64 {
+    FREES.load(Relaxed)
+}
+
+/// What [`frees_so_far`] was just before `address` was freed, if that was recent.
+pub(crate) fn when_freed(address: u64) -> Option<u64> {
+    lock(&SPACE).freed.iter().find(|(range, _)| range.contains(&address)).map(|&(_, when)| when)
+}
