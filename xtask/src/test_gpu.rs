@@ -20,11 +20,14 @@ pub(crate) struct Arguments {
     /// The bundle's architectures
     #[arg(long, value_delimiter = ',', requires = "bundle", default_value = bundle::DEFAULT_ARCH)]
     arch: Vec<String>,
+    /// Leave out the conformance suite, and keep only the OpenMP programs
+    #[arg(long)]
+    no_conformance: bool,
     #[command(flatten)]
     options: Options,
 }
 
-pub(crate) fn run(Arguments { bundle, arch, options }: Arguments) -> Result<()> {
+pub(crate) fn run(Arguments { bundle, arch, no_conformance, options }: Arguments) -> Result<()> {
     let mut archs = match bundle {
         Some(_) => arch,
         None => gpu::present().into_iter().map(|gpu| gpu.arch).collect(),
@@ -40,7 +43,16 @@ pub(crate) fn run(Arguments { bundle, arch, options }: Arguments) -> Result<()> 
     let packed = Bundle::new(&folder, &clang)?;
     let mut suite = Suite::default();
     for target in targets {
-        suite.cases.extend(pack(&packed, &Builder::new("programs", &clang, target)?, &options)?);
+        let (arch, mut cases) = (target.to_string(), Vec::new());
+        if !no_conformance && options.selects("conformance") {
+            let program = packed.add_tool("offramp-conformance")?;
+            cases.push(cases::conformance(
+                Launch::new(program, target.backend(), None),
+                arch.clone(),
+            ));
+        }
+        cases.extend(pack(&packed, &Builder::new("programs", &clang, target)?, &options)?);
+        suite.cases.extend(cases.into_iter().map(|case| Case { gpu: Some(arch.clone()), ..case }));
     }
     match bundle {
         Some(_) => packed.finish(&suite, include_str!("../scripts/run-tests.sh")),
@@ -60,12 +72,5 @@ fn pack(bundle: &Bundle, builder: &Builder, options: &Options) -> Result<Vec<Cas
     for source in sources.filter(|source| cases.iter().any(|case| case.name == source.name)) {
         source.libraries.iter().try_for_each(|it| bundle.add(&builder.library(it)).map(drop))?;
     }
-    let arch = builder.target.to_string();
-    if options.selects("conformance") {
-        let program = bundle.add_tool("offramp-conformance")?;
-        let launch = Launch::new(program, builder.target.backend(), None);
-        cases.insert(0, cases::conformance(launch, arch.clone()));
-    }
-    cases.iter_mut().for_each(|case| case.gpu = Some(arch.clone()));
     Ok(cases)
 }

@@ -18,8 +18,8 @@ pub(crate) use clang::Clang;
 fn cache() -> Result<PathBuf> {
     let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let user = variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
-    let chosen = variable("OFFRAMP_XTASK_CACHE").or_else(|| Some(user?.join("offramp-xtask")));
-    Ok(std::path::absolute(chosen.context("set OFFRAMP_XTASK_CACHE to a folder for downloads")?)?)
+    let chosen = variable("XTASK_CACHE").or_else(|| Some(user?.join("offramp-xtask")));
+    Ok(std::path::absolute(chosen.context("set XTASK_CACHE to a folder for downloads")?)?)
 }
 
 /// The cache's folder `name`. `fill` is run on it, empty, unless it was finished from `recipe`.
@@ -32,7 +32,7 @@ pub(crate) fn cached(
     let (folder, receipt) = (cache.join(name), cache.join(name).join(".recipe"));
     let lock = fs::create_dir_all(&cache)
         .and_then(|()| fs::File::create(folder.with_added_extension("lock")))
-        .with_context(|| format!("cannot write to {cache:?}; set OFFRAMP_XTASK_CACHE"))?;
+        .with_context(|| format!("cannot write to {cache:?}; set XTASK_CACHE"))?;
     lock.lock()?;
     if fs::read_to_string(&receipt).ok().as_deref() != Some(recipe) {
         eprintln!("Setting up {recipe} in {}", folder.display());
