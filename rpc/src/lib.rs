@@ -1,1 +1,53 @@
-//! Calls from GPU code to the host.
+//! Calls from GPU code to the host, wire-compatible with LLVM's GPU libc.
+//!
+//! The crate knows no vendor and needs no allocator. A runtime connects it in five steps:
+//!
+//! 1. Look for each of [`Generation::SYMBOLS`] in a device image and [`Generation::recognise`] it.
+//! 2. Size the ports with [`Layout::new`], or with [`Layout::bounded`] and then
+//!    [`Layout::fit_launch`] on every launch.
+//! 3. Allocate [`Layout::buffer_bytes`] of host memory that the device can reach, and
+//!    [`Layout::lock_bytes`] of device memory. Zero both.
+//! 4. Copy [`Layout::client_image`] to the image's client.
+//! 5. While a kernel is in flight, call [`Server::poll`] with a [`Host`].
+//!
+//! Device code calls through [`client`], or through `offramp/rpc.h` in C and C++.
+
+#![no_std]
+#![cfg_attr(
+    any(target_arch = "nvptx64", target_arch = "amdgpu"),
+    feature(link_llvm_intrinsics),
+    allow(internal_features)
+)]
+
+#[cfg(feature = "std")]
+extern crate std;
+
+pub mod client;
+mod fault;
+mod host;
+mod layout;
+mod ports;
+mod printf;
+mod server;
+mod sizing;
+#[cfg(feature = "std")]
+mod stdio;
+mod wire;
+
+pub use fault::{Cause, Fault};
+pub use host::{Bytes, File, FileOp, Host, Item, Shape};
+pub use layout::{ClientImage, Generation, Layout, UnknownClient};
+#[cfg(all(feature = "std", not(loom)))]
+pub use ports::HeapBuffer;
+pub use ports::Ports;
+pub use printf::FormatError;
+pub use server::{PortState, Reply, Request, Server};
+pub use sizing::{Demand, SizingError, Teams};
+#[cfg(feature = "std")]
+pub use stdio::{DeviceHeap, StdioHost};
+pub use wire::Packet;
+
+#[cfg(not(loom))]
+use core::sync::atomic;
+#[cfg(loom)]
+use loom::sync::atomic;

@@ -1,0 +1,186 @@
+//! The built-in calls. Each returns what its C counterpart does.
+
+use core::ffi::CStr;
+
+use super::{Caller, Port, Wave};
+use crate::wire::{Op, PACKET_BYTES, PACKET_WORDS, express, word_from};
+use crate::{File, FileOp, Generation};
+
+/// An argument of [`Caller::printf`], after C's promotions.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Arg<'a> {
+    /// For `%c`, `*`, and integer conversions without a modifier or with `h` or `hh`.
+    Int(i32),
+    /// For `%p`, and integer conversions with any other modifier.
+    Long(i64),
+    /// For the floating-point conversions.
+    Double(f64),
+    /// For `%s`.
+    Str(&'a CStr),
+}
+
+impl<W: Wave> Caller<'_, W> {
+    #[inline]
+    fn builtin<R>(&mut self, op: Op, exchange: impl FnOnce(&mut Port<W>) -> R) -> R {
+        self.call(op.encode(self.client.ports.generation), exchange)
+    }
+
+    /// A call of one packet each way.
+    #[inline]
+    fn simple(&mut self, op: Op, words: &[u64]) -> u64 {
+        self.builtin(op, |port| {
+            port.send(words);
+            result(port)
+        })
+    }
+
+    /// Has the host call its `uint64_t function(void *)` on a copy of `argument`.
+    ///
+    /// Up to 24 bytes take one trip over the bus, which does not order the lane's other writes.
+    #[inline]
+    pub fn host_call(&mut self, function: u64, argument: &[u8]) -> u64 {
+        let fits = argument.len() <= express::MAX_ARGUMENT && function >> express::SIZE_SHIFT == 0;
+        let mask = self.wave.converged();
+        let mut port = Port::lock(&self.client, &self.wave, mask);
+        let generation = self.client.ports.generation;
+        let value = if generation == Generation::Offramp && !port.any(!fits) {
+            port.call_express(function, argument)
+        } else {
+            port.announce(Op::HostCall.encode(generation));
+            port.send_stream(argument);
+            port.send(&[function]);
+            result(&mut port)
+        };
+        port.close();
+        value
+    }
+
+    /// `fprintf`, with at most 32 arguments.
+    pub fn printf<const N: usize>(&mut self, file: File, format: &CStr, args: [Arg; N]) -> i32 {
+        const { assert!(N <= 32, "printf takes at most 32 arguments") };
+        let mut bytes = [[0; 8]; N];
+        let bytes = bytes.as_flattened_mut();
+        let mut length = 0usize;
+        for (index, arg) in args.iter().enumerate() {
+            let (word, size) = match *arg {
+                Arg::Int(value) => (value as u64, 4),
+                Arg::Long(value) => (value as u64, 8),
+                Arg::Double(value) => (value.to_bits(), 8),
+                // The server only echoes a string's address, so a number that we can check will do.
+                Arg::Str(_) => (index as u64 + 1, 8),
+            };
+            length = length.next_multiple_of(size) + size;
+            bytes[length - size..length].copy_from_slice(&word.to_le_bytes()[..size]);
+        }
+        self.builtin(Op::Printf, |port| {
+            port.send(&[file.encode()]);
+            port.send_stream(format.to_bytes_with_nul());
+            let wanted = result(port) as usize;
+            port.send_stream(&bytes[..length.min(wanted)]);
+            loop {
+                let reply = port.receive_shared();
+                let (printed, string) = (reply.word(0), reply.word(1));
+                if !port.any(string != 0) {
+                    return printed as i32;
+                }
+                port.send_stream(match args.get(string.wrapping_sub(1) as usize) {
+                    Some(Arg::Str(text)) => text.to_bytes_with_nul(),
+                    _ => &[],
+                });
+            }
+        })
+    }
+
+    /// `fopen`.
+    pub fn open(&mut self, path: &CStr, mode: &CStr) -> Option<File> {
+        let mut words = [0; PACKET_WORDS];
+        let mode = &mode.to_bytes()[..mode.count_bytes().min(PACKET_BYTES)];
+        for (word, bytes) in words.iter_mut().zip(mode.chunks(8)) {
+            *word = word_from(bytes);
+        }
+        let handle = self.builtin(Op::Open, |port| {
+            port.send_stream(path.to_bytes_with_nul());
+            port.send(&words);
+            result(port)
+        });
+        (handle != 0).then_some(File::Handle(handle))
+    }
+
+    /// `fwrite`: returns the bytes written.
+    pub fn write(&mut self, file: File, bytes: &[u8]) -> usize {
+        self.builtin(Op::Write, |port| {
+            port.send(&[file.encode()]);
+            port.send_stream(bytes);
+            result(port) as usize
+        })
+    }
+
+    /// `fread`: returns the bytes read.
+    pub fn read(&mut self, file: File, bytes: &mut [u8]) -> usize {
+        self.builtin(Op::Read, |port| {
+            port.send(&[bytes.len() as u64, file.encode()]);
+            port.receive_stream(bytes);
+            result(port) as usize
+        })
+    }
+
+    /// `fgets`: returns the line without its NUL, or `None` at the end of the file.
+    pub fn read_line<'b>(&mut self, file: File, bytes: &'b mut [u8]) -> Option<&'b [u8]> {
+        let length = self.builtin(Op::ReadLine, |port| {
+            port.send(&[bytes.len().min(i32::MAX as usize) as u64, file.encode()]);
+            port.receive_stream(bytes)
+        });
+        bytes.get(..length.checked_sub(1)?)
+    }
+
+    /// `fclose`, `fseek` and the other functions on an open file.
+    pub fn control(&mut self, file: File, op: FileOp) -> i64 {
+        let file = file.encode();
+        (match op {
+            FileOp::Close => self.simple(Op::Close, &[file]),
+            FileOp::Eof => self.simple(Op::Eof, &[file]),
+            FileOp::Error => self.simple(Op::Error, &[file]),
+            FileOp::ClearError => self.simple(Op::ClearError, &[file]),
+            FileOp::Seek { offset, whence } => {
+                self.simple(Op::Seek, &[file, offset as u64, whence as u64])
+            }
+            FileOp::Tell => self.simple(Op::Tell, &[file]),
+            FileOp::Flush => self.simple(Op::Flush, &[file]),
+            FileOp::Unget(character) => self.simple(Op::Unget, &[character as u64, file]),
+        }) as i64
+    }
+
+    /// `remove`.
+    pub fn remove(&mut self, path: &CStr) -> i32 {
+        self.builtin(Op::Remove, |port| {
+            port.send_stream(path.to_bytes_with_nul());
+            result(port) as i32
+        })
+    }
+
+    /// `malloc`: returns the address of device memory, or 0.
+    pub fn allocate(&mut self, bytes: u64) -> u64 {
+        self.simple(Op::Malloc, &[bytes])
+    }
+
+    /// `free`.
+    pub fn free(&mut self, address: u64) {
+        self.builtin(Op::Free, |port| port.send(&[address]));
+    }
+
+    /// `exit`. Returns only if the host chooses to go on.
+    pub fn exit(&mut self, status: i32) {
+        self.builtin(Op::Exit, |port| {
+            port.send(&[]);
+            port.receive_shared();
+            port.send(&[status as u64]);
+        });
+    }
+}
+
+/// Reads only the first word of a reply, since each word is a trip over the bus.
+#[inline]
+fn result(port: &mut Port<impl Wave>) -> u64 {
+    port.receive_shared().word(0)
+}

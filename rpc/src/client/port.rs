@@ -1,0 +1,204 @@
+//! The client's half of the port protocol.
+//!
+//! Ordering is always by fence: in PTX a read-modify-write loses the ordering it was given.
+
+use super::{Client, Wave};
+use crate::Packet;
+use crate::atomic::Ordering::{Acquire, Relaxed, Release};
+use crate::atomic::fence;
+use crate::wire::express::{LANES_SHIFT, PENDING, SIZE_SHIFT, TOP_BITS_SHIFT, argument_words};
+use crate::wire::{SharedPacket, stream_rounds, word_from};
+
+const HELD: u32 = 1;
+const PHASE: u32 = 2;
+
+/// One lane's end of an open port.
+pub struct Port<'a, W> {
+    client: &'a Client<'a>,
+    wave: &'a W,
+    mask: u64,
+    index: usize,
+    /// The outbox's bit.
+    phase: u32,
+    last_step: Step,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Step {
+    None,
+    Sent,
+    Received,
+}
+
+impl<'a, W: Wave> Port<'a, W> {
+    /// Sends the leading words of a packet. The rest are unspecified.
+    #[inline]
+    pub fn send(&mut self, words: &[u64]) {
+        self.send_with(|packet| packet.write(words));
+    }
+
+    /// Receives a packet.
+    #[inline]
+    pub fn receive(&mut self) -> Packet {
+        let packet = self.receive_shared();
+        core::array::from_fn(|index| packet.word(index))
+    }
+
+    /// Sends a stream. Lanes may send different lengths.
+    pub fn send_stream(&mut self, bytes: &[u8]) {
+        let mut round = 0;
+        while self.any(round < stream_rounds(bytes.len())) {
+            self.send_with(|packet| packet.write_stream(round, bytes));
+            round += 1;
+        }
+    }
+
+    /// Receives a stream and returns its length. What does not fit in `bytes` is dropped.
+    pub fn receive_stream(&mut self, bytes: &mut [u8]) -> usize {
+        let packet = self.receive_shared();
+        let length = packet.word(0) as usize;
+        let kept = length.min(bytes.len());
+        packet.read_stream(0, &mut bytes[..kept]);
+        let mut round = 1;
+        while self.any(round < stream_rounds(length)) {
+            self.receive_shared().read_stream(round, &mut bytes[..kept]);
+            round += 1;
+        }
+        length
+    }
+
+    /// Whether any lane on this port votes yes, so that they can agree on the next step.
+    #[inline]
+    pub fn any(&self, vote: bool) -> bool {
+        self.wave.ballot(self.mask, vote) != 0
+    }
+
+    #[inline]
+    pub(super) fn lock(client: &'a Client<'a>, wave: &'a W, mask: u64) -> Self {
+        let count = client.ports.count() as u32;
+        let index = (wave.broadcast(mask, wave.home(count)) % count) as usize;
+        let mut port = Self { client, wave, mask, index, phase: 0, last_step: Step::None };
+        for attempts in 0u64.. {
+            let before =
+                if port.leads() { client.locks[port.index].fetch_or(HELD, Relaxed) } else { 0 };
+            if !port.any(before & HELD != 0) {
+                fence(Acquire);
+                port.phase = port.any(before & PHASE != 0).into();
+                break;
+            }
+            port.index = if port.index + 1 == count as usize { 0 } else { port.index + 1 };
+            if attempts + 1 >= count.into() {
+                wave.pause((attempts / u64::from(count)) as u32);
+            }
+        }
+        port
+    }
+
+    #[inline]
+    pub(super) fn announce(&self, opcode: u32) {
+        if self.leads() {
+            self.client.ports.lane_mask(self.index).store(self.mask, Relaxed);
+            self.client.ports.opcode(self.index).store(opcode.into(), Relaxed);
+        }
+    }
+
+    /// Waits until the server has taken the last step, so that a free port is always a ready one.
+    #[inline]
+    pub(super) fn close(self) {
+        if self.last_step == Step::Sent {
+            self.await_ownership();
+        }
+        self.publish();
+        if self.leads() {
+            self.client.locks[self.index].store(self.phase * PHASE, Relaxed);
+        }
+    }
+
+    /// Makes a whole [`express`](crate::wire::express) call.
+    #[inline]
+    pub(super) fn call_express(&mut self, function: u64, argument: &[u8]) -> u64 {
+        let (ports, lane) = (&self.client.ports, self.wave.lane() as usize);
+        let word = |index| ports.express_word(self.index, index, lane);
+        let mut head = PENDING | (argument.len() as u64) << SIZE_SHIFT | function;
+        for index in 0..argument_words(argument.len()) {
+            let value = word_from(&argument[index * 8..]);
+            head |= value >> 63 << (TOP_BITS_SHIFT + index);
+            word(1 + index).store(PENDING | value, Relaxed);
+        }
+        word(0).store(head, Relaxed);
+        self.phase ^= 1;
+        if self.leads() {
+            let announcement = self.mask.count_ones() << LANES_SHIFT | self.phase;
+            ports.outbox[self.index].store(announcement, Relaxed);
+        }
+        self.wait_for(|| {
+            let (low, top) = (word(1).load(Relaxed), word(0).load(Relaxed));
+            ((low | top) & PENDING == 0).then_some(top << 63 | low)
+        })
+    }
+
+    #[inline]
+    pub(super) fn receive_shared(&mut self) -> SharedPacket<'a> {
+        if self.last_step == Step::Received {
+            self.hand_over();
+        }
+        self.await_ownership();
+        self.last_step = Step::Received;
+        self.packet()
+    }
+
+    #[inline]
+    fn send_with(&mut self, fill: impl FnOnce(SharedPacket)) {
+        if self.last_step == Step::Sent {
+            self.await_ownership();
+        }
+        fill(self.packet());
+        self.hand_over();
+        self.last_step = Step::Sent;
+    }
+
+    #[inline]
+    fn hand_over(&mut self) {
+        self.publish();
+        self.phase ^= 1;
+        if self.leads() {
+            self.client.ports.outbox[self.index].store(self.phase, Relaxed);
+        }
+    }
+
+    /// Orders what every lane has done before the leader's next store.
+    #[inline]
+    fn publish(&self) {
+        self.any(false);
+        fence(Release);
+    }
+
+    #[inline]
+    fn await_ownership(&self) {
+        let inbox = &self.client.ports.inbox[self.index];
+        self.wait_for(|| (inbox.load(Relaxed) == self.phase).then_some(()));
+    }
+
+    #[inline]
+    fn wait_for<T>(&self, ready: impl Fn() -> Option<T>) -> T {
+        let mut attempts = 0u32;
+        loop {
+            if let Some(value) = ready() {
+                fence(Acquire);
+                return value;
+            }
+            self.wave.pause(attempts);
+            attempts = attempts.saturating_add(1);
+        }
+    }
+
+    #[inline]
+    fn leads(&self) -> bool {
+        self.wave.lane() == self.mask.trailing_zeros()
+    }
+
+    #[inline]
+    fn packet(&self) -> SharedPacket<'a> {
+        self.client.ports.packet(self.index, self.wave.lane() as usize)
+    }
+}

@@ -1,0 +1,84 @@
+//! What can be wrong with a call.
+
+use core::fmt;
+
+use crate::FormatError;
+
+/// A call that the server refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Fault {
+    /// The port that carried the call.
+    pub port: u32,
+    /// The call's opcode, as the client sent it.
+    pub opcode: u32,
+    /// Why it was refused.
+    pub cause: Cause,
+}
+
+/// Why a call was refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Cause {
+    /// Neither the server nor the host handles the opcode.
+    UnknownOpcode,
+    /// The call names no lane or lanes that the device lacks, or an express call is malformed.
+    BadHeader,
+    /// Holding this many more bytes would pass the server's memory limit or exhaust the host.
+    TooLarge(u64),
+    /// This handle is not an open file.
+    BadFile(u64),
+    /// A path, mode or command has no terminating NUL, or a mode is not one of C's.
+    BadText,
+    /// A `printf` format or its arguments.
+    BadFormat(FormatError),
+    /// `free` of this address, which `malloc` did not return.
+    BadPointer(u64),
+    /// A host call to this address, which is not host code.
+    BadFunction(u64),
+    /// The host does not offer the service.
+    Unsupported,
+}
+
+impl From<FormatError> for Cause {
+    fn from(error: FormatError) -> Self {
+        Self::BadFormat(error)
+    }
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::UnknownOpcode => f.write_str("no handler is registered for the opcode"),
+            Self::BadHeader => {
+                f.write_str("its header is corrupt; look for a stray write in the kernel")
+            }
+            Self::TooLarge(bytes) => {
+                write!(f, "the server cannot hold {bytes} more bytes; send the data in parts")
+            }
+            Self::BadFile(handle) => {
+                write!(f, "{handle:#x} is not a file that this device opened and has not closed")
+            }
+            Self::BadText => f.write_str("a path, mode or command is malformed"),
+            Self::BadFormat(error) => error.fmt(f),
+            Self::BadPointer(address) => {
+                write!(f, "free of {address:#x}, which malloc did not return or is already freed")
+            }
+            Self::BadFunction(address) => write!(
+                f,
+                "{address:#x} is not host code; take the function's address outside the target region"
+            ),
+            Self::Unsupported => f.write_str("this host does not offer the service"),
+        }
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { port, opcode, cause } = self;
+        write!(f, "refused a call from the device (opcode {opcode:#x}, port {port}): {cause}")
+    }
+}
+
+impl core::error::Error for Cause {}
+impl core::error::Error for Fault {}

@@ -1,0 +1,121 @@
+//! The buffer that client and server share.
+//!
+//! Each port has two mailboxes: the client writes the outbox and the server writes the inbox. The
+//! client owns the port's header and packets while their low bits are equal, and the server while
+//! they differ. A side hands the port over by flipping its own bit.
+
+use crate::atomic::{AtomicU32, AtomicU64};
+use crate::wire::{PACKET_WORDS, SharedPacket, express};
+use crate::{Generation, Layout};
+
+/// A view of the shared buffer.
+#[derive(Clone, Copy)]
+pub struct Ports<'a> {
+    pub(crate) generation: Generation,
+    pub(crate) lanes: usize,
+    pub(crate) inbox: &'a [AtomicU32],
+    pub(crate) outbox: &'a [AtomicU32],
+    /// A lane mask and an opcode for each port.
+    pub(crate) headers: &'a [AtomicU64],
+    pub(crate) packets: &'a [AtomicU64],
+    /// By port, then word, then lane, so that a wave's accesses coalesce.
+    pub(crate) express: &'a [AtomicU64],
+}
+
+impl<'a> Ports<'a> {
+    /// Views the buffer at `buffer`.
+    ///
+    /// # Safety
+    /// `buffer` is aligned to 8 and valid for [`Layout::buffer_bytes`] initialised bytes throughout
+    /// `'a`, and host code touches those only through `Ports`.
+    #[cfg(not(loom))]
+    pub unsafe fn from_raw(layout: &Layout, buffer: *mut u8) -> Self {
+        use core::slice::from_raw_parts;
+        let at = layout.offsets();
+        let (ports, lanes) = (layout.ports as usize, layout.demand.lanes as usize);
+        // SAFETY: the parts are disjoint, aligned and inside the buffer that the caller vouches for.
+        unsafe {
+            Self {
+                generation: layout.generation,
+                lanes,
+                inbox: from_raw_parts(buffer.add(at.inbox).cast(), ports),
+                outbox: from_raw_parts(buffer.add(at.outbox).cast(), ports),
+                headers: from_raw_parts(buffer.add(at.headers).cast(), ports * 2),
+                packets: from_raw_parts(
+                    buffer.add(at.packets).cast(),
+                    ports * lanes * PACKET_WORDS,
+                ),
+                express: from_raw_parts(buffer.add(at.express).cast(), (at.end - at.express) / 8),
+            }
+        }
+    }
+
+    /// Views loom's atomics, which cannot be laid over bytes.
+    #[cfg(loom)]
+    pub fn modelled(layout: &Layout, mailboxes: &'a [AtomicU32], words: &'a [AtomicU64]) -> Self {
+        let (ports, lanes) = (layout.ports as usize, layout.demand.lanes as usize);
+        let (inbox, outbox) = mailboxes.split_at(ports);
+        let (headers, rest) = words.split_at(ports * 2);
+        let (packets, express) = rest.split_at(ports * lanes * PACKET_WORDS);
+        Self { generation: layout.generation, lanes, inbox, outbox, headers, packets, express }
+    }
+
+    #[inline]
+    pub(crate) fn count(&self) -> usize {
+        self.inbox.len()
+    }
+
+    #[inline]
+    pub(crate) fn lane_mask(&self, port: usize) -> &'a AtomicU64 {
+        &self.headers[port * 2]
+    }
+
+    #[inline]
+    pub(crate) fn opcode(&self, port: usize) -> &'a AtomicU64 {
+        &self.headers[port * 2 + 1]
+    }
+
+    #[inline]
+    pub(crate) fn packet(&self, port: usize, lane: usize) -> SharedPacket<'a> {
+        SharedPacket(&self.packets[(port * self.lanes + lane) * PACKET_WORDS..][..PACKET_WORDS])
+    }
+
+    #[inline]
+    pub(crate) fn express_word(&self, port: usize, word: usize, lane: usize) -> &'a AtomicU64 {
+        &self.express[(port * express::WORDS + word) * self.lanes + lane]
+    }
+}
+
+/// A shared buffer and locks on the heap, for clients that are host threads.
+#[cfg(all(feature = "std", not(loom)))]
+pub struct HeapBuffer {
+    layout: Layout,
+    words: std::vec::Vec<AtomicU64>,
+    locks: std::vec::Vec<AtomicU32>,
+}
+
+#[cfg(all(feature = "std", not(loom)))]
+impl HeapBuffer {
+    /// Allocates zeroed memory for `layout`.
+    pub fn new(layout: Layout) -> Self {
+        let words = (0..layout.buffer_bytes().div_ceil(8)).map(|_| AtomicU64::new(0)).collect();
+        let locks = (0..layout.ports).map(|_| AtomicU32::new(0)).collect();
+        Self { layout, words, locks }
+    }
+
+    /// The buffer, for a [`Server`](crate::Server).
+    pub fn ports(&self) -> Ports<'_> {
+        // SAFETY: `words` is large enough, aligned, borrowed, and reached in no other way.
+        unsafe { Ports::from_raw(&self.layout, self.words.as_ptr().cast_mut().cast()) }
+    }
+
+    /// A client of the buffer.
+    pub fn client(&self) -> crate::client::Client<'_> {
+        crate::client::Client::new(self.ports(), &self.locks)
+    }
+
+    /// The bytes to copy over a client in this process, such as that of `offramp/rpc.h`.
+    pub fn client_image(&self) -> crate::ClientImage {
+        self.layout.client_image(self.words.as_ptr() as u64, self.locks.as_ptr() as u64)
+    }
+}

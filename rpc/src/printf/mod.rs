@@ -1,0 +1,171 @@
+//! C's `printf`, formatted on the host from a device's format and argument bytes.
+//!
+//! The format is never given to the C library, which would trust it.
+
+mod float;
+mod parse;
+
+use core::fmt;
+
+use crate::{Cause, Reply};
+use parse::{Conversion, Parser, Piece, Spec};
+
+/// The widest field and the highest precision: the least that C lets a library support.
+const MAX_FIELD: usize = 4095;
+const MAX_ARGUMENT_BYTES: usize = 4096;
+
+/// How a device lays out variadic arguments.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Packing {
+    /// Each is aligned to its size, as on NVPTX.
+    Aligned,
+    /// There is no padding, as on AMDGPU.
+    Packed,
+    /// Each takes 8 bytes.
+    Slots,
+}
+
+/// Why a `printf` was refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum FormatError {
+    /// The conversion with this letter is unknown or refused, as `%n` and `%ls` are.
+    Conversion(u8),
+    /// The format ends inside a conversion.
+    Unfinished,
+    /// A width or precision is above 4095.
+    FieldTooWide,
+    /// The format uses more arguments than were sent.
+    MissingArgument,
+    /// The format uses more than 4096 bytes of arguments.
+    TooManyArguments,
+}
+
+impl fmt::Display for FormatError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("the printf format ")?;
+        match self {
+            Self::Conversion(letter) => write!(
+                f,
+                "has an unsupported conversion at '{}'; %n, wide characters and numbered \
+                 arguments are refused",
+                letter.escape_ascii()
+            ),
+            Self::Unfinished => {
+                f.write_str("ends inside a conversion; write %% for a percent sign")
+            }
+            Self::FieldTooWide => write!(f, "has a width or precision above {MAX_FIELD}"),
+            Self::MissingArgument => f.write_str("uses more arguments than were passed"),
+            Self::TooManyArguments => {
+                write!(f, "uses over {MAX_ARGUMENT_BYTES} bytes of arguments")
+            }
+        }
+    }
+}
+
+impl core::error::Error for FormatError {}
+
+/// The size of the arguments that `format` uses.
+pub(crate) fn argument_bytes(format: &[u8], packing: Packing) -> Result<usize, FormatError> {
+    let mut parser = Parser::new(format, None, packing);
+    parser.try_for_each(|piece| piece.map(drop))?;
+    Ok(parser.argument_bytes())
+}
+
+/// The device address of each string to fetch, and the most bytes that will be printed of it.
+pub(crate) fn strings<'a>(
+    format: &'a [u8],
+    arguments: &'a [u8],
+    packing: Packing,
+) -> impl Iterator<Item = (u64, u64)> {
+    Parser::new(format, Some(arguments), packing).map_while(Result::ok).filter_map(|piece| {
+        let Piece::Field(spec, Conversion::String(address @ 1..)) = piece else { return None };
+        Some((address, spec.precision.map_or(u64::MAX, |precision| precision as u64)))
+    })
+}
+
+/// Appends the formatted text to `out`. `fetched` has the contents of each of [`strings`].
+pub(crate) fn render<'a>(
+    format: &[u8],
+    arguments: &[u8],
+    packing: Packing,
+    mut fetched: impl Iterator<Item = &'a [u8]>,
+    out: &mut Reply,
+) -> Result<(), Cause> {
+    for piece in Parser::new(format, Some(arguments), packing) {
+        match piece? {
+            Piece::Text(text) => out.append(text),
+            Piece::Field(spec, conversion) => match conversion {
+                Conversion::Char(byte) => text(&spec, &[byte], out),
+                Conversion::String(0) => string(&spec, b"(null)", out),
+                Conversion::String(_) => string(&spec, fetched.next().unwrap_or_default(), out),
+                Conversion::Pointer(0) => text(&spec, b"(nil)", out),
+                Conversion::Pointer(address) => {
+                    unsigned(&Spec { alternate: true, letter: b'x', ..spec }, address, out)
+                }
+                Conversion::Signed(value) => {
+                    integer(&spec, spec.sign(value < 0), value.unsigned_abs(), out)
+                }
+                Conversion::Unsigned(value) => unsigned(&spec, value, out),
+                Conversion::Float(value) => float::render(&spec, value, out),
+            },
+        }?;
+    }
+    Ok(())
+}
+
+fn string(spec: &Spec, bytes: &[u8], out: &mut Reply) -> Result<(), Cause> {
+    let printed = bytes.iter().take(spec.precision.unwrap_or(usize::MAX));
+    text(spec, &bytes[..printed.take_while(|&&byte| byte != 0).count()], out)
+}
+
+fn text(spec: &Spec, bytes: &[u8], out: &mut Reply) -> Result<(), Cause> {
+    field(spec, &[], 0, bytes, out)
+}
+
+fn unsigned(spec: &Spec, value: u64, out: &mut Reply) -> Result<(), Cause> {
+    let has_prefix = spec.alternate && value != 0 && b"xXbB".contains(&spec.letter);
+    integer(spec, &[b'0', spec.letter][..if has_prefix { 2 } else { 0 }], value, out)
+}
+
+fn integer(spec: &Spec, prefix: &[u8], mut value: u64, out: &mut Reply) -> Result<(), Cause> {
+    let (radix, symbols) = match spec.letter {
+        b'b' | b'B' => (2, b"0123456789abcdef"),
+        b'o' => (8, b"0123456789abcdef"),
+        b'x' => (16, b"0123456789abcdef"),
+        b'X' => (16, b"0123456789ABCDEF"),
+        _ => (10, b"0123456789abcdef"),
+    };
+    let mut buffer = [0; 64];
+    let mut start = buffer.len();
+    while value != 0 {
+        start -= 1;
+        buffer[start] = symbols[(value % radix) as usize];
+        value /= radix;
+    }
+    let digits = &buffer[start..];
+    let zeros = match spec.precision {
+        Some(precision) => precision.saturating_sub(digits.len()),
+        None => spec.zero_padding(prefix.len() + digits.len()).max(digits.is_empty().into()),
+    };
+    field(spec, prefix, zeros.max((spec.alternate && radix == 8).into()), digits, out)
+}
+
+/// Appends `prefix`, `zeros` zeros and `body`, padded with spaces to the field's width.
+fn field(
+    spec: &Spec,
+    prefix: &[u8],
+    zeros: usize,
+    body: &[u8],
+    out: &mut Reply,
+) -> Result<(), Cause> {
+    let length = prefix.len() + zeros + body.len();
+    let field = out.extend(length.max(spec.width) as u64)?;
+    field.fill(b' ');
+    let start = if spec.left { 0 } else { field.len() - length };
+    let (head, tail) = field[start..start + length].split_at_mut(prefix.len());
+    head.copy_from_slice(prefix);
+    tail[..zeros].fill(b'0');
+    tail[zeros..].copy_from_slice(body);
+    Ok(())
+}

@@ -1,0 +1,177 @@
+//! Splits a format into text and conversions, and reads each conversion's arguments.
+
+use super::{FormatError, MAX_ARGUMENT_BYTES, MAX_FIELD, Packing};
+use crate::wire::word_from;
+
+pub(super) enum Piece<'a> {
+    Text(&'a [u8]),
+    Field(Spec, Conversion),
+}
+
+pub(super) enum Conversion {
+    Char(u8),
+    /// A device address.
+    String(u64),
+    Pointer(u64),
+    Signed(i64),
+    Unsigned(u64),
+    Float(f64),
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Spec {
+    pub(super) left: bool,
+    pub(super) plus: bool,
+    pub(super) space: bool,
+    pub(super) alternate: bool,
+    pub(super) zero: bool,
+    pub(super) width: usize,
+    pub(super) precision: Option<usize>,
+    pub(super) letter: u8,
+}
+
+impl Spec {
+    pub(super) fn sign(&self, negative: bool) -> &'static [u8] {
+        match (negative, self.plus, self.space) {
+            (true, _, _) => b"-",
+            (_, true, _) => b"+",
+            (_, _, true) => b" ",
+            _ => b"",
+        }
+    }
+
+    /// The zeros that the `0` flag adds to a number of `length` characters.
+    pub(super) fn zero_padding(&self, length: usize) -> usize {
+        if self.zero && !self.left { self.width.saturating_sub(length) } else { 0 }
+    }
+}
+
+pub(super) struct Parser<'a> {
+    rest: &'a [u8],
+    /// `None` while only measuring: every argument then reads as zero.
+    arguments: Option<&'a [u8]>,
+    packing: Packing,
+    offset: usize,
+}
+
+impl<'a> Parser<'a> {
+    pub(super) fn new(format: &'a [u8], arguments: Option<&'a [u8]>, packing: Packing) -> Self {
+        Self { rest: format, arguments, packing, offset: 0 }
+    }
+
+    pub(super) fn argument_bytes(&self) -> usize {
+        self.offset
+    }
+
+    fn eat(&mut self, text: &str) -> bool {
+        self.rest.strip_prefix(text.as_bytes()).map(|rest| self.rest = rest).is_some()
+    }
+
+    fn argument(&mut self, size: usize) -> Result<u64, FormatError> {
+        let (start, stride) = match self.packing {
+            Packing::Aligned => (self.offset.next_multiple_of(size), size),
+            Packing::Packed => (self.offset, size),
+            Packing::Slots => (self.offset, 8),
+        };
+        self.offset = start + stride;
+        if self.offset > MAX_ARGUMENT_BYTES {
+            return Err(FormatError::TooManyArguments);
+        }
+        let Some(arguments) = self.arguments else { return Ok(0) };
+        arguments.get(start..start + size).map(word_from).ok_or(FormatError::MissingArgument)
+    }
+
+    /// A width or precision: digits, or `*` for an argument, which may be negative.
+    fn count(&mut self) -> Result<i64, FormatError> {
+        if self.eat("*") {
+            return Ok((self.argument(4)? as i32).into());
+        }
+        let mut count = 0i64;
+        while let [digit @ b'0'..=b'9', rest @ ..] = self.rest {
+            count = count.saturating_mul(10).saturating_add((digit - b'0').into());
+            self.rest = rest;
+        }
+        Ok(count)
+    }
+
+    /// The bits in the type that a length modifier names.
+    fn length_modifier(&mut self) -> u32 {
+        const MODIFIERS: [(&str, u32); 8] = [
+            ("hh", 8),
+            ("h", 16),
+            ("ll", 64),
+            ("l", 64),
+            ("j", 64),
+            ("z", 64),
+            ("t", 64),
+            ("L", 64),
+        ];
+        MODIFIERS.into_iter().find(|(text, _)| self.eat(text)).map_or(32, |(_, bits)| bits)
+    }
+
+    fn spec(&mut self) -> Result<Spec, FormatError> {
+        let mut spec = Spec::default();
+        while let [flag, rest @ ..] = self.rest {
+            match flag {
+                b'-' => spec.left = true,
+                b'+' => spec.plus = true,
+                b' ' => spec.space = true,
+                b'#' => spec.alternate = true,
+                b'0' => spec.zero = true,
+                // Thousands are not grouped in the C locale.
+                b'\'' => {}
+                _ => break,
+            }
+            self.rest = rest;
+        }
+        let bounded = |count: u64| {
+            if count <= MAX_FIELD as u64 {
+                Ok(count as usize)
+            } else {
+                Err(FormatError::FieldTooWide)
+            }
+        };
+        let width = self.count()?;
+        spec.left |= width < 0;
+        spec.width = bounded(width.unsigned_abs())?;
+        if self.eat(".") {
+            spec.precision = u64::try_from(self.count()?).ok().map(bounded).transpose()?;
+        }
+        Ok(spec)
+    }
+
+    fn field(&mut self) -> Result<Piece<'a>, FormatError> {
+        let mut spec = self.spec()?;
+        let bits = self.length_modifier();
+        spec.letter = *self.rest.split_off_first().ok_or(FormatError::Unfinished)?;
+        let (size, unused) = (if bits == 64 { 8 } else { 4 }, 64 - bits);
+        let conversion = match spec.letter {
+            b'%' => return Ok(Piece::Text(b"%")),
+            b'c' if bits == 32 => Conversion::Char(self.argument(4)? as u8),
+            b's' if bits == 32 => Conversion::String(self.argument(8)?),
+            b'p' => Conversion::Pointer(self.argument(8)?),
+            b'd' | b'i' => Conversion::Signed((self.argument(size)? << unused) as i64 >> unused),
+            b'u' | b'o' | b'x' | b'X' | b'b' | b'B' => {
+                Conversion::Unsigned(self.argument(size)? << unused >> unused)
+            }
+            // A device's `long double` is a `double`.
+            b'f' | b'F' | b'e' | b'E' | b'g' | b'G' | b'a' | b'A' => {
+                Conversion::Float(f64::from_bits(self.argument(8)?))
+            }
+            letter => return Err(FormatError::Conversion(letter)),
+        };
+        Ok(Piece::Field(spec, conversion))
+    }
+}
+
+impl<'a> Iterator for Parser<'a> {
+    type Item = Result<Piece<'a>, FormatError>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        if self.eat("%") {
+            return Some(self.field());
+        }
+        let length = self.rest.iter().take_while(|&&byte| byte != b'%').count();
+        self.rest.split_off(..length).filter(|text| !text.is_empty()).map(Piece::Text).map(Ok)
+    }
+}

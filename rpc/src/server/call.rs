@@ -1,0 +1,179 @@
+//! One call, from its first packet to its last.
+//!
+//! Each time the server owns the port it reads a round of the request, writes a round of the
+//! reply, or does both, and then hands the port back.
+
+use super::services::{self, PrintfCall};
+use super::transcript::{Reply, Transcript};
+use crate::atomic::Ordering::Relaxed;
+use crate::wire::{Op, PACKET_BYTES, SharedPacket, lanes_of, stream_rounds};
+use crate::{Bytes, Cause, Fault, Host, Item, Ports, Shape};
+
+pub(super) enum Progress {
+    Continues,
+    Finished,
+}
+
+pub(super) struct Call<B> {
+    port: usize,
+    opcode: u32,
+    /// `None` for an opcode of the host's.
+    op: Option<Op>,
+    shape: Shape,
+    /// Read once, since the device could change it under us.
+    mask: u64,
+    items_received: usize,
+    replying: bool,
+    /// The rounds of the current stream that are done, and how many its longest lane takes.
+    round: usize,
+    rounds: usize,
+    request: Transcript<B>,
+    /// Each lane's stream, followed by its packet.
+    reply: Transcript<B>,
+}
+
+impl<B: Bytes> Call<B> {
+    pub(super) fn begin(
+        ports: &Ports,
+        port: usize,
+        opcode: u32,
+        host: &impl Host,
+    ) -> Result<Self, Cause> {
+        let mask = ports.lane_mask(port).load(Relaxed);
+        if mask.checked_ilog2().is_none_or(|highest| highest as usize >= ports.lanes) {
+            return Err(Cause::BadHeader);
+        }
+        let op = Op::decode(ports.generation, opcode);
+        let shape = op.map(services::shape).or_else(|| host.shape(opcode));
+        Ok(Self {
+            port,
+            opcode,
+            op,
+            shape: shape.filter(|shape| !shape.request.is_empty()).ok_or(Cause::UnknownOpcode)?,
+            mask,
+            items_received: 0,
+            replying: false,
+            round: 0,
+            rounds: 0,
+            request: Transcript::default(),
+            reply: Transcript::default(),
+        })
+    }
+
+    pub(super) fn memory_held(&self) -> usize {
+        self.request.len() + self.reply.len()
+    }
+
+    pub(super) fn fault(&self, cause: Cause) -> Fault {
+        Fault { port: self.port as u32, opcode: self.opcode, cause }
+    }
+
+    /// Takes one step, holding at most `allowance` bytes afterwards.
+    pub(super) fn advance(
+        &mut self,
+        ports: &Ports,
+        allowance: usize,
+        host: &mut impl Host,
+    ) -> Result<Progress, Cause> {
+        if !self.replying {
+            self.request.allowance = allowance;
+            if !self.receive(ports)? || self.wants_more(ports) {
+                return Ok(Progress::Continues);
+            }
+            self.reply.allowance = allowance.saturating_sub(self.request.len());
+            self.execute(host)?;
+        }
+        Ok(self.send(ports))
+    }
+
+    /// The calling lanes' ranks and packets.
+    fn packets<'a>(
+        &self,
+        ports: &'a Ports,
+    ) -> impl Iterator<Item = (usize, SharedPacket<'a>)> + use<'a, B> {
+        let port = self.port;
+        lanes_of(self.mask).map(move |lane| ports.packet(port, lane)).enumerate()
+    }
+
+    fn lanes(&self) -> usize {
+        self.mask.count_ones() as usize
+    }
+
+    /// Reads a round, and returns whether it completed an item.
+    fn receive(&mut self, ports: &Ports) -> Result<bool, Cause> {
+        // Only printf goes past its shape, for its strings.
+        let item = self.shape.request.get(self.items_received).unwrap_or(&Item::Stream);
+        if self.round == 0 {
+            self.request.push_row(self.lanes())?;
+            self.rounds = 1;
+        }
+        for (rank, packet) in self.packets(ports) {
+            match (item, self.round) {
+                (Item::Packet, _) => {
+                    packet.read_bytes(self.request.extend(rank, PACKET_BYTES as u64)?);
+                }
+                (Item::Stream, 0) => {
+                    let stream = self.request.extend(rank, packet.word(0))?;
+                    self.rounds = self.rounds.max(stream_rounds(stream.len()));
+                    packet.read_stream(0, stream);
+                }
+                (Item::Stream, round) => packet.read_stream(round, self.request.last(rank)),
+            }
+        }
+        self.round = (self.round + 1) % self.rounds;
+        self.items_received += usize::from(self.round == 0);
+        Ok(self.round == 0)
+    }
+
+    /// Whether the request has another item. For printf, also tells the lanes what to put in it.
+    fn wants_more(&self, ports: &Ports) -> bool {
+        let mut more = self.items_received < self.shape.request.len();
+        if let Some(printf) = self.op.and_then(PrintfCall::of) {
+            for (rank, packet) in self.packets(ports) {
+                let prompt = printf.prompt(self.request.lane(rank), self.items_received);
+                more |= prompt.is_some();
+                packet.write(&prompt.unwrap_or_default());
+            }
+        }
+        more
+    }
+
+    fn execute(&mut self, host: &mut impl Host) -> Result<(), Cause> {
+        self.reply.push_row(self.lanes())?;
+        self.replying = true;
+        self.rounds = 0;
+        for rank in 0..self.lanes() {
+            let request = self.request.lane(rank);
+            let mut reply = Reply { packet: [0; _], streams: &mut self.reply, rank };
+            let refusal = match self.op {
+                Some(op) => services::serve(op, request, &mut reply, host)?,
+                None => host.handle(self.opcode, request, &mut reply).map(|()| None)?,
+            };
+            if self.shape.reply_stream {
+                self.rounds = self.rounds.max(stream_rounds(reply.stream().len()));
+            } else {
+                reply.truncate(0);
+            }
+            reply.append(reply.packet.map(u64::to_le_bytes).as_flattened())?;
+            if let Some(cause) = refusal {
+                host.report(self.fault(cause));
+            }
+        }
+        Ok(())
+    }
+
+    fn send(&mut self, ports: &Ports) -> Progress {
+        for (rank, packet) in self.packets(ports) {
+            let bytes = self.reply.last(rank);
+            let (stream, closing) = bytes.split_at(bytes.len() - PACKET_BYTES);
+            if self.round < self.rounds {
+                packet.write_stream(self.round, stream);
+            } else if self.shape.reply_packet {
+                packet.write_bytes(closing);
+            }
+        }
+        self.round += 1;
+        let steps = self.rounds + usize::from(self.shape.reply_packet);
+        if self.round < steps { Progress::Continues } else { Progress::Finished }
+    }
+}

@@ -1,0 +1,185 @@
+//! What the lanes of a call have sent, or are to be sent, in one block of the host's memory.
+//!
+//! A transcript is a chain of rows, one for each item. A row starts with the offset of the next
+//! row and a (start, length) pair for each calling lane, in order of rank; the lanes' bytes follow.
+
+use core::ffi::CStr;
+use core::iter::successors;
+use core::ops::Range;
+
+use crate::wire::word_from;
+use crate::{Bytes, Cause, Packet};
+
+/// The offset of a row in its transcript.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Row(usize);
+
+impl Row {
+    fn entry(self, rank: usize) -> usize {
+        self.0 + 8 + rank * 16
+    }
+
+    fn span(self, transcript: &[u8], rank: usize) -> Range<usize> {
+        let start = number(transcript, self.entry(rank));
+        start..start + number(transcript, self.entry(rank) + 8)
+    }
+}
+
+fn number(transcript: &[u8], at: usize) -> usize {
+    word_from(&transcript[at..]) as usize
+}
+
+#[derive(Default)]
+pub(super) struct Transcript<B> {
+    bytes: B,
+    last_row: Row,
+    /// The length that `bytes` may reach.
+    pub(super) allowance: usize,
+}
+
+impl<B: Bytes> Transcript<B> {
+    pub(super) fn len(&self) -> usize {
+        self.bytes.len()
+    }
+
+    pub(super) fn push_row(&mut self, lanes: usize) -> Result<(), Cause> {
+        let row = Row(self.len());
+        self.grow(Row(0).entry(lanes) as u64)?;
+        self.set_number(self.last_row.0, row.0);
+        self.last_row = row;
+        Ok(())
+    }
+
+    /// Lengthens a lane's bytes in the last row and returns the new part. No other lane may have
+    /// been extended since this one first was.
+    pub(super) fn extend(&mut self, rank: usize, length: u64) -> Result<&mut [u8], Cause> {
+        let (end, had) = (self.len(), self.last(rank).len());
+        self.grow(length)?;
+        let entry = self.last_row.entry(rank);
+        self.set_number(entry, end - had);
+        self.set_number(entry + 8, had + length as usize);
+        Ok(&mut self.bytes[end..])
+    }
+
+    /// Shortens the lane last extended.
+    pub(super) fn truncate(&mut self, rank: usize, length: usize) {
+        let span = self.last_row.span(&self.bytes, rank);
+        if length < span.len() && self.bytes.try_resize(span.start + length) {
+            self.set_number(self.last_row.entry(rank) + 8, length);
+        }
+    }
+
+    /// A lane's bytes in the last row.
+    pub(super) fn last(&mut self, rank: usize) -> &mut [u8] {
+        let span = self.last_row.span(&self.bytes, rank);
+        // An emptied lane may start past the end.
+        self.bytes.get_mut(span).unwrap_or_default()
+    }
+
+    pub(super) fn lane(&self, rank: usize) -> Request<'_> {
+        Request { transcript: &self.bytes, rank }
+    }
+
+    fn grow(&mut self, by: u64) -> Result<(), Cause> {
+        let length = usize::try_from(by).ok().and_then(|by| self.len().checked_add(by));
+        match length {
+            Some(length) if length <= self.allowance && self.bytes.try_resize(length) => Ok(()),
+            _ => Err(Cause::TooLarge(by)),
+        }
+    }
+
+    fn set_number(&mut self, at: usize, value: usize) {
+        self.bytes[at..at + 8].copy_from_slice(&(value as u64).to_le_bytes());
+    }
+}
+
+/// What one lane sent. Items are numbered as in [`Shape::request`](crate::Shape::request); one
+/// that is out of range reads as empty.
+#[derive(Clone, Copy)]
+pub struct Request<'a> {
+    transcript: &'a [u8],
+    rank: usize,
+}
+
+impl<'a> Request<'a> {
+    /// The bytes of an item.
+    pub fn stream(self, item: usize) -> &'a [u8] {
+        self.items().nth(item).unwrap_or_default()
+    }
+
+    /// The words of an item.
+    pub fn packet(self, item: usize) -> Packet {
+        let mut words = self.stream(item).chunks(8).map(word_from);
+        core::array::from_fn(|_| words.next().unwrap_or(0))
+    }
+
+    /// An item up to its first NUL.
+    ///
+    /// # Errors
+    /// If it has none.
+    pub fn text(self, item: usize) -> Result<&'a CStr, Cause> {
+        CStr::from_bytes_until_nul(self.stream(item)).map_err(|_| Cause::BadText)
+    }
+
+    pub(super) fn items(self) -> impl Iterator<Item = &'a [u8]> {
+        let Self { transcript, rank } = self;
+        let next = move |row: &Row| Some(Row(number(transcript, row.0))).filter(|next| next.0 != 0);
+        successors(Some(Row(0)), next).map(move |row| &transcript[row.span(transcript, rank)])
+    }
+}
+
+/// Hides the host's type of memory from [`Reply`].
+pub(super) trait LastRow {
+    fn extend(&mut self, rank: usize, length: u64) -> Result<&mut [u8], Cause>;
+    fn truncate(&mut self, rank: usize, length: usize);
+    fn get(&mut self, rank: usize) -> &mut [u8];
+}
+
+impl<B: Bytes> LastRow for Transcript<B> {
+    fn extend(&mut self, rank: usize, length: u64) -> Result<&mut [u8], Cause> {
+        Transcript::extend(self, rank, length)
+    }
+
+    fn truncate(&mut self, rank: usize, length: usize) {
+        Transcript::truncate(self, rank, length);
+    }
+
+    fn get(&mut self, rank: usize) -> &mut [u8] {
+        self.last(rank)
+    }
+}
+
+/// What one lane will be sent. The call's [`Shape`](crate::Shape) says which parts are.
+pub struct Reply<'a> {
+    /// The closing packet, at first all zero.
+    pub packet: Packet,
+    pub(super) streams: &'a mut dyn LastRow,
+    pub(super) rank: usize,
+}
+
+impl Reply<'_> {
+    /// Adds `length` zero bytes to the stream and returns them.
+    ///
+    /// # Errors
+    /// If the server's memory limit does not allow it.
+    pub fn extend(&mut self, length: u64) -> Result<&mut [u8], Cause> {
+        self.streams.extend(self.rank, length)
+    }
+
+    /// Adds `bytes` to the stream.
+    ///
+    /// # Errors
+    /// If the server's memory limit does not allow it.
+    pub fn append(&mut self, bytes: &[u8]) -> Result<(), Cause> {
+        self.extend(bytes.len() as u64).map(|added| added.copy_from_slice(bytes))
+    }
+
+    /// Shortens the stream to at most `length` bytes.
+    pub fn truncate(&mut self, length: usize) {
+        self.streams.truncate(self.rank, length);
+    }
+
+    pub(super) fn stream(&mut self) -> &[u8] {
+        self.streams.get(self.rank)
+    }
+}

@@ -1,0 +1,162 @@
+//! What travels through a port: opcodes, packets, byte streams and express words.
+
+use crate::Generation;
+use crate::atomic::{AtomicU64, Ordering::Relaxed};
+
+/// What one lane sends or receives in one step.
+pub type Packet = [u64; PACKET_WORDS];
+
+pub(crate) const PACKET_WORDS: usize = 8;
+pub(crate) const PACKET_BYTES: usize = PACKET_WORDS * 8;
+pub(crate) const MAX_LANES: usize = 64;
+
+/// From LLVM 20 on, the top byte of an opcode names its owner.
+const LIBC_CLASS: u32 = 0x6300_0000;
+const OPENMP_HOST_CALL: u32 = 0x6f00_0000;
+/// `printf` to stdout with every argument in an 8-byte slot, as `offramp/rpc.h` sends it.
+const PRINTF_SLOTS: u32 = 0x7200_0000;
+
+macro_rules! operations {
+    ($($name:ident)*) => {
+        /// The built-in operations. Up to `System`, the discriminant is libc's number.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub(crate) enum Op { $($name,)* PrintfSlots }
+
+        const LIBC_OPS: &[Op] = &[$(Op::$name),*];
+    };
+}
+
+operations! {
+    Noop Exit WriteStdout WriteStderr Write WriteLine Read ReadLine Open Close Malloc Free HostCall
+    Abort Eof Error ClearError Seek Tell Flush Unget PrintfStdout PrintfStderr Printf
+    PrintfStdoutPacked PrintfStderrPacked PrintfPacked Remove Rename System
+}
+
+impl Op {
+    pub(crate) fn decode(generation: Generation, opcode: u32) -> Option<Self> {
+        match (generation, opcode) {
+            (Generation::Llvm19, _) if opcode > Self::Remove as u32 => None,
+            (Generation::Offramp, PRINTF_SLOTS) => Some(Self::PrintfSlots),
+            (_, OPENMP_HOST_CALL) => Some(Self::HostCall),
+            _ => LIBC_OPS.get(opcode.checked_sub(libc_class(generation))? as usize).copied(),
+        }
+    }
+
+    pub(crate) fn encode(self, generation: Generation) -> u32 {
+        libc_class(generation) + self as u32
+    }
+}
+
+fn libc_class(generation: Generation) -> u32 {
+    if generation == Generation::Llvm19 { 0 } else { LIBC_CLASS }
+}
+
+/// The lanes in `mask`, lowest first.
+pub(crate) fn lanes_of(mut mask: u64) -> impl Iterator<Item = usize> {
+    core::iter::from_fn(move || {
+        let lane = (mask != 0).then(|| mask.trailing_zeros() as usize);
+        mask &= mask.wrapping_sub(1);
+        lane
+    })
+}
+
+/// A little-endian word from at most 8 bytes.
+#[inline]
+pub(crate) fn word_from(bytes: &[u8]) -> u64 {
+    match bytes.first_chunk() {
+        Some(whole) => u64::from_le_bytes(*whole),
+        None => bytes.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)),
+    }
+}
+
+/// The packets that a stream of `length` bytes takes. The first gives one word to the length.
+pub(crate) fn stream_rounds(length: usize) -> usize {
+    length.saturating_add(8).div_ceil(PACKET_BYTES)
+}
+
+/// One lane's packet in the shared buffer.
+///
+/// The words are atomic because the other side may write at any time, whatever the protocol says.
+/// The mailboxes order them.
+#[derive(Clone, Copy)]
+pub(crate) struct SharedPacket<'a>(pub(crate) &'a [AtomicU64]);
+
+impl SharedPacket<'_> {
+    #[inline]
+    pub(crate) fn word(self, index: usize) -> u64 {
+        self.0[index].load(Relaxed)
+    }
+
+    /// Writes the leading words and leaves the rest alone.
+    #[inline]
+    pub(crate) fn write(self, words: &[u64]) {
+        for (shared, &word) in self.0.iter().zip(words) {
+            shared.store(word, Relaxed);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn write_stream(self, round: usize, stream: &[u8]) {
+        if round == 0 {
+            self.write(&[stream.len() as u64]);
+        }
+        let (first_word, offset) = stream_position(round);
+        Self(&self.0[first_word..]).write_bytes(stream.get(offset..).unwrap_or_default());
+    }
+
+    /// Writes as many of `bytes` as fit.
+    #[inline]
+    pub(crate) fn write_bytes(self, bytes: &[u8]) {
+        for (shared, bytes) in self.0.iter().zip(bytes.chunks(8)) {
+            shared.store(word_from(bytes), Relaxed);
+        }
+    }
+
+    /// Copies this round's part of a stream to its place in `stream`, if it has one.
+    #[inline]
+    pub(crate) fn read_stream(self, round: usize, stream: &mut [u8]) {
+        let (first_word, offset) = stream_position(round);
+        Self(&self.0[first_word..]).read_bytes(stream.get_mut(offset..).unwrap_or_default());
+    }
+
+    /// Fills as many of `bytes` as the packet holds.
+    #[inline]
+    pub(crate) fn read_bytes(self, bytes: &mut [u8]) {
+        for (shared, bytes) in self.0.iter().zip(bytes.chunks_mut(8)) {
+            for (to, from) in bytes.iter_mut().zip(shared.load(Relaxed).to_le_bytes()) {
+                *to = from;
+            }
+        }
+    }
+}
+
+/// The first packet word that holds data in `round`, and that data's offset in the stream.
+#[inline]
+fn stream_position(round: usize) -> (usize, usize) {
+    if round == 0 { (1, 0) } else { (0, round * PACKET_BYTES - 8) }
+}
+
+/// A host call in one trip over the bus, for offramp's own clients.
+///
+/// An ordinary step fences between its data and its mailbox, and reads the reply only after the
+/// mailbox: each is a further trip. Here every word carries its own `PENDING` bit, so words may
+/// arrive in any order and the client polls the reply itself. The server clears the bit in every
+/// word of a request, so an old word is never taken for a new one.
+pub(crate) mod express {
+    /// A lane's words: the head, then the argument.
+    pub(crate) const WORDS: usize = 4;
+    pub(crate) const MAX_ARGUMENT: usize = (WORDS - 1) * 8;
+    pub(crate) const PENDING: u64 = 1 << 63;
+    /// The head holds the function below this bit, then the size, then the top bit of each
+    /// argument word, which `PENDING` displaced.
+    pub(crate) const SIZE_SHIFT: usize = 48;
+    pub(crate) const TOP_BITS_SHIFT: usize = 56;
+    /// The outbox holds the number of calling lanes from this bit up; zero means an ordinary step.
+    pub(crate) const LANES_SHIFT: u32 = 8;
+
+    /// The words after the head. There is always one, since the reply needs two words.
+    #[inline]
+    pub(crate) fn argument_words(size: usize) -> usize {
+        size.div_ceil(8).max(1)
+    }
+}
