@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use crate::heap::Heap;
 use crate::settings::MAX_DEVICES;
 use crate::status::{Result, Status};
 use crate::stream::{Mark, Stream};
@@ -19,7 +20,7 @@ pub(crate) struct Context {
     /// One bit for each device whose memory kernels may touch.
     pub(crate) peers: AtomicU32,
     pub(crate) memory_used: AtomicU64,
-    pub(crate) heap_used: AtomicU64,
+    pub(crate) heap: Mutex<Heap>,
     pub(crate) limits: Mutex<Limits>,
     /// What kernels have printed since the last flush.
     pub(crate) output: Mutex<Vec<u8>>,
@@ -30,14 +31,11 @@ pub(crate) struct Context {
 pub(crate) struct Limits {
     pub(crate) stack: usize,
     pub(crate) printf_buffer: usize,
-    pub(crate) heap: usize,
-    /// A kernel that can call `malloc` has been launched, which fixes the heap's size.
-    pub(crate) heap_is_fixed: bool,
 }
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { stack: 1024, printf_buffer: 1 << 20, heap: 8 << 20, heap_is_fixed: false }
+        Self { stack: 1024, printf_buffer: 1 << 20 }
     }
 }
 
@@ -65,6 +63,7 @@ impl Context {
         drop(primary);
         if let Some((context, _)) = last {
             context.drain();
+            lock(&context.heap).release();
             context.destroyed.store(true, Relaxed);
             lock(&context.streams).drain(..).for_each(|stream| stream.close());
         }

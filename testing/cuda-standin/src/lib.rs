@@ -8,6 +8,7 @@
 mod api;
 mod context;
 mod counts;
+mod heap;
 mod image;
 mod machine;
 mod memory;

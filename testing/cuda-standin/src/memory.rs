@@ -18,7 +18,7 @@ pub(crate) const POISON: u8 = 0xA5;
 /// All that the driver promises, and the least gap between two allocations.
 const ALIGNMENT: u64 = 256;
 const DEVICE_RANGE_SIZE: u64 = 64 << 30;
-const MAX_HOST_ALLOCATION: u64 = 8 << 30;
+const MAX_ALLOCATION: u64 = 8 << 30;
 const REMEMBERED_FREES: usize = 4096;
 
 static DEVICE_RANGE: LazyLock<Range<u64>> = LazyLock::new(|| {
@@ -43,7 +43,7 @@ pub(crate) enum Kind {
     Device,
     /// A module's variable.
     Global,
-    /// From a kernel's `malloc`.
+    /// All that kernels' `malloc` hands out.
     Heap,
     Pinned,
     Managed,
@@ -119,31 +119,17 @@ impl Space {
     }
 }
 
-/// The tally that memory of this kind is charged to, and its limit.
-fn budget(context: &Context, kind: Kind) -> Option<(&AtomicU64, u64)> {
-    match kind {
-        Kind::Device | Kind::Global => Some((&context.memory_used, SETTINGS.memory)),
-        Kind::Heap => Some((&context.heap_used, lock(&context.limits).heap as u64)),
-        Kind::Pinned | Kind::Managed | Kind::Registered => None,
-    }
-}
-
 impl Region {
     /// Poisoned memory of any kind but `Registered`. `len` is not zero.
     pub(crate) fn allocate(context: &Arc<Context>, kind: Kind, len: u64) -> Result<Arc<Self>> {
-        let budget = budget(context, kind);
-        let fits = match budget {
-            Some((used, limit)) => {
-                let charge = |used: u64| used.checked_add(len).filter(|&sum| sum <= limit);
-                used.fetch_update(Relaxed, Relaxed, charge).is_ok()
-            }
-            None => len <= MAX_HOST_ALLOCATION,
-        };
-        if !fits {
+        let used = &context.memory_used;
+        let charge = if kind.is_on_device() { len } else { 0 };
+        let charged = |used: u64| used.checked_add(charge).filter(|&sum| sum <= SETTINGS.memory);
+        if len > MAX_ALLOCATION || used.fetch_update(Relaxed, Relaxed, charged).is_err() {
             return Err(Status::OUT_OF_MEMORY.into());
         }
         Self::create(context, kind, len).ok_or_else(|| {
-            budget.map(|(used, _)| used.fetch_sub(len, Relaxed));
+            used.fetch_sub(charge, Relaxed);
             Status::OUT_OF_MEMORY.into()
         })
     }
@@ -218,8 +204,8 @@ impl Region {
             Kind::Registered => counts::LIVE_REGISTRATIONS.subtract(1),
             Kind::Global | Kind::Heap => {}
         }
-        if let Some((used, _)) = budget(&self.context, self.kind) {
-            used.fetch_sub(self.len, Relaxed);
+        if self.kind.is_on_device() {
+            self.context.memory_used.fetch_sub(self.len, Relaxed);
         }
         let mut space = lock(&SPACE);
         space.regions.remove(&self.address);

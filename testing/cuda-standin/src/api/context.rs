@@ -112,7 +112,7 @@ extern "C" fn cuCtxGetLimit(value: Out<usize>, limit: u32) -> Status {
         value.put(match limit {
             LIMIT_STACK => limits.stack,
             LIMIT_PRINTF_BUFFER => limits.printf_buffer,
-            LIMIT_HEAP => limits.heap,
+            LIMIT_HEAP => lock(&context.heap).size() as usize,
             _ => return Err(Status::UNSUPPORTED_LIMIT.into()),
         })
     })
@@ -130,10 +130,7 @@ extern "C" fn cuCtxSetLimit(limit: u32, value: usize) -> Status {
             LIMIT_HEAP if value as u64 > SETTINGS.memory => {
                 return Err(Status::OUT_OF_MEMORY.into());
             }
-            LIMIT_HEAP => {
-                require(!limits.heap_is_fixed, "a kernel that uses the heap has been launched")?;
-                limits.heap = value;
-            }
+            LIMIT_HEAP => lock(&context.heap).resize(value as u64)?,
             _ => return Err(Status::UNSUPPORTED_LIMIT.into()),
         }
         Ok(())

@@ -164,7 +164,9 @@ unsafe extern "C" fn cuLaunchKernel(
         kernel.check_shape(grid, block, dynamic_shared)?;
         // SAFETY: the caller passes arguments that suit the kernel.
         let parameters = Scratch::holding(&unsafe { kernel.arguments(pointers, extra) }?);
-        lock(&stream.context.limits).heap_is_fixed |= kernel.uses_heap;
+        if kernel.uses_heap {
+            lock(&stream.context.heap).reserve(&stream.context)?;
+        }
         stream.context.flush_output();
         counts::LAUNCHES.add(1);
         let (program, kernel, queued_at) =

@@ -3,7 +3,7 @@
 use super::access::{Scratch, Surroundings};
 use super::printf;
 use crate::lock;
-use crate::memory::{Kind, Region};
+
 use crate::ptx::Space;
 use crate::status::{Result, Status, abort};
 
@@ -18,22 +18,8 @@ pub(super) fn call(
     let mut load =
         |address, size| Ok(around.place(stack, Space::Generic, address, size as u64)?.load(size));
     match (name, arguments) {
-        ("malloc", &[size]) => {
-            Ok(Region::allocate(context, Kind::Heap, size.max(1))
-                .map_or(0, |region| region.address))
-        }
-        ("free", &[0]) => Ok(0),
-        ("free", &[address]) => {
-            let is_its_start =
-                |region: &Region| region.kind == Kind::Heap && region.address == address;
-            let foreign =
-                || Status::ILLEGAL_ADDRESS.because(format_args!("{address:#x} is not from malloc"));
-            Region::containing(address)
-                .filter(|region| is_its_start(region))
-                .ok_or_else(foreign)?
-                .free();
-            Ok(0)
-        }
+        ("malloc", &[size]) => Ok(lock(&context.heap).allocate(size).unwrap_or(0)),
+        ("free", &[address]) => lock(&context.heap).free(address).map(|()| 0),
         ("vprintf", &[format, values]) => {
             let (text, count) = printf::render(format, values, &mut load)?;
             lock(&context.output).extend(text);
