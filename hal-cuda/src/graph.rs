@@ -1,0 +1,213 @@
+//! Replaying a hot launch, with the small copies around it, as one CUDA graph.
+//!
+//! A graph reaches the GPU sooner than the same work issued call by call, but costs as much to
+//! build as some thirty launches save. So one is built only for a sequence that keeps coming back.
+
+use alloc::boxed::Box;
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+use core::sync::atomic::{AtomicU32, Ordering};
+
+use offramp_core::Result;
+use offramp_core::hal::Address;
+use offramp_core::sync::Mutex;
+
+use crate::device::Context;
+use crate::driver::Graphs;
+use crate::sys::{self, Handle, KernelNode};
+
+/// Sightings after which a kernel is hot, and then after which a sequence gets its graph.
+const HOT: u32 = 16;
+const SLOTS: usize = 8;
+
+/// A copy between pinned and device memory.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Transfer {
+    pub(crate) host: Address,
+    pub(crate) device: Address,
+    pub(crate) size: usize,
+}
+
+/// What one graph fixes. The kernel's arguments and shape can change between replays.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Sequence {
+    /// Replays of one graph do not overlap, so streams do not share one.
+    pub(crate) stream: Handle,
+    pub(crate) upload: Option<Transfer>,
+    pub(crate) download: Option<Transfer>,
+}
+
+/// A kernel's arguments and shape.
+#[derive(Default, PartialEq, Eq)]
+pub(crate) struct Parameters {
+    pub(crate) arguments: Vec<u64>,
+    pub(crate) groups: [u32; 3],
+    pub(crate) threads: [u32; 3],
+    pub(crate) shared_bytes: u32,
+}
+
+impl Parameters {
+    fn copy_from(&mut self, other: &Self) {
+        self.arguments.clone_from(&other.arguments);
+        (self.groups, self.threads) = (other.groups, other.threads);
+        self.shared_bytes = other.shared_bytes;
+    }
+}
+
+/// The graphs of one kernel.
+#[derive(Default)]
+pub(crate) struct Replays {
+    launches: AtomicU32,
+    slots: [Mutex<Slot>; SLOTS],
+}
+
+#[derive(Default)]
+struct Slot {
+    sequence: Sequence,
+    /// Rises when the sequence comes and falls when another does, which takes over at zero.
+    credit: u32,
+    /// The context's count of frees when the slot was filled.
+    frees: u64,
+    graph: Option<Box<Graph>>,
+}
+
+impl Replays {
+    /// Counts a launch, and says whether the kernel has had enough to try graphs.
+    pub(crate) fn is_hot(&self) -> bool {
+        self.launches.load(Ordering::Relaxed) >= HOT
+            || self.launches.fetch_add(1, Ordering::Relaxed) >= HOT
+    }
+
+    /// Issues the sequence as a graph. False means that nothing was issued.
+    ///
+    /// # Safety
+    /// The context is current, `node` describes `parameters`, and the work is sound to run.
+    pub(crate) unsafe fn replay(
+        &self,
+        context: &Arc<Context>,
+        graphs: &Graphs,
+        sequence: &Sequence,
+        parameters: &Parameters,
+        node: &KernelNode,
+    ) -> Result<bool> {
+        let places = [sequence.upload, sequence.download].map(|t| t.map_or(0, |t| t.device));
+        let mixed = (sequence.stream.0 as u64 ^ places[0] ^ places[1].rotate_left(17))
+            .wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let Some(mut slot) = self.slots[(mixed >> 32) as usize % SLOTS].try_lock() else {
+            return Ok(false);
+        };
+        // An address that was freed and allocated again is another allocation to a graph.
+        let frees = if places == [0, 0] { 0 } else { context.frees() };
+        if slot.frees != frees {
+            *slot = Slot { sequence: *sequence, frees, ..Slot::default() };
+        }
+        if slot.sequence == *sequence {
+            slot.credit = (slot.credit + 1).min(2 * HOT);
+        } else {
+            match slot.credit.checked_sub(1) {
+                Some(credit) => slot.credit = credit,
+                None => *slot = Slot { sequence: *sequence, frees, ..Slot::default() },
+            }
+            return Ok(false);
+        }
+        if slot.graph.is_none() && slot.credit == HOT {
+            // SAFETY: the caller's promise.
+            slot.graph = unsafe { Graph::build(context, graphs, sequence, node) };
+        }
+        let Some(graph) = &mut slot.graph else { return Ok(false) };
+        // SAFETY: the graph is alive, and the caller vouches for the work.
+        unsafe {
+            if graph.parameters != *parameters {
+                let update = graphs.cuGraphExecKernelNodeSetParams;
+                if update(graph.executable, graph.kernel_node, node) != sys::SUCCESS {
+                    slot.graph = None;
+                    return Ok(false);
+                }
+                graph.parameters.copy_from(parameters);
+            }
+            let status = (graphs.cuGraphLaunch)(graph.executable, sequence.stream);
+            context.driver().check("cuGraphLaunch", status).map(|()| true)
+        }
+    }
+}
+
+struct Graph {
+    context: Arc<Context>,
+    /// Kept because `kernel_node` belongs to it.
+    definition: Handle,
+    executable: Handle,
+    kernel_node: Handle,
+    parameters: Parameters,
+}
+
+impl Graph {
+    /// `None` if the driver refuses, which only costs speed.
+    ///
+    /// # Safety
+    /// As [`Replays::replay`].
+    unsafe fn build(
+        context: &Arc<Context>,
+        graphs: &Graphs,
+        sequence: &Sequence,
+        kernel: &KernelNode,
+    ) -> Option<Box<Self>> {
+        let ok = |status: sys::Status| (status == sys::SUCCESS).then_some(());
+        let none = Handle::default();
+        let mut graph = Box::new(Self {
+            context: Arc::clone(context),
+            definition: none,
+            executable: none,
+            kernel_node: none,
+            parameters: Parameters::default(),
+        });
+        // SAFETY: every pointer is to a live value of the right type, and each node's one
+        // dependency, if it has any, is the node before it.
+        unsafe {
+            ok((graphs.cuGraphCreate)(&mut graph.definition, 0))?;
+            let definition = graph.definition;
+            let add_copy = |after: Handle, copy: sys::Copy3d| {
+                let (mut node, count) = (none, usize::from(after != none));
+                let add = graphs.cuGraphAddMemcpyNode;
+                ok(add(&mut node, definition, &after, count, &copy, context.handle)).map(|()| node)
+            };
+            let first = match sequence.upload.map(sides) {
+                Some((from, to, extent)) => add_copy(none, sys::Copy3d { from, to, extent })?,
+                None => none,
+            };
+            let (node, count) = (&mut graph.kernel_node, usize::from(first != none));
+            ok((graphs.cuGraphAddKernelNode)(node, definition, &first, count, kernel))?;
+            if let Some((to, from, extent)) = sequence.download.map(sides) {
+                add_copy(graph.kernel_node, sys::Copy3d { from, to, extent })?;
+            }
+            ok((graphs.cuGraphInstantiateWithFlags)(&mut graph.executable, definition, 0))?;
+        }
+        Some(graph)
+    }
+}
+
+/// The host's side, the device's side and the extent.
+fn sides(Transfer { host, device, size }: Transfer) -> (sys::Side3d, sys::Side3d, [usize; 3]) {
+    let flat = || sys::Side3d { pitch: size, height: 1, ..Default::default() };
+    (
+        sys::Side3d { memory: sys::MEMORY_HOST, host, ..flat() },
+        sys::Side3d { memory: sys::MEMORY_DEVICE, device, ..flat() },
+        [size, 1, 1],
+    )
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        self.context.dispose(|driver| {
+            let Some(graphs) = &driver.graphs else { return };
+            for (destroy, handle) in [
+                (graphs.cuGraphExecDestroy, self.executable),
+                (graphs.cuGraphDestroy, self.definition),
+            ] {
+                if handle != Handle::default() {
+                    // SAFETY: the handle is not used again; a replay in flight still finishes.
+                    unsafe { destroy(handle) };
+                }
+            }
+        });
+    }
+}

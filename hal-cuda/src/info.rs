@@ -1,0 +1,62 @@
+//! A GPU's properties, read without starting it.
+
+use alloc::format;
+use alloc::string::String;
+use core::ffi::{CStr, c_int};
+use core::fmt::Write;
+
+use offramp_core::Result;
+use offramp_core::hal::{DeviceInfo, QueueModel};
+use offramp_core::image::{Machine, Target};
+
+use crate::driver::{Driver, call};
+use crate::sys;
+
+pub(crate) fn describe(driver: &Driver, device: sys::Device) -> Result<DeviceInfo> {
+    let attribute = |which: c_int| -> Result<u32> {
+        let mut value = 0;
+        // SAFETY: the pointer is to a local of the right type.
+        unsafe { call!(driver.cuDeviceGetAttribute(&mut value, which, device)) }?;
+        Ok(value.max(0).unsigned_abs())
+    };
+    let (mut name, mut uuid, mut memory_bytes) = ([0u8; 256], [0; 16], 0);
+    // SAFETY: as above, and the name's last byte stays a NUL.
+    unsafe {
+        call!(driver.cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
+        call!(driver.cuDeviceGetUuid(&mut uuid, device))?;
+        call!(driver.cuDeviceTotalMem_v2(&mut memory_bytes, device))?;
+    }
+    let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy();
+    let major = attribute(sys::COMPUTE_CAPABILITY_MAJOR)?;
+    let minor = attribute(sys::COMPUTE_CAPABILITY_MINOR)?;
+    let target = Target::new(Machine::Nvptx, format!("sm_{major}{minor}"));
+
+    let mut info = DeviceInfo::new(name, target, QueueModel::InOrder);
+    info.uid = format_uuid(uuid);
+    info.memory_bytes = memory_bytes as u64;
+    info.compute_units = attribute(sys::MULTIPROCESSOR_COUNT)?;
+    info.wave_size = attribute(sys::WARP_SIZE)?.max(1);
+    info.waves_per_unit = attribute(sys::MAX_THREADS_PER_MULTIPROCESSOR)? / info.wave_size;
+    info.max_threads = attribute(sys::MAX_THREADS_PER_BLOCK)?;
+    for (groups, which) in info.max_groups.iter_mut().zip(sys::MAX_GRID_DIM) {
+        *groups = attribute(which)?;
+    }
+    info.max_shared_bytes = attribute(sys::MAX_SHARED_MEMORY_PER_BLOCK)?
+        .max(attribute(sys::MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?);
+    info.default_threads = 128;
+    info.default_groups = (info.resident_waves() as u32 * info.wave_size / 128).max(1);
+    info.unified_memory = attribute(sys::PAGEABLE_MEMORY_ACCESS)? != 0;
+    info.max_pitch = attribute(sys::MAX_PITCH)? as usize;
+    info.fills = true;
+    Ok(info)
+}
+
+/// As `nvidia-smi -L` prints it.
+fn format_uuid(bytes: [u8; 16]) -> String {
+    let mut text = String::from("GPU");
+    for (index, byte) in bytes.into_iter().enumerate() {
+        let dash = if matches!(index, 0 | 4 | 6 | 8 | 10) { "-" } else { "" };
+        let _ = write!(text, "{dash}{byte:02x}");
+    }
+    text
+}

@@ -1,0 +1,174 @@
+//! Loaded cubins and PTX, and their kernels.
+
+use alloc::boxed::Box;
+use alloc::ffi::CString;
+use alloc::sync::Arc;
+use alloc::vec;
+use core::ffi::c_int;
+use core::ptr;
+use core::sync::atomic::{AtomicU32, Ordering};
+
+use offramp_core::hal::{Global, Kernel, Launch, Module};
+use offramp_core::image::Image;
+use offramp_core::sync::Mutex;
+use offramp_core::{Result, error};
+
+use crate::device::Context;
+use crate::driver::call;
+use crate::graph::Replays;
+use crate::sys::{self, Handle};
+
+struct Loaded {
+    context: Arc<Context>,
+    handle: Handle,
+}
+
+impl Drop for Loaded {
+    fn drop(&mut self) {
+        self.context.note_free();
+        // SAFETY: its kernels are gone, and their work has finished.
+        self.context.dispose(|driver| _ = unsafe { (driver.cuModuleUnload)(self.handle) });
+    }
+}
+
+pub(crate) struct CudaModule(Arc<Loaded>);
+
+impl CudaModule {
+    pub(crate) fn load(context: &Arc<Context>, image: &Image<'_>) -> Result<Self> {
+        let (device, code) = (&context.info.target, image.target());
+        if !device.runs(code) {
+            return Err(error!(IncompatibleImage, "an image for {code} cannot run on {device}"));
+        }
+        // The driver wants ELF aligned and PTX ended by a NUL. It keeps its own copy.
+        let bytes = image.bytes();
+        let mut copy = vec![0u64; bytes.len() / 8 + 1];
+        let (driver, mut handle) = (context.enter()?, Handle::default());
+        // SAFETY: `copy` is longer than the image, whose tables all lie within it.
+        unsafe {
+            ptr::copy_nonoverlapping(bytes.as_ptr(), copy.as_mut_ptr().cast(), bytes.len());
+            call!(driver.cuModuleLoadData(&mut handle, copy.as_ptr().cast()))?;
+        }
+        Ok(Self(Arc::new(Loaded { context: Arc::clone(context), handle })))
+    }
+}
+
+fn c_name(name: &str) -> Result<CString> {
+    CString::new(name).map_err(|_| error!(NotFound, "the symbol name {name:?} has a NUL in it"))
+}
+
+impl Module for CudaModule {
+    fn kernel(&self, name: &str) -> Result<Box<dyn Kernel>> {
+        let (driver, symbol) = (self.0.context.enter()?, c_name(name)?);
+        let (mut function, mut max_threads, mut static_shared) = (Handle::default(), 0, 0);
+        // SAFETY: the module is loaded, and the pointers are to locals of the right types.
+        unsafe {
+            call!(driver.cuModuleGetFunction(&mut function, self.0.handle, symbol.as_ptr()))
+                .map_err(|error| error.context(format_args!("kernel {name}")))?;
+            call!(driver.cuFuncGetAttribute(
+                &mut max_threads,
+                sys::FUNCTION_MAX_THREADS,
+                function
+            ))?;
+            call!(driver.cuFuncGetAttribute(
+                &mut static_shared,
+                sys::FUNCTION_SHARED_BYTES,
+                function
+            ))?;
+        }
+        let static_shared = static_shared.unsigned_abs();
+        Ok(Box::new(CudaKernel {
+            replays: Replays::default(),
+            module: Arc::clone(&self.0),
+            function,
+            max_threads: max_threads.unsigned_abs(),
+            static_shared,
+            allowed_shared: AtomicU32::new(SHARED_WITHOUT_ASKING.saturating_sub(static_shared)),
+            raising_shared: Mutex::new(()),
+        }))
+    }
+
+    fn global(&self, name: &str) -> Result<Global> {
+        let (driver, symbol) = (self.0.context.enter()?, c_name(name)?);
+        let (mut address, mut size) = (0, 0);
+        // SAFETY: as above.
+        unsafe {
+            call!(driver.cuModuleGetGlobal_v2(
+                &mut address,
+                &mut size,
+                self.0.handle,
+                symbol.as_ptr()
+            ))
+        }
+        .map_err(|error| error.context(format_args!("variable {name}")))?;
+        Ok(Global { address, size })
+    }
+}
+
+/// A kernel has to ask for more shared memory than this.
+const SHARED_WITHOUT_ASKING: u32 = 48 << 10;
+
+pub(crate) struct CudaKernel {
+    /// Before `module`, so that graphs are destroyed while their function still exists.
+    pub(crate) replays: Replays,
+    module: Arc<Loaded>,
+    pub(crate) function: Handle,
+    max_threads: u32,
+    static_shared: u32,
+    allowed_shared: AtomicU32,
+    raising_shared: Mutex<()>,
+}
+
+impl CudaKernel {
+    /// Refuses a shape that the driver would, with a better message, and makes room for its
+    /// shared memory.
+    pub(crate) fn admit(&self, launch: &Launch<'_>) -> Result<()> {
+        let Launch { groups, threads, shared_bytes, .. } = *launch;
+        let (context, most) = (&self.module.context, self.max_threads);
+        let group_size = threads.iter().fold(1, |size: u32, &threads| size.saturating_mul(threads));
+        let limits = context.info.max_groups;
+        if !(1..=most).contains(&group_size)
+            || groups.iter().zip(limits).any(|(count, limit)| !(1..=limit).contains(count))
+        {
+            return Err(error!(
+                InvalidArgument,
+                "{groups:?} groups of {threads:?} threads do not fit; this kernel takes up to \
+                 {limits:?} groups of {most} threads"
+            ));
+        }
+        if shared_bytes <= self.allowed_shared.load(Ordering::Acquire) {
+            return Ok(());
+        }
+        let room = context.info.max_shared_bytes.saturating_sub(self.static_shared);
+        if shared_bytes > room {
+            return Err(error!(
+                InvalidArgument,
+                "{shared_bytes} bytes of dynamic shared memory do not fit; this kernel has room \
+                 for {room}"
+            ));
+        }
+        let (_one_at_a_time, driver) = (self.raising_shared.lock(), context.enter()?);
+        let wanted = shared_bytes.max(self.allowed_shared.load(Ordering::Acquire));
+        let attribute = sys::FUNCTION_MAX_DYNAMIC_SHARED_BYTES;
+        // SAFETY: the function's module is loaded.
+        unsafe { call!(driver.cuFuncSetAttribute(self.function, attribute, wanted as c_int)) }?;
+        self.allowed_shared.store(wanted, Ordering::Release);
+        Ok(())
+    }
+}
+
+impl Kernel for CudaKernel {
+    fn max_threads(&self) -> u32 {
+        self.max_threads
+    }
+
+    fn resident_groups(&self, threads: u32, shared_bytes: u32) -> Option<u32> {
+        let (context, mut per_unit) = (&self.module.context, 0);
+        let occupancy = context.enter().ok()?.cuOccupancyMaxActiveBlocksPerMultiprocessor;
+        // SAFETY: the function's module is loaded, and the pointer is to a local.
+        let status = unsafe {
+            occupancy(&mut per_unit, self.function, threads as c_int, shared_bytes as usize)
+        };
+        (status == sys::SUCCESS && per_unit > 0)
+            .then(|| per_unit.unsigned_abs() * context.info.compute_units)
+    }
+}

@@ -1,0 +1,335 @@
+//! CUDA streams as queues, and events as signals.
+
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+use core::ffi::{c_uint, c_void};
+use core::ptr::{self, NonNull};
+
+use offramp_core::hal::{Address, Command, Direction, Launch, Queue, Rows, Signal};
+use offramp_core::sync::Mutex;
+use offramp_core::{ErrorKind, Result, error};
+
+use crate::device::{Context, CudaDevice, ours};
+use crate::driver::{Driver, call};
+use crate::graph::{Parameters, Sequence, Transfer};
+use crate::module::CudaKernel;
+use crate::sys::{self, Handle, KernelNode};
+
+/// Copies below this are worth putting in a graph. It is also where `core` starts to use memory
+/// that others pinned, and could unpin behind a graph's back.
+const REPLAYED_BELOW: usize = 32 << 10;
+
+pub(crate) struct CudaEvent {
+    context: Arc<Context>,
+    handle: Handle,
+}
+
+impl CudaEvent {
+    pub(crate) fn new(context: &Arc<Context>, flags: c_uint) -> Result<Self> {
+        let (driver, mut handle) = (context.enter()?, Handle::default());
+        // SAFETY: the pointer is to a local of the right type.
+        unsafe { call!(driver.cuEventCreate(&mut handle, flags)) }?;
+        Ok(Self { context: Arc::clone(context), handle })
+    }
+}
+
+impl Signal for CudaEvent {
+    fn poll(&self) -> Result<bool> {
+        let driver = self.context.enter()?;
+        // SAFETY: the event is alive.
+        driver.check_ready("cuEventQuery", unsafe { (driver.cuEventQuery)(self.handle) })
+    }
+}
+
+impl Drop for CudaEvent {
+    fn drop(&mut self) {
+        // SAFETY: the handle is not used again.
+        self.context.dispose(|driver| _ = unsafe { (driver.cuEventDestroy_v2)(self.handle) });
+    }
+}
+
+/// An upload, a launch and a download, in that order, that may yet go as one graph.
+#[derive(Default)]
+struct Held {
+    upload: Option<Transfer>,
+    kernel: Option<NonNull<CudaKernel>>,
+    parameters: Parameters,
+    download: Option<Transfer>,
+    /// The address of each argument, which is how the driver takes them.
+    pointers: Vec<*mut c_void>,
+}
+
+// SAFETY: kernels are `Sync`, and the pointers are only into `parameters`.
+unsafe impl Send for Held {}
+
+pub(crate) struct CudaQueue {
+    context: Arc<Context>,
+    stream: Handle,
+    held: Mutex<Held>,
+    /// Wakes a sleeping waiter. The context's own way of waiting is not ours to set.
+    alarm: Mutex<Option<CudaEvent>>,
+}
+
+/// The private unsafe methods need the context current, and work that is sound to run.
+impl CudaQueue {
+    pub(crate) fn new(context: &Arc<Context>) -> Result<Self> {
+        let (driver, mut stream) = (context.enter()?, Handle::default());
+        // SAFETY: the pointer is to a local of the right type.
+        unsafe { call!(driver.cuStreamCreate(&mut stream, sys::STREAM_NON_BLOCKING)) }?;
+        let (held, alarm) = (Mutex::default(), Mutex::default());
+        Ok(Self { context: Arc::clone(context), stream, held, alarm })
+    }
+
+    /// Issues whatever is held.
+    fn release(&self, driver: &Driver, held: &mut Held) -> Result<()> {
+        let (upload, download) = (held.upload.take(), held.download.take());
+        // SAFETY: `submit` was promised that kernels and memory outlive their commands.
+        unsafe {
+            let launch = held.kernel.take().map(|kernel| {
+                let Parameters { arguments, groups, threads, shared_bytes } = &mut held.parameters;
+                held.pointers.clear();
+                held.pointers.extend(arguments.iter_mut().map(|word| ptr::from_mut(word).cast()));
+                let node = KernelNode {
+                    function: kernel.as_ref().function,
+                    groups: *groups,
+                    threads: *threads,
+                    shared_bytes: *shared_bytes,
+                    parameters: held.pointers.as_mut_ptr(),
+                    extra: ptr::null_mut(),
+                };
+                // The driver reads no argument of a kernel that has none, but checks the pointer.
+                let parameters = if arguments.is_empty() { node.extra } else { node.parameters };
+                (kernel.as_ref(), KernelNode { parameters, ..node })
+            });
+            if let (Some((kernel, node)), Some(graphs)) = (&launch, &driver.graphs)
+                && self.context.use_graphs
+                && kernel.replays.is_hot()
+            {
+                let sequence = Sequence { stream: self.stream, upload, download };
+                if kernel.replays.replay(
+                    &self.context,
+                    graphs,
+                    &sequence,
+                    &held.parameters,
+                    node,
+                )? {
+                    return Ok(());
+                }
+            }
+            if let Some(Transfer { host, device, size }) = upload {
+                self.copy(driver, Direction::Upload, device, host, size)?;
+            }
+            if let Some((_, node)) = launch {
+                let ([x, y, z], [tx, ty, tz]) = (node.groups, node.threads);
+                let KernelNode { function, shared_bytes, parameters, extra, .. } = node;
+                call!(driver.cuLaunchKernel(
+                    function,
+                    x,
+                    y,
+                    z,
+                    tx,
+                    ty,
+                    tz,
+                    shared_bytes,
+                    self.stream,
+                    parameters,
+                    extra,
+                ))?;
+            }
+            if let Some(Transfer { host, device, size }) = download {
+                self.copy(driver, Direction::Download, host, device, size)?;
+            }
+        }
+        Ok(())
+    }
+
+    unsafe fn copy(
+        &self,
+        driver: &Driver,
+        direction: Direction,
+        to: Address,
+        from: Address,
+        size: usize,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match direction {
+                Direction::Upload => {
+                    call!(driver.cuMemcpyHtoDAsync_v2(to, from, size, self.stream))
+                }
+                Direction::Download => {
+                    call!(driver.cuMemcpyDtoHAsync_v2(to, from, size, self.stream))
+                }
+                Direction::Within => {
+                    call!(driver.cuMemcpyDtoDAsync_v2(to, from, size, self.stream))
+                }
+            }
+        }
+    }
+
+    unsafe fn copy_rows(
+        &self,
+        driver: &Driver,
+        direction: Direction,
+        [to, from]: [Address; 2],
+        size: usize,
+        rows: Rows,
+    ) -> Result<()> {
+        let side = |on_host: bool, address: Address, pitch: usize| match on_host {
+            true => {
+                sys::Side2d { memory: sys::MEMORY_HOST, host: address, pitch, ..<_>::default() }
+            }
+            false => {
+                sys::Side2d { memory: sys::MEMORY_DEVICE, device: address, pitch, ..<_>::default() }
+            }
+        };
+        let copy = sys::Copy2d {
+            from: side(direction == Direction::Upload, from, rows.from_pitch),
+            to: side(direction == Direction::Download, to, rows.to_pitch),
+            width: size,
+            height: rows.count,
+        };
+        // SAFETY: the caller's promise.
+        unsafe {
+            match call!(driver.cuMemcpy2DAsync_v2(&copy, self.stream)) {
+                // The driver may refuse pitches that it did not choose itself, and a last row
+                // whose pitch reaches past the allocation.
+                Err(error) if error.kind() == ErrorKind::InvalidArgument => (0..rows.count)
+                    .try_for_each(|row| {
+                        let to = to + (row * rows.to_pitch) as u64;
+                        self.copy(
+                            driver,
+                            direction,
+                            to,
+                            from + (row * rows.from_pitch) as u64,
+                            size,
+                        )
+                    }),
+                result => result,
+            }
+        }
+    }
+
+    fn hold_launch(&self, driver: &Driver, held: &mut Held, launch: &Launch<'_>) -> Result<()> {
+        let kernel: &CudaKernel = ours(launch.kernel)?;
+        kernel.admit(launch)?;
+        if held.kernel.is_some() {
+            self.release(driver, held)?;
+        }
+        let Parameters { arguments, groups, threads, shared_bytes } = &mut held.parameters;
+        arguments.clear();
+        arguments.extend_from_slice(launch.arguments);
+        (*groups, *threads, *shared_bytes) = (launch.groups, launch.threads, launch.shared_bytes);
+        held.kernel = Some(kernel.into());
+        Ok(())
+    }
+
+    unsafe fn add(&self, driver: &Driver, held: &mut Held, command: &Command<'_>) -> Result<()> {
+        match *command {
+            Command::Launch(launch) => return self.hold_launch(driver, held, launch),
+            Command::Copy { direction: Direction::Download, to, from, size }
+                if size < REPLAYED_BELOW && held.kernel.is_some() =>
+            {
+                held.download = Some(Transfer { host: to, device: from, size });
+                return self.release(driver, held);
+            }
+            _ => self.release(driver, held)?,
+        }
+        // SAFETY: the caller's promise.
+        unsafe {
+            match *command {
+                Command::Marker => Ok(()),
+                Command::Copy { direction: Direction::Upload, to, from, size }
+                    if size < REPLAYED_BELOW =>
+                {
+                    held.upload = Some(Transfer { host: from, device: to, size });
+                    Ok(())
+                }
+                Command::Copy { direction, to, from, size } => {
+                    self.copy(driver, direction, to, from, size)
+                }
+                Command::CopyRows { direction, to, from, size, rows } => {
+                    self.copy_rows(driver, direction, [to, from], size, rows)
+                }
+                Command::CopyFromPeer { to, peer, from, size } => {
+                    let (here, there) = (&self.context, &ours::<CudaDevice>(peer)?.0);
+                    here.befriend(there);
+                    let stream = self.stream;
+                    call!(driver.cuMemcpyPeerAsync(
+                        to,
+                        here.handle,
+                        from,
+                        there.handle,
+                        size,
+                        stream
+                    ))
+                }
+                Command::Fill { to, value, size } => {
+                    call!(driver.cuMemsetD8Async(to, value, size, self.stream))
+                }
+                _ => Err(error!(Unsupported, "the CUDA back end does not know this command")),
+            }
+        }
+    }
+}
+
+impl Queue for CudaQueue {
+    unsafe fn submit(
+        &self,
+        command: &Command<'_>,
+        after: &[&dyn Signal],
+        done: Option<&dyn Signal>,
+    ) -> Result<()> {
+        let (driver, held) = (self.context.enter()?, &mut *self.held.lock());
+        // SAFETY: the caller's promise.
+        unsafe {
+            for &signal in after {
+                self.release(driver, held)?;
+                call!(driver.cuStreamWaitEvent(self.stream, ours::<CudaEvent>(signal)?.handle, 0))?;
+            }
+            self.add(driver, held, command)?;
+            if let Some(done) = done {
+                self.release(driver, held)?;
+                call!(driver.cuEventRecord(ours::<CudaEvent>(done)?.handle, self.stream))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn flush(&self) -> Result<()> {
+        self.release(self.context.enter()?, &mut self.held.lock())
+    }
+
+    fn poll(&self) -> Result<bool> {
+        self.flush()?;
+        let driver = self.context.driver();
+        // SAFETY: the stream is alive, and flushing made its context current.
+        driver.check_ready("cuStreamQuery", unsafe { (driver.cuStreamQuery)(self.stream) })
+    }
+
+    fn wait(&self) -> Result<()> {
+        self.flush()?;
+        let (driver, mut alarm) = (self.context.driver(), self.alarm.lock());
+        let flags = sys::EVENT_BLOCKING_SYNC | sys::EVENT_DISABLE_TIMING;
+        let alarm = match &*alarm {
+            Some(alarm) => alarm,
+            None => alarm.insert(CudaEvent::new(&self.context, flags)?),
+        };
+        // SAFETY: the stream and the event are alive, and their context is current.
+        unsafe {
+            call!(driver.cuEventRecord(alarm.handle, self.stream))?;
+            call!(driver.cuEventSynchronize(alarm.handle))
+        }
+    }
+
+    fn native(&self) -> usize {
+        self.stream.0
+    }
+}
+
+impl Drop for CudaQueue {
+    fn drop(&mut self) {
+        // SAFETY: the handle is not used again; the driver lets queued work finish.
+        self.context.dispose(|driver| _ = unsafe { (driver.cuStreamDestroy_v2)(self.stream) });
+    }
+}
