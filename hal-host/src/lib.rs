@@ -1,1 +1,92 @@
-//! The CPU as an offramp device with its own memory.
+//! The CPU as a device, with memory apart from the program's.
+//!
+//! [`Host`] runs x86_64 shared objects. A kernel is a C function that takes 64-bit words, and a
+//! launch calls it once, whatever its geometry: the kernel makes its own threads.
+
+mod call;
+mod device;
+mod library;
+mod memory;
+mod module;
+mod reach;
+mod workers;
+
+use std::sync::Arc;
+
+use offramp_core::hal::{Backend, Device, DeviceInfo, QueueModel};
+use offramp_core::image::{Machine, Target};
+use offramp_core::{Result, Settings, error};
+
+use crate::device::{HostDevice, Launcher};
+pub use crate::workers::Workers;
+
+/// Each device costs memory even when unused, so a slip of the keyboard must not make billions.
+const MOST_DEVICES: u32 = 1024;
+
+/// Chooses the thread for a kernel, on behalf of a runtime that keeps state in each thread.
+///
+/// It is not asked about a kernel whose code provably stays within its image: that one cannot see
+/// such state, and runs on the thread that launched it.
+pub trait Placement: Send + Sync {
+    /// Calls `kernel` once, on this thread or through `workers`, and returns when it has.
+    fn run(&self, kernel: &(dyn Fn() + Sync), workers: &Workers) -> Result<()>;
+}
+
+/// The back end named `host`.
+pub struct Host {
+    devices: Vec<DeviceInfo>,
+    launcher: Launcher,
+}
+
+impl Host {
+    /// Presents the CPU as [`Settings::host_devices`] devices. Kernels run on the thread that
+    /// launches them.
+    pub fn discover(settings: &Settings) -> Result<Self> {
+        let count = settings.host_devices;
+        if count > MOST_DEVICES {
+            return Err(error!(
+                InvalidSetting,
+                "OFFRAMP_HOST_DEVICES={count} is too many: give at most {MOST_DEVICES}"
+            ));
+        }
+        let workers = Arc::new(Workers::new(settings));
+        let devices = (0..count).map(|index| describe(index, workers.cpu_count())).collect();
+        Ok(Self { devices, launcher: Launcher { workers, placement: None } })
+    }
+
+    /// Lets `placement` choose the thread for each kernel of the devices opened from now on.
+    #[must_use]
+    pub fn with_placement(mut self, placement: impl Placement + 'static) -> Self {
+        self.launcher.placement = Some(Arc::new(placement));
+        self
+    }
+}
+
+impl Backend for Host {
+    fn name(&self) -> &'static str {
+        "host"
+    }
+
+    fn devices(&self) -> &[DeviceInfo] {
+        &self.devices
+    }
+
+    fn open(&self, index: usize) -> Result<Box<dyn Device>> {
+        let info = self.devices.get(index).ok_or_else(|| {
+            error!(Unavailable, "there is no host device {index}; OFFRAMP_HOST_DEVICES adds more")
+        })?;
+        Ok(Box::new(HostDevice::new(info.clone(), self.launcher.clone())))
+    }
+}
+
+fn describe(index: u32, cpus: u32) -> DeviceInfo {
+    let target = Target::new(Machine::X86_64, "x86_64");
+    let mut info = DeviceInfo::new("host CPU", target, QueueModel::Immediate);
+    info.uid = format!("host-{index}");
+    info.memory_bytes = memory::installed();
+    info.compute_units = cpus;
+    info.max_threads = module::ANY_SIZE;
+    info.max_groups = [module::ANY_SIZE; 3];
+    info.unified_memory = true;
+    info
+}

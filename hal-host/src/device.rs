@@ -1,0 +1,138 @@
+//! A host device, and its queue that does everything at once.
+
+use std::any::Any;
+use std::ptr;
+use std::sync::Arc;
+
+use offramp_core::hal::{
+    Address, Command, Device, DeviceInfo, Launch, MemoryKind, Module, Queue, Signal,
+};
+use offramp_core::image::Image;
+use offramp_core::{Result, error};
+
+use crate::module::{HostKernel, HostModule};
+use crate::{Placement, Workers, call, memory};
+
+pub(crate) struct HostDevice {
+    info: DeviceInfo,
+    launcher: Launcher,
+}
+
+impl HostDevice {
+    pub(crate) fn new(info: DeviceInfo, launcher: Launcher) -> Self {
+        Self { info, launcher }
+    }
+}
+
+impl Device for HostDevice {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn allocate(&self, _: MemoryKind, size: usize) -> Result<Address> {
+        let installed = self.info.memory_bytes;
+        // Linux may promise more than it has, and kill the process when that is touched.
+        (size as u64 <= installed).then(|| memory::allocate(size)).flatten().ok_or_else(|| {
+            error!(OutOfMemory, "the host cannot spare {size} of its {installed} bytes of memory")
+        })
+    }
+
+    unsafe fn free(&self, _: MemoryKind, address: Address, size: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { memory::free(address, size) };
+        Ok(())
+    }
+
+    fn load(&self, image: &Image<'_>) -> Result<Box<dyn Module>> {
+        let (ours, its) = (&self.info.target, image.target());
+        if !ours.runs(its) {
+            return Err(error!(
+                IncompatibleImage,
+                "the device image is for {its} and the device is {ours}; rebuild with {}",
+                ours.build_flag()
+            ));
+        }
+        Ok(Box::new(HostModule::load(image)?))
+    }
+
+    fn create_queue(&self) -> Result<Box<dyn Queue>> {
+        Ok(Box::new(self.launcher.clone()))
+    }
+
+    fn create_signal(&self) -> Result<Box<dyn Signal>> {
+        Ok(Box::new(Complete))
+    }
+
+    unsafe fn pin(&self, host: *mut u8, _: usize) -> Result<Address> {
+        Ok(host as Address)
+    }
+
+    unsafe fn unpin(&self, _: *mut u8) -> Result<()> {
+        Ok(())
+    }
+
+    fn pinned_address(&self, host: *const u8, _: usize) -> Option<Address> {
+        Some(host as Address)
+    }
+
+    fn reaches(&self, peer: &dyn Device) -> bool {
+        (peer as &dyn Any).is::<Self>()
+    }
+}
+
+/// Nobody can see a host command unfinished.
+struct Complete;
+
+impl Signal for Complete {
+    fn poll(&self) -> Result<bool> {
+        Ok(true)
+    }
+}
+
+/// The queue. It keeps no state of its own, so any number of threads can be inside it.
+#[derive(Clone)]
+pub(crate) struct Launcher {
+    pub(crate) workers: Arc<Workers>,
+    pub(crate) placement: Option<Arc<dyn Placement>>,
+}
+
+impl Launcher {
+    /// # Safety
+    /// The kernel is sound with the arguments given.
+    unsafe fn launch(&self, launch: &Launch<'_>) -> Result<()> {
+        let kernel: &HostKernel = (launch.kernel as &dyn Any)
+            .downcast_ref()
+            .ok_or_else(|| error!(InvalidArgument, "the kernel is not one of a host device"))?;
+        let (entry, arguments) = (kernel.entry, launch.arguments);
+        // SAFETY: the caller's promise, and the kernel keeps its image loaded.
+        let run = || unsafe { call::call(entry, arguments) };
+        match &self.placement {
+            Some(placement) if !kernel.self_contained => placement.run(&run, &self.workers),
+            _ => {
+                run();
+                Ok(())
+            }
+        }
+    }
+}
+
+impl Queue for Launcher {
+    unsafe fn submit(
+        &self,
+        command: &Command<'_>,
+        _: &[&dyn Signal],
+        _: Option<&dyn Signal>,
+    ) -> Result<()> {
+        match *command {
+            Command::Marker => Ok(()),
+            // SAFETY: the caller's promise.
+            Command::Launch(launch) => unsafe { self.launch(launch) },
+            Command::Copy { to, from, size, .. } | Command::CopyFromPeer { to, from, size, .. } => {
+                // SAFETY: the caller's promise, and every host device's memory is this process's.
+                unsafe { ptr::copy(from as *const u8, to as *mut u8, size) };
+                Ok(())
+            }
+            _ => Err(error!(Unsupported, "a host device does not take this command")),
+        }
+    }
+}

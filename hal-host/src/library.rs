@@ -1,0 +1,134 @@
+//! A private instance of a shared object, loaded from memory.
+
+use std::ffi::{CStr, CString, c_void};
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::ptr::{self, NonNull};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use offramp_core::image::Image;
+use offramp_core::{Result, error};
+
+const DT_FINI_ARRAY: u64 = 26;
+const DT_FINI_ARRAYSZ: u64 = 28;
+
+pub(crate) struct Library {
+    handle: NonNull<c_void>,
+    base: usize,
+    destructors: Destructors,
+    /// Kept open so that debuggers and profilers can read the symbols.
+    _file: File,
+}
+
+// SAFETY: the dynamic loader's handles may be used from any thread.
+unsafe impl Send for Library {}
+// SAFETY: as above.
+unsafe impl Sync for Library {}
+
+/// The image's `.fini_array`, which is hidden from the loader and run when the library is dropped.
+/// At exit the loader would run it while other libraries' destructors still launch kernels.
+#[derive(Default)]
+struct Destructors {
+    address: usize,
+    count: usize,
+}
+
+impl Destructors {
+    /// Empties the array in `file`, a copy of `image`.
+    fn take(image: &Image<'_>, file: &File) -> io::Result<Self> {
+        let (words, _) = image.section(".dynamic").unwrap_or_default().as_chunks::<8>();
+        let (entries, _) = words.as_chunks::<2>();
+        let find = |wanted| entries.iter().find(|[tag, _]| u64::from_le_bytes(*tag) == wanted);
+        let (Some([_, address]), Some([_, size])) = (find(DT_FINI_ARRAY), find(DT_FINI_ARRAYSZ))
+        else {
+            return Ok(Self::default());
+        };
+        file.write_all_at(&[0; 8], (size.as_ptr().addr() - image.bytes().as_ptr().addr()) as u64)?;
+        let count = usize::from_le_bytes(*size) / size_of::<usize>();
+        Ok(Self { address: usize::from_le_bytes(*address), count })
+    }
+}
+
+impl Library {
+    /// Loads the image, which runs its constructors.
+    pub(crate) fn open(image: &Image<'_>) -> Result<Self> {
+        let prepare = || {
+            let file = memory_file(image.bytes())?;
+            io::Result::Ok((Destructors::take(image, &file)?, unique_path(&file)?, file))
+        };
+        let (destructors, path, file) = prepare()
+            .map_err(|cause| error!(Driver, "cannot put the device image in a file: {cause}"))?;
+        // SAFETY: the path ends in a NUL. Running the image's code is what the caller asked for.
+        let handle = unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL) };
+        let handle = NonNull::new(handle).ok_or_else(|| {
+            let why = loader_error();
+            let why = why.trim_start_matches(&*path.to_string_lossy()).trim_start_matches(": ");
+            error!(
+                InvalidImage,
+                "the dynamic loader refuses the device image: {why}; check the program's \
+                 libraries with ldd, or rebuild it"
+            )
+        })?;
+        let mut link_map: *const usize = ptr::null();
+        // SAFETY: every live handle has a link map, whose first field is the load address.
+        let base = unsafe {
+            libc::dlinfo(handle.as_ptr(), libc::RTLD_DI_LINKMAP, (&raw mut link_map).cast());
+            *link_map
+        };
+        Ok(Self { handle, base, destructors, _file: file })
+    }
+
+    /// Where an address within the image is in the process.
+    pub(crate) fn locate(&self, address: u64) -> usize {
+        self.base.wrapping_add(address as usize)
+    }
+}
+
+impl Drop for Library {
+    fn drop(&mut self) {
+        let Destructors { address, count } = self.destructors;
+        let array = self.locate(address as u64) as *const unsafe extern "C" fn();
+        // SAFETY: this is what the loader would do. Nothing uses the image any more.
+        unsafe {
+            (0..count).rev().for_each(|index| (*array.add(index))());
+            libc::dlclose(self.handle.as_ptr());
+        }
+    }
+}
+
+fn memory_file(bytes: &[u8]) -> io::Result<File> {
+    // Where `vm.memfd_noexec` is set, code must be asked for. Older kernels refuse the flag.
+    let descriptor = [libc::MFD_CLOEXEC | libc::MFD_EXEC, libc::MFD_CLOEXEC]
+        .into_iter()
+        // SAFETY: the name ends in a NUL.
+        .map(|flags| unsafe { libc::memfd_create(c"offramp-image".as_ptr(), flags) })
+        .find(|&descriptor| descriptor >= 0)
+        .ok_or_else(io::Error::last_os_error)?;
+    // SAFETY: the descriptor is new and nobody else has it.
+    let mut file = unsafe { File::from_raw_fd(descriptor) };
+    file.write_all(bytes)?;
+    Ok(file)
+}
+
+/// A path to `file` that no earlier load has used.
+///
+/// The loader hands back any object that it still holds under the same name, and it may hold one
+/// after `dlclose`. Descriptors repeat, so a serial number is spelt out in steps that go nowhere.
+fn unique_path(file: &File) -> io::Result<CString> {
+    static SERIAL: AtomicU64 = AtomicU64::new(1);
+    let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
+    let steps: String =
+        (0..=serial.ilog2()).map(|bit| if serial >> bit & 1 == 1 { "./" } else { "/" }).collect();
+    // A debugger would take `self` to mean itself.
+    let process = fs::read_link("/proc/self").unwrap_or_else(|_| PathBuf::from("self"));
+    Ok(CString::new(format!("/proc/{}/fd/{steps}{}", process.display(), file.as_raw_fd()))?)
+}
+
+fn loader_error() -> String {
+    // SAFETY: the text ends in a NUL and lasts until this thread next calls the loader.
+    let text = unsafe { NonNull::new(libc::dlerror()).map(|text| CStr::from_ptr(text.as_ptr())) };
+    text.unwrap_or(c"it gives no reason").to_string_lossy().into_owned()
+}

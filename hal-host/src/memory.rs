@@ -1,0 +1,79 @@
+//! Device memory: the C heap for small blocks, and huge pages for large ones.
+
+use std::ffi::c_void;
+use std::ptr;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use offramp_core::hal::{ALLOCATION_ALIGNMENT, Address};
+
+const PAGE: usize = 4 << 10;
+const HUGE_PAGE: usize = 2 << 20;
+/// Smaller blocks are often slabs that stay mostly untouched, which a huge page would fill.
+const MAPPED_FROM: usize = 2 * HUGE_PAGE;
+
+/// The machine's memory in bytes.
+pub(crate) fn installed() -> u64 {
+    // SAFETY: a query with no precondition.
+    let pages = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) };
+    u64::try_from(pages).map_or(u64::MAX, |pages| pages * PAGE as u64)
+}
+
+pub(crate) fn allocate(size: usize) -> Option<Address> {
+    if size >= MAPPED_FROM {
+        return map(size);
+    }
+    let mut block = ptr::null_mut();
+    // SAFETY: the alignment is a power of two and a multiple of a pointer's size.
+    let status = unsafe { libc::posix_memalign(&mut block, ALLOCATION_ALIGNMENT, size) };
+    (status == 0).then_some(block as Address)
+}
+
+/// # Safety
+/// The block came from [`allocate`] with this size, and nothing uses it.
+pub(crate) unsafe fn free(address: Address, size: usize) {
+    let address = address as usize;
+    // SAFETY: the caller's promise; a mapped block's pages start at the huge page before it.
+    unsafe {
+        if size >= MAPPED_FROM {
+            unmap(address - address % HUGE_PAGE, (address + size).next_multiple_of(PAGE));
+        } else {
+            libc::free(address as *mut c_void);
+        }
+    }
+}
+
+/// Arrays that all start on a huge page would fight for the same cache sets in a loop over them.
+fn stagger() -> usize {
+    static TURN: AtomicUsize = AtomicUsize::new(0);
+    TURN.fetch_add(1, Ordering::Relaxed) % 16 * (PAGE + ALLOCATION_ALIGNMENT)
+}
+
+fn map(size: usize) -> Option<Address> {
+    let offset = stagger();
+    let used = size.checked_add(offset)?.checked_next_multiple_of(PAGE)?;
+    let length = used.checked_add(HUGE_PAGE)?;
+    let access = libc::PROT_READ | libc::PROT_WRITE;
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+    // SAFETY: a new mapping, of which only the spare ends are unmapped.
+    unsafe {
+        let mapping = libc::mmap(ptr::null_mut(), length, access, flags, -1, 0);
+        if mapping == libc::MAP_FAILED {
+            return None;
+        }
+        let start = (mapping as usize).next_multiple_of(HUGE_PAGE);
+        unmap(mapping as usize, start);
+        unmap(start + used, mapping as usize + length);
+        // A refusal only costs speed.
+        libc::madvise(start as *mut c_void, used, libc::MADV_HUGEPAGE);
+        Some((start + offset) as Address)
+    }
+}
+
+/// # Safety
+/// The pages are ours and unused.
+unsafe fn unmap(start: usize, end: usize) {
+    if start < end {
+        // SAFETY: the caller's promise.
+        unsafe { libc::munmap(start as *mut c_void, end - start) };
+    }
+}

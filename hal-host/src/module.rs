@@ -1,0 +1,73 @@
+//! A loaded image, and its kernels and variables.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use offramp_core::hal::{Address, Global, Kernel, Module};
+use offramp_core::image::{Image, SymbolKind};
+use offramp_core::{Result, error};
+
+use crate::library::Library;
+use crate::reach::Code;
+
+/// The limit on groups and on threads. A launch ignores both; OpenMP counts them in an `int`.
+pub(crate) const ANY_SIZE: u32 = i32::MAX as u32;
+
+/// Names come from the image's own tables: `dlsym` would also find those of the libraries that it
+/// needs, and would wait for the loader's lock.
+pub(crate) struct HostModule {
+    library: Arc<Library>,
+    functions: HashMap<Box<str>, u64>,
+    variables: HashMap<Box<str>, Global>,
+    code: Code,
+}
+
+impl HostModule {
+    pub(crate) fn load(image: &Image<'_>) -> Result<Self> {
+        let symbols = image.symbols()?;
+        let library = Arc::new(Library::open(image)?);
+        let (mut functions, mut variables) = (HashMap::new(), HashMap::new());
+        for symbol in symbols.iter() {
+            if symbol.kind == SymbolKind::Function {
+                functions.insert(symbol.name.into(), symbol.value);
+            } else {
+                let address = library.locate(symbol.value) as Address;
+                variables
+                    .insert(symbol.name.into(), Global { address, size: symbol.size as usize });
+            }
+        }
+        Ok(Self { library, functions, variables, code: Code::new(image, &symbols) })
+    }
+}
+
+impl Module for HostModule {
+    fn kernel(&self, name: &str) -> Result<Box<dyn Kernel>> {
+        let &start = self
+            .functions
+            .get(name)
+            .ok_or_else(|| error!(NotFound, "the device image has no kernel {name}"))?;
+        Ok(Box::new(HostKernel {
+            entry: self.library.locate(start),
+            self_contained: self.code.is_self_contained(start),
+            _library: Arc::clone(&self.library),
+        }))
+    }
+
+    fn global(&self, name: &str) -> Result<Global> {
+        let global = self.variables.get(name).copied();
+        global.ok_or_else(|| error!(NotFound, "the device image has no variable {name}"))
+    }
+}
+
+pub(crate) struct HostKernel {
+    pub(crate) entry: usize,
+    /// It runs no code outside its image, so any thread is as good as another.
+    pub(crate) self_contained: bool,
+    _library: Arc<Library>,
+}
+
+impl Kernel for HostKernel {
+    fn max_threads(&self) -> u32 {
+        ANY_SIZE
+    }
+}

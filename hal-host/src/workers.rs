@@ -1,0 +1,197 @@
+//! Threads that run kernels for callers that must not run them themselves.
+//!
+//! They are plain pthreads. A `std::thread` registers thread-local destructors as it starts, which
+//! waits for the loader's lock: a launch from a library's constructor would never return.
+
+use std::ffi::c_void;
+use std::io;
+use std::mem::{self, MaybeUninit};
+use std::ptr;
+use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
+use std::time::Duration;
+
+use offramp_core::sync::Mutex;
+use offramp_core::{Result, Settings, error, platform};
+
+/// Only address space, until a kernel uses it.
+const LEAST_STACK: usize = 64 << 20;
+/// About what a sleep and a wake would cost.
+const SPIN: Duration = Duration::from_micros(50);
+
+type Job<'a> = &'a (dyn Fn() + Sync);
+
+/// A pool with as many threads as have ever been busy at once.
+///
+/// They never end, and do not hold up the process's exit. A runtime may take the end of a thread
+/// that it knows as its cue to shut down, as libomp does with its helper threads.
+pub struct Workers {
+    idle: Mutex<Vec<&'static Worker>>,
+    stack_size: usize,
+    /// Read early: OpenMP may later bind the caller to one core, and a new thread inherits that.
+    cpus: Option<libc::cpu_set_t>,
+}
+
+struct Worker {
+    /// A child of `fork` has the pool and none of its threads.
+    process: u32,
+    cpus: Option<libc::cpu_set_t>,
+    job: AtomicPtr<c_void>,
+    posted: Baton,
+    finished: Baton,
+}
+
+impl Workers {
+    pub(crate) fn new(settings: &Settings) -> Self {
+        // SAFETY: all zeros is an empty set, and the call is told its size.
+        let cpus = unsafe {
+            let mut cpus: libc::cpu_set_t = mem::zeroed();
+            (libc::sched_getaffinity(libc::getpid(), size_of_val(&cpus), &mut cpus) == 0)
+                .then_some(cpus)
+        };
+        let stack_size = settings.stack_size.unwrap_or_default().max(LEAST_STACK);
+        Self { idle: Mutex::default(), stack_size, cpus }
+    }
+
+    pub(crate) fn cpu_count(&self) -> u32 {
+        // SAFETY: counts the bits of an initialised set.
+        self.cpus.map_or(1, |cpus| unsafe { libc::CPU_COUNT(&cpus) }.cast_unsigned())
+    }
+
+    /// Calls `job` on a thread that runs nothing else meanwhile, and returns when it has. A panic
+    /// in `job` aborts the process.
+    pub fn run(&self, job: &(dyn Fn() + Sync)) -> Result<()> {
+        let idle = self.idle.lock().pop().filter(|worker| worker.process == std::process::id());
+        let worker = idle.map_or_else(|| self.hire(), Ok)?;
+        worker.job.store((&raw const job).cast_mut().cast(), Ordering::Relaxed);
+        worker.posted.pass();
+        worker.finished.take();
+        self.idle.lock().push(worker);
+        Ok(())
+    }
+
+    #[cold]
+    fn hire(&self) -> Result<&'static Worker> {
+        let worker = Box::into_raw(Box::new(Worker {
+            process: std::process::id(),
+            cpus: self.cpus,
+            job: AtomicPtr::default(),
+            posted: Baton::default(),
+            finished: Baton::default(),
+        }));
+        let (mut attributes, mut thread) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+        let attributes = attributes.as_mut_ptr();
+        // SAFETY: the attributes are initialised first. The worker is freed only if no thread has it.
+        unsafe {
+            libc::pthread_attr_init(attributes);
+            libc::pthread_attr_setstacksize(attributes, self.stack_size);
+            libc::pthread_attr_setdetachstate(attributes, libc::PTHREAD_CREATE_DETACHED);
+            let status =
+                libc::pthread_create(thread.as_mut_ptr(), attributes, serve, worker.cast());
+            libc::pthread_attr_destroy(attributes);
+            if status == 0 {
+                return Ok(&*worker);
+            }
+            drop(Box::from_raw(worker));
+            Err(error!(
+                OutOfMemory,
+                "cannot start a thread with {} bytes of stack for a kernel: {}; check `ulimit -a` \
+                 and LIBOMPTARGET_STACK_SIZE",
+                self.stack_size,
+                io::Error::from_raw_os_error(status)
+            ))
+        }
+    }
+}
+
+extern "C" fn serve(worker: *mut c_void) -> *mut c_void {
+    // SAFETY: `hire` gave this thread a worker that is never freed.
+    let worker = unsafe { &*worker.cast::<Worker>() };
+    // SAFETY: the name is short and ends in a NUL, and the set's size is given.
+    unsafe {
+        libc::pthread_setname_np(libc::pthread_self(), c"offramp-kernel".as_ptr());
+        if let Some(cpus) = &worker.cpus {
+            libc::sched_setaffinity(0, size_of_val(cpus), ptr::from_ref(cpus));
+        }
+    }
+    loop {
+        worker.posted.take();
+        // SAFETY: `run` keeps the job alive until it has taken `finished`.
+        let job = unsafe { *worker.job.load(Ordering::Relaxed).cast::<Job<'_>>() };
+        job();
+        worker.finished.pass();
+    }
+}
+
+/// Passed from one thread to one other, along with all that the first has written.
+#[derive(Default)]
+struct Baton(AtomicU32);
+
+impl Baton {
+    const ABSENT: u32 = 0;
+    const AWAITED: u32 = 1;
+    const PASSED: u32 = 2;
+
+    fn pass(&self) {
+        if self.0.swap(Self::PASSED, Ordering::Release) == Self::AWAITED {
+            platform::current().wake(&self.0);
+        }
+    }
+
+    fn take(&self) {
+        let platform = platform::current();
+        let give_up = platform.now() + SPIN;
+        // Yielding, since a caller inside a parallel region often leaves the other side no core.
+        while self.0.load(Ordering::Relaxed) != Self::PASSED && platform.now() < give_up {
+            platform.yield_now();
+        }
+        while self.0.swap(Self::AWAITED, Ordering::Acquire) != Self::PASSED {
+            platform.wait(&self.0, Self::AWAITED);
+        }
+        self.0.store(Self::ABSENT, Ordering::Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+    use std::sync::Barrier;
+    use std::thread;
+
+    use super::*;
+
+    #[test]
+    fn one_caller_reuses_one_other_thread_asleep_or_not() {
+        let (workers, seen) = (Workers::new(&Settings::default()), Mutex::new(Vec::new()));
+        for round in 0..200 {
+            let nap = || thread::sleep(if round % 10 == 0 { SPIN * 4 } else { Duration::ZERO });
+            nap();
+            let job = || {
+                nap();
+                seen.lock().push(thread::current().id());
+            };
+            workers.run(&job).unwrap();
+            assert_eq!(seen.lock().len(), round + 1);
+        }
+        let threads: HashSet<_> = seen.into_inner().into_iter().collect();
+        assert!(threads.len() == 1 && !threads.contains(&thread::current().id()));
+    }
+
+    #[test]
+    fn jobs_that_wait_for_each_other_each_get_a_thread() {
+        let (workers, all) = (Workers::new(&Settings::default()), Barrier::new(8));
+        thread::scope(|scope| {
+            for _ in 0..8 {
+                scope.spawn(|| workers.run(&|| _ = all.wait()).unwrap());
+            }
+        });
+        assert_eq!(workers.idle.lock().len(), 8);
+    }
+
+    #[test]
+    fn a_stack_that_cannot_be_had_names_the_setting() {
+        let mut settings = Settings::default();
+        settings.stack_size = Some(1 << 60);
+        let error = Workers::new(&settings).run(&|| unreachable!()).unwrap_err();
+        assert!(error.to_string().contains("LIBOMPTARGET_STACK_SIZE"), "{error}");
+    }
+}
