@@ -67,10 +67,9 @@ pub(crate) fn dependencies(program: &Path, library_path: &OsStr) -> Option<Vec<D
         loader.env("LD_LIBRARY_PATH", library_path).env_remove("LD_PRELOAD").stdin(Stdio::null());
         loader
     };
-    // Asked to trace a static program, the loader would run it.
-    if !loader().arg("--verify").arg(&program).output().ok()?.status.success() {
-        return None;
-    }
+    // 0 means a dynamic executable and 2 a shared library. Tracing anything else is not safe.
+    let verdict = loader().arg("--verify").arg(&program).output().ok()?.status.code();
+    verdict.filter(|code| matches!(code, 0 | 2))?;
     let listing = loader().env("LD_TRACE_LOADED_OBJECTS", "1").arg(&program).output().ok()?;
     Some(listing.stdout.split(|&byte| byte == b'\n').filter_map(parse_line).collect())
 }

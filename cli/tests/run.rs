@@ -109,9 +109,12 @@ fn arguments_library_path_status_and_signals_pass_through() {
 fn a_static_program_runs_once() {
     let prefix = Prefix::install();
     let source = "#include <stdio.h>\nint main(void) { fputs(\"ran\", fopen(\"log\", \"a\")); }";
-    prefix.cc(source, "-static -o program");
-    assert_eq!(outcome(&mut prefix.run(&["./program"])).0, Some(0));
-    assert_eq!(fs::read_to_string(prefix.path("log")).unwrap(), "ran");
+    for kind in ["-static", "-static-pie"] {
+        prefix.cc(source, &format!("{kind} -o program"));
+        assert_eq!(outcome(&mut prefix.run(&["./program"])).0, Some(0));
+        assert_eq!(fs::read_to_string(prefix.path("log")).unwrap(), "ran");
+        fs::remove_file(prefix.path("log")).unwrap();
+    }
 }
 
 #[test]
