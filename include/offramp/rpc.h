@@ -124,7 +124,8 @@ enum {
   OFFRAMP_RPC_CHUNK = 1 << 20,
 };
 
-// What each machine provides. Loads and stores are relaxed and reach the host.
+// What each machine provides. Loads and stores are relaxed and reach the host. `release` and
+// `acquire` order memory with the host, and `order_holders` between one port's successive holders.
 
 #if defined(__NVPTX__)
 
@@ -156,10 +157,12 @@ OFFRAMP_RPC_INLINE void offramp_rpc_pause(uint32_t attempts) {
   __asm__ volatile("nanosleep.u32 %0;" ::"r"(64u << (doublings < 11 ? doublings : 11)));
 }
 OFFRAMP_RPC_INLINE uint32_t offramp_rpc_load32(const uint32_t *from) {
-  return OFFRAMP_RPC_PTX(uint32_t, "ld.relaxed.sys.u32 %0, [%1];", "=r"(offramp_rpc_out) : "l"(from));
+  return OFFRAMP_RPC_PTX(uint32_t, "ld.relaxed.sys.u32 %0, [%1];",
+                         "=r"(offramp_rpc_out) : "l"(from));
 }
 OFFRAMP_RPC_INLINE uint64_t offramp_rpc_load64(const uint64_t *from) {
-  return OFFRAMP_RPC_PTX(uint64_t, "ld.relaxed.sys.u64 %0, [%1];", "=l"(offramp_rpc_out) : "l"(from));
+  return OFFRAMP_RPC_PTX(uint64_t, "ld.relaxed.sys.u64 %0, [%1];",
+                         "=l"(offramp_rpc_out) : "l"(from));
 }
 OFFRAMP_RPC_INLINE void offramp_rpc_store32(uint32_t *to, uint32_t value) {
   __asm__ volatile("st.relaxed.sys.u32 [%0], %1;" ::"l"(to), "r"(value) : "memory");
@@ -172,11 +175,14 @@ OFFRAMP_RPC_INLINE void offramp_rpc_release(void) {
 }
 OFFRAMP_RPC_INLINE void offramp_rpc_acquire(void) { offramp_rpc_release(); }
 OFFRAMP_RPC_INLINE uint32_t offramp_rpc_try_lock(uint32_t *lock) {
-  return OFFRAMP_RPC_PTX(uint32_t, "atom.acquire.gpu.or.b32 %0, [%1], 1;",
+  return OFFRAMP_RPC_PTX(uint32_t, "atom.relaxed.gpu.or.b32 %0, [%1], 1;",
                          "=r"(offramp_rpc_out) : "l"(lock));
 }
-// A fence here would cost another trip over the bus and order nothing: every access of an express
-// call bypassed the caches, and the reply proves that each has landed.
+OFFRAMP_RPC_INLINE void offramp_rpc_order_holders(void) {
+  __asm__ volatile("fence.acq_rel.gpu;" ::: "memory");
+}
+// A fence would slow an express call and order nothing: each of its accesses bypasses the caches,
+// and the reply proves that each has landed.
 OFFRAMP_RPC_INLINE void offramp_rpc_settle_express(void) {}
 
 #else
@@ -246,7 +252,8 @@ OFFRAMP_RPC_INLINE void offramp_rpc_acquire(void) { __atomic_thread_fence(__ATOM
 OFFRAMP_RPC_INLINE uint32_t offramp_rpc_try_lock(uint32_t *lock) {
   return __atomic_fetch_or(lock, OFFRAMP_RPC_HELD, __ATOMIC_ACQUIRE);
 }
-OFFRAMP_RPC_INLINE void offramp_rpc_settle_express(void) { __atomic_thread_fence(__ATOMIC_ACQ_REL); }
+OFFRAMP_RPC_INLINE void offramp_rpc_order_holders(void) { __atomic_thread_fence(__ATOMIC_ACQ_REL); }
+OFFRAMP_RPC_INLINE void offramp_rpc_settle_express(void) { offramp_rpc_order_holders(); }
 
 #endif
 
@@ -288,6 +295,7 @@ OFFRAMP_RPC_INLINE void offramp_rpc_unlock(offramp_rpc_port port) {
 }
 
 OFFRAMP_RPC_INLINE offramp_rpc_port offramp_rpc_announce(offramp_rpc_port port, uint32_t opcode) {
+  offramp_rpc_order_holders();
   if (port.leads) {
     offramp_rpc_store64(__offramp_rpc_client.headers + port.index * 2, port.mask);
     offramp_rpc_store64(__offramp_rpc_client.headers + port.index * 2 + 1, opcode);
@@ -313,7 +321,7 @@ OFFRAMP_RPC_INLINE offramp_rpc_port offramp_rpc_exchange(offramp_rpc_port port) 
 OFFRAMP_RPC_INLINE uint64_t offramp_rpc_close(offramp_rpc_port port) {
   uint64_t result = port.packet[0];
   offramp_rpc_sync(port.mask);
-  offramp_rpc_release();
+  offramp_rpc_order_holders();
   offramp_rpc_unlock(port);
   return result;
 }
@@ -350,7 +358,7 @@ OFFRAMP_RPC_INLINE offramp_rpc_port offramp_rpc_receive_stream(offramp_rpc_port 
     for (; word < 8 && offset < size; word++) {
       uint64_t value = port.packet[word];
       for (int byte = 0; byte < 8; byte++, offset++, value >>= 8)
-        if (offset < size && offset < capacity) ((unsigned char *)data)[offset] = (unsigned char)value;
+        if (offset < size && offset < capacity) ((uint8_t *)data)[offset] = (uint8_t)value;
     }
     port = offramp_rpc_exchange(port);
     word = 0;
@@ -506,7 +514,8 @@ template <class... T> OFFRAMP_RPC_INLINE int offramp_rpc_print_all(T... values) 
 #else
 
 // 8 is the class of the floating-point types.
-#define OFFRAMP_RPC_IF_REAL(x, yes, no) __builtin_choose_expr(__builtin_classify_type(x) == 8, yes, no)
+#define OFFRAMP_RPC_IF_REAL(x, yes, no)                                                            \
+  __builtin_choose_expr(__builtin_classify_type(x) == 8, yes, no)
 #define OFFRAMP_RPC_SLOT(x)                                                                        \
   OFFRAMP_RPC_IF_REAL(x, offramp_rpc_real_slot(OFFRAMP_RPC_IF_REAL(x, x, 0.0)), (uint64_t)(x))
 

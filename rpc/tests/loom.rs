@@ -1,13 +1,15 @@
 //! The port protocol under the interleavings and stale reads of the C++ memory model.
 //!
-//! Run with `RUSTFLAGS="--cfg loom" cargo test --release -p offramp-rpc --test loom`.
+//! Run with `RUSTFLAGS="--cfg loom" cargo test -p offramp-rpc --test loom`.
 #![cfg(loom)]
 
 use loom::sync::atomic::{AtomicU32, AtomicU64};
-use loom::{sync::Arc, thread};
+use loom::sync::{Arc, Mutex};
+use loom::thread;
 use offramp_rpc::client::{Caller, Client, Wave};
 use offramp_rpc::{Cause, Demand, Fault, File, Generation, Host, Layout, Ports, Server};
 
+#[derive(Default)]
 struct Memory {
     mailboxes: [AtomicU32; 2],
     words: [AtomicU64; 14],
@@ -20,11 +22,16 @@ impl Memory {
         let layout = Layout::new(Generation::Offramp, demand).unwrap();
         Ports::modelled(&layout, &self.mailboxes, &self.words)
     }
+
+    fn client(&self) -> Client<'_> {
+        Client::new(self.ports(), &self.locks)
+    }
 }
 
-struct Yielding;
+/// A wave of one lane that runs a closure, then yields, whenever it waits.
+struct Yielding<'a>(&'a dyn Fn());
 
-impl Wave for Yielding {
+impl Wave for Yielding<'_> {
     fn lane(&self) -> u32 {
         0
     }
@@ -46,6 +53,7 @@ impl Wave for Yielding {
     }
 
     fn pause(&self, _: u32) {
+        self.0();
         thread::yield_now();
     }
 }
@@ -72,66 +80,66 @@ impl Host for Summing {
     }
 }
 
-/// Checks `clients` on one port, whose calls take the server `steps` steps in all.
-fn check(steps: usize, clients: &'static [fn(&mut Caller<Yielding>)]) {
+fn model(test: fn(Arc<Memory>)) {
     let mut model = loom::model::Builder::new();
-    model.preemption_bound = Some(2);
-    model.max_branches = 100_000;
-    model.check(move || {
-        let memory = Arc::new(Memory {
-            mailboxes: Default::default(),
-            words: Default::default(),
-            locks: Default::default(),
-        });
-        let threads = Vec::from_iter(clients.iter().map(|client| {
-            let memory = memory.clone();
-            thread::spawn(move || {
-                client(&mut Client::new(memory.ports(), &memory.locks).into_caller(Yielding));
-            })
-        }));
-        let (mut server, mut served) = (Server::on_heap(memory.ports()), 0);
-        while served < steps {
-            served += server.poll(&mut Summing).unwrap();
-            thread::yield_now();
-        }
-        threads.into_iter().for_each(|thread| thread.join().unwrap());
-    });
+    model.preemption_bound = Some(3);
+    model.check(move || test(Arc::default()));
+}
+
+/// Runs `client` against a server on another thread, which takes `steps` steps.
+fn serve(memory: Arc<Memory>, steps: usize, client: fn(&mut Caller<Yielding>)) {
+    let shared = memory.clone();
+    let wave = thread::spawn(move || client(&mut shared.client().into_caller(Yielding(&|| {}))));
+    let (mut server, mut served) = (Server::on_heap(memory.ports()), 0);
+    while served < steps {
+        served += server.poll(&mut Summing).unwrap();
+        thread::yield_now();
+    }
+    wave.join().unwrap();
 }
 
 #[test]
 fn each_step_sees_the_other_sides_packet() {
-    check(2, &[|caller| assert_eq!(caller.write(File::Stdout, &[1, 2]), 3)]);
+    model(|memory| serve(memory, 2, |caller| assert_eq!(caller.write(File::Stdout, &[1, 2]), 3)));
 }
 
 #[test]
 fn express_words_are_never_stale() {
-    check(
-        2,
-        &[|caller| {
+    model(|memory| {
+        serve(memory, 2, |caller| {
             assert_eq!(caller.host_call(10, &[1; 9]), 19);
             assert_eq!(caller.host_call(20, &[2; 9]), 38);
-        }],
-    );
+        });
+    });
 }
 
 #[test]
 fn an_ordinary_call_can_follow_an_express_one() {
-    check(
-        2,
-        &[|caller| {
+    model(|memory| {
+        serve(memory, 2, |caller| {
             assert_eq!(caller.host_call(10, &[1]), 11);
             assert_eq!(caller.allocate(2), 102);
-        }],
-    );
+        });
+    });
 }
 
+/// loom lets two spinning threads starve a third, so here a wave that waits does the serving. Each
+/// call takes one step, so the server has no state to keep.
 #[test]
 fn two_waves_share_a_port_in_turn() {
-    check(
-        2,
-        &[
-            |caller| assert_eq!(caller.allocate(1), 101),
-            |caller| assert_eq!(caller.host_call(10, &[2]), 12),
-        ],
-    );
+    model(|memory| {
+        let serving = Arc::new(Mutex::new(()));
+        let waves = [1, 2].map(|number| {
+            let (memory, serving) = (memory.clone(), serving.clone());
+            thread::spawn(move || {
+                let poll = || {
+                    let _alone = serving.lock().unwrap();
+                    Server::on_heap(memory.ports()).poll(&mut Summing).unwrap();
+                };
+                let mut caller = memory.client().into_caller(Yielding(&poll));
+                assert_eq!(caller.allocate(number), number + 100);
+            })
+        });
+        waves.into_iter().for_each(|wave| wave.join().unwrap());
+    });
 }

@@ -7,7 +7,9 @@
 #include <string.h>
 #include <unistd.h>
 
-#define LONG_TEXT "a string that is too long for one packet of sixty-four bytes, and for two as well, if only just, once it has this ending"
+#define LONG_TEXT                                                                                  \
+  "a string that is too long for one packet of sixty-four bytes, and for two as well, if only "    \
+  "just, once it has this ending"
 
 #define FORMATS(PRINT)                                                                             \
   PRINT("no arguments, 100%%\n");                                                                  \

@@ -110,7 +110,8 @@ impl<'a, W: Wave> Port<'a, W> {
         }
         self.publish();
         if self.leads() {
-            self.client.locks[self.index].store(self.phase * PHASE, Relaxed);
+            // A store would do, but loom does not order one after a rival's failed `fetch_or`.
+            self.client.locks[self.index].swap(self.phase * PHASE, Relaxed);
         }
     }
 
