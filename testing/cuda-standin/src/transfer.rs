@@ -11,18 +11,20 @@ pub(crate) type Extent = [usize; 3];
 pub(crate) type Pitch = [usize; 2];
 
 /// Memory that was found to hold an extent. Its methods take that same extent.
+#[derive(Clone)]
 pub(crate) struct Side {
     start: *mut u8,
     pitch: Pitch,
     owner: Owner,
 }
 
+#[derive(Clone)]
 enum Owner {
     Region(Arc<Region>),
     /// Ordinary host memory, which the caller vouches for until its call returns.
     Caller,
     Staged {
-        _bytes: Vec<u8>,
+        _bytes: Arc<Vec<u8>>,
     },
 }
 
@@ -85,6 +87,10 @@ impl Side {
         matches!(&self.owner, Owner::Region(own) if Arc::ptr_eq(own, region))
     }
 
+    pub(crate) fn is_freed(&self) -> bool {
+        matches!(&self.owner, Owner::Region(region) if region.is_freed())
+    }
+
     pub(crate) fn is_pageable(&self) -> bool {
         matches!(self.owner, Owner::Caller)
     }
@@ -102,8 +108,11 @@ impl Side {
         let [width, rows, slices] = extent;
         let mut bytes = vec![0; width * rows * slices];
         let start = bytes.as_mut_ptr();
-        let copy =
-            Self { start, pitch: [width, width * rows], owner: Owner::Staged { _bytes: bytes } };
+        let copy = Self {
+            start,
+            pitch: [width, width * rows],
+            owner: Owner::Staged { _bytes: bytes.into() },
+        };
         copy.copy_from(self, extent);
         copy
     }

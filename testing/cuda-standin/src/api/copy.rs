@@ -199,10 +199,30 @@ struct End3d {
 
 /// `CUDA_MEMCPY3D`
 #[repr(C)]
-struct Copy3d {
+pub(super) struct Copy3d {
     from: End3d,
     to: End3d,
     extent: Extent,
+}
+
+impl Copy3d {
+    /// The destination and the source.
+    fn ends(&self) -> [End; 2] {
+        [&self.to, &self.from].map(|end| {
+            end.location.end(end.origin, [end.pitch, end.pitch.saturating_mul(end.rows)])
+        })
+    }
+
+    /// The checked destination, source and extent of a copy that will be made many times.
+    pub(super) fn without_pageable_memory(&self) -> Result<(Side, Side, Extent)> {
+        require(!self.extent.contains(&0), "the copy is empty")?;
+        let [to, from] = self.ends().map(|end| {
+            // SAFETY: a pageable side is dropped unused.
+            let side = unsafe { end.check(self.extent) }?;
+            require(!side.is_pageable(), "the host memory is not pinned").map(|()| side)
+        });
+        Ok((to?, from?, self.extent))
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -219,12 +239,10 @@ unsafe extern "C" fn cuMemcpy2DAsync_v2(request: Option<&Copy2d>, stream: Handle
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cuMemcpy3DAsync_v2(request: Option<&Copy3d>, stream: Handle) -> Status {
     fallible("cuMemcpy3DAsync", || {
-        let Copy3d { from, to, extent } = request.ok_or(Status::INVALID_VALUE)?;
-        let [to, from] = [to, from].map(|end| {
-            end.location.end(end.origin, [end.pitch, end.pitch.saturating_mul(end.rows)])
-        });
+        let request = request.ok_or(Status::INVALID_VALUE)?;
+        let [to, from] = request.ends();
         // SAFETY: the caller's buffers hold the extent.
-        unsafe { copy(to, from, *extent, Some(stream)) }
+        unsafe { copy(to, from, request.extent, Some(stream)) }
     })
 }
 

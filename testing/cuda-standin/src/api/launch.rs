@@ -116,6 +116,37 @@ impl Kernel {
     }
 }
 
+/// The first form of `CUDA_KERNEL_NODE_PARAMS`, which is also what `cuLaunchKernel` takes.
+#[repr(C)]
+pub(super) struct KernelCall {
+    pub(super) kernel: Handle,
+    grid: [u32; 3],
+    block: [u32; 3],
+    dynamic_shared: u32,
+    pointers: *const *const u8,
+    extra: *const usize,
+}
+
+impl KernelCall {
+    /// # Safety
+    /// As for [`Kernel::arguments`].
+    pub(super) unsafe fn prepare(&self) -> Result<Launch> {
+        let Self { kernel, grid, block, dynamic_shared, pointers, extra } = *self;
+        let kernel = KERNELS.get(kernel)?;
+        let context = &kernel.program.context;
+        context.check()?;
+        kernel.check_shape(grid, block, dynamic_shared)?;
+        // SAFETY: the caller's promise.
+        let parameters = Scratch::holding(&unsafe { kernel.arguments(pointers, extra) }?).into();
+        if kernel.uses_heap {
+            lock(&context.heap).reserve(context)?;
+        }
+        let (program, kernel, queued_at) =
+            (kernel.program.clone(), kernel.code.clone(), memory::frees_so_far());
+        Ok(Launch { program, kernel, grid, block, dynamic_shared, parameters, queued_at })
+    }
+}
+
 /// # Safety
 /// `extra` is a list of keys and values that ends in [`EXTRA_END`].
 unsafe fn argument_buffer<'a>(mut extra: *const usize) -> Result<&'a [u8]> {
@@ -153,33 +184,20 @@ unsafe extern "C" fn cuLaunchKernel(
     extra: *const usize,
 ) -> Status {
     fallible("cuLaunchKernel", || {
+        let (grid, block) = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]);
+        // SAFETY: the caller passes arguments that suit the kernel.
+        let launch = unsafe {
+            KernelCall { kernel, grid, block, dynamic_shared, pointers, extra }.prepare()
+        }?;
         // The stream supplies the context: on hardware, none has to be current for a launch.
-        let (kernel, stream) = (KERNELS.get(kernel)?, stream_of(stream)?);
-        stream.context.check()?;
-        if !Arc::ptr_eq(&kernel.program.context, &stream.context) {
+        let stream = stream_of(stream)?;
+        if !Arc::ptr_eq(&launch.program.context, &stream.context) {
             return Err(Status::INVALID_HANDLE
                 .because("the kernel and the stream belong to different contexts"));
         }
-        let (grid, block) = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]);
-        kernel.check_shape(grid, block, dynamic_shared)?;
-        // SAFETY: the caller passes arguments that suit the kernel.
-        let parameters = Scratch::holding(&unsafe { kernel.arguments(pointers, extra) }?);
-        if kernel.uses_heap {
-            lock(&stream.context.heap).reserve(&stream.context)?;
-        }
         stream.context.flush_output();
         counts::LAUNCHES.add(1);
-        let (program, kernel, queued_at) =
-            (kernel.program.clone(), kernel.code.clone(), memory::frees_so_far());
-        stream.submit(Work::Launch(Launch {
-            program,
-            kernel,
-            grid,
-            block,
-            dynamic_shared,
-            parameters,
-            queued_at,
-        }));
+        stream.submit(Work::Launch(launch));
         Ok(())
     })
 }

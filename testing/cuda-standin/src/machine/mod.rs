@@ -19,13 +19,14 @@ use crate::status::Result;
 
 pub(crate) use access::Scratch;
 
+#[derive(Clone)]
 pub(crate) struct Launch {
     pub(crate) program: Arc<Program>,
     pub(crate) kernel: Arc<Function>,
     pub(crate) grid: [u32; 3],
     pub(crate) block: [u32; 3],
     pub(crate) dynamic_shared: u32,
-    pub(crate) parameters: Scratch,
+    pub(crate) parameters: Arc<Scratch>,
     /// The value of [`crate::memory::frees_so_far`] when this was queued.
     pub(crate) queued_at: u64,
 }
