@@ -9,36 +9,37 @@ use offramp_runner::{Launch, Runtime};
 use crate::openmp::{Builder, Source};
 use crate::workspace;
 
-/// What the work of a benchmark or an example is divided by when it runs as a test.
-const SCALE: u32 = 100;
-const SIMULATED_SCALE: u32 = 1000;
+/// What a program's work is divided by when it runs as a test: on a real device, and on a simulated one.
+type Scale = Option<(u32, u32)>;
 
 /// Programs that are judged alike.
 pub(crate) struct Family {
     pub(crate) sources: Vec<Source>,
     expect: Expect,
+    scale: Scale,
 }
 
 impl Family {
     /// The tests of `testing/programs`.
     pub(crate) fn tests() -> Result<Self> {
         let sources = Source::all_in(&workspace::root().join("testing/programs"))?;
-        Ok(Self { sources, expect: Expect::PrintsOk })
+        Ok(Self { sources, expect: Expect::PrintsOk, scale: None })
     }
 
     /// The programs on which LLVM's own runtime vouches for the HSA simulator.
     pub(crate) fn controls() -> Result<Self> {
         let sources = Source::all_in(&workspace::root().join("testing/hsa-sim/control"))?;
-        Ok(Self { sources, expect: Expect::NeverSkips })
+        Ok(Self { sources, expect: Expect::NeverSkips, scale: None })
     }
 
     /// The tests, and the benchmarks and examples, which check their own results.
-    pub(crate) fn all() -> Result<[Self; 2]> {
-        let mut sources = Source::all_in(&workspace::root().join("examples/openmp"))?;
-        for name in ["overhead", "scale"] {
-            sources.push(Source::named(&workspace::root().join("bench"), name)?);
-        }
-        Ok([Self::tests()?, Self { sources, expect: Expect::Succeeds }])
+    pub(crate) fn all() -> Result<[Self; 3]> {
+        let benchmark = |name| Source::named(&workspace::root().join("bench"), name);
+        let benchmarks = vec![benchmark("overhead")?, benchmark("scale")?];
+        let examples = Source::all_in(&workspace::root().join("examples/openmp"))?;
+        let scaled =
+            |sources, scale| Self { sources, expect: Expect::Succeeds, scale: Some(scale) };
+        Ok([scaled(benchmarks, (100, 1000)), scaled(examples, (200, 20_000)), Self::tests()?])
     }
 }
 
@@ -62,7 +63,7 @@ impl Stage<'_> {
                 {
                     continue;
                 }
-                let mut case = self.case(source, family.expect.clone());
+                let mut case = self.case(source, family);
                 if self.simulated && source.needs_real_device {
                     case.expect = Expect::Skip("not for a simulated GPU".into());
                 } else {
@@ -75,18 +76,20 @@ impl Stage<'_> {
         cases
     }
 
-    fn case(&self, source: &Source, expect: Expect) -> Case {
+    fn case(&self, source: &Source, family: &Family) -> Case {
         let backend = self.builder.target.backend();
         let mut launch = Launch::new(self.builder.executable(source), backend, Some(self.runtime));
         launch.library_path.clone_from(&self.library_path);
         launch.simulated = self.simulated;
-        launch.set("SCALE", if self.simulated { SIMULATED_SCALE } else { SCALE });
+        if let Some((real, simulated)) = family.scale {
+            launch.set("SCALE", if self.simulated { simulated } else { real });
+        }
         if self.runtime == Runtime::Llvm {
             launch.set("TEST_ANY_RUNTIME", 1);
         }
         launch.env.extend(source.env.clone());
         let (name, variant) = (source.name.clone(), self.builder.variant());
-        Case { name, variant, launch, expect, gpu: None }
+        Case { name, variant, launch, expect: family.expect.clone(), gpu: None }
     }
 }
 

@@ -75,6 +75,7 @@ pub(crate) fn no_std() -> Result<()> {
             let mut build =
                 cargo(&format!("build --quiet --no-default-features -p {name}{features}"));
             build.env("CARGO_TARGET_DIR", workspace::target().join("no-std"));
+            build.env("CARGO_PROFILE_DEV_DEBUG", "false");
             toolchain::rust::aim_at_bare_metal(&mut build)?;
             shell::run(&mut build)?;
             println!("built {name}{features} for {}", toolchain::rust::BARE_METAL);
