@@ -9,6 +9,7 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <omp.h>
+#include <stddef.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -90,6 +91,14 @@ static inline void require_device(void) {
 }
 
 static inline int present(const void *host) { return omp_target_is_present(host, omp_get_default_device()); }
+
+// The device's copy of a mapped int, read without a construct.
+static inline int on_device(const int *host) {
+  int device = omp_get_default_device(), value = 0;
+  void *copy = omp_get_mapped_ptr(host, device);
+  CHECK(copy && !omp_target_memcpy(&value, copy, sizeof value, 0, 0, omp_get_initial_device(), device));
+  return value;
+}
 
 // Ends `main`. The device is checked last, so that a test decides what its first use is.
 static inline int pass(void) {

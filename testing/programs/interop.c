@@ -1,0 +1,121 @@
+// Interop objects, through the construct and through the calls that release 22 added. On NVIDIA
+// they hold a real stream and the primary context. LLVM's host device offers no interop at all.
+// flags: -fopenmp-version=51
+#include "support/abi.h"
+
+static int device;
+
+static void properties(omp_interop_t object) {
+  int status = -99;
+  CHECK(object != omp_interop_none);
+  CHECK(EXPORT(omp_get_interop_int)(object, omp_ipr_device_num, &status) == device && status == omp_irc_success);
+  CHECK(omp_get_interop_int(object, omp_ipr_device_num, NULL) == device);
+  CHECK(EXPORT(omp_get_interop_str)(object, omp_ipr_vendor_name, &status) && status == omp_irc_success);
+  CHECK(!EXPORT(omp_get_interop_ptr)(object, omp_ipr_device_num, &status) && status == omp_irc_type_int);
+  CHECK(!EXPORT(omp_get_interop_int)(object, omp_ipr_vendor_name, &status) && status == omp_irc_type_str);
+  CHECK(!EXPORT(omp_get_interop_int)(object, omp_ipr_first - 1, &status) && status == omp_irc_out_of_range);
+  CHECK(!EXPORT(omp_get_interop_int)(omp_interop_none, omp_ipr_fr_id, &status) && status == omp_irc_empty);
+  // OpenMP 5.2, 18.12.5 and table 18.1.
+  const char *name = EXPORT(omp_get_interop_name)(object, omp_ipr_device_num);
+  CHECK(name && !strcmp(name, "device_num") && EXPORT(omp_get_interop_type_desc)(object, omp_ipr_device_num));
+  CHECK(!EXPORT(omp_get_interop_name)(object, omp_ipr_first - 1));
+}
+
+static void lifetime(void) {
+  omp_interop_t object = omp_interop_none;
+#pragma omp interop init(targetsync : object)
+  properties(object);
+#pragma omp interop use(object)
+#pragma omp interop destroy(object)
+  CHECK(object == omp_interop_none);
+}
+
+static void waits_for_dependences(void) {
+#if __clang_major__ > 16 // clang 16 emits invalid code for these depend clauses.
+  omp_interop_t object = omp_interop_none;
+  int step = 0;
+#pragma omp parallel num_threads(2)
+#pragma omp single
+  {
+#pragma omp task depend(out : step) shared(step)
+    usleep(10000), step = 1;
+#pragma omp interop init(targetsync : object) depend(in : step)
+    CHECK(step == 1);
+#pragma omp task depend(out : step) shared(step)
+    usleep(10000), step = 2;
+#pragma omp interop use(object) depend(in : step)
+    CHECK(step == 2);
+#pragma omp interop destroy(object)
+  }
+#endif
+}
+
+// Calls a function of the CUDA driver, all of whose parameters fit integer registers.
+#define DRIVER(name, ...) CHECK(((int (*)(void *, ...))dlsym(driver, #name))(__VA_ARGS__) == 0)
+
+static void cuda_handles_are_real(void) {
+  enum { N = MIB };
+  void *driver = dlopen("libcuda.so.1", RTLD_NOW), *primary;
+  omp_interop_t sync = omp_interop_none, target = omp_interop_none;
+#pragma omp interop init(targetsync : sync)
+#pragma omp interop init(target : target)
+  void *stream = omp_get_interop_ptr(sync, omp_ipr_targetsync, NULL);
+  void *context = omp_get_interop_ptr(target, omp_ipr_device_context, NULL);
+  int runtime = omp_get_interop_int(sync, omp_ipr_fr_id, NULL);
+  CHECK(driver && stream && context && (runtime == omp_ifr_cuda || runtime == omp_ifr_cuda_driver));
+  DRIVER(cuDevicePrimaryCtxRetain, &primary, device);
+  CHECK(context == primary);
+  DRIVER(cuCtxSetCurrent, context);
+
+  // `use` and `destroy` wait for foreign work on the stream.
+  int *pinned = pinned_ints(N), *remote = omp_target_alloc(N * sizeof *remote, device);
+  pinned[N - 1] = 41;
+  DRIVER(cuMemcpyHtoDAsync_v2, remote, pinned, N * sizeof *remote, stream);
+#pragma omp interop use(sync)
+#pragma omp target is_device_ptr(remote)
+  remote[N - 1]++;
+  DRIVER(cuMemcpyDtoHAsync_v2, pinned, remote, N * sizeof *remote, stream);
+#pragma omp interop destroy(sync)
+  CHECK(pinned[N - 1] == 42);
+#pragma omp interop destroy(target)
+}
+
+struct context { uint32_t version, flags; int thread; };
+enum { TARGETSYNC = 1, IMPLICIT = 1 };
+int __kmpc_global_thread_num(struct location *);
+omp_interop_t __tgt_interop_get(struct location *, int type, int64_t device, int preference_count, void *preferences, struct context *, void *dependences);
+int __tgt_interop_use60(struct location *, omp_interop_t, struct context *, void *dependences);
+int __tgt_interop_release(struct location *, omp_interop_t, struct context *, void *dependences);
+int ompx_interop_add_completion_callback(omp_interop_t, void (*)(omp_interop_t, void *), void *);
+void __tgt_target_sync(struct location *, int thread, void *task, void *event);
+
+static void count_call(omp_interop_t object, void *calls) { ++*(int *)calls; }
+
+static void release_22_calls(void) {
+  struct context context = {0, 0, __kmpc_global_thread_num(NULL)};
+  int calls = 0;
+  omp_interop_t object = EXPORT(__tgt_interop_get)(NULL, TARGETSYNC, DEFAULT_DEVICE, 0, NULL, &context, NULL);
+  properties(object);
+  CHECK(EXPORT(ompx_interop_add_completion_callback)(object, count_call, &calls) == omp_irc_success);
+  CHECK(!EXPORT(__tgt_interop_use60)(NULL, object, &context, NULL) && calls == 1);
+  CHECK(EXPORT(ompx_interop_add_completion_callback)(object, count_call, &calls) == omp_irc_success);
+  CHECK(!EXPORT(__tgt_interop_release)(NULL, object, &context, NULL) && calls == 2);
+  CHECK(EXPORT(__tgt_interop_use60)(NULL, omp_interop_none, &context, NULL));
+
+  // An implicit object belongs to the runtime, which waits for it at the thread's next synchronization.
+  context.flags = IMPLICIT;
+  object = EXPORT(__tgt_interop_get)(NULL, TARGETSYNC, device, 0, NULL, &context, NULL);
+  CHECK(EXPORT(ompx_interop_add_completion_callback)(object, count_call, &calls) == omp_irc_success);
+  EXPORT(__tgt_target_sync)(NULL, context.thread, NULL, NULL);
+  CHECK(calls == 3);
+}
+
+int main(void) {
+  if (!on_offramp() && device_kind() == HOST_DEVICE) skip("LLVM's host device has no interop");
+  device = omp_get_default_device();
+  lifetime();
+  waits_for_dependences();
+  if (device_kind() == CUDA) cuda_handles_are_real();
+  if (runtime_has(22)) release_22_calls();
+  return pass();
+}
