@@ -135,6 +135,7 @@ mod word {
     pub(crate) const MASK: usize = 32;
     pub(crate) const OPCODE: usize = 33;
     pub(crate) const PACKETS: usize = 48;
+    pub(crate) const EXPRESS: usize = 64;
     pub(crate) const END: usize = 72;
 }
 
@@ -206,4 +207,27 @@ fn any_packets_leave_a_server_that_works_once_abandoned() {
         });
     });
     assert!(finished_writes > 500, "the packets rarely got far: {finished_writes}");
+}
+
+#[test]
+fn an_express_call_waits_for_its_last_word_and_leaves_none_pending() {
+    const PENDING: u64 = 1 << 63;
+    for late in 0..4 {
+        with_raw_port(|words, ports| {
+            let (mut server, mut host) = (Server::on_heap(ports), Recorder::default());
+            let second_lane = |index: usize| &words[word::EXPRESS + index * 2 + 1];
+            let send = |index| {
+                let head = 24 << 48 | 77;
+                second_lane(index).store(PENDING | if index == 0 { head } else { 0 }, Relaxed);
+            };
+            words[word::OUTBOX].store(1 << 8 | 1, Relaxed);
+            (0..4).filter(|&index| index != late).for_each(send);
+            assert_eq!(server.poll(&mut host), Ok(0));
+            send(late);
+            assert_eq!(server.poll(&mut host), Ok(1));
+            let [top, low, rest @ ..] = [0, 1, 2, 3].map(|index| second_lane(index).load(Relaxed));
+            assert_eq!(top << 63 | low, support::digest(77, &[0; 24]));
+            assert_eq!(((top | low) & PENDING, rest), (0, [0, 0]));
+        });
+    }
 }

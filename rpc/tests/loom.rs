@@ -8,6 +8,7 @@ use loom::sync::{Arc, Mutex};
 use loom::thread;
 use offramp_rpc::client::{Caller, Client, Wave};
 use offramp_rpc::{Cause, Demand, Fault, File, Generation, Host, Layout, Ports, Server};
+use offramp_rpc::{Item, Reply, Request, Shape};
 
 #[derive(Default)]
 struct Memory {
@@ -28,7 +29,7 @@ impl Memory {
     }
 }
 
-/// A wave of one lane that runs a closure, then yields, whenever it waits.
+/// A wave of one lane that runs a closure whenever it waits.
 struct Yielding<'a>(&'a dyn Fn());
 
 impl Wave for Yielding<'_> {
@@ -52,11 +53,16 @@ impl Wave for Yielding<'_> {
         0
     }
 
-    fn pause(&self, _: u32) {
+    fn pause(&self, attempts: u32) {
         self.0();
-        thread::yield_now();
+        // loom never shows a thread a stale value that it saw before a yield, so delay the first.
+        if attempts > 0 {
+            thread::yield_now();
+        }
     }
 }
+
+const CONSTANT: u32 = 0x4100_0000;
 
 struct Summing;
 
@@ -77,6 +83,15 @@ impl Host for Summing {
 
     fn allocate(&mut self, bytes: u64) -> Result<u64, Cause> {
         Ok(bytes + 100)
+    }
+
+    fn shape(&self, _: u32) -> Option<Shape> {
+        Some(Shape { request: &[Item::Packet], reply_stream: false, reply_packet: true })
+    }
+
+    fn handle(&mut self, _: u32, _: Request, reply: &mut Reply) -> Result<(), Cause> {
+        reply.packet[7] = 7;
+        Ok(())
     }
 }
 
@@ -141,5 +156,20 @@ fn two_waves_share_a_port_in_turn() {
             })
         });
         waves.into_iter().for_each(|wave| wave.join().unwrap());
+    });
+}
+
+#[test]
+fn a_reply_is_whole_once_the_inbox_flips() {
+    model(|memory| {
+        serve(memory, 1, |caller| {
+            let reply = caller.call(CONSTANT, |port| {
+                port.send(&[]);
+                // Left to itself, loom does not try a reply that beats the first look at the inbox.
+                thread::yield_now();
+                port.receive()
+            });
+            assert_eq!(reply, [0, 0, 0, 0, 0, 0, 0, 7]);
+        });
     });
 }

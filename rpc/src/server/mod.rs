@@ -6,6 +6,7 @@
 mod call;
 mod express;
 mod services;
+mod sweep;
 mod transcript;
 
 use core::mem;
@@ -16,9 +17,8 @@ use crate::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::wire::{self, Op};
 use crate::{Cause, Fault, Generation, Host, Ports};
 use call::{Call, Progress};
+use sweep::STRIDE;
 
-/// Ports swept between two looks at the recent ones.
-const SWEEP_STRIDE: usize = 32;
 const RECENT_PORTS: usize = 4;
 const DEFAULT_MEMORY_LIMIT: usize = 1 << 30;
 
@@ -84,16 +84,14 @@ impl<'a, S> Server<'a, S> {
     {
         let Ports { inbox, outbox, .. } = self.ports;
         let mut steps = 0;
-        let strides = inbox.chunks(SWEEP_STRIDE).zip(outbox.chunks(SWEEP_STRIDE));
+        let strides = inbox.chunks(STRIDE).zip(outbox.chunks(STRIDE));
         for (stride, (ins, outs)) in strides.enumerate() {
-            let differences = (ins.iter().zip(outs))
-                .fold(0, |all, (ours, theirs)| all | ours.load(Relaxed) ^ theirs.load(Relaxed));
-            if differences & 1 != 0 {
-                for port in (stride * SWEEP_STRIDE..).take(ins.len()) {
+            if sweep::any_pending(ins, outs) {
+                for port in (stride * STRIDE..).take(ins.len()) {
                     steps += self.visit(port, host)?;
                 }
             }
-            if inbox.len() > SWEEP_STRIDE {
+            if inbox.len() > STRIDE {
                 for port in self.recent {
                     steps += self.visit(port, host)?;
                 }
@@ -120,7 +118,7 @@ impl<'a, S> Server<'a, S> {
     }
 
     /// Serves a step on `port` if it has one, and returns the number served.
-    #[inline]
+    #[inline(always)]
     fn visit<H: Host>(&mut self, port: usize, host: &mut H) -> Result<usize, Fault>
     where
         S: AsMut<[PortState<H::Bytes>]>,
