@@ -20,6 +20,7 @@ int linked[4] = {1, 2, 3, 4};
 static int bump_linked(int i) { return ++linked[i]; }
 #pragma omp end declare target
 
+// Also before the first construct, where LLVM 16 and 19 have not loaded the image yet.
 static void globals_are_always_present() {
   resident[0] = 10;
   CHECK(on_device(resident) == 1 && on_device(zeroed + 999) == 0);

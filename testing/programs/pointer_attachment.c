@@ -41,7 +41,8 @@ static void copies_leave_attached_pointers_alone(void) {
   CHECK(INTACT);
 #pragma omp target update from(bytes[11:16])
   CHECK(INTACT);
-#pragma omp target exit data map(from : pairs)
+  // `delete`, because before clang 22 mapping a member's pointee also counts for the structure.
+#pragma omp target exit data map(delete : pairs)
   CHECK(pair->a == a && pair->b == b && !present(pairs));
 #pragma omp target exit data map(from : a, b)
   CHECK(a[1] == 10 && b[1] == 20 && !present(a) && !present(b));

@@ -1,5 +1,5 @@
-// A kernel at full occupancy makes a million host calls from divergent lanes. Every reply is right,
-// and the host runs each call once.
+// A kernel at full occupancy makes a million host calls from divergent lanes, and a second mixes
+// argument sizes. Every reply is right, and the host runs each call once.
 // compilers: 19 22
 #include <offramp/rpc.h>
 #include <omp.h>
@@ -21,6 +21,11 @@ static uint64_t fold(const uint64_t *words, int count) {
   return sum;
 }
 
+static uint64_t flip_bits(void *number) {
+  __atomic_fetch_add(&calls_served, 1, __ATOMIC_RELAXED);
+  return ~(uint64_t)*(int *)number;
+}
+
 static uint64_t fold_one(void *words) { return fold(words, 1); }
 static uint64_t fold_three(void *words) { return ~fold(words, 3); }
 static uint64_t fold_long(void *words) { return fold(words, LONG_WORDS); }
@@ -29,10 +34,23 @@ int main(void) {
   const char *device = getenv("TEST_DEVICE");
   int small = getenv("TEST_SIMULATED") != NULL, cpu = device && !strcmp(device, "host");
   int calls = small ? 1024 : cpu ? 16384 : 1 << 20, teams = cpu ? 2 : calls / THREADS;
+  offramp_host_function flip = OFFRAMP_HOST_FUNCTION(flip_bits);
   offramp_host_function one = OFFRAMP_HOST_FUNCTION(fold_one);
   offramp_host_function three = OFFRAMP_HOST_FUNCTION(fold_three);
   offramp_host_function longer = OFFRAMP_HOST_FUNCTION(fold_long);
   char *right = calloc(calls, 1);
+
+  // Simple enough to fit the 32 registers that full occupancy allows on NVIDIA GPUs.
+#pragma omp target teams distribute parallel for num_teams(teams) thread_limit(THREADS)            \
+    map(tofrom : right[0 : calls])
+  for (int i = 0; i < calls; i++) {
+    // The lanes of a wave make their calls in different turns.
+#pragma nounroll
+    for (int turn = 0; turn < 4; turn++) {
+      if ((i * 2654435761u) >> 30 != (unsigned)turn) continue;
+      right[i] = offramp_host_call(flip, (int[]){i + turn}, sizeof i) == ~(uint64_t)(i + turn);
+    }
+  }
 
 #pragma omp target teams distribute parallel for num_teams(teams) thread_limit(THREADS)            \
     map(tofrom : right[0 : calls])
@@ -58,13 +76,13 @@ int main(void) {
     default:
       ok = offramp_host_call(one, words, 8) == folded[0];
     }
-    right[i] = ok && !omp_is_initial_device();
+    right[i] &= ok && !omp_is_initial_device();
   }
 
   int wrong = 0;
   for (int i = 0; i < calls; i++) wrong += !right[i];
-  if (wrong || calls_served != (uint64_t)calls) {
-    fprintf(stderr, "of %d calls, %d were wrong or not on the device, and the host served %llu\n",
+  if (wrong || calls_served != 2 * (uint64_t)calls) {
+    fprintf(stderr, "of %d pairs of calls, %d were wrong or not on the device; %llu calls ran\n",
             calls, wrong, (unsigned long long)calls_served);
     return 1;
   }

@@ -49,7 +49,7 @@ static void rounds_of_loading(int rounds) {
 }
 
 static long resident_bytes(void) {
-  long pages;
+  long pages = 0;
   FILE *statm = fopen("/proc/self/statm", "r");
   CHECK(statm && fscanf(statm, "%*d %ld", &pages) == 1 && !fclose(statm));
   return pages * getpagesize();
