@@ -1,1 +1,32 @@
-//! The AMD GPU back end of offramp, over HSA.
+//! AMD GPUs for offramp, through the HSA runtime (ROCr 5.2 to 7), which is loaded at run time.
+//!
+//! ```no_run
+//! use offramp_core::hal::Backend;
+//! use offramp_core::{Context, Settings};
+//!
+//! let settings = Settings::default();
+//! let gpus = offramp_hal_amdgpu::Amdgpu::discover(&settings)?;
+//! let context = Context::new(gpus.open(0)?, &settings)?;
+//! println!("{} runs {}", context.info().name, context.info().target);
+//! # Ok::<(), offramp_core::Error>(())
+//! ```
+#![no_std]
+
+extern crate alloc;
+
+#[macro_use]
+mod hsa;
+
+mod backend;
+mod code;
+mod device;
+mod fault;
+mod kernarg;
+mod memory;
+mod packet;
+mod queue;
+mod ring;
+mod signal;
+mod topology;
+
+pub use backend::Amdgpu;

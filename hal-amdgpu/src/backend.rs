@@ -1,0 +1,76 @@
+//! The list of devices, as the settings shape it.
+
+use alloc::boxed::Box;
+use alloc::vec::Vec;
+use core::time::Duration;
+
+use offramp_core::hal::{Backend, Device, DeviceInfo, QueueModel};
+use offramp_core::image::Feature;
+use offramp_core::{Result, Settings, error};
+
+use crate::device::AmdDevice;
+use crate::topology::{Gpu, System};
+
+const DEFAULT_THREADS: u32 = 256;
+
+/// The AMD GPUs of this machine.
+pub struct Amdgpu {
+    system: &'static System,
+    devices: Vec<DeviceInfo>,
+    settings: Settings,
+}
+
+impl Amdgpu {
+    /// Loads and starts the HSA runtime, and lists its GPUs. It prints nothing.
+    ///
+    /// With no library, no driver or no GPU, the error is
+    /// [`Unavailable`](offramp_core::ErrorKind::Unavailable) and says which.
+    pub fn discover(settings: &Settings) -> Result<Self> {
+        let system = System::get()?;
+        let devices = system.gpus.iter().map(|gpu| describe(gpu, settings)).collect();
+        Ok(Self { system, devices, settings: settings.clone() })
+    }
+}
+
+impl Backend for Amdgpu {
+    fn name(&self) -> &'static str {
+        "amdgpu"
+    }
+
+    fn devices(&self) -> &[DeviceInfo] {
+        &self.devices
+    }
+
+    fn open(&self, index: usize) -> Result<Box<dyn Device>> {
+        let count = self.devices.len();
+        let (gpu, info) = (self.system.gpus.get(index).zip(self.devices.get(index)))
+            .ok_or_else(|| error!(InvalidArgument, "there is no AMD GPU {index}, only {count}"))?;
+        Ok(Box::new(AmdDevice::open(self.system, gpu, info.clone(), &self.settings)?))
+    }
+}
+
+fn describe(gpu: &Gpu, settings: &Settings) -> DeviceInfo {
+    let queues = QueueModel::Shared {
+        limit: settings.amdgpu_queues.min(gpu.max_queues).max(1) as usize,
+        track_busy: settings.amdgpu_busy_tracking,
+    };
+    let mut info = DeviceInfo::new(&*gpu.name, gpu.target.clone(), queues);
+    info.uid.clone_from(&gpu.uid);
+    info.memory_bytes = gpu.memory_bytes;
+    info.compute_units = gpu.compute_units;
+    info.waves_per_unit = gpu.waves_per_unit;
+    info.wave_size = gpu.wave_size;
+    info.max_threads = gpu.limits.threads;
+    info.max_groups = gpu.limits.grid.map(|items| (items / gpu.limits.threads).max(1));
+    info.max_shared_bytes = gpu.limits.lds_bytes;
+    info.default_threads = DEFAULT_THREADS.min(gpu.limits.threads);
+    info.default_groups =
+        gpu.compute_units.saturating_mul(settings.amdgpu_teams_per_unit).min(info.max_groups[0]);
+    info.clock_hz = gpu.clock_hz;
+    info.unified_memory = gpu.target.xnack == Feature::On;
+    info.prefers_zero_copy = info.unified_memory && (gpu.is_apu || settings.apu_maps);
+    info.synchronous_copy_bytes = settings.amdgpu_max_async_copy;
+    info.initial_signals = settings.amdgpu_initial_signals as usize;
+    info.spin = settings.amdgpu_busy_wait.map(|time| Duration::from_micros(time.into()));
+    info
+}

@@ -1,0 +1,163 @@
+//! What a launch of one kernel needs: its checked shape, and its argument segment.
+
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+
+use offramp_core::hal::Launch;
+use offramp_core::{Error, Result, error};
+
+use super::metadata::{Argument, KernelMetadata, Role, Stack};
+use crate::topology::Limits;
+
+const DEFAULT_STACK: usize = 16 << 10;
+/// The most private memory that ROCr gives one wave.
+const MAX_WAVE_SCRATCH: u32 = 8_387_584;
+
+/// A launch as a dispatch packet states it.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Shape {
+    pub(crate) dimensions: u16,
+    pub(crate) threads: [u16; 3],
+    /// In work-items.
+    pub(crate) grid: [u32; 3],
+    pub(crate) lds_bytes: u32,
+    pub(crate) private_bytes: u32,
+}
+
+pub(crate) struct Layout {
+    name: Arc<str>,
+    arguments: Vec<Argument>,
+    argument_bytes: usize,
+    parameters: usize,
+    lds_bytes: u32,
+    private_bytes: u32,
+    /// The GPU's, narrowed to the kernel's.
+    limits: Limits,
+}
+
+impl Layout {
+    pub(super) fn new(
+        name: &str,
+        kernel: &KernelMetadata,
+        limits: Limits,
+        stack_size: Option<usize>,
+    ) -> Result<Self> {
+        let parameters = kernel.arguments.iter().filter(|it| it.role == Role::Parameter);
+        if let Some(wide) = kernel.arguments.iter().find(|it| it.bytes.len() > size_of::<u64>()) {
+            return Err(error!(
+                Unsupported,
+                "kernel {name} has a parameter of {} bytes; pass what is over 8 by pointer",
+                wide.bytes.len()
+            ));
+        }
+        Ok(Self {
+            name: name.into(),
+            arguments: kernel.arguments.clone(),
+            argument_bytes: kernel.argument_bytes,
+            parameters: parameters.count(),
+            lds_bytes: kernel.lds_bytes,
+            private_bytes: private_bytes(name, kernel, stack_size)?,
+            limits: Limits { threads: limits.threads.min(kernel.max_threads), ..limits },
+        })
+    }
+
+    pub(crate) fn name(&self) -> &Arc<str> {
+        &self.name
+    }
+
+    pub(crate) fn max_threads(&self) -> u32 {
+        self.limits.threads
+    }
+
+    pub(crate) fn argument_bytes(&self) -> usize {
+        self.argument_bytes
+    }
+
+    /// Checks a launch, since a packet that is beyond the hardware stops its queue for good.
+    pub(crate) fn shape(&self, launch: &Launch<'_>) -> Result<Shape> {
+        let Launch { groups, threads, shared_bytes, .. } = *launch;
+        let Limits { threads: max_threads, grid: max_grid, lds_bytes: max_lds } = self.limits;
+        if launch.arguments.len() < self.parameters {
+            let (given, wanted) = (launch.arguments.len(), self.parameters);
+            return Err(self.refuse(format_args!("{given} arguments: it takes {wanted}")));
+        }
+        if !(1..=max_threads).contains(&threads.into_iter().fold(1, u32::saturating_mul)) {
+            let why = format_args!("{threads:?} threads in a group: it takes 1 to {max_threads}");
+            return Err(self.refuse(why));
+        }
+        let grid = [0, 1, 2].map(|axis| u64::from(groups[axis]) * u64::from(threads[axis]));
+        if grid.iter().zip(max_grid).any(|(items, most)| !(1..=most.into()).contains(items)) {
+            return Err(self.refuse(format_args!(
+                "{groups:?} groups of {threads:?} threads: the GPU takes from 1 to {max_grid:?} \
+                 threads along the axes"
+            )));
+        }
+        let lds_bytes = self.lds_bytes.saturating_add(shared_bytes);
+        if lds_bytes > max_lds {
+            return Err(self.refuse(format_args!(
+                "{shared_bytes} bytes of dynamic shared memory: it uses {} itself, and the GPU \
+                 has {max_lds}",
+                self.lds_bytes
+            )));
+        }
+        Ok(Shape {
+            dimensions: grid.iter().rposition(|&items| items > 1).map_or(1, |axis| axis as u16 + 1),
+            threads: threads.map(|count| count as u16),
+            grid: grid.map(|items| items as u32),
+            lds_bytes,
+            private_bytes: self.private_bytes,
+        })
+    }
+
+    #[cold]
+    fn refuse(&self, what: core::fmt::Arguments<'_>) -> Error {
+        error!(InvalidArgument, "cannot launch kernel {} with {what}", self.name)
+    }
+
+    /// Fills an argument segment of [`argument_bytes`](Self::argument_bytes).
+    pub(crate) fn write_arguments(
+        &self,
+        segment: &mut [u8],
+        launch: &Launch<'_>,
+        shape: &Shape,
+        queue: u64,
+    ) {
+        segment.fill(0);
+        let mut parameters = launch.arguments.iter().copied();
+        for Argument { role, bytes } in &self.arguments {
+            let value: u64 = match *role {
+                Role::Parameter => parameters.next().unwrap_or_default(),
+                Role::Groups(axis) => launch.groups[axis].into(),
+                Role::Threads(axis) => launch.threads[axis].into(),
+                Role::Dimensions => shape.dimensions.into(),
+                Role::DynamicLds => launch.shared_bytes.into(),
+                Role::Queue => queue,
+            };
+            segment[bytes.clone()].copy_from_slice(&value.to_le_bytes()[..bytes.len()]);
+        }
+    }
+}
+
+/// Each thread's private memory, with room for a stack whose depth the compiler could not tell.
+fn private_bytes(name: &str, kernel: &KernelMetadata, stack_size: Option<usize>) -> Result<u32> {
+    let (fixed, most) = (kernel.private_bytes as usize, MAX_WAVE_SCRATCH / kernel.wave_size);
+    let stack = stack_size.unwrap_or(DEFAULT_STACK);
+    let room = stack.checked_next_multiple_of(16).unwrap_or(usize::MAX);
+    let wanted = match kernel.stack {
+        Stack::Whole => fixed,
+        Stack::Guessed => fixed.max(room),
+        Stack::Dynamic => fixed.saturating_add(room),
+    };
+    match u32::try_from(wanted) {
+        Ok(wanted) if wanted <= most => Ok(wanted),
+        _ if fixed > most as usize => Err(error!(
+            Unsupported,
+            "kernel {name} has {fixed} bytes of local variables, and a thread gets at most {most}"
+        )),
+        _ => Err(error!(
+            InvalidSetting,
+            "LIBOMPTARGET_STACK_SIZE={stack} is too large for kernel {name}: give at most {}",
+            (most as usize - fixed) & !15
+        )),
+    }
+}

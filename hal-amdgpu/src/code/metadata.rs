@@ -1,0 +1,132 @@
+//! What a code object's notes say about its kernels.
+//!
+//! The runtime can be asked for some of this, but not for the arguments or the largest group, and
+//! ROCr 5.2 never reports a dynamic stack.
+
+use alloc::collections::BTreeMap;
+use alloc::string::String;
+use alloc::vec::Vec;
+use core::ops::Range;
+
+use offramp_core::{Result, error};
+
+use super::msgpack::Value;
+
+const NOTE_OWNER: &[u8] = b"AMDGPU\0";
+const NOTE_METADATA: usize = 32;
+/// What the compiler adds to the stack of a version 4 kernel whose depth it cannot tell.
+const GUESSED_STACK: u32 = 16 << 10;
+
+/// What an argument holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Role {
+    Parameter,
+    /// Groups along an axis.
+    Groups(usize),
+    /// A group's threads along an axis.
+    Threads(usize),
+    Dimensions,
+    DynamicLds,
+    Queue,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Argument {
+    pub(super) role: Role,
+    /// Within the argument segment.
+    pub(super) bytes: Range<usize>,
+}
+
+/// How much of a kernel's stack its private size covers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Stack {
+    Whole,
+    /// It may include the compiler's guess at a dynamic part.
+    Guessed,
+    /// Only the fixed part.
+    Dynamic,
+}
+
+#[derive(Debug)]
+pub(super) struct KernelMetadata {
+    pub(super) symbol: String,
+    pub(super) argument_bytes: usize,
+    /// Without the hidden arguments that stay zero.
+    pub(super) arguments: Vec<Argument>,
+    pub(super) lds_bytes: u32,
+    pub(super) private_bytes: u32,
+    pub(super) stack: Stack,
+    pub(super) wave_size: u32,
+    pub(super) max_threads: u32,
+}
+
+/// The kernels, by name, in the note section of a code object of this version.
+pub(super) fn read(notes: &[u8], version: u32) -> Result<BTreeMap<String, KernelMetadata>> {
+    kernels(notes, version).ok_or_else(|| {
+        error!(InvalidImage, "the device image's kernel metadata is damaged; rebuild the program")
+    })
+}
+
+fn kernels(mut notes: &[u8], version: u32) -> Option<BTreeMap<String, KernelMetadata>> {
+    let mut kernels = BTreeMap::new();
+    // Linking keeps each object's note.
+    while !notes.is_empty() {
+        let mut word = || Some(u32::from_le_bytes(notes.split_off(..4)?.try_into().ok()?) as usize);
+        let (owner_size, size, kind) = (word()?, word()?, word()?);
+        let owner = notes.split_off(..owner_size.next_multiple_of(4))?;
+        let body = notes.split_off(..size.next_multiple_of(4))?;
+        if kind == NOTE_METADATA && owner.starts_with(NOTE_OWNER) {
+            for entry in Value::parse(body)?.get("amdhsa.kernels")?.elements()? {
+                kernels.insert(entry.get(".name")?.text()?.into(), kernel(entry, version)?);
+            }
+        }
+    }
+    Some(kernels)
+}
+
+fn kernel(entry: Value<'_>, version: u32) -> Option<KernelMetadata> {
+    let number = |key| entry.get(key)?.number();
+    let argument_bytes = number(".kernarg_segment_size")? as usize;
+    let mut arguments = Vec::new();
+    for argument in entry.get(".args").and_then(Value::elements).into_iter().flatten() {
+        let start = argument.get(".offset")?.number()? as usize;
+        let bytes = start..start + argument.get(".size")?.number()? as usize;
+        match role(argument.get(".value_kind")?.text()?) {
+            Some(role) if bytes.end <= argument_bytes => arguments.push(Argument { role, bytes }),
+            Some(Role::Parameter) => return None,
+            // The segment ends after the last hidden argument that the kernel reads.
+            _ => {}
+        }
+    }
+    let private_bytes = number(".private_segment_fixed_size")?;
+    Some(KernelMetadata {
+        symbol: entry.get(".symbol")?.text()?.into(),
+        argument_bytes,
+        arguments,
+        lds_bytes: number(".group_segment_fixed_size")?,
+        private_bytes,
+        stack: if version == 4 && private_bytes >= GUESSED_STACK {
+            Stack::Guessed
+        } else if entry.get(".uses_dynamic_stack").is_some_and(Value::is_true) {
+            Stack::Dynamic
+        } else {
+            Stack::Whole
+        },
+        wave_size: number(".wavefront_size").filter(|size| matches!(size, 32 | 64))?,
+        max_threads: number(".max_flat_workgroup_size").filter(|&threads| threads > 0)?,
+    })
+}
+
+/// None for a hidden argument that stays zero: an offset, a remainder or another runtime's service.
+fn role(kind: &str) -> Option<Role> {
+    let Some(hidden) = kind.strip_prefix("hidden_") else { return Some(Role::Parameter) };
+    let axis = |name: &str| ["x", "y", "z"].iter().position(|&axis| axis == name);
+    match hidden.rsplit_once('_')? {
+        ("block_count", name) => axis(name).map(Role::Groups),
+        ("group_size", name) => axis(name).map(Role::Threads),
+        ("grid", "dims") => Some(Role::Dimensions),
+        ("dynamic_lds", "size") => Some(Role::DynamicLds),
+        ("queue", "ptr") => Some(Role::Queue),
+        _ => None,
+    }
+}

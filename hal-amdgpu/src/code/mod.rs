@@ -1,0 +1,231 @@
+//! Code objects: loading them, and finding their kernels and variables.
+
+mod layout;
+mod metadata;
+mod msgpack;
+
+use alloc::boxed::Box;
+use alloc::collections::BTreeMap;
+use alloc::ffi::CString;
+use alloc::format;
+use alloc::string::String;
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+use core::any::Any;
+use core::ptr::{self, null, null_mut};
+
+use hsa_sys::{CodeObjectReader, Profile, Rounding, Status, SymbolInfo};
+use offramp_core::hal::{Global, Kernel, Module};
+use offramp_core::image::{Image, SymbolKind};
+use offramp_core::{Error, ErrorKind, Result, error};
+
+use self::layout::Layout;
+pub(crate) use self::layout::Shape;
+use self::metadata::KernelMetadata;
+use crate::hsa::{explain, query, status_of};
+use crate::signal::Tracker;
+use crate::topology::Gpu;
+
+const OLDEST_VERSION: u32 = 4;
+/// The newest version that every supported runtime loads.
+const COMMON_VERSION: u32 = 5;
+
+/// A loaded code object. A handle of zero has not been made yet.
+struct Executable {
+    tracker: Arc<Tracker>,
+    handle: hsa_sys::Executable,
+    /// HSA wants the reader to outlive the executable, and the bytes the reader.
+    reader: CodeObjectReader,
+    bytes: Vec<u64>,
+}
+
+impl Executable {
+    fn load(tracker: &Arc<Tracker>, image: &[u8]) -> Result<Self> {
+        let mut bytes = alloc::vec![0u64; image.len().div_ceil(8)];
+        let (hsa, agent, start) = (tracker.hsa, tracker.gpu.agent, bytes.as_mut_ptr());
+        let (handle, reader) = Default::default();
+        let mut this = Self { tracker: Arc::clone(tracker), handle, reader, bytes };
+        let Self { handle, reader, .. } = &mut this;
+        // SAFETY: the copy has room for the image and stays in place until the reader is destroyed.
+        unsafe {
+            start.cast::<u8>().copy_from_nonoverlapping(image.as_ptr(), image.len());
+            call!(
+                hsa,
+                hsa_code_object_reader_create_from_memory(start.cast(), image.len(), reader)
+            )?;
+            call!(
+                hsa,
+                hsa_executable_create_alt(Profile::FULL, Rounding::DEFAULT, null(), handle)
+            )?;
+            call!(
+                hsa,
+                hsa_executable_load_agent_code_object(*handle, agent, *reader, null(), null_mut())
+            )?;
+            call!(hsa, hsa_executable_freeze(*handle, null()))?;
+        }
+        Ok(this)
+    }
+
+    /// The address of the symbol `name`, as the attribute `what` gives it.
+    fn address(&self, name: &str, what: SymbolInfo) -> Result<u64> {
+        let (hsa, agent) = (self.tracker.hsa, &self.tracker.gpu.agent);
+        let c_name = CString::new(name).map_err(|_| not_found("symbol", name))?;
+        let mut symbol = hsa_sys::Symbol::default();
+        // SAFETY: the executable is frozen, and there is room for the attribute.
+        let address = unsafe {
+            call!(
+                hsa,
+                hsa_executable_get_symbol_by_name(self.handle, c_name.as_ptr(), agent, &mut symbol)
+            )
+            .and_then(|()| {
+                query(|room| call!(hsa, hsa_executable_symbol_get_info(symbol, what, room)))
+            })
+        };
+        address.map_err(|cause| match status_of(&cause) {
+            Some(Status::ERROR_INVALID_SYMBOL_NAME) => explain(
+                &cause,
+                ErrorKind::NotFound,
+                &format!("the device image does not export {name}"),
+            ),
+            _ => cause,
+        })
+    }
+}
+
+impl Drop for Executable {
+    fn drop(&mut self) {
+        if self.tracker.has_failed() {
+            core::mem::forget(core::mem::take(&mut self.bytes));
+            return;
+        }
+        let api = &self.tracker.hsa.api;
+        // SAFETY: a module is dropped only after its work has finished.
+        unsafe {
+            if self.handle.handle != 0 {
+                (api.hsa_executable_destroy)(self.handle);
+            }
+            if self.reader.handle != 0 {
+                (api.hsa_code_object_reader_destroy)(self.reader);
+            }
+        }
+    }
+}
+
+fn not_found(what: &str, name: &str) -> Error {
+    error!(NotFound, "the device image has no {what} {name}")
+}
+
+/// Adds the remedy to the runtime's refusal of an image.
+fn explain_refusal(cause: Error, version: u32) -> Error {
+    let (kind, why) = match status_of(&cause) {
+        Some(Status::ERROR_INVALID_CODE_OBJECT) if version > COMMON_VERSION => (
+            ErrorKind::IncompatibleImage,
+            &*format!(
+                "this HSA runtime does not load code objects of version {version}; update ROCm or \
+                 rebuild with -mcode-object-version={COMMON_VERSION}"
+            ),
+        ),
+        Some(Status::ERROR_INVALID_CODE_OBJECT) => {
+            (ErrorKind::InvalidImage, "the HSA runtime finds the device image damaged; rebuild it")
+        }
+        Some(
+            Status::ERROR_INCOMPATIBLE_ARGUMENTS
+            | Status::ERROR_INVALID_ISA
+            | Status::ERROR_INVALID_ISA_NAME,
+        ) => (
+            ErrorKind::IncompatibleImage,
+            "this HSA runtime does not run the image's target on this GPU; update ROCm or rebuild \
+             for the GPU's own processor",
+        ),
+        Some(Status::ERROR_VARIABLE_UNDEFINED) => (
+            ErrorKind::InvalidImage,
+            "the device image uses a symbol that it does not define; link what defines it",
+        ),
+        Some(Status::ERROR_OUT_OF_RESOURCES) => {
+            (ErrorKind::OutOfMemory, "there is no device memory left for the device image")
+        }
+        _ => return cause.context("cannot load the device image"),
+    };
+    explain(&cause, kind, why)
+}
+
+pub(crate) struct AmdModule {
+    executable: Arc<Executable>,
+    kernels: BTreeMap<String, KernelMetadata>,
+    /// Their sizes, which the runtime would cut to 32 bits.
+    variables: BTreeMap<String, usize>,
+    stack_size: Option<usize>,
+}
+
+impl AmdModule {
+    pub(crate) fn load(
+        tracker: &Arc<Tracker>,
+        image: &Image<'_>,
+        stack_size: Option<usize>,
+    ) -> Result<Self> {
+        let (ours, its) = (&tracker.gpu.target, image.target());
+        if !ours.runs(its) {
+            let flag = ours.build_flag();
+            return Err(error!(
+                IncompatibleImage,
+                "the device image is for {its}, but the GPU is {ours}; rebuild with {flag}"
+            ));
+        }
+        let version = u32::from(image.abi_version()) + 2;
+        if version < OLDEST_VERSION {
+            return Err(error!(
+                Unsupported,
+                "the device image is a code object of version {version}; rebuild with \
+                 -mcode-object-version={COMMON_VERSION}"
+            ));
+        }
+        let kernels = metadata::read(image.section(".note").unwrap_or_default(), version)?;
+        let variables = (image.symbols()?.iter())
+            .filter(|symbol| symbol.kind == SymbolKind::Data && !symbol.name.ends_with(".kd"))
+            .map(|symbol| (symbol.name.into(), symbol.size as usize))
+            .collect();
+        let executable = Executable::load(tracker, image.bytes())
+            .map_err(|cause| explain_refusal(cause, version))?;
+        Ok(Self { executable: Arc::new(executable), kernels, variables, stack_size })
+    }
+}
+
+impl Module for AmdModule {
+    fn kernel(&self, name: &str) -> Result<Box<dyn Kernel>> {
+        let metadata = self.kernels.get(name).ok_or_else(|| not_found("kernel", name))?;
+        let limits = self.executable.tracker.gpu.limits;
+        Ok(Box::new(AmdKernel {
+            layout: Layout::new(name, metadata, limits, self.stack_size)?,
+            object: self.executable.address(&metadata.symbol, SymbolInfo::KERNEL_OBJECT)?,
+            executable: Arc::clone(&self.executable),
+        }))
+    }
+
+    fn global(&self, name: &str) -> Result<Global> {
+        let size = *self.variables.get(name).ok_or_else(|| not_found("variable", name))?;
+        Ok(Global { address: self.executable.address(name, SymbolInfo::VARIABLE_ADDRESS)?, size })
+    }
+}
+
+pub(crate) struct AmdKernel {
+    /// The address of its descriptor.
+    pub(crate) object: u64,
+    pub(crate) layout: Layout,
+    executable: Arc<Executable>,
+}
+
+impl AmdKernel {
+    pub(crate) fn of<'a>(kernel: &'a dyn Kernel, gpu: &Gpu) -> Result<&'a Self> {
+        let ours = (kernel as &dyn Any).downcast_ref::<Self>();
+        ours.filter(|kernel| ptr::eq(kernel.executable.tracker.gpu, gpu))
+            .ok_or_else(|| error!(InvalidArgument, "the kernel was loaded on another device"))
+    }
+}
+
+/// Occupancy is left untold, so that the default team count follows
+/// `LIBOMPTARGET_AMDGPU_TEAMS_PER_CU`.
+impl Kernel for AmdKernel {
+    fn max_threads(&self) -> u32 {
+        self.layout.max_threads()
+    }
+}

@@ -1,0 +1,122 @@
+//! A started GPU.
+
+use alloc::boxed::Box;
+use alloc::sync::Arc;
+use core::any::Any;
+
+use hsa_sys::Agent;
+use offramp_core::hal::{
+    Address, Device, DeviceInfo, MemoryKind, Module, NativeHandles, Queue, Signal,
+};
+use offramp_core::image::Image;
+use offramp_core::{Result, Settings, error};
+
+use crate::code::AmdModule;
+use crate::fault;
+use crate::memory::Memory;
+use crate::queue::AmdQueue;
+use crate::signal::Tracker;
+use crate::topology::{Gpu, System};
+
+pub(crate) struct AmdDevice {
+    info: DeviceInfo,
+    memory: Memory,
+    tracker: Arc<Tracker>,
+    queue_size: u32,
+    stack_size: Option<usize>,
+}
+
+impl AmdDevice {
+    pub(crate) fn open(
+        system: &'static System,
+        gpu: &'static Gpu,
+        info: DeviceInfo,
+        settings: &Settings,
+    ) -> Result<Self> {
+        let (queue_size, sizes) = (settings.amdgpu_queue_size, &gpu.queue_sizes);
+        if !queue_size.is_power_of_two() || !sizes.contains(&queue_size) {
+            return Err(error!(
+                InvalidSetting,
+                "LIBOMPTARGET_AMDGPU_HSA_QUEUE_SIZE={queue_size} is not valid: give a power of \
+                 two from {} to {}",
+                sizes.start(),
+                sizes.end()
+            ));
+        }
+        fault::watch(system, gpu)?;
+        let tracker = Arc::new(Tracker::new(system, gpu));
+        tracker.check()?;
+        let memory = Memory::new(system, gpu)?;
+        Ok(Self { info, memory, tracker, queue_size, stack_size: settings.stack_size })
+    }
+
+    /// `device`, if it is an AMD GPU whose memory `agent` can use.
+    fn open_to(device: &dyn Device, agent: Agent) -> Option<&Self> {
+        (device as &dyn Any).downcast_ref::<Self>().filter(|it| it.memory.can_open_to(agent))
+    }
+
+    /// Lets `agent` read `owner`'s memory at `address`.
+    pub(crate) fn lend(owner: &dyn Device, address: Address, agent: Agent) -> Result<()> {
+        let owner = Self::open_to(owner, agent).ok_or_else(|| {
+            error!(Unsupported, "this GPU cannot reach the memory of {}", owner.info().name)
+        })?;
+        owner.tracker.check()?;
+        owner.memory.open_to_peers(address)
+    }
+}
+
+impl Device for AmdDevice {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn allocate(&self, kind: MemoryKind, size: usize) -> Result<Address> {
+        self.tracker.check()?;
+        self.memory.allocate(kind, size)
+    }
+
+    unsafe fn free(&self, _: MemoryKind, address: Address, _: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        if self.tracker.has_failed() { Ok(()) } else { unsafe { self.memory.free(address) } }
+    }
+
+    fn load(&self, image: &Image<'_>) -> Result<Box<dyn Module>> {
+        // Loading copies through engines that a fault may have left stuck.
+        self.tracker.check()?;
+        Ok(Box::new(AmdModule::load(&self.tracker, image, self.stack_size)?))
+    }
+
+    fn create_queue(&self) -> Result<Box<dyn Queue>> {
+        self.tracker.check()?;
+        Ok(Box::new(AmdQueue::new(&self.tracker, self.queue_size)?))
+    }
+
+    fn create_signal(&self) -> Result<Box<dyn Signal>> {
+        Ok(Box::new(self.tracker.signal()?))
+    }
+
+    unsafe fn pin(&self, host: *mut u8, size: usize) -> Result<Address> {
+        self.tracker.check()?;
+        // SAFETY: the caller's promise.
+        unsafe { self.memory.pin(host, size) }
+    }
+
+    unsafe fn unpin(&self, host: *mut u8) -> Result<()> {
+        // SAFETY: the caller's promise.
+        if self.tracker.has_failed() { Ok(()) } else { unsafe { self.memory.unpin(host) } }
+    }
+
+    fn pinned_address(&self, host: *const u8, size: usize) -> Option<Address> {
+        self.memory.pinned_address(host, size)
+    }
+
+    fn reaches(&self, peer: &dyn Device) -> bool {
+        Self::open_to(peer, self.tracker.gpu.agent).is_some()
+    }
+
+    fn native(&self) -> NativeHandles {
+        let mut handles = NativeHandles::default();
+        handles.device = self.tracker.gpu.agent.handle as usize;
+        handles
+    }
+}

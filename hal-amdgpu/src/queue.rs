@@ -1,0 +1,195 @@
+//! Commands: launches and markers become packets, and copies go to the copy engines.
+//!
+//! Streams share rings and engines, and both may run strictly in order, so a command that waits
+//! holds up those behind it. That cannot deadlock: a command only waits for commands that were
+//! submitted before it took its own place, so the oldest unfinished one is always free to run.
+
+use alloc::sync::Arc;
+use core::ptr::null;
+
+use hsa_sys::Agent;
+use offramp_core::hal::{Address, Command, Direction, Launch, Queue, Signal};
+use offramp_core::sync::Mutex;
+use offramp_core::{Result, error};
+
+use crate::code::AmdKernel;
+use crate::device::AmdDevice;
+use crate::packet::Packet;
+use crate::ring::Ring;
+use crate::signal::{AmdSignal, Dependencies, Tracker, Work};
+
+pub(crate) struct AmdQueue {
+    producer: Mutex<Producer>,
+    address: usize,
+    tracker: Arc<Tracker>,
+}
+
+struct Producer {
+    ring: Ring,
+    /// Each unfinished packet depends on the one before, so to wait for the last is to wait for all.
+    is_one_chain: bool,
+}
+
+/// The signals that a command still has to wait for.
+#[derive(Default)]
+struct Pending<'a> {
+    handles: Dependencies,
+    last: Option<&'a AmdSignal>,
+}
+
+impl<'a> Pending<'a> {
+    fn among(signals: &[&'a dyn Signal]) -> Result<Self> {
+        let mut pending = Self::default();
+        for &signal in signals {
+            let signal = AmdSignal::of(signal)?;
+            if signal.poll()? {
+                continue;
+            }
+            match pending.handles.push(signal.handle()) {
+                Ok(()) => pending.last = Some(signal),
+                // Streams never ask for more than a barrier packet holds.
+                Err(_) => while !signal.sleep()? {},
+            }
+        }
+        Ok(pending)
+    }
+
+    fn only(&self) -> Option<&'a AmdSignal> {
+        self.last.filter(|_| self.handles.len() == 1)
+    }
+}
+
+/// The private unsafe methods share the contract of [`Queue::submit`].
+impl AmdQueue {
+    pub(crate) fn new(tracker: &Arc<Tracker>, size: u32) -> Result<Self> {
+        let ring = Ring::new(Arc::clone(tracker), size)?;
+        Ok(Self {
+            address: ring.address(),
+            producer: Mutex::new(Producer { ring, is_one_chain: true }),
+            tracker: Arc::clone(tracker),
+        })
+    }
+
+    unsafe fn launch(
+        &self,
+        launch: &Launch<'_>,
+        after: Pending<'_>,
+        done: &AmdSignal,
+    ) -> Result<()> {
+        let kernel = AmdKernel::of(launch.kernel, self.tracker.gpu)?;
+        let shape = kernel.layout.shape(launch)?;
+        let size = kernel.layout.argument_bytes();
+        let arguments = done.argument_buffer(size)?;
+        // SAFETY: the buffer is that large, and free because its signal is not pending.
+        let bytes = unsafe { core::slice::from_raw_parts_mut(arguments as *mut u8, size) };
+        kernel.layout.write_arguments(bytes, launch, &shape, self.address as u64);
+        let dispatch = Packet::dispatch(kernel.object, &shape, arguments, done.handle());
+
+        let mut producer = self.producer.lock();
+        let Producer { ring, is_one_chain } = &mut *producer;
+        // The barrier bit is cheaper than a barrier packet, but also waits for other streams'
+        // kernels. It is used when there are none.
+        let extends_chain = *is_one_chain
+            && after.only().is_some_and(|signal| signal.is_at(|place| ring.ends_with(place)));
+        *is_one_chain = extends_chain || ring.is_idle();
+        let packets: &[Packet] = if extends_chain {
+            &[dispatch.after_all_earlier()]
+        } else if after.handles.is_empty() {
+            &[dispatch]
+        } else {
+            &[Packet::barrier(&after.handles, None), dispatch]
+        };
+        let kernel = Some(Arc::clone(kernel.layout.name()));
+        done.arm(Work::Packet { place: ring.next_place(), kernel, after: after.handles });
+        // SAFETY: the caller's promise.
+        unsafe { ring.push(packets) }
+    }
+
+    unsafe fn mark(&self, after: Pending<'_>, done: &AmdSignal) -> Result<()> {
+        if after.handles.is_empty() {
+            done.settle();
+            return Ok(());
+        }
+        let barrier = Packet::barrier(&after.handles, Some(done.handle()));
+        let mut producer = self.producer.lock();
+        let Producer { ring, is_one_chain } = &mut *producer;
+        *is_one_chain = ring.is_idle();
+        done.arm(Work::Packet { place: ring.next_place(), kernel: None, after: after.handles });
+        // SAFETY: the caller's promise.
+        unsafe { ring.push(&[barrier]) }
+    }
+
+    /// The agents choose the engine.
+    unsafe fn copy(
+        &self,
+        [(to, to_agent), (from, from_agent)]: [(Address, Agent); 2],
+        size: usize,
+        after: Pending<'_>,
+        done: &AmdSignal,
+    ) -> Result<()> {
+        // The runtime would accept it and never complete the signal.
+        if size == 0 {
+            // SAFETY: the caller's promise.
+            return unsafe { self.mark(after, done) };
+        }
+        let count = after.handles.len() as u32;
+        let list = if count == 0 { null() } else { after.handles.as_ptr() };
+        let (to, from, signal) = (to as _, from as _, done.handle());
+        done.arm(Work::Copy { size });
+        // SAFETY: the caller's promise.
+        let submitted = unsafe {
+            call!(
+                self.tracker.hsa,
+                hsa_amd_memory_async_copy(
+                    to, to_agent, from, from_agent, size, count, list, signal
+                )
+            )
+        };
+        submitted.map_err(|cause| {
+            done.disarm();
+            cause.context(format_args!("cannot copy {size} bytes"))
+        })
+    }
+}
+
+impl Queue for AmdQueue {
+    unsafe fn submit(
+        &self,
+        command: &Command<'_>,
+        after: &[&dyn Signal],
+        done: Option<&dyn Signal>,
+    ) -> Result<()> {
+        self.tracker.check()?;
+        let done = done
+            .ok_or_else(|| error!(InvalidArgument, "a command on a shared queue needs a signal"))
+            .and_then(AmdSignal::of)?;
+        let after = Pending::among(after)?;
+        let (gpu, host) = (self.tracker.gpu.agent, self.tracker.gpu.host.agent);
+        // SAFETY: the caller's promise.
+        unsafe {
+            match *command {
+                Command::Marker => self.mark(after, done),
+                Command::Launch(launch) => self.launch(launch, after, done),
+                Command::Copy { direction, to, from, size } => {
+                    let ends = match direction {
+                        Direction::Upload => [(to, gpu), (from, host)],
+                        Direction::Download => [(to, host), (from, gpu)],
+                        Direction::Within => [(to, gpu), (from, gpu)],
+                    };
+                    self.copy(ends, size, after, done)
+                }
+                Command::CopyFromPeer { to, peer, from, size } => {
+                    AmdDevice::lend(peer, from, gpu)?;
+                    // Naming the peer would use its engines, and one GPU's fault would then stall
+                    // the other's copies with nothing to report it.
+                    self.copy([(to, gpu), (from, gpu)], size, after, done)
+                }
+                _ => Err(error!(Unsupported, "an AMD GPU does not take this command")),
+            }
+        }
+    }
+
+    fn native(&self) -> usize {
+        self.address
+    }
+}

@@ -1,0 +1,140 @@
+//! An HSA queue's ring of packets.
+
+use alloc::sync::Arc;
+use core::ptr::{self, NonNull, null_mut};
+use core::sync::atomic::{AtomicU32, Ordering};
+use core::time::Duration;
+
+use hsa_sys::QueueType;
+use offramp_core::Result;
+use offramp_core::sync::Patience;
+
+use crate::fault;
+use crate::packet::Packet;
+use crate::signal::Tracker;
+
+/// How long a full ring is polled before the polls are spaced out.
+const FULL_SPIN: Duration = Duration::from_micros(200);
+const POLLS_PER_SWEEP: u32 = 256;
+
+/// Where an unfinished packet is. Its ring counts these to know when it is idle.
+pub(crate) struct Place {
+    queue: Arc<usize>,
+    serial: u64,
+}
+
+impl Place {
+    /// The address of the HSA queue.
+    pub(crate) fn queue(&self) -> usize {
+        *self.queue
+    }
+}
+
+pub(crate) struct Ring {
+    tracker: Arc<Tracker>,
+    queue: NonNull<hsa_sys::Queue>,
+    /// Shared with each [`Place`].
+    token: Arc<usize>,
+    last_serial: u64,
+    /// Slots below this index are known to be free, so the runtime need not be asked.
+    free_until: u64,
+}
+
+// SAFETY: HSA queues may be used from any thread.
+unsafe impl Send for Ring {}
+
+impl Ring {
+    pub(crate) fn new(tracker: Arc<Tracker>, size: u32) -> Result<Self> {
+        const NO_HINT: u32 = u32::MAX;
+        let (gpu, mut queue) = (tracker.gpu, null_mut());
+        let (on_error, alarm) =
+            (fault::on_queue_error, ptr::from_ref(&gpu.alarm).cast_mut().cast());
+        // SAFETY: the callback takes an alarm, which lives for ever, and success gives a queue.
+        // It has several producers, since interoperating code may add packets too.
+        let queue = unsafe {
+            let (agent, kind, on_error) = (gpu.agent, QueueType::MULTI, Some(on_error as _));
+            call!(
+                tracker.hsa,
+                hsa_queue_create(agent, size, kind, on_error, alarm, NO_HINT, NO_HINT, &mut queue)
+            )
+            .map_err(|cause| {
+                cause.context(format_args!("cannot make a queue of {size} packets"))
+            })?;
+            NonNull::new_unchecked(queue)
+        };
+        let token = Arc::new(queue.addr().get());
+        Ok(Self { tracker, queue, token, last_serial: 0, free_until: 0 })
+    }
+
+    /// The address of the HSA queue.
+    pub(crate) fn address(&self) -> usize {
+        *self.token
+    }
+
+    /// Whether the host has seen every packet that has a place finish.
+    pub(crate) fn is_idle(&self) -> bool {
+        Arc::strong_count(&self.token) == 1
+    }
+
+    /// The place of the packet that is about to be pushed.
+    pub(crate) fn next_place(&mut self) -> Place {
+        self.last_serial += 1;
+        Place { queue: Arc::clone(&self.token), serial: self.last_serial }
+    }
+
+    pub(crate) fn ends_with(&self, place: &Place) -> bool {
+        Arc::ptr_eq(&place.queue, &self.token) && place.serial == self.last_serial
+    }
+
+    /// Adds a few packets and rings the doorbell once. Fails only if the GPU has, when it no
+    /// longer matters that reserved slots stay empty.
+    ///
+    /// # Safety
+    /// The packets are sound, and what they name lives until they have finished.
+    pub(crate) unsafe fn push(&mut self, packets: &[Packet]) -> Result<()> {
+        let (api, count) = (&self.tracker.hsa.api, packets.len() as u64);
+        // SAFETY: the queue is alive and its description never changes. A slot is written only
+        // once it is both reserved and free, and the GPU reads it only after its header.
+        unsafe {
+            let hsa_sys::Queue { base_address, doorbell_signal, size, .. } = self.queue.read();
+            let first = (api.hsa_queue_add_write_index_relaxed)(self.queue.as_ptr(), count);
+            let last = first + count - 1;
+            if last >= self.free_until {
+                self.free_until = self.wait_for_slot(last, size.into())?;
+            }
+            for (index, Packet(words)) in (first..).zip(packets) {
+                let slot = base_address.cast::<Packet>().add(index as usize & (size as usize - 1));
+                let slot = slot.cast::<u32>();
+                slot.add(1).copy_from_nonoverlapping(words[1..].as_ptr(), words.len() - 1);
+                AtomicU32::from_ptr(slot).store(words[0], Ordering::Release);
+            }
+            (api.hsa_signal_store_screlease)(doorbell_signal, last as i64);
+        }
+        Ok(())
+    }
+
+    /// Waits until the slot for `index` is free, and returns the first index whose slot is not.
+    fn wait_for_slot(&self, index: u64, size: u64) -> Result<u64> {
+        let read_index = self.tracker.hsa.api.hsa_queue_load_read_index_scacquire;
+        let (mut patience, mut polls) = (Patience::new(FULL_SPIN), 0);
+        loop {
+            // SAFETY: the queue is alive.
+            let free_until = unsafe { read_index(self.queue.as_ptr()) } + size;
+            if index < free_until {
+                return Ok(free_until);
+            }
+            polls = (polls + 1) % POLLS_PER_SWEEP;
+            if polls == 0 { self.tracker.sweep() } else { self.tracker.check() }?;
+            patience.pause();
+        }
+    }
+}
+
+impl Drop for Ring {
+    fn drop(&mut self) {
+        if !self.tracker.has_failed() {
+            // SAFETY: the queue is not used again.
+            unsafe { (self.tracker.hsa.api.hsa_queue_destroy)(self.queue.as_ptr()) };
+        }
+    }
+}

@@ -1,0 +1,236 @@
+//! The GPUs of this process and their memory pools, found once.
+
+use alloc::boxed::Box;
+use alloc::format;
+use alloc::string::String;
+use alloc::vec::Vec;
+use core::ops::RangeInclusive;
+
+use hsa_sys::{
+    Agent, AgentFeature, AgentInfo, DeviceType, MemoryPool, MemoryProperty, PoolFlag, PoolInfo,
+    Segment, SystemInfo,
+};
+use offramp_core::image::Target;
+use offramp_core::sync::Mutex;
+use offramp_core::{ErrorKind, Result, error};
+
+use crate::fault::Alarm;
+use crate::hsa::{Hsa, explain, query};
+
+/// The usual rate of the kernels' clock, for runtimes that do not report it.
+const USUAL_CLOCK_HZ: u64 = 100_000_000;
+/// The one APU that some runtimes know without reporting it as one.
+const MI300A: u32 = 0x74A0;
+
+/// The started runtime. It is never shut down: its event handlers cannot be removed, and programs
+/// offload from their last destructors.
+pub(crate) struct System {
+    pub(crate) hsa: Hsa,
+    pub(crate) gpus: Vec<Gpu>,
+    /// The rate of the clock in which timeouts are given.
+    pub(crate) ticks_per_second: u64,
+}
+
+/// A NUMA node that has memory.
+#[derive(Clone, Copy)]
+pub(crate) struct Host {
+    pub(crate) agent: Agent,
+    /// Coherent while a kernel runs.
+    pub(crate) fine_pool: MemoryPool,
+    pub(crate) kernarg_pool: MemoryPool,
+}
+
+pub(crate) struct Gpu {
+    pub(crate) agent: Agent,
+    pub(crate) name: String,
+    pub(crate) uid: String,
+    pub(crate) target: Target,
+    pub(crate) is_apu: bool,
+    /// The nearest node.
+    pub(crate) host: Host,
+    pub(crate) pool: MemoryPool,
+    pub(crate) memory_bytes: u64,
+    pub(crate) compute_units: u32,
+    pub(crate) waves_per_unit: u32,
+    pub(crate) wave_size: u32,
+    pub(crate) clock_hz: u64,
+    pub(crate) limits: Limits,
+    pub(crate) max_queues: u32,
+    pub(crate) queue_sizes: RangeInclusive<u32>,
+    pub(crate) alarm: Alarm,
+}
+
+/// What a dispatch may ask for.
+#[derive(Clone, Copy)]
+pub(crate) struct Limits {
+    pub(crate) threads: u32,
+    /// In work-items.
+    pub(crate) grid: [u32; 3],
+    pub(crate) lds_bytes: u32,
+}
+
+impl System {
+    pub(crate) fn get() -> Result<&'static Self> {
+        static STARTED: Mutex<Option<&'static System>> = Mutex::new(None);
+        let mut started = STARTED.lock();
+        match *started {
+            Some(system) => Ok(system),
+            None => Ok(started.insert(Box::leak(Box::new(Self::start()?)))),
+        }
+    }
+
+    fn start() -> Result<Self> {
+        let hsa = Hsa::load()?;
+        // SAFETY: the call has no precondition.
+        unsafe { call!(hsa, hsa_init()) }.map_err(|cause| {
+            let why = "the HSA runtime did not start: there is no amdgpu driver, or no right to \
+                       open /dev/kfd";
+            explain(&cause, ErrorKind::Unavailable, why)
+        })?;
+        // SAFETY: there is room for the attribute.
+        let frequency = query(|room| unsafe {
+            call!(hsa, hsa_system_get_info(SystemInfo::TIMESTAMP_FREQUENCY, room))
+        });
+        match frequency.and_then(|frequency| Ok((frequency, find_gpus(&hsa)?))) {
+            Ok((ticks_per_second, gpus)) => Ok(Self { hsa, gpus, ticks_per_second }),
+            Err(error) => {
+                // SAFETY: undoes the start above, and nothing of the runtime's is kept.
+                unsafe { (hsa.api.hsa_shut_down)() };
+                Err(error)
+            }
+        }
+    }
+
+    /// The GPUs that can be given access to memory from `pool`.
+    pub(crate) fn gpus_for(&self, pool: MemoryPool) -> Result<Vec<Agent>> {
+        let allowed = |agent| self.hsa.may_access(agent, pool).map(|may| may.then_some(agent));
+        self.gpus.iter().filter_map(|gpu| allowed(gpu.agent).transpose()).collect()
+    }
+}
+
+fn find_gpus(hsa: &Hsa) -> Result<Vec<Gpu>> {
+    let (mut hosts, mut gpus) = (Vec::new(), Vec::new());
+    for agent in hsa.agents()? {
+        match DeviceType(hsa.agent_info(agent, AgentInfo::DEVICE)?) {
+            DeviceType::CPU => hosts.extend(Host::describe(hsa, agent)?),
+            DeviceType::GPU => {
+                let features: u32 = hsa.agent_info(agent, AgentInfo::FEATURE)?;
+                gpus.extend((features & AgentFeature::KERNEL_DISPATCH.0 != 0).then_some(agent));
+            }
+            _ => {}
+        }
+    }
+    if gpus.is_empty() {
+        return Err(error!(
+            Unavailable,
+            "the HSA runtime sees no GPU: none is present, this ROCm is too old for it, or \
+             ROCR_VISIBLE_DEVICES hides it"
+        ));
+    }
+    gpus.into_iter().map(|agent| Gpu::describe(hsa, agent, &hosts)).collect()
+}
+
+/// An agent's pools. Their order differs between releases, so they are told apart by flags.
+#[derive(Default)]
+struct Pools {
+    coarse: Option<MemoryPool>,
+    fine: Option<MemoryPool>,
+    kernarg: Option<MemoryPool>,
+    group: Option<MemoryPool>,
+}
+
+impl Pools {
+    fn of(hsa: &Hsa, agent: Agent) -> Result<Self> {
+        let mut pools = Self::default();
+        for pool in hsa.pools(agent)? {
+            let role = match Segment(hsa.pool_info(pool, PoolInfo::SEGMENT)?) {
+                Segment::GROUP => &mut pools.group,
+                Segment::GLOBAL
+                    if hsa.pool_info::<u8>(pool, PoolInfo::RUNTIME_ALLOC_ALLOWED)? != 0 =>
+                {
+                    match hsa.pool_info::<u32>(pool, PoolInfo::GLOBAL_FLAGS)? {
+                        flags if flags & PoolFlag::KERNARG_INIT.0 != 0 => &mut pools.kernarg,
+                        flags if flags & PoolFlag::FINE_GRAINED.0 != 0 => &mut pools.fine,
+                        flags if flags & PoolFlag::COARSE_GRAINED.0 != 0 => &mut pools.coarse,
+                        _ => continue,
+                    }
+                }
+                _ => continue,
+            };
+            role.get_or_insert(pool);
+        }
+        Ok(pools)
+    }
+}
+
+impl Host {
+    fn describe(hsa: &Hsa, agent: Agent) -> Result<Option<Self>> {
+        let Pools { fine, kernarg, .. } = Pools::of(hsa, agent)?;
+        // The kernarg pool is fine-grained too.
+        Ok(kernarg.map(|pool| Self { agent, fine_pool: fine.unwrap_or(pool), kernarg_pool: pool }))
+    }
+}
+
+impl Gpu {
+    fn describe(hsa: &Hsa, agent: Agent, hosts: &[Host]) -> Result<Self> {
+        let number = |what| hsa.agent_info::<u32>(agent, what);
+        // Older runtimes answer these with an error.
+        let optional = |what| hsa.agent_info::<u64>(agent, what).ok();
+        let target = native_target(hsa, agent)?;
+        let lacks = |what| error!(Driver, "the HSA runtime offers {target} no {what}");
+
+        let nearest = optional(AgentInfo::NEAREST_CPU);
+        let host = hosts.iter().find(|host| Some(host.agent.handle) == nearest).or(hosts.first());
+        let host = *host.ok_or_else(|| lacks("host memory"))?;
+        let pools = Pools::of(hsa, agent)?;
+        let pool = pools.coarse.or(pools.fine).unwrap_or(host.fine_pool);
+        let lds = pools.group.ok_or_else(|| lacks("local data share"))?;
+
+        let name = hsa.agent_text(agent, AgentInfo::PRODUCT_NAME)?;
+        let uuid = hsa.agent_text(agent, AgentInfo::UUID)?;
+        Ok(Self {
+            agent,
+            name: if name.is_empty() { format!("AMD {}", target.processor) } else { name },
+            // GPUs with no serial number all report the same.
+            uid: if uuid == "GPU-XX" {
+                format!("GPU-node{}", number(AgentInfo::NODE)?)
+            } else {
+                uuid
+            },
+            is_apu: match optional(AgentInfo::MEMORY_PROPERTIES) {
+                Some(bits) => bits >> MemoryProperty::AGENT_IS_APU.0 & 1 != 0,
+                None => number(AgentInfo::CHIP_ID)? == MI300A,
+            },
+            host,
+            pool,
+            memory_bytes: hsa.pool_info(pool, PoolInfo::SIZE)?,
+            compute_units: number(AgentInfo::COMPUTE_UNIT_COUNT)?,
+            waves_per_unit: number(AgentInfo::MAX_WAVES_PER_CU)?,
+            wave_size: number(AgentInfo::WAVEFRONT_SIZE)?,
+            clock_hz: optional(AgentInfo::TIMESTAMP_FREQUENCY)
+                .filter(|&rate| rate > 0)
+                .unwrap_or(USUAL_CLOCK_HZ),
+            limits: Limits {
+                // A packet holds the size in 16 bits.
+                threads: number(AgentInfo::WORKGROUP_MAX_SIZE)?.clamp(1, u16::MAX.into()),
+                grid: hsa.agent_info(agent, AgentInfo::GRID_MAX_DIM)?,
+                lds_bytes: hsa.pool_info::<u64>(lds, PoolInfo::SIZE)? as u32,
+            },
+            max_queues: number(AgentInfo::QUEUES_MAX)?,
+            queue_sizes: number(AgentInfo::QUEUE_MIN_SIZE)?..=number(AgentInfo::QUEUE_MAX_SIZE)?,
+            target,
+            alarm: Alarm::default(),
+        })
+    }
+}
+
+/// The agent's own processor. The generic targets that it also lists follow from that.
+fn native_target(hsa: &Hsa, agent: Agent) -> Result<Target> {
+    for isa in hsa.isas(agent)? {
+        let target = Target::from_amd_id(&hsa.isa_name(isa)?);
+        if !target.processor.ends_with("-generic") {
+            return Ok(target);
+        }
+    }
+    Err(error!(Driver, "the HSA runtime names no processor for one of its GPUs"))
+}
