@@ -1,0 +1,169 @@
+//! The copy engines: three for each GPU, served by one thread.
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use crate::config::CONFIG;
+use crate::counts;
+use crate::memory::Region;
+use crate::signal::{Origin, Signals, Watcher};
+use crate::state::{self, State, Worker};
+use crate::topology::Agent;
+
+/// One end of a copy, as the caller names it.
+#[derive(Clone, Copy)]
+pub(crate) struct End {
+    pub(crate) address: u64,
+    pub(crate) agent: Agent,
+}
+
+struct Transfer {
+    /// The destination, then the source.
+    ends: [(Region, u64); 2],
+    size: u64,
+    /// Those not yet seen at 0.
+    dependencies: Vec<u64>,
+    completion: u64,
+    held_until: Option<Instant>,
+    /// HSA promises no order, yet a real engine keeps one, so some copies block those behind them.
+    blocks_engine: bool,
+    fails: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Engines {
+    /// To the device, to the host, and between devices.
+    waiting: [VecDeque<Transfer>; 3],
+    /// The bases of the regions that are being copied now.
+    running: Option<[u64; 2]>,
+}
+
+impl Engines {
+    pub(crate) fn use_memory(&self, base: u64) -> bool {
+        let waiting = self.waiting.iter().flatten().map(Transfer::bases);
+        waiting.chain(self.running).any(|bases| bases.contains(&base))
+    }
+
+    pub(crate) fn pending(&self) -> usize {
+        self.waiting.iter().map(VecDeque::len).sum::<usize>() + usize::from(self.running.is_some())
+    }
+}
+
+impl Transfer {
+    fn bases(&self) -> [u64; 2] {
+        self.ends.each_ref().map(|(region, _)| region.base)
+    }
+
+    fn dependencies_are_met(&mut self, signals: &mut Signals, gpu: usize) -> bool {
+        self.dependencies.retain(|&handle| {
+            let origin = signals.observe(handle, Watcher::Copy { gpu }).map(|it| it.origin);
+            if origin == Some(Origin::Packet { released: false }) {
+                violation!("a copy depends on a kernel that had no system-scope release fence");
+            }
+            origin.is_none()
+        });
+        self.dependencies.is_empty()
+    }
+}
+
+pub(crate) fn submit(
+    state: &mut State,
+    [to, from]: [End; 2],
+    size: u64,
+    dependencies: &[u64],
+    completion: u64,
+) {
+    let ends = [(to, "a copy's destination"), (from, "a copy's source")].map(|(end, what)| {
+        let region = state.memory.span(end.address, size, what);
+        let mut gpus = [to.agent, from.agent].into_iter().filter_map(Agent::gpu).peekable();
+        if gpus.peek().is_none() && !region.is_on_host() {
+            violation!("{what} is device memory, but both agents are CPUs");
+        }
+        if let Some(gpu) = gpus.find(|&gpu| !region.gpus.contains(gpu)) {
+            violation!("{what}: GPU {gpu} has no access grant for {:#x}", end.address);
+        }
+        (region.clone(), end.address)
+    });
+    let [target, source] = ends.each_ref().map(|(region, at)| region.backing_of(*at) as u64);
+    if target.abs_diff(source) < size {
+        violation!("a copy's source and destination overlap");
+    }
+
+    let (gpu, engine) = match (to.agent.gpu(), from.agent.gpu()) {
+        (Some(gpu), None) => (gpu, 0),
+        (Some(to), Some(from)) if to != from || size >= 1 << 20 => (from, 2),
+        (_, from) => (from.unwrap_or(0), 1),
+    };
+    for &handle in dependencies {
+        state.signals.watch(handle, Watcher::Copy { gpu });
+    }
+    if !state.signals.after_fault && state.signals.get(completion).has_dependent_copy() {
+        violation!("a copy depends on a copy that was submitted later, which can deadlock");
+    }
+    let worker = Worker::CopyEngines(gpu);
+    state.signals.promise(completion, worker);
+    counts::COPIED_BYTES.add(size);
+    state.engines[gpu].waiting[engine].push_back(Transfer {
+        ends,
+        size,
+        dependencies: dependencies.to_vec(),
+        completion,
+        held_until: state.random.hold(),
+        blocks_engine: !state.random.one_in(2),
+        fails: Some(counts::COPIES.add(1)) == CONFIG.failing_copy,
+    });
+    worker.wake();
+}
+
+/// Picks a copy that may run now, or else says when a held one is due.
+fn take_ready(state: &mut State, gpu: usize) -> Result<Transfer, Option<Instant>> {
+    let State { engines, signals, random, .. } = state;
+    let (mut ready, mut due) = (Vec::new(), Vec::new());
+    for (engine, waiting) in engines[gpu].waiting.iter_mut().enumerate() {
+        for (position, copy) in waiting.iter_mut().enumerate() {
+            copy.held_until
+                .take_if(|at| *at <= Instant::now() || signals.is_awaited(copy.completion));
+            due.extend(copy.held_until);
+            if copy.held_until.is_none() && copy.dependencies_are_met(signals, gpu) {
+                ready.push((engine, position));
+            }
+            if copy.blocks_engine {
+                break;
+            }
+        }
+    }
+    if ready.is_empty() {
+        return Err(due.into_iter().min());
+    }
+    let (engine, position) = ready[random.below(ready.len())];
+    engines[gpu].waiting[engine].remove(position).ok_or(None)
+}
+
+pub(crate) fn run_engines(gpu: usize) {
+    let worker = Worker::CopyEngines(gpu);
+    let mut state = state::lock();
+    loop {
+        let copy = match take_ready(&mut state, gpu) {
+            Ok(copy) => copy,
+            Err(due) => {
+                state = worker.sleep(state, due);
+                continue;
+            }
+        };
+        if copy.fails {
+            state.signals.fail(copy.completion, worker);
+            continue;
+        }
+        if !copy.ends.iter().all(|(region, _)| state.memory.is_live(region)) {
+            violation!("memory was released while a copy still uses it");
+        }
+        state.engines[gpu].running = Some(copy.bases());
+        drop(state);
+        let [target, source] = copy.ends.each_ref().map(|(region, at)| region.backing_of(*at));
+        // SAFETY: `submit` checked both ranges, and their regions cannot be released meanwhile.
+        unsafe { target.copy_from_nonoverlapping(source, copy.size as usize) };
+        state = state::lock();
+        state.engines[gpu].running = None;
+        state.signals.complete(copy.completion, worker, Origin::Copy);
+    }
+}
