@@ -1,9 +1,9 @@
 //! Copies and fills. Each returns as early as the real driver ever does.
 
 use super::context::context_of;
-use super::fallible;
 use super::handles::Handle;
 use super::stream::for_submitting;
+use super::{complain, fallible};
 use crate::counts;
 use crate::settings::MAX_PITCH;
 use crate::status::{Result, Status, require};
@@ -146,7 +146,13 @@ extern "C" fn cuMemcpyPeerAsync(
             let is_elsewhere = region.is_some_and(|region| {
                 region.kind.is_on_device() && region.context.device != device
             });
-            require(!is_elsewhere, format_args!("{address:#x} is not on device {device}"))?;
+            // LLVM's runtime swaps the contexts, and hardware goes by the addresses.
+            if is_elsewhere {
+                complain(
+                    "cuMemcpyPeerAsync",
+                    format_args!("{address:#x} is not on device {device}"),
+                );
+            }
         }
         // SAFETY: neither end can be pageable.
         unsafe { copy_linear((DEVICE, to), (DEVICE, from), len, Some(stream)) }

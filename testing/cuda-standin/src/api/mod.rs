@@ -13,6 +13,7 @@ mod memory;
 mod module;
 mod stream;
 
+use std::fmt::Display;
 use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -41,13 +42,17 @@ impl<T> Out<'_, T> {
     }
 }
 
+fn complain(name: &str, complaint: impl Display) {
+    counts::COMPLAINTS.add(1);
+    report(format_args!("{name}: {complaint}"));
+}
+
 /// Runs a call that needs no `cuInit`, and prints its complaint.
 fn anytime(name: &str, body: impl FnOnce() -> Result) -> Status {
     counts::CALLS.add(1);
     let Err(error) = body() else { return Status::SUCCESS };
     if let Some(complaint) = error.complaint {
-        counts::COMPLAINTS.add(1);
-        report(format_args!("{name}: {complaint}"));
+        complain(name, complaint);
     }
     error.status
 }

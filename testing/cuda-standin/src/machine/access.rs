@@ -142,7 +142,7 @@ impl<'l> Globals<'l> {
                 "{address:#x} was freed while kernel {}, which uses it, was queued or running",
                 self.launch.kernel.name
             )),
-            (None, Some(_)) => "is in memory that was freed".into(),
+            (None, Some(_)) => "is in memory that was freed or unregistered".into(),
             (None, None) if memory::is_device_address(address) => {
                 "is outside every allocation".into()
             }

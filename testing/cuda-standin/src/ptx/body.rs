@@ -9,7 +9,7 @@ use super::{
     Control, FIRST_FUNCTION, Function, Instruction, Op, Register, Slot, Space, Special, Value,
     WARP_SIZE,
 };
-use crate::settings::{MAX_STACK, MULTIPROCESSORS};
+use crate::settings::{MAX_STACK, MULTIPROCESSORS, THREADS_PER_MULTIPROCESSOR};
 use crate::status::Result;
 
 /// Takes the results that nobody wants.
@@ -371,6 +371,7 @@ fn special(name: &str) -> Option<Special> {
         "%lanemask_ge" => Special::OfLane(|lane| u64::MAX << lane),
         "%lanemask_gt" => Special::OfLane(|lane| u64::MAX << (lane + 1)),
         "%nsmid" => Special::OfLane(|_| MULTIPROCESSORS.into()),
+        "%nwarpid" => Special::OfLane(|_| u64::from(THREADS_PER_MULTIPROCESSOR) / WARP_SIZE as u64),
         "%warpid" => Special::Warp,
         "%smid" => Special::Multiprocessor,
         "%clock" | "%clock64" | "%globaltimer" => Special::Clock,

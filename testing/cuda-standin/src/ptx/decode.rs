@@ -150,10 +150,14 @@ impl<'a> Body<'_, 'a> {
             _ if ty.class == Class::Float => float::arithmetic(mnemonic, ty)?,
             name => {
                 let (sets_carry, takes_carry) =
-                    (mnemonic.take("cc"), matches!(name, "addc" | "subc"));
+                    (mnemonic.take("cc"), matches!(name, "addc" | "subc" | "madc"));
                 if !sets_carry && !takes_carry {
                     integer::arithmetic(mnemonic, ty)?
                 } else {
+                    if matches!(name, "mad" | "madc") {
+                        let product = self.derive(&values, integer::multiply(mnemonic, ty, false)?);
+                        values = vec![product, *values.get(2)?];
+                    }
                     values.push(if takes_carry {
                         Value::Register(CARRY)
                     } else {

@@ -11,7 +11,8 @@ pub(super) fn arithmetic(mnemonic: &mut Mnemonic, ty: Type) -> Option<Alu> {
         "abs" => lanewise(move |[a, ..]| (ty.extend(a) as i64).unsigned_abs()),
         "min" => lanewise(move |[a, b, ..]| if ty.rank(a) < ty.rank(b) { a } else { b }),
         "max" => lanewise(move |[a, b, ..]| if ty.rank(a) > ty.rank(b) { a } else { b }),
-        "mul" | "mad" => multiply(mnemonic, ty)?,
+        "mul" => multiply(mnemonic, ty, false)?,
+        "mad" => multiply(mnemonic, ty, true)?,
         // Hardware does not trap on a zero divisor.
         "div" => {
             lanewise(move |[a, b, ..]| ty.exact(a).checked_div(ty.exact(b)).unwrap_or(-1) as u64)
@@ -23,8 +24,8 @@ pub(super) fn arithmetic(mnemonic: &mut Mnemonic, ty: Type) -> Option<Alu> {
     })
 }
 
-fn multiply(mnemonic: &mut Mnemonic, ty: Type) -> Option<Alu> {
-    let addend = if mnemonic.name == "mad" { u64::MAX } else { 0 };
+pub(super) fn multiply(mnemonic: &mut Mnemonic, ty: Type, adds: bool) -> Option<Alu> {
+    let addend = if adds { u64::MAX } else { 0 };
     Some(match mnemonic.take_any(&["lo", "wide", "hi"])? {
         "lo" => lanewise(move |[a, b, c, _]| a.wrapping_mul(b).wrapping_add(c & addend)),
         "wide" => lanewise(move |[a, b, c, _]| {
@@ -94,7 +95,7 @@ fn join(low: u64, high: u64) -> u64 {
 /// The result and the carry of an addition or subtraction whose third operand is a carry.
 pub(super) fn with_carry(name: &str, ty: Type) -> Option<(Alu, Alu)> {
     let sign = match name {
-        "add" | "addc" => 1,
+        "add" | "addc" | "mad" | "madc" => 1,
         "sub" | "subc" => -1,
         _ => return None,
     };
