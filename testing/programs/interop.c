@@ -15,7 +15,7 @@ static void properties(omp_interop_t object) {
   CHECK(!EXPORT(omp_get_interop_int)(object, omp_ipr_vendor_name, &status) && status == omp_irc_type_str);
   CHECK(!EXPORT(omp_get_interop_int)(object, omp_ipr_first - 1, &status) && status == omp_irc_out_of_range);
   CHECK(!EXPORT(omp_get_interop_int)(omp_interop_none, omp_ipr_fr_id, &status) && status == omp_irc_empty);
-  // OpenMP 5.2, 18.12.5 and table 18.1.
+  // OpenMP 5.2, 18.12. LLVM's runtime gives no names, and crashes on omp_interop_none above.
   const char *name = EXPORT(omp_get_interop_name)(object, omp_ipr_device_num);
   CHECK(name && !strcmp(name, "device_num") && EXPORT(omp_get_interop_type_desc)(object, omp_ipr_device_num));
   CHECK(!EXPORT(omp_get_interop_name)(object, omp_ipr_first - 1));
@@ -67,7 +67,7 @@ static void cuda_handles_are_real(void) {
   CHECK(context == primary);
   DRIVER(cuCtxSetCurrent, context);
 
-  // `use` and `destroy` wait for foreign work on the stream.
+  // `use` and `destroy` wait for foreign work on the stream (OpenMP 5.2, 14.1). LLVM 19 does not.
   int *pinned = pinned_ints(N), *remote = omp_target_alloc(N * sizeof *remote, device);
   pinned[N - 1] = 41;
   DRIVER(cuMemcpyHtoDAsync_v2, remote, pinned, N * sizeof *remote, stream);

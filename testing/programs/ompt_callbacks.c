@@ -103,7 +103,7 @@ static void traced_constructs(void) {
 #pragma omp target update from(v)
   }
   check_events("E+>)U<)X-)");
-  // OpenMP 5.2, 19.4.4.21 has kinds for nowait, which LLVM's runtime does not report.
+  // OpenMP 5.2 has kinds for nowait, which LLVM's runtime does not report.
   if (!on_offramp()) return;
 #pragma omp target enter data nowait depend(inout : v) map(to : v)
 #pragma omp target teams distribute nowait depend(inout : v) num_teams(2)
