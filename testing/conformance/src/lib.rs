@@ -1,1 +1,143 @@
-//! The suite that every offramp back end passes.
+//! One suite for every back end. It drives a [`Backend`] through `offramp-core`'s contexts and
+//! streams, and compares every byte with what the same steps give on the host.
+//!
+//! ```
+//! use offramp_conformance::{IMAGES, Options, run};
+//!
+//! let mut options = Options::default();
+//! options.names.push("globals".into());
+//! let backend = offramp_hal_host::Host::discover(&options.settings)?;
+//! let report = run(&backend, IMAGES, &options);
+//! assert!(report.is_success(), "{report}");
+//! # Ok::<(), offramp_core::Error>(())
+//! ```
+
+mod checks;
+mod lane;
+mod memory;
+mod report;
+mod rig;
+
+use std::panic::{self, AssertUnwindSafe};
+
+use offramp_core::hal::{Backend, DeviceInfo};
+use offramp_core::image::Image;
+use offramp_core::{Context, Settings};
+
+use crate::checks::Check;
+pub use crate::report::{Outcome, Report};
+use crate::report::{Stop, Verdict};
+use crate::rig::Rig;
+
+/// The suite's kernels for the CPU, NVIDIA GPUs and, if clang was there to build them, AMD GPUs.
+pub const IMAGES: &[&[u8]] = include!(concat!(env!("OUT_DIR"), "/images.rs"));
+
+/// What to run, and how.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Options {
+    /// For the contexts that the suite makes.
+    pub settings: Settings,
+    /// Run only the checks whose names contain one of these. Empty runs all.
+    pub names: Vec<String>,
+    /// Print each check's line as it runs.
+    pub echo: bool,
+}
+
+impl Options {
+    /// Whether the check with this name is to run.
+    pub fn selects(&self, name: &str) -> bool {
+        self.names.is_empty() || self.names.iter().any(|part| name.contains(part))
+    }
+}
+
+/// Checks every device of `backend`, with those of `images` that it runs. The others serve as
+/// foreign images. A device that runs none fails.
+pub fn run(backend: &dyn Backend, images: &[&[u8]], options: &Options) -> Report {
+    let mut report = Report::new(options.echo);
+    for (index, info) in backend.devices().iter().enumerate() {
+        let device = format!("{}:{index}", backend.name());
+        let fitting = fitting(info, images);
+        let Some(first) = fitting.first() else {
+            report.record(&device, || no_kernels(info));
+            continue;
+        };
+        let mut pass = |variant: &str, settings: &Settings, image, groups: &[&[Check]]| {
+            let context = open(backend, index, settings);
+            for (name, check) in groups.concat() {
+                let name = format!("{device} {name}{variant}");
+                if options.selects(&name) {
+                    report.record(&name, || {
+                        judge(|| {
+                            check(&Rig::new(backend, index, context.as_ref()?, image, images)?)
+                        })
+                    });
+                }
+            }
+        };
+        let all = [checks::DEVICE, checks::COPIES, checks::ORDER, checks::KERNELS];
+        pass("", &options.settings, first, &all);
+        pass(", starved", &starved(&options.settings), first, &[checks::COPIES, checks::ORDER]);
+        for (number, image) in (2..).zip(&fitting[1..]) {
+            pass(&format!(", image {number}"), &options.settings, image, &[checks::KERNELS]);
+        }
+    }
+    report
+}
+
+/// Checks that a kernel's bad access wakes everyone who waits for it with a
+/// [`DeviceFault`](offramp_core::ErrorKind::DeviceFault).
+///
+/// The device may be of no use to this process afterwards, so call it last or in a child.
+///
+/// # Panics
+/// If the back end has no device at `index`.
+pub fn run_fault(
+    backend: &dyn Backend,
+    index: usize,
+    images: &[&[u8]],
+    options: &Options,
+) -> Outcome {
+    let info = &backend.devices()[index];
+    let Some(image) = fitting(info, images).into_iter().next() else { return no_kernels(info) };
+    judge(|| {
+        let context = open(backend, index, &options.settings)?;
+        checks::fault(&Rig::new(backend, index, &context, &image, images)?)
+    })
+}
+
+fn open(backend: &dyn Backend, index: usize, settings: &Settings) -> offramp_core::Result<Context> {
+    Context::new(backend.open(index)?, settings)
+}
+
+fn fitting<'a>(info: &DeviceInfo, images: &[&'a [u8]]) -> Vec<Image<'a>> {
+    let parsed = images.iter().filter_map(|bytes| Image::parse(bytes).ok());
+    parsed.filter(|image| info.target.runs(image.target())).collect()
+}
+
+fn no_kernels(info: &DeviceInfo) -> Outcome {
+    Outcome::Failed(format!(
+        "no image of the kernels fits {}; for an AMD GPU, build the suite with clang 19 or later \
+         and lld on PATH, and the processor in CONFORMANCE_AMD_ARCHS",
+        info.target
+    ))
+}
+
+/// Settings under which streams run out of staging memory, grow at once and sleep in every wait.
+fn starved(settings: &Settings) -> Settings {
+    let mut settings = settings.clone();
+    settings.staging_limit = 128 << 10;
+    settings.stream_depth = 1;
+    settings.pool_limit = Some(0);
+    settings.spin_microseconds = 0;
+    settings
+}
+
+fn judge(check: impl FnOnce() -> Verdict) -> Outcome {
+    match panic::catch_unwind(AssertUnwindSafe(check)) {
+        Ok(Ok(())) => Outcome::Passed,
+        Ok(Err(Stop::Skip(why))) => Outcome::Skipped(why.into()),
+        Ok(Err(Stop::Fail(why))) => Outcome::Failed(why),
+        Err(_) => Outcome::Failed("it panicked".into()),
+    }
+}

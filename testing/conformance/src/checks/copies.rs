@@ -1,0 +1,175 @@
+//! Flat copies. Each compares whole buffers, so a byte too many shows as well as one too few.
+
+use offramp_core::{Context, Settings};
+
+use crate::lane::Pair;
+use crate::memory::Random;
+use crate::report::{Stop, Verdict, same};
+use crate::rig::{HostKind, Rig};
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+/// Either side of each size at which a stream takes another path.
+#[rustfmt::skip]
+const SIZES: [usize; 17] = [
+    0, 1, 3, 8, 63, 257, 4099, 32 * KIB - 1, 32 * KIB, 64 * KIB, 64 * KIB + 1, 300_001,
+    MIB - 1, MIB, 2 * MIB - 1, 2 * MIB + 1, LARGEST,
+];
+const LARGEST: usize = 9 * MIB + 13;
+const MARGIN: usize = 256;
+
+/// Each size, with the room around it and offsets at the destination and at the source.
+fn placements() -> impl Iterator<Item = (usize, usize, usize, usize)> {
+    const OFFSETS: [(usize, usize); 4] = [(1, 7), (0, 0), (64, 3), (13, 128)];
+    SIZES.into_iter().enumerate().flat_map(|(index, size)| {
+        let offsets = OFFSETS.into_iter().cycle().skip(index).take(if size < MIB { 4 } else { 1 });
+        offsets.map(move |(to, from)| (size, size + MARGIN, to, from))
+    })
+}
+
+pub(super) fn sizes(rig: &Rig<'_>, kind: HostKind) -> Verdict {
+    let (mut random, blank) = (Random(2), vec![0; LARGEST + MARGIN]);
+    let (host, device) = (rig.shared(kind, &blank)?.0, rig.device(&blank)?);
+    let mut lane = rig.lane()?;
+    for (size, room, to, from) in placements() {
+        let (host, device) = (host.part(0, room), device.part(0, room));
+        let (mut on_host, mut on_device) = (random.bytes(room), random.bytes(room));
+        host.write(&on_host);
+        rig.store(device, &on_device)?;
+
+        lane.upload(device.part(to, size), host.part(from, size))?;
+        lane.stream.synchronize()?;
+        on_device[to..][..size].copy_from_slice(&on_host[from..][..size]);
+        same(format_args!("{size} bytes up, {from} to {to}"), &rig.fetch(device)?, &on_device)?;
+
+        on_host = random.bytes(room);
+        host.write(&on_host);
+        lane.download(host.part(to, size), device.part(from, size))?;
+        lane.stream.synchronize()?;
+        on_host[to..][..size].copy_from_slice(&on_device[from..][..size]);
+        same(format_args!("{size} bytes down, {from} to {to}"), &host.read(), &on_host)?;
+    }
+    Ok(())
+}
+
+/// Copies from the memory of `source`, which is `rig` itself or a peer.
+fn between(rig: &Rig<'_>, source: &Rig<'_>) -> Verdict {
+    let mut random = Random(3);
+    let bytes = random.bytes(LARGEST + MARGIN);
+    let (origin, target) = (source.device(&bytes)?, rig.device(&bytes)?);
+    let mut lane = rig.lane()?;
+    for (size, room, to, from) in placements() {
+        let mut expected = random.bytes(room);
+        rig.store(target.part(0, room), &expected)?;
+        if source.index == rig.index {
+            lane.copy(target.part(to, size), origin.part(from, size))?;
+        } else {
+            let peer = source.context.device();
+            lane.copy_from_peer(target.part(to, size), peer, origin.part(from, size))?;
+        }
+        lane.stream.synchronize()?;
+        expected[to..][..size].copy_from_slice(&bytes[from..][..size]);
+        let found = rig.fetch(target.part(0, room))?;
+        same(format_args!("{size} bytes, {from} to {to}"), &found, &expected)?;
+    }
+    Ok(())
+}
+
+pub(super) fn within(rig: &Rig<'_>) -> Verdict {
+    between(rig, rig)
+}
+
+pub(super) fn from_peer(rig: &Rig<'_>) -> Verdict {
+    let devices = rig.backend.devices();
+    let others = (1..devices.len()).map(|step| (rig.index + step) % devices.len());
+    for index in others.filter(|&index| devices[index].target.runs(rig.image.target())) {
+        let peer = Context::new(rig.backend.open(index)?, &Settings::default())?;
+        if rig.context.device().reaches(peer.device()) {
+            return between(rig, &Rig::new(rig.backend, index, &peer, rig.image, &[])?);
+        }
+    }
+    Err(Stop::Skip("it reaches no other device"))
+}
+
+/// Enough copies before one wait to fill the stream's own buffer and its share of the pool.
+pub(super) fn unfinished(rig: &Rig<'_>) -> Verdict {
+    let mut random = Random(4);
+    let sizes: Vec<_> = (0..300).map(|i| 1 + random.below([100, 9000, 200_000][i % 3])).collect();
+    let bytes = random.bytes(sizes.iter().sum());
+    let blank = vec![0; bytes.len()];
+    let (from, device, to) = (rig.pageable(&bytes), rig.device(&blank)?, rig.pageable(&blank));
+    let parts =
+        sizes.iter().scan(0, |end, &size| Some((std::mem::replace(end, *end + size), size)));
+    let mut lane = rig.lane()?;
+    for (offset, size) in parts.clone() {
+        lane.upload(device.part(offset, size), from.part(offset, size))?;
+    }
+    for (offset, size) in parts {
+        lane.download(to.part(offset, size), device.part(offset, size))?;
+    }
+    lane.stream.synchronize()?;
+    same("there and back", &to.read(), &bytes)
+}
+
+pub(super) fn joined(rig: &Rig<'_>) -> Verdict {
+    pieces(rig, true)
+}
+
+pub(super) fn separate(rig: &Rig<'_>) -> Verdict {
+    pieces(rig, false)
+}
+
+/// One list of pieces, mostly small and near, that rise on the device and fall on the host.
+fn pieces(rig: &Rig<'_>, joined: bool) -> Verdict {
+    let (mut random, mut places, mut end) = (Random(5), Vec::new(), 0);
+    for index in 0..600 {
+        let gap = if index % 97 == 0 { 20 * KIB } else { random.below(3) * random.below(40) };
+        let size = match index {
+            100 => 3 * MIB,
+            200..230 => 100 * KIB,
+            _ => random.below(300) * random.below(4),
+        };
+        places.push((end + gap, size));
+        end += gap + size;
+    }
+    let mirrored = |offset: usize, size: usize| end - offset - size;
+    let (on_host, before) = (random.bytes(end), random.bytes(end));
+    let (host, device) = (rig.pageable(&on_host), rig.device(&before)?);
+    let pair = |&(at, size)| (host.part(mirrored(at, size), size), device.part(at, size), joined);
+    let pairs: Vec<Pair<'_>> = places.iter().map(pair).collect();
+    let mut lane = rig.lane()?;
+
+    lane.upload_all(&pairs)?;
+    lane.stream.synchronize()?;
+    let found = rig.fetch(device)?;
+    // An upload may overwrite the gaps between joined pieces.
+    let mut on_device = if joined { found.clone() } else { before };
+    for &(at, size) in &places {
+        on_device[at..][..size].copy_from_slice(&on_host[mirrored(at, size)..][..size]);
+    }
+    same("up", &found, &on_device)?;
+
+    let mut on_host = random.bytes(end);
+    host.write(&on_host);
+    lane.download_all(&pairs)?;
+    lane.stream.synchronize()?;
+    for &(at, size) in &places {
+        on_host[mirrored(at, size)..][..size].copy_from_slice(&on_device[at..][..size]);
+    }
+    same("down", &host.read(), &on_host)
+}
+
+pub(super) fn fills(rig: &Rig<'_>) -> Verdict {
+    let mut random = Random(6);
+    let device = rig.device(&vec![0; LARGEST + MARGIN])?;
+    let mut lane = rig.lane()?;
+    for (size, room, to, _) in placements() {
+        let (mut expected, value) = (random.bytes(room), random.word() as u8);
+        rig.store(device.part(0, room), &expected)?;
+        lane.fill(device.part(to, size), value)?;
+        lane.stream.synchronize()?;
+        expected[to..][..size].copy_from_slice(&vec![value; size]);
+        same(format_args!("{size} bytes at {to}"), &rig.fetch(device.part(0, room))?, &expected)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,43 @@
+//! Holds a stream up for a while, so that what follows is really unfinished.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::thread;
+use std::time::Duration;
+
+use offramp_core::hal::Launch;
+
+use crate::lane::Lane;
+use crate::report::Verdict;
+use crate::rig::{HostKind, Rig};
+
+/// The gate opens by the clock, since a stream may block its caller whenever it likes. No verdict
+/// depends on the time: a slow machine only makes a check see less.
+const CLOSED_FOR: Duration = Duration::from_millis(50);
+
+pub(super) struct Gate<'a>(&'a AtomicU64);
+
+impl Gate<'_> {
+    pub(super) fn is_open(&self) -> bool {
+        self.0.load(Ordering::SeqCst) != 0
+    }
+}
+
+/// Calls `check` with a stream whose first kernel waits for a flag in pinned memory.
+pub(super) fn gated<'a>(
+    rig: &'a Rig<'_>,
+    check: impl FnOnce(&mut Lane<'a>, &Gate<'_>) -> Verdict,
+) -> Verdict {
+    let (host, device) = rig.shared(HostKind::Pinned, &[0; 8])?;
+    // SAFETY: the word is aligned and the rig's, and the device only reads it.
+    let flag = unsafe { AtomicU64::from_ptr(host.address as *mut u64) };
+    let kernel = rig.module.kernel("await")?;
+    let mut lane = rig.lane()?;
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            thread::sleep(CLOSED_FOR);
+            flag.store(1, Ordering::SeqCst);
+        });
+        lane.launch(&Launch::new(&*kernel, &[device.address], 1, 1))?;
+        check(&mut lane, &Gate(flag))
+    })
+}

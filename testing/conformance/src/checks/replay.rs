@@ -1,0 +1,133 @@
+//! One kernel, launched so often that a back end may record and replay it with its copies.
+
+use offramp_core::hal::MemoryKind;
+
+use crate::lane::Lane;
+use crate::memory::{OnDevice, OnHost, Random, Span, WORD, to_bytes, transformed};
+use crate::report::{Verdict, same};
+use crate::rig::Rig;
+
+const WORDS: usize = 64;
+
+/// An upload, a launch and a download. Each range is a first word and a count.
+#[derive(Clone, Copy, Debug)]
+struct Round {
+    upload: (usize, usize),
+    compute: (usize, usize),
+    download: (usize, usize),
+    addend: u64,
+    groups: usize,
+    threads: usize,
+}
+
+impl Round {
+    const PLAIN: Self = Self {
+        upload: (0, 4),
+        compute: (0, 8),
+        download: (0, 8),
+        addend: 1,
+        groups: 1,
+        threads: 8,
+    };
+}
+
+/// A way for a round to differ from the one before.
+type Change = fn(&mut Round, &mut Random);
+
+fn range(random: &mut Random) -> (usize, usize) {
+    (random.below(WORDS / 2), 1 + random.below(WORDS / 2))
+}
+
+const CHANGES: [Change; 9] = [
+    |_, _| {},
+    |round, random| round.addend = random.word(),
+    |round, random| round.compute = range(random),
+    |round, random| (round.groups, round.threads) = (1 + random.below(3), 1 + random.below(40)),
+    |round, random| (round.upload.0, round.download.0) = (range(random).0, range(random).0),
+    |round, random| (round.upload.1, round.download.1) = (range(random).1, range(random).1),
+    |round, random| round.upload.1 = 4 * random.below(2),
+    |round, random| round.download.1 = 8 * random.below(2),
+    |round, random| (round.upload.1, round.download.1, round.addend) = (0, 0, random.word()),
+];
+
+struct Player<'a> {
+    device: Span<'a, OnDevice>,
+    input: Span<'a, OnHost>,
+    output: Span<'a, OnHost>,
+    model: Vec<u64>,
+    random: Random,
+}
+
+impl<'a> Player<'a> {
+    fn new(rig: &'a Rig<'_>, device: Span<'a, OnDevice>, seed: u64) -> Verdict<Self> {
+        let mut random = Random(seed);
+        let model = random.words(WORDS);
+        rig.store(device, &to_bytes(&model))?;
+        let [input, output] = [(); 2].map(|()| rig.pageable(&[0; WORDS * WORD]));
+        Ok(Self { device, input, output, model, random })
+    }
+
+    fn launch(&mut self, lane: &mut Lane<'a>, round: &Round) -> Verdict {
+        let Round { compute: (first, count), addend, groups, threads, .. } = *round;
+        let data = self.device.words(first, count);
+        self.model[first..][..count].iter_mut().for_each(|it| *it = transformed(*it, addend));
+        Ok(lane.transform_on(data, data, addend, groups, threads)?)
+    }
+
+    fn play(&mut self, lane: &mut Lane<'a>, round: &Round) -> Verdict {
+        let (first, count) = round.upload;
+        let (fresh, input) = (self.random.words(count), self.input.words(0, count));
+        input.write(&to_bytes(&fresh));
+        self.model[first..][..count].copy_from_slice(&fresh);
+        lane.upload(self.device.words(first, count), input)?;
+        self.launch(lane, round)?;
+        let (first, count) = round.download;
+        let output = self.output.words(0, count);
+        lane.download(output, self.device.words(first, count))?;
+        lane.stream.synchronize()?;
+        same(format_args!("{round:?}"), &output.read_words(), &self.model[first..][..count])
+    }
+}
+
+pub(super) fn repeated(rig: &Rig<'_>) -> Verdict {
+    let mut player = Player::new(rig, rig.device(&[0; WORDS * WORD])?, 13)?;
+    let (mut lanes, mut random) = ([rig.lane()?, rig.lane()?], Random(14));
+    for (phase, change) in CHANGES.iter().enumerate() {
+        let mut round = Round::PLAIN;
+        // The same for long enough to be recorded, then changing each time, then now and then.
+        for step in 0..300 {
+            if (100..200).contains(&step) || (step > 200 && step % 20 == 0) {
+                change(&mut round, &mut random);
+            }
+            player.play(&mut lanes[usize::from(step > 250) * (step % 2)], &round)?;
+        }
+        // Launches still in flight keep their own arguments.
+        for _ in 0..50 {
+            change(&mut round, &mut random);
+            player.launch(&mut lanes[0], &round)?;
+        }
+        lanes[0].stream.synchronize()?;
+        same(format_args!("after phase {phase}"), &rig.fetch_words(player.device)?, &player.model)?;
+    }
+    Ok(())
+}
+
+/// The driver is likely to give the same address again, for other memory.
+pub(super) fn across_frees(rig: &Rig<'_>) -> Verdict {
+    const SIZE: usize = 4 << 20;
+    let device = rig.context.device();
+    for seed in 0..5 {
+        let address = device.allocate(MemoryKind::Device, SIZE)?;
+        let play = || {
+            // SAFETY: it is freed after the lane is gone.
+            let mut player = Player::new(rig, unsafe { Span::new(address, WORDS * WORD) }, seed)?;
+            let mut lane = rig.lane()?;
+            (0..100).try_for_each(|_| player.play(&mut lane, &Round::PLAIN))
+        };
+        let verdict = play();
+        // SAFETY: it was allocated so, and its work has finished.
+        unsafe { device.free(MemoryKind::Device, address, SIZE) }?;
+        verdict?;
+    }
+    Ok(())
+}
