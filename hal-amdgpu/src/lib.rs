@@ -13,12 +13,17 @@
 #![no_std]
 
 extern crate alloc;
+#[cfg(test)]
+extern crate std;
 
 #[macro_use]
 mod hsa;
 
 mod backend;
 mod code;
+#[cfg(test)]
+#[path = "../tests/support/compile.rs"]
+mod compile;
 mod device;
 mod fault;
 mod kernarg;

@@ -187,6 +187,7 @@ impl Gpu {
         let lds = pools.group.ok_or_else(|| lacks("local data share"))?;
 
         let name = hsa.agent_text(agent, AgentInfo::PRODUCT_NAME)?;
+        let properties = optional(AgentInfo::MEMORY_PROPERTIES).unwrap_or_default();
         let uuid = hsa.agent_text(agent, AgentInfo::UUID)?;
         Ok(Self {
             agent,
@@ -197,10 +198,8 @@ impl Gpu {
             } else {
                 uuid
             },
-            is_apu: match optional(AgentInfo::MEMORY_PROPERTIES) {
-                Some(bits) => bits >> MemoryProperty::AGENT_IS_APU.0 & 1 != 0,
-                None => number(AgentInfo::CHIP_ID)? == MI300A,
-            },
+            is_apu: properties >> MemoryProperty::AGENT_IS_APU.0 & 1 != 0
+                || number(AgentInfo::CHIP_ID)? == MI300A,
             host,
             pool,
             memory_bytes: hsa.pool_info(pool, PoolInfo::SIZE)?,

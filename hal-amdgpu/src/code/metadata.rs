@@ -130,3 +130,43 @@ fn role(kind: &str) -> Option<Role> {
         _ => None,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use offramp_core::image::Image;
+
+    use super::*;
+    use crate::compile;
+
+    fn notes(processor: &str) -> Vec<u8> {
+        Image::parse(&compile::kernels(processor, 5)).unwrap().section(".note").unwrap().into()
+    }
+
+    #[test]
+    fn the_wave_size_is_the_kernels_own() {
+        for (processor, size) in [("gfx942", 64), ("gfx1100", 32)] {
+            let kernels = read(&notes(processor), 5).unwrap();
+            assert_eq!(kernels["recurse"].wave_size, size);
+            assert_eq!(
+                (kernels["recurse"].stack, kernels["add"].stack),
+                (Stack::Dynamic, Stack::Whole)
+            );
+        }
+    }
+
+    #[test]
+    fn damage_never_puts_an_argument_outside_its_segment() {
+        let sound = notes("gfx90a");
+        let mut refused = 0;
+        for place in (0..1500).step_by(3) {
+            assert!(read(&sound[..=place], 5).is_err());
+            let mut notes = sound.clone();
+            notes[place] ^= 1 << (place % 8);
+            let kernels = read(&notes, 5).inspect_err(|_| refused += 1).unwrap_or_default();
+            for kernel in kernels.values() {
+                assert!(kernel.arguments.iter().all(|it| it.bytes.end <= kernel.argument_bytes));
+            }
+        }
+        assert!(refused > 0);
+    }
+}

@@ -1,0 +1,33 @@
+//! Machines with no AMD GPU.
+
+#[path = "support/child.rs"]
+mod child;
+
+use offramp_core::platform::{self, Platform};
+use offramp_core::{ErrorKind, Settings};
+use offramp_hal_amdgpu::Amdgpu;
+
+#[test]
+fn the_real_library_without_a_driver_silently_has_no_devices() {
+    if std::path::Path::new("/dev/kfd").exists() {
+        return eprintln!("skipped: this machine has the amdgpu driver");
+    }
+    if !child::is_child() {
+        return assert_eq!(String::from_utf8_lossy(&child::rerun("", |_| {}).stderr), "");
+    }
+    for _ in 0..2 {
+        let error = Amdgpu::discover(&Settings::default()).err().unwrap();
+        assert_eq!(error.kind(), ErrorKind::Unavailable);
+        assert_eq!(error.call(), Some("hsa_init"), "is libhsa-runtime-dev installed? {error}");
+    }
+}
+
+#[test]
+fn no_library_is_no_devices() {
+    struct Bare;
+    impl Platform for Bare {}
+    platform::install(&Bare).unwrap();
+    let error = Amdgpu::discover(&Settings::default()).err().unwrap();
+    assert_eq!(error.kind(), ErrorKind::Unavailable);
+    assert!(error.to_string().contains("libhsa-runtime64.so.1"), "{error}");
+}

@@ -1,0 +1,78 @@
+//! What a launch costs in calls, packets and allocations.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+use crate::rig::{Rig, given, launch, simulate};
+
+thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
+
+struct Counting;
+
+// SAFETY: it only counts what it passes on.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promise.
+        unsafe { System.dealloc(block, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+#[test]
+fn a_warm_launch_is_three_calls_one_packet_and_no_allocation() {
+    let counts = simulate(&["LAUNCHES=100", "LAUNCHES=200"], || {
+        let (rig, launches) = (Rig::new(), given("LAUNCHES").unwrap());
+        let (add, mut stream) = (rig.kernel("add"), rig.stream());
+        let mut once = || {
+            launch(&mut *stream, &*add, &[rig.shared, 1])
+                .and_then(|()| stream.synchronize())
+                .unwrap();
+            ALLOCATIONS.get()
+        };
+        let warm = once();
+        (1..launches).for_each(|_| assert_eq!(once(), warm));
+        assert_eq!(rig.words()[0], launches);
+    });
+    let Some([fewer, more]) = counts.as_deref() else { return };
+    assert_eq!(["calls", "packets"].map(|name| more[name] - fewer[name]), [300, 100]);
+}
+
+#[test]
+fn a_chain_of_kernels_needs_no_barrier_packet() {
+    let counts = simulate(&[""], || {
+        let rig = Rig::new();
+        let (gate, add, mut stream) = (rig.kernel("await"), rig.kernel("add"), rig.stream());
+        launch(&mut *stream, &*gate, &[rig.shared]).unwrap();
+        (0..20).for_each(|_| launch(&mut *stream, &*add, &[rig.shared + 8, 1]).unwrap());
+        assert_eq!(rig.words()[1], 0);
+        rig.set(0, 1);
+        stream.synchronize().unwrap();
+        assert_eq!(rig.words()[1], 20);
+    });
+    let Some([counts]) = counts.as_deref() else { return };
+    assert_eq!((counts["dispatches"], counts["barriers"]), (21, 0));
+}
+
+#[test]
+fn a_chain_does_not_wait_for_another_streams_kernel_in_its_queue() {
+    simulate(&["LIBOMPTARGET_AMDGPU_NUM_HSA_QUEUES=1"], || {
+        let rig = Rig::new();
+        let (gate, add) = (rig.kernel("await"), rig.kernel("add"));
+        let (mut waiter, mut opener) = (rig.stream(), rig.stream());
+        launch(&mut *waiter, &*gate, &[rig.shared]).unwrap();
+        launch(&mut *opener, &*gate, &[rig.shared + 8]).unwrap();
+        launch(&mut *opener, &*add, &[rig.shared, 1]).unwrap();
+        rig.set(1, 1);
+        waiter.synchronize().unwrap();
+        opener.synchronize().unwrap();
+        assert_eq!(rig.words()[0], 1);
+    });
+}

@@ -1,0 +1,101 @@
+//! Settings, zero-copy, peers and pins.
+
+use offramp_core::ErrorKind::{InvalidArgument, InvalidSetting, OutOfMemory, Unsupported};
+use offramp_core::hal::{Launch, MemoryKind, QueueModel};
+use offramp_core::stream::Piece;
+
+use crate::rig::{Rig, assert_fails, given, open, simulate};
+
+#[test]
+fn a_queue_size_that_hsa_would_reject_is_reported_by_its_variable() {
+    let runs = [4, 100, 1 << 18].map(|size| format!("LIBOMPTARGET_AMDGPU_HSA_QUEUE_SIZE={size}"));
+    simulate(&runs, || {
+        assert_fails(open(0), InvalidSetting, "LIBOMPTARGET_AMDGPU_HSA_QUEUE_SIZE=")
+    });
+}
+
+#[test]
+fn settings_shape_the_device() {
+    let settings = "OFFRAMP_SIM_CUS=5 LIBOMPTARGET_AMDGPU_TEAMS_PER_CU=3 \
+        LIBOMPTARGET_AMDGPU_NUM_HSA_QUEUES=100000 LIBOMPTARGET_AMDGPU_HSA_QUEUE_BUSY_TRACKING=0 \
+        LIBOMPTARGET_AMDGPU_MAX_ASYNC_COPY_BYTES=77 LIBOMPTARGET_AMDGPU_STREAM_BUSYWAIT=9 \
+        LIBOMPTARGET_AMDGPU_NUM_INITIAL_HSA_SIGNALS=11";
+    simulate(&[settings], || {
+        let info = open(0).unwrap().info().clone();
+        assert_eq!((info.default_groups, info.synchronous_copy_bytes), (15, 77));
+        assert_eq!((info.initial_signals, info.spin.unwrap().as_micros()), (11, 9));
+        assert!(matches!(info.queues, QueueModel::Shared { limit: 2..1000, track_busy: false }));
+        assert_ne!(info.uid, open(1).unwrap().info().uid);
+    });
+}
+
+#[test]
+fn zero_copy_needs_xnack_and_an_apu_or_the_users_word() {
+    let runs = [
+        "",
+        "OMPX_APU_MAPS=1",
+        "OFFRAMP_SIM_APU=1 HSA_XNACK=0",
+        "HSA_XNACK=1 UNIFIED=1",
+        "HSA_XNACK=1 UNIFIED=1 OFFRAMP_SIM_ARCH=gfx942 OFFRAMP_SIM_ROCR=7",
+        "HSA_XNACK=1 UNIFIED=1 ZERO_COPY=1 OMPX_APU_MAPS=1 OFFRAMP_SIM_ROCR=5.2",
+        "HSA_XNACK=1 UNIFIED=1 ZERO_COPY=1 OFFRAMP_SIM_APU=1",
+    ];
+    simulate(&runs, || {
+        let info = open(0).unwrap().info().clone();
+        assert_eq!(info.unified_memory, given("UNIFIED").is_some());
+        assert_eq!(info.prefers_zero_copy, given("ZERO_COPY").is_some());
+    });
+}
+
+#[test]
+fn a_peers_variables_can_be_copied_and_its_allocations_used() {
+    simulate(&["", "OFFRAMP_SIM_PEERS=0"], || {
+        let (rig, peer) = (Rig::new(), Rig::start(1).unwrap());
+        let (table, far) = (peer.module.global("table").unwrap(), peer.context.device());
+        let (near, mut stream) = (rig.context.allocate(32, 8).unwrap().address(), rig.stream());
+        // SAFETY: both ranges outlive the stream.
+        let copied = unsafe { stream.copy_from_peer(near, far, table.address, 32) };
+        assert_eq!(rig.context.device().reaches(far), given("OFFRAMP_SIM_PEERS").is_none());
+        if !rig.context.device().reaches(far) {
+            return assert_fails(copied, Unsupported, "cannot reach");
+        }
+        copied.and_then(|()| stream.synchronize()).unwrap();
+        peer.run(&Launch::new(&*peer.kernel("add"), &[near, 5], 1, 1)).unwrap();
+        // SAFETY: as above.
+        unsafe { stream.download(&[Piece::new(rig.shared as _, near, 32)]) }.unwrap();
+        stream.synchronize().unwrap();
+        assert_eq!(rig.words()[..4], [15, 20, 30, 40]);
+    });
+}
+
+#[test]
+fn pins_are_seen_by_every_device_until_undone() {
+    simulate(&["", "OFFRAMP_SIM_ROCR=5.2"], || {
+        let (contexts, mut bytes) = ([0, 1].map(|index| open(index).unwrap()), vec![0u8; 10_000]);
+        let (device, host) = (contexts[0].device(), bytes.as_mut_ptr());
+        let seen = |size| contexts.each_ref().map(|it| it.device().pinned_address(&bytes[8], size));
+        // SAFETY: the bytes outlive the pins, and no work uses them.
+        unsafe {
+            assert_fails(device.unpin(host), InvalidArgument, "no pinned range");
+            let address = device.pin(host, 9000).unwrap();
+            assert_eq!((seen(8992), seen(8993)), ([Some(address + 8); 2], [None; 2]));
+            device.pin(host, 9000).and_then(|_| device.unpin(host)).unwrap();
+            assert!(seen(100).iter().all(Option::is_some));
+            device.unpin(host).unwrap();
+        }
+        assert_eq!(seen(100), [None; 2]);
+        let own = device.allocate(MemoryKind::Device, 4096).unwrap();
+        assert_eq!(device.pinned_address(own as _, 8), None);
+    });
+}
+
+#[test]
+fn exhaustion_is_out_of_memory() {
+    simulate(&["OFFRAMP_SIM_MEMORY=16M"], || {
+        let context = open(0).unwrap();
+        let allocate = |size| context.device().allocate(MemoryKind::Device, size);
+        assert_fails(allocate(1 << 40), OutOfMemory, "hsa_amd_memory_pool_allocate");
+        allocate(10 << 20).unwrap();
+        assert_fails(allocate(10 << 20), OutOfMemory, "10485760 bytes");
+    });
+}

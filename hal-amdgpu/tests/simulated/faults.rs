@@ -1,0 +1,106 @@
+//! Nothing hangs, and the error says what failed.
+
+use std::thread;
+use std::time::Duration;
+
+use offramp_core::ErrorKind::DeviceFault;
+use offramp_core::Result;
+use offramp_core::hal::Launch;
+use offramp_core::stream::Piece;
+
+use crate::rig::{Rig, assert_fails, given, launch, simulate};
+
+const ONE_SMALL_QUEUE: &str =
+    "LIBOMPTARGET_AMDGPU_NUM_HSA_QUEUES=1 LIBOMPTARGET_AMDGPU_HSA_QUEUE_SIZE=64";
+
+#[test]
+fn a_trap_names_its_kernel_and_frees_a_producer_from_a_full_queue() {
+    simulate(&[ONE_SMALL_QUEUE], || {
+        let (rig, other) = (Rig::new(), Rig::start(1).unwrap());
+        let (doomed, add, mut stream) = (rig.kernel("doomed"), rig.kernel("add"), rig.stream());
+        launch(&mut *stream, &*add, &[rig.shared + 8, 1]).unwrap();
+        launch(&mut *stream, &*doomed, &[rig.shared]).unwrap();
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                thread::sleep(Duration::from_millis(100));
+                rig.set(0, 1);
+            });
+            let filled =
+                (0..200).try_for_each(|_| launch(&mut *stream, &*add, &[rig.shared + 8, 1]));
+            assert_fails(filled, DeviceFault, "kernel doomed trapped");
+        });
+        assert_fails(stream.synchronize(), DeviceFault, "kernel doomed trapped");
+        assert_eq!(rig.words()[1], 1);
+        let words = other.run(&Launch::new(&*other.kernel("add"), &[other.shared, 3], 1, 1));
+        assert_eq!(words.unwrap()[0], 3);
+    });
+}
+
+#[test]
+fn a_memory_fault_names_its_kernel_and_address() {
+    simulate(&[""], || {
+        let (rig, other) = (Rig::new(), Rig::start(1).unwrap());
+        let faulted = rig.run(&Launch::new(&*rig.kernel("add"), &[0x5000, 1], 1, 1));
+        assert_fails(faulted, DeviceFault, "kernel add made a memory fault at 0x5000");
+        assert_fails(other.context.allocate(8, 8), DeviceFault, "another GPU");
+    });
+}
+
+/// The stream that is waited for has no part in the copy, and nobody asks the one that has.
+#[test]
+fn a_failed_copy_wakes_a_stream_that_only_shares_its_queue() {
+    let runs = ["", "POLL=1"].map(|how| format!("{ONE_SMALL_QUEUE} OFFRAMP_SIM_FAIL_COPY=1 {how}"));
+    simulate(&runs, || {
+        let rig = Rig::new();
+        let (gate, add) = (rig.kernel("await"), rig.kernel("add"));
+        let (mut copier, mut bystander) = (rig.stream(), rig.stream());
+        let device = rig.context.allocate(8, 8).unwrap().address();
+        launch(&mut *copier, &*gate, &[rig.shared]).unwrap();
+        // SAFETY: both ranges outlive the stream.
+        unsafe { copier.upload(&[Piece::new((rig.shared + 8) as _, device, 8)]) }.unwrap();
+        launch(&mut *copier, &*add, &[device, 1]).unwrap();
+        launch(&mut *bystander, &*add, &[rig.shared + 16, 1]).unwrap();
+        rig.set(0, 1);
+        let mut wait = || {
+            while given("POLL").is_some() && !bystander.poll()? {}
+            bystander.synchronize()
+        };
+        assert_fails(wait(), DeviceFault, "a copy of 8 bytes failed");
+    });
+}
+
+fn start_copy_and_launch() -> Result<()> {
+    let (rig, mut value) = (Rig::start(0)?, 4u64);
+    let (add, device) = (rig.module.kernel("add")?, rig.context.allocate(8, 8)?);
+    let piece = Piece::new((&raw mut value).cast(), device.address(), 8);
+    let mut stream = rig.context.stream()?;
+    // SAFETY: the value and the allocation outlive the stream's work.
+    let submitted = unsafe {
+        (stream.upload(&[piece]))
+            .and_then(|()| launch(&mut *stream, &*add, &[device.address(), 3]))
+            .and_then(|()| stream.download(&[piece]))
+    };
+    stream.synchronize()?;
+    // SAFETY: the stream has finished.
+    unsafe { rig.context.release(device) };
+    submitted.map(|()| assert_eq!(value, 7))
+}
+
+#[test]
+fn any_call_may_fail_and_nothing_is_left_behind() {
+    let body = || match (start_copy_and_launch(), given("OFFRAMP_SIM_FAIL")) {
+        // The pools ask again for memory that was refused.
+        (Ok(()), _) => {}
+        (Err(error), Some(_)) => assert!(error.call().is_some_and(|it| it.starts_with("hsa_"))),
+        (Err(error), None) => panic!("{error}"),
+    };
+    let few_signals = "LIBOMPTARGET_AMDGPU_NUM_INITIAL_HSA_SIGNALS=1";
+    let Some(whole) = simulate(&[few_signals], body) else { return };
+    let calls = 1..=whole[0]["fallible"];
+    let runs: Vec<_> = calls.map(|call| format!("{few_signals} OFFRAMP_SIM_FAIL={call}")).collect();
+    for (call, counts) in whole.iter().chain(&simulate(&runs, || {}).unwrap()).enumerate() {
+        let mut left = counts.iter().filter(|(name, _)| name.starts_with("live_")).peekable();
+        assert!(left.peek().is_some() || call == 1, "{counts:?}");
+        assert!(left.all(|(_, &count)| count == 0), "call {call}: {counts:?}");
+    }
+}

@@ -1,0 +1,95 @@
+//! Code objects, arguments, stacks and limits.
+
+use offramp_core::ErrorKind::{
+    IncompatibleImage, InvalidArgument, InvalidSetting, NotFound, Unsupported,
+};
+use offramp_core::hal::Launch;
+use offramp_core::image::Image;
+
+use crate::compile;
+use crate::rig::{Rig, assert_fails, given, simulate};
+
+#[test]
+fn narrow_and_hidden_arguments_arrive_in_every_version() {
+    simulate(&["VERSION=4", "VERSION=5", "VERSION=6", "VERSION=4 OFFRAMP_SIM_ROCR=5.2"], || {
+        let rig = Rig::new();
+        let arguments = [rig.shared, !0xfe, !0xffff_fffd, !0xfffc, u64::MAX];
+        let words = rig.run(&Launch::new(&*rig.kernel("narrow"), &arguments, 1, 1)).unwrap();
+        assert_eq!(words[..4], [1, 2, 3, u64::MAX]);
+
+        let kernel = rig.kernel("shape");
+        let mut launch = Launch::new(&*kernel, &arguments[..1], 1, 1);
+        (launch.groups, launch.threads) = ([3, 1, 2], [5, 4, 3]);
+        assert_eq!(rig.run(&launch).unwrap()[..6], [5, 4, 3, 15, 4, 6]);
+    });
+}
+
+#[test]
+fn a_recursive_kernel_gets_a_stack() {
+    let runs = [
+        "DEPTH=40",
+        "DEPTH=40 OFFRAMP_SIM_ROCR=5.2",
+        "DEPTH=40 VERSION=4",
+        "DEPTH=200 LIBOMPTARGET_STACK_SIZE=100001",
+        "DEPTH=200 LIBOMPTARGET_STACK_SIZE=100001 VERSION=4",
+    ];
+    simulate(&runs, || {
+        let (rig, depth) = (Rig::new(), given("DEPTH").unwrap());
+        let words = rig.run(&Launch::new(&*rig.kernel("recurse"), &[rig.shared, depth], 1, 1));
+        assert_eq!(words.unwrap()[0], depth * (depth + 1) / 2);
+    });
+}
+
+#[test]
+fn a_stack_beyond_the_hardware_is_reported_by_its_variable() {
+    simulate(&["LIBOMPTARGET_STACK_SIZE=200000"], || {
+        let rig = Rig::new();
+        assert_fails(
+            rig.module.kernel("recurse"),
+            InvalidSetting,
+            "LIBOMPTARGET_STACK_SIZE=200000",
+        );
+        assert_eq!(
+            rig.run(&Launch::new(&*rig.kernel("add"), &[rig.shared, 7], 1, 1)).unwrap()[0],
+            7
+        );
+    });
+}
+
+#[test]
+fn a_launch_beyond_the_limits_is_refused_and_harms_nothing() {
+    simulate(&["", "OFFRAMP_SIM_ROCR=7"], || {
+        let (rig, other) = (Rig::new(), Rig::start(1).unwrap());
+        let (small, arguments) = (rig.kernel("small"), [rig.shared]);
+        assert_eq!(small.max_threads(), 128);
+        let launch = |groups, threads| Launch::new(&*small, &arguments, groups, threads);
+        for (groups, threads) in [(1, 129), (1, 0), (0, 1), (1 << 25, 128)] {
+            assert_fails(rig.run(&launch(groups, threads)), InvalidArgument, "kernel small");
+        }
+        let mut greedy = launch(1, 1);
+        greedy.shared_bytes = rig.context.info().max_shared_bytes + 1;
+        assert_fails(rig.run(&greedy), InvalidArgument, "shared memory");
+        assert_fails(rig.run(&Launch::new(&*small, &[], 1, 1)), InvalidArgument, "0 arguments");
+        assert_fails(other.run(&launch(1, 1)), InvalidArgument, "another device");
+        greedy.shared_bytes -= 1;
+        assert_eq!(rig.run(&greedy).unwrap()[0], 1);
+    });
+}
+
+#[test]
+fn what_cannot_be_loaded_or_found_says_why() {
+    simulate(&["OFFRAMP_SIM_ROCR=5.2"], || {
+        let rig = Rig::new();
+        let load = |processor, version| {
+            rig.context.device().load(&Image::parse(&compile::kernels(processor, version))?)
+        };
+        assert_fails(load("gfx90a", 6), IncompatibleImage, "-mcode-object-version=5");
+        assert_fails(load("gfx942", 5), IncompatibleImage, "--offload-arch=gfx90a");
+        assert_fails(load("gfx90a:xnack+", 5), IncompatibleImage, "xnack-");
+        assert_fails(rig.module.kernel("wide"), Unsupported, "16 bytes");
+        assert_fails(rig.module.kernel("table"), NotFound, "table");
+        assert_fails(rig.module.global("add"), NotFound, "add");
+        assert_fails(rig.module.global("add.kd"), NotFound, "add.kd");
+        assert_eq!(rig.module.global("table").unwrap().size, 32);
+    });
+}
