@@ -49,7 +49,9 @@ impl Config {
     fn from_environment() -> Self {
         let apu = number("OFFRAMP_SIM_APU").is_some_and(|value| value != 0);
         let default_target = if apu { "gfx942" } else { "gfx90a" };
-        let target = text("OFFRAMP_SIM_ARCH").unwrap_or_else(|| default_target.into());
+        // An `sm_` name is meant for the CUDA stand-in, which shares the variable.
+        let target = text("OFFRAMP_SIM_ARCH").filter(|name| !name.starts_with("sm_"));
+        let target = target.unwrap_or_else(|| default_target.into());
         let mut parts = target.split(':');
         let processor = match parts.next() {
             Some("gfx90a") => Processor::Gfx90a,

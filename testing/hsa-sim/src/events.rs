@@ -1,9 +1,9 @@
 //! The one thread that runs the program's callbacks: signal handlers, queue errors, memory faults.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use crate::signal::{Condition, Watcher};
-use crate::state::{self, Guard, Worker};
+use crate::state::{self, Guard, State, Worker};
 use crate::status::{Error, Status};
 use crate::topology::Agent;
 
@@ -37,7 +37,8 @@ pub(crate) enum Failure {
 #[derive(Default)]
 pub(crate) struct Events {
     pub(crate) system_callbacks: Vec<(SystemCallback, UserData)>,
-    handlers: VecDeque<Handler>,
+    /// By signal.
+    handlers: BTreeMap<u64, Vec<Handler>>,
     failures: VecDeque<Failure>,
 }
 
@@ -52,9 +53,10 @@ pub(crate) fn register(state: &mut Guard, handler: Handler) {
     let watcher = Watcher::Handler(handler.condition);
     state.signals.watch(handler.signal, watcher);
     if state.signals.satisfies(handler.signal, watcher) {
+        state.signals.due_for_handlers.push_back(handler.signal);
         Worker::Handlers.wake();
     }
-    state.events.handlers.push_back(handler);
+    state.events.handlers.entry(handler.signal).or_default().push(handler);
 }
 
 pub(crate) fn run_handlers() {
@@ -73,17 +75,24 @@ pub(crate) fn run_handlers() {
     }
 }
 
-/// Picks one of the first few handlers whose condition holds, with the value that it sees.
-fn take_ready(state: &mut Guard) -> Option<(Handler, i64)> {
-    let skipped = state.random.below(2);
-    let handlers = state.events.handlers.iter().enumerate();
-    let (position, _) = handlers
-        .filter(|(_, it)| state.signals.satisfies(it.signal, Watcher::Handler(it.condition)))
-        .take(1 + skipped)
-        .last()?;
-    let handler = state.events.handlers.remove(position)?;
-    let value = state.signals.observe(handler.signal, Watcher::Handler(handler.condition))?.value;
-    Some((handler, value))
+/// Picks any handler whose condition holds, with the value that it sees.
+fn take_ready(state: &mut State) -> Option<(Handler, i64)> {
+    let State { signals, events, random, .. } = state;
+    loop {
+        let position = random.below(signals.due_for_handlers.len().max(1));
+        let signal = signals.due_for_handlers.swap_remove_front(position)?;
+        let Some(handlers) = events.handlers.get_mut(&signal) else { continue };
+        let seen = handlers.iter().enumerate().find_map(|(position, handler)| {
+            Some((position, signals.observe(signal, Watcher::Handler(handler.condition))?.value))
+        });
+        if let Some((position, value)) = seen {
+            let handler = handlers.remove(position);
+            if handlers.is_empty() {
+                events.handlers.remove(&signal);
+            }
+            return Some((handler, value));
+        }
+    }
 }
 
 fn deliver(state: Guard, failure: Failure) {

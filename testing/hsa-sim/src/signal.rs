@@ -1,6 +1,6 @@
 //! Signals, with a record of who will complete each and who has yet to see it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Condvar};
 
 use crate::state::Worker;
@@ -91,21 +91,6 @@ pub(crate) struct Signal {
 }
 
 impl Signal {
-    fn set(&mut self, value: i64, origin: Origin) {
-        (self.value, self.origin, self.polls) = (value, origin, 0);
-        for watcher in self.watchers.iter().filter(|watcher| watcher.condition().holds(value)) {
-            match *watcher {
-                Watcher::Barrier { gpu } => Worker::PacketProcessor(gpu).wake(),
-                Watcher::Copy { gpu } => Worker::CopyEngines(gpu).wake(),
-                Watcher::Handler(_) => Worker::Handlers.wake(),
-                Watcher::Thread(_) => {}
-            }
-        }
-        if self.sleepers > 0 {
-            self.changed.notify_all();
-        }
-    }
-
     /// Tells whoever holds this signal's work back that a thread now sleeps on it.
     pub(crate) fn hurry(&self) {
         self.producers.iter().for_each(|worker| worker.wake());
@@ -121,6 +106,8 @@ impl Signal {
 pub(crate) struct Signals {
     live: BTreeMap<u64, Signal>,
     created: u64,
+    /// Signals that have met a handler's condition, once for each such handler.
+    pub(crate) due_for_handlers: VecDeque<u64>,
     /// Work stranded by a fault never completes, so its signals may then be forced or destroyed.
     pub(crate) after_fault: bool,
 }
@@ -153,6 +140,26 @@ impl Signals {
         self.live.remove(&handle);
     }
 
+    fn set(&mut self, handle: u64, change: impl FnOnce(i64) -> i64, origin: Origin) {
+        let Some(signal) = self.live.get_mut(&handle) else { return };
+        let value = change(signal.value);
+        (signal.value, signal.origin, signal.polls) = (value, origin, 0);
+        for watcher in signal.watchers.iter().filter(|watcher| watcher.condition().holds(value)) {
+            match *watcher {
+                Watcher::Barrier { gpu } => Worker::PacketProcessor(gpu).wake(),
+                Watcher::Copy { gpu } => Worker::CopyEngines(gpu).wake(),
+                Watcher::Handler(_) => {
+                    self.due_for_handlers.push_back(handle);
+                    Worker::Handlers.wake();
+                }
+                Watcher::Thread(_) => {}
+            }
+        }
+        if signal.sleepers > 0 {
+            signal.changed.notify_all();
+        }
+    }
+
     /// The host overwrites the value.
     pub(crate) fn store(&mut self, handle: u64, value: i64) {
         if !self.after_fault && !self.get(handle).producers.is_empty() {
@@ -173,7 +180,7 @@ impl Signals {
                 watcher.name()
             );
         }
-        signal.set(new, Origin::Host);
+        self.set(handle, |_| new, Origin::Host);
     }
 
     /// Records that `worker` will subtract 1. Handle 0 is no signal.
@@ -193,24 +200,22 @@ impl Signals {
         signal.producers.push(worker);
     }
 
-    /// Takes a promise back, and returns the signal if it is still there.
-    pub(crate) fn withdraw(&mut self, handle: u64, worker: Worker) -> Option<&mut Signal> {
-        let signal = self.live.get_mut(&handle)?;
-        remove_one(&mut signal.producers, worker);
-        Some(signal)
+    /// Takes a promise back.
+    pub(crate) fn withdraw(&mut self, handle: u64, worker: Worker) {
+        if let Some(signal) = self.live.get_mut(&handle) {
+            remove_one(&mut signal.producers, worker);
+        }
     }
 
     pub(crate) fn complete(&mut self, handle: u64, worker: Worker, origin: Origin) {
-        if let Some(signal) = self.withdraw(handle, worker) {
-            signal.set(signal.value.wrapping_sub(1), origin);
-        }
+        self.withdraw(handle, worker);
+        self.set(handle, |value| value.wrapping_sub(1), origin);
     }
 
     pub(crate) fn fail(&mut self, handle: u64, worker: Worker) {
         self.after_fault = true;
-        if let Some(signal) = self.withdraw(handle, worker) {
-            signal.set(-1, Origin::Copy);
-        }
+        self.withdraw(handle, worker);
+        self.set(handle, |_| -1, Origin::Copy);
     }
 
     pub(crate) fn watch(&mut self, handle: u64, watcher: Watcher) {

@@ -8,6 +8,7 @@ use super::packet::Packet;
 use super::queue::{Queue, Work};
 use super::scheduler::{Outcome, Scheduler};
 use crate::events::Failure;
+use crate::memory::Memory;
 use crate::report;
 use crate::signal::{Origin, Signals, Watcher};
 use crate::state::{self, State, Worker};
@@ -95,7 +96,7 @@ impl Processor {
         queue: &mut Queue,
         packet: &Packet,
         signals: &mut Signals,
-        memory: &crate::memory::Memory,
+        memory: &Memory,
     ) {
         if packet.releases_system() {
             queue.needs_release = false;

@@ -56,7 +56,9 @@ impl Translation {
                 (region.base..).zip(bytes).filter(|(_, (new, old))| new != old)
             {
                 if !live {
-                    violation!("host memory was released before a kernel's writes to it were");
+                    violation!(
+                        "host memory was freed or unlocked before a kernel's writes reached it"
+                    );
                 }
                 // SAFETY: the address lies in a region that is still live.
                 unsafe { region.backing_of(address).write(new) };
