@@ -1,14 +1,20 @@
 //! The `offramp` command.
 
+mod info;
+mod inspect;
 mod library;
+mod machine;
 mod program;
+mod report;
 mod run;
 mod soname;
 
-use std::process::ExitCode;
+use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
 use clap::Parser;
+
+use crate::report::{Format, Report};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -25,12 +31,25 @@ enum Task {
     /// Run a program with offramp in place of LLVM's libomptarget
     #[command(after_help = EXAMPLES)]
     Run(run::Arguments),
+    /// Show a program's compiler, device images and kernels, and which devices here run them
+    Inspect {
+        /// An executable or a shared library
+        program: PathBuf,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Show the devices and their limits, the settings, and why a back end found nothing
+    Info(Format),
 }
 
 impl Task {
     fn run(&self) -> Result<()> {
         match self {
             Self::Run(arguments) => match run::run(arguments)? {},
+            Self::Inspect { program, format } => {
+                Ok(inspect::Inspection::gather(program)?.print(format)?)
+            }
+            Self::Info(format) => Ok(info::Info::gather()?.print(format)?),
         }
     }
 }
@@ -43,5 +62,6 @@ fn main() -> ExitCode {
     ExitCode::from(match task {
         Task::Run(_) if error.is::<program::NotFound>() => 127,
         Task::Run(_) => 126,
+        _ => 1,
     })
 }

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 
 use crate::openmp::{Builder, Source, Target};
 use crate::toolchain::Clang;
-use crate::{dist, shell, workspace};
+use crate::{dist, drivers, shell, workspace};
 
 pub(super) fn check() -> Result<()> {
     let dist = dist::folder()?;
@@ -17,9 +17,12 @@ pub(super) fn check() -> Result<()> {
         saxpy.flags.push(format!("-Wl,--disable-new-dtags,-rpath,{}", clang.libraries.display()));
         let program = Builder::new("command", &clang, Target::Host)?.build(&saxpy)?;
         runs_on_offramp(&dist, &program)?;
+        let phrases =
+            [&format!("clang version {}.", clang.release), "runs on host 0", "kernel in main"];
+        expect(offramp(&dist, "inspect").arg(&program), &phrases)?;
         println!("clang {}: ok", clang.release);
     }
-    Ok(())
+    describes_gpus(&dist)
 }
 
 fn offramp(dist: &Path, args: &str) -> Command {
@@ -41,4 +44,26 @@ fn runs_on_offramp(dist: &Path, program: &Path) -> Result<()> {
     let mut run = offramp(dist, "run --bind-device");
     run.arg(program).env("OFFRAMP_HOST_DEVICES", "3").env("OMPI_COMM_WORLD_LOCAL_RANK", "5");
     expect(&mut run, &["on device 2 of 3"])
+}
+
+/// With a simulated gfx942 as the only device.
+fn describes_gpus(dist: &Path) -> Result<()> {
+    let saxpy = Source::named(&workspace::root().join("examples/openmp"), "saxpy")?;
+    let (clang, simulator) = (Clang::main()?, drivers::hsa_simulator()?);
+    let simulated = |args| {
+        let mut command = offramp(dist, args);
+        command.env("LD_LIBRARY_PATH", &simulator).env("OFFRAMP_SIM_ARCH", "gfx942");
+        command.env("OFFRAMP_BACKENDS", "amdgpu");
+        command
+    };
+    expect(&mut simulated("info"), &["--offload-arch=gfx942", "cuda: no devices: "])?;
+    for (target, verdict) in [
+        (Target::Amd("gfx942".into()), "runs on amdgpu 0"),
+        (Target::Amd("gfx90a".into()), "rebuild with --offload-arch=gfx942"),
+        (Target::Ptx, "OFFRAMP_BACKENDS"),
+    ] {
+        let program = Builder::new("programs", &clang, target)?.build(&saxpy)?;
+        expect(simulated("inspect").arg(program), &[verdict, "kernel in main"])?;
+    }
+    Ok(())
 }

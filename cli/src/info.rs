@@ -1,0 +1,150 @@
+//! `offramp info`: the devices of this machine, and the settings in force.
+
+use std::io::{self, Write};
+
+use anyhow::Result;
+use offramp_core::Settings;
+use offramp_core::hal::DeviceInfo;
+use offramp_rpc::{Demand, Generation, Layout};
+use serde::Serialize;
+
+use crate::machine;
+use crate::report::{Report, size};
+
+#[derive(Serialize)]
+pub(crate) struct Info {
+    version: &'static str,
+    backends: Vec<Backend>,
+    settings: Vec<Setting>,
+}
+
+#[derive(Serialize)]
+struct Backend {
+    name: &'static str,
+    devices: Vec<Device>,
+    /// Why there are no devices, if there are none.
+    reason: Option<String>,
+}
+
+#[derive(Serialize)]
+struct Device {
+    name: String,
+    uid: String,
+    arch: String,
+    build_flag: String,
+    memory_bytes: u64,
+    unified_memory: bool,
+    compute_units: u32,
+    waves_per_unit: u32,
+    wave_size: u32,
+    max_threads: u32,
+    max_teams: [u32; 3],
+    max_shared_bytes: u32,
+    rpc: Option<Rpc>,
+}
+
+/// What an image that calls the host through `offramp/rpc.h` is given.
+#[derive(Serialize)]
+struct Rpc {
+    ports: u32,
+    buffer_bytes: usize,
+}
+
+#[derive(Serialize)]
+struct Setting {
+    variable: &'static str,
+    value: String,
+    is_default: bool,
+    meaning: &'static str,
+}
+
+impl Info {
+    pub(crate) fn gather() -> Result<Self> {
+        let settings = Settings::from_env()?;
+        let backend = |found: machine::Backend| Backend {
+            name: found.name,
+            devices: found.devices.iter().map(Device::new).collect(),
+            reason: found.reason,
+        };
+        let described = settings.describe().into_iter().zip(Settings::default().describe());
+        Ok(Self {
+            version: env!("CARGO_PKG_VERSION"),
+            backends: machine::survey(&settings).into_iter().map(backend).collect(),
+            settings: described
+                .map(|(setting, default)| Setting {
+                    variable: setting.variable,
+                    is_default: setting.value == default.value,
+                    value: setting.value,
+                    meaning: setting.meaning,
+                })
+                .collect(),
+        })
+    }
+}
+
+impl Device {
+    fn new(info: &DeviceInfo) -> Self {
+        let resident_waves = info.resident_waves().try_into().unwrap_or(u32::MAX);
+        let demand = Demand { resident_waves, lanes: info.wave_size, ports_per_wave: 1 };
+        let layout = Layout::bounded(Generation::Offramp, demand).ok();
+        Self {
+            name: info.name.clone(),
+            uid: info.uid.clone(),
+            arch: info.target.to_string(),
+            build_flag: info.target.build_flag(),
+            memory_bytes: info.memory_bytes,
+            unified_memory: info.unified_memory,
+            compute_units: info.compute_units,
+            waves_per_unit: info.waves_per_unit,
+            wave_size: info.wave_size,
+            max_threads: info.max_threads,
+            max_teams: info.max_groups,
+            max_shared_bytes: info.max_shared_bytes,
+            rpc: layout.map(|it| Rpc { ports: it.ports(), buffer_bytes: it.buffer_bytes() }),
+        }
+    }
+
+    fn write_text(&self, index: usize, out: &mut dyn Write) -> io::Result<()> {
+        let Self { compute_units, waves_per_unit, wave_size, max_threads, .. } = self;
+        let [x, y, z] = self.max_teams;
+        let unified = if self.unified_memory { "reaches" } else { "cannot reach" };
+        let shared = size(self.max_shared_bytes.into());
+        writeln!(out, "  {index}: {} ({}), {}", self.name, self.arch, self.uid)?;
+        writeln!(out, "     build with  {}", self.build_flag)?;
+        writeln!(
+            out,
+            "     memory      {}; {unified} ordinary host memory",
+            size(self.memory_bytes)
+        )?;
+        writeln!(
+            out,
+            "     units       {compute_units}, each {waves_per_unit} waves of {wave_size}"
+        )?;
+        writeln!(
+            out,
+            "     limits      {x} x {y} x {z} teams, {max_threads} threads, {shared} shared"
+        )?;
+        if let Some(Rpc { ports, buffer_bytes }) = self.rpc {
+            writeln!(out, "     RPC         {ports} ports in {}", size(buffer_bytes as u64))?;
+        }
+        Ok(())
+    }
+}
+
+impl Report for Info {
+    fn write_text(&self, out: &mut dyn Write) -> io::Result<()> {
+        writeln!(out, "offramp {}\n", self.version)?;
+        for Backend { name, devices, reason } in &self.backends {
+            match reason {
+                Some(reason) => writeln!(out, "{name}: no devices: {reason}")?,
+                None => writeln!(out, "{name}:")?,
+            }
+            devices.iter().enumerate().try_for_each(|(index, it)| it.write_text(index, out))?;
+        }
+        writeln!(out, "\nSettings (* is not the default; --json has the meanings):")?;
+        for Setting { variable, value, is_default, .. } in &self.settings {
+            writeln!(out, "{} {variable}={value}", if *is_default { ' ' } else { '*' })?;
+        }
+        Ok(())
+    }
+}

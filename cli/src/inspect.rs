@@ -1,0 +1,193 @@
+//! `offramp inspect`: the offload code in a program and its libraries, and what here can run it.
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
+use offramp_core::Settings;
+use offramp_core::image::{Image, SymbolKind, Target};
+use serde::Serialize;
+
+use crate::report::{Report, size};
+use crate::{machine, program, soname::SONAMES};
+
+#[derive(Serialize)]
+pub(crate) struct Inspection {
+    runtimes: Vec<Runtime>,
+    /// The program, and the libraries that it links, as far as they hold offload code.
+    files: Vec<File>,
+}
+
+/// A libomptarget that the program needs. Its name gives the compiler's generation.
+#[derive(Serialize)]
+struct Runtime {
+    soname: String,
+    provided: bool,
+}
+
+#[derive(Serialize)]
+struct File {
+    path: String,
+    compiler: Option<String>,
+    images: Vec<Code>,
+}
+
+#[derive(Default, Serialize)]
+struct Code {
+    arch: Option<String>,
+    bytes: Option<usize>,
+    kernels: Vec<Kernel>,
+    /// The devices that run it, each as a back end and an index within it.
+    runs_on: Vec<String>,
+    /// Why none does, if none does.
+    problem: Option<String>,
+}
+
+#[derive(Debug, PartialEq, Serialize)]
+struct Kernel {
+    symbol: String,
+    /// The function that holds the region, as the linker names it.
+    function: String,
+    line: u32,
+}
+
+impl Inspection {
+    pub(crate) fn gather(name: &Path) -> Result<Self> {
+        let path = if name.exists() { name.into() } else { program::find(name)? };
+        let backends = machine::survey(&Settings::from_env()?);
+        let mut files = Vec::from_iter(File::read(&path, &backends)?);
+
+        let library_path = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+        let (runtimes, libraries): (Vec<_>, Vec<_>) = program::dependencies(&path, &library_path)
+            .into_iter()
+            .flatten()
+            .partition(program::Dependency::is_libomptarget);
+        let libraries: Vec<PathBuf> = libraries.into_iter().filter_map(|it| it.path).collect();
+        files.extend(libraries.iter().filter_map(|it| File::read(it, &backends).ok().flatten()));
+        ensure!(
+            !files.is_empty(),
+            "{} has no offload code; build it with clang -fopenmp --offload-arch=ARCH",
+            name.display()
+        );
+        let runtime = |soname: String| Runtime { provided: SONAMES.contains(&&*soname), soname };
+        Ok(Self { runtimes: runtimes.into_iter().map(|it| runtime(it.soname)).collect(), files })
+    }
+}
+
+impl File {
+    /// `None` if the file has no offload code.
+    fn read(path: &Path, backends: &[machine::Backend]) -> Result<Option<Self>> {
+        let name = path.display();
+        ensure!(path.is_file(), "{name} is not a file");
+        let bytes = fs::read(path).with_context(|| format!("cannot read {name}"))?;
+        ensure!(bytes.starts_with(b"\x7fELF"), "{name} is not an ELF executable or library");
+        let elf = Image::parse(&bytes).with_context(|| format!("cannot read {name}"))?;
+        let Some(section) = elf.section(".llvm.offloading") else { return Ok(None) };
+
+        let comments = String::from_utf8_lossy(elf.section(".comment").unwrap_or_default());
+        let compiler = comments.split('\0').find(|it| it.contains("lang version")).map(Into::into);
+        let code = |image: offramp_core::Result<Image<'_>>| {
+            image.and_then(|image| Code::new(&image, backends)).unwrap_or_else(|error| Code {
+                problem: Some(error.to_string()),
+                ..Code::default()
+            })
+        };
+        let images = Image::parse_section(section).into_iter().map(code).collect();
+        Ok(Some(Self { path: name.to_string(), compiler, images }))
+    }
+}
+
+impl Code {
+    fn new(image: &Image<'_>, backends: &[machine::Backend]) -> offramp_core::Result<Self> {
+        let symbols = image.symbols()?;
+        let functions = symbols.iter().filter(|symbol| symbol.kind == SymbolKind::Function);
+        let mut kernels: Vec<_> = functions.filter_map(|it| Kernel::named(it.name)).collect();
+        kernels.sort_by_key(|kernel| kernel.line);
+
+        let mut runs_on = Vec::new();
+        for backend in backends {
+            let devices = backend.devices.iter().enumerate();
+            let fitting = devices.filter(|(_, device)| device.target.runs(image.target()));
+            runs_on.extend(fitting.map(|(index, _)| format!("{} {index}", backend.name)));
+        }
+        Ok(Self {
+            arch: Some(image.target().to_string()),
+            bytes: Some(image.bytes().len()),
+            kernels,
+            problem: runs_on.is_empty().then(|| why_none_runs(image.target(), backends)),
+            runs_on,
+        })
+    }
+}
+
+fn why_none_runs(code: &Target, backends: &[machine::Backend]) -> String {
+    let backend = backends.iter().find(|backend| backend.machine == code.machine);
+    match backend.and_then(|backend| backend.devices.first()) {
+        Some(device) => {
+            let (target, flag) = (&device.target, device.target.build_flag());
+            format!("the device here is {target}; rebuild with {flag}")
+        }
+        None => backend.and_then(|it| it.reason.clone()).unwrap_or_default(),
+    }
+}
+
+impl Kernel {
+    /// Reads `__omp_offloading_DEVICE_FILE_FUNCTION_lLINE`, to which clang adds `_COUNT` for the
+    /// later regions of a line. The functions that a kernel calls have further suffixes.
+    fn named(symbol: &str) -> Option<Self> {
+        let rest = symbol.strip_prefix("__omp_offloading_")?.splitn(3, '_').nth(2)?;
+        let (function, place) = rest.rsplit_once("_l")?;
+        let (line, count) = place.split_once('_').unwrap_or((place, "0"));
+        count.parse::<u32>().ok()?;
+        Some(Self { symbol: symbol.into(), function: function.into(), line: line.parse().ok()? })
+    }
+}
+
+impl Report for Inspection {
+    fn write_text(&self, out: &mut dyn Write) -> io::Result<()> {
+        for Runtime { soname, provided } in &self.runtimes {
+            let verdict = if *provided { "provides" } else { "does not provide" };
+            writeln!(out, "Needs {soname}, which offramp {verdict}.\n")?;
+        }
+        for File { path, compiler, images } in &self.files {
+            writeln!(
+                out,
+                "{path}, built by {}",
+                compiler.as_deref().unwrap_or("an unnamed compiler")
+            )?;
+            for image in images {
+                match (&image.arch, image.bytes) {
+                    (Some(arch), Some(bytes)) => write!(out, "  {arch}, {}", size(bytes as u64))?,
+                    _ => write!(out, "  an image")?,
+                }
+                match &image.problem {
+                    Some(problem) => writeln!(out, ": cannot run here: {problem}")?,
+                    None => writeln!(out, ": runs on {}", image.runs_on.join(", "))?,
+                }
+                for Kernel { function, line, .. } in &image.kernels {
+                    writeln!(out, "    kernel in {function}, line {line}")?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn kernels_are_told_from_their_helpers() {
+        let read = |rest: &str| {
+            let kernel = Kernel::named(&format!("__omp_offloading_fe00_51a_{rest}"))?;
+            Some(format!("{}:{}", kernel.function, kernel.line))
+        };
+        assert_eq!(read("main_l12").as_deref(), Some("main:12"));
+        assert_eq!(read("solve_l2_norm_l40_1").as_deref(), Some("solve_l2_norm:40"));
+        assert_eq!(read("main_l12_omp_outlined"), None);
+        assert_eq!(read("main_l12.omp_outlined"), None);
+        assert_eq!(read("main_l12_debug__"), None);
+    }
+}

@@ -1,0 +1,38 @@
+//! Printing a report, for people or as JSON.
+
+use std::io::{self, ErrorKind, Write};
+
+use serde::Serialize;
+
+#[derive(clap::Args)]
+pub(crate) struct Format {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) trait Report: Serialize {
+    fn write_text(&self, out: &mut dyn Write) -> io::Result<()>;
+
+    fn print(&self, format: &Format) -> io::Result<()> {
+        let out = &mut io::stdout().lock();
+        let written = if format.json {
+            writeln!(out, "{}", serde_json::to_string_pretty(self)?)
+        } else {
+            self.write_text(out)
+        };
+        // A reader such as `head` may leave early.
+        written.or_else(
+            |error| if error.kind() == ErrorKind::BrokenPipe { Ok(()) } else { Err(error) },
+        )
+    }
+}
+
+/// A number of bytes, in the largest unit that it fills.
+pub(crate) fn size(bytes: u64) -> String {
+    let units = [("GiB", 1u32 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)];
+    match units.into_iter().find(|&(_, unit)| bytes >= unit.into()) {
+        Some((name, unit)) => format!("{:.1} {name}", bytes as f64 / f64::from(unit)),
+        None => format!("{bytes} bytes"),
+    }
+}
