@@ -7,7 +7,7 @@ use core::time::Duration;
 
 use hsa_sys::QueueType;
 use offramp_core::Result;
-use offramp_core::sync::Patience;
+use offramp_core::sync::{Mutex, Patience};
 
 use crate::fault;
 use crate::packet::Packet;
@@ -46,6 +46,9 @@ unsafe impl Send for Ring {}
 impl Ring {
     pub(crate) fn new(tracker: Arc<Tracker>, size: u32) -> Result<Self> {
         const NO_HINT: u32 = u32::MAX;
+        // ROCr adds the queue to a list that it does not lock.
+        static CREATING: Mutex<()> = Mutex::new(());
+        let _alone = CREATING.lock();
         let (gpu, mut queue) = (tracker.gpu, null_mut());
         let (on_error, alarm) =
             (fault::on_queue_error, ptr::from_ref(&gpu.alarm).cast_mut().cast());
