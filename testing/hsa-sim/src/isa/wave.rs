@@ -78,7 +78,7 @@ impl Wave {
     pub(crate) fn start(&mut self, launch: &Launch<'_>, index: u32) {
         const DENORMALS_AND_IEEE: u32 = 0x3F0;
         (self.pc, self.indexing, self.mode) = (launch.kernel.entry, false, DENORMALS_AND_IEEE);
-        self.hardware_id = launch.compute_unit % 16 << 8 | index;
+        self.hardware_id = (launch.compute_unit % 16) << 8 | index;
         self.private_bytes = u64::from(launch.private_bytes).next_multiple_of(16);
         let private_words = self.private_bytes as usize / 8 * LANES;
         if self.private.len() < private_words {
