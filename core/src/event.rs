@@ -2,10 +2,10 @@
 
 use alloc::boxed::Box;
 use alloc::sync::Arc;
-use core::time::Duration;
 
 use crate::Result;
 use crate::hal::Signal;
+use crate::stream::Plant;
 use crate::sync::Patience;
 
 /// A signal that may be reused once only one owner is left.
@@ -16,22 +16,36 @@ pub(crate) type SharedSignal = Arc<Box<dyn Signal>>;
 /// The default event is complete. Downloads reach host memory only when their own stream is polled
 /// or synchronized, whatever an event says.
 #[derive(Clone, Default)]
-pub struct Event {
-    pub(crate) signal: Option<SharedSignal>,
-    pub(crate) spin: Duration,
-}
+pub struct Event(Option<(SharedSignal, Arc<Plant>)>);
 
 impl Event {
+    pub(crate) fn new(signal: Option<SharedSignal>, plant: &Arc<Plant>) -> Self {
+        Self(signal.map(|signal| (signal, Arc::clone(plant))))
+    }
+
+    pub(crate) fn signal(&self) -> Option<&SharedSignal> {
+        self.0.as_ref().map(|(signal, _)| signal)
+    }
+
     /// Whether it has completed.
     pub fn poll(&self) -> Result<bool> {
-        self.signal.as_ref().map_or(Ok(true), |signal| signal.poll())
+        self.signal().map_or(Ok(true), |signal| signal.poll())
     }
 
     /// Waits until it has.
     pub fn wait(&self) -> Result<()> {
-        self.signal
-            .as_ref()
-            .map_or(Ok(()), |signal| wait(&***signal, &mut Patience::new(self.spin)))
+        let Some((signal, plant)) = &self.0 else { return Ok(()) };
+        wait(&***signal, &mut Patience::new(plant.spin))
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        if let Some((mut signal, plant)) = self.0.take()
+            && Arc::get_mut(&mut signal).is_some()
+        {
+            plant.recycle(signal);
+        }
     }
 }
 

@@ -21,6 +21,8 @@ use crate::sys::{self, Handle};
 struct Loaded {
     context: Arc<Context>,
     handle: Handle,
+    /// Its code may call `printf` or `assert`.
+    prints: bool,
 }
 
 impl Drop for Loaded {
@@ -48,7 +50,10 @@ impl CudaModule {
             ptr::copy_nonoverlapping(bytes.as_ptr(), copy.as_mut_ptr().cast(), bytes.len());
             call!(driver.cuModuleLoadData(&mut handle, copy.as_ptr().cast()))?;
         }
-        Ok(Self(Arc::new(Loaded { context: Arc::clone(context), handle })))
+        let names = image.section(".strtab").unwrap_or(bytes);
+        let mentions = |name: &[u8]| names.windows(name.len()).any(|window| window == name);
+        let prints = mentions(b"vprintf") || mentions(b"__assertfail");
+        Ok(Self(Arc::new(Loaded { context: Arc::clone(context), handle, prints })))
     }
 }
 
@@ -119,6 +124,10 @@ pub(crate) struct CudaKernel {
 }
 
 impl CudaKernel {
+    pub(crate) fn prints(&self) -> bool {
+        self.module.prints
+    }
+
     /// Refuses a shape that the driver would, with a better message, and makes room for its
     /// shared memory.
     pub(crate) fn admit(&self, launch: &Launch<'_>) -> Result<()> {

@@ -55,6 +55,8 @@ struct Held {
     kernel: Option<NonNull<CudaKernel>>,
     parameters: Parameters,
     download: Option<Transfer>,
+    /// A kernel that may print has been launched since the stream was last found idle.
+    may_have_printed: bool,
     /// The address of each argument, which is how the driver takes them.
     pointers: Vec<*mut c_void>,
 }
@@ -221,6 +223,7 @@ impl CudaQueue {
         arguments.extend_from_slice(launch.arguments);
         (*groups, *threads, *shared_bytes) = (launch.groups, launch.threads, launch.shared_bytes);
         held.kernel = Some(kernel.into());
+        held.may_have_printed |= kernel.prints();
         Ok(())
     }
 
@@ -301,10 +304,17 @@ impl Queue for CudaQueue {
     }
 
     fn poll(&self) -> Result<bool> {
-        self.flush()?;
-        let driver = self.context.driver();
-        // SAFETY: the stream is alive, and flushing made its context current.
-        driver.check_ready("cuStreamQuery", unsafe { (driver.cuStreamQuery)(self.stream) })
+        let (driver, held) = (self.context.enter()?, &mut *self.held.lock());
+        self.release(driver, held)?;
+        // SAFETY: the stream is alive and its context current.
+        unsafe {
+            let idle = driver.check_ready("cuStreamQuery", (driver.cuStreamQuery)(self.stream))?;
+            // The driver promises to write a kernel's output on a synchronization, not a query.
+            if idle && core::mem::take(&mut held.may_have_printed) {
+                call!(driver.cuStreamSynchronize(self.stream))?;
+            }
+            Ok(idle)
+        }
     }
 
     fn wait(&self) -> Result<()> {

@@ -1,1 +1,12 @@
-//! Decodes what each clang generation passes to an offload runtime.
+//! The binary layouts that clang 16 to 22 emit, decoded into the types of `offramp-omp`.
+//!
+//! This is the one crate that knows them, and it holds no policy. The libraries beside it export
+//! the C entry points.
+
+mod arguments;
+mod backends;
+mod registration;
+
+pub use arguments::{Ident, KernelArgs, Mapper, RawMaps, push_component};
+pub use backends::{backends, discover};
+pub use registration::{BinaryDescriptor, DeviceImage, EntryLayout, Registration, decode_entries};

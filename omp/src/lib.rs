@@ -1,1 +1,34 @@
-//! OpenMP's rules for devices: mapping, launch geometry and images.
+//! OpenMP's rules for devices, over any offramp back end.
+//!
+//! A [`Runtime`] is told of [`Library`]s and numbers the [`Device`]s that can run them. Each
+//! directive is a [`Construct`]: its [`MapList`] first becomes a plan, worked out from the device's
+//! mapping table with no driver call, and the plan then runs as a few large copies.
+//!
+//! The crate knows no binary layout of the compiler's; `offramp-omp-abi` decodes those.
+#![no_std]
+
+extern crate alloc;
+
+mod construct;
+mod device;
+mod discovery;
+mod geometry;
+mod info;
+mod item;
+mod label;
+mod library;
+mod map;
+pub mod observe;
+mod program;
+mod runtime;
+mod slab;
+
+pub use construct::Construct;
+pub use device::Device;
+pub use discovery::Discover;
+pub use geometry::{Geometry, Mode, Request};
+pub use item::{Dimension, Item, MapList, MapType};
+pub use label::{Name, Source};
+pub use library::{Entry, EntryKind, Library, Requirements};
+pub use program::{Program, Region};
+pub use runtime::Runtime;

@@ -156,6 +156,17 @@ impl Pipe {
         self.defer(Action::Deliver(delivery));
     }
 
+    /// Whether a staged download has yet to be delivered to some of these host bytes.
+    pub(super) fn owes(&self, start: Address, length: usize) -> bool {
+        self.actions.iter().any(|action| match *action {
+            Action::Deliver(Delivery { host, size, rows, host_pitch, .. }) => {
+                let end = host + (rows.saturating_sub(1) * host_pitch + size) as u64;
+                host < start + length as u64 && start < end
+            }
+            _ => false,
+        })
+    }
+
     /// The signal of the last command, if there is unfinished work.
     pub(super) fn last_signal(&mut self, plant: &Plant) -> Result<Option<SharedSignal>> {
         let exposed = self.exposed && matches!(self.route, Route::Own(_));

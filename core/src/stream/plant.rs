@@ -23,7 +23,7 @@ pub(crate) struct Plant {
     /// The streams' own buffers. Outside the staging limit, so that a stream can always go on.
     pub(super) arenas: Pool,
     pub(super) device: Arc<dyn Device>,
-    pub(super) spin: Duration,
+    pub(crate) spin: Duration,
     pub(super) depth: usize,
     pub(super) copy_threads: usize,
 }
@@ -78,7 +78,7 @@ impl Plant {
     }
 
     /// Takes back a signal that nobody else holds.
-    pub(super) fn recycle(&self, signal: SharedSignal) {
+    pub(crate) fn recycle(&self, signal: SharedSignal) {
         self.signals.lock().push(signal);
     }
 }

@@ -44,6 +44,11 @@ impl Rect {
         Ok(())
     }
 
+    /// The first row's destination and source.
+    pub fn start(&self) -> (Address, Address) {
+        (self.to, self.from)
+    }
+
     /// The bytes that it moves.
     pub fn bytes(&self) -> usize {
         self.bytes

@@ -58,6 +58,10 @@ impl StagedStream {
             unsafe {
                 if first.size == 0 {
                 } else if let Some(host) = pinned {
+                    // An earlier download's delivery must not land on top of this one.
+                    if self.pipe.downloading && self.pipe.owes(first.host as Address, first.size) {
+                        self.pipe.synchronize(&self.plant)?;
+                    }
                     self.submit(&copy(direction, host, first.device, first.size))?;
                 } else if first.size > largest {
                     self.transfer_large(direction, first)?;
@@ -313,11 +317,11 @@ impl Stream for StagedStream {
     }
 
     fn record(&mut self) -> Result<Event> {
-        Ok(Event { signal: self.pipe.last_signal(&self.plant)?, spin: self.plant.spin })
+        Ok(Event::new(self.pipe.last_signal(&self.plant)?, &self.plant))
     }
 
     fn wait_for(&mut self, event: &Event) -> Result<()> {
-        match &event.signal {
+        match event.signal() {
             // SAFETY: a marker touches no memory.
             Some(signal) if !signal.poll()? => unsafe {
                 self.pipe.submit(&self.plant, &Command::Marker, Some(signal), false)

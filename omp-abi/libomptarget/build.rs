@@ -1,0 +1,10 @@
+//! Gives the library LLVM's name and symbol version.
+
+fn main() {
+    let folder = std::env::var("CARGO_MANIFEST_DIR").expect("cargo sets this");
+    println!("cargo::rerun-if-changed=versions.map");
+    println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libomptarget.so.19.1");
+    println!("cargo::rustc-cdylib-link-arg=-Wl,--version-script={folder}/versions.map");
+    // Its threads and the drivers that it starts outlive any library that needs it.
+    println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
+}

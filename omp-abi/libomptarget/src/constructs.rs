@@ -1,0 +1,47 @@
+//! The path that every directive takes.
+
+use offramp_core::Result;
+use offramp_omp::Construct;
+use offramp_omp::observe::Site;
+use offramp_omp_abi::RawMaps;
+
+use crate::{nowait, policy};
+
+/// Carries out a construct whose particular step is `start`. False means that the host has to.
+///
+/// # Safety
+/// `maps` has `count` items of the compiler's.
+#[inline]
+pub(crate) unsafe fn offload(
+    site: Site,
+    device: i64,
+    (maps, count): (RawMaps, usize),
+    start: impl FnOnce(&mut Construct<'static>) -> Result<()>,
+) -> bool {
+    let Some(device) = policy::construct_device(device, &site) else { return false };
+    let mut construct = match device.construct(site) {
+        Ok(construct) => construct,
+        Err(error) => {
+            policy::construct_failed(device, &site, &error, false);
+            return false;
+        }
+    };
+    // SAFETY: the caller's promise.
+    let started =
+        unsafe { maps.decode(count, construct.list()) }.and_then(|()| start(&mut construct));
+    let finished = started.and_then(|()| match site.nowait {
+        true => nowait::finish_soon(&mut construct),
+        false => construct.finish().map(|()| None),
+    });
+    match finished {
+        Ok(None) => {}
+        Ok(Some(slot)) => slot.leave(device, construct),
+        Err(error) => {
+            let begun = construct.has_launched();
+            drop(construct);
+            policy::construct_failed(device, &site, &error, begun);
+            return false;
+        }
+    }
+    true
+}

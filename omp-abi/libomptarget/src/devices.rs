@@ -1,0 +1,109 @@
+//! Questions about devices.
+
+use std::collections::BTreeSet;
+use std::ffi::{CStr, CString, c_char, c_int};
+use std::fmt::Write;
+use std::ptr;
+use std::sync::{Mutex, PoisonError};
+
+use offramp_omp::Device;
+
+use crate::policy::{INVALID_DEVICE, Memory, device_count, routine_device};
+use crate::process::runtime;
+
+const HOST_UID: &str = "HOST";
+
+/// The uid of the device or host with this number.
+fn uid(number: usize) -> Option<&'static str> {
+    match number.cmp(&device_count()) {
+        std::cmp::Ordering::Less => runtime().device(number).map(|device| &*device.info().uid),
+        std::cmp::Ordering::Equal => Some(HOST_UID),
+        std::cmp::Ordering::Greater => None,
+    }
+}
+
+/// A C string that lasts for good, made once for each text.
+fn interned(text: &str) -> *const c_char {
+    static TEXTS: Mutex<BTreeSet<CString>> = Mutex::new(BTreeSet::new());
+    let text = CString::new(text).unwrap_or_default();
+    let mut texts = TEXTS.lock().unwrap_or_else(PoisonError::into_inner);
+    texts.insert(text.clone());
+    texts.get(&text).map_or(ptr::null(), |text| text.as_ptr())
+}
+
+/// Prints through the program's own `stdout`, so that the order of its output holds.
+fn print(text: String) {
+    let text = CString::new(text).unwrap_or_default();
+    // SAFETY: the format takes one string, which ends in a NUL.
+    unsafe { libc::printf(c"%s".as_ptr(), text.as_ptr()) };
+}
+
+fn describe(device: &Device) -> String {
+    let info = device.info();
+    let mut text = format!("Device {}: {}\n", device.number(), info.name);
+    let rows: [(&str, &dyn std::fmt::Display); 9] = [
+        ("Back end", &device.backend_name()),
+        ("Architecture", &info.target),
+        ("Unique id", &info.uid),
+        ("Memory in bytes", &info.memory_bytes),
+        ("Compute units", &info.compute_units),
+        ("Threads per wave", &info.wave_size),
+        ("Most threads per team", &info.max_threads),
+        ("Shared memory per team", &info.max_shared_bytes),
+        ("Unified shared memory", &info.unified_memory),
+    ];
+    for (name, value) in rows {
+        let _ = writeln!(text, "    {name:<24}{value}");
+    }
+    text
+}
+
+export! {
+    fn omp_get_num_devices() -> c_int {
+        device_count() as c_int
+    }
+
+    /// libomp looks for this name first, on each call of its own `omp_get_num_devices`.
+    fn __tgt_get_num_devices() -> c_int {
+        device_count() as c_int
+    }
+
+    fn omp_get_initial_device() -> c_int {
+        device_count() as c_int
+    }
+
+    fn omp_get_device_num() -> c_int {
+        device_count() as c_int
+    }
+
+    fn omp_get_uid_from_device(number: c_int) -> *const c_char {
+        let number = if number == -1 { Some(device_count()) } else { number.try_into().ok() };
+        number.and_then(uid).map_or(ptr::null(), interned)
+    }
+
+    fn omp_get_device_from_uid(wanted: *const c_char) -> c_int {
+        // SAFETY: the program passes null or a C string.
+        let wanted = (!wanted.is_null()).then(|| unsafe { CStr::from_ptr(wanted) }.to_bytes());
+        let found = (0..=device_count()).find(|&number| uid(number).map(str::as_bytes) == wanted);
+        found.map_or(INVALID_DEVICE, |number| number as c_int)
+    }
+
+    /// Returns whether there was such a device.
+    fn __tgt_print_device_info(number: i64) -> c_int {
+        let Some(Memory::Device(device)) = routine_device("__tgt_print_device_info", number as c_int)
+        else {
+            return 0;
+        };
+        print(describe(device));
+        1
+    }
+
+    fn ompx_dump_mapping_tables() {
+        for device in runtime().known_devices() {
+            let mappings = device.mappings();
+            let mut text = format!("Device {} has {} mappings\n", device.number(), mappings.len());
+            mappings.iter().for_each(|mapping| _ = writeln!(text, "    {mapping}"));
+            print(text);
+        }
+    }
+}

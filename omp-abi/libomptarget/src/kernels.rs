@@ -1,0 +1,113 @@
+//! `target` regions. A result other than zero has the program run the region on the host.
+
+use std::cell::Cell;
+use std::ffi::{c_char, c_int};
+use std::ptr;
+
+use offramp_omp::observe::{Activity, Site};
+use offramp_omp_abi::{Ident, KernelArgs, Mapper, RawMaps};
+
+use crate::constructs::offload;
+use crate::policy;
+
+const RAN_ON_DEVICE: c_int = 0;
+const RUN_ON_HOST: c_int = -1;
+const NO_TEAMS: [c_int; 2] = [-1, 0];
+
+thread_local! {
+    /// For the next launch through one of the older calls.
+    static TRIP_COUNT: Cell<u64> = const { Cell::new(0) };
+}
+
+/// # Safety
+/// The arguments are the compiler's.
+#[inline]
+unsafe fn launch(
+    at: *const Ident,
+    device: i64,
+    [teams, threads]: [c_int; 2],
+    region: usize,
+    arguments: *const KernelArgs,
+) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let mut site = Site::new(Activity::Target, Ident::source(at));
+        let request = match KernelArgs::request(arguments, teams, threads) {
+            Ok((request, nowait)) => {
+                site.nowait = nowait;
+                request
+            }
+            Err(error) => {
+                if let Some(device) = policy::construct_device(device, &site) {
+                    policy::construct_failed(device, &site, &error, false);
+                }
+                return RUN_ON_HOST;
+            }
+        };
+        let maps = KernelArgs::maps(arguments);
+        let ran = offload(site, device, maps, |construct| construct.launch(region, &request));
+        if ran { RAN_ON_DEVICE } else { RUN_ON_HOST }
+    }
+}
+
+export! {
+    fn __tgt_target_kernel(
+        at: *const Ident, device: i64, teams: c_int, threads: c_int,
+        region: usize, arguments: *const KernelArgs,
+    ) -> c_int {
+        // SAFETY: the compiler's arguments.
+        unsafe { launch(at, device, [teams, threads], region, arguments) }
+    }
+
+    /// Dependences follow, for which the compiler's task has already waited.
+    fn __tgt_target_kernel_nowait(
+        at: *const Ident, device: i64, teams: c_int, threads: c_int,
+        region: usize, arguments: *const KernelArgs,
+    ) -> c_int {
+        // SAFETY: the compiler's arguments.
+        unsafe { launch(at, device, [teams, threads], region, arguments) }
+    }
+
+    fn __kmpc_push_target_tripcount(_device: i64, trip_count: u64) {
+        TRIP_COUNT.set(trip_count);
+    }
+
+    fn __kmpc_push_target_tripcount_mapper(_at: *const Ident, _device: i64, trip_count: u64) {
+        TRIP_COUNT.set(trip_count);
+    }
+}
+
+/// The calls from before `KernelArgs`, each without and with mappers.
+macro_rules! legacy_calls {
+    ($($plain:ident, $with_mappers:ident: ($($shape:ident),*) => $size:expr;)*) => {$(export! {
+        fn $plain(
+            device: i64, region: usize, count: c_int,
+            bases: *mut usize, begins: *const usize, sizes: *const i64, types: *const u64,
+            $($shape: c_int,)*
+        ) -> c_int {
+            let maps = RawMaps { bases, begins, sizes, types, names: ptr::null(), mappers: ptr::null() };
+            let arguments = KernelArgs::legacy(count, maps, TRIP_COUNT.take());
+            // SAFETY: the compiler's arguments.
+            unsafe { launch(ptr::null(), device, $size, region, &arguments) }
+        }
+
+        fn $with_mappers(
+            at: *const Ident, device: i64, region: usize, count: c_int,
+            bases: *mut usize, begins: *const usize, sizes: *const i64, types: *const u64,
+            names: *const *const c_char, mappers: *const Option<Mapper>,
+            $($shape: c_int,)*
+        ) -> c_int {
+            let maps = RawMaps { bases, begins, sizes, types, names, mappers };
+            let arguments = KernelArgs::legacy(count, maps, TRIP_COUNT.take());
+            // SAFETY: the compiler's arguments.
+            unsafe { launch(at, device, $size, region, &arguments) }
+        }
+    })*};
+}
+
+legacy_calls! {
+    __tgt_target, __tgt_target_mapper: () => NO_TEAMS;
+    __tgt_target_nowait, __tgt_target_nowait_mapper: () => NO_TEAMS;
+    __tgt_target_teams, __tgt_target_teams_mapper: (teams, threads) => [teams, threads];
+    __tgt_target_teams_nowait, __tgt_target_teams_nowait_mapper: (teams, threads) => [teams, threads];
+}

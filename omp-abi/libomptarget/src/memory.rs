@@ -1,0 +1,137 @@
+//! Routines that allocate, pin, associate and look up memory.
+
+use std::ffi::{c_int, c_void};
+use std::ptr;
+
+use offramp_core::Result;
+use offramp_core::hal::MemoryKind;
+use offramp_omp::Device;
+use offramp_omp::observe::Site;
+
+use crate::policy::{Memory, routine_device, routine_failed};
+use crate::process::runtime;
+
+pub(crate) const SUCCESS: c_int = 0;
+pub(crate) const FAILURE: c_int = -1;
+
+/// Does `on_device` for a device, or else `on_host`. `None` after a failure, which is reported.
+fn either<T>(
+    routine: &str,
+    number: c_int,
+    on_host: impl FnOnce() -> T,
+    on_device: impl FnOnce(&Device) -> Result<T>,
+) -> Option<T> {
+    match routine_device(routine, number)? {
+        Memory::Host => Some(on_host()),
+        Memory::Device(device) => {
+            on_device(device).inspect_err(|e| routine_failed(routine, e)).ok()
+        }
+    }
+}
+
+fn allocate(routine: &str, kind: MemoryKind, size: usize, number: c_int) -> *mut c_void {
+    if size == 0 {
+        return ptr::null_mut();
+    }
+    // SAFETY: any size may be asked for.
+    let on_host = || unsafe { libc::malloc(size) };
+    let memory = either(routine, number, on_host, |device| {
+        let address = device.allocate(&Site::default(), kind, size);
+        Ok(address.map_err(|e| e.context(format_args!("cannot allocate {size} bytes")))? as _)
+    });
+    memory.unwrap_or(ptr::null_mut())
+}
+
+/// # Safety
+/// `pointer` is null or from [`allocate`], and no unfinished work uses it.
+unsafe fn free(routine: &str, pointer: *mut c_void, number: c_int) {
+    if pointer.is_null() {
+        return;
+    }
+    // libomp's allocators free on whatever the default device is by then, so each is asked.
+    let owner = runtime().known_devices().find(|device| device.owns(pointer as u64));
+    // SAFETY: the caller's promise.
+    unsafe {
+        let free = |device: &Device| device.free(&Site::default(), pointer as u64);
+        match owner {
+            Some(device) => _ = free(device).inspect_err(|error| routine_failed(routine, error)),
+            None => _ = either(routine, number, || libc::free(pointer), free),
+        }
+    }
+}
+
+macro_rules! allocators {
+    ($($kind:ident: $allocate:ident, $free:ident;)*) => {$(export! {
+        fn $allocate(size: usize, device: c_int) -> *mut c_void {
+            allocate(stringify!($allocate), MemoryKind::$kind, size, device)
+        }
+
+        fn $free(pointer: *mut c_void, device: c_int) {
+            // SAFETY: the routine's contract.
+            unsafe { free(stringify!($free), pointer, device) }
+        }
+    })*};
+}
+
+allocators! {
+    Device: omp_target_alloc, omp_target_free;
+    Device: llvm_omp_target_alloc_device, llvm_omp_target_free_device;
+    Pinned: llvm_omp_target_alloc_host, llvm_omp_target_free_host;
+    Managed: llvm_omp_target_alloc_shared, llvm_omp_target_free_shared;
+}
+
+fn mapped(routine: &str, host: usize, number: c_int) -> Option<u64> {
+    let on_device = |device: &Device| device.mapped_address(host);
+    (host != 0).then(|| either(routine, number, || Some(host as u64), on_device))??
+}
+
+export! {
+    /// Only device code has dynamic shared memory.
+    fn llvm_omp_target_dynamic_shared_alloc() -> *mut c_void {
+        ptr::null_mut()
+    }
+
+    fn llvm_omp_target_lock_mem(host: usize, size: usize, device: c_int) -> u64 {
+        // SAFETY: the routine's contract.
+        let pin = |device: &Device| unsafe { device.pin(host, size) };
+        let wanted = host != 0 && size > 0;
+        wanted.then(|| either("llvm_omp_target_lock_mem", device, || host as u64, pin)).flatten().unwrap_or(0)
+    }
+
+    fn llvm_omp_target_unlock_mem(host: usize, device: c_int) {
+        // SAFETY: the routine's contract.
+        either("llvm_omp_target_unlock_mem", device, || (), |device| unsafe { device.unpin(host) });
+    }
+
+    fn omp_target_is_present(host: usize, device: c_int) -> c_int {
+        mapped("omp_target_is_present", host, device).is_some().into()
+    }
+
+    fn omp_get_mapped_ptr(host: usize, device: c_int) -> u64 {
+        mapped("omp_get_mapped_ptr", host, device).unwrap_or(0)
+    }
+
+    fn omp_target_is_accessible(host: usize, size: usize, device: c_int) -> c_int {
+        let ask = |device: &Device| device.can_access(host, size);
+        (host != 0 && either("omp_target_is_accessible", device, || true, ask) == Some(true)).into()
+    }
+
+    fn omp_target_associate_ptr(host: usize, copy: u64, size: usize, offset: usize, device: c_int) -> c_int {
+        if host == 0 || copy == 0 || size == 0 {
+            return FAILURE;
+        }
+        let copy = copy.wrapping_add(offset as u64);
+        either("omp_target_associate_ptr", device, || FAILURE, |device| {
+            // SAFETY: the routine's contract.
+            unsafe { device.associate(&Site::default(), host, copy, size) }.map(|()| SUCCESS)
+        })
+        .unwrap_or(FAILURE)
+    }
+
+    fn omp_target_disassociate_ptr(host: usize, device: c_int) -> c_int {
+        either("omp_target_disassociate_ptr", device, || FAILURE, |device| {
+            device.disassociate(&Site::default(), host).map(|()| SUCCESS)
+        })
+        .unwrap_or(FAILURE)
+    }
+}

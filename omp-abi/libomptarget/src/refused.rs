@@ -1,0 +1,38 @@
+//! The exports that offramp has only in order to say that it does not do what they ask.
+
+use std::ffi::c_int;
+
+use crate::policy::fatal;
+
+fn no_replay() -> ! {
+    fatal(format_args!("offramp cannot record or replay kernels; use LLVM's runtime for that"))
+}
+
+fn no_cuda_language() -> ! {
+    fatal(format_args!(
+        "offramp does not launch CUDA-language kernels; build without -foffload-via-llvm, or use \
+         LLVM's runtime"
+    ))
+}
+
+export! {
+    fn __tgt_activate_record_replay() -> c_int {
+        no_replay()
+    }
+
+    fn __tgt_target_kernel_replay() -> c_int {
+        no_replay()
+    }
+
+    fn __llvmPushCallConfiguration() -> c_int {
+        no_cuda_language()
+    }
+
+    fn __llvmPopCallConfiguration() -> c_int {
+        no_cuda_language()
+    }
+
+    fn llvmLaunchKernel() -> c_int {
+        no_cuda_language()
+    }
+}

@@ -1,0 +1,217 @@
+//! Routines that copy and set memory, at once or as a task.
+
+use std::ffi::c_int;
+use std::ptr;
+
+use offramp_core::hal::{Address, Direction, Rows};
+use offramp_core::stream::Rect;
+use offramp_core::{Result, error};
+use offramp_omp::observe::Site;
+
+use crate::libomp::{Dependence, defer};
+use crate::memory::{FAILURE, SUCCESS};
+use crate::policy::{Memory, fatal, routine_device, routine_failed};
+
+/// The depend objects of an asynchronous routine.
+type Depends = (c_int, *const *const Dependence);
+
+/// Does `work` now, or with `depends` as a task.
+///
+/// # Safety
+/// The depend objects are valid, and `work` is sound to do on any thread.
+unsafe fn perform(
+    routine: &'static str,
+    depends: Option<Depends>,
+    work: impl FnOnce() -> Result<()> + 'static,
+) -> c_int {
+    let Some((count, objects)) = depends else {
+        return work()
+            .inspect_err(|error| routine_failed(routine, error))
+            .map_or(FAILURE, |()| SUCCESS);
+    };
+    // By the time it fails, the program has been told that it would not.
+    let job =
+        move || work().unwrap_or_else(|error| fatal(format_args!("{routine} failed: {error}")));
+    // SAFETY: the caller's promise.
+    unsafe { defer(count, objects, Box::new(job)) };
+    SUCCESS
+}
+
+/// # Safety
+/// The block is valid on both sides until it has been copied, and so are the depend objects now.
+unsafe fn copy(
+    routine: &'static str,
+    rect: Result<Rect>,
+    devices: [c_int; 2],
+    depends: Option<Depends>,
+) -> c_int {
+    let rect = rect.inspect_err(|error| routine_failed(routine, error));
+    let (Ok(rect), [Some(to), Some(from)]) = (rect, devices.map(|it| routine_device(routine, it)))
+    else {
+        return FAILURE;
+    };
+    let site = Site::default();
+    // SAFETY: the caller's promise.
+    unsafe {
+        perform(routine, depends, move || match (to, from) {
+            (Memory::Host, Memory::Host) => rect.for_each_row(|to, from| {
+                ptr::copy(from as *const u8, to as *mut u8, rect.row_size());
+                Ok(())
+            }),
+            (Memory::Device(to), Memory::Host) => to.copy(&site, Direction::Upload, &rect),
+            (Memory::Host, Memory::Device(from)) => from.copy(&site, Direction::Download, &rect),
+            (Memory::Device(to), Memory::Device(from)) if ptr::eq(to, from) => {
+                to.copy(&site, Direction::Within, &rect)
+            }
+            (Memory::Device(to), Memory::Device(from)) => to.copy_from(&site, from, &rect),
+        })
+    }
+}
+
+fn flat([to, from]: [Address; 2], size: usize, offsets: [usize; 2]) -> Result<Rect> {
+    if size > 0 && (to == 0 || from == 0) {
+        return Err(error!(InvalidArgument, "a pointer is null"));
+    }
+    if size > isize::MAX as usize {
+        return Err(error!(InvalidArgument, "{size} bytes are more than there is memory"));
+    }
+    Ok(Rect::new(to.wrapping_add(offsets[0] as u64), from.wrapping_add(offsets[1] as u64), size))
+}
+
+/// The arguments of `omp_target_memcpy_rect`. Each pair is the destination's and the source's.
+struct Block {
+    arrays: [Address; 2],
+    element_size: usize,
+    rank: c_int,
+    volume: *const usize,
+    offsets: [*const usize; 2],
+    dimensions: [*const usize; 2],
+}
+
+impl Block {
+    /// # Safety
+    /// Each list is null or has `rank` numbers.
+    unsafe fn rect(&self) -> Result<Rect> {
+        let lists =
+            [self.volume, self.offsets[0], self.offsets[1], self.dimensions[0], self.dimensions[1]];
+        if self.rank < 1 || self.element_size == 0 || lists.iter().any(|list| list.is_null()) {
+            return Err(error!(
+                InvalidArgument,
+                "the rank or element size is zero, or a list is null"
+            ));
+        }
+        // SAFETY: the caller's promise.
+        let lists =
+            lists.map(|list| unsafe { std::slice::from_raw_parts(list, self.rank as usize) });
+        let [volume, to_offsets, from_offsets, to_dimensions, from_dimensions] = lists;
+        let (to, to_pitches) = self.side(volume, to_offsets, to_dimensions)?;
+        let (from, from_pitches) = self.side(volume, from_offsets, from_dimensions)?;
+        let mut rect = flat(self.arrays, self.element_size, [to, from])?;
+        for ((&count, to_pitch), from_pitch) in
+            volume.iter().rev().zip(to_pitches).zip(from_pitches)
+        {
+            rect.repeat(Rows { count, to_pitch, from_pitch })?;
+        }
+        Ok(rect)
+    }
+
+    /// One side's offset in bytes, and its pitches from the innermost dimension out.
+    fn side(
+        &self,
+        volume: &[usize],
+        offsets: &[usize],
+        dimensions: &[usize],
+    ) -> Result<(usize, Vec<usize>)> {
+        let (mut start, mut pitch, mut pitches) = (0usize, Some(self.element_size), Vec::new());
+        for axis in (0..volume.len()).rev() {
+            let reach = offsets[axis].checked_add(volume[axis]);
+            let step = pitch.zip(reach).filter(|(pitch, reach)| {
+                pitch.checked_mul(*reach).and_then(|bytes| bytes.checked_add(start)).is_some()
+            });
+            let (step, _) =
+                step.ok_or_else(|| error!(InvalidArgument, "the block is larger than memory"))?;
+            start += offsets[axis] * step;
+            pitches.push(step);
+            pitch = step.checked_mul(dimensions[axis]);
+        }
+        Ok((start, pitches))
+    }
+
+    /// # Safety
+    /// The routine's contract.
+    unsafe fn copy(
+        &self,
+        routine: &'static str,
+        devices: [c_int; 2],
+        depends: Option<Depends>,
+    ) -> c_int {
+        // Two null pointers ask how many dimensions are supported.
+        if self.arrays == [0, 0] {
+            return c_int::MAX;
+        }
+        // SAFETY: the caller's promise.
+        unsafe { copy(routine, self.rect(), devices, depends) }
+    }
+}
+
+/// # Safety
+/// The routine's contract.
+unsafe fn set(
+    routine: &'static str,
+    to: Address,
+    value: u8,
+    size: usize,
+    device: c_int,
+    depends: Option<Depends>,
+) -> Address {
+    let Some(memory) = routine_device(routine, device) else { return 0 };
+    // SAFETY: the caller's promise.
+    let status = unsafe {
+        perform(routine, depends, move || match memory {
+            _ if to == 0 || size == 0 => Ok(()),
+            Memory::Host => {
+                ptr::write_bytes(to as *mut u8, value, size);
+                Ok(())
+            }
+            Memory::Device(device) => device.fill(to, value, size),
+        })
+    };
+    if status == SUCCESS { to } else { 0 }
+}
+
+/// The three routines, with the parameters that their asynchronous forms add.
+macro_rules! routines {
+    ($($memcpy:ident, $rect:ident, $memset:ident: ($($extra:ident: $ty:ty),*) => $depends:expr;)*) => {$(export! {
+        fn $memcpy(
+            to: Address, from: Address, size: usize, to_offset: usize, from_offset: usize,
+            to_device: c_int, from_device: c_int, $($extra: $ty,)*
+        ) -> c_int {
+            let rect = flat([to, from], size, [to_offset, from_offset]);
+            // SAFETY: the routine's contract.
+            unsafe { copy(stringify!($memcpy), rect, [to_device, from_device], $depends) }
+        }
+
+        fn $rect(
+            to: Address, from: Address, element_size: usize, rank: c_int, volume: *const usize,
+            to_offsets: *const usize, from_offsets: *const usize,
+            to_dimensions: *const usize, from_dimensions: *const usize,
+            to_device: c_int, from_device: c_int, $($extra: $ty,)*
+        ) -> c_int {
+            let (offsets, dimensions) = ([to_offsets, from_offsets], [to_dimensions, from_dimensions]);
+            let block = Block { arrays: [to, from], element_size, rank, volume, offsets, dimensions };
+            // SAFETY: the routine's contract.
+            unsafe { block.copy(stringify!($rect), [to_device, from_device], $depends) }
+        }
+
+        fn $memset(to: Address, value: c_int, size: usize, device: c_int, $($extra: $ty,)*) -> Address {
+            // SAFETY: the routine's contract.
+            unsafe { set(stringify!($memset), to, value as u8, size, device, $depends) }
+        }
+    })*};
+}
+
+routines! {
+    omp_target_memcpy, omp_target_memcpy_rect, omp_target_memset: () => None;
+    omp_target_memcpy_async, omp_target_memcpy_rect_async, omp_target_memset_async:
+        (count: c_int, objects: *const *const Dependence) => Some((count, objects));
+}

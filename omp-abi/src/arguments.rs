@@ -1,0 +1,248 @@
+//! What a program passes for each construct: its location, map list and kernel arguments.
+
+use std::ffi::{c_char, c_void};
+use std::ptr;
+
+use offramp_core::{Result, error};
+use offramp_omp::{Dimension, Item, MapList, MapType, Name, Request, Source};
+
+const NON_CONTIGUOUS: u64 = 1 << 44;
+/// Where the index of a member's parent starts. Nothing needs the index, which overflows in long
+/// arrays: a member is found in its parent by address.
+const MEMBER_OF_SHIFT: u32 = 48;
+const MOST_DIMENSIONS: usize = 64;
+
+/// `ident_t`.
+#[repr(C)]
+pub struct Ident {
+    words: [u32; 4],
+    text: *const c_char,
+}
+
+// SAFETY: it is never written to, and neither is its text.
+unsafe impl Sync for Ident {}
+
+impl Ident {
+    /// For calls into libomp that come from no line of the program.
+    pub const UNKNOWN: Self =
+        Self { words: [0, 2, 0, 0], text: c";unknown;unknown;0;0;;".as_ptr() };
+
+    /// The line that a location names.
+    ///
+    /// # Safety
+    /// `this` is null or the compiler's.
+    pub unsafe fn source(this: *const Self) -> Source {
+        // SAFETY: the caller's promise.
+        unsafe { Source::from_ptr(this.as_ref().map_or(ptr::null(), |ident| ident.text)) }
+    }
+}
+
+/// A function that clang makes from `declare mapper`: handle, base, begin, size, type and name.
+pub type Mapper = unsafe extern "C" fn(*mut c_void, usize, usize, i64, u64, *const c_char);
+
+/// A map list as parallel arrays. The last two may be null.
+#[derive(Clone, Copy)]
+#[repr(C)]
+#[expect(missing_docs, reason = "the fields are the C arguments, by their usual names")]
+pub struct RawMaps {
+    pub bases: *mut usize,
+    pub begins: *const usize,
+    pub sizes: *const i64,
+    pub types: *const u64,
+    pub names: *const *const c_char,
+    pub mappers: *const Option<Mapper>,
+}
+
+/// # Safety
+/// `name` is null or the compiler's.
+unsafe fn item(base: usize, begin: usize, size: i64, bits: u64, name: *const c_char) -> Item {
+    let mut map_type = MapType::from_bits_truncate(bits);
+    map_type.set(MapType::MEMBER, bits >> MEMBER_OF_SHIFT != 0);
+    let mut item = Item::new(base, begin, size as usize, map_type);
+    // SAFETY: the caller's promise.
+    item.name = unsafe { Name::from_ptr(name) };
+    item
+}
+
+/// `__tgt_push_mapper_component`.
+///
+/// # Safety
+/// `handle` is the one that the running mapper was given, and `name` is null or the compiler's.
+pub unsafe fn push_component(
+    handle: *mut c_void,
+    base: usize,
+    begin: usize,
+    size: i64,
+    bits: u64,
+    name: *const c_char,
+) {
+    // SAFETY: the caller's promise.
+    unsafe { (*handle.cast::<MapList>()).push(item(base, begin, size, bits, name)) }
+}
+
+impl RawMaps {
+    /// Adds the first `count` items to `list`, running their mappers.
+    ///
+    /// # Safety
+    /// The arrays are the compiler's, and have that many items.
+    pub unsafe fn decode(&self, count: usize, list: &mut MapList) -> Result<()> {
+        for index in 0..count {
+            // SAFETY: the caller's promise. A mapper gets the list as its handle, and only passes
+            // it back to `push_component`.
+            unsafe {
+                let name = if self.names.is_null() { ptr::null() } else { *self.names.add(index) };
+                let mapper = if self.mappers.is_null() { None } else { *self.mappers.add(index) };
+                let (base, begin) = (*self.bases.add(index), *self.begins.add(index));
+                let (size, bits) = (*self.sizes.add(index), *self.types.add(index));
+                let mut item = item(base, begin, size, bits, name);
+                let run = |mapper: Mapper, list: &mut MapList, item: &Item| {
+                    let (handle, bits) = (ptr::from_mut(list).cast(), bits & !NON_CONTIGUOUS);
+                    mapper(handle, item.base, item.begin, item.size as i64, bits, name);
+                };
+                match (bits & NON_CONTIGUOUS != 0, mapper) {
+                    (false, None) => list.push(item),
+                    (false, Some(mapper)) => {
+                        list.push_mapped(item, |list| run(mapper, list, &item))
+                    }
+                    (true, None) => {
+                        let dimensions = read_section(&mut item)?;
+                        list.push_strided(item, dimensions);
+                    }
+                    (true, Some(mapper)) => {
+                        let dimensions = read_section(&mut item)?;
+                        list.push_strided_mapped(item, dimensions, |list, row| {
+                            run(mapper, list, row)
+                        })?;
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes device addresses back, in order, for the items that asked for one.
+    ///
+    /// # Safety
+    /// As [`decode`](Self::decode).
+    pub unsafe fn give_back(&self, count: usize, addresses: impl Iterator<Item = u64>) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let asks = |&index: &usize| *self.types.add(index) & MapType::RETURN.bits() != 0;
+            for (index, address) in (0..count).filter(asks).zip(addresses) {
+                *self.bases.add(index) = address as usize;
+            }
+        }
+    }
+}
+
+/// Reads the dimensions of a strided item, and makes the item describe the array's first element.
+///
+/// # Safety
+/// The item is the compiler's: `begin` points at `size` triples, the last for the element itself.
+unsafe fn read_section(item: &mut Item) -> Result<Vec<Dimension>> {
+    if !(2..=MOST_DIMENSIONS).contains(&item.size) {
+        let (name, rank) = (item.name, item.size.wrapping_sub(1));
+        return Err(error!(
+            InvalidArgument,
+            "{name} is strided in {rank} dimensions; 1 to 63 can be"
+        ));
+    }
+    // SAFETY: the caller's promise.
+    let triples = unsafe { std::slice::from_raw_parts(item.begin as *const [usize; 3], item.size) };
+    let (&[_, elements, element_size], outer) = triples.split_last().unwrap_or((&[0; 3], &[]));
+    if elements != 1 {
+        return Err(error!(
+            Unsupported,
+            "{} is a strided section in clang 23's form, which offramp does not know; build with \
+             clang 16 to 22",
+            item.name
+        ));
+    }
+    if item.map_type.contains(MapType::POINTER_AND_OBJECT) {
+        // SAFETY: the caller's promise; the base is the address of the array's pointer.
+        item.base = unsafe { (item.base as *const usize).read_unaligned() };
+        item.map_type.remove(MapType::POINTER_AND_OBJECT);
+    }
+    (item.begin, item.size) = (item.base, element_size);
+    Ok(outer.iter().map(|&[first, count, stride]| Dimension { first, count, stride }).collect())
+}
+
+/// `__tgt_kernel_arguments`. Version 1 ends after the trip count.
+#[repr(C)]
+pub struct KernelArgs {
+    version: u32,
+    count: u32,
+    maps: RawMaps,
+    trip_count: u64,
+    flags: u64,
+    teams: [u32; 3],
+    threads: [u32; 3],
+    shared_bytes: u32,
+}
+
+const NOWAIT: u64 = 1;
+const CUDA_STYLE: u64 = 2;
+/// The teams argument of a region that has no teams construct.
+const NO_TEAMS: i32 = -1;
+
+impl KernelArgs {
+    /// The arguments of the launch calls that came before this structure.
+    pub fn legacy(count: i32, maps: RawMaps, trip_count: u64) -> Self {
+        let (count, teams, threads) = (count.max(0).unsigned_abs(), [0; 3], [0; 3]);
+        Self { version: 1, count, maps, trip_count, flags: 0, teams, threads, shared_bytes: 0 }
+    }
+
+    /// The map list and its length.
+    ///
+    /// # Safety
+    /// `this` is the compiler's, of a version that [`request`](Self::request) accepts.
+    pub unsafe fn maps(this: *const Self) -> (RawMaps, usize) {
+        // SAFETY: every version has these fields.
+        unsafe { ((*this).maps, (*this).count as usize) }
+    }
+
+    /// The shape asked for, and whether the region has `nowait`. `teams` and `threads` are the
+    /// launch call's own arguments.
+    ///
+    /// # Safety
+    /// `this` is the compiler's.
+    pub unsafe fn request(this: *const Self, teams: i32, threads: i32) -> Result<(Request, bool)> {
+        let mut request = Request::default();
+        // SAFETY: the caller's promise, and only the fields of its version are read.
+        let (version, flags) = unsafe {
+            let version = (*this).version;
+            request.trip_count = (*this).trip_count;
+            if matches!(version, 2 | 3) {
+                (request.teams, request.threads) = ((*this).teams, (*this).threads);
+                request.shared_bytes = (*this).shared_bytes;
+                (version, (*this).flags)
+            } else {
+                (request.teams[0], request.threads[0]) = (teams as u32, threads as u32);
+                (version, 0)
+            }
+        };
+        request.takes_environment = match version {
+            1 => Some(false),
+            2 => None,
+            3 => Some(true),
+            _ => {
+                return Err(error!(
+                    Unsupported,
+                    "the region has KernelArgs version {version}, a layout that offramp does not \
+                     know (clang 23 has version 5); build with clang 16 to 22"
+                ));
+            }
+        };
+        if flags & CUDA_STYLE != 0 {
+            return Err(error!(Unsupported, "offramp does not launch CUDA-language kernels"));
+        }
+        // A negative number is the compiler's way to leave it open.
+        for number in request.teams.iter_mut().chain(&mut request.threads) {
+            *number = (*number as i32).max(0).unsigned_abs();
+        }
+        if teams == NO_TEAMS {
+            request.teams = [1; 3];
+        }
+        Ok((request, flags & NOWAIT != 0))
+    }
+}

@@ -1,0 +1,35 @@
+//! The back ends that offramp ships.
+
+use offramp_core::hal::Backend;
+use offramp_core::image::Machine;
+use offramp_core::settings::Backends;
+use offramp_core::{Result, Settings, error};
+use offramp_hal_amdgpu::Amdgpu;
+use offramp_hal_cuda::Cuda;
+use offramp_hal_host::Host;
+
+const SHIPPED: [(Machine, &str, Backends); 3] = [
+    (Machine::Amdgcn, "amdgpu", Backends::AMDGPU),
+    (Machine::Nvptx, "cuda", Backends::CUDA),
+    (Machine::X86_64, "host", Backends::HOST),
+];
+
+/// Starts the back end for `machine`, if the settings allow it and it has devices.
+pub fn discover(machine: Machine, settings: &Settings) -> Result<Box<dyn Backend>> {
+    let shipped = SHIPPED.into_iter().find(|(its, ..)| *its == machine);
+    let (_, name, flag) =
+        shipped.ok_or_else(|| error!(Unavailable, "no back end runs {machine:?}"))?;
+    if !settings.backends.contains(flag) {
+        return Err(error!(Unavailable, "OFFRAMP_BACKENDS leaves out {name}"));
+    }
+    Ok(match machine {
+        Machine::Amdgcn => Box::new(Amdgpu::discover(settings)?),
+        Machine::Nvptx => Box::new(Cuda::discover(settings)?),
+        _ => Box::new(Host::discover(settings)?),
+    })
+}
+
+/// Every back end by name, in the order of device numbers, with why if it found nothing.
+pub fn backends(settings: &Settings) -> Vec<(&'static str, Result<Box<dyn Backend>>)> {
+    SHIPPED.into_iter().map(|(machine, name, _)| (name, discover(machine, settings))).collect()
+}

@@ -1,0 +1,255 @@
+//! What a program passes when it registers: its images and its table of entries.
+
+use std::ffi::{CStr, c_char};
+
+use offramp_core::{Result, error};
+use offramp_omp::{Entry, EntryKind, Library, Requirements};
+
+/// `__tgt_device_image`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct DeviceImage {
+    start: *const u8,
+    end: *const u8,
+    entries_begin: *const u8,
+    entries_end: *const u8,
+}
+
+/// `__tgt_bin_desc`.
+#[repr(C)]
+pub struct BinaryDescriptor {
+    image_count: i32,
+    images: *const DeviceImage,
+    entries_begin: *const u8,
+    entries_end: *const u8,
+}
+
+/// A decoded [`BinaryDescriptor`].
+#[non_exhaustive]
+pub struct Registration {
+    /// The library, whose identity is the descriptor's address.
+    pub library: Library,
+    /// What its entries require.
+    pub requirements: Requirements,
+}
+
+/// # Safety
+/// The range is valid for `'a`, unless it is null or runs backwards.
+unsafe fn between<'a>(start: *const u8, end: *const u8) -> &'a [u8] {
+    match (end as usize).checked_sub(start as usize) {
+        // SAFETY: the caller's promise.
+        Some(size) if !start.is_null() => unsafe { std::slice::from_raw_parts(start, size) },
+        _ => &[],
+    }
+}
+
+impl DeviceImage {
+    /// The image, which clang 16 and 17 pass inside its wrapper.
+    ///
+    /// # Safety
+    /// The structure is the compiler's, and its library stays loaded for `'a`.
+    pub unsafe fn bytes<'a>(&self) -> &'a [u8] {
+        // SAFETY: the caller's promise.
+        unsafe { between(self.start, self.end) }
+    }
+
+    /// Its entries, and what they require.
+    ///
+    /// # Safety
+    /// As [`bytes`](Self::bytes).
+    pub unsafe fn entries(&self) -> Result<(Vec<Entry>, Requirements)> {
+        // SAFETY: the caller's promise.
+        unsafe { entries_in_memory(between(self.entries_begin, self.entries_end)) }
+    }
+}
+
+impl BinaryDescriptor {
+    /// Reads it. What cannot be read becomes a [refused](Library::refused) library.
+    ///
+    /// # Safety
+    /// The structure is the compiler's, and its library stays loaded until it is unregistered.
+    pub unsafe fn decode(&self) -> Registration {
+        let identity = std::ptr::from_ref(self) as usize;
+        // SAFETY: the caller's promise.
+        unsafe {
+            let images =
+                (0..self.image_count.max(0) as usize).map(|i| (*self.images.add(i)).bytes());
+            let images: Vec<&[u8]> = images.collect();
+            match entries_in_memory(between(self.entries_begin, self.entries_end)) {
+                Ok((mut entries, requirements)) => {
+                    // Clang 18 added the launch environment and kept the version of its kernel
+                    // arguments. The same release began to pass images without their wrapper.
+                    let unwrapped = !images.iter().any(|image| image.starts_with(&WRAPPER_MAGIC));
+                    entries.iter_mut().for_each(|entry| entry.takes_environment = unwrapped);
+                    Registration { library: Library::new(identity, images, entries), requirements }
+                }
+                Err(why) => Registration {
+                    library: Library::refused(identity, why),
+                    requirements: Requirements::empty(),
+                },
+            }
+        }
+    }
+}
+
+const WRAPPER_MAGIC: [u8; 4] = [0x10, 0xff, 0x10, 0xad];
+
+const LINK: u32 = 0x1;
+const CONSTRUCTOR: u32 = 0x2;
+const DESTRUCTOR: u32 = 0x4;
+const INDIRECT: u32 = 0x8;
+const REQUIRES: u32 = 0x10;
+const INDIRECT_TABLE: u32 = 0x20;
+const KIND_OPENMP: u64 = 1;
+
+/// The two layouts of `__tgt_offload_entry`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum EntryLayout {
+    /// 32 bytes, up to clang 19.
+    Plain,
+    /// 56 bytes that begin with a zero and a version, from clang 20 on.
+    Versioned,
+}
+
+/// The little-endian number in `size` bytes at `offset`, which the record is known to have.
+fn field(record: &[u8], offset: usize, size: usize) -> u64 {
+    record[offset..offset + size]
+        .iter()
+        .rev()
+        .fold(0, |number, &byte| number << 8 | u64::from(byte))
+}
+
+struct Record {
+    address: u64,
+    name: u64,
+    size: u64,
+    flags: u32,
+    data: u64,
+}
+
+impl EntryLayout {
+    /// The layout of a table, by its first entry.
+    pub fn of(table: &[u8]) -> Self {
+        let Some(first) = table.first_chunk::<32>() else { return Self::Plain };
+        // A plain entry for a requirement begins with a zero too.
+        let plain_requirement = field(first, 16, 8) == 0
+            && field(first, 24, 4) == u64::from(REQUIRES)
+            && field(first, 28, 4) < 0x100;
+        if field(first, 0, 8) == 0 && !plain_requirement { Self::Versioned } else { Self::Plain }
+    }
+
+    /// The bytes in one entry.
+    pub fn size(self) -> usize {
+        match self {
+            Self::Plain => 32,
+            Self::Versioned => 56,
+        }
+    }
+
+    /// `None` for an entry that belongs to another offloading language.
+    fn read(self, record: &[u8]) -> Result<Option<Record>> {
+        let at = |offset, size| field(record, offset, size);
+        if self == Self::Plain {
+            let (address, name, size, data) = (at(0, 8), at(8, 8), at(16, 8), at(28, 4));
+            return Ok(Some(Record { address, name, size, flags: at(24, 4) as u32, data }));
+        }
+        if at(8, 2) != 1 {
+            return Err(error!(
+                Unsupported,
+                "the program's offload entries have version {}, a layout that offramp does not \
+                 know; build with clang 16 to 22",
+                at(8, 2)
+            ));
+        }
+        let (address, name, size, data) = (at(16, 8), at(24, 8), at(32, 8), at(40, 8));
+        let record = Record { address, name, size, flags: at(12, 4) as u32, data };
+        Ok((at(10, 2) == KIND_OPENMP).then_some(record))
+    }
+}
+
+/// Reads a table of entries. `name_at` gives the text at an address.
+pub fn decode_entries(
+    table: &[u8],
+    name_at: impl Fn(u64) -> Option<String>,
+) -> Result<(Vec<Entry>, Requirements)> {
+    let damaged = |why: &str| {
+        error!(InvalidImage, "the program's table of offload entries is damaged: {why}; rebuild it")
+    };
+    let layout = EntryLayout::of(table);
+    if !table.len().is_multiple_of(layout.size()) {
+        return Err(damaged("its size is not a whole number of entries"));
+    }
+    let (mut entries, mut requirements) = (Vec::new(), Requirements::empty());
+    for record in table.chunks_exact(layout.size()) {
+        let Some(Record { address, name, size, flags, data }) = layout.read(record)? else {
+            continue;
+        };
+        if flags & REQUIRES != 0 {
+            requirements |= Requirements::from_bits_truncate(data as u32);
+            continue;
+        }
+        let name = name_at(name).ok_or_else(|| damaged("an entry has no name"))?;
+        if address.checked_add(size).is_none_or(|end| end > isize::MAX as u64) {
+            return Err(damaged("an entry is larger than memory"));
+        }
+        let kind = match size {
+            0 if flags & CONSTRUCTOR != 0 => EntryKind::Constructor,
+            0 if flags & DESTRUCTOR != 0 => EntryKind::Destructor,
+            0 => EntryKind::Kernel,
+            _ if flags & (INDIRECT | INDIRECT_TABLE) != 0 => EntryKind::Indirect,
+            // Under unified shared memory every variable is reached so, and has no flag to say it.
+            _ if flags & LINK != 0 || name.ends_with("_decl_tgt_ref_ptr") => EntryKind::Reference,
+            _ => EntryKind::Variable,
+        };
+        entries.push(Entry::new(kind, name, address as usize, size as usize));
+    }
+    Ok((entries, requirements))
+}
+
+/// # Safety
+/// Each name in the table is null or the address of text that ends in a NUL.
+unsafe fn entries_in_memory(table: &[u8]) -> Result<(Vec<Entry>, Requirements)> {
+    decode_entries(table, |address| {
+        // SAFETY: the caller's promise.
+        let name = (address != 0).then(|| unsafe { CStr::from_ptr(address as *const c_char) })?;
+        Some(name.to_string_lossy().into_owned())
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn decode(words: &[u64]) -> Result<(Vec<Entry>, Requirements)> {
+        let table: Vec<u8> = words.iter().flat_map(|word| word.to_le_bytes()).collect();
+        decode_entries(&table, |address| Some(format!("at_{address:x}")))
+    }
+
+    #[test]
+    fn a_plain_requirement_is_not_taken_for_the_versioned_layout() {
+        // Its name's address ends in what would be version 1 and kind 1.
+        let (entries, requirements) =
+            decode(&[0, 0x1_0001, 0, 8 << 32 | 0x10, 0x5000, 0x77, 16, 0]).unwrap();
+        assert_eq!(requirements, Requirements::UNIFIED_SHARED_MEMORY);
+        let [entry] = &entries[..] else { panic!("{entries:?}") };
+        assert_eq!((entry.kind, &*entry.name, entry.host), (EntryKind::Variable, "at_77", 0x5000));
+    }
+
+    #[test]
+    fn versioned_entries_of_other_languages_are_passed_over() {
+        let (openmp, cuda) = (0x1_0001, 0x2_0001);
+        let (entries, _) =
+            decode(&[0, cuda, 0x10, 0x20, 0, 0, 0, 0, openmp, 0x30, 0x40, 0, 0, 0]).unwrap();
+        let [entry] = &entries[..] else { panic!("{entries:?}") };
+        assert_eq!((entry.kind, entry.host), (EntryKind::Kernel, 0x30));
+    }
+
+    #[test]
+    fn an_unknown_version_or_a_ragged_table_is_refused() {
+        let unknown = decode(&[0, 0x1_0002, 0x10, 0x20, 0, 0, 0]).unwrap_err();
+        assert!(unknown.to_string().contains("version 2"), "{unknown}");
+        assert!(decode(&[1, 2, 3, 4, 5]).is_err());
+        assert!(decode(&[1, 2, u64::MAX, 0]).is_err());
+    }
+}

@@ -1,0 +1,252 @@
+//! The device memory routines.
+
+use alloc::collections::BTreeMap;
+use alloc::vec;
+
+use offramp_core::hal::{ALLOCATION_ALIGNMENT, Address, Direction, MemoryKind};
+use offramp_core::stream::{Piece, Rect};
+use offramp_core::{Allocation, Context, ErrorKind, Result, Stream, error};
+
+use super::Device;
+use crate::map::Origin;
+use crate::observe::{Edge, Event, Range, Site};
+
+/// The most that a copy between unrelated devices holds on the host at once.
+const BOUNCE_SIZE: usize = 8 << 20;
+
+enum Holding {
+    Pooled(Allocation),
+    Direct(MemoryKind, usize),
+}
+
+struct Pin {
+    size: usize,
+    address: Address,
+    users: usize,
+}
+
+/// What the program has allocated and pinned.
+#[derive(Default)]
+pub(super) struct Holdings {
+    memory: BTreeMap<Address, Holding>,
+    pins: BTreeMap<usize, Pin>,
+}
+
+impl Holdings {
+    pub(super) fn has_device_memory(&self) -> bool {
+        self.memory.values().any(|holding| matches!(holding, Holding::Pooled(_)))
+    }
+
+    /// The pinned range that has this byte, and its start.
+    fn pin_around(&mut self, host: usize) -> Option<(usize, &mut Pin)> {
+        let (&start, pin) = self.pins.range_mut(..=host).next_back()?;
+        (host - start < pin.size).then_some((start, pin))
+    }
+}
+
+/// Runs `work` on a stream and waits for it.
+fn run(context: &Context, work: impl FnOnce(&mut dyn Stream) -> Result<()>) -> Result<()> {
+    let mut stream = context.stream()?;
+    work(&mut *stream)?;
+    stream.synchronize()
+}
+
+impl Device {
+    /// Allocates memory for the program.
+    pub fn allocate(&self, site: &Site, kind: MemoryKind, size: usize) -> Result<Address> {
+        let context = self.context()?;
+        let (address, holding) = if kind == MemoryKind::Device {
+            let memory = context.allocate(size, ALLOCATION_ALIGNMENT)?;
+            (memory.address(), Holding::Pooled(memory))
+        } else {
+            let allocate = || context.device().allocate(kind, size.max(1));
+            let address = allocate().or_else(|error| {
+                if error.kind() == ErrorKind::OutOfMemory && context.trim() {
+                    allocate()
+                } else {
+                    Err(error)
+                }
+            })?;
+            (address, Holding::Direct(kind, size.max(1)))
+        };
+        self.holdings.lock().memory.insert(address, holding);
+        self.tell(site, &Event::Allocated(Range::unnamed(0, address, size)));
+        Ok(address)
+    }
+
+    /// Whether [`allocate`](Self::allocate) returned this address, and it has not been freed.
+    pub fn owns(&self, address: Address) -> bool {
+        self.holdings.lock().memory.contains_key(&address)
+    }
+
+    /// Frees what [`allocate`](Self::allocate) returned.
+    ///
+    /// # Safety
+    /// No unfinished work uses it.
+    pub unsafe fn free(&self, site: &Site, address: Address) -> Result<()> {
+        let Some(holding) = self.holdings.lock().memory.remove(&address) else {
+            return Err(error!(
+                NotFound,
+                "{address:#x} was not allocated on device {}, or was freed already", self.number
+            ));
+        };
+        self.tell(site, &Event::Released(Range::unnamed(0, address, 0)));
+        let context = self.context()?;
+        // SAFETY: the caller's promise, and the holding says how it was allocated.
+        unsafe {
+            match holding {
+                Holding::Pooled(memory) => context.release(memory),
+                Holding::Direct(kind, size) => context.device().free(kind, address, size)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether kernels can use these host bytes as they are.
+    pub fn can_access(&self, host: usize, size: usize) -> Result<bool> {
+        if self.info().unified_memory {
+            return Ok(true);
+        }
+        let shared = self.holdings.lock().memory.range(..=host as u64).next_back().is_some_and(
+            |(&start, holding)| match *holding {
+                Holding::Direct(_, length) => {
+                    (host - start as usize).saturating_add(size) <= length
+                }
+                Holding::Pooled(_) => false,
+            },
+        );
+        let pinned = self.context()?.device().pinned_address(host as *const u8, size.max(1));
+        Ok(shared || pinned == Some(host as Address))
+    }
+
+    /// The device address of a mapped host byte.
+    pub fn mapped_address(&self, host: usize) -> Result<Option<Address>> {
+        self.context()?;
+        Ok(self.settled(|table| table.device_address(host))?.0)
+    }
+
+    /// Makes device memory the copy of `size` host bytes, with an infinite reference count.
+    ///
+    /// # Safety
+    /// The device range is valid until it is disassociated.
+    pub unsafe fn associate(
+        &self,
+        site: &Site,
+        host: usize,
+        device: Address,
+        size: usize,
+    ) -> Result<()> {
+        self.context()?;
+        let range = Range::unnamed(host, device, size);
+        let (added, _) = self.settled(|table| table.associate(range, Origin::Associated))?;
+        if added {
+            self.tell(site, &Event::Associated(range));
+        }
+        Ok(())
+    }
+
+    /// Undoes [`associate`](Self::associate).
+    pub fn disassociate(&self, site: &Site, host: usize) -> Result<()> {
+        let (range, _) = self.settled(|table| table.disassociate(host, Origin::Associated))?;
+        self.tell(site, &Event::Disassociated(range));
+        Ok(())
+    }
+
+    /// Pins host memory, or counts one more user of a pinned range that has it all.
+    ///
+    /// # Safety
+    /// The range stays allocated until it is unpinned.
+    pub unsafe fn pin(&self, host: usize, size: usize) -> Result<Address> {
+        let (device, mut holdings) = (self.context()?.device(), self.holdings.lock());
+        if let Some((start, pin)) = holdings.pin_around(host) {
+            if (host - start).saturating_add(size) > pin.size {
+                return Err(error!(InvalidArgument, "{size} bytes at {host:#x} are partly pinned"));
+            }
+            pin.users += 1;
+            return Ok(pin.address + (host - start) as u64);
+        }
+        // SAFETY: the caller's promise.
+        let address = unsafe { device.pin(host as *mut u8, size) }?;
+        holdings.pins.insert(host, Pin { size, address, users: 1 });
+        Ok(address)
+    }
+
+    /// Undoes one [`pin`](Self::pin).
+    ///
+    /// # Safety
+    /// No unfinished work uses the range.
+    pub unsafe fn unpin(&self, host: usize) -> Result<()> {
+        let (device, mut holdings) = (self.context()?.device(), self.holdings.lock());
+        let Some((start, pin)) = holdings.pin_around(host) else {
+            return Err(error!(InvalidArgument, "{host:#x} is not pinned"));
+        };
+        pin.users -= 1;
+        if pin.users > 0 {
+            return Ok(());
+        }
+        holdings.pins.remove(&start);
+        // SAFETY: the caller's promise.
+        unsafe { device.unpin(start as *mut u8) }
+    }
+
+    /// Sets device bytes, and waits.
+    ///
+    /// # Safety
+    /// The range is the device's and writable.
+    pub unsafe fn fill(&self, to: Address, value: u8, size: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        run(self.context()?, |stream| unsafe { stream.fill(to, value, size) })
+    }
+
+    /// Copies a block to, from or within the device, and waits.
+    ///
+    /// # Safety
+    /// Every row is valid on both sides, which do not overlap.
+    pub unsafe fn copy(&self, site: &Site, direction: Direction, rect: &Rect) -> Result<()> {
+        let (context, (to, from), size) = (self.context()?, rect.start(), rect.bytes());
+        let (host, device) = if direction == Direction::Download { (to, from) } else { (from, to) };
+        let range = [Range::unnamed(host as usize, device, size)];
+        let event = |edge| match direction {
+            Direction::Within => Event::CopyFromDevice(edge, self.number, range[0]),
+            _ => Event::Copy(edge, direction, &range),
+        };
+        self.tell(site, &event(Edge::Begin));
+        // SAFETY: the caller's promise.
+        let copied = run(context, |stream| unsafe { stream.copy_rect(direction, rect) });
+        self.tell(site, &event(Edge::End));
+        copied
+    }
+
+    /// Copies a block from another device, through the host if there is no other way, and waits.
+    ///
+    /// # Safety
+    /// Every row is valid on both sides.
+    pub unsafe fn copy_from(&self, site: &Site, source: &Self, rect: &Rect) -> Result<()> {
+        let (here, there, size) = (self.context()?, source.context()?, rect.row_size());
+        let (to, from) = rect.start();
+        let range = Range::unnamed(from as usize, to, rect.bytes());
+        self.tell(site, &Event::CopyFromDevice(Edge::Begin, source.number, range));
+        let copied = if here.device().reaches(there.device()) {
+            run(here, |stream| {
+                // SAFETY: the caller's promise.
+                rect.for_each_row(|to, from| unsafe {
+                    stream.copy_from_peer(to, there.device(), from, size)
+                })
+            })
+        } else {
+            let mut buffer = vec![0u8; size.min(BOUNCE_SIZE)];
+            rect.for_each_row(|to, from| {
+                (0..size).step_by(BOUNCE_SIZE).try_for_each(|offset| {
+                    let (host, size) = (buffer.as_mut_ptr(), BOUNCE_SIZE.min(size - offset));
+                    let piece = |row: Address| [Piece::new(host, row + offset as u64, size)];
+                    // SAFETY: the caller's promise; the buffer has this size and outlives the wait.
+                    run(there, |stream| unsafe { stream.download(&piece(from)) })?;
+                    // SAFETY: as above.
+                    run(here, |stream| unsafe { stream.upload(&piece(to)) })
+                })
+            })
+        };
+        self.tell(site, &Event::CopyFromDevice(Edge::End, source.number, range));
+        copied
+    }
+}

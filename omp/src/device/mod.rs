@@ -1,0 +1,226 @@
+//! One OpenMP device: its mapping table, its loaded libraries and its memory.
+
+mod libraries;
+mod memory;
+
+use alloc::boxed::Box;
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+
+use offramp_core::hal::{Backend, DeviceInfo};
+use offramp_core::sync::{Mutex, MutexGuard};
+use offramp_core::{Context, Error, ErrorKind, Result, error};
+use spin::Once;
+
+use self::libraries::Libraries;
+use self::memory::Holdings;
+use crate::construct::Lane;
+use crate::map::{Plan, Rules, Stop, Table};
+use crate::observe::{Event, Mapping, Site};
+use crate::runtime::Shared;
+use crate::{Construct, Requirements};
+
+/// A device that OpenMP knows by number. It starts when it is first used.
+pub struct Device {
+    pub(crate) shared: Arc<Shared>,
+    backend: Arc<dyn Backend>,
+    index: usize,
+    number: usize,
+    pub(crate) table: Mutex<Table>,
+    #[expect(clippy::vec_box, reason = "a lane is large, and changes hands on every construct")]
+    lanes: Mutex<Vec<Box<Lane>>>,
+    lanes_made: AtomicU32,
+    libraries: Mutex<Libraries>,
+    holdings: Mutex<Holdings>,
+    /// Held while the device starts and while it loads libraries.
+    starting: Mutex<()>,
+    /// The generation of libraries that is loaded.
+    loaded: AtomicU64,
+    /// A construct has run, so `declare target` variables may differ from the host's.
+    pub(crate) used: AtomicBool,
+    given_up: AtomicBool,
+    context: Once<Result<Arc<Context>>>,
+}
+
+impl Device {
+    pub(crate) fn new(
+        shared: &Arc<Shared>,
+        backend: &Arc<dyn Backend>,
+        index: usize,
+        number: usize,
+    ) -> Self {
+        Self {
+            shared: Arc::clone(shared),
+            backend: Arc::clone(backend),
+            index,
+            number,
+            table: Mutex::default(),
+            lanes: Mutex::default(),
+            lanes_made: AtomicU32::new(0),
+            libraries: Mutex::default(),
+            holdings: Mutex::default(),
+            starting: Mutex::default(),
+            loaded: AtomicU64::new(0),
+            used: AtomicBool::new(false),
+            given_up: AtomicBool::new(false),
+            context: Once::new(),
+        }
+    }
+
+    /// Its OpenMP device number.
+    pub fn number(&self) -> usize {
+        self.number
+    }
+
+    /// The name of its back end.
+    pub fn backend_name(&self) -> &'static str {
+        self.backend.name()
+    }
+
+    /// Its properties, which are known without starting it.
+    pub fn info(&self) -> &DeviceInfo {
+        &self.backend.devices()[self.index]
+    }
+
+    /// Starts the device if need be, and loads the libraries that it has not seen.
+    #[inline]
+    pub fn context(&self) -> Result<&Arc<Context>> {
+        let generation = self.shared.generation.load(Ordering::Acquire);
+        match self.context.get() {
+            Some(Ok(context)) if self.loaded.load(Ordering::Acquire) == generation => Ok(context),
+            _ => self.catch_up(),
+        }
+    }
+
+    #[cold]
+    fn catch_up(&self) -> Result<&Arc<Context>> {
+        if self.shared.requires(Requirements::UNIFIED_SHARED_MEMORY) && !self.info().unified_memory
+        {
+            return Err(error!(
+                Unsupported,
+                "the program requires unified_shared_memory, which {} does not have here; it needs \
+                 HMM or ATS on NVIDIA and HSA_XNACK=1 on AMD, or else map the data and drop the \
+                 requirement",
+                self.info().name
+            ));
+        }
+        let _starting = self.starting.lock();
+        let context = self.context.call_once(|| self.start()).as_ref().map_err(Error::clone)?;
+        let (new, generation) = self.shared.libraries_since(self.loaded.load(Ordering::Relaxed));
+        new.into_iter().for_each(|library| self.load(context, library));
+        self.loaded.store(generation, Ordering::Release);
+        Ok(context)
+    }
+
+    fn start(&self) -> Result<Arc<Context>> {
+        let context = self
+            .backend
+            .open(self.index)
+            .and_then(|device| Context::new(device, &self.shared.settings))
+            .map_err(|error| error.context(format_args!("cannot start {}", self.info().name)))?;
+        self.tell(&Site::default(), &Event::Started(self.info()));
+        Ok(Arc::new(context))
+    }
+
+    /// Whether it has been started.
+    pub fn is_started(&self) -> bool {
+        matches!(self.context.get(), Some(Ok(_)))
+    }
+
+    /// Begins a construct.
+    #[inline]
+    pub fn construct(&self, site: Site) -> Result<Construct<'_>> {
+        let context = self.context()?;
+        let idle = self.lanes.lock().pop();
+        let mut lane = idle.map_or_else(|| self.new_lane(context), Ok)?;
+        lane.plan.rules = Rules {
+            zero_copy: self.is_zero_copy(),
+            attach_always: self.shared.settings.attach_always,
+            pack: context.pools_memory(),
+            observed: self.shared.observers.any(),
+        };
+        let site = Site { device: self.number, stream: lane.plan.index(), ..site };
+        Ok(Construct::new(self, context, lane, site))
+    }
+
+    #[cold]
+    fn new_lane(&self, context: &Context) -> Result<Box<Lane>> {
+        let stream = context.stream()?;
+        self.lanes_made.fetch_add(1, Ordering::Relaxed);
+        Ok(Box::new(Lane::new(stream, Plan::new(&mut self.table.lock()))))
+    }
+
+    pub(crate) fn park(&self, lane: Box<Lane>) {
+        self.lanes.lock().push(lane);
+    }
+
+    /// Whether two constructs have ever been under way at once.
+    pub(crate) fn is_shared(&self) -> bool {
+        self.lanes_made.load(Ordering::Relaxed) > 1
+    }
+
+    fn is_zero_copy(&self) -> bool {
+        self.shared.requires(Requirements::UNIFIED_SHARED_MEMORY) || self.info().prefers_zero_copy
+    }
+
+    /// Runs `step` on the table, again after each wait that it asks for, and keeps the lock.
+    #[inline]
+    pub(crate) fn settled<T>(
+        &self,
+        mut step: impl FnMut(&mut Table) -> core::result::Result<T, Stop>,
+    ) -> Result<(T, MutexGuard<'_, Table>)> {
+        loop {
+            let mut table = self.table.lock();
+            match step(&mut table) {
+                Ok(value) => return Ok((value, table)),
+                Err(Stop::Fail(error)) => return Err(error),
+                Err(Stop::Wait(flight, stamp)) => {
+                    drop(table);
+                    flight.wait(stamp)?;
+                }
+            }
+        }
+    }
+
+    fn tell(&self, site: &Site, event: &Event<'_>) {
+        self.shared.observers.tell(&Site { device: self.number, ..*site }, event);
+    }
+
+    /// The rows of the mapping table, by host address.
+    pub fn mappings(&self) -> Vec<Mapping> {
+        self.table.lock().snapshot()
+    }
+
+    /// Tells of the whole mapping table, if anyone wants it.
+    pub fn report_table(&self, site: &Site) {
+        if self.shared.observers.want_table() {
+            self.tell(site, &Event::Table(&self.mappings()));
+        }
+    }
+
+    /// Decides whether a construct that failed with `error`, before any of its code ran, may run on
+    /// the host instead. It may not if the device has data that the host would then miss.
+    ///
+    /// Unless just one library's image was at fault, the device is [given up](Self::is_given_up)
+    /// from then on, so that a variable's value cannot come to live in two places.
+    pub fn yield_to_host(&self, error: &Error) -> bool {
+        let one_image = match error.kind() {
+            ErrorKind::InvalidArgument | ErrorKind::DeviceFault => return false,
+            ErrorKind::InvalidImage | ErrorKind::IncompatibleImage => true,
+            _ => false,
+        };
+        let table = self.table.lock();
+        let globals_differ = table.has_globals() && self.used.load(Ordering::Relaxed) && !one_image;
+        if table.has_mapped_data() || globals_differ || self.holdings.lock().has_device_memory() {
+            return false;
+        }
+        self.given_up.fetch_or(!one_image, Ordering::Relaxed);
+        true
+    }
+
+    /// Whether all its constructs now run on the host.
+    pub fn is_given_up(&self) -> bool {
+        self.given_up.load(Ordering::Relaxed)
+    }
+}

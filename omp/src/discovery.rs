@@ -1,0 +1,124 @@
+//! Which devices a program gets. A driver starts only once an image asks for its kind of device.
+
+use alloc::boxed::Box;
+use alloc::collections::BTreeSet;
+use alloc::string::{String, ToString};
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+
+use offramp_core::hal::Backend;
+use offramp_core::image::{Image, Machine, Target};
+use offramp_core::{Error, ErrorKind, Result, Settings, error};
+
+use crate::Library;
+
+/// Finds the back end for a kind of machine, or fails with
+/// [`Unavailable`](ErrorKind::Unavailable) if there is none.
+pub type Discover = fn(Machine, &Settings) -> Result<Box<dyn Backend>>;
+
+/// GPUs get the low device numbers.
+const ORDER: [Machine; 3] = [Machine::Amdgcn, Machine::Nvptx, Machine::X86_64];
+
+pub(crate) struct Discovery {
+    discover: Discover,
+    backends: [Option<Result<Arc<dyn Backend>>>; ORDER.len()],
+    /// The devices that have a number, by back end and index.
+    numbered: BTreeSet<(usize, usize)>,
+}
+
+/// What a library's images are for, and what is wrong with the first that cannot be read.
+fn targets_of(library: &Library) -> (Vec<Target>, Option<Error>) {
+    let (mut targets, mut problem) = (Vec::new(), library.refusal.clone());
+    for bytes in library.images.lock().iter().flatten() {
+        match Image::parse(bytes) {
+            Ok(image) => targets.push(image.target().clone()),
+            Err(error) => _ = problem.get_or_insert(error),
+        }
+    }
+    (targets, problem)
+}
+
+/// Says that none of `targets` runs on `device`, and what to do about it.
+pub(crate) fn mismatch(targets: &[Target], device: &Target, device_name: &str) -> Error {
+    let built: Vec<String> = targets.iter().map(Target::to_string).collect();
+    let built = if built.is_empty() { "no device".into() } else { built.join(" and ") };
+    error!(
+        IncompatibleImage,
+        "the code was built for {built}, but the device is {device} ({device_name}); rebuild with {}",
+        device.build_flag()
+    )
+}
+
+impl Discovery {
+    pub(crate) fn new(discover: Discover) -> Self {
+        Self { discover, backends: [None, None, None], numbered: BTreeSet::new() }
+    }
+
+    fn backend(&mut self, position: usize, settings: &Settings) -> &Result<Arc<dyn Backend>> {
+        self.backends[position]
+            .get_or_insert_with(|| (self.discover)(ORDER[position], settings).map(Arc::from))
+    }
+
+    /// Calls `add` for each device that one of `libraries` is the first to fit. Returns why, if
+    /// one of them fits no device or has to pass over a GPU.
+    pub(crate) fn admit(
+        &mut self,
+        libraries: &[Arc<Library>],
+        settings: &Settings,
+        mut add: impl FnMut(&Arc<dyn Backend>, usize),
+    ) -> Option<Error> {
+        let read: Vec<_> = libraries.iter().map(|library| targets_of(library)).collect();
+        let all = || read.iter().flat_map(|(targets, _)| targets);
+        for (position, machine) in ORDER.into_iter().enumerate() {
+            if all().any(|target| target.machine == machine)
+                && let Ok(backend) = self.backend(position, settings).clone()
+            {
+                for (index, info) in backend.devices().iter().enumerate() {
+                    let fits = all().any(|target| info.target.runs(target));
+                    if fits && self.numbered.insert((position, index)) {
+                        add(&backend, index);
+                    }
+                }
+            }
+        }
+        let problems = read
+            .into_iter()
+            .filter_map(|(targets, problem)| problem.or_else(|| self.diagnose(&targets, settings)));
+        problems.min_by_key(|problem| problem.kind() == ErrorKind::Unavailable)
+    }
+
+    /// What keeps code for `targets` from a device, if anything does.
+    fn diagnose(&mut self, targets: &[Target], settings: &Settings) -> Option<Error> {
+        let (mut absent, mut fitted) = (None, false);
+        for (position, machine) in ORDER.into_iter().enumerate() {
+            let Some(target) = targets.iter().find(|target| target.machine == machine) else {
+                continue;
+            };
+            match self.backend(position, settings) {
+                Err(error) if error.kind() == ErrorKind::Unavailable => {
+                    let why =
+                        || error.clone().context(format_args!("there is no device for {target}"));
+                    absent.get_or_insert_with(why);
+                }
+                Err(error) => return Some(error.clone()),
+                Ok(backend) => {
+                    let devices = backend.devices();
+                    if devices.iter().any(|info| targets.iter().any(|t| info.target.runs(t))) {
+                        fitted = true;
+                    } else if let Some(info) = devices.first().filter(|_| !fitted) {
+                        return Some(mismatch(targets, &info.target, &info.name));
+                    }
+                }
+            }
+        }
+        if fitted || targets.is_empty() {
+            return None;
+        }
+        // Nothing can run, so it is worth starting the other vendor's driver to say what could.
+        let other_gpu = (0..ORDER.len() - 1).find_map(|position| {
+            let info = self.backend(position, settings).as_ref().ok()?.devices().first()?;
+            Some(mismatch(targets, &info.target, &info.name))
+        });
+        other_gpu.or(absent)
+    }
+}

@@ -1,0 +1,254 @@
+//! How many teams and threads a kernel gets. The choice depends on the kernel, the device and the
+//! request alone, so that floating-point reductions repeat from run to run.
+
+use core::fmt;
+
+use offramp_core::Settings;
+use offramp_core::hal::DeviceInfo;
+
+/// How a kernel was compiled.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Mode {
+    /// No device runtime: the shape is the program's alone.
+    #[default]
+    Bare,
+    /// One thread of a team runs the region, and wakes the others for parallel parts.
+    Generic,
+    /// Every thread runs the region.
+    Spmd,
+    /// Written as generic and optimised to run as SPMD.
+    GenericSpmd,
+    /// SPMD with the loop removed: each iteration needs a thread of its own.
+    SpmdNoLoop,
+    /// Code for the CPU, which makes its own teams.
+    Host,
+}
+
+impl fmt::Display for Mode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Bare => "bare",
+            Self::Generic => "generic",
+            Self::Spmd => "SPMD",
+            Self::GenericSpmd => "generic-SPMD",
+            Self::SpmdNoLoop => "SPMD-no-loop",
+            Self::Host => "host",
+        })
+    }
+}
+
+/// What a region asks for. Zero leaves a number open.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Request {
+    /// `num_teams`; one for a region with no teams construct.
+    pub teams: [u32; 3],
+    /// `thread_limit` or `num_threads`.
+    pub threads: [u32; 3],
+    /// The iterations of the distributed loop.
+    pub trip_count: u64,
+    /// Dynamic shared memory for each team.
+    pub shared_bytes: u32,
+    /// Whether the kernel's first parameter is a launch environment, if the call says. Otherwise
+    /// the kernel's [entry](crate::Entry::takes_environment) does.
+    pub takes_environment: Option<bool>,
+}
+
+/// The shape of a launch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Geometry {
+    /// Teams in each dimension.
+    pub teams: [u32; 3],
+    /// Threads of a team in each dimension.
+    pub threads: [u32; 3],
+    /// Dynamic shared memory for each team.
+    pub shared_bytes: u32,
+}
+
+impl fmt::Display for Geometry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.teams, self.threads) {
+            ([teams, 1, 1], [threads, 1, 1]) => write!(f, "{teams} teams and {threads} threads"),
+            (teams, threads) => write!(f, "{teams:?} teams and {threads:?} threads"),
+        }
+    }
+}
+
+/// What the compiler and the back end say of a kernel.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Traits {
+    pub(crate) mode: Mode,
+    pub(crate) min_threads: u32,
+    /// Zero is no limit.
+    pub(crate) max_threads: u32,
+    /// Bytes for the partial results of a reduction across teams; zero if there is none.
+    pub(crate) reduction_bytes: usize,
+    pub(crate) takes_environment: bool,
+}
+
+/// Teams for a long loop, as a multiple of those that are resident at once. More than one round
+/// lets the hardware even out the finish.
+const ROUNDS: u64 = 8;
+/// Each team's part of a reduction costs as much as many iterations, so reductions start with this
+/// many teams per compute unit, and get more only to keep a thread's share near the next number.
+const REDUCING_TEAMS_PER_UNIT: u64 = 4;
+const REDUCING_ITERATIONS_PER_THREAD: u64 = 16;
+
+/// `resident` says how many teams of a given size and shared memory the device runs at once.
+pub(crate) fn choose(
+    request: &Request,
+    kernel: &Traits,
+    device: &DeviceInfo,
+    settings: &Settings,
+    resident: impl FnOnce(u32, u32) -> Option<u32>,
+) -> Geometry {
+    let shared_bytes = request.shared_bytes.max(settings.shared_memory_size);
+    let flat =
+        |teams, threads| Geometry { teams: [teams, 1, 1], threads: [threads, 1, 1], shared_bytes };
+    if kernel.mode == Mode::Host {
+        return flat(1, 1);
+    }
+    let team_limit = lower(device.max_groups[0], settings.num_teams.unwrap_or(0));
+    let thread_limit = lower(device.max_threads, settings.teams_thread_limit.unwrap_or(0));
+    if kernel.mode == Mode::Bare {
+        // Such a kernel indexes by its shape, so a smaller one would skip work.
+        let at_least_one = |sizes: [u32; 3]| sizes.map(|size| size.max(1));
+        let (teams, threads) = (at_least_one(request.teams), at_least_one(request.threads));
+        return Geometry { teams, threads, shared_bytes };
+    }
+
+    // A generic team's main thread has a wave to itself, beyond what the limits count.
+    let main_wave = if kernel.mode == Mode::Generic { device.wave_size } else { 0 };
+    let wanted = match request.threads[0] {
+        0 => device.default_threads.max(kernel.min_threads),
+        limit => limit.saturating_add(main_wave),
+    };
+    let most = lower(device.max_threads, kernel.max_threads).min(thread_limit + main_wave);
+    let mut threads = wanted.min(most).max(1);
+
+    let (trips, units) = (request.trip_count, u64::from(device.compute_units));
+    let flat_loop = matches!(kernel.mode, Mode::Spmd | Mode::SpmdNoLoop);
+    if kernel.mode == Mode::SpmdNoLoop && trips > 0 {
+        let teams = trips.div_ceil(threads.into()).min(device.max_groups[0].into());
+        return flat(teams as u32, threads);
+    }
+    if request.teams[0] > 0 {
+        return flat(request.teams[0].min(team_limit), threads);
+    }
+    if flat_loop && trips > 0 && request.threads[0] == 0 {
+        // Spread a short loop over the compute units, in smaller teams.
+        let spread = trips.div_ceil(units).min(threads.into()).next_power_of_two() as u32;
+        let least = settings.min_threads_for_low_trip_count.max(kernel.min_threads);
+        threads = threads.min(spread.max(least));
+    }
+    let needed = if flat_loop { trips.div_ceil(threads.into()) } else { trips };
+    let teams = if (1..=units).contains(&needed) || (trips > 0 && !settings.reuse_blocks) {
+        needed
+    } else {
+        let (full, rounds) = match resident(threads, shared_bytes) {
+            Some(teams) => (u64::from(teams), ROUNDS),
+            None => (u64::from(device.default_groups), 1),
+        };
+        if trips == 0 {
+            full
+        } else if kernel.reduction_bytes == 0 {
+            needed.min(full * rounds)
+        } else if flat_loop {
+            let by_work = needed / REDUCING_ITERATIONS_PER_THREAD;
+            by_work.max(units * REDUCING_TEAMS_PER_UNIT).min(full).min(needed)
+        } else {
+            needed.min(full)
+        }
+    };
+    flat(teams.clamp(1, team_limit.max(1).into()) as u32, threads)
+}
+
+/// `limit`, lowered to `other` unless that is zero.
+pub(crate) fn lower(limit: u32, other: u32) -> u32 {
+    if other == 0 { limit } else { limit.min(other) }
+}
+
+#[cfg(test)]
+mod tests {
+    use offramp_core::hal::QueueModel;
+    use offramp_core::image::{Machine, Target};
+
+    use super::*;
+
+    struct Case {
+        request: Request,
+        kernel: Traits,
+        settings: Settings,
+    }
+
+    fn case(mode: Mode, trip_count: u64) -> Case {
+        let request = Request { trip_count, ..Request::default() };
+        Case {
+            request,
+            kernel: Traits { mode, ..Traits::default() },
+            settings: Settings::default(),
+        }
+    }
+
+    impl Case {
+        fn shape(&self) -> (u32, u32) {
+            let target = Target::new(Machine::Nvptx, "sm_90");
+            let mut device = DeviceInfo::new("test", target, QueueModel::InOrder);
+            (device.compute_units, device.wave_size, device.max_threads) = (100, 32, 1024);
+            (device.max_groups, device.default_threads) = ([1 << 30; 3], 128);
+            let resident = |threads, _| Some(100 * (2048 / threads));
+            let chosen = choose(&self.request, &self.kernel, &device, &self.settings, resident);
+            (chosen.teams[0], chosen.threads[0])
+        }
+    }
+
+    #[test]
+    fn a_loop_gets_a_thread_for_each_iteration_until_the_device_is_full() {
+        assert_eq!(case(Mode::Spmd, 1000).shape(), (32, 32));
+        assert_eq!(case(Mode::Spmd, 200_000).shape(), (1563, 128));
+        assert_eq!(case(Mode::Spmd, 1 << 40).shape(), (1600 * ROUNDS as u32, 128));
+        assert_eq!(case(Mode::Spmd, 0).shape(), (1600, 128));
+        assert_eq!(case(Mode::GenericSpmd, 77).shape(), (77, 128));
+    }
+
+    #[test]
+    fn a_reduction_gets_fewer_teams() {
+        for (trips, teams) in [(20_000, 157), (500_000, 400), (1 << 21, 1024), (1 << 30, 1600)] {
+            let mut case = case(Mode::Spmd, trips);
+            case.kernel.reduction_bytes = 8192;
+            assert_eq!(case.shape(), (teams, 128));
+        }
+    }
+
+    #[test]
+    fn a_generic_team_has_a_wave_for_its_main_thread() {
+        let mut case = case(Mode::Generic, 50);
+        case.request.threads[0] = 64;
+        assert_eq!(case.shape(), (50, 96));
+        case.settings.teams_thread_limit = Some(8);
+        assert_eq!(case.shape(), (50, 40));
+    }
+
+    #[test]
+    fn settings_lower_the_limits_and_never_raise_them() {
+        let mut case = case(Mode::Spmd, 0);
+        (case.request.teams[0], case.request.threads[0]) = (500, 4000);
+        (case.settings.num_teams, case.settings.teams_thread_limit) = (Some(7), Some(48));
+        assert_eq!(case.shape(), (7, 48));
+        (case.settings.num_teams, case.settings.teams_thread_limit) = (Some(9999), Some(9999));
+        assert_eq!(case.shape(), (500, 1024));
+    }
+
+    #[test]
+    fn kernels_that_index_by_their_shape_keep_it() {
+        let mut no_loop = case(Mode::SpmdNoLoop, 1 << 30);
+        no_loop.settings.num_teams = Some(7);
+        assert_eq!(no_loop.shape(), (1 << 23, 128));
+        let mut bare = case(Mode::Bare, 0);
+        (bare.request.teams[0], bare.request.threads[0]) = (9, 5);
+        bare.settings.num_teams = Some(7);
+        assert_eq!(bare.shape(), (9, 5));
+    }
+}

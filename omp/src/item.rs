@@ -1,0 +1,214 @@
+//! What a construct asks to have mapped.
+
+use alloc::vec::Vec;
+use core::fmt;
+
+use bitflags::bitflags;
+use offramp_core::Result;
+
+use crate::Name;
+use crate::map::Section;
+
+bitflags! {
+    /// How an item is mapped. The values are clang's.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct MapType: u64 {
+        /// Copy to the device when first mapped.
+        const TO = 0x1;
+        /// Copy back when last unmapped.
+        const FROM = 0x2;
+        /// Copy whatever the reference count.
+        const ALWAYS = 0x4;
+        /// Drop the reference count to zero.
+        const DELETE = 0x8;
+        /// `base` is the address of a pointer, which is attached to the item.
+        const POINTER_AND_OBJECT = 0x10;
+        /// The kernel takes the item as a parameter.
+        const PARAMETER = 0x20;
+        /// The program wants the device address back: `use_device_ptr`, `use_device_addr`.
+        const RETURN = 0x40;
+        /// The region gets a copy of its own, outside the mapping table.
+        const PRIVATE = 0x80;
+        /// `base` is a value and not an address.
+        const LITERAL = 0x100;
+        /// No clause names the item.
+        const IMPLICIT = 0x200;
+        /// Give it device memory even under unified shared memory.
+        const CLOSE = 0x400;
+        /// It is an error if the item is not mapped already.
+        const PRESENT = 0x1000;
+        /// Count the reference where `release` and `delete` cannot reach it.
+        const HOLD = 0x2000;
+        /// Map nothing, but attach the pointer at `base`, of `size` bytes, to the data at `begin`.
+        const ATTACH = 0x4000;
+        /// With `RETURN`, give null and not the host address if the item is not mapped.
+        const NULL_IF_ABSENT = 0x8000;
+        /// It is part of a structure that another item maps.
+        const MEMBER = 1 << 48;
+    }
+}
+
+/// One item of a map, motion or data-sharing clause.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Item {
+    /// The address by which the program reaches the data, such as `p` for `p[2:n]`.
+    pub base: usize,
+    /// The first byte.
+    pub begin: usize,
+    /// How many bytes. Zero asks only for a lookup.
+    pub size: usize,
+    /// How it is mapped.
+    pub map_type: MapType,
+    /// How it was written.
+    pub name: Name,
+    /// The items that follow, from its mapper, are mapped in its place.
+    pub(crate) expanded: bool,
+}
+
+/// What an item does.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// Passes `base` to the kernel.
+    Literal,
+    /// Has a private copy.
+    Private,
+    /// Has a private copy of a pointer or descriptor, aimed at the device's data.
+    PrivatePointer,
+    /// Holds a reference to storage.
+    Storage,
+    /// Only needs to know where its data is.
+    Lookup,
+    /// Attaches a pointer to data that something else maps.
+    Attach,
+    /// Aims a lambda's captured reference or pointer at the device's data.
+    Capture,
+}
+
+impl Item {
+    /// An item with no name.
+    pub fn new(base: usize, begin: usize, size: usize, map_type: MapType) -> Self {
+        Self { base, begin, size, map_type, name: Name::default(), expanded: false }
+    }
+
+    pub(crate) fn is(&self, flags: MapType) -> bool {
+        self.map_type.contains(flags)
+    }
+
+    pub(crate) fn end(&self) -> usize {
+        self.begin.saturating_add(self.size)
+    }
+
+    pub(crate) fn role(&self) -> Role {
+        match () {
+            () if self.is(MapType::LITERAL | MapType::POINTER_AND_OBJECT) => Role::Capture,
+            () if self.is(MapType::LITERAL) => Role::Literal,
+            () if self.is(MapType::PRIVATE | MapType::ATTACH) => Role::PrivatePointer,
+            () if self.is(MapType::PRIVATE) => Role::Private,
+            () if self.is(MapType::ATTACH) => Role::Attach,
+            () if self.size == 0 || self.expanded => Role::Lookup,
+            () => Role::Storage,
+        }
+    }
+
+    /// The address by which the program reaches the data, read from its pointer if it has one.
+    ///
+    /// # Safety
+    /// If `base` is the address of a pointer, that pointer is readable.
+    pub(crate) unsafe fn data_base(&self) -> usize {
+        let indirect = self.map_type.intersects(MapType::POINTER_AND_OBJECT | MapType::ATTACH);
+        match self.role() {
+            Role::Capture => self.begin,
+            // SAFETY: the caller's promise.
+            _ if indirect && self.base != 0 => unsafe {
+                (self.base as *const usize).read_unaligned()
+            },
+            _ => self.base,
+        }
+    }
+}
+
+impl fmt::Display for Item {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({} bytes at {:#x})", self.name, self.size, self.begin)
+    }
+}
+
+/// One dimension of a strided section, as clang describes it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Dimension {
+    /// The lower bound, in elements of this dimension.
+    pub first: usize,
+    /// How many elements.
+    pub count: usize,
+    /// Bytes from one chosen element to the next.
+    pub stride: usize,
+}
+
+/// The items of one construct, with mappers expanded.
+#[derive(Default)]
+pub struct MapList {
+    pub(crate) items: Vec<Item>,
+    pub(crate) sections: Vec<Section>,
+    /// While a mapper runs, the modifiers and name that its components take from its item.
+    inherited: Option<(MapType, Name)>,
+}
+
+impl MapList {
+    /// The items so far.
+    pub fn items(&self) -> &[Item] {
+        &self.items
+    }
+
+    /// Adds an item, or a component of the mapper that is running.
+    pub fn push(&mut self, mut item: Item) {
+        if let Some((modifiers, name)) = self.inherited {
+            item.map_type = (item.map_type | modifiers) - MapType::PARAMETER - MapType::RETURN;
+            if item.name == Name::default() {
+                item.name = name;
+            }
+        }
+        self.items.push(item);
+    }
+
+    /// Adds an item that has a mapper. `mapper` pushes the components that are mapped in its place.
+    pub fn push_mapped(&mut self, item: Item, mapper: impl FnOnce(&mut Self)) {
+        // Compilers pass the map type on to the components, but not these.
+        let modifiers = MapType::ALWAYS | MapType::DELETE | MapType::CLOSE | MapType::HOLD;
+        self.push(Item { expanded: true, ..item });
+        let outer = self.inherited.replace((item.map_type & modifiers, item.name));
+        mapper(self);
+        self.inherited = outer;
+    }
+
+    /// Adds a strided section of the array at `item.begin`, for an update. `item.size` is the size
+    /// of an element, and the outermost dimension comes first.
+    pub fn push_strided(&mut self, item: Item, dimensions: Vec<Dimension>) {
+        self.sections.push(Section { item, dimensions });
+    }
+
+    /// As [`push_strided`](Self::push_strided), for elements that have a mapper. `mapper` gets each
+    /// run of adjacent elements.
+    pub fn push_strided_mapped(
+        &mut self,
+        item: Item,
+        dimensions: Vec<Dimension>,
+        mut mapper: impl FnMut(&mut Self, &Item),
+    ) -> Result<()> {
+        let section = Section { item, dimensions };
+        let Some(first) = section.first_byte(|_, _| true)? else { return Ok(()) };
+        let rect = section.rect(first as u64, first as u64)?;
+        rect.for_each_row(|row, _| {
+            let run =
+                Item { base: row as usize, begin: row as usize, size: rect.row_size(), ..item };
+            self.push_mapped(run, |list| mapper(list, &run));
+            Ok(())
+        })
+    }
+
+    pub(crate) fn clear(&mut self) {
+        self.items.clear();
+        self.sections.clear();
+        self.inherited = None;
+    }
+}

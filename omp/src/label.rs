@@ -1,0 +1,85 @@
+//! The names and source lines that a program built with `-g` carries. They are read only for
+//! messages, so a construct pays one pointer for them.
+
+use core::ffi::{CStr, c_char};
+use core::fmt;
+
+/// Text of the form `;first;second;line;column;;`, or nothing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+struct Fields(usize);
+
+impl Fields {
+    fn get(&self, index: usize) -> Option<&str> {
+        // SAFETY: whoever made the label promised text that outlives it.
+        let text = (self.0 != 0).then(|| unsafe { CStr::from_ptr(self.0 as *const c_char) })?;
+        let field = text.to_str().ok()?.split(';').nth(index + 1)?;
+        (!matches!(field, "" | "unknown" | "0")).then_some(field)
+    }
+}
+
+/// Where a construct is in the source. It displays as `file:line`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Source(Fields);
+
+impl Source {
+    /// Wraps `;file;function;line;column;;`.
+    ///
+    /// # Safety
+    /// `text` is null, or ends in a NUL and outlives every use of the result.
+    pub unsafe fn from_ptr(text: *const c_char) -> Self {
+        Self(Fields(text as usize))
+    }
+
+    /// The file, if the program has it.
+    pub fn file(&self) -> Option<&str> {
+        self.0.get(0)
+    }
+
+    /// The enclosing function.
+    pub fn function(&self) -> Option<&str> {
+        self.0.get(1)
+    }
+
+    /// The line.
+    pub fn line(&self) -> Option<u32> {
+        self.0.get(2)?.parse().ok()
+    }
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.file(), self.line()) {
+            (Some(file), Some(line)) => write!(f, "{file}:{line}"),
+            _ => f.write_str("an unknown line (build with -g to see it)"),
+        }
+    }
+}
+
+/// A list item as it was written, such as `a[0:n]`. It displays as that, or as "data".
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Name(Fields);
+
+impl Name {
+    /// Wraps `;expression;file;line;column;;`.
+    ///
+    /// # Safety
+    /// `text` is null, or ends in a NUL and outlives every use of the result. A mapping keeps its
+    /// name until it ends or any library is unregistered.
+    pub unsafe fn from_ptr(text: *const c_char) -> Self {
+        Self(Fields(text as usize))
+    }
+
+    /// The expression, if the program has it.
+    pub fn expression(&self) -> Option<&str> {
+        self.0.get(0)
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.expression() {
+            Some(expression) => write!(f, "'{expression}'"),
+            None => f.write_str("data"),
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! What a program or shared library brings: device images, and the host's names for their contents.
+
+use alloc::boxed::Box;
+use alloc::vec::Vec;
+
+use bitflags::bitflags;
+use offramp_core::Error;
+use offramp_core::sync::Mutex;
+
+bitflags! {
+    /// The clauses of `requires` directives. The values are clang's.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Requirements: u32 {
+        /// `reverse_offload`.
+        const REVERSE_OFFLOAD = 0x2;
+        /// `unified_address`.
+        const UNIFIED_ADDRESS = 0x4;
+        /// `unified_shared_memory`.
+        const UNIFIED_SHARED_MEMORY = 0x8;
+        /// `dynamic_allocators`.
+        const DYNAMIC_ALLOCATORS = 0x10;
+    }
+}
+
+/// What an entry names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum EntryKind {
+    /// A target region.
+    Kernel,
+    /// A `declare target` variable.
+    Variable,
+    /// A pointer through which device code reaches a `link` or shared variable.
+    Reference,
+    /// A function, or a table of them, that device code may call through its host address.
+    Indirect,
+    /// A kernel to run once after loading.
+    Constructor,
+    /// A kernel to run once before unloading.
+    Destructor,
+}
+
+/// Something that exists on both the host and the device.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Entry {
+    /// What it is.
+    pub kind: EntryKind,
+    /// Its symbol in the device image.
+    pub name: Box<str>,
+    /// Its host address; for a kernel, the region's identity.
+    pub host: usize,
+    /// Its size in bytes, or zero for a kernel.
+    pub size: usize,
+    /// The kernel's first parameter is a launch environment, as from clang 18 on.
+    pub takes_environment: bool,
+}
+
+impl Entry {
+    /// An entry with these fields, and no launch environment.
+    pub fn new(kind: EntryKind, name: impl Into<Box<str>>, host: usize, size: usize) -> Self {
+        Self { kind, name: name.into(), host, size, takes_environment: false }
+    }
+}
+
+/// One program or shared library.
+pub struct Library {
+    pub(crate) identity: usize,
+    pub(crate) entries: Vec<Entry>,
+    /// `None` once it is unregistered, when its memory may be gone. Holding the lock keeps it.
+    pub(crate) images: Mutex<Option<Vec<&'static [u8]>>>,
+    pub(crate) refusal: Option<Error>,
+}
+
+impl Library {
+    /// A library with one image for each target that it was built for.
+    ///
+    /// # Safety
+    /// The images, and the host's variables among the entries, are valid until the library is
+    /// unregistered. The images are sound to load and the entries describe them.
+    pub unsafe fn new(identity: usize, images: Vec<&'static [u8]>, entries: Vec<Entry>) -> Self {
+        Self { identity, entries, images: Mutex::new(Some(images)), refusal: None }
+    }
+
+    /// A library that could not be read. `why` is reported when one of its regions is reached.
+    pub fn refused(identity: usize, why: Error) -> Self {
+        let images = Mutex::new(Some(Vec::new()));
+        Self { identity, entries: Vec::new(), images, refusal: Some(why) }
+    }
+}

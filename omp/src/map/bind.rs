@@ -1,0 +1,220 @@
+//! The start of a construct, second half: with memory in hand, work out addresses and uploads.
+
+use offramp_core::hal::{Address, Direction};
+
+use super::plan::Place;
+use super::table::Block;
+use super::{NONE, POINTER, Plan, Stop, Table};
+use crate::item::Role;
+use crate::observe::{Event, Range};
+use crate::{Item, MapType};
+
+impl Plan {
+    /// Completes [`enter`](Self::enter). On a stop the caller [abandons](Self::abandon) the plan.
+    ///
+    /// # Safety
+    /// As `enter`, with the same items.
+    pub(crate) unsafe fn bind(&mut self, table: &mut Table, items: &[Item]) -> Result<(), Stop> {
+        self.bind_memory(table);
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.attach_pointers(table, items)?;
+            self.pass_addresses(table, items);
+        }
+        for (item, &Place { data, .. }) in items.iter().zip(&self.places) {
+            if item.role() != Role::Storage || self.placed_entry(table, data).is_none() {
+                continue;
+            }
+            let entry = &mut table.entries[data];
+            let range = Range { host: item.begin, device: 0, size: item.size, name: item.name };
+            let fresh = entry.born == self.stamp;
+            if item.is(MapType::TO) && (fresh || item.is(MapType::ALWAYS)) {
+                self.uploads.add(entry, range, fresh, true);
+            }
+            if self.rules.observed && !fresh {
+                self.events
+                    .push(Event::Found(Range { device: entry.translate(item.begin), ..range }));
+            }
+        }
+        self.upload_pointers(table, items);
+        self.upload_privates(items);
+        self.predict_results(table, items);
+        self.uploads.finish(table, Direction::Upload, &(0..0), self.rules.observed);
+        Ok(())
+    }
+
+    fn bind_memory(&mut self, table: &mut Table) {
+        for block in &mut self.layout.blocks {
+            let memory = block.memory.take();
+            block.start = block.aligned(memory.as_ref().map_or(0, |memory| memory.address()));
+            block.id = table.blocks.insert(Block { memory, users: 0 });
+        }
+        let blocks = &self.layout.blocks;
+        for &id in &self.turnover {
+            let entry = &mut table.entries[id];
+            let block = &blocks[core::mem::replace(&mut entry.span, NONE) as usize];
+            (entry.block, entry.device) = (block.id, block.start + entry.device);
+            table.blocks[block.id].users += 1;
+            if self.rules.observed {
+                self.events.push(Event::Allocated(entry.range()));
+            }
+        }
+        let mut bind_scratch = |block: &mut u32, device: &mut Address| {
+            let new = &blocks[*block as usize];
+            (*block, *device) = (new.id, new.start + *device);
+            table.blocks[new.id].users += 1;
+            self.scratch_blocks.push(new.id);
+        };
+        for private in &mut self.privates {
+            bind_scratch(&mut private.block, &mut private.device);
+        }
+        for (block, device) in self.reduction.iter_mut().flatten() {
+            bind_scratch(block, device);
+        }
+    }
+
+    /// What the device calls `host`, if the item's data is mapped.
+    fn translated(&self, table: &Table, index: usize, host: usize) -> Option<Address> {
+        let entry = self.placed_entry(table, self.places[index].data)?;
+        Some(entry.translate(host))
+    }
+
+    /// The device address of a host byte that has a private copy.
+    fn private_address(&self, items: &[Item], host: usize) -> Option<Address> {
+        self.privates.iter().find_map(|private| {
+            let item = &items[private.item];
+            let inside = item.role() == Role::Private && (item.begin..item.end()).contains(&host);
+            inside.then(|| private.device + (host - item.begin) as u64)
+        })
+    }
+
+    /// Records attachments, and leaves in each place only a holder whose pointer is to be written.
+    unsafe fn attach_pointers(&mut self, table: &mut Table, items: &[Item]) -> Result<(), Stop> {
+        for (index, item) in items.iter().enumerate() {
+            let (role, Place { data, holder }) = (item.role(), self.places[index]);
+            if holder == NONE && !matches!(role, Role::Capture | Role::PrivatePointer) {
+                continue;
+            }
+            self.places[index].holder = NONE;
+            // SAFETY: the caller's promise.
+            let host_value = unsafe { item.data_base() };
+            let value = self.translated(table, index, host_value).or_else(|| match role {
+                Role::Capture => self.private_address(items, host_value),
+                _ => (self.rules.zero_copy && item.size > 0).then_some(host_value as Address),
+            });
+            if role == Role::PrivatePointer
+                || (role == Role::Capture && self.private_address(items, item.base).is_some())
+            {
+                self.uploads.private_pointers.extend(value.map(|value| (item.base, value)));
+                continue;
+            }
+            let Some(entry) = self.placed_entry(table, holder) else { continue };
+            let holder_is_new = entry.born == self.stamp;
+            let Some(value) = value else {
+                // A pointer to nothing that is mapped keeps its value.
+                if holder_is_new && role != Role::Attach {
+                    self.places[index].holder = holder;
+                }
+                continue;
+            };
+            let old = table.attachments.get(&item.base).copied().filter(|_| !holder_is_new);
+            let due = holder_is_new
+                || self.placed_entry(table, data).is_some_and(|data| data.born == self.stamp)
+                || item.is(MapType::ALWAYS)
+                || match role {
+                    Role::Attach => self.rules.attach_always,
+                    // Programs built for the older form count on it attaching whenever it differs.
+                    _ => old != Some(value),
+                };
+            if due {
+                // The table may have been unlocked since the first half.
+                self.visit(table, holder)?;
+                self.claim(&mut table.entries[holder]);
+                table.entries[holder].has_attachments = true;
+                table.attachments.insert(item.base, value);
+                self.displaced.extend((!holder_is_new).then_some((item.base, old)));
+                self.places[index].holder = holder;
+            }
+        }
+        Ok(())
+    }
+
+    fn upload_pointers(&mut self, table: &mut Table, items: &[Item]) {
+        for (item, place) in items.iter().zip(&self.places).filter(|(_, p)| p.holder != NONE) {
+            // A Fortran descriptor's bounds go along with its pointer.
+            let size = if item.role() == Role::Attach { item.size.max(POINTER) } else { POINTER };
+            let entry = &mut table.entries[place.holder];
+            let fresh = entry.born == self.stamp;
+            self.uploads.add(entry, Range::unnamed(item.base, 0, size), fresh, false);
+        }
+    }
+
+    fn upload_privates(&mut self, items: &[Item]) {
+        for private in &self.privates {
+            let item = &items[private.item];
+            let is_pointer = item.role() == Role::PrivatePointer;
+            let host = if is_pointer { item.base } else { item.begin };
+            if (is_pointer || item.is(MapType::TO)) && item.size > 0 {
+                let range =
+                    Range { host, device: private.device, size: item.size, name: item.name };
+                self.uploads.add_private(range, private.block);
+            }
+        }
+        if let Some([(block, environment), (_, buffer)]) = self.reduction {
+            self.uploads.add_word(environment, 0, block);
+            self.uploads.add_word(environment + POINTER as u64, buffer, block);
+            self.launch_environment = Some(environment);
+        }
+    }
+
+    /// Works out the kernel's arguments, and the addresses that the program wants back.
+    unsafe fn pass_addresses(&mut self, table: &Table, items: &[Item]) {
+        let mut privates = self.privates.iter();
+        for (index, item) in items.iter().enumerate() {
+            let role = item.role();
+            let private = matches!(role, Role::Private | Role::PrivatePointer)
+                .then(|| privates.next())
+                .flatten();
+            if !item.map_type.intersects(MapType::PARAMETER | MapType::RETURN) {
+                continue;
+            }
+            let address = match (role, private) {
+                (Role::PrivatePointer, Some(private)) => private.device,
+                (_, Some(private)) => {
+                    private.device.wrapping_add(item.base.wrapping_sub(item.begin) as u64)
+                }
+                (Role::Literal, _) => item.base as u64,
+                _ => {
+                    // SAFETY: the caller's promise.
+                    let host = unsafe { item.data_base() };
+                    let absent = if item.is(MapType::NULL_IF_ABSENT) { 0 } else { host as u64 };
+                    self.translated(table, index, host).unwrap_or(absent)
+                }
+            };
+            if item.is(MapType::PARAMETER) {
+                self.arguments.push(address);
+            }
+            if item.is(MapType::RETURN) {
+                self.returns.push(address);
+            }
+        }
+    }
+
+    /// Finds what a region will copy back out of its first packed block, if nobody else maps it
+    /// meanwhile. Reading that right behind the kernel saves a second wait.
+    fn predict_results(&mut self, table: &Table, items: &[Item]) {
+        let Some(block) = self.layout.blocks.iter().find(|block| block.packed) else { return };
+        let (mut start, mut end) = (Address::MAX, 0);
+        for (item, place) in items.iter().zip(&self.places) {
+            if item.is(MapType::FROM)
+                && item.role() == Role::Storage
+                && let Some(entry) = self.placed_entry(table, place.data)
+                && entry.block == block.id
+            {
+                start = start.min(entry.translate(item.begin));
+                end = end.max(entry.translate(item.end()));
+            }
+        }
+        self.likely_results = start.min(end)..end;
+    }
+}

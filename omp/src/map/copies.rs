@@ -1,0 +1,207 @@
+//! The bytes that a construct moves in one direction, gathered into as few pieces as possible.
+
+use alloc::vec::Vec;
+
+use offramp_core::hal::{Address, Direction};
+use offramp_core::stream::Piece;
+
+use super::table::Entry;
+use super::{NONE, POINTER, Table};
+use crate::observe::Range;
+
+/// Bytes to copy, within one mapping or private copy.
+#[derive(Clone, Copy)]
+struct Span {
+    range: Range,
+    /// The block in which everything that is not copied is spare, if there is one.
+    spare_in: u32,
+    source: Source,
+    /// False for a pointer that is only being attached.
+    is_data: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Source {
+    /// Host bytes with no pointer to mind.
+    Plain,
+    /// Host bytes around pointers that the table has attached.
+    Attached,
+    /// Host bytes around the pointers in `private_pointers`.
+    Private,
+    /// A word that the host does not have.
+    Word(u64),
+}
+
+/// A word that is uploaded in place of host bytes, from byte `skip` on.
+struct Patch {
+    piece: usize,
+    word: u64,
+    skip: usize,
+}
+
+#[derive(Default)]
+pub(crate) struct Copies {
+    spans: Vec<Span>,
+    /// The device's value of each pointer in a private copy, by the pointer's host address.
+    pub(super) private_pointers: Vec<(usize, Address)>,
+    patches: Vec<Patch>,
+    /// Valid until the plan changes, since some point into `patches`.
+    pub(crate) pieces: Vec<Piece>,
+    /// Pieces that the host has already, from the read-ahead of a region's results.
+    pub(crate) fetched: Vec<Piece>,
+    /// The program's data among them, if somebody is watching.
+    pub(crate) ranges: Vec<Range>,
+}
+
+impl Copies {
+    pub(super) fn clear(&mut self) {
+        self.spans.clear();
+        self.private_pointers.clear();
+        self.patches.clear();
+        self.pieces.clear();
+        self.fetched.clear();
+        self.ranges.clear();
+    }
+
+    /// Adds the part of `range` that lies in a visited entry. `whole_block` says that the rest of
+    /// the entry's block may be copied along with it.
+    pub(super) fn add(
+        &mut self,
+        entry: &mut Entry,
+        range: Range,
+        whole_block: bool,
+        is_data: bool,
+    ) {
+        let begin = range.host.max(entry.begin);
+        let end = range.host.saturating_add(range.size).min(entry.end);
+        if begin >= end {
+            return;
+        }
+        // The elements of a mapped array come one by one, each touching the one before.
+        if let Some(last) = self.spans.get_mut(entry.span as usize)
+            && entry.contains(last.range.host, last.range.host)
+            && (last.range.host..=last.range.host + last.range.size).contains(&begin)
+        {
+            last.range.size = last.range.size.max(end - last.range.host);
+            last.is_data |= is_data;
+            return;
+        }
+        entry.span = self.spans.len() as u32;
+        self.spans.push(Span {
+            range: Range {
+                host: begin,
+                device: entry.translate(begin),
+                size: end - begin,
+                ..range
+            },
+            spare_in: if whole_block { entry.block } else { NONE },
+            source: if entry.has_attachments { Source::Attached } else { Source::Plain },
+            is_data,
+        });
+    }
+
+    pub(super) fn add_private(&mut self, range: Range, block: u32) {
+        self.spans.push(Span { range, spare_in: block, source: Source::Private, is_data: true });
+    }
+
+    pub(super) fn add_word(&mut self, device: Address, word: u64, block: u32) {
+        let range = Range::unnamed(0, device, POINTER);
+        self.spans.push(Span {
+            range,
+            spare_in: block,
+            source: Source::Word(word),
+            is_data: false,
+        });
+    }
+
+    /// Turns the spans into pieces. Those within `fetched` go to [`Self::fetched`].
+    pub(super) fn finish(
+        &mut self,
+        table: &Table,
+        direction: Direction,
+        fetched: &core::ops::Range<Address>,
+        observed: bool,
+    ) {
+        // In address order, the gap between two pieces is known to hold no third.
+        if !self.spans.is_sorted_by_key(|span| span.range.device) {
+            self.spans.sort_unstable_by_key(|span| span.range.device);
+        }
+        self.spans.dedup_by(|next, kept| {
+            let (ours, its) = (&mut kept.range, next.range);
+            let offset = (its.device - ours.device) as usize;
+            let overlaps = offset < ours.size && its.host == ours.host.wrapping_add(offset);
+            if overlaps {
+                ours.size = ours.size.max(offset + its.size);
+                kept.is_data |= next.is_data;
+            }
+            overlaps
+        });
+        self.private_pointers.sort_unstable();
+        let mut last_block = NONE;
+        for &Span { range, spare_in, source, is_data } in &self.spans {
+            if observed && is_data {
+                self.ranges.push(range);
+            }
+            let (begin, end) = (range.host, range.host + range.size);
+            let is_fetched =
+                fetched.start <= range.device && range.device + range.size as u64 <= fetched.end;
+            let mut cutter = Cutter {
+                range,
+                at: begin,
+                joined: spare_in != NONE && spare_in == last_block && !is_fetched,
+                pieces: if is_fetched { &mut self.fetched } else { &mut self.pieces },
+                patches: (direction == Direction::Upload).then_some(&mut self.patches),
+            };
+            match source {
+                Source::Plain => {}
+                Source::Attached => table.attached(begin, end).for_each(|p| cutter.pointer(p)),
+                Source::Private => self.private_pointers.iter().for_each(|&p| cutter.pointer(p)),
+                Source::Word(word) => cutter.pointer((begin, word)),
+            }
+            cutter.emit(end);
+            // A span of nothing but pointers leaves a download no piece to join.
+            let emitted = cutter.pieces.last().is_some_and(|piece| piece.device >= range.device);
+            last_block = if emitted && !is_fetched { spare_in } else { NONE };
+        }
+        for patch in &mut self.patches {
+            self.pieces[patch.piece].host =
+                (&raw mut patch.word).cast::<u8>().wrapping_add(patch.skip);
+        }
+    }
+}
+
+/// Cuts one span into pieces, from left to right.
+struct Cutter<'a> {
+    range: Range,
+    /// The host address reached.
+    at: usize,
+    joined: bool,
+    pieces: &'a mut Vec<Piece>,
+    /// Present for an upload, which sends a pointer's device value. A download leaves it out.
+    patches: Option<&'a mut Vec<Patch>>,
+}
+
+impl Cutter<'_> {
+    fn emit(&mut self, until: usize) {
+        if self.at < until {
+            let device = self.range.device + (self.at - self.range.host) as u64;
+            let mut piece = Piece::new(self.at as *mut u8, device, until - self.at);
+            piece.joined = core::mem::replace(&mut self.joined, true);
+            self.pieces.push(piece);
+            self.at = until;
+        }
+    }
+
+    fn pointer(&mut self, (address, word): (usize, Address)) {
+        let end = (address + POINTER).min(self.range.host + self.range.size);
+        if end <= self.at.max(address) {
+            return;
+        }
+        self.emit(address);
+        if let Some(patches) = &mut self.patches {
+            patches.push(Patch { piece: self.pieces.len(), word, skip: self.at - address });
+            self.emit(end);
+        }
+        self.at = end;
+    }
+}

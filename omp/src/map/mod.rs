@@ -1,0 +1,27 @@
+//! The mapping rules. Everything here works on the table and a plan, and calls no driver.
+//!
+//! Two ideas keep the rules short. A construct moves each mapping's count once, however many items
+//! name it, and decides what to copy only after all counts have moved, so the order of clauses and
+//! the nesting of structures and mappers cannot matter. And every copy goes around attached
+//! pointers, so none can disturb one.
+
+mod bind;
+mod copies;
+mod enter;
+mod exit;
+mod flight;
+mod layout;
+mod plan;
+mod strided;
+mod table;
+mod update;
+
+pub(crate) use flight::Flight;
+pub(crate) use plan::{Plan, Rules, Stop};
+pub(crate) use strided::Section;
+pub(crate) use table::{Origin, Table};
+
+/// The size of a pointer, on the host and on every device.
+const POINTER: usize = 8;
+/// Stands for no index.
+const NONE: u32 = u32::MAX;

@@ -1,0 +1,202 @@
+//! Watching the runtime work: the one path behind `LIBOMPTARGET_INFO`, OMPT and profiling.
+
+use alloc::vec::Vec;
+use core::fmt;
+
+use offramp_core::hal::{Address, DeviceInfo, Direction};
+
+use crate::{Geometry, Item, Mode, Name, Source};
+
+/// What the program asked for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Activity {
+    /// `target`.
+    Target,
+    /// `target enter data`, or the start of `target data`.
+    Enter,
+    /// `target exit data`, or the end of `target data`.
+    Exit,
+    /// `target update`.
+    Update,
+    /// A routine such as `omp_target_memcpy`, or the runtime's own work.
+    #[default]
+    Routine,
+}
+
+/// Where a construct or routine was called from.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Site {
+    /// What it is.
+    pub activity: Activity,
+    /// The OpenMP device number. The runtime fills this in.
+    pub device: usize,
+    /// The stream that carries it, numbered from 0 on each device. The runtime fills this in.
+    pub stream: u32,
+    /// Its line.
+    pub source: Source,
+    /// Whether it has a `nowait` clause.
+    pub nowait: bool,
+}
+
+impl Site {
+    /// A site with no `nowait`.
+    pub fn new(activity: Activity, source: Source) -> Self {
+        Self { activity, source, ..Self::default() }
+    }
+}
+
+/// Bytes that exist on the host and on the device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Range {
+    /// The host address; zero for memory that mirrors nothing.
+    pub host: usize,
+    /// The device address.
+    pub device: Address,
+    /// How many bytes.
+    pub size: usize,
+    /// What the program calls them.
+    pub name: Name,
+}
+
+impl Range {
+    pub(crate) fn unnamed(host: usize, device: Address, size: usize) -> Self {
+        Self { host, device, size, name: Name::default() }
+    }
+}
+
+impl fmt::Display for Range {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { host, device, size, name } = self;
+        write!(f, "{name}, {size} bytes, host {host:#x}, device {device:#x}")
+    }
+}
+
+/// One row of a mapping table.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Mapping {
+    /// What is mapped.
+    pub range: Range,
+    /// The reference count; `None` is infinite.
+    pub references: Option<u32>,
+    /// The count of `ompx_hold` references.
+    pub holds: u32,
+}
+
+impl fmt::Display for Mapping {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let references: &dyn fmt::Display = self.references.as_ref().map_or(&"infinite", |n| n);
+        write!(f, "{}, references {references}, holds {}", self.range, self.holds)
+    }
+}
+
+/// Which end of something that takes time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Edge {
+    /// Just before it.
+    Begin,
+    /// Just after it was issued, or after it finished if an observer
+    /// [wants timing](Observer::wants_timing). A construct always ends after it has finished.
+    End,
+}
+
+/// Something that happened.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Event<'a> {
+    /// A device was started.
+    Started(&'a DeviceInfo),
+    /// An image of the library with this identity was loaded.
+    Loaded(usize, &'a [u8]),
+    /// The image of the library with this identity was unloaded.
+    Unloaded(usize),
+    /// A construct, with its items. A `nowait` one may end on another thread.
+    Construct(Edge, &'a [Item]),
+    /// An item was mapped already.
+    Found(Range),
+    /// Device memory was given to a mapping, a private copy or the program.
+    Allocated(Range),
+    /// It was taken back.
+    Released(Range),
+    /// `omp_target_associate_ptr`.
+    Associated(Range),
+    /// `omp_target_disassociate_ptr`.
+    Disassociated(Range),
+    /// Copies that travel together. A strided one is given as its first byte and total size.
+    Copy(Edge, Direction, &'a [Range]),
+    /// A copy into this device from the numbered one, where the source address is `host`.
+    CopyFromDevice(Edge, usize, Range),
+    /// A kernel.
+    Launch(Edge, Launched<'a>),
+    /// The whole table, for an observer that [wants it](Observer::wants_table).
+    Table(&'a [Mapping]),
+}
+
+/// A kernel and its shape.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Launched<'a> {
+    /// The kernel's symbol.
+    pub name: &'a str,
+    /// How it was compiled.
+    pub mode: Mode,
+    /// The teams that the program asked for; zero leaves it open.
+    pub requested_teams: u32,
+    /// What it got.
+    pub geometry: Geometry,
+}
+
+/// Is told of everything that the runtime does, on the thread that does it.
+///
+/// No lock of the mapping table is held meanwhile. An observer must not start a construct itself.
+pub trait Observer: Sync {
+    /// Takes note of one event.
+    fn observe(&self, site: &Site, event: &Event<'_>);
+
+    /// Whether each copy and kernel should be waited for before its end is reported.
+    fn wants_timing(&self) -> bool {
+        false
+    }
+
+    /// Whether to send [`Event::Table`] before each kernel, and after a failure.
+    fn wants_table(&self) -> bool {
+        false
+    }
+}
+
+/// Everyone who watches.
+#[derive(Default)]
+pub(crate) struct Observers {
+    pub(crate) info: crate::info::InfoLog,
+    pub(crate) others: Vec<&'static dyn Observer>,
+}
+
+impl Observers {
+    fn all(&self) -> impl Iterator<Item = &dyn Observer> {
+        let info: Option<&dyn Observer> = self.info.is_on().then_some(&self.info);
+        info.into_iter().chain(self.others.iter().copied())
+    }
+
+    #[inline]
+    pub(crate) fn any(&self) -> bool {
+        self.info.is_on() || !self.others.is_empty()
+    }
+
+    #[inline]
+    pub(crate) fn tell(&self, site: &Site, event: &Event<'_>) {
+        if self.any() {
+            self.all().for_each(|observer| observer.observe(site, event));
+        }
+    }
+
+    pub(crate) fn want_timing(&self) -> bool {
+        self.all().any(|observer| observer.wants_timing())
+    }
+
+    pub(crate) fn want_table(&self) -> bool {
+        self.all().any(|observer| observer.wants_table())
+    }
+}

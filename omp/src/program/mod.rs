@@ -1,0 +1,223 @@
+//! One image loaded on one device.
+
+mod environment;
+mod lifecycle;
+
+use alloc::boxed::Box;
+use alloc::collections::BTreeMap;
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+use core::sync::atomic::{AtomicU64, Ordering};
+
+use offramp_core::hal::{Address, DeviceInfo, Global, Kernel, Launch, Module};
+use offramp_core::image::Image;
+use offramp_core::stream::Piece;
+use offramp_core::sync::Mutex;
+use offramp_core::{Allocation, Context, ErrorKind, Result, Settings, Stream, error};
+
+use self::lifecycle::Routines;
+use crate::geometry::{self, Geometry, Request, Traits};
+use crate::{Entry, EntryKind, Mode};
+
+/// A loaded image whose device runtime is set up and whose constructors have run.
+pub struct Program {
+    module: Box<dyn Module>,
+    kernels: BTreeMap<Box<str>, Traits>,
+    destructors: Mutex<Option<Routines>>,
+    /// Clang 16 keeps one reduction buffer for a whole image, so its kernels take turns.
+    turns: Option<Mutex<()>>,
+    /// What the device runtime was given: its heap and tables.
+    memory: Mutex<Vec<Allocation>>,
+    context: Arc<Context>,
+}
+
+impl Program {
+    /// Loads `image` for OpenMP device `number` out of `count`. `references` names the pointers
+    /// through which device code is to reach the host's own variables, with their values.
+    ///
+    /// # Safety
+    /// The image's constructors and destructors are sound to run, and `entries` describe it.
+    pub unsafe fn load(
+        context: &Arc<Context>,
+        settings: &Settings,
+        image: &Image<'_>,
+        entries: &[Entry],
+        [number, count]: [usize; 2],
+        references: &[(&str, usize)],
+    ) -> Result<Arc<Self>> {
+        let symbols = image.symbols()?;
+        let shares_buffer = symbols.iter().any(|s| s.name.contains("teams_reductions_buffer"));
+        let mut program = Self {
+            module: context.device().load(image)?,
+            kernels: BTreeMap::new(),
+            destructors: Mutex::default(),
+            turns: shares_buffer.then(Mutex::default),
+            memory: Mutex::default(),
+            context: Arc::clone(context),
+        };
+        for entry in entries.iter().filter(|entry| entry.kind == EntryKind::Kernel) {
+            let traits = program.read_traits(image, &symbols, &entry.name)?;
+            let takes_environment = entry.takes_environment;
+            program.kernels.insert(entry.name.clone(), Traits { takes_environment, ..traits });
+        }
+        program.set_up_runtime(settings, entries, number, count)?;
+        for &(name, host) in references {
+            program.write_global(name, &[host as u64])?;
+        }
+        let [constructors, destructors] = Routines::find(image, &symbols, entries);
+        // SAFETY: the caller's promise.
+        unsafe { constructors.run(&program) }.map_err(|e| e.context("in a device constructor"))?;
+        *program.destructors.get_mut() = Some(destructors);
+        Ok(Arc::new(program))
+    }
+
+    /// Runs the image's destructors, the first time that it is called.
+    pub fn finish(&self) -> Result<()> {
+        let Some(destructors) = self.destructors.lock().take() else { return Ok(()) };
+        // SAFETY: `load` was promised that they are sound.
+        unsafe { destructors.run(self) }.map_err(|error| error.context("in a device destructor"))
+    }
+
+    /// The variable with this name, if the image has it.
+    pub fn global(&self, name: &str) -> Result<Option<Global>> {
+        match self.module.global(name) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            result => result.map(Some),
+        }
+    }
+
+    /// The kernel of one of the entries that the image was loaded with.
+    pub fn region(self: &Arc<Self>, name: &str) -> Result<Region> {
+        let Some(&traits) = self.kernels.get(name) else {
+            return Err(error!(NotFound, "{name} is not among the image's entries"));
+        };
+        let kernel = self.module.kernel(name)?;
+        let max_threads = geometry::lower(kernel.max_threads(), traits.max_threads);
+        Ok(Region {
+            name: name.into(),
+            traits: Traits { max_threads, ..traits },
+            kernel,
+            residency: AtomicU64::new(0),
+            program: Arc::clone(self),
+        })
+    }
+
+    fn read(&self, from: Address, bytes: &mut [u8]) -> Result<()> {
+        let mut stream = self.context.stream()?;
+        // SAFETY: callers name the image's own variables, and `bytes` outlives the stream.
+        unsafe { stream.download(&[Piece::new(bytes.as_mut_ptr(), from, bytes.len())]) }?;
+        stream.synchronize()
+    }
+
+    /// Writes the first `size` bytes of `words`.
+    fn write(&self, to: Address, words: &[u64], size: usize) -> Result<()> {
+        let mut stream = self.context.stream()?;
+        let piece = Piece::new(words.as_ptr().cast_mut().cast(), to, size.min(size_of_val(words)));
+        // SAFETY: callers name the image's own memory, and `words` outlives the stream.
+        unsafe { stream.upload(&[piece]) }?;
+        stream.synchronize()
+    }
+
+    /// The pointer that a variable holds.
+    fn read_pointer(&self, name: &str) -> Result<Address> {
+        let (global, mut bytes) = (self.module.global(name)?, [0; 8]);
+        self.read(global.address, &mut bytes[..global.size.min(8)])?;
+        Ok(Address::from_le_bytes(bytes))
+    }
+
+    /// Writes as much of `words` as fits into a variable, if the image has it.
+    fn write_global(&self, name: &str, words: &[u64]) -> Result<()> {
+        self.global(name)?.map_or(Ok(()), |global| self.write(global.address, words, global.size))
+    }
+
+    /// Device memory that lasts as long as the program.
+    fn allocate(&self, size: usize) -> Result<Address> {
+        let memory = self.context.allocate(size, 16)?;
+        let address = memory.address();
+        self.memory.lock().push(memory);
+        Ok(address)
+    }
+
+    /// Puts an array on the device.
+    fn store(&self, words: &[u64]) -> Result<Address> {
+        let address = self.allocate(size_of_val(words))?;
+        self.write(address, words, usize::MAX).map(|()| address)
+    }
+}
+
+impl Drop for Program {
+    fn drop(&mut self) {
+        for memory in self.memory.get_mut().drain(..) {
+            // SAFETY: a launch keeps its region, and so the program, until it has finished.
+            unsafe { self.context.release(memory) };
+        }
+    }
+}
+
+/// A target region's kernel. It keeps its program loaded.
+pub struct Region {
+    name: Box<str>,
+    pub(crate) traits: Traits,
+    kernel: Box<dyn Kernel>,
+    /// The last answer about occupancy: threads, shared bytes and teams, packed.
+    residency: AtomicU64,
+    program: Arc<Program>,
+}
+
+impl Region {
+    /// The kernel's symbol.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// How it was compiled.
+    pub fn mode(&self) -> Mode {
+        self.traits.mode
+    }
+
+    /// Whether its first parameter is a launch environment, when launched with `request`.
+    pub fn takes_environment(&self, request: &Request) -> bool {
+        request.takes_environment.unwrap_or(self.traits.takes_environment)
+    }
+
+    /// Bytes of device memory that a launch needs for a reduction across teams.
+    pub fn reduction_bytes(&self) -> usize {
+        self.traits.reduction_bytes
+    }
+
+    /// The teams and threads that `request` gets.
+    pub fn geometry(&self, request: &Request, settings: &Settings) -> Geometry {
+        let device: &DeviceInfo = self.program.context.info();
+        geometry::choose(request, &self.traits, device, settings, |threads, shared_bytes| {
+            let question = (u64::from(threads) << 20 | u64::from(shared_bytes.min(0xf_ffff))) << 32;
+            let known = self.residency.load(Ordering::Relaxed);
+            let teams = if known >> 32 == question >> 32 {
+                known as u32
+            } else {
+                let teams = self.kernel.resident_groups(threads, shared_bytes).unwrap_or(0);
+                self.residency.store(question | u64::from(teams), Ordering::Relaxed);
+                teams
+            };
+            (teams > 0).then_some(teams)
+        })
+    }
+
+    /// Adds the kernel to `stream`.
+    ///
+    /// # Safety
+    /// The kernel is sound with these arguments, and `self` outlives the launch.
+    pub unsafe fn launch(
+        &self,
+        stream: &mut dyn Stream,
+        geometry: &Geometry,
+        arguments: &[u64],
+    ) -> Result<()> {
+        let mut launch = Launch::new(&*self.kernel, arguments, 1, 1);
+        (launch.groups, launch.threads) = (geometry.teams, geometry.threads);
+        launch.shared_bytes = geometry.shared_bytes;
+        let turn = self.program.turns.as_ref().map(Mutex::lock);
+        // SAFETY: the caller's promise.
+        unsafe { stream.launch(&launch) }?;
+        if turn.is_some() { stream.synchronize() } else { Ok(()) }
+    }
+}

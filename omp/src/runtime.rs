@@ -1,0 +1,175 @@
+//! The libraries of a process, and the devices that can run them.
+
+use alloc::boxed::Box;
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+use core::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering};
+
+use offramp_core::platform::{self, Level};
+use offramp_core::settings::Info;
+use offramp_core::sync::Mutex;
+use offramp_core::{Error, ErrorKind, Settings};
+use spin::Once;
+
+use crate::discovery::Discovery;
+use crate::observe::{Observer, Observers};
+use crate::{Device, Discover, Library, Requirements};
+
+const MOST_DEVICES: usize = 1024;
+
+/// What the runtime and its devices both see.
+pub(crate) struct Shared {
+    pub(crate) settings: Settings,
+    pub(crate) observers: Observers,
+    /// Each with the generation that it began. Never held while a driver or the dynamic loader is
+    /// called, since libraries register from inside the loader.
+    libraries: Mutex<Vec<(u64, Arc<Library>)>>,
+    /// Rises with each registration.
+    pub(crate) generation: AtomicU64,
+    requirements: AtomicU32,
+    pub(crate) device_count: AtomicUsize,
+}
+
+impl Shared {
+    /// The libraries registered after generation `seen`, and the generation that they bring it to.
+    pub(crate) fn libraries_since(&self, seen: u64) -> (Vec<Arc<Library>>, u64) {
+        let libraries = self.libraries.lock();
+        let new = libraries.iter().filter(|(generation, _)| *generation > seen);
+        let new = new.map(|(_, library)| Arc::clone(library)).collect();
+        (new, self.generation.load(Ordering::Relaxed))
+    }
+
+    pub(crate) fn requires(&self, requirement: Requirements) -> bool {
+        self.requirements.load(Ordering::Relaxed) & requirement.bits() != 0
+    }
+}
+
+/// An OpenMP offload runtime. Registering starts nothing: drivers start when devices are first
+/// asked about, and each device when it is first used.
+pub struct Runtime {
+    shared: Arc<Shared>,
+    /// Only ever added to, so that a device number keeps its meaning and is looked up with no lock.
+    devices: Box<[Once<Box<Device>>]>,
+    discovery: Mutex<Discovery>,
+    discovered: AtomicU64,
+    problem: Mutex<Option<Error>>,
+}
+
+impl Runtime {
+    /// A runtime with no libraries yet.
+    pub fn new(
+        settings: Settings,
+        discover: Discover,
+        observers: Vec<&'static dyn Observer>,
+    ) -> Self {
+        let observers = Observers { others: observers, ..Observers::default() };
+        observers.info.set(settings.info);
+        Self {
+            shared: Arc::new(Shared {
+                settings,
+                observers,
+                libraries: Mutex::default(),
+                generation: AtomicU64::new(0),
+                requirements: AtomicU32::new(0),
+                device_count: AtomicUsize::new(0),
+            }),
+            devices: (0..MOST_DEVICES).map(|_| Once::new()).collect(),
+            discovery: Mutex::new(Discovery::new(discover)),
+            discovered: AtomicU64::new(0),
+            problem: Mutex::default(),
+        }
+    }
+
+    /// The settings in force.
+    pub fn settings(&self) -> &Settings {
+        &self.shared.settings
+    }
+
+    /// Changes what `LIBOMPTARGET_INFO` prints.
+    pub fn set_info(&self, info: Info) {
+        self.shared.observers.info.set(info);
+    }
+
+    /// Adds to what the program requires of every device.
+    pub fn require(&self, requirements: Requirements) {
+        self.shared.requirements.fetch_or(requirements.bits(), Ordering::Relaxed);
+    }
+
+    /// Adds a library. Each device loads it when next used.
+    pub fn register(&self, library: Library) {
+        let mut libraries = self.shared.libraries.lock();
+        let generation = self.shared.generation.fetch_add(1, Ordering::Release) + 1;
+        libraries.push((generation, Arc::new(library)));
+    }
+
+    /// Runs a library's device destructors and leaves it loaded. This is all that the end of a
+    /// process needs, and threads that are still offloading can go on.
+    pub fn finish(&self, identity: usize) {
+        self.known_devices().for_each(|device| device.finish(identity));
+    }
+
+    /// Runs a library's device destructors and unloads it, so that it would start afresh.
+    pub fn unregister(&self, identity: usize) {
+        let mut libraries = self.shared.libraries.lock();
+        let position = libraries.iter().position(|(_, library)| library.identity == identity);
+        let Some((_, library)) = position.map(|position| libraries.remove(position)) else {
+            return;
+        };
+        drop(libraries);
+        *library.images.lock() = None;
+        self.known_devices().for_each(|device| device.unload(identity));
+    }
+
+    /// How many devices can run something that is registered.
+    #[inline]
+    pub fn device_count(&self) -> usize {
+        if self.discovered.load(Ordering::Acquire) != self.shared.generation.load(Ordering::Acquire)
+        {
+            self.discover();
+        }
+        self.shared.device_count.load(Ordering::Acquire)
+    }
+
+    /// The device with this number.
+    #[inline]
+    pub fn device(&self, number: usize) -> Option<&Device> {
+        self.devices[..self.device_count()].get(number)?.get().map(|device| &**device)
+    }
+
+    /// The devices found so far. Unlike [`device`](Self::device), this starts no driver.
+    pub fn known_devices(&self) -> impl Iterator<Item = &Device> {
+        self.devices.iter().map_while(|slot| slot.get().map(|device| &**device))
+    }
+
+    /// Why there is no device. [`Unavailable`](ErrorKind::Unavailable) means only that the machine
+    /// has none; any other kind is something for the user to mend.
+    pub fn why_no_device(&self) -> Option<Error> {
+        self.problem.lock().clone()
+    }
+
+    #[cold]
+    fn discover(&self) {
+        let mut discovery = self.discovery.lock();
+        let seen = self.discovered.load(Ordering::Relaxed);
+        let (libraries, generation) = self.shared.libraries_since(seen);
+        let count = &self.shared.device_count;
+        let mut number = count.load(Ordering::Relaxed);
+        let problem = discovery.admit(&libraries, &self.shared.settings, |backend, index| {
+            if let Some(slot) = self.devices.get(number) {
+                slot.call_once(|| Box::new(Device::new(&self.shared, backend, index, number)));
+                number += 1;
+            }
+        });
+        // A library that no device can run is reported when one of its regions is reached. Here is
+        // the only chance to say that the program is about to run on something else than was meant.
+        let first_devices = count.swap(number, Ordering::Release) == 0 && number > 0;
+        match problem {
+            Some(why) if first_devices && why.kind() != ErrorKind::Unavailable => {
+                platform::current().log(Level::Warning, format_args!("{why}"));
+            }
+            Some(why) => *self.problem.lock() = Some(why),
+            None => {}
+        }
+        self.discovered.store(generation, Ordering::Release);
+    }
+}

@@ -1,0 +1,54 @@
+//! Values at small, stable indices.
+
+use alloc::vec::Vec;
+use core::ops::{Index, IndexMut};
+
+/// A removed value stays readable, as its default, until its index is reused.
+pub(crate) struct Slab<T> {
+    values: Vec<T>,
+    vacant: Vec<u32>,
+}
+
+impl<T> Default for Slab<T> {
+    fn default() -> Self {
+        Self { values: Vec::new(), vacant: Vec::new() }
+    }
+}
+
+impl<T: Default> Slab<T> {
+    pub(crate) fn insert(&mut self, value: T) -> u32 {
+        if let Some(index) = self.vacant.pop() {
+            self.values[index as usize] = value;
+            return index;
+        }
+        self.values.push(value);
+        self.values.len() as u32 - 1
+    }
+
+    pub(crate) fn remove(&mut self, index: u32) -> T {
+        self.vacant.push(index);
+        core::mem::take(&mut self.values[index as usize])
+    }
+
+    pub(crate) fn get(&self, index: u32) -> Option<&T> {
+        self.values.get(index as usize)
+    }
+
+    pub(crate) fn iter_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        self.values.iter_mut()
+    }
+}
+
+impl<T> Index<u32> for Slab<T> {
+    type Output = T;
+
+    fn index(&self, index: u32) -> &T {
+        &self.values[index as usize]
+    }
+}
+
+impl<T> IndexMut<u32> for Slab<T> {
+    fn index_mut(&mut self, index: u32) -> &mut T {
+        &mut self.values[index as usize]
+    }
+}
