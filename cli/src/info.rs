@@ -4,11 +4,10 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use offramp_core::Settings;
-use offramp_core::hal::DeviceInfo;
+use offramp_core::hal::{self, DeviceInfo};
 use offramp_rpc::{Demand, Generation, Layout};
 use serde::Serialize;
 
-use crate::machine;
 use crate::report::{Report, size};
 
 #[derive(Serialize)]
@@ -61,15 +60,15 @@ struct Setting {
 impl Info {
     pub(crate) fn gather() -> Result<Self> {
         let settings = Settings::from_env()?;
-        let backend = |found: machine::Backend| Backend {
-            name: found.name,
-            devices: found.devices.iter().map(Device::new).collect(),
-            reason: found.reason,
+        let backend = |(name, found): (_, offramp_core::Result<Box<dyn hal::Backend>>)| Backend {
+            name,
+            devices: found.iter().flat_map(|it| it.devices()).map(Device::new).collect(),
+            reason: found.err().map(|error| error.to_string()),
         };
         let described = settings.describe().into_iter().zip(Settings::default().describe());
         Ok(Self {
             version: env!("CARGO_PKG_VERSION"),
-            backends: machine::survey(&settings).into_iter().map(backend).collect(),
+            backends: offramp_omp_abi::backends(&settings).into_iter().map(backend).collect(),
             settings: described
                 .map(|(setting, default)| Setting {
                     variable: setting.variable,

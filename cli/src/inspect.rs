@@ -6,11 +6,12 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use offramp_core::Settings;
+use offramp_core::hal::Backend;
 use offramp_core::image::{Image, SymbolKind, Target};
 use serde::Serialize;
 
 use crate::report::{Report, size};
-use crate::{machine, program, soname::SONAMES};
+use crate::{program, soname::SONAMES};
 
 #[derive(Serialize)]
 pub(crate) struct Inspection {
@@ -55,8 +56,9 @@ struct Kernel {
 impl Inspection {
     pub(crate) fn gather(name: &Path) -> Result<Self> {
         let path = if name.exists() { name.into() } else { program::find(name)? };
-        let backends = machine::survey(&Settings::from_env()?);
-        let mut files = Vec::from_iter(File::read(&path, &backends)?);
+        let settings = Settings::from_env()?;
+        let here = Here { backends: offramp_omp_abi::backends(&settings), settings };
+        let mut files = Vec::from_iter(File::read(&path, &here)?);
 
         let library_path = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
         let (runtimes, libraries): (Vec<_>, Vec<_>) = program::dependencies(&path, &library_path)
@@ -64,7 +66,7 @@ impl Inspection {
             .flatten()
             .partition(program::Dependency::is_libomptarget);
         let libraries: Vec<PathBuf> = libraries.into_iter().filter_map(|it| it.path).collect();
-        files.extend(libraries.iter().filter_map(|it| File::read(it, &backends).ok().flatten()));
+        files.extend(libraries.iter().filter_map(|it| File::read(it, &here).ok().flatten()));
         ensure!(
             !files.is_empty(),
             "{} has no offload code; build it with clang -fopenmp --offload-arch=ARCH",
@@ -77,7 +79,7 @@ impl Inspection {
 
 impl File {
     /// `None` if the file has no offload code.
-    fn read(path: &Path, backends: &[machine::Backend]) -> Result<Option<Self>> {
+    fn read(path: &Path, here: &Here) -> Result<Option<Self>> {
         let name = path.display();
         ensure!(path.is_file(), "{name} is not a file");
         let bytes = fs::read(path).with_context(|| format!("cannot read {name}"))?;
@@ -88,7 +90,7 @@ impl File {
         let comments = String::from_utf8_lossy(elf.section(".comment").unwrap_or_default());
         let compiler = comments.split('\0').find(|it| it.contains("lang version")).map(Into::into);
         let code = |image: offramp_core::Result<Image<'_>>| {
-            image.and_then(|image| Code::new(&image, backends)).unwrap_or_else(|error| Code {
+            image.and_then(|image| Code::new(&image, here)).unwrap_or_else(|error| Code {
                 problem: Some(error.to_string()),
                 ..Code::default()
             })
@@ -99,36 +101,49 @@ impl File {
 }
 
 impl Code {
-    fn new(image: &Image<'_>, backends: &[machine::Backend]) -> offramp_core::Result<Self> {
+    fn new(image: &Image<'_>, here: &Here) -> offramp_core::Result<Self> {
         let symbols = image.symbols()?;
         let functions = symbols.iter().filter(|symbol| symbol.kind == SymbolKind::Function);
         let mut kernels: Vec<_> = functions.filter_map(|it| Kernel::named(it.name)).collect();
         kernels.sort_by_key(|kernel| kernel.line);
 
-        let mut runs_on = Vec::new();
-        for backend in backends {
-            let devices = backend.devices.iter().enumerate();
-            let fitting = devices.filter(|(_, device)| device.target.runs(image.target()));
-            runs_on.extend(fitting.map(|(index, _)| format!("{} {index}", backend.name)));
-        }
+        let runs_on = here.devices_for(image.target());
         Ok(Self {
             arch: Some(image.target().to_string()),
             bytes: Some(image.bytes().len()),
             kernels,
-            problem: runs_on.is_empty().then(|| why_none_runs(image.target(), backends)),
+            problem: runs_on.is_empty().then(|| here.why_none_runs(image.target())),
             runs_on,
         })
     }
 }
 
-fn why_none_runs(code: &Target, backends: &[machine::Backend]) -> String {
-    let backend = backends.iter().find(|backend| backend.machine == code.machine);
-    match backend.and_then(|backend| backend.devices.first()) {
-        Some(device) => {
-            let (target, flag) = (&device.target, device.target.build_flag());
-            format!("the device here is {target}; rebuild with {flag}")
+/// The machine that the command runs on.
+struct Here {
+    settings: Settings,
+    backends: Vec<(&'static str, offramp_core::Result<Box<dyn Backend>>)>,
+}
+
+impl Here {
+    fn devices_for(&self, code: &Target) -> Vec<String> {
+        let mut names = Vec::new();
+        for (name, backend) in &self.backends {
+            let devices = backend.iter().flat_map(|backend| backend.devices()).enumerate();
+            let fitting = devices.filter(|(_, device)| device.target.runs(code));
+            names.extend(fitting.map(|(index, _)| format!("{name} {index}")));
         }
-        None => backend.and_then(|it| it.reason.clone()).unwrap_or_default(),
+        names
+    }
+
+    fn why_none_runs(&self, code: &Target) -> String {
+        let backend = offramp_omp_abi::discover(code.machine, &self.settings);
+        match backend.map(|backend| Some(backend.devices().first()?.target.clone())) {
+            Ok(Some(ours)) => {
+                format!("the device here is {ours}; rebuild with {}", ours.build_flag())
+            }
+            Ok(None) => "there is no such device".into(),
+            Err(error) => error.to_string(),
+        }
     }
 }
 

@@ -3,7 +3,6 @@
 mod info;
 mod inspect;
 mod library;
-mod machine;
 mod program;
 mod report;
 mod run;
