@@ -1,0 +1,225 @@
+//! A device that runs a command only when somebody asks after it, and then as late as it may.
+//! It panics when its caller breaks a rule of the HAL.
+
+use std::alloc::{self, Layout};
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::ptr;
+use std::sync::Arc;
+
+use offramp_core::hal::{
+    ALLOCATION_ALIGNMENT, Address, Command, Device, DeviceInfo, MemoryKind, Module, Queue,
+    QueueModel, Signal,
+};
+use offramp_core::image::{Image, Machine, Target};
+use offramp_core::sync::{Mutex, MutexGuard};
+use offramp_core::{Context, Result, Settings, error};
+
+pub(crate) const SHARED: QueueModel = QueueModel::Shared { limit: 2, track_busy: true };
+pub(crate) const MODELS: [QueueModel; 2] = [QueueModel::InOrder, SHARED];
+
+#[derive(Default)]
+struct Job {
+    /// Destination, source and size.
+    copy: Option<(Address, Address, usize)>,
+    /// Earlier jobs that must run first.
+    after: Vec<usize>,
+    signals: Vec<usize>,
+}
+
+#[derive(Default)]
+pub(crate) struct State {
+    pub(crate) blocks: BTreeMap<Address, (MemoryKind, usize)>,
+    /// Bytes of device memory, if they are limited.
+    pub(crate) capacity: Option<usize>,
+    pub(crate) allocations: usize,
+    pub(crate) peak_pinned: usize,
+    /// Calls that could have failed, and the one among them that does.
+    pub(crate) calls: usize,
+    pub(crate) failing_call: Option<usize>,
+    /// No job runs any more, and every wait fails.
+    pub(crate) faulted: bool,
+    /// For each signal ever made, the job that last took it.
+    pub(crate) signals: Vec<Option<usize>>,
+    pending: BTreeMap<usize, Job>,
+    jobs: usize,
+}
+
+impl State {
+    pub(crate) fn held(&self, kind: MemoryKind) -> usize {
+        self.blocks.values().filter(|block| block.0 == kind).map(|block| block.1).sum()
+    }
+
+    fn call(&mut self) -> Result<()> {
+        self.calls += 1;
+        if self.failing_call == Some(self.calls) { Err(error!(Driver, "injected")) } else { Ok(()) }
+    }
+
+    fn contains(&self, address: Address, size: usize) -> bool {
+        let block = self.blocks.range(..=address).next_back();
+        block.is_some_and(|(start, block)| address + size as u64 <= start + block.1 as u64)
+    }
+
+    fn is_in_use(&self, signal: usize) -> bool {
+        self.pending.values().any(|job| job.signals.contains(&signal))
+    }
+
+    fn run(&mut self, job: usize) {
+        let Some(Job { copy, after, .. }) = self.pending.remove(&job) else { return };
+        after.into_iter().for_each(|earlier| self.run(earlier));
+        if let Some((to, from, size)) = copy {
+            assert!(self.contains(to, size) && self.contains(from, size), "memory went too soon");
+            // SAFETY: both ranges lie in live blocks.
+            unsafe { ptr::copy(from as *const u8, to as *mut u8, size) };
+        }
+    }
+
+    fn finish(&mut self, job: Option<usize>) -> Result<bool> {
+        self.call()?;
+        if self.faulted {
+            return Err(error!(DeviceFault, "the mock has faulted"));
+        }
+        job.into_iter().for_each(|job| self.run(job));
+        Ok(true)
+    }
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Mock(Arc<Mutex<State>>);
+
+impl Mock {
+    pub(crate) fn state(&self) -> MutexGuard<'_, State> {
+        self.0.lock()
+    }
+
+    /// A context on this mock, with some variables set.
+    pub(crate) fn context(&self, model: QueueModel, variables: &[(&str, &str)]) -> Result<Context> {
+        let mut info = DeviceInfo::new("mock", Target::new(Machine::X86_64, "x86_64"), model);
+        info.memory_bytes = 1 << 30;
+        let device = Box::new(MockDevice { mock: self.clone(), info });
+        Context::new(device, &Settings::parse(variables.iter().copied())?)
+    }
+}
+
+struct MockDevice {
+    mock: Mock,
+    info: DeviceInfo,
+}
+
+impl Device for MockDevice {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn allocate(&self, kind: MemoryKind, size: usize) -> Result<Address> {
+        assert!(size > 0);
+        let mut state = self.mock.state();
+        state.call()?;
+        let capacity = state.capacity.filter(|_| kind == MemoryKind::Device).unwrap_or(1 << 30);
+        if state.held(kind).saturating_add(size) > capacity {
+            return Err(error!(OutOfMemory, "the mock is full"));
+        }
+        let layout = Layout::from_size_align(size, ALLOCATION_ALIGNMENT).unwrap();
+        // SAFETY: the size is not zero.
+        let address = unsafe { alloc::alloc(layout) } as Address;
+        state.blocks.insert(address, (kind, size));
+        state.allocations += 1;
+        state.peak_pinned = state.peak_pinned.max(state.held(MemoryKind::Pinned));
+        Ok(address)
+    }
+
+    unsafe fn free(&self, kind: MemoryKind, address: Address, size: usize) -> Result<()> {
+        assert_eq!(self.mock.state().blocks.remove(&address), Some((kind, size)));
+        let layout = Layout::from_size_align(size, ALLOCATION_ALIGNMENT).unwrap();
+        // SAFETY: it was allocated with this layout.
+        unsafe { alloc::dealloc(address as *mut u8, layout) };
+        Ok(())
+    }
+
+    fn load(&self, _: &Image<'_>) -> Result<Box<dyn Module>> {
+        Err(error!(Unsupported, "the mock runs no code"))
+    }
+
+    fn create_queue(&self) -> Result<Box<dyn Queue>> {
+        self.mock.state().call()?;
+        let in_order = self.info.queues == QueueModel::InOrder;
+        Ok(Box::new(MockQueue { mock: self.mock.clone(), in_order, last: Mutex::new(None) }))
+    }
+
+    fn create_signal(&self) -> Result<Box<dyn Signal>> {
+        let mut state = self.mock.state();
+        state.call()?;
+        state.signals.push(None);
+        Ok(Box::new(MockSignal { mock: self.mock.clone(), id: state.signals.len() - 1 }))
+    }
+
+    fn pinned_address(&self, host: *const u8, size: usize) -> Option<Address> {
+        self.mock.state().contains(host as Address, size).then_some(host as Address)
+    }
+}
+
+struct MockQueue {
+    mock: Mock,
+    in_order: bool,
+    last: Mutex<Option<usize>>,
+}
+
+fn id(signal: &dyn Signal) -> usize {
+    (signal as &dyn Any).downcast_ref::<MockSignal>().unwrap().id
+}
+
+impl Queue for MockQueue {
+    unsafe fn submit(
+        &self,
+        command: &Command<'_>,
+        after: &[&dyn Signal],
+        done: Option<&dyn Signal>,
+    ) -> Result<()> {
+        let copy = match *command {
+            Command::Marker => None,
+            Command::Copy { to, from, size, .. } if size > 0 => Some((to, from, size)),
+            _ => panic!("the mock did not ask for this command"),
+        };
+        assert!(self.in_order || done.is_some(), "a command on a shared queue has no signal");
+        let mut state = self.mock.state();
+        state.call()?;
+        let mut signals: Vec<_> = after.iter().map(|&signal| id(signal)).collect();
+        let mut after: Vec<_> = signals.iter().map(|&it| state.signals[it].unwrap()).collect();
+        state.jobs += 1;
+        let job = state.jobs;
+        after.extend(self.last.lock().replace(job).filter(|_| self.in_order));
+        if let Some(done) = done.map(id) {
+            assert!(!state.is_in_use(done) && !signals.contains(&done), "a signal came too soon");
+            state.signals[done] = Some(job);
+            signals.push(done);
+        }
+        state.pending.insert(job, Job { copy, after, signals });
+        Ok(())
+    }
+
+    fn poll(&self) -> Result<bool> {
+        assert!(self.in_order, "a shared queue was polled");
+        let last = *self.last.lock();
+        self.mock.state().finish(last)
+    }
+}
+
+struct MockSignal {
+    mock: Mock,
+    id: usize,
+}
+
+impl Signal for MockSignal {
+    fn poll(&self) -> Result<bool> {
+        let mut state = self.mock.state();
+        let job = state.signals[self.id];
+        state.finish(job)
+    }
+}
+
+impl Drop for MockSignal {
+    fn drop(&mut self) {
+        let in_use = self.mock.state().is_in_use(self.id);
+        assert!(!in_use || std::thread::panicking(), "a signal went too soon");
+    }
+}
