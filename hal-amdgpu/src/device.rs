@@ -14,6 +14,7 @@ use offramp_core::{Result, Settings, error};
 use crate::code::AmdModule;
 use crate::fault;
 use crate::memory::Memory;
+use crate::pins::Pins;
 use crate::queue::AmdQueue;
 use crate::signal::Tracker;
 use crate::topology::{Gpu, System};
@@ -21,6 +22,7 @@ use crate::topology::{Gpu, System};
 pub(crate) struct AmdDevice {
     info: DeviceInfo,
     memory: Memory,
+    pins: Pins,
     tracker: Arc<Tracker>,
     queue_size: u32,
     stack_size: Option<usize>,
@@ -47,7 +49,8 @@ impl AmdDevice {
         let tracker = Arc::new(Tracker::new(system, gpu));
         tracker.check()?;
         let memory = Memory::new(system, gpu)?;
-        Ok(Self { info, memory, tracker, queue_size, stack_size: settings.stack_size })
+        let pins = Pins::new(&system.hsa, gpu);
+        Ok(Self { info, memory, pins, tracker, queue_size, stack_size: settings.stack_size })
     }
 
     /// `device`, if it is an AMD GPU whose memory `agent` can use.
@@ -98,16 +101,26 @@ impl Device for AmdDevice {
     unsafe fn pin(&self, host: *mut u8, size: usize) -> Result<Address> {
         self.tracker.check()?;
         // SAFETY: the caller's promise.
-        unsafe { self.memory.pin(host, size) }
+        unsafe { self.pins.pin(host, size) }
     }
 
     unsafe fn unpin(&self, host: *mut u8) -> Result<()> {
         // SAFETY: the caller's promise.
-        if self.tracker.has_failed() { Ok(()) } else { unsafe { self.memory.unpin(host) } }
+        if self.tracker.has_failed() { Ok(()) } else { unsafe { self.pins.unpin(host) } }
     }
 
     fn pinned_address(&self, host: *const u8, size: usize) -> Option<Address> {
-        self.memory.pinned_address(host, size)
+        self.pins.pinned_address(host, size)
+    }
+
+    unsafe fn while_pinned(
+        &self,
+        host: *mut u8,
+        size: usize,
+        copy: &mut dyn FnMut(Address) -> Result<()>,
+    ) -> Option<Result<()>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.pins.while_pinned(host, size, copy) }
     }
 
     fn reaches(&self, peer: &dyn Device) -> bool {

@@ -29,6 +29,8 @@ mod fault;
 mod kernarg;
 mod memory;
 mod packet;
+mod pins;
+mod pointer;
 mod queue;
 mod ring;
 mod signal;

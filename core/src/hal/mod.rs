@@ -106,6 +106,21 @@ pub trait Device: Any + Send + Sync {
         None
     }
 
+    /// Pins a large host range just while `copy` runs with its address, if that suits the device
+    /// better than staging. `None` means that `copy` was not called. No other copy is ever given
+    /// such a pin by [`pinned_address`](Self::pinned_address).
+    ///
+    /// # Safety
+    /// The range is allocated, and `copy` leaves no unfinished work that uses it.
+    unsafe fn while_pinned(
+        &self,
+        _host: *mut u8,
+        _size: usize,
+        _copy: &mut dyn FnMut(Address) -> Result<()>,
+    ) -> Option<Result<()>> {
+        None
+    }
+
     /// Whether [`Command::CopyFromPeer`] works from `peer`, which may be of any back end.
     fn reaches(&self, _peer: &dyn Device) -> bool {
         false

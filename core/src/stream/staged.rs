@@ -131,10 +131,22 @@ impl StagedStream {
         })
     }
 
-    /// Moves one large piece before returning, each thread pipelining chunks on a stream of its own.
+    /// Moves one large piece before returning: in place if the device likes, or else with each
+    /// thread pipelining chunks on a stream of its own.
     unsafe fn transfer_large(&mut self, direction: Direction, piece: &Piece) -> Result<()> {
-        self.pipe.synchronize(&self.plant)?;
-        let plant = &self.plant;
+        let Self { plant, pipe } = self;
+        pipe.synchronize(plant)?;
+        let mut in_place = |host| {
+            let command = copy(direction, host, piece.device, piece.size);
+            // SAFETY: the caller's promise, and `host` is the piece, pinned.
+            unsafe { pipe.submit(plant, &command, None, false) }?;
+            pipe.synchronize(plant)
+        };
+        // SAFETY: the caller's promise, and the copy is waited for.
+        let moved = unsafe { plant.device.while_pinned(piece.host, piece.size, &mut in_place) };
+        if let Some(moved) = moved {
+            return moved;
+        }
         share_out(piece.size, plant.copy_threads, &|chunks| {
             let mut chunks = chunks.peekable();
             if chunks.peek().is_none() {

@@ -90,6 +90,34 @@ fn pins_are_seen_by_every_device_until_undone() {
 }
 
 #[test]
+fn a_large_copy_is_pinned_in_place_and_nobody_else_sees_the_pin() {
+    let counts = simulate(&[""], || {
+        const SIZE: usize = 3 << 20;
+        let [near, far] = [0, 1].map(|index| open(index).unwrap());
+        let (mut bytes, mut back) = (vec![7u8; SIZE], vec![0u8; SIZE]);
+        let (host, device) = (bytes.as_mut_ptr(), near.allocate(SIZE, 8).unwrap().address());
+        let mut stream = near.stream().unwrap();
+        // SAFETY: the memory outlives the stream, and both copies are synchronous.
+        unsafe {
+            stream.upload(&[Piece::new(host, device, SIZE)]).unwrap();
+            stream.download(&[Piece::new(back.as_mut_ptr(), device, SIZE)]).unwrap();
+            let pinned = near.device().while_pinned(host, SIZE, &mut |_| {
+                assert_eq!(far.device().pinned_address(host, 8), None);
+                assert!(far.device().while_pinned(host, SIZE / 2, &mut |_| Ok(())).is_none());
+                Ok(())
+            });
+            pinned.unwrap().unwrap();
+            far.device().pin(host, 4096).unwrap();
+            assert!(near.device().while_pinned(host, SIZE, &mut |_| Ok(())).is_none());
+            far.device().unpin(host).unwrap();
+        }
+        assert!(back == bytes);
+    });
+    let Some([counts]) = counts.as_deref() else { return };
+    assert_eq!((counts["copies"], counts["live_locks"]), (2, 0));
+}
+
+#[test]
 fn exhaustion_is_out_of_memory() {
     simulate(&["OFFRAMP_SIM_MEMORY=16M"], || {
         let context = open(0).unwrap();

@@ -1,0 +1,58 @@
+//! Asks the runtime about an address.
+
+use alloc::alloc::{alloc, dealloc};
+use alloc::vec::Vec;
+use core::alloc::Layout;
+use core::ffi::c_void;
+use core::ptr::{self, null_mut};
+
+use hsa_sys::{Agent, PointerInfo};
+use offramp_core::Result;
+
+use crate::hsa::Hsa;
+
+/// What the runtime knows of an address, and the agents that have access to it.
+pub(crate) fn inspect(hsa: &Hsa, address: *const c_void) -> Result<(PointerInfo, Vec<Agent>)> {
+    let mut info = PointerInfo { size: size_of::<PointerInfo>() as u32, ..Default::default() };
+    let (mut count, mut list) = (0, null_mut());
+    // SAFETY: the structure states its size, and a list comes from `allocate_list`.
+    unsafe {
+        let allocator = Some(allocate_list as _);
+        call!(hsa, hsa_amd_pointer_info(address, &mut info, allocator, &mut count, &mut list))?;
+        Ok((info, take_list(list, count as usize)))
+    }
+}
+
+/// The layout of a list of `size` bytes, behind a word that holds that size.
+fn list_layout(size: usize) -> Option<Layout> {
+    Layout::array::<usize>(1 + size.div_ceil(size_of::<usize>())).ok()
+}
+
+extern "C" fn allocate_list(size: usize) -> *mut c_void {
+    // SAFETY: the layout has at least the word that is written.
+    unsafe {
+        let block = list_layout(size).map_or(null_mut(), |layout| alloc(layout).cast::<usize>());
+        if block.is_null() {
+            return null_mut();
+        }
+        block.write(size);
+        block.add(1).cast()
+    }
+}
+
+/// # Safety
+/// `list` is null, or came from [`allocate_list`] and holds `count` agents.
+unsafe fn take_list(list: *mut Agent, count: usize) -> Vec<Agent> {
+    if list.is_null() {
+        return Vec::new();
+    }
+    // SAFETY: the caller's promise.
+    unsafe {
+        let agents = (*ptr::slice_from_raw_parts(list, count)).to_vec();
+        let block = list.cast::<usize>().sub(1);
+        if let Some(layout) = list_layout(block.read()) {
+            dealloc(block.cast(), layout);
+        }
+        agents
+    }
+}
