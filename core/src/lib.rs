@@ -20,6 +20,7 @@ mod queues;
 pub mod settings;
 pub mod stream;
 pub mod sync;
+mod watch;
 
 pub use context::Context;
 pub use error::{Error, ErrorKind, Result};
@@ -27,3 +28,4 @@ pub use event::Event;
 pub use pool::Allocation;
 pub use settings::Settings;
 pub use stream::Stream;
+pub use watch::Watch;

@@ -153,8 +153,9 @@ OFFRAMP_RPC_INLINE uint32_t offramp_rpc_home(uint64_t mask) {
 }
 OFFRAMP_RPC_INLINE void offramp_rpc_pause(uint32_t attempts) {
   if (attempts < OFFRAMP_RPC_EAGER_ATTEMPTS) return;
+  // Up to a millisecond: thousands of warps that looked more often would fill the bus.
   uint32_t doublings = (attempts - OFFRAMP_RPC_EAGER_ATTEMPTS) / 2;
-  __asm__ volatile("nanosleep.u32 %0;" ::"r"(64u << (doublings < 11 ? doublings : 11)));
+  __asm__ volatile("nanosleep.u32 %0;" ::"r"(64u << (doublings < 14 ? doublings : 14)));
 }
 OFFRAMP_RPC_INLINE uint32_t offramp_rpc_load32(const uint32_t *from) {
   return OFFRAMP_RPC_PTX(uint32_t, "ld.relaxed.sys.u32 %0, [%1];",

@@ -30,5 +30,7 @@ pub use geometry::{Geometry, Mode, Request};
 pub use item::{Dimension, Item, MapList, MapType};
 pub use label::{Name, Source};
 pub use library::{Entry, EntryKind, Library, Requirements};
-pub use program::{Program, Region};
+#[cfg(feature = "std")]
+pub use program::rpc_handlers;
+pub use program::{Program, Region, rpc_layout};
 pub use runtime::Runtime;

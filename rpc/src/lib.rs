@@ -24,6 +24,8 @@ extern crate std;
 
 pub mod client;
 mod fault;
+#[cfg(feature = "std")]
+mod handlers;
 mod host;
 mod layout;
 mod ports;
@@ -35,6 +37,8 @@ mod stdio;
 mod wire;
 
 pub use fault::{Cause, Fault};
+#[cfg(feature = "std")]
+pub use handlers::Handlers;
 pub use host::{Bytes, File, FileOp, Host, Item, Shape};
 pub use layout::{ClientImage, Generation, Layout, UnknownClient};
 #[cfg(all(feature = "std", not(loom)))]

@@ -8,7 +8,7 @@ use std::vec::Vec;
 
 use libc::FILE;
 
-use crate::{Cause, Fault, File, FileOp, Host, Reply, Request, Shape};
+use crate::{Cause, Fault, File, FileOp, Handlers, Host, Reply, Request, Shape};
 
 unsafe extern "C" {
     static mut stdin: *mut FILE;
@@ -41,6 +41,7 @@ pub struct StdioHost {
     /// Addresses seen to be code, or `None` while host calls are not allowed.
     functions: Option<BTreeSet<u64>>,
     handlers: BTreeMap<u32, (Shape, Handler)>,
+    shared_handlers: Option<&'static Handlers>,
 }
 
 struct OpenFile(NonNull<FILE>);
@@ -68,6 +69,7 @@ impl StdioHost {
             allocations: BTreeSet::new(),
             functions: None,
             handlers: BTreeMap::new(),
+            shared_handlers: None,
         }
     }
 
@@ -88,6 +90,13 @@ impl StdioHost {
     #[must_use]
     pub unsafe fn with_host_calls(mut self) -> Self {
         self.functions = Some(BTreeSet::new());
+        self
+    }
+
+    /// Looks in `handlers` for the opcodes that were not [registered](Self::register) here.
+    #[must_use]
+    pub fn with_handlers(mut self, handlers: &'static Handlers) -> Self {
+        self.shared_handlers = Some(handlers);
         self
     }
 
@@ -262,11 +271,16 @@ impl Host for StdioHost {
     }
 
     fn shape(&self, opcode: u32) -> Option<Shape> {
-        self.handlers.get(&opcode).map(|(shape, _)| *shape)
+        let own = self.handlers.get(&opcode).map(|(shape, _)| *shape);
+        own.or_else(|| Some(self.shared_handlers?.get(opcode)?.0))
     }
 
     fn handle(&mut self, opcode: u32, request: Request, reply: &mut Reply) -> Result<(), Cause> {
-        let (_, handler) = self.handlers.get_mut(&opcode).ok_or(Cause::UnknownOpcode)?;
+        if let Some((_, handler)) = self.handlers.get_mut(&opcode) {
+            return handler(request, reply);
+        }
+        let shared = self.shared_handlers.and_then(|handlers| handlers.get(opcode));
+        let (_, handler) = shared.ok_or(Cause::UnknownOpcode)?;
         handler(request, reply)
     }
 }

@@ -111,6 +111,10 @@ settings! {
     stream_depth: u32 as Positive = 32, "OFFRAMP_STREAM_DEPTH";
     /// Replay kernels that are launched often as CUDA graphs.
     cuda_graphs: bool as Switch = true, "OFFRAMP_CUDA_GRAPHS";
+    /// RPC ports for each resident wave, for clients whose lanes hold several at once.
+    rpc_ports_per_wave: u32 as Positive = 1, "OFFRAMP_RPC_PORTS_PER_WAVE";
+    /// Run launches that have more waves than their image has RPC ports, and risk deadlock.
+    rpc_oversubscribe: bool as Switch = false, "OFFRAMP_RPC_OVERSUBSCRIBE";
     /// The most teams in a launch; 0 is no limit.
     num_teams: Option<u32> as Option<Count> = None, "OMP_NUM_TEAMS";
     /// The most threads in a team; 0 is no limit.

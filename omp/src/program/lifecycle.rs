@@ -62,7 +62,7 @@ impl Routines {
             let kernel = program.module.kernel(name)?;
             let mut stream = program.context.stream()?;
             // SAFETY: the caller's promise; the stream goes before the kernel does.
-            unsafe { stream.launch(&Launch::new(&*kernel, &[], 1, 1)) }?;
+            unsafe { program.launch(&mut *stream, &Launch::new(&*kernel, &[], 1, 1)) }?;
             stream.synchronize()?;
         }
         Ok(())

@@ -2,6 +2,7 @@
 
 mod environment;
 mod lifecycle;
+mod rpc;
 
 use alloc::boxed::Box;
 use alloc::collections::BTreeMap;
@@ -16,6 +17,10 @@ use offramp_core::sync::Mutex;
 use offramp_core::{Allocation, Context, ErrorKind, Result, Settings, Stream, error};
 
 use self::lifecycle::Routines;
+use self::rpc::Rpc;
+#[cfg(feature = "std")]
+pub use self::rpc::rpc_handlers;
+pub use self::rpc::rpc_layout;
 use crate::geometry::{self, Geometry, Request, Traits};
 use crate::{Entry, EntryKind, Mode};
 
@@ -26,6 +31,8 @@ pub struct Program {
     destructors: Mutex<Option<Routines>>,
     /// Clang 16 keeps one reduction buffer for a whole image, so its kernels take turns.
     turns: Option<Mutex<()>>,
+    /// Present if the image calls the host.
+    rpc: Option<Rpc>,
     /// What the device runtime was given: its heap and tables.
     memory: Mutex<Vec<Allocation>>,
     context: Arc<Context>,
@@ -52,6 +59,7 @@ impl Program {
             kernels: BTreeMap::new(),
             destructors: Mutex::default(),
             turns: shares_buffer.then(Mutex::default),
+            rpc: None,
             memory: Mutex::default(),
             context: Arc::clone(context),
         };
@@ -64,6 +72,7 @@ impl Program {
         for &(name, host) in references {
             program.write_global(name, &[host as u64])?;
         }
+        program.rpc = Rpc::connect(&program, settings, image, &symbols)?;
         let [constructors, destructors] = Routines::find(image, &symbols, entries);
         // SAFETY: the caller's promise.
         unsafe { constructors.run(&program) }.map_err(|e| e.context("in a device constructor"))?;
@@ -100,6 +109,19 @@ impl Program {
             residency: AtomicU64::new(0),
             program: Arc::clone(self),
         })
+    }
+
+    /// # Safety
+    /// As [`Stream::launch`].
+    #[inline]
+    unsafe fn launch(&self, stream: &mut dyn Stream, launch: &Launch<'_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match &self.rpc {
+                Some(rpc) => rpc.launch(stream, launch),
+                None => stream.launch(launch),
+            }
+        }
     }
 
     fn read(&self, from: Address, bytes: &mut [u8]) -> Result<()> {
@@ -188,7 +210,7 @@ impl Region {
     /// The teams and threads that `request` gets.
     pub fn geometry(&self, request: &Request, settings: &Settings) -> Geometry {
         let device: &DeviceInfo = self.program.context.info();
-        geometry::choose(request, &self.traits, device, settings, |threads, shared_bytes| {
+        let resident = |threads: u32, shared_bytes: u32| {
             let question = (u64::from(threads) << 20 | u64::from(shared_bytes.min(0xf_ffff))) << 32;
             let known = self.residency.load(Ordering::Relaxed);
             let teams = if known >> 32 == question >> 32 {
@@ -199,7 +221,9 @@ impl Region {
                 teams
             };
             (teams > 0).then_some(teams)
-        })
+        };
+        let chosen = geometry::choose(request, &self.traits, device, settings, resident);
+        self.program.rpc.as_ref().map_or(chosen, |rpc| rpc.bound(chosen, request, self.mode()))
     }
 
     /// Adds the kernel to `stream`.
@@ -217,7 +241,7 @@ impl Region {
         launch.shared_bytes = geometry.shared_bytes;
         let turn = self.program.turns.as_ref().map(Mutex::lock);
         // SAFETY: the caller's promise.
-        unsafe { stream.launch(&launch) }?;
+        unsafe { self.program.launch(stream, &launch) }?;
         if turn.is_some() { stream.synchronize() } else { Ok(()) }
     }
 }

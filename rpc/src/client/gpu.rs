@@ -64,7 +64,7 @@ mod nvptx {
         #[inline(always)]
         fn pause(&self, attempts: u32) {
             if let Some(late) = attempts.checked_sub(EAGER_ATTEMPTS) {
-                sleep(64 << (late / 2).min(11));
+                sleep(64 << (late / 2).min(14));
             }
         }
     }

@@ -1,0 +1,97 @@
+//! Tells a thread that serves running kernels when there are any.
+
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+use core::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+
+use crate::sync::Mutex;
+use crate::{Event, Result, Stream, platform};
+
+/// Work in flight, as one thread sees it that may not call the driver.
+///
+/// A driver can make every call wait behind one that waits for a kernel, so a thread that the
+/// kernel needs must keep out of it. Work therefore counts as over once its own stream has seen it
+/// finish. Work that fails counts until a later [`check`](Self::check) finds that out.
+#[derive(Default)]
+pub struct Watch {
+    flights: Mutex<Flights>,
+    /// Changes whenever the watching thread has a reason to wake.
+    news: AtomicU32,
+    closed: AtomicBool,
+}
+
+#[derive(Default)]
+struct Flights {
+    issuing: usize,
+    issued: Vec<Event>,
+}
+
+/// A stream holds a command's signal until it has seen the command finish.
+fn is_unfinished(event: &Event) -> bool {
+    event.signal().is_some_and(|signal| Arc::strong_count(signal) > 1)
+}
+
+impl Watch {
+    /// Watches what `issue` adds to `stream`, from before the call, since issuing may block.
+    pub fn follow(
+        &self,
+        stream: &mut dyn Stream,
+        issue: impl FnOnce(&mut dyn Stream) -> Result<()>,
+    ) -> Result<()> {
+        self.flights.lock().issuing += 1;
+        self.wake();
+        let event = issue(stream).and_then(|()| stream.record());
+        if event.is_err() {
+            // Some of the work may be running, and nothing marks its end.
+            let _ = stream.synchronize();
+        }
+        let mut flights = self.flights.lock();
+        flights.issuing -= 1;
+        event.map(|event| flights.issued.push(event))
+    }
+
+    /// Asks the driver whether any of the work has failed. Not for the watching thread.
+    pub fn check(&self) -> Result<()> {
+        let flights = self.flights.lock();
+        let pending: Vec<_> = flights.issued.iter().filter(|e| is_unfinished(e)).cloned().collect();
+        drop(flights);
+        pending.iter().try_for_each(|event| event.poll().map(drop))
+    }
+
+    /// Whether any work may still be running. Never, once closed.
+    pub fn is_busy(&self) -> bool {
+        let mut flights = self.flights.lock();
+        flights.issued.retain(is_unfinished);
+        (flights.issuing > 0 || !flights.issued.is_empty()) && !self.is_closed()
+    }
+
+    /// Sleeps until there is work. False once closed.
+    pub fn wait_for_work(&self) -> bool {
+        loop {
+            let news = self.news.load(Ordering::Acquire);
+            if self.is_closed() {
+                return false;
+            }
+            if self.is_busy() {
+                return true;
+            }
+            platform::current().wait(&self.news, news);
+        }
+    }
+
+    /// Ends the watch.
+    pub fn close(&self) {
+        self.closed.store(true, Ordering::Release);
+        self.wake();
+    }
+
+    /// Whether it has been ended.
+    pub fn is_closed(&self) -> bool {
+        self.closed.load(Ordering::Acquire)
+    }
+
+    fn wake(&self) {
+        self.news.fetch_add(1, Ordering::Release);
+        platform::current().wake(&self.news);
+    }
+}

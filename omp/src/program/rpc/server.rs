@@ -1,0 +1,168 @@
+//! The thread that answers an image's calls while its kernels run.
+
+use alloc::boxed::Box;
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+use core::ops::Range;
+use core::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use core::time::Duration;
+
+use offramp_core::hal::Address;
+use offramp_core::platform::{self, Level};
+use offramp_core::sync::Patience;
+use offramp_core::{ErrorKind, Result, Settings, Stream, Watch, error};
+use offramp_rpc::{DeviceHeap, Fault, File, FileOp, Handlers, Host, PortState, Ports, StdioHost};
+
+use super::Buffer;
+use super::heap::Heap;
+
+/// A kernel with one mistake makes it on every thread.
+const MOST_WARNINGS: u32 = 8;
+
+/// The handlers that the RPC server of every image in this process has, beside the built-in ones.
+pub fn rpc_handlers() -> &'static Handlers {
+    static HANDLERS: Handlers = Handlers::new();
+    &HANDLERS
+}
+
+#[derive(Default)]
+struct Shared {
+    watch: Watch,
+    /// How often the thread has looked at every port.
+    sweeps: AtomicU64,
+    /// Becomes 1 once the thread has let go of the buffers and closed the device's files.
+    stopped: AtomicU32,
+}
+
+pub(super) struct Server {
+    shared: Arc<Shared>,
+    spin: Duration,
+}
+
+impl Server {
+    /// # Safety
+    /// The buffers outlive the server, and the host functions that kernels name are sound to call.
+    pub(super) unsafe fn start(
+        buffers: &[Buffer],
+        heap: Range<Address>,
+        settings: &Settings,
+    ) -> Result<Self> {
+        // SAFETY: the caller's promise; dropping the server waits for the thread to let go.
+        let (servers, host) = unsafe {
+            let ports = buffers.iter().map(|it| Ports::from_raw(&it.layout, it.address as *mut u8));
+            let host = StdioHost::new(warner()).with_host_calls();
+            (ports.map(offramp_rpc::Server::on_heap).collect(), host)
+        };
+        let host = host.with_heap(Heap::new(heap)).with_handlers(rpc_handlers());
+        let spin = Duration::from_micros(settings.spin_microseconds.into());
+        let shared = Arc::<Shared>::default();
+        let theirs = Arc::clone(&shared);
+        let body = move || {
+            Worker { servers, host }.run(&theirs, spin);
+            theirs.stopped.store(1, Ordering::Release);
+            platform::current().wake(&theirs.stopped);
+        };
+        platform::current().spawn("offramp-rpc", Box::new(body))?;
+        Ok(Self { shared, spin })
+    }
+
+    /// Answers the calls of what `issue` adds to `stream`. With `waits`, returns only once that has
+    /// finished and its last call has been served.
+    pub(super) fn serve(
+        &self,
+        stream: &mut dyn Stream,
+        waits: bool,
+        issue: impl FnOnce(&mut dyn Stream) -> Result<()>,
+    ) -> Result<()> {
+        let watch = &self.shared.watch;
+        // A kernel that died may hold ports for good, so its image's calls are over.
+        watch.check().inspect_err(|_| watch.close())?;
+        if watch.is_closed() {
+            return Err(error!(DeviceFault, "an earlier kernel died while it could call the host"));
+        }
+        let served = watch.follow(stream, |stream| {
+            issue(stream)?;
+            if waits { stream.synchronize().map(|()| self.wait_for_sweep()) } else { Ok(()) }
+        });
+        if served.as_ref().is_err_and(|error| error.kind() == ErrorKind::DeviceFault) {
+            watch.close();
+        }
+        served
+    }
+
+    fn wait_for_sweep(&self) {
+        let Shared { sweeps, stopped, .. } = &*self.shared;
+        // The sweep under way may have passed a port already.
+        let (enough, mut patience) = (sweeps.load(Ordering::Acquire) + 2, Patience::new(self.spin));
+        while sweeps.load(Ordering::Acquire) < enough && stopped.load(Ordering::Acquire) == 0 {
+            patience.pause();
+        }
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.shared.watch.close();
+        while self.shared.stopped.load(Ordering::Acquire) == 0 {
+            platform::current().wait(&self.shared.stopped, 0);
+        }
+    }
+}
+
+/// What the thread owns. It never calls the driver.
+struct Worker {
+    servers: Vec<offramp_rpc::Server<'static, Vec<PortState<Vec<u8>>>>>,
+    host: StdioHost,
+}
+
+impl Worker {
+    fn run(mut self, shared: &Shared, spin: Duration) {
+        while shared.watch.wait_for_work() {
+            let mut patience = Patience::new(spin);
+            loop {
+                // Asked first, so that a whole sweep follows the last kernel's end.
+                let busy = shared.watch.is_busy();
+                let steps = self.sweep();
+                shared.sweeps.fetch_add(1, Ordering::Release);
+                match steps {
+                    0 if busy => patience.pause(),
+                    0 => break,
+                    _ => patience = Patience::new(spin),
+                }
+            }
+        }
+    }
+
+    fn sweep(&mut self) -> usize {
+        let Self { servers, host } = self;
+        servers.iter_mut().map(|it| it.poll(host).unwrap_or_else(|why| fatal(host, why))).sum()
+    }
+}
+
+/// The caller will never be answered, and nothing short of the process's end stops its kernel.
+fn fatal(host: &mut StdioHost, fault: Fault) -> ! {
+    let _ = host.control(File::Handle(0), FileOp::Flush);
+    platform::current().log(Level::Error, format_args!("{fault}"));
+    let _ = host.exit(1);
+    unreachable!("the stdio host's exit ends the process")
+}
+
+fn warner() -> impl FnMut(Fault) + Send {
+    let mut left = MOST_WARNINGS;
+    move |fault| {
+        let Some(after) = left.checked_sub(1) else { return };
+        left = after;
+        let more = if left == 0 { "; later refusals are not reported" } else { "" };
+        platform::current().log(Level::Warning, format_args!("{fault}{more}"));
+    }
+}
+
+impl DeviceHeap for Heap {
+    fn allocate(&mut self, bytes: u64) -> Option<Address> {
+        self.take(bytes)
+    }
+
+    fn free(&mut self, address: Address) {
+        self.give_back(address);
+    }
+}
