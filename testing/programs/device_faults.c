@@ -1,0 +1,83 @@
+// A kernel that faults, and data that does not fit, stop the program with one message. It names the
+// kernel or the variable, the source line and the likely cause. The host cannot take over from any.
+// flags: -gline-tables-only
+#include "support/test.h"
+
+#define MAY_FALL_BACK "OMP_TARGET_OFFLOAD=default"
+// Tells the parent that the construct on the next line is the one to blame.
+#define BLAME_NEXT_LINE() (printf("device_faults.c:%d", __LINE__ + 1), fflush(stdout))
+// More than any device has, at an address that nothing else uses or reads.
+#define ABSURD_SIZE ((size_t)1 << 55)
+
+static void strays(void) {
+  uintptr_t nowhere = 64;
+  int result = 0;
+  BLAME_NEXT_LINE();
+#pragma omp target map(tofrom : result)
+  result = ++*(volatile int *)nowhere;
+}
+
+static void strays_unawaited(void) {
+  uintptr_t nowhere = 64;
+  BLAME_NEXT_LINE();
+#pragma omp target nowait
+  ++*(volatile int *)nowhere;
+#pragma omp taskwait
+}
+
+static void traps(void) {
+  int wanted = 1;
+  BLAME_NEXT_LINE();
+#pragma omp target teams distribute parallel for
+  EACH(i, 64) if (i == 40 && wanted) __builtin_trap();
+}
+
+static void overfills(void) {
+  int fits[4] = {0};
+  char *enormous = (char *)(2 * ABSURD_SIZE);
+#pragma omp target enter data map(to : fits)
+  BLAME_NEXT_LINE();
+#pragma omp target enter data map(alloc : enormous[0:ABSURD_SIZE])
+}
+
+static int messages(struct child child) {
+  int count = 0;
+  for (const char *at = child.err; (at = strstr(at, "offramp: ")); at++) count++;
+  return count;
+}
+
+static void check_message(struct child child, const char *culprit, const char *cause, const char *other_cause) {
+  CHECK_CHILD(child, stopped(child) && messages(child) == 1);
+  CHECK_CHILD(child, *child.out && said(child, child.out) && said(child, culprit));
+  CHECK_CHILD(child, said(child, cause) && said(child, other_cause));
+}
+
+static void goes_on_after_a_refusal(void) {
+  int device = omp_get_default_device(), kept[1] = {1};
+#pragma omp target enter data map(to : kept)
+#pragma omp target
+  kept[0] = 2;
+  CHECK(!omp_target_alloc(ABSURD_SIZE, device));
+  int *modest = omp_target_alloc(MIB, device);
+  CHECK(modest);
+#pragma omp target is_device_ptr(modest)
+  kept[0] += modest[7] = 40;
+#pragma omp target exit data map(from : kept)
+  omp_target_free(modest, device);
+  CHECK(kept[0] == 42);
+}
+
+int main(int argc, char **argv) {
+  serve_child(argc, argv);
+  if (!on_offramp()) skip("checks offramp's own messages");
+  // On the host device a bad access is the process's own, and ends it with a signal.
+  if (device_kind() != HOST_DEVICE) {
+    const char *bad_access = device_kind() == CUDA ? "illegal address" : "memory fault";
+    check_message(RUN(strays, MAY_FALL_BACK), "_strays_l", bad_access, "mapped");
+    check_message(RUN(strays_unawaited, MAY_FALL_BACK), "_strays_unawaited_l", bad_access, "mapped");
+    check_message(RUN(traps, MAY_FALL_BACK), "_traps_l", "trap", "assertion");
+  }
+  check_message(RUN(overfills, MAY_FALL_BACK), "'enormous[0:", "memory", "map less");
+  goes_on_after_a_refusal();
+  return pass();
+}
