@@ -5,8 +5,9 @@
 
 mod arguments;
 mod backends;
+mod export;
 mod registration;
 
 pub use arguments::{Ident, KernelArgs, Mapper, RawMaps, push_component};
-pub use backends::{backends, discover};
+pub use backends::{backends, describe, discover};
 pub use registration::{BinaryDescriptor, DeviceImage, EntryLayout, Registration, decode_entries};

@@ -5,6 +5,7 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering};
 
+use offramp_core::hal::Backend;
 use offramp_core::platform::{self, Level};
 use offramp_core::settings::Info;
 use offramp_core::sync::Mutex;
@@ -77,6 +78,18 @@ impl Runtime {
             discovery: Mutex::new(Discovery::new(discover)),
             discovered: AtomicU64::new(0),
             problem: Mutex::default(),
+        }
+    }
+
+    /// Numbers all the devices of `backend` now. This is for a runtime that is told of no library,
+    /// because its caller loads [`Program`](crate::Program)s itself.
+    pub fn adopt(&self, backend: Box<dyn Backend>) {
+        let (backend, _one_at_a_time) = (Arc::from(backend), self.discovery.lock());
+        let count = &self.shared.device_count;
+        let free = self.devices.iter().enumerate().skip(count.load(Ordering::Relaxed));
+        for (index, (number, slot)) in free.take(Backend::devices(&*backend).len()).enumerate() {
+            slot.call_once(|| Box::new(Device::new(&self.shared, &backend, index, number)));
+            count.store(number + 1, Ordering::Release);
         }
     }
 

@@ -6,7 +6,7 @@ use std::fmt::Write;
 use std::ptr;
 use std::sync::{Mutex, PoisonError};
 
-use offramp_omp::Device;
+use offramp_omp_abi::describe;
 
 use crate::policy::{INVALID_DEVICE, Memory, device_count, routine_device};
 use crate::process::runtime;
@@ -36,26 +36,6 @@ fn print(text: String) {
     let text = CString::new(text).unwrap_or_default();
     // SAFETY: the format takes one string, which ends in a NUL.
     unsafe { libc::printf(c"%s".as_ptr(), text.as_ptr()) };
-}
-
-fn describe(device: &Device) -> String {
-    let info = device.info();
-    let mut text = format!("Device {}: {}\n", device.number(), info.name);
-    let rows: [(&str, &dyn std::fmt::Display); 9] = [
-        ("Back end", &device.backend_name()),
-        ("Architecture", &info.target),
-        ("Unique id", &info.uid),
-        ("Memory in bytes", &info.memory_bytes),
-        ("Compute units", &info.compute_units),
-        ("Threads per wave", &info.wave_size),
-        ("Most threads per team", &info.max_threads),
-        ("Shared memory per team", &info.max_shared_bytes),
-        ("Unified shared memory", &info.unified_memory),
-    ];
-    for (name, value) in rows {
-        let _ = writeln!(text, "    {name:<24}{value}");
-    }
-    text
 }
 
 export! {

@@ -1,0 +1,73 @@
+//! Starting the plugin, and questions about its devices.
+
+use std::ffi::{CString, c_char, c_int};
+
+use offramp_core::error;
+use offramp_core::settings::Info;
+use offramp_omp::Requirements;
+use offramp_omp_abi::{describe, export};
+
+use crate::plugin::{SUCCESS, on_device, plugin, status};
+
+export! {
+    /// Having no device is not a failure.
+    fn __tgt_rtl_init_plugin() -> c_int {
+        plugin();
+        SUCCESS
+    }
+
+    fn __tgt_rtl_deinit_plugin() -> c_int {
+        SUCCESS
+    }
+
+    fn __tgt_rtl_number_of_devices() -> c_int {
+        plugin().map_or(0, |plugin| plugin.runtime.device_count() as c_int)
+    }
+
+    /// LLVM 18 calls this before it starts a device, and earlier releases never do.
+    fn __tgt_rtl_set_device_offset(first_number: u32) -> c_int {
+        plugin().map(|plugin| plugin.first_number.set(first_number as usize));
+        SUCCESS
+    }
+
+    fn __tgt_rtl_init_requires(flags: i64) -> i64 {
+        let requirements = Requirements::from_bits_truncate(flags as u32);
+        plugin().inspect(|plugin| plugin.require(requirements));
+        flags
+    }
+
+    /// LLVM 18 calls this for every device, so each starts only when it is first used.
+    fn __tgt_rtl_init_device(id: c_int) -> c_int {
+        status(id, |_, _| Ok(()))
+    }
+
+    fn __tgt_rtl_deinit_device(_id: c_int) -> c_int {
+        SUCCESS
+    }
+
+    fn __tgt_rtl_use_auto_zero_copy(id: c_int) -> c_int {
+        on_device(id, |_, device| Ok(device.info().prefers_zero_copy.into())).unwrap_or(0)
+    }
+
+    fn __tgt_rtl_set_info_flag(bits: u32) {
+        plugin().inspect(|plugin| plugin.set_info(Info::from_bits_truncate(bits)));
+    }
+
+    fn __tgt_rtl_print_device_info(id: c_int) {
+        if let Some(Ok(text)) = on_device(id, |_, device| Ok(CString::new(describe(device)))) {
+            // SAFETY: the format takes one string, which ends in a NUL.
+            unsafe { libc::printf(c"%s".as_ptr(), text.as_ptr()) };
+        }
+    }
+
+    fn __tgt_rtl_initialize_record_replay(id: c_int) -> c_int {
+        status(id, |_, _| {
+            Err(error!(Unsupported, "offramp does not record or replay kernels; use LLVM's plugin"))
+        })
+    }
+
+    /// Tells offramp's plugins from LLVM's.
+    fn offramp_plugin_version() -> *const c_char {
+        concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
+    }
+}

@@ -1,0 +1,95 @@
+//! Events, by which LLVM orders the copies of constructs that share a mapping.
+
+use std::ffi::c_int;
+use std::ptr;
+use std::sync::atomic::Ordering;
+
+use offramp_core::sync::Mutex;
+use offramp_core::{Event, Result};
+use offramp_omp_abi::export;
+
+use crate::lanes::{AsyncInfo, Lane};
+use crate::plugin::{SUCCESS, status};
+
+/// A point in a lane's work. LLVM marks one after every new mapping and seldom needs it, so while
+/// a device serves one construct at a time, the driver is asked for an event only by who waits.
+#[derive(Clone)]
+struct Mark {
+    lane: &'static Lane,
+    lap: u64,
+    event: Option<Event>,
+}
+
+/// What LLVM holds as an event. Empty is complete.
+type Slot = Mutex<Option<Mark>>;
+
+impl Mark {
+    fn new(lane: &'static Lane, at_once: bool) -> Result<Option<Self>> {
+        let mut work = lane.work.lock();
+        // After a download the event promises that the host has the data, for another construct
+        // may then upload it again. No event of the device's says so.
+        if work.owes_download {
+            return work.advance(true).map(|_| None);
+        }
+        let event = at_once.then(|| work.stream.record()).transpose()?;
+        if at_once {
+            work.stream.flush()?;
+        }
+        Ok(Some(Self { lane, lap: lane.laps.load(Ordering::Relaxed), event }))
+    }
+
+    fn is_passed(&self) -> bool {
+        self.lane.laps.load(Ordering::Acquire) != self.lap
+    }
+
+    /// An event that completes no earlier than the point.
+    fn into_event(self) -> Result<Event> {
+        if let Some(event) = self.event {
+            return Ok(event);
+        }
+        let mut work = self.lane.work.lock();
+        let event = work.stream.record()?;
+        work.stream.flush().map(|()| event)
+    }
+}
+
+/// The mark in `slot`, unless it is known to be passed.
+fn pending(slot: &Slot) -> Option<Mark> {
+    let mut mark = slot.lock();
+    mark.take_if(|mark| mark.is_passed());
+    mark.clone()
+}
+
+export! {
+    fn __tgt_rtl_create_event(_id: c_int, slot: *mut Box<Slot>) -> c_int {
+        // SAFETY: LLVM passes a place for a pointer.
+        unsafe { slot.write(Box::default()) };
+        SUCCESS
+    }
+
+    fn __tgt_rtl_record_event(id: c_int, slot: &Slot, info: &AsyncInfo) -> c_int {
+        status(id, |plugin, device| {
+            let at_once = plugin.lanes(device).are_shared();
+            let mark = info.queue.map_or(Ok(None), |lane| Mark::new(lane, at_once))?;
+            *slot.lock() = mark;
+            Ok(())
+        })
+    }
+
+    fn __tgt_rtl_wait_event(id: c_int, slot: &Slot, info: &mut AsyncInfo) -> c_int {
+        let is_ours = |mark: &Mark| info.queue.is_some_and(|lane| ptr::eq(lane, mark.lane));
+        let Some(mark) = pending(slot).filter(|mark| !is_ours(mark)) else { return SUCCESS };
+        status(id, |plugin, device| {
+            let event = mark.into_event()?;
+            plugin.issue(device, Some(info), |work| work.stream.wait_for(&event))
+        })
+    }
+
+    fn __tgt_rtl_sync_event(id: c_int, slot: &Slot) -> c_int {
+        status(id, |_, _| pending(slot).map_or(Ok(()), |mark| mark.into_event()?.wait()))
+    }
+
+    fn __tgt_rtl_destroy_event(_id: c_int, _slot: Option<Box<Slot>>) -> c_int {
+        SUCCESS
+    }
+}

@@ -1,0 +1,103 @@
+//! Kernels.
+
+use std::ffi::c_int;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, OnceLock};
+
+use offramp_core::hal::Address;
+use offramp_core::platform::{self, Level};
+use offramp_core::stream::Piece;
+use offramp_core::{Context, Error, Result, error};
+use offramp_omp::{Program, Region, Request};
+use offramp_omp_abi::{KernelArgs, export};
+
+use crate::lanes::{AsyncInfo, Work};
+use crate::plugin::status;
+
+/// What LLVM holds as a kernel's address on the device.
+pub(crate) struct Kernel {
+    pub(crate) name: Box<str>,
+    /// A constructor or destructor, which one thread runs.
+    is_routine: bool,
+    program: Arc<Program>,
+    /// Found at the first launch: a driver may load each kernel only when it is asked for.
+    region: OnceLock<Result<Region>>,
+}
+
+impl Kernel {
+    pub(crate) fn new(program: &Arc<Program>, name: &str, is_routine: bool) -> Self {
+        Self {
+            name: name.into(),
+            is_routine,
+            program: Arc::clone(program),
+            region: OnceLock::new(),
+        }
+    }
+
+    fn region(&self) -> Result<&Region> {
+        self.region.get_or_init(|| self.program.region(&self.name)).as_ref().map_err(Error::clone)
+    }
+
+    /// # Safety
+    /// The arguments are LLVM's.
+    unsafe fn request(&self, arguments: *const KernelArgs) -> Result<Request> {
+        if self.is_routine {
+            let mut request = Request::default();
+            (request.teams, request.threads) = ([1; 3], [1; 3]);
+            return Ok(request);
+        }
+        // SAFETY: the caller's promise. LLVM has put the teams and threads in the structure.
+        Ok(unsafe { KernelArgs::request(arguments, 0, 0) }?.0)
+    }
+}
+
+/// The launch environment of clang 18: two counters, and the address of the buffer for a reduction
+/// across teams. All ones stands for none.
+fn environment(context: &Context, work: &mut Work, reduction_bytes: usize) -> Result<Address> {
+    const BUFFER_OFFSET: usize = 256;
+    if reduction_bytes == 0 {
+        return Ok(!0);
+    }
+    let memory = context.allocate(BUFFER_OFFSET + reduction_bytes, BUFFER_OFFSET)?;
+    let address = memory.address();
+    let mut words = Box::new([0, address + BUFFER_OFFSET as u64]);
+    let piece = Piece::new(words.as_mut_ptr().cast(), address, size_of_val(&*words));
+    work.environments.push((memory, words));
+    // SAFETY: the lane keeps both sides until its work has finished.
+    unsafe { work.stream.upload(&[piece]) }.map(|()| address)
+}
+
+export! {
+    fn __tgt_rtl_launch_kernel(
+        id: c_int, kernel: Option<&'static Kernel>, addresses: *const u64, offsets: *const i64,
+        arguments: *const KernelArgs, info: Option<&mut AsyncInfo>,
+    ) -> c_int {
+        status(id, |plugin, device| {
+            let kernel = kernel.ok_or_else(|| error!(NotFound, "the image lacks this kernel"))?;
+            // SAFETY: the arguments are LLVM's.
+            let (request, (_, count)) = unsafe { (kernel.request(arguments)?, KernelArgs::maps(arguments)) };
+            let region = kernel.region()?;
+            let geometry = region.geometry(&request, plugin.runtime.settings());
+            if plugin.shows_launches.load(Ordering::Relaxed) {
+                let (number, name, mode) = (plugin.number_of(device), &kernel.name, region.mode());
+                let line = format_args!("device {number}: launching kernel {name} with {geometry} in {mode} mode");
+                platform::current().log(Level::Info, line);
+            }
+            plugin.issue(device, info, |work| {
+                work.arguments.clear();
+                if region.takes_environment(&request) {
+                    let address = environment(device.context()?, work, region.reduction_bytes())?;
+                    work.arguments.push(address);
+                }
+                work.kernel = Some(kernel);
+                // SAFETY: both arrays have an element for each of the kernel's other parameters,
+                // and its image is never unloaded.
+                unsafe {
+                    let word = |index| (*addresses.add(index)).wrapping_add_signed(*offsets.add(index));
+                    work.arguments.extend((0..count).map(word));
+                    region.launch(&mut *work.stream, &geometry, &work.arguments)
+                }
+            })
+        })
+    }
+}

@@ -1,0 +1,13 @@
+//! offramp as a plugin for the libomptarget of LLVM 16, 17 and 18.
+//!
+//! LLVM keeps the mapping table, and calls the plugin to allocate, copy and launch. It loads the
+//! plugins of all devices into one namespace, so no export may call another by name.
+
+mod devices;
+mod events;
+mod images;
+mod interop;
+mod lanes;
+mod launch;
+mod memory;
+mod plugin;

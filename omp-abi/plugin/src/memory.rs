@@ -1,0 +1,141 @@
+//! Allocating, copying and pinning. Addresses and sizes are LLVM's, which keeps them valid until it
+//! has waited for the work.
+
+use std::ffi::c_int;
+
+use offramp_core::hal::{Address, Direction, MemoryKind};
+use offramp_core::stream::{Piece, Rect};
+use offramp_omp::observe::Site;
+use offramp_omp_abi::export;
+
+use crate::lanes::AsyncInfo;
+use crate::plugin::{SUCCESS, on_device, status};
+
+/// `TargetAllocTy`, whose other values both mean the device's own memory.
+const HOST: c_int = 1;
+const SHARED: c_int = 2;
+
+/// # Safety
+/// The piece is valid until the work has finished.
+unsafe fn upload(id: c_int, piece: Piece, info: Option<&mut AsyncInfo>) -> c_int {
+    status(id, |plugin, device| {
+        // SAFETY: the caller's promise.
+        plugin.issue(device, info, |work| unsafe { work.stream.upload(&[piece]) })
+    })
+}
+
+/// # Safety
+/// As [`upload`].
+unsafe fn download(id: c_int, piece: Piece, info: Option<&mut AsyncInfo>) -> c_int {
+    status(id, |plugin, device| {
+        plugin.issue(device, info, |work| {
+            work.owes_download = true;
+            // SAFETY: the caller's promise.
+            unsafe { work.stream.download(&[piece]) }
+        })
+    })
+}
+
+/// Copies between two devices, after the work in `info`, which is the source's, and waits.
+///
+/// # Safety
+/// Both sides are valid.
+unsafe fn exchange([from, to]: [c_int; 2], rect: &Rect, info: Option<&mut AsyncInfo>) -> c_int {
+    status(from, |plugin, source| {
+        info.map_or(Ok(()), |info| plugin.finish(source, info))?;
+        // SAFETY: the caller's promise.
+        unsafe {
+            if from == to {
+                source.copy(&Site::default(), Direction::Within, rect)
+            } else {
+                plugin.device(to)?.copy_from(&Site::default(), source, rect)
+            }
+        }
+    })
+}
+
+export! {
+    fn __tgt_rtl_data_alloc(id: c_int, size: usize, _host: usize, kind: c_int) -> Address {
+        let kind = match kind {
+            HOST => MemoryKind::Pinned,
+            SHARED => MemoryKind::Managed,
+            _ => MemoryKind::Device,
+        };
+        let address = on_device(id, |_, device| {
+            let address = device.allocate(&Site::default(), kind, size);
+            address.map_err(|error| error.context(format_args!("cannot allocate {size} bytes")))
+        });
+        address.unwrap_or(0)
+    }
+
+    fn __tgt_rtl_data_delete(id: c_int, address: Address, _kind: c_int) -> c_int {
+        status(id, |plugin, device| {
+            // libomp's allocators free on whatever the default device is by then.
+            let mut owners = [device].into_iter().chain(plugin.runtime.known_devices());
+            let owner = owners.find(|device| device.owns(address)).unwrap_or(device);
+            // SAFETY: LLVM has waited for the work that used it.
+            unsafe { owner.free(&Site::default(), address) }
+        })
+    }
+
+    fn __tgt_rtl_data_submit(id: c_int, to: Address, from: *mut u8, size: usize) -> c_int {
+        // SAFETY: see the top of this file.
+        unsafe { upload(id, Piece::new(from, to, size), None) }
+    }
+
+    fn __tgt_rtl_data_submit_async(
+        id: c_int, to: Address, from: *mut u8, size: usize, info: Option<&mut AsyncInfo>,
+    ) -> c_int {
+        // SAFETY: see the top of this file.
+        unsafe { upload(id, Piece::new(from, to, size), info) }
+    }
+
+    fn __tgt_rtl_data_retrieve(id: c_int, to: *mut u8, from: Address, size: usize) -> c_int {
+        // SAFETY: see the top of this file.
+        unsafe { download(id, Piece::new(to, from, size), None) }
+    }
+
+    fn __tgt_rtl_data_retrieve_async(
+        id: c_int, to: *mut u8, from: Address, size: usize, info: Option<&mut AsyncInfo>,
+    ) -> c_int {
+        // SAFETY: see the top of this file.
+        unsafe { download(id, Piece::new(to, from, size), info) }
+    }
+
+    /// Devices that cannot reach each other go through the host.
+    fn __tgt_rtl_is_data_exchangable(_source: c_int, _target: c_int) -> c_int {
+        1
+    }
+
+    fn __tgt_rtl_data_exchange(source: c_int, from: Address, target: c_int, to: Address, size: usize) -> c_int {
+        // SAFETY: see the top of this file.
+        unsafe { exchange([source, target], &Rect::new(to, from, size), None) }
+    }
+
+    fn __tgt_rtl_data_exchange_async(
+        source: c_int, from: Address, target: c_int, to: Address, size: usize,
+        info: Option<&mut AsyncInfo>,
+    ) -> c_int {
+        // SAFETY: see the top of this file.
+        unsafe { exchange([source, target], &Rect::new(to, from, size), info) }
+    }
+
+    fn __tgt_rtl_data_lock(id: c_int, host: usize, size: usize, locked: &mut Address) -> c_int {
+        // SAFETY: the program keeps the range until it unlocks it.
+        status(id, |_, device| unsafe { device.pin(host, size) }.map(|address| *locked = address))
+    }
+
+    fn __tgt_rtl_data_unlock(id: c_int, host: usize) -> c_int {
+        // SAFETY: the program has waited for the work that used the range.
+        status(id, |_, device| unsafe { device.unpin(host) })
+    }
+
+    /// A chance to pin mapped memory, which staging makes needless.
+    fn __tgt_rtl_data_notify_mapped(_id: c_int, _host: usize, _size: usize) -> c_int {
+        SUCCESS
+    }
+
+    fn __tgt_rtl_data_notify_unmapped(_id: c_int, _host: usize) -> c_int {
+        SUCCESS
+    }
+}

@@ -1,0 +1,141 @@
+//! The one back end that this copy of the library serves.
+//!
+//! Nothing is ever torn down: LLVM 16 asks for that whenever any one library is closed.
+
+use std::ffi::{CStr, c_int};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::{fmt, mem};
+
+use offramp_core::image::Machine;
+use offramp_core::platform::{self, Level};
+use offramp_core::settings::Info;
+use offramp_core::{ErrorKind, Result, Settings, error};
+use offramp_omp::{Device, Requirements, Runtime};
+use offramp_omp_abi::discover;
+
+use crate::images;
+use crate::lanes::Lanes;
+
+pub(crate) const SUCCESS: c_int = 0;
+pub(crate) const FAILURE: c_int = -1;
+
+pub(crate) struct Plugin {
+    pub(crate) runtime: Runtime,
+    lanes: Vec<Lanes>,
+    /// LLVM's number for our first device. Only release 18 gives it.
+    pub(crate) first_number: OnceLock<usize>,
+    /// The program requires `unified_shared_memory`.
+    pub(crate) shares_memory: AtomicBool,
+    pub(crate) shows_launches: AtomicBool,
+}
+
+/// The plugin, unless it has no device.
+pub(crate) fn plugin() -> Option<&'static Plugin> {
+    static PLUGIN: OnceLock<Option<Plugin>> = OnceLock::new();
+    let start = || match Plugin::start() {
+        Err(error) if error.kind() == ErrorKind::Unavailable => None,
+        started => started.inspect_err(|error| complain(format_args!("{error}"))).ok(),
+    };
+    PLUGIN.get_or_init(start).as_ref()
+}
+
+impl Plugin {
+    fn start() -> Result<Self> {
+        // The platform notes the process's CPUs now, before libomp binds this thread to one.
+        platform::current();
+        let mut settings = Settings::from_env()?;
+        // LLVM reports the mappings and copies itself.
+        let shows_launches =
+            mem::replace(&mut settings.info, Info::empty()).contains(Info::LAUNCHES);
+        let backend = discover(own_machine()?, &settings)?;
+        let runtime = Runtime::new(settings, discover, Vec::new());
+        runtime.adopt(backend);
+        // Handlers run last to first, so this follows the program's and precedes the driver's.
+        // SAFETY: the library is never unloaded.
+        unsafe { libc::atexit(images::run_destructors) };
+        Ok(Self {
+            lanes: runtime.known_devices().map(|_| Lanes::default()).collect(),
+            runtime,
+            first_number: OnceLock::new(),
+            shares_memory: false.into(),
+            shows_launches: shows_launches.into(),
+        })
+    }
+
+    /// Whether the caller is LLVM 18, which loads images and passes kernel arguments its own way.
+    pub(crate) fn serves_18(&self) -> bool {
+        self.first_number.get().is_some()
+    }
+
+    /// The OpenMP number of a device, as far as LLVM has told.
+    pub(crate) fn number_of(&self, device: &Device) -> usize {
+        self.first_number.get().unwrap_or(&0) + device.number()
+    }
+
+    pub(crate) fn lanes(&self, device: &Device) -> &Lanes {
+        &self.lanes[device.number()]
+    }
+
+    pub(crate) fn device(&self, id: c_int) -> Result<&Device> {
+        let device = usize::try_from(id).ok().and_then(|id| self.runtime.device(id));
+        device.ok_or_else(|| error!(InvalidArgument, "the plugin has no such device"))
+    }
+
+    pub(crate) fn require(&self, requirements: Requirements) {
+        let shares_memory = requirements.contains(Requirements::UNIFIED_SHARED_MEMORY);
+        self.shares_memory.fetch_or(shares_memory, Ordering::Relaxed);
+        self.runtime.require(requirements);
+    }
+
+    pub(crate) fn set_info(&self, info: Info) {
+        self.shows_launches.store(info.contains(Info::LAUNCHES), Ordering::Relaxed);
+    }
+}
+
+/// The kind of device in the name under which this library was opened.
+fn own_machine() -> Result<Machine> {
+    const NAMES: [(&str, Machine); 3] =
+        [("x86_64", Machine::X86_64), ("cuda", Machine::Nvptx), ("amdgpu", Machine::Amdgcn)];
+    // SAFETY: all zeros is a valid answer, and the name in a real one lasts as long as the library.
+    let path = unsafe {
+        let mut found: libc::Dl_info = mem::zeroed();
+        let known = libc::dladdr(own_machine as *const _, &mut found) != 0;
+        if known { CStr::from_ptr(found.dli_fname) } else { c"" }.to_string_lossy()
+    };
+    let file = path.rsplit('/').next().unwrap_or_default();
+    let word = file.strip_prefix("libomptarget.rtl.").and_then(|rest| rest.split('.').next());
+    let named = NAMES.into_iter().find(|&(name, _)| Some(name) == word);
+    named.map(|(_, machine)| machine).ok_or_else(|| {
+        error!(
+            InvalidSetting,
+            "{path} does not name a device; call it libomptarget.rtl.NAME.so, where NAME is x86_64, \
+             cuda or amdgpu"
+        )
+    })
+}
+
+pub(crate) fn complain(message: fmt::Arguments<'_>) {
+    platform::current().log(Level::Error, message);
+}
+
+/// Does `work` on the device with this id. A failure is printed, as LLVM learns only that there
+/// was one.
+#[inline]
+pub(crate) fn on_device<T>(
+    id: c_int,
+    work: impl FnOnce(&'static Plugin, &'static Device) -> Result<T>,
+) -> Option<T> {
+    let plugin = plugin()?;
+    let result = plugin.device(id).and_then(|device| work(plugin, device));
+    result.inspect_err(|error| complain(format_args!("device {id}: {error}"))).ok()
+}
+
+/// As [`on_device`], for the calls that return a status.
+#[inline]
+pub(crate) fn status(
+    id: c_int,
+    work: impl FnOnce(&'static Plugin, &'static Device) -> Result<()>,
+) -> c_int {
+    on_device(id, work).map_or(FAILURE, |()| SUCCESS)
+}
