@@ -4,12 +4,12 @@ use alloc::boxed::Box;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::ops::Range;
-use core::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use core::sync::atomic::{AtomicU64, Ordering};
 use core::time::Duration;
 
 use offramp_core::hal::Address;
 use offramp_core::platform::{self, Level};
-use offramp_core::sync::Patience;
+use offramp_core::sync::{Mutex, Patience};
 use offramp_core::{ErrorKind, Result, Settings, Stream, Watch, error};
 use offramp_rpc::{DeviceHeap, Fault, File, FileOp, Handlers, Host, PortState, Ports, StdioHost};
 
@@ -25,13 +25,12 @@ pub fn rpc_handlers() -> &'static Handlers {
     &HANDLERS
 }
 
-#[derive(Default)]
 struct Shared {
     watch: Watch,
     /// How often the thread has looked at every port.
     sweeps: AtomicU64,
-    /// Becomes 1 once the thread has let go of the buffers and closed the device's files.
-    stopped: AtomicU32,
+    /// Held by the thread while it is awake.
+    worker: Mutex<Option<Worker>>,
 }
 
 pub(super) struct Server {
@@ -55,12 +54,15 @@ impl Server {
         };
         let host = host.with_heap(Heap::new(heap)).with_handlers(rpc_handlers());
         let spin = Duration::from_micros(settings.spin_microseconds.into());
-        let shared = Arc::<Shared>::default();
+        let worker = Mutex::new(Some(Worker { servers, host }));
+        let shared = Arc::new(Shared { watch: Watch::default(), sweeps: 0.into(), worker });
         let theirs = Arc::clone(&shared);
         let body = move || {
-            Worker { servers, host }.run(&theirs, spin);
-            theirs.stopped.store(1, Ordering::Release);
-            platform::current().wake(&theirs.stopped);
+            while theirs.watch.wait_for_work() {
+                if let Some(worker) = &mut *theirs.worker.lock() {
+                    worker.run(&theirs, spin);
+                }
+            }
         };
         platform::current().spawn("offramp-rpc", Box::new(body))?;
         Ok(Self { shared, spin })
@@ -91,10 +93,10 @@ impl Server {
     }
 
     fn wait_for_sweep(&self) {
-        let Shared { sweeps, stopped, .. } = &*self.shared;
+        let Shared { sweeps, watch, .. } = &*self.shared;
         // The sweep under way may have passed a port already.
         let (enough, mut patience) = (sweeps.load(Ordering::Acquire) + 2, Patience::new(self.spin));
-        while sweeps.load(Ordering::Acquire) < enough && stopped.load(Ordering::Acquire) == 0 {
+        while sweeps.load(Ordering::Acquire) < enough && !watch.is_closed() {
             patience.pause();
         }
     }
@@ -103,32 +105,31 @@ impl Server {
 impl Drop for Server {
     fn drop(&mut self) {
         self.shared.watch.close();
-        while self.shared.stopped.load(Ordering::Acquire) == 0 {
-            platform::current().wait(&self.shared.stopped, 0);
-        }
+        // This closes the device's files. The thread is not joined: in `dlclose` it may be waiting
+        // for the dynamic loader's lock.
+        *self.shared.worker.lock() = None;
     }
 }
 
-/// What the thread owns. It never calls the driver.
+/// What the thread works with. It never calls the driver.
 struct Worker {
     servers: Vec<offramp_rpc::Server<'static, Vec<PortState<Vec<u8>>>>>,
     host: StdioHost,
 }
 
 impl Worker {
-    fn run(mut self, shared: &Shared, spin: Duration) {
-        while shared.watch.wait_for_work() {
-            let mut patience = Patience::new(spin);
-            loop {
-                // Asked first, so that a whole sweep follows the last kernel's end.
-                let busy = shared.watch.is_busy();
-                let steps = self.sweep();
-                shared.sweeps.fetch_add(1, Ordering::Release);
-                match steps {
-                    0 if busy => patience.pause(),
-                    0 => break,
-                    _ => patience = Patience::new(spin),
-                }
+    /// Serves until no kernel is in flight and no call is left.
+    fn run(&mut self, shared: &Shared, spin: Duration) {
+        let mut patience = Patience::new(spin);
+        loop {
+            // Asked first, so that a whole sweep follows the last kernel's end.
+            let busy = shared.watch.is_busy();
+            let steps = self.sweep();
+            shared.sweeps.fetch_add(1, Ordering::Release);
+            match steps {
+                0 if busy => patience.pause(),
+                0 => return,
+                _ => patience = Patience::new(spin),
             }
         }
     }
