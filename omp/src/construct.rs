@@ -10,7 +10,7 @@ use offramp_core::hal::{Address, Direction, QueueModel};
 use offramp_core::stream::Piece;
 use offramp_core::{Context, Error, ErrorKind, Result, Stream};
 
-use crate::map::{Plan, Stop};
+use crate::map::Plan;
 use crate::observe::{Edge, Event, Launched, Observers, Range, Site};
 use crate::{Device, MapList, Region, Request};
 
@@ -73,6 +73,7 @@ pub struct Construct<'a> {
     site: Site,
     stage: Stage,
     announced: bool,
+    launched: bool,
 }
 
 impl<'a> Construct<'a> {
@@ -83,7 +84,7 @@ impl<'a> Construct<'a> {
         site: Site,
     ) -> Self {
         let (lane, stage) = (ManuallyDrop::new(lane), Stage::Unplanned);
-        Self { device, context, lane, site, stage, announced: false }
+        Self { device, context, lane, site, stage, announced: false, launched: false }
     }
 
     /// The items to map.
@@ -170,7 +171,7 @@ impl<'a> Construct<'a> {
         arguments.extend_from_slice(&plan.arguments);
         let results = plan.likely_results.clone();
         let reads_ahead = !results.is_empty() && context.info().queues != QueueModel::Immediate;
-        self.stage = Stage::Running(Arc::clone(&region), reads_ahead);
+        (self.stage, self.launched) = (Stage::Running(Arc::clone(&region), reads_ahead), true);
         let issued = timed(
             observers,
             &site,
@@ -225,7 +226,7 @@ impl<'a> Construct<'a> {
 
     /// Whether the region's code may have run, so that running it again would be wrong.
     pub fn has_launched(&self) -> bool {
-        matches!(self.stage, Stage::Running(..))
+        self.launched
     }
 
     fn observers(&self) -> &'a Observers {
@@ -262,30 +263,20 @@ impl<'a> Construct<'a> {
 
     /// Takes references, allocates what is new, and issues the uploads.
     unsafe fn map(&mut self, reduction_bytes: usize) -> Result<()> {
-        loop {
-            let Lane { plan, list, .. } = &mut **self.lane;
-            // SAFETY: the caller's promise.
-            let enter = |table: &mut _| unsafe { plan.enter(table, &list.items, reduction_bytes) };
-            let ((), mut table) = self.device.settled(enter)?;
-            self.stage = Stage::Entering;
-            if !plan.layout.blocks.is_empty() {
-                drop(table);
-                allocate(self.context, plan)?;
-                table = self.device.table.lock();
-            }
-            // SAFETY: the caller's promise.
-            match unsafe { plan.bind(&mut table, &list.items) } {
-                Ok(()) => break,
-                Err(Stop::Fail(error)) => return Err(error),
-                Err(Stop::Wait(flight, stamp)) => {
-                    plan.abandon(&mut table);
-                    drop(table);
-                    self.stage = Stage::Unplanned;
-                    self.settle();
-                    flight.wait(stamp)?;
-                }
-            }
+        let Lane { plan, list, .. } = &mut **self.lane;
+        // SAFETY: the caller's promise.
+        let enter = |table: &mut _| unsafe { plan.enter(table, &list.items, reduction_bytes) };
+        let ((), mut table) = self.device.settled(enter)?;
+        self.stage = Stage::Entering;
+        if !plan.layout.blocks.is_empty() {
+            drop(table);
+            allocate(self.context, plan)?;
+            // The references stay taken while it waits: another's exit may have counted on them.
+            ((), table) = self.device.settled(|table| plan.revisit_holders(table))?;
         }
+        // SAFETY: the caller's promise.
+        unsafe { plan.bind(&mut table, &list.items) };
+        drop(table);
         self.mark_used();
         self.report_events();
         // SAFETY: the caller's promise.
@@ -381,7 +372,11 @@ impl<'a> Construct<'a> {
         self.stop_stream();
         let (plan, mut table) = (&mut self.lane.plan, self.device.table.lock());
         match self.stage {
-            Stage::Entering | Stage::Running(..) => plan.abandon(&mut table),
+            Stage::Entering | Stage::Running(..) => {
+                // A device that cannot do this has lost its data anyway.
+                drop(write_words(self.context, &plan.displaced_words(&mut table)));
+                plan.abandon(&mut table);
+            }
             Stage::Leaving => plan.reinstate(&mut table),
             Stage::Unplanned | Stage::Updating | Stage::Finished => {}
         }
@@ -425,6 +420,17 @@ fn allocate(context: &Context, plan: &mut Plan) -> Result<()> {
         })?);
     }
     Ok(())
+}
+
+/// Writes each word to its address on the device, and waits.
+fn write_words(context: &Context, words: &[(Address, u64)]) -> Result<()> {
+    words.iter().try_for_each(|(address, word)| {
+        let mut stream = context.stream()?;
+        let piece = Piece::new(core::ptr::from_ref(word).cast_mut().cast(), *address, 8);
+        // SAFETY: the address is in a mapping of the locked table, and the word outlives the stream.
+        unsafe { stream.upload(&[piece]) }?;
+        stream.synchronize()
+    })
 }
 
 /// Issues work between the two edges of an event.

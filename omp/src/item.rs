@@ -176,7 +176,8 @@ impl MapList {
         // Compilers pass the map type on to the components, but not these.
         let modifiers = MapType::ALWAYS | MapType::DELETE | MapType::CLOSE | MapType::HOLD;
         self.push(Item { expanded: true, ..item });
-        let outer = self.inherited.replace((item.map_type & modifiers, item.name));
+        let Item { map_type, name, .. } = self.items[self.items.len() - 1];
+        let outer = self.inherited.replace((map_type & modifiers, name));
         mapper(self);
         self.inherited = outer;
     }

@@ -125,7 +125,8 @@ static void run_regions(struct worker *w, struct array *a, struct array *b) {
   struct section s = some_section(w, a), t = some_section(w, b);
   unsigned *x = a->data, *y = b->data, key = below(w, ~0u), echo = 0;
   int i = s.first, m = s.count, j = t.first, n = t.count;
-  if (below(w, 8)) {
+  // libomp spins in `taskwait`, which on a few cores costs each one a time slice.
+  if (below(w, omp_get_num_procs() >= 8 || simulated() ? 8 : 500)) {
 #pragma omp target map(tofrom : x[i:m], y[j:n]) map(from : echo)
     stir(x, i, m, key), stir(y, j, n, key), echo = key;
     CHECK(echo == key);

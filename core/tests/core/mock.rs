@@ -8,8 +8,8 @@ use std::ptr;
 use std::sync::Arc;
 
 use offramp_core::hal::{
-    ALLOCATION_ALIGNMENT, Address, Command, Device, DeviceInfo, MemoryKind, Module, Queue,
-    QueueModel, Signal,
+    ALLOCATION_ALIGNMENT, Address, Command, Device, DeviceInfo, Global, Kernel, MemoryKind, Module,
+    Queue, QueueModel, Rows, Signal,
 };
 use offramp_core::image::{Image, Machine, Target};
 use offramp_core::sync::{Mutex, MutexGuard};
@@ -21,7 +21,9 @@ pub(crate) const MODELS: [QueueModel; 2] = [QueueModel::InOrder, SHARED];
 #[derive(Default)]
 struct Job {
     /// Destination, source and size.
-    copy: Option<(Address, Address, usize)>,
+    copies: Vec<(Address, Address, usize)>,
+    /// A kernel's arguments.
+    launch: Option<Vec<u64>>,
     /// Earlier jobs that must run first.
     after: Vec<usize>,
     signals: Vec<usize>,
@@ -41,6 +43,10 @@ pub(crate) struct State {
     pub(crate) faulted: bool,
     /// For each signal ever made, the job that last took it.
     pub(crate) signals: Vec<Option<usize>>,
+    /// What every kernel does with its arguments.
+    pub(crate) kernel: Option<fn(&[u64])>,
+    /// Runs within the next allocation of device memory, as another thread might.
+    pub(crate) interruption: Option<Box<dyn FnOnce() + Send>>,
     pending: BTreeMap<usize, Job>,
     jobs: usize,
 }
@@ -65,9 +71,12 @@ impl State {
     }
 
     fn run(&mut self, job: usize) {
-        let Some(Job { copy, after, .. }) = self.pending.remove(&job) else { return };
+        let Some(Job { copies, launch, after, .. }) = self.pending.remove(&job) else { return };
         after.into_iter().for_each(|earlier| self.run(earlier));
-        if let Some((to, from, size)) = copy {
+        if let Some(arguments) = launch {
+            self.kernel.expect("the mock was given no kernel")(&arguments);
+        }
+        for (to, from, size) in copies {
             assert!(self.contains(to, size) && self.contains(from, size), "memory went too soon");
             // SAFETY: both ranges lie in live blocks.
             unsafe { ptr::copy(from as *const u8, to as *mut u8, size) };
@@ -85,7 +94,7 @@ impl State {
 }
 
 #[derive(Clone, Default)]
-pub(crate) struct Mock(Arc<Mutex<State>>);
+pub(crate) struct Mock(pub(crate) Arc<Mutex<State>>);
 
 impl Mock {
     pub(crate) fn state(&self) -> MutexGuard<'_, State> {
@@ -94,11 +103,18 @@ impl Mock {
 
     /// A context on this mock, with some variables set.
     pub(crate) fn context(&self, model: QueueModel, variables: &[(&str, &str)]) -> Result<Context> {
-        let mut info = DeviceInfo::new("mock", Target::new(Machine::X86_64, "x86_64"), model);
-        info.memory_bytes = 1 << 30;
-        let device = Box::new(MockDevice { mock: self.clone(), info });
-        Context::new(device, &Settings::parse(variables.iter().copied())?)
+        Context::new(self.device(info(model)), &Settings::parse(variables.iter().copied())?)
     }
+
+    pub(crate) fn device(&self, info: DeviceInfo) -> Box<dyn Device> {
+        Box::new(MockDevice { mock: self.clone(), info })
+    }
+}
+
+pub(crate) fn info(model: QueueModel) -> DeviceInfo {
+    let mut info = DeviceInfo::new("mock", Target::new(Machine::X86_64, "x86_64"), model);
+    info.memory_bytes = 1 << 30;
+    info
 }
 
 struct MockDevice {
@@ -113,6 +129,8 @@ impl Device for MockDevice {
 
     fn allocate(&self, kind: MemoryKind, size: usize) -> Result<Address> {
         assert!(size > 0);
+        let interruption = self.mock.state().interruption.take_if(|_| kind == MemoryKind::Device);
+        interruption.into_iter().for_each(|interrupt| interrupt());
         let mut state = self.mock.state();
         state.call()?;
         let capacity = state.capacity.filter(|_| kind == MemoryKind::Device).unwrap_or(1 << 30);
@@ -137,13 +155,14 @@ impl Device for MockDevice {
     }
 
     fn load(&self, _: &Image<'_>) -> Result<Box<dyn Module>> {
-        Err(error!(Unsupported, "the mock runs no code"))
+        self.mock.state().call()?;
+        Ok(Box::new(Code))
     }
 
     fn create_queue(&self) -> Result<Box<dyn Queue>> {
         self.mock.state().call()?;
-        let in_order = self.info.queues == QueueModel::InOrder;
-        Ok(Box::new(MockQueue { mock: self.mock.clone(), in_order, last: Mutex::new(None) }))
+        let (mock, info) = (self.mock.clone(), self.info.clone());
+        Ok(Box::new(MockQueue { mock, info, last: Mutex::new(None) }))
     }
 
     fn create_signal(&self) -> Result<Box<dyn Signal>> {
@@ -158,9 +177,28 @@ impl Device for MockDevice {
     }
 }
 
+/// Any module, and any kernel of it.
+struct Code;
+
+impl Module for Code {
+    fn kernel(&self, _: &str) -> Result<Box<dyn Kernel>> {
+        Ok(Box::new(Self))
+    }
+
+    fn global(&self, name: &str) -> Result<Global> {
+        Err(error!(NotFound, "the mock has no variable {name}"))
+    }
+}
+
+impl Kernel for Code {
+    fn max_threads(&self) -> u32 {
+        1
+    }
+}
+
 struct MockQueue {
     mock: Mock,
-    in_order: bool,
+    info: DeviceInfo,
     last: Mutex<Option<usize>>,
 }
 
@@ -175,30 +213,42 @@ impl Queue for MockQueue {
         after: &[&dyn Signal],
         done: Option<&dyn Signal>,
     ) -> Result<()> {
-        let copy = match *command {
-            Command::Marker => None,
-            Command::Copy { to, from, size, .. } if size > 0 => Some((to, from, size)),
-            _ => panic!("the mock did not ask for this command"),
-        };
-        assert!(self.in_order || done.is_some(), "a command on a shared queue has no signal");
         let mut state = self.mock.state();
+        let mut work = Job::default();
+        match *command {
+            Command::Marker => {}
+            Command::Launch(launch) => work.launch = Some(launch.arguments.into()),
+            Command::Copy { to, from, size, .. } if size > 0 => work.copies.push((to, from, size)),
+            Command::CopyRows { to, from, size, rows, .. } if self.info.max_pitch > 0 => {
+                let Rows { count, to_pitch, from_pitch } = rows;
+                let row = |n| (to + (n * to_pitch) as u64, from + (n * from_pitch) as u64, size);
+                work.copies.extend((0..count).map(row));
+            }
+            _ => panic!("the mock did not ask for this command"),
+        }
+        let (in_order, immediate) =
+            [QueueModel::InOrder, QueueModel::Immediate].map(|it| self.info.queues == it).into();
+        assert!(in_order || immediate || done.is_some(), "a shared queue's command has no signal");
         state.call()?;
         let mut signals: Vec<_> = after.iter().map(|&signal| id(signal)).collect();
         let mut after: Vec<_> = signals.iter().map(|&it| state.signals[it].unwrap()).collect();
         state.jobs += 1;
         let job = state.jobs;
-        after.extend(self.last.lock().replace(job).filter(|_| self.in_order));
+        after.extend(self.last.lock().replace(job).filter(|_| in_order));
         if let Some(done) = done.map(id) {
             assert!(!state.is_in_use(done) && !signals.contains(&done), "a signal came too soon");
             state.signals[done] = Some(job);
             signals.push(done);
         }
-        state.pending.insert(job, Job { copy, after, signals });
+        state.pending.insert(job, Job { after, signals, ..work });
+        if immediate {
+            state.run(job);
+        }
         Ok(())
     }
 
     fn poll(&self) -> Result<bool> {
-        assert!(self.in_order, "a shared queue was polled");
+        assert_eq!(self.info.queues, QueueModel::InOrder, "only such a queue is polled");
         let last = *self.last.lock();
         self.mock.state().finish(last)
     }

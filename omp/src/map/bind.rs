@@ -10,15 +10,24 @@ use crate::observe::{Event, Range};
 use crate::{Item, MapType};
 
 impl Plan {
-    /// Completes [`enter`](Self::enter). On a stop the caller [abandons](Self::abandon) the plan.
+    /// Looks again at the entries whose pointers may be attached, after the table was unlocked.
+    pub(crate) fn revisit_holders(&self, table: &mut Table) -> Result<(), Stop> {
+        self.places.iter().try_for_each(|place| match self.placed_entry(table, place.holder) {
+            Some(_) => self.visit(table, place.holder),
+            None => Ok(()),
+        })
+    }
+
+    /// Completes [`enter`](Self::enter), or [`revisit_holders`](Self::revisit_holders), with the
+    /// table still locked.
     ///
     /// # Safety
     /// As `enter`, with the same items.
-    pub(crate) unsafe fn bind(&mut self, table: &mut Table, items: &[Item]) -> Result<(), Stop> {
+    pub(crate) unsafe fn bind(&mut self, table: &mut Table, items: &[Item]) {
         self.bind_memory(table);
         // SAFETY: the caller's promise.
         unsafe {
-            self.attach_pointers(table, items)?;
+            self.attach_pointers(table, items);
             self.pass_addresses(table, items);
         }
         for (item, &Place { data, .. }) in items.iter().zip(&self.places) {
@@ -40,7 +49,6 @@ impl Plan {
         self.upload_privates(items);
         self.predict_results(table, items);
         self.uploads.finish(table, Direction::Upload, &(0..0), self.rules.observed);
-        Ok(())
     }
 
     fn bind_memory(&mut self, table: &mut Table) {
@@ -89,7 +97,7 @@ impl Plan {
     }
 
     /// Records attachments, and leaves in each place only a holder whose pointer is to be written.
-    unsafe fn attach_pointers(&mut self, table: &mut Table, items: &[Item]) -> Result<(), Stop> {
+    unsafe fn attach_pointers(&mut self, table: &mut Table, items: &[Item]) {
         for (index, item) in items.iter().enumerate() {
             let (role, Place { data, holder }) = (item.role(), self.places[index]);
             if holder == NONE && !matches!(role, Role::Capture | Role::PrivatePointer) {
@@ -127,16 +135,13 @@ impl Plan {
                     _ => old != Some(value),
                 };
             if due {
-                // The table may have been unlocked since the first half.
-                self.visit(table, holder)?;
                 self.claim(&mut table.entries[holder]);
                 table.entries[holder].has_attachments = true;
                 table.attachments.insert(item.base, value);
-                self.displaced.extend((!holder_is_new).then_some((item.base, old)));
+                self.displaced.extend((!holder_is_new).then_some((item.base, old, host_value)));
                 self.places[index].holder = holder;
             }
         }
-        Ok(())
     }
 
     fn upload_pointers(&mut self, table: &mut Table, items: &[Item]) {

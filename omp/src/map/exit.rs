@@ -1,6 +1,8 @@
 //! The end of a construct: give up references, copy back, and remove what nobody refers to.
 
-use offramp_core::hal::Direction;
+use alloc::vec::Vec;
+
+use offramp_core::hal::{Address, Direction};
 
 use super::enter::{counts_its_pointer, find};
 use super::plan::counter_of;
@@ -136,9 +138,19 @@ impl Plan {
         self.turnover.clear();
     }
 
+    /// The words to write, in order, so that no pointer is left aimed at abandoned data.
+    pub(crate) fn displaced_words(&self, table: &mut Table) -> Vec<(Address, u64)> {
+        let word = |&(pointer, old, host_value): &(usize, Option<Address>, usize)| {
+            let holder = table.containing(pointer, pointer + POINTER)?;
+            let address = self.placed_entry(table, holder)?.translate(pointer);
+            Some((address, old.unwrap_or(host_value as u64)))
+        };
+        self.displaced.iter().rev().filter_map(word).collect()
+    }
+
     /// Takes back an entry, at any point, without copying anything.
     pub(crate) fn abandon(&mut self, table: &mut Table) {
-        while let Some((pointer, old)) = self.displaced.pop() {
+        while let Some((pointer, old, _)) = self.displaced.pop() {
             match (old, table.attachments.get_mut(&pointer)) {
                 (Some(old), Some(value)) => *value = old,
                 _ => _ = table.attachments.remove(&pointer),

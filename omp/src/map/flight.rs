@@ -2,7 +2,8 @@
 //!
 //! A construct that is filling or emptying a mapping *claims* it for its flight. Whoever else needs
 //! that mapping waits for the flight to land and then plans afresh. Landing is one store, however
-//! many mappings were claimed. A flight never waits for another, so there is no cycle.
+//! many mappings were claimed. A flight waits only while all its claims are new mappings, and only
+//! for one that has claimed an older mapping, so there is no cycle.
 
 use core::sync::atomic::{AtomicU64, Ordering};
 use core::time::Duration;

@@ -83,8 +83,8 @@ pub(crate) struct Plan {
     pub(crate) layout: Layout,
     /// Blocks, in the table, that hold private data.
     pub(super) scratch_blocks: Vec<u32>,
-    /// What each attachment in an older entry replaced.
-    pub(super) displaced: Vec<(usize, Option<Address>)>,
+    /// Each pointer attached in an older entry, with its former attachment and its host value.
+    pub(super) displaced: Vec<(usize, Option<Address>, usize)>,
     pub(crate) uploads: Copies,
     pub(crate) downloads: Copies,
     /// Strided copies, each with its first byte and total size.

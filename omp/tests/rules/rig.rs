@@ -1,0 +1,184 @@
+//! A runtime with one mock device, and one kernel that does as a script says.
+
+use std::cell::RefCell;
+
+use offramp_core::hal::{self, Backend, DeviceInfo, QueueModel};
+use offramp_core::image::Machine;
+use offramp_core::sync::Mutex;
+use offramp_core::{Result, Settings};
+use offramp_omp::observe::Site;
+use offramp_omp::{Construct, Device, Entry, EntryKind, Item, Library, MapType, Request, Runtime};
+
+use crate::mock::{self, Mock};
+
+pub(crate) const MODELS: [QueueModel; 3] =
+    [QueueModel::Immediate, QueueModel::InOrder, mock::SHARED];
+pub(crate) const WORD: usize = size_of::<u64>();
+pub(crate) const TO_FROM: MapType = MapType::TO.union(MapType::FROM);
+const REGION: usize = 1;
+
+/// An x86-64 ELF header with nothing after it.
+static IMAGE: [u8; 64] = {
+    let mut header = [0; 64];
+    (header[0], header[1], header[2], header[3]) = (0x7f, b'E', b'L', b'F');
+    (header[4], header[5], header[6], header[16], header[18]) = (2, 1, 1, 3, 62);
+    header
+};
+
+/// One word that a kernel reads and then changes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Touch {
+    /// Which of the mapped parameters leads to it.
+    pub(crate) parameter: usize,
+    /// Where a pointer to follow is, in words from the parameter.
+    pub(crate) through: Option<isize>,
+    /// Where the word is, in words from that pointer or else from the parameter.
+    pub(crate) offset: isize,
+}
+
+#[derive(Default)]
+pub(crate) struct Script {
+    pub(crate) touches: Vec<Touch>,
+    pub(crate) seen: Mutex<Vec<u64>>,
+}
+
+/// What a kernel makes of a word.
+pub(crate) fn stir(word: u64) -> u64 {
+    word.wrapping_mul(3).wrapping_add(1)
+}
+
+fn kernel(arguments: &[u64]) {
+    // SAFETY: `Rig::region` passes a script first, whose words are the device's.
+    unsafe {
+        let script = &*(arguments[0] as *const Script);
+        for touch in &script.touches {
+            let base = arguments[1 + touch.parameter] as *mut u64;
+            let base = touch.through.map_or(base, |at| base.wrapping_offset(at).read() as *mut u64);
+            let word = base.wrapping_offset(touch.offset);
+            script.seen.lock().push(word.replace(stir(word.read())));
+        }
+    }
+}
+
+struct MockBackend(Mock, [DeviceInfo; 1]);
+
+impl Backend for MockBackend {
+    fn name(&self) -> &'static str {
+        "mock"
+    }
+
+    fn devices(&self) -> &[DeviceInfo] {
+        &self.1
+    }
+
+    fn open(&self, index: usize) -> Result<Box<dyn hal::Device>> {
+        Ok(self.0.device(self.1[index].clone()))
+    }
+}
+
+thread_local! {
+    /// Discovery is a plain function, so this is how it learns which mock is meant.
+    static TO_DISCOVER: RefCell<Option<MockBackend>> = const { RefCell::new(None) };
+}
+
+fn discover(_: Machine, _: &Settings) -> Result<Box<dyn Backend>> {
+    Ok(Box::new(TO_DISCOVER.take().expect("a rig is being set up")))
+}
+
+pub(crate) struct Rig {
+    runtime: Runtime,
+    pub(crate) mock: Mock,
+}
+
+impl Rig {
+    pub(crate) fn new(model: QueueModel, variables: &[(&str, &str)]) -> Self {
+        let (mock, mut info) = (Mock::default(), mock::info(model));
+        mock.state().kernel = Some(kernel);
+        // Low enough for a test's data to take every path of a staged copy.
+        info.synchronous_copy_bytes = 256 << 10;
+        info.max_pitch = if model == QueueModel::InOrder { 1 << 20 } else { 0 };
+        TO_DISCOVER.set(Some(MockBackend(mock.clone(), [info])));
+        let settings = Settings::parse(variables.iter().copied()).unwrap();
+        let runtime = Runtime::new(settings, discover, Vec::new());
+        let entries = vec![Entry::new(EntryKind::Kernel, "script", REGION, 0)];
+        // SAFETY: the image is static, and the mock gives it any kernel that is asked for.
+        runtime.register(unsafe { Library::new(1, vec![&IMAGE], entries) });
+        runtime.device(0).unwrap().context().unwrap();
+        Self { runtime, mock }
+    }
+
+    pub(crate) fn device(&self) -> &Device {
+        self.runtime.device(0).unwrap()
+    }
+
+    /// A construct with these items, which stay valid until it has finished.
+    pub(crate) fn construct(&self, items: &[Item]) -> Result<Construct<'_>> {
+        let mut construct = self.device().construct(Site::default())?;
+        items.iter().for_each(|&item| construct.list().push(item));
+        Ok(construct)
+    }
+
+    /// As [`construct`](Self::construct), for a region that will run `script`.
+    pub(crate) fn region(&self, script: &Script, items: &[Item]) -> Result<Construct<'_>> {
+        let address = std::ptr::from_ref(script) as usize;
+        let literal = Item::new(address, address, WORD, MapType::LITERAL | MapType::PARAMETER);
+        let mut construct = self.construct(&[literal])?;
+        items.iter().for_each(|&item| construct.list().push(item));
+        Ok(construct)
+    }
+
+    pub(crate) fn run(&self, verb: Verb, items: &[Item]) -> Result<()> {
+        verb.complete(&mut self.construct(items)?)
+    }
+
+    /// The device's copy of a mapped word.
+    pub(crate) fn on_device(&self, host: usize) -> u64 {
+        let address = self.device().mapped_address(host).unwrap().expect("the word is mapped");
+        // SAFETY: the mock's memory is the host's, and the word is mapped.
+        unsafe { (address as *const u64).read() }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Verb {
+    Enter,
+    Exit,
+    Update,
+    Target,
+}
+
+impl Verb {
+    pub(crate) fn start(self, construct: &mut Construct<'_>) -> Result<()> {
+        // SAFETY: the rig was promised valid items, and a region's first is its script.
+        unsafe {
+            match self {
+                Self::Enter => construct.enter(),
+                Self::Exit => construct.exit(),
+                Self::Update => construct.update(),
+                Self::Target => construct.launch(REGION, &Request::default()),
+            }
+        }
+    }
+
+    pub(crate) fn complete(self, construct: &mut Construct<'_>) -> Result<()> {
+        self.start(construct).and_then(|()| construct.finish())
+    }
+}
+
+/// All of `words`.
+pub(crate) fn whole(words: &mut [u64], map_type: MapType) -> Item {
+    let address = words.as_mut_ptr() as usize;
+    Item::new(address, address, size_of_val(words), map_type)
+}
+
+/// What a member pointer, the first of `structure`'s words, is set to point to.
+pub(crate) fn pointee(structure: &mut [u64], words: &mut [u64], map_type: MapType) -> Item {
+    let mut item = whole(words, map_type | MapType::POINTER_AND_OBJECT | MapType::MEMBER);
+    (structure[0], item.base) = (item.begin as u64, structure.as_mut_ptr() as usize);
+    item
+}
+
+/// Stirs one word of a region's first parameter.
+pub(crate) fn stirring(through: Option<isize>, offset: isize) -> Script {
+    Script { touches: vec![Touch { parameter: 0, through, offset }], ..Script::default() }
+}
