@@ -2,6 +2,7 @@
 
 use alloc::vec::Vec;
 use core::fmt;
+use core::sync::atomic::{AtomicBool, Ordering};
 
 use offramp_core::hal::{Address, DeviceInfo, Direction};
 
@@ -156,6 +157,12 @@ pub trait Observer: Sync {
     /// Takes note of one event.
     fn observe(&self, site: &Site, event: &Event<'_>);
 
+    /// Asked after each [`Event::Started`], which comes before any other event. Once no observer is
+    /// listening, nothing more is reported and constructs cost what they do with none.
+    fn is_listening(&self) -> bool {
+        true
+    }
+
     /// Whether each copy and kernel should be waited for before its end is reported.
     fn wants_timing(&self) -> bool {
         false
@@ -172,6 +179,8 @@ pub trait Observer: Sync {
 pub(crate) struct Observers {
     pub(crate) info: crate::info::InfoLog,
     pub(crate) others: Vec<&'static dyn Observer>,
+    /// None of the others is listening.
+    pub(crate) deaf: AtomicBool,
 }
 
 impl Observers {
@@ -182,13 +191,21 @@ impl Observers {
 
     #[inline]
     pub(crate) fn any(&self) -> bool {
-        self.info.is_on() || !self.others.is_empty()
+        self.info.is_on() || !self.deaf.load(Ordering::Relaxed)
     }
 
     #[inline]
     pub(crate) fn tell(&self, site: &Site, event: &Event<'_>) {
         if self.any() {
-            self.all().for_each(|observer| observer.observe(site, event));
+            self.tell_all(site, event);
+        }
+    }
+
+    #[cold]
+    fn tell_all(&self, site: &Site, event: &Event<'_>) {
+        self.all().for_each(|observer| observer.observe(site, event));
+        if matches!(event, Event::Started(_)) && !self.others.iter().any(|it| it.is_listening()) {
+            self.deaf.store(true, Ordering::Relaxed);
         }
     }
 

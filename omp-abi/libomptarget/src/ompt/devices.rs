@@ -1,0 +1,61 @@
+//! The callbacks for a device's start and end, and for the images that it loads.
+
+use std::ffi::{CString, c_char, c_int, c_void};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::{mem, ptr};
+
+use offramp_core::hal::DeviceInfo;
+
+use super::tool::Tool;
+
+/// `ompt_addr_none`.
+const NO_ADDRESS: usize = !0;
+
+/// What the tool has yet to hear the end of.
+#[derive(Default)]
+struct Open {
+    devices: Vec<c_int>,
+    modules: Vec<(c_int, u64)>,
+}
+
+fn open() -> MutexGuard<'static, Open> {
+    static OPEN: Mutex<Open> = Mutex::new(Open { devices: Vec::new(), modules: Vec::new() });
+    OPEN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// There is no tracing interface, so every entry point that a tool looks up is absent.
+extern "C" fn no_tracing(_name: *const c_char) -> *mut c_void {
+    ptr::null_mut()
+}
+
+pub(super) fn initialize(tool: &Tool, device: c_int, info: &DeviceInfo) {
+    open().devices.push(device);
+    if let Some(initialize) = tool.device_initialize() {
+        // Never freed, since tools keep the pointer.
+        let kind = CString::new(info.target.processor.as_bytes()).unwrap_or_default().into_raw();
+        initialize(device, kind, ptr::from_ref(info).cast(), no_tracing, ptr::null());
+    }
+}
+
+pub(super) fn load(tool: &Tool, device: c_int, module: u64, image: &[u8]) {
+    open().modules.push((device, module));
+    if let Some(load) = tool.device_load() {
+        load(device, ptr::null(), -1, NO_ADDRESS, image.len(), image.as_ptr(), NO_ADDRESS, module);
+    }
+}
+
+pub(super) fn unload(tool: &Tool, device: c_int, module: u64) {
+    open().modules.retain(|&open| open != (device, module));
+    tool.device_unload().inspect(|unload| unload(device, module));
+}
+
+/// Tells the tool that every image is unloaded and every device finalized, and then nothing more.
+pub(crate) fn finalize_devices() {
+    let Some(tool) = Tool::get() else { return };
+    Tool::end();
+    let Open { devices, modules } = mem::take(&mut *open());
+    modules.into_iter().rev().for_each(|(device, module)| unload(tool, device, module));
+    if let Some(finalize) = tool.device_finalize() {
+        devices.into_iter().for_each(|device| finalize(device));
+    }
+}

@@ -1,0 +1,101 @@
+//! OMPT's device and target callbacks, plain and EMI.
+//!
+//! libomp starts the tool and keeps its callbacks. It is asked for them when the first device starts,
+//! and if it has no tool, the runtime reports nothing here again.
+
+mod devices;
+mod scope;
+mod tool;
+
+use std::ffi::c_int;
+
+use offramp_core::hal::Direction;
+use offramp_omp::observe::{Activity, Edge, Event, Observer, Range, Site};
+
+pub(crate) use self::devices::finalize_devices;
+use self::scope::{Scope, Transfer};
+use self::tool::{Endpoint, Operation, Tool};
+use crate::policy;
+
+pub(crate) struct Ompt;
+
+impl From<Edge> for Endpoint {
+    fn from(edge: Edge) -> Self {
+        match edge {
+            Edge::Begin => Self::Begin,
+            Edge::End => Self::End,
+        }
+    }
+}
+
+/// `operation` on `range`, between the site's device and the device or host numbered `other`.
+fn transfer(site: &Site, operation: Operation, range: &Range, other: usize) -> Transfer {
+    let (here, there) =
+        ((range.device as usize, site.device as c_int), (range.host, other as c_int));
+    let (from, to) = match operation {
+        Operation::FromDevice | Operation::Delete => (here, there),
+        _ => (there, here),
+    };
+    Transfer { operation, from, to, bytes: range.size }
+}
+
+fn report(tool: &Tool, site: &Site, edge: Edge, transfers: &[Transfer]) {
+    let scope = Scope::of(site);
+    if site.activity == Activity::Routine && edge == Edge::Begin {
+        scope.open(tool, 0);
+    }
+    scope.data(tool, edge.into(), transfers);
+}
+
+impl Observer for Ompt {
+    fn observe(&self, site: &Site, event: &Event<'_>) {
+        if let Event::Started(_) = event {
+            Tool::connect();
+        }
+        let Some(tool) = Tool::get() else { return };
+        let device = site.device as c_int;
+        let with_host =
+            |operation, range: &_| transfer(site, operation, range, policy::device_count());
+        let instant = |operation, range| {
+            let transfers = [with_host(operation, &range)];
+            report(tool, site, Edge::Begin, &transfers);
+            report(tool, site, Edge::End, &transfers);
+        };
+        match *event {
+            Event::Started(info) => devices::initialize(tool, device, info),
+            Event::Loaded(library, image) => devices::load(tool, device, library as u64, image),
+            Event::Unloaded(library) => devices::unload(tool, device, library as u64),
+            Event::Construct(edge, _) => Scope::of(site).construct(tool, site, edge.into()),
+            Event::Launch(edge, kernel) => {
+                Scope::of(site).submit(tool, edge.into(), kernel.requested_teams);
+            }
+            Event::Allocated(range) => instant(Operation::Allocate, range),
+            Event::Released(range) => instant(Operation::Delete, range),
+            Event::Associated(range) => instant(Operation::Associate, range),
+            Event::Disassociated(range) => instant(Operation::Disassociate, range),
+            Event::Copy(edge, direction, ranges) => {
+                let operation = match direction {
+                    Direction::Upload => Operation::ToDevice,
+                    _ => Operation::FromDevice,
+                };
+                let transfers = Vec::from_iter(ranges.iter().map(|it| with_host(operation, it)));
+                report(tool, site, edge, &transfers);
+            }
+            Event::CopyFromDevice(edge, source, range) => {
+                // OpenMP 5.2 has no operation for this, and LLVM reports it as this one.
+                let transfer = transfer(site, Operation::ToDevice, &range, source);
+                report(
+                    tool,
+                    site,
+                    edge,
+                    &[Transfer { operation: Operation::FromDevice, ..transfer }],
+                );
+            }
+            _ => {}
+        }
+    }
+
+    fn is_listening(&self) -> bool {
+        Tool::get().is_some()
+    }
+}

@@ -1,0 +1,144 @@
+//! The tool's side of OMPT: the types of `omp-tools.h`, and the way to its callbacks through libomp.
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::mem::transmute_copy;
+use std::ptr;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use crate::libomp::function;
+
+/// `ompt_data_t *` or `ompt_id_t *`: a word that belongs to the tool.
+pub(super) type Data = *mut u64;
+pub(super) type Lookup = unsafe extern "C" fn(*const c_char) -> *mut c_void;
+
+/// `ompt_start_tool_result_t`, by which libomp also talks to an offload runtime.
+#[repr(C)]
+struct Client {
+    initialize: Option<unsafe extern "C" fn(Lookup, c_int, Data) -> c_int>,
+    finalize: Option<unsafe extern "C" fn(Data)>,
+    data: u64,
+}
+
+/// `ompt_scope_endpoint_t`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(C)]
+pub(super) enum Endpoint {
+    Begin = 1,
+    End = 2,
+}
+
+/// `ompt_target_data_op_t`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) enum Operation {
+    Allocate = 1,
+    ToDevice = 2,
+    FromDevice = 3,
+    Delete = 4,
+    Associate = 5,
+    Disassociate = 6,
+}
+
+/// A tool that libomp has started.
+pub(super) struct Tool {
+    lookup: Lookup,
+    get_callback: unsafe extern "C" fn(c_int, *mut *mut c_void) -> c_int,
+    pub(super) current_task: extern "C" fn() -> Data,
+}
+
+/// Each is asked for when it is needed, since a tool may set and clear callbacks at any time.
+macro_rules! callbacks {
+    ($($number:literal: $name:ident($($parameter:ty),*);)*) => {
+        impl Tool {$(
+            pub(super) fn $name(&self) -> Option<extern "C" fn($($parameter),*)> {
+                let mut callback = ptr::null_mut();
+                // SAFETY: libomp writes one pointer, whose type the specification gives.
+                unsafe {
+                    (self.get_callback)($number, &mut callback);
+                    transmute_copy(&callback)
+                }
+            }
+        )*}
+    };
+}
+
+callbacks! {
+    8: target(c_int, Endpoint, c_int, Data, u64, usize);
+    9: data_op(u64, u64, Operation, usize, c_int, usize, c_int, usize, usize);
+    10: submit(u64, u64, c_uint);
+    12: device_initialize(c_int, *const c_char, *const c_void, Lookup, *const c_char);
+    13: device_finalize(c_int);
+    14: device_load(c_int, *const c_char, i64, usize, usize, *const u8, usize, u64);
+    15: device_unload(c_int, u64);
+    33: target_emi(c_int, Endpoint, c_int, Data, Data, Data, usize);
+    34: data_op_emi(Endpoint, Data, Data, Data, Operation, usize, c_int, usize, c_int, usize, usize);
+    35: submit_emi(Endpoint, Data, Data, c_uint);
+}
+
+static TOOL: OnceLock<Tool> = OnceLock::new();
+static ENDED: AtomicBool = AtomicBool::new(false);
+
+impl Tool {
+    /// Asks libomp for its tool, which starts libomp. Asking twice does no harm.
+    pub(super) fn connect() {
+        static US: Client = Client { initialize: Some(adopt), finalize: Some(leave), data: 0 };
+        // SAFETY: the function's type in every release. It only reads its argument.
+        let connect = unsafe { function::<extern "C" fn(&'static Client)>(c"ompt_libomp_connect") };
+        connect.inspect(|connect| connect(&US));
+    }
+
+    /// The tool, from its connection to its end.
+    pub(super) fn get() -> Option<&'static Self> {
+        TOOL.get().filter(|_| !ENDED.load(Ordering::Relaxed))
+    }
+
+    pub(super) fn end() {
+        ENDED.store(true, Ordering::Relaxed);
+    }
+
+    /// `None` with libomp 16, which keeps no target callbacks.
+    ///
+    /// # Safety
+    /// `lookup` is the one that libomp gives an offload runtime.
+    unsafe fn find(lookup: Lookup) -> Option<Self> {
+        unsafe fn entry<F>(lookup: Lookup, name: &CStr) -> Option<F> {
+            // SAFETY: the caller names a function of type `F`.
+            unsafe { ptr::NonNull::new(lookup(name.as_ptr())).map(|it| transmute_copy(&it)) }
+        }
+        // SAFETY: each field has the type that libomp gives its function.
+        unsafe {
+            Some(Self {
+                lookup,
+                get_callback: entry(lookup, c"ompt_get_callback")?,
+                current_task: entry(lookup, c"ompt_get_task_data")?,
+            })
+        }
+    }
+}
+
+/// libomp calls this only if it has a tool.
+unsafe extern "C" fn adopt(lookup: Lookup, _host: c_int, _data: Data) -> c_int {
+    // SAFETY: libomp's own lookup.
+    unsafe { Tool::find(lookup) }.map(|tool| TOOL.set(tool)).is_some().into()
+}
+
+/// libomp calls this after it has finalized the tool, so it is too late for any callback.
+unsafe extern "C" fn leave(_data: Data) {
+    Tool::end();
+}
+
+export! {
+    /// Lets a plugin of LLVM's reach the tool's callbacks.
+    fn ompt_libomptarget_connect(plugin: *mut Client) {
+        Tool::connect();
+        // SAFETY: the plugin passes null or its own description, to be started as libomp starts ours.
+        unsafe {
+            if let Some(tool) = Tool::get()
+                && let Some(Client { initialize: Some(initialize), data, .. }) = plugin.as_mut()
+            {
+                initialize(tool.lookup, 0, data);
+            }
+        }
+    }
+}

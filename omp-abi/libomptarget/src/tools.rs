@@ -1,0 +1,30 @@
+//! What watches the runtime, and the moments of a process's life that it has to hear of.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use offramp_core::Settings;
+use offramp_omp::observe::Observer;
+
+use crate::ompt;
+
+static LIBRARIES: AtomicUsize = AtomicUsize::new(0);
+
+pub(crate) fn observers(_settings: &Settings) -> Vec<&'static dyn Observer> {
+    vec![&ompt::Ompt]
+}
+
+pub(crate) fn library_came() {
+    LIBRARIES.fetch_add(1, Ordering::SeqCst);
+}
+
+pub(crate) fn library_went() {
+    let _ = LIBRARIES.try_update(Ordering::SeqCst, Ordering::SeqCst, |count| count.checked_sub(1));
+}
+
+/// The process is exiting. Static destructors may offload until the last library has gone, and
+/// soon after that libomp ends the OMPT tool.
+pub(crate) fn exiting() {
+    if LIBRARIES.load(Ordering::SeqCst) == 0 {
+        ompt::finalize_devices();
+    }
+}
