@@ -8,8 +8,9 @@ use offramp_core::settings::Backends;
 use offramp_core::{Result, Settings, error};
 use offramp_hal_amdgpu::Amdgpu;
 use offramp_hal_cuda::Cuda;
-use offramp_hal_host::Host;
 use offramp_omp::Device;
+
+use crate::initial_thread::host_backend;
 
 const SHIPPED: [(Machine, &str, Backends); 3] = [
     (Machine::Amdgcn, "amdgpu", Backends::AMDGPU),
@@ -28,7 +29,7 @@ pub fn discover(machine: Machine, settings: &Settings) -> Result<Box<dyn Backend
     Ok(match machine {
         Machine::Amdgcn => Box::new(Amdgpu::discover(settings)?),
         Machine::Nvptx => Box::new(Cuda::discover(settings)?),
-        _ => Box::new(Host::discover(settings)?),
+        _ => Box::new(host_backend(settings)?),
     })
 }
 

@@ -6,6 +6,7 @@
 mod arguments;
 mod backends;
 mod export;
+mod initial_thread;
 mod registration;
 
 pub use arguments::{Ident, KernelArgs, Mapper, RawMaps, push_component};

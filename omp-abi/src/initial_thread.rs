@@ -12,6 +12,8 @@ use std::sync::OnceLock;
 use offramp_core::{Result, Settings};
 use offramp_hal_host::{Host, Placement, Workers};
 
+use crate::Ident;
+
 /// The host back end, under OpenMP's rules if libomp is in the process.
 pub(crate) fn host_backend(settings: &Settings) -> Result<Host> {
     let host = Host::discover(settings)?;
@@ -143,15 +145,10 @@ impl Icvs {
     }
 }
 
-/// An `ident_t` that names no place.
-#[repr(C)]
-struct Location([u32; 4], *const std::ffi::c_char);
-
 type Getter = extern "C" fn() -> c_int;
 type Setter = extern "C" fn(c_int);
-type TaskStep = unsafe extern "C" fn(&Location, c_int, *mut c_void);
-type TaskAlloc =
-    unsafe extern "C" fn(&Location, c_int, c_int, usize, usize, *const ()) -> *mut c_void;
+type TaskStep = unsafe extern "C" fn(&Ident, c_int, *mut c_void);
+type TaskAlloc = unsafe extern "C" fn(&Ident, c_int, c_int, usize, usize, *const ()) -> *mut c_void;
 
 struct Libomp {
     get_level: Getter,
@@ -170,13 +167,13 @@ struct Libomp {
     set_schedule: extern "C" fn(c_int, c_int),
     get_default_allocator: extern "C" fn() -> usize,
     set_default_allocator: extern "C" fn(usize),
-    thread_number: extern "C" fn(&Location) -> c_int,
+    thread_number: extern "C" fn(&Ident) -> c_int,
     task_alloc: TaskAlloc,
     task_begin: TaskStep,
     task_complete: TaskStep,
     /// Older releases lack these two.
     in_explicit_task: Option<Getter>,
-    set_thread_limit: Option<unsafe extern "C" fn(&Location, c_int, c_int)>,
+    set_thread_limit: Option<unsafe extern "C" fn(&Ident, c_int, c_int)>,
 }
 
 /// # Safety
@@ -243,7 +240,7 @@ impl Libomp {
         const TIED: c_int = 1;
         const TASK_SIZE: usize = 40;
         let Some(set_thread_limit) = self.set_thread_limit else { return kernel() };
-        let location = Location([0, 2, 0, 0], c";unknown;unknown;0;0;;".as_ptr());
+        let location = Ident::UNKNOWN;
         let thread = (self.thread_number)(&location);
         // SAFETY: the calls that clang emits for an undeferred task, whose entry is never used.
         unsafe {
