@@ -33,7 +33,7 @@ export! {
     fn __tgt_rtl_init_requires(flags: i64) -> i64 {
         let requirements = Requirements::from_bits_truncate(flags as u32);
         plugin().inspect(|plugin| plugin.require(requirements));
-        flags
+        SUCCESS.into()
     }
 
     /// LLVM 18 calls this for every device, so each starts only when it is first used.

@@ -10,4 +10,5 @@ mod interop;
 mod lanes;
 mod launch;
 mod memory;
+mod placement;
 mod plugin;

@@ -9,6 +9,7 @@ use offramp_omp::observe::Site;
 use offramp_omp_abi::export;
 
 use crate::lanes::AsyncInfo;
+use crate::placement::start_of;
 use crate::plugin::{SUCCESS, on_device, status};
 
 /// `TargetAllocTy`, whose other values both mean the device's own memory.
@@ -55,14 +56,18 @@ unsafe fn exchange([from, to]: [c_int; 2], rect: &Rect, info: Option<&mut AsyncI
 }
 
 export! {
-    fn __tgt_rtl_data_alloc(id: c_int, size: usize, _host: usize, kind: c_int) -> Address {
+    fn __tgt_rtl_data_alloc(id: c_int, size: usize, host: usize, kind: c_int) -> Address {
         let kind = match kind {
             HOST => MemoryKind::Pinned,
             SHARED => MemoryKind::Managed,
             _ => MemoryKind::Device,
         };
-        let address = on_device(id, |_, device| {
-            let address = device.allocate(&Site::default(), kind, size);
+        let address = on_device(id, |plugin, device| {
+            let address = if kind == MemoryKind::Device && host != 0 && !plugin.serves_18() {
+                plugin.placements(device).allocate(device, host, size)
+            } else {
+                device.allocate(&Site::default(), kind, size)
+            };
             address.map_err(|error| error.context(format_args!("cannot allocate {size} bytes")))
         });
         address.unwrap_or(0)
@@ -72,9 +77,10 @@ export! {
         status(id, |plugin, device| {
             // libomp's allocators free on whatever the default device is by then.
             let mut owners = [device].into_iter().chain(plugin.runtime.known_devices());
-            let owner = owners.find(|device| device.owns(address)).unwrap_or(device);
+            let found = owners.find_map(|device| Some((device, start_of(device, address)?)));
+            let (owner, start) = found.unwrap_or((device, address));
             // SAFETY: LLVM has waited for the work that used it.
-            unsafe { owner.free(&Site::default(), address) }
+            unsafe { owner.free(&Site::default(), start) }
         })
     }
 

@@ -16,13 +16,15 @@ use offramp_omp_abi::discover;
 
 use crate::images;
 use crate::lanes::Lanes;
+use crate::placement::Placements;
 
 pub(crate) const SUCCESS: c_int = 0;
 pub(crate) const FAILURE: c_int = -1;
 
 pub(crate) struct Plugin {
     pub(crate) runtime: Runtime,
-    lanes: Vec<Lanes>,
+    /// By device.
+    parts: Vec<(Lanes, Placements)>,
     /// LLVM's number for our first device. Only release 18 gives it.
     pub(crate) first_number: OnceLock<usize>,
     /// The program requires `unified_shared_memory`.
@@ -55,7 +57,7 @@ impl Plugin {
         // SAFETY: the library is never unloaded.
         unsafe { libc::atexit(images::run_destructors) };
         Ok(Self {
-            lanes: runtime.known_devices().map(|_| Lanes::default()).collect(),
+            parts: runtime.known_devices().map(|_| Default::default()).collect(),
             runtime,
             first_number: OnceLock::new(),
             shares_memory: false.into(),
@@ -74,7 +76,11 @@ impl Plugin {
     }
 
     pub(crate) fn lanes(&self, device: &Device) -> &Lanes {
-        &self.lanes[device.number()]
+        &self.parts[device.number()].0
+    }
+
+    pub(crate) fn placements(&self, device: &Device) -> &Placements {
+        &self.parts[device.number()].1
     }
 
     pub(crate) fn device(&self, id: c_int) -> Result<&Device> {
