@@ -85,6 +85,9 @@ impl Observer for InfoLog {
             Event::Construct(Edge::Begin, items) if self.shows(Info::ARGUMENTS) => {
                 show_construct(site, items);
             }
+            Event::Started(info) if self.shows(Info::LAUNCHES) => {
+                say(site.device, format_args!("started {}", info.name));
+            }
             Event::Found(range) => show(Info::EXISTING, "mapping exists for", range),
             Event::Allocated(range) | Event::Associated(range) if range.host != 0 => {
                 show(Info::CHANGES, "creating a mapping for", range);

@@ -1,7 +1,7 @@
 //! The parts of the program's libomp that offloading needs. They are looked up by name, so that
 //! one build serves every release, and a program with no libomp at all.
 
-use std::ffi::{CStr, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr;
 use std::sync::OnceLock;
 
@@ -27,7 +27,8 @@ pub(crate) struct Libomp {
     pub(crate) thread_number: extern "C" fn(&Ident) -> c_int,
     pub(crate) target_offload: extern "C" fn() -> c_int,
     pub(crate) default_device: extern "C" fn() -> c_int,
-    pub(crate) set_default_device: extern "C" fn(c_int),
+    set_default_device: extern "C" fn(c_int),
+    set_defaults: unsafe extern "C" fn(*const c_char),
     wait_for: unsafe extern "C" fn(&Ident, c_int, c_int, Dependences, c_int, Dependences),
     new_task: unsafe extern "C" fn(&Ident, c_int, c_int, usize, usize, Entry, i64) -> *mut Task,
     start_task: unsafe extern "C" fn(
@@ -71,6 +72,7 @@ impl Libomp {
                 target_offload: function(c"__kmpc_get_target_offload")?,
                 default_device: function(c"omp_get_default_device")?,
                 set_default_device: function(c"omp_set_default_device")?,
+                set_defaults: function(c"kmp_set_defaults")?,
                 wait_for: function(c"__kmpc_omp_wait_deps")?,
                 new_task: function(c"__kmpc_omp_target_task_alloc")?,
                 start_task: function(c"__kmpc_omp_task_with_deps")?,
@@ -82,6 +84,14 @@ impl Libomp {
 
     fn thread(&self) -> c_int {
         (self.thread_number)(&Ident::UNKNOWN)
+    }
+
+    /// Sets the default device of this thread, of its teams, and of threads that have yet to start.
+    pub(crate) fn make_default_everywhere(&self, device: c_int) {
+        let setting = format!("OMP_DEFAULT_DEVICE={device}\0");
+        // SAFETY: the text ends in a NUL.
+        unsafe { (self.set_defaults)(setting.as_ptr().cast()) };
+        (self.set_default_device)(device);
     }
 
     /// Where the running task can leave a handle, so that libomp polls it and does not end the task.
