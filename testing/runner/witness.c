@@ -3,6 +3,8 @@
 //
 //   offramp PATH    a libomptarget that exports offramp_version is loaded
 //   llvm PATH       any other libomptarget is loaded
+//   plugin PATH     a plugin that exports offramp_plugin_version is loaded
+//   other PATH      any other plugin is loaded
 //   fallback DEVICE a region that had to run on a device was handed back
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -29,12 +31,12 @@ static void testify(const char *what, const char *detail) {
   close(file);
 }
 
-enum { MAX_RUNTIMES = 8 };
+enum { MAX_RUNTIMES = 16 };
 typedef struct { int count; const char *paths[MAX_RUNTIMES]; } Runtimes;
 
 static int collect(struct dl_phdr_info *object, size_t size, void *data) {
   Runtimes *found = data;
-  if (strstr(object->dlpi_name, "/libomptarget.so")) found->paths[found->count++] = object->dlpi_name;
+  if (strstr(object->dlpi_name, "/libomptarget.")) found->paths[found->count++] = object->dlpi_name;
   return found->count == MAX_RUNTIMES;
 }
 
@@ -43,6 +45,10 @@ static void search(void) {
   dl_iterate_phdr(collect, &found);
   for (int i = 0; i < found.count; i++) {
     void *runtime = dlopen(found.paths[i], RTLD_LAZY | RTLD_NOLOAD);
+    if (strstr(found.paths[i], "/libomptarget.rtl.")) {
+      testify(runtime && dlsym(runtime, "offramp_plugin_version") ? "plugin" : "other", found.paths[i]);
+      continue;
+    }
     testify(runtime && dlsym(runtime, "offramp_version") ? "offramp" : "llvm", found.paths[i]);
     if (runtime && !runtime_launch) runtime_launch = (Launch *)dlsym(runtime, "__tgt_target_kernel");
   }

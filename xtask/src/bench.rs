@@ -10,7 +10,7 @@ use offramp_runner::{Backend, gpu, parallel};
 use crate::bundle::{self, Bundle};
 use crate::openmp::{Builder, Source, Target};
 use crate::toolchain::{self, Clang};
-use crate::{dist, drivers, shell, workspace};
+use crate::{dist, drivers, plugins, shell, workspace};
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -26,6 +26,9 @@ pub(crate) struct Arguments {
     /// Use only this release of clang and of LLVM's runtime [default: 19, and 22 on the host]
     #[arg(long, value_name = "RELEASE")]
     compiler: Option<u32>,
+    /// Compare offramp's plugin with LLVM's, both under LLVM 16's runtime
+    #[arg(long, requires = "bundle", conflicts_with = "compiler")]
+    plugin: bool,
     #[command(flatten)]
     options: Options,
 }
@@ -70,13 +73,13 @@ pub(crate) fn run(arguments: Arguments) -> Result<()> {
     ensure!(!simulated || arguments.arch.is_none(), "the counts are for gfx90a: leave out --arch");
     let sources = sources(&if simulated { vec!["overhead"] } else { options.programs()? })?;
     let target = arguments.target()?;
-    let compilers = match arguments.compiler {
+    let compilers = match arguments.compiler.or(arguments.plugin.then_some(plugins::GPU_RELEASE)) {
         Some(release) => vec![Clang::get(release)?],
         None if target == Target::Host && bundle.is_none() => Clang::available(&[19, 22])?,
         None => vec![Clang::main()?],
     };
 
-    let ours = dist::libraries()?;
+    let ours = bundle.is_none().then(dist::libraries).transpose()?;
     let driver = simulated.then(drivers::hsa_simulator).transpose()?;
     let mut plan = Plan { comparisons: Vec::new() };
     for clang in &compilers {
@@ -90,17 +93,19 @@ pub(crate) fn run(arguments: Arguments) -> Result<()> {
             simulated,
             gpu: (target != Target::Host && !simulated).then(|| target.to_string()),
             floor: (target.backend() == Backend::Cuda).then(build_floor).transpose()?,
-            offramp_path: [&ours].into_iter().chain(&llvm_path).cloned().collect(),
+            offramp_path: ours.iter().chain(&llvm_path).cloned().collect(),
+            plugin: arguments.plugin,
             llvm_path,
             llvm_release: clang.release,
             programs: builder.folder,
         };
         if let Some(folder) = bundle {
-            let bundle = Bundle::new(folder, clang)?;
+            let bundle = Bundle::new(folder, clang, arguments.plugin)?;
+            comparison.title += if arguments.plugin { ", as a plugin" } else { "" };
             pack(&bundle, &mut comparison, &built)?;
             bundle.add_llvm_runtime(clang)?;
             plan.comparisons.push(comparison);
-            return bundle.finish(&plan, include_str!("../scripts/run-bench.sh"));
+            return bundle.finish(&plan, "bench");
         }
         plan.comparisons.push(comparison);
     }

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 
 use crate::toolchain::{self, Clang, debian};
-use crate::{dist, shell, workspace};
+use crate::{dist, plugins, shell, workspace};
 
 /// The architecture of a bundle, unless another is asked for.
 pub(crate) const DEFAULT_ARCH: &str = "sm_90";
@@ -17,21 +17,27 @@ pub(crate) const LIBOMP: &str = "libomp";
 
 pub(crate) struct Bundle {
     pub(crate) root: PathBuf,
+    /// It has offramp's plugins, and LLVM's runtime to load them.
+    plugin: bool,
 }
 
 impl Bundle {
     /// Starts a bundle for programs built by `clang`, with offramp and libomp in it.
-    pub(crate) fn new(root: &Path, clang: &Clang) -> Result<Self> {
+    pub(crate) fn new(root: &Path, clang: &Clang, plugin: bool) -> Result<Self> {
         let root = std::path::absolute(root)?;
-        let soname = shell::file_name(&clang.library("libomptarget.so")?);
-        dist::write_libraries(&root.join(OFFRAMP), |name| name == soname)?;
+        if plugin {
+            plugins::write(&root.join(OFFRAMP))?;
+        } else {
+            let soname = shell::file_name(&clang.library("libomptarget.so")?);
+            dist::write_libraries(&root.join(OFFRAMP), |name| name == soname)?;
+        }
         let libomp = clang.library("libomp.so")?;
         let name = shell::file_name(&libomp);
         shell::copy(&libomp, &root.join(LIBOMP).join(&name))?;
         if name != "libomp.so" {
             shell::link(name, &root.join(LIBOMP).join("libomp.so"))?;
         }
-        Ok(Self { root })
+        Ok(Self { root, plugin })
     }
 
     /// Copies in a file from the target folder, and returns its path within the bundle.
@@ -76,7 +82,10 @@ impl Bundle {
                     let name = shell::file_name(path);
                     path.is_absolute() && (name.starts_with("libLLVM") || name.starts_with("libz3"))
                 });
-                for file in needed.chain([&*runtime]) {
+                let plugins = ["cuda", "amdgpu", "x86_64"]
+                    .map(|it| clang.libraries.join(format!("libomptarget.rtl.{it}.nextgen.so")));
+                let plugins = plugins.iter().map(PathBuf::as_path).filter(|it| it.exists());
+                for file in needed.chain([&*runtime]).chain(plugins) {
                     tar.arg("-C")
                         .arg(file.parent().context("no folder")?)
                         .arg(shell::file_name(file));
@@ -86,15 +95,25 @@ impl Bundle {
         shell::copy(&folder.join(ARCHIVE), &self.root.join(ARCHIVE))
     }
 
-    /// Adds the manifest, the runner and the script that starts it.
-    pub(crate) fn finish(self, manifest: &impl Serialize, script: &str) -> Result<()> {
+    /// Adds the manifest, the runner and the script that starts its `task`, `test` or `bench`. With
+    /// the plugins these are named for the task, so that both can share one copy of LLVM.
+    pub(crate) fn finish(self, manifest: &impl Serialize, task: &str) -> Result<()> {
+        let (run, list) =
+            if self.plugin { (format!("run-{task}"), task) } else { ("run".into(), "manifest") };
+        let script =
+            include_str!("../scripts/run.sh").replace("@TASK@", task).replace("@LIST@", list);
         self.add_tool("offramp-runner")?;
-        shell::write(&self.root.join("manifest.json"), serde_json::to_vec_pretty(manifest)?)?;
-        shell::write_executable(&self.root.join("run"), script)?;
+        shell::write(
+            &self.root.join(format!("{list}.json")),
+            serde_json::to_vec_pretty(manifest)?,
+        )?;
+        shell::write_executable(&self.root.join(&run), script)?;
         let files = shell::files_under(&self.root)?;
         let bytes: u64 = files.iter().flat_map(|it| it.symlink_metadata()).map(|it| it.len()).sum();
         let (root, mebibytes) = (self.root.display(), bytes as f64 / f64::from(1 << 20));
-        println!("Wrote {root} ({mebibytes:.1} MiB). Copy it to the machine and start its `run`.");
+        println!(
+            "Wrote {root} ({mebibytes:.1} MiB). Copy it to the machine and start its `{run}`."
+        );
         Ok(())
     }
 }

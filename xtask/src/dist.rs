@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use crate::soname::{SONAMES, renamed};
-use crate::{shell, workspace};
+use crate::{plugins, shell, workspace};
 
 /// Where to install.
 #[derive(clap::Args)]
@@ -39,8 +39,8 @@ pub(crate) fn libraries() -> Result<PathBuf> {
 
 pub(crate) fn install(Layout { prefix, libdir }: &Layout) -> Result<()> {
     let root = workspace::root();
-    // All that goes in the library folder is written here, `plugins/` being part of it.
     write_libraries(&prefix.join(libdir), |_| true)?;
+    plugins::write(&prefix.join(libdir).join(plugins::FOLDER))?;
 
     // With the libraries beside it, the command needs no embedded copy.
     let command = workspace::build("offramp --no-default-features", "offramp")?;

@@ -3,14 +3,14 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use offramp_runner::suite::{Case, Options, Suite};
+use offramp_runner::suite::{Case, Expect, Options, Suite};
 use offramp_runner::{Launch, Runtime, gpu};
 
 use crate::bundle::{self, Bundle};
 use crate::cases::{self, Family, Stage};
 use crate::openmp::{Builder, Target};
 use crate::toolchain::Clang;
-use crate::{checks, workspace};
+use crate::{checks, plugins, workspace};
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -20,6 +20,9 @@ pub(crate) struct Arguments {
     /// The bundle's architectures
     #[arg(long, value_delimiter = ',', requires = "bundle", default_value = bundle::DEFAULT_ARCH)]
     arch: Vec<String>,
+    /// Run clang 16's programs on LLVM 16's runtime, with offramp as its plugin
+    #[arg(long, requires = "bundle")]
+    plugin: bool,
     /// Leave out the conformance suite, and keep only the OpenMP programs
     #[arg(long)]
     no_conformance: bool,
@@ -27,7 +30,8 @@ pub(crate) struct Arguments {
     options: Options,
 }
 
-pub(crate) fn run(Arguments { bundle, arch, no_conformance, options }: Arguments) -> Result<()> {
+pub(crate) fn run(arguments: Arguments) -> Result<()> {
+    let Arguments { bundle, arch, plugin, no_conformance, options } = arguments;
     let mut archs = match bundle {
         Some(_) => arch,
         None => gpu::present().into_iter().map(|gpu| gpu.arch).collect(),
@@ -38,34 +42,43 @@ pub(crate) fn run(Arguments { bundle, arch, no_conformance, options }: Arguments
     let targets = archs.iter().map(|arch| Target::gpu(arch)).collect::<Result<Vec<_>>>()?;
 
     // A run here goes through the same folder as a run elsewhere, so that neither can rot.
-    let clang = Clang::main()?;
+    let clang = if plugin { Clang::get(plugins::GPU_RELEASE)? } else { Clang::main()? };
+    let runtime = if plugin { Runtime::Plugin } else { Runtime::Offramp };
     let folder = bundle.clone().unwrap_or_else(|| workspace::target().join("gpu-tests"));
-    let packed = Bundle::new(&folder, &clang)?;
+    let packed = Bundle::new(&folder, &clang, plugin)?;
+    if plugin {
+        packed.add_llvm_runtime(&clang)?;
+    }
     let mut suite = Suite::default();
     for target in targets {
         let (arch, mut cases) = (target.to_string(), Vec::new());
-        if !no_conformance && options.selects("conformance") {
+        if !no_conformance && !plugin && options.selects("conformance") {
             let program = packed.add_tool("offramp-conformance")?;
             cases.push(cases::conformance(
                 Launch::new(program, target.backend(), None),
                 arch.clone(),
             ));
         }
-        cases.extend(pack(&packed, &Builder::new("programs", &clang, target)?, &options)?);
+        cases.extend(pack(&packed, &Builder::new("programs", &clang, target)?, runtime, &options)?);
         suite.cases.extend(cases.into_iter().map(|case| Case { gpu: Some(arch.clone()), ..case }));
     }
     match bundle {
-        Some(_) => packed.finish(&suite, include_str!("../scripts/run-tests.sh")),
+        Some(_) => packed.finish(&suite, "test"),
         None => checks::require_success(suite.run(&packed.root, &options)?),
     }
 }
 
-fn pack(bundle: &Bundle, builder: &Builder, options: &Options) -> Result<Vec<Case>> {
+fn pack(
+    bundle: &Bundle,
+    builder: &Builder,
+    runtime: Runtime,
+    options: &Options,
+) -> Result<Vec<Case>> {
     let library_path = vec![bundle::OFFRAMP.into(), bundle::LIBOMP.into()];
-    let stage = Stage { builder, runtime: Runtime::Offramp, library_path, simulated: false };
+    let stage = Stage { builder, runtime, library_path, simulated: false };
     let families = Family::all()?;
     let mut cases = stage.cases(&families, options);
-    for case in &mut cases {
+    for case in cases.iter_mut().filter(|case| !matches!(case.expect, Expect::Skip(_))) {
         case.launch.program = bundle.add(&case.launch.program)?;
     }
     let sources = families.iter().flat_map(|family| &family.sources);

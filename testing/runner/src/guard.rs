@@ -29,11 +29,22 @@ pub(crate) fn objection(scratch: &Path, expected: Runtime) -> Option<String> {
     if testimony.is_empty() {
         return Some("no libomptarget was loaded".into());
     }
-    testimony.lines().find_map(|line| match (line.split_once(' '), expected) {
+    let has_plugin = testimony.lines().any(|line| line.starts_with("plugin "));
+    let no_plugin = (expected == Runtime::Plugin && !has_plugin)
+        .then(|| "no plugin of offramp's was loaded".into());
+    let wrong = testimony.lines().find_map(|line| match (line.split_once(' '), expected) {
+        (Some(("llvm" | "plugin", _)), Runtime::Plugin) | (Some(("other", _)), Runtime::Llvm) => {
+            None
+        }
+        (Some(("other", path)), _) => {
+            Some(format!("{path} was loaded in place of offramp's plugin"))
+        }
+        (Some(("plugin", path)), _) => Some(format!("{path} was loaded in place of LLVM's plugin")),
         (Some(("offramp", _)), Runtime::Offramp) | (Some(("llvm", _)), Runtime::Llvm) => None,
         (Some(("llvm", path)), _) => Some(format!("{path} was loaded in place of offramp")),
         (Some(("offramp", path)), _) => Some(format!("{path} was loaded in place of LLVM's")),
         (Some(("fallback", _)), _) => Some("a region fell back to the host".into()),
         _ => Some(format!("the witness wrote {line:?}")),
-    })
+    });
+    wrong.or(no_plugin)
 }

@@ -44,6 +44,8 @@ pub enum Runtime {
     Offramp,
     /// LLVM's own.
     Llvm,
+    /// LLVM's own, with our plugins in place of its.
+    Plugin,
 }
 
 /// How to start a program. Relative paths start at the folder of the manifest.
@@ -66,23 +68,26 @@ pub struct Launch {
 }
 
 /// What a program did.
-pub(crate) struct Finished {
+pub struct Finished {
     /// `None` if it ran out of time.
     status: Option<ExitStatus>,
     /// The guard's objection to the run.
     pub(crate) objection: Option<String>,
-    pub(crate) stdout: String,
-    pub(crate) stderr: String,
+    /// Its standard output.
+    pub stdout: String,
+    /// Its standard error.
+    pub stderr: String,
     pub(crate) took: Duration,
 }
 
 impl Finished {
-    pub(crate) fn exit_code(&self) -> Option<i32> {
+    /// `None` if a signal or the time limit ended it.
+    pub fn exit_code(&self) -> Option<i32> {
         self.status?.code()
     }
 
     /// Why the run was not a success.
-    pub(crate) fn fault(&self) -> Option<String> {
+    pub fn fault(&self) -> Option<String> {
         match self.status {
             None => Some(format!("timed out after {} s", self.took.as_secs())),
             Some(status) if status.success() => self.objection.clone(),
@@ -131,7 +136,8 @@ impl Launch {
         Ok(command)
     }
 
-    pub(crate) fn run(&self, root: &Path, limit: Duration) -> Result<Finished> {
+    /// Runs it to its end, or for `limit`. Relative paths start at `root`.
+    pub fn run(&self, root: &Path, limit: Duration) -> Result<Finished> {
         let scratch = tempfile::tempdir()?;
         let (stdout, stderr) = (scratch.path().join("stdout"), scratch.path().join("stderr"));
         let mut command = self.command(root)?;

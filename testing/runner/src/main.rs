@@ -21,6 +21,9 @@ enum Task {
     Test {
         /// A JSON list of tests
         manifest: PathBuf,
+        /// A folder with LLVM's runtime, for the tests of the plugins
+        #[arg(long, value_name = "DIR")]
+        llvm: Option<PathBuf>,
         #[command(flatten)]
         options: suite::Options,
     },
@@ -47,8 +50,9 @@ fn load<T: DeserializeOwned>(manifest: &Path) -> Result<(T, PathBuf)> {
 
 fn run(task: Task) -> Result<bool> {
     match task {
-        Task::Test { manifest, options } => {
-            let (suite, root) = load::<suite::Suite>(&manifest)?;
+        Task::Test { manifest, llvm, options } => {
+            let (mut suite, root) = load::<suite::Suite>(&manifest)?;
+            suite.cases.iter_mut().for_each(|case| case.launch.library_path.extend(llvm.clone()));
             let tally = suite.run(&root, &options)?;
             ensure!(tally != suite::Tally::default(), "no test has such a name");
             Ok(tally.failed == 0)
@@ -57,6 +61,7 @@ fn run(task: Task) -> Result<bool> {
             let (mut plan, root) = load::<bench::Plan>(&manifest)?;
             for comparison in &mut plan.comparisons {
                 comparison.llvm_path.splice(0..0, llvm.clone());
+                comparison.offramp_path.extend(llvm.clone().filter(|_| comparison.plugin));
             }
             plan.run(&root, &options).map(|()| true)
         }

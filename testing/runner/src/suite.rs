@@ -45,6 +45,8 @@ pub enum Expect {
     Succeeds,
     /// Exit with 0 and not ask to be skipped, since what it needs is known to be there.
     NeverSkips,
+    /// Fail, for this reason, on the runtime that it was meant for. That counts as a skip.
+    Fails(String),
     /// Nothing: it is skipped, for this reason.
     Skip(String),
 }
@@ -159,6 +161,13 @@ impl Case {
     }
 
     fn judge(&self, run: &Finished) -> Verdict {
+        if let Expect::Fails(why) = &self.expect {
+            return match (&run.objection, run.exit_code()) {
+                (Some(objection), _) => Verdict::Failed(objection.clone()),
+                (_, Some(0 | SKIP)) => Verdict::Failed(format!("it did not fail, though {why}")),
+                _ => Verdict::Skipped(format!("fails, as {why}")),
+            };
+        }
         let fault = if run.objection.is_some() && run.exit_code() == Some(SKIP) {
             run.objection.clone()
         } else if run.exit_code() == Some(SKIP) && !matches!(self.expect, Expect::NeverSkips) {

@@ -28,6 +28,7 @@ impl Mocks {
             fs::create_dir(folder.path().join(name)).unwrap();
             let link = "-shared -fPIC -Wl,--version-script=map,-soname,libomptarget.so";
             cc("runtime.c", &format!("-D{macro_name} {link} -o {name}/libomptarget.so"));
+            cc("plugin.c", &format!("-D{macro_name} -shared -o {name}/libomptarget.rtl.mock.so"));
         }
         cc("program.c", "-Lofframp -lomptarget -o overhead");
         Self(folder)
@@ -43,13 +44,17 @@ impl Mocks {
 
     /// What the runner prints when the program runs on `runtime` with the variables in `env`.
     fn test(&self, runtime: &str, env: &str) -> String {
-        let mut launch = Launch::new("overhead", Backend::Host, Some(Runtime::Offramp));
+        self.judge(Runtime::Offramp, Expect::PrintsOk, runtime, env)
+    }
+
+    fn judge(&self, wanted: Runtime, expect: Expect, runtime: &str, env: &str) -> String {
+        let mut launch = Launch::new("overhead", Backend::Host, Some(wanted));
         launch.library_path = vec![runtime.into()];
         for (name, value) in env.split(' ').filter_map(|pair| pair.split_once('=')) {
             launch.set(name, value);
         }
         let (name, variant) = ("mock".into(), "host".into());
-        let cases = vec![Case { name, variant, launch, expect: Expect::PrintsOk, gpu: None }];
+        let cases = vec![Case { name, variant, launch, expect, gpu: None }];
         let mut runner = self.runner("test", &Suite { cases });
         let output = runner.args(env.contains("hang").then_some("--timeout=1")).output().unwrap();
         let printed = String::from_utf8(output.stdout).unwrap();
@@ -66,6 +71,7 @@ impl Mocks {
             gpu: None,
             floor: None,
             offramp_path: vec![offramp.into()],
+            plugin: false,
             llvm_path: vec!["llvm".into()],
             llvm_release: 19,
         };
@@ -103,6 +109,22 @@ fn a_program_that_says_ok_fails_if_a_region_fell_back() {
     assert_says(mocks.test("offramp", "DECLINE=1 DEVICES=0"), "fell back to the host");
     assert_says(mocks.test("offramp", "DECLINE=1 DEVICE=4"), PASSED);
     assert_says(mocks.test("offramp", "DECLINE=1 OMP_TARGET_OFFLOAD=default"), PASSED);
+}
+
+#[test]
+fn a_plugin_test_needs_our_plugin_and_a_known_failure_has_to_fail() {
+    let mocks = Mocks::build();
+    let run = |expect, plugin: &str, env: &str| {
+        let plugin = mocks.0.path().join(plugin).join("libomptarget.rtl.mock.so");
+        mocks.judge(Runtime::Plugin, expect, "llvm", &format!("PLUGIN={} {env}", plugin.display()))
+    };
+    assert_says(run(Expect::PrintsOk, "offramp", ""), PASSED);
+    assert_says(run(Expect::PrintsOk, "llvm", ""), "was loaded in place of offramp's plugin");
+    assert_says(run(Expect::PrintsOk, "absent", ""), "no plugin of offramp's was loaded");
+    let fails = || Expect::Fails("it is known to".into());
+    assert_says(run(fails(), "offramp", "THEN=3"), "0 passed, 0 failed, 1 skipped");
+    assert_says(run(fails(), "offramp", ""), "it did not fail");
+    assert_says(run(fails(), "llvm", "THEN=3"), "was loaded in place of offramp's plugin");
 }
 
 #[test]

@@ -14,7 +14,7 @@ use crate::{dist, shell, workspace};
 const SIZE_LIMIT: u64 = 2 << 20;
 
 /// The dynamic symbols at VERS1.0: those defined, or those imported.
-fn symbols(binary: &Path, defined: bool) -> Result<BTreeSet<String>> {
+pub(super) fn symbols(binary: &Path, defined: bool) -> Result<BTreeSet<String>> {
     let (which, suffix) =
         if defined { ("--defined-only", "@@VERS1.0") } else { ("--undefined-only", "@VERS1.0") };
     let listing = shell::output(Command::new("nm").args(["--dynamic", which]).arg(binary))?;
@@ -26,7 +26,7 @@ fn symbols(binary: &Path, defined: bool) -> Result<BTreeSet<String>> {
 }
 
 /// The values of the dynamic section's entries with this tag.
-fn dynamic_entries(binary: &Path, tag: &str) -> Result<Vec<String>> {
+pub(super) fn dynamic_entries(binary: &Path, tag: &str) -> Result<Vec<String>> {
     let listing = shell::output(Command::new("objdump").arg("--private-headers").arg(binary))?;
     let values = listing.lines().filter_map(|line| line.trim().strip_prefix(tag));
     Ok(values.map(|value| value.trim().into()).collect())

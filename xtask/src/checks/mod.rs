@@ -3,6 +3,8 @@
 mod command;
 mod exports;
 mod layering;
+mod mpi;
+mod plugins;
 mod programs;
 pub(crate) mod rust;
 
@@ -67,10 +69,14 @@ enum Step {
     Control,
     /// The OpenMP tests, benchmarks and examples on those three devices
     Programs,
+    /// LLVM's own runtimes 16 and 18 run those programs through our plugins
+    Plugins,
     /// The library exports all that LLVM's do, and each export is tested
     Exports,
     /// The offramp command, from the distribution, on real programs
     Command,
+    /// Four MPI ranks exchange halos, each on its own host device
+    Mpi,
 }
 
 impl Step {
@@ -90,6 +96,8 @@ impl Step {
             Self::Conformance => programs::conformance(arguments),
             Self::Control => programs::control(arguments),
             Self::Programs => programs::run(arguments),
+            Self::Plugins => plugins::check(arguments),
+            Self::Mpi => mpi::check(),
             Self::Exports => exports::check(arguments.options.jobs),
             Self::Command => command::check(),
         }

@@ -38,6 +38,8 @@ pub struct Comparison {
     pub floor: Option<PathBuf>,
     /// The library path that gives offramp.
     pub offramp_path: Vec<PathBuf>,
+    /// Whether offramp is only the plugin, under LLVM's runtime.
+    pub plugin: bool,
     /// The library path that gives LLVM's runtime.
     pub llvm_path: Vec<PathBuf>,
     /// The release of LLVM's runtime.
@@ -143,10 +145,12 @@ impl Plan {
 impl Comparison {
     fn launch(&self, benchmark: &Benchmark, runtime: Runtime) -> Launch {
         let program = self.programs.join(benchmark.program);
-        let mut launch = Launch::new(program, self.backend, Some(runtime));
+        let loaded =
+            if self.plugin && runtime == Runtime::Offramp { Runtime::Plugin } else { runtime };
+        let mut launch = Launch::new(program, self.backend, Some(loaded));
         launch.simulated = self.simulated;
         launch.library_path.clone_from(match runtime {
-            Runtime::Offramp => &self.offramp_path,
+            Runtime::Offramp | Runtime::Plugin => &self.offramp_path,
             Runtime::Llvm => &self.llvm_path,
         });
         launch
@@ -154,7 +158,7 @@ impl Comparison {
 
     fn name(&self, runtime: Runtime) -> String {
         match runtime {
-            Runtime::Offramp => "offramp".into(),
+            Runtime::Offramp | Runtime::Plugin => "offramp".into(),
             Runtime::Llvm => format!("LLVM {}", self.llvm_release),
         }
     }

@@ -65,17 +65,27 @@ pub(super) fn compare(comparison: &Comparison, root: &Path, options: &Options) -
 }
 
 impl Contest<'_> {
+    fn selected(&self, benchmark: &Benchmark) -> Vec<&'static Row> {
+        let mut rows = self.options.selected(benchmark);
+        rows.retain(|row| !row.needs_gpu || self.comparison.backend != Backend::Host);
+        rows
+    }
+
     fn is_due(&self, row: &Row, runtime: Runtime) -> bool {
         let on_host = self.comparison.backend == Backend::Host;
         let bearable = row.llvm == Llvm::Everywhere || row.llvm == Llvm::OnTheHost && on_host;
         let ratio = self.samples.get(row.name).and_then(Samples::ratio);
         let settled = ratio.is_some_and(|ratio| ratio > SETTLED_RATIO);
-        runtime == Runtime::Offramp || !self.options.no_llvm && bearable && !settled
+        match runtime {
+            Runtime::Llvm => !self.options.no_llvm && bearable && !settled,
+            // Under a plugin the mapping table is still LLVM's.
+            _ => bearable || !self.comparison.plugin,
+        }
     }
 
     /// Takes one sample of each row that is due, starting the program again if it dies.
     fn take_turn(&mut self, benchmark: &Benchmark, runtime: Runtime) -> Result<()> {
-        let selected = self.options.selected(benchmark).into_iter();
+        let selected = self.selected(benchmark).into_iter();
         let mut due: Vec<_> =
             selected.filter(|row| self.is_due(row, runtime)).map(|row| row.name).collect();
         let mut crashes = BTreeMap::<_, u32>::new();
@@ -90,7 +100,7 @@ impl Contest<'_> {
             for (name, &value) in due.iter().filter_map(|&name| Some((name, printed.get(name)?))) {
                 let samples = self.samples.entry(name).or_default();
                 match runtime {
-                    Runtime::Offramp => samples.offramp.push(value),
+                    Runtime::Offramp | Runtime::Plugin => samples.offramp.push(value),
                     Runtime::Llvm => samples.llvm.push(value),
                 }
             }
@@ -104,7 +114,9 @@ impl Contest<'_> {
             let attempts = crashes.entry(place).or_default();
             *attempts += 1;
             match runtime {
-                Runtime::Offramp => self.report.faults.push(remark + &tail(&run.stderr)),
+                Runtime::Offramp | Runtime::Plugin => {
+                    self.report.faults.push(remark + &tail(&run.stderr))
+                }
                 Runtime::Llvm => self.report.notes.push(remark),
             }
             let hung = run.took >= self.options.limit();
@@ -127,9 +139,12 @@ impl Contest<'_> {
 
     fn finish(mut self) -> Result<Report> {
         let floors = self.measure_floor()?;
-        let selected = rows::ALL.iter().flat_map(|benchmark| self.options.selected(benchmark));
+        let ours = self.samples.iter().map(|(&row, it)| Some((row.into(), median(&it.offramp)?)));
+        let terms = ours.flatten().chain(floors.clone()).collect();
+        let selected: Vec<_> = rows::ALL.iter().flat_map(|all| self.selected(all)).collect();
         let lines: Vec<_> = selected
-            .map(|row| Line::new(row, self.samples.remove(row.name).unwrap_or_default(), &floors))
+            .into_iter()
+            .map(|row| Line::new(row, self.samples.remove(row.name).unwrap_or_default(), &terms))
             .collect();
 
         let llvm = self.comparison.name(Runtime::Llvm);
@@ -137,7 +152,7 @@ impl Contest<'_> {
             ["Row", "Unit", "offramp", &llvm, "Times faster", "Floor", "Times floor", "Floor is"];
         let mut cells = vec![heading.map(String::from).to_vec()];
         cells.extend(lines.iter().map(Line::cells));
-        if floors.is_empty() {
+        if lines.iter().all(|line| line.floor.is_none()) {
             cells.iter_mut().for_each(|line| line.truncate(5));
         }
         self.report.table = markdown(&cells, &[0, 1, 7]);

@@ -1,0 +1,38 @@
+//! offramp's plugins: where they go, and what LLVM's runtime makes of the tests through them.
+
+mod limits;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use crate::{shell, workspace};
+pub(crate) use limits::apply_limits;
+
+/// The folder of the plugins, within the library folder.
+pub(crate) const FOLDER: &str = "plugins";
+/// The one release that takes plugins and whose packages have device runtimes for GPUs.
+pub(crate) const GPU_RELEASE: u32 = 16;
+const DEVICES: [&str; 3] = ["x86_64", "cuda", "amdgpu"];
+const LATER_RELEASES: [u32; 2] = [17, 18];
+
+/// Builds the plugin and writes it to `folder` under each name that a release looks for.
+pub(crate) fn write(folder: &Path) -> Result<()> {
+    let plugin = shell::stripped(&workspace::build("offramp-plugin", "libofframp_plugin.so")?)?;
+    for device in DEVICES {
+        let [file, plain] = [".nextgen", ""].map(|it| format!("libomptarget.rtl.{device}{it}.so"));
+        // A copy for each device, since the loader takes links to one file for one library.
+        shell::write_executable(&folder.join(&file), &plugin)?;
+        // 16 tries this name when the first has no devices, and would find LLVM's older plugin.
+        shell::link(&file, &folder.join(&plain))?;
+        for release in LATER_RELEASES {
+            shell::link(format!("../{file}"), &for_release(folder, release).join(&plain))?;
+        }
+    }
+    Ok(())
+}
+
+/// What a user of `release` puts first on `LD_LIBRARY_PATH`.
+pub(crate) fn for_release(folder: &Path, release: u32) -> PathBuf {
+    if LATER_RELEASES.contains(&release) { folder.join(release.to_string()) } else { folder.into() }
+}
