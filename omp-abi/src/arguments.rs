@@ -95,6 +95,12 @@ impl RawMaps {
                 let (base, begin) = (*self.bases.add(index), *self.begins.add(index));
                 let (size, bits) = (*self.sizes.add(index), *self.types.add(index));
                 let mut item = item(base, begin, size, bits, name);
+                // For a lambda's `this`, clang passes the capture's address in place of its value.
+                if item.map_type.contains(MapType::LITERAL | MapType::POINTER_AND_OBJECT)
+                    && begin == base
+                {
+                    item.begin = (base as *const usize).read_unaligned();
+                }
                 let run = |mapper: Mapper, list: &mut MapList, item: &Item| {
                     let (handle, bits) = (ptr::from_mut(list).cast(), bits & !NON_CONTIGUOUS);
                     mapper(handle, item.base, item.begin, item.size as i64, bits, name);
@@ -105,11 +111,11 @@ impl RawMaps {
                         list.push_mapped(item, |list| run(mapper, list, &item))
                     }
                     (true, None) => {
-                        let dimensions = read_section(&mut item)?;
+                        let dimensions = self.section(count, index, &mut item)?;
                         list.push_strided(item, dimensions);
                     }
                     (true, Some(mapper)) => {
-                        let dimensions = read_section(&mut item)?;
+                        let dimensions = self.section(count, index, &mut item)?;
                         list.push_strided_mapped(item, dimensions, |list, row| {
                             run(mapper, list, row)
                         })?;
@@ -118,6 +124,40 @@ impl RawMaps {
             }
         }
         Ok(())
+    }
+
+    /// The dimensions of the strided item at `index`, which is made to describe its array.
+    ///
+    /// # Safety
+    /// As [`decode`](Self::decode).
+    unsafe fn section(
+        &self,
+        count: usize,
+        index: usize,
+        item: &mut Item,
+    ) -> Result<Vec<Dimension>> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let parent_of = |index: usize| (*self.types.add(index) >> MEMBER_OF_SHIFT) as usize;
+            let in_structure = !item.map_type.contains(MapType::POINTER_AND_OBJECT);
+            let mut dimensions = read_section(item)?;
+            let Some(parent) = parent_of(index).checked_sub(1).filter(|_| in_structure) else {
+                return Ok(dimensions);
+            };
+            // A member's base is the structure's. Only the item that spans all named members says
+            // where the section starts, and only if there is no other.
+            if (0..count).any(|other| other != index && parent_of(other) == parent + 1) {
+                return Err(error!(
+                    InvalidArgument,
+                    "clang does not say where the strided member {} is when the directive names \
+                     other members too; update it in a directive of its own",
+                    item.name
+                ));
+            }
+            item.begin = *self.begins.add(parent);
+            dimensions.iter_mut().for_each(|dimension| dimension.first = 0);
+            Ok(dimensions)
+        }
     }
 
     /// Writes device addresses back, in order, for the items that asked for one.
@@ -140,8 +180,16 @@ impl RawMaps {
 /// # Safety
 /// The item is the compiler's: `begin` points at `size` triples, the last for the element itself.
 unsafe fn read_section(item: &mut Item) -> Result<Vec<Dimension>> {
-    if !(2..=MOST_DIMENSIONS).contains(&item.size) {
-        let (name, rank) = (item.name, item.size.wrapping_sub(1));
+    if item.size < 2 {
+        return Err(error!(
+            InvalidArgument,
+            "this clang leaves out the shape of the strided section {}; take it through a pointer \
+             to the array, or build with clang 22",
+            item.name
+        ));
+    }
+    if item.size > MOST_DIMENSIONS {
+        let (name, rank) = (item.name, item.size - 1);
         return Err(error!(
             InvalidArgument,
             "{name} is strided in {rank} dimensions; 1 to 63 can be"

@@ -51,10 +51,13 @@ static void start(void *(*function)(void *), pthread_t *thread) { CHECK(!pthread
 
 static void offload_as_the_thread_ends(void *unused) { offload(); }
 
+// What a C++ thread_local's destructor uses. A pthread key's would run after libomp's own, which libomp does not survive.
+int __cxa_thread_atexit_impl(void (*)(void *), void *, void *);
+extern void *__dso_handle;
+
 static void *offload_once(void *unused) {
-  static pthread_key_t key;
+  CHECK(!__cxa_thread_atexit_impl(offload_as_the_thread_ends, NULL, &__dso_handle));
   offload();
-  CHECK(!pthread_key_create(&key, offload_as_the_thread_ends) && !pthread_setspecific(key, &key));
   return unused;
 }
 

@@ -100,11 +100,9 @@ pub(crate) fn construct_device(requested: i64, site: &Site) -> Option<&'static D
     match usize::try_from(number).ok().filter(|&number| number < count) {
         Some(number) => runtime().device(number).filter(|device| !device.is_given_up()),
         None => {
-            let on_purpose = count > 0 || requested != MINUS_ONE;
-            if number != MINUS_ONE && !(number == count as i64 && on_purpose) {
+            // With no device at all, the default device is the host too, and not by choice.
+            if count == 0 || (number != MINUS_ONE && number != count as i64) {
                 missing_device(number, count, site);
-            } else if count == 0 && offload() == Offload::Default {
-                missing_device(0, 0, site);
             }
             None
         }

@@ -140,16 +140,15 @@ impl Table {
         self.entries[id].contains(begin, end).then_some(id)
     }
 
-    /// The entry that a pointer matches: the one that it points into, or else a neighbour whose
-    /// extended range, from its base address to its data, has the pointer.
-    pub(super) fn matching(&mut self, pointer: usize) -> Option<u32> {
-        self.containing(pointer, pointer).or_else(|| {
-            let below = self.index.range(..pointer).next_back().map(|(_, &id)| id);
-            let above = self.index.range(pointer..).next().map(|(_, &id)| id);
-            above
-                .filter(|&id| self.entries[id].base <= pointer)
-                .or(below.filter(|&id| pointer <= self.entries[id].base))
-        })
+    /// The neighbour whose extended range, from its base address to its data, has a pointer that
+    /// is in no entry. With `at_end`, the address just past an entry belongs to it too.
+    pub(super) fn extended_over(&self, pointer: usize, at_end: bool) -> Option<u32> {
+        let below = self.index.range(..pointer).next_back().map(|(_, &id)| id);
+        let above = self.index.range(pointer..).next().map(|(_, &id)| id);
+        above.filter(|&id| self.entries[id].base <= pointer).or(below.filter(|&id| {
+            let entry = &self.entries[id];
+            pointer <= entry.base || (at_end && pointer == entry.end)
+        }))
     }
 
     /// Fails with the flight to wait for, if another construct has claimed the entry.
