@@ -7,7 +7,7 @@ use alloc::vec::Vec;
 
 use bitflags::bitflags;
 
-use self::value::{Bytes, Count, Positive, Switch, Value, Word};
+use self::value::{Bytes, Count, Positive, Switch, Text, Value, Word};
 use crate::{Result, error};
 
 bitflags! {
@@ -115,6 +115,14 @@ settings! {
     rpc_ports_per_wave: u32 as Positive = 1, "OFFRAMP_RPC_PORTS_PER_WAVE";
     /// Run launches that have more waves than their image has RPC ports, and risk deadlock.
     rpc_oversubscribe: bool as Switch = false, "OFFRAMP_RPC_OVERSUBSCRIBE";
+    /// Print each construct's cost, and wasted copies, at exit.
+    profile: bool as Switch = false, "OFFRAMP_PROFILE";
+    /// A file to write a timeline to, in the format that Perfetto opens.
+    trace: Option<String> as Option<Text> = None, "LIBOMPTARGET_PROFILE";
+    /// Bytes at which a timeline's file ends.
+    trace_limit: u64 as Bytes = 1 << 30, "OFFRAMP_TRACE_LIMIT";
+    /// Names a run: processes with the same name never overwrite each other's timelines.
+    trace_run: Option<String> as Option<Text> = None, "OFFRAMP_TRACE_RUN";
     /// The most teams in a launch; 0 is no limit.
     num_teams: Option<u32> as Option<Count> = None, "OMP_NUM_TEAMS";
     /// The most threads in a team; 0 is no limit.
@@ -163,7 +171,8 @@ fn assign<T, F: Value<T>>(field: &mut T, variable: &str, text: &str) -> Result<(
     if text.trim().is_empty() {
         return Ok(());
     }
-    *field = F::parse(&text.trim().to_ascii_lowercase()).ok_or_else(|| {
+    let folded = if F::KEEPS_CASE { text.into() } else { text.to_ascii_lowercase() };
+    *field = F::parse(folded.trim()).ok_or_else(|| {
         error!(InvalidSetting, "{variable}={text:?} is not valid: give {}", F::ACCEPTS)
     })?;
     Ok(())
@@ -248,6 +257,7 @@ mod tests {
         for text in ["off", "False", "0 ", "no"] {
             assert!(!with("OFFRAMP_CUDA_GRAPHS", text).cuda_graphs, "{text}");
         }
+        assert_eq!(with("LIBOMPTARGET_PROFILE", "My Run.json").trace.unwrap(), "My Run.json");
         assert_eq!(with("LIBOMPTARGET_INFO", "-1").info, Info::all());
         assert_eq!(with("LIBOMPTARGET_INFO", "0x30").info, Info::LAUNCHES | Info::COPIES);
         assert_eq!(

@@ -11,7 +11,10 @@ pub(super) trait Value<T> {
     /// Completes "give ...".
     const ACCEPTS: &'static str;
 
-    /// Reads text that is trimmed, in lower case and not empty.
+    /// Whether `parse` gets the text as it was written, and not in lower case.
+    const KEEPS_CASE: bool = false;
+
+    /// Reads text that is trimmed and not empty.
     fn parse(text: &str) -> Option<T>;
 
     fn show(value: &T) -> String;
@@ -21,6 +24,7 @@ pub(super) struct Count;
 pub(super) struct Positive;
 pub(super) struct Bytes;
 pub(super) struct Switch;
+pub(super) struct Text;
 /// A type with a form of its own.
 pub(super) struct Word;
 
@@ -95,6 +99,19 @@ impl Value<bool> for Switch {
     }
 }
 
+impl Value<String> for Text {
+    const ACCEPTS: &'static str = "any text";
+    const KEEPS_CASE: bool = true;
+
+    fn parse(text: &str) -> Option<String> {
+        Some(text.into())
+    }
+
+    fn show(value: &String) -> String {
+        value.clone()
+    }
+}
+
 impl Value<Info> for Word {
     const ACCEPTS: &'static str = "a sum of bits such as 48 or 0x30, or -1 for all";
 
@@ -123,6 +140,7 @@ impl Value<Backends> for Word {
 
 impl<T, F: Value<T>> Value<Option<T>> for Option<F> {
     const ACCEPTS: &'static str = F::ACCEPTS;
+    const KEEPS_CASE: bool = F::KEEPS_CASE;
 
     fn parse(text: &str) -> Option<Option<T>> {
         F::parse(text).map(Some)

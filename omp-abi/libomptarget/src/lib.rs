@@ -6,16 +6,19 @@
 #[macro_use(export)]
 extern crate offramp_omp_abi;
 
+mod caller;
 mod constructs;
 mod data;
 mod devices;
-mod initial_thread;
 mod interop;
 mod kernels;
 mod libomp;
 mod memory;
 mod nowait;
+mod ompt;
 mod policy;
 mod process;
+mod profile;
 mod refused;
+mod tools;
 mod transfers;

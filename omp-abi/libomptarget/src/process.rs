@@ -8,16 +8,13 @@ use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Once, OnceLock};
 
-use offramp_core::hal::Backend;
-use offramp_core::image::Machine;
-use offramp_core::settings::{Backends, Info};
-use offramp_core::{Error, Result, Settings, platform};
+use offramp_core::settings::Info;
+use offramp_core::{Error, Settings, platform};
 use offramp_omp::{Requirements, Runtime};
-use offramp_omp_abi::BinaryDescriptor;
+use offramp_omp_abi::{BinaryDescriptor, discover};
 
-use crate::initial_thread::host_backend;
 use crate::libomp::libomp;
-use crate::{nowait, policy};
+use crate::{nowait, policy, tools};
 
 pub(crate) struct Process {
     pub(crate) runtime: Runtime,
@@ -32,10 +29,9 @@ pub(crate) fn process() -> &'static Process {
         platform::current();
         let settings = Settings::from_env();
         let bad_setting = settings.as_ref().err().cloned();
-        Process {
-            runtime: Runtime::new(settings.unwrap_or_default(), discover, Vec::new()),
-            bad_setting,
-        }
+        let settings = settings.unwrap_or_default();
+        let observers = tools::observers(&settings);
+        Process { runtime: Runtime::new(settings, discover, observers), bad_setting }
     })
 }
 
@@ -43,19 +39,11 @@ pub(crate) fn runtime() -> &'static Runtime {
     &process().runtime
 }
 
-fn discover(machine: Machine, settings: &Settings) -> Result<Box<dyn Backend>> {
-    if machine == Machine::X86_64 && settings.backends.contains(Backends::HOST) {
-        return Ok(Box::new(host_backend(settings)?));
-    }
-    offramp_omp_abi::discover(machine, settings)
-}
-
 /// Makes the default device the one that belongs to this process's rank on its node.
 fn bind_to_rank(rank: u32) {
     let Some(device) = (rank as usize).checked_rem(policy::device_count()) else { return };
-    // Threads that libomp starts inherit this. Others take the default that libomp began with.
     if let Some(libomp) = libomp() {
-        (libomp.set_default_device)(device as c_int);
+        libomp.make_default_everywhere(device as c_int);
     }
 }
 
@@ -76,7 +64,10 @@ unsafe extern "C" {
 pub(crate) fn watch_for_exit() {
     static MOVING: AtomicBool = AtomicBool::new(false);
     extern "C" fn note_exit(_: *mut c_void) {
-        EXITING.fetch_or(!MOVING.load(Ordering::SeqCst), Ordering::SeqCst);
+        if !MOVING.load(Ordering::SeqCst) {
+            EXITING.store(true, Ordering::SeqCst);
+            tools::exiting();
+        }
     }
     if WATCHING.load(Ordering::Relaxed) || MOVING.swap(true, Ordering::SeqCst) {
         return;
@@ -100,6 +91,7 @@ export! {
         let Some(registration) = (unsafe { descriptor.as_ref().map(|it| it.decode()) }) else { return };
         runtime().require(registration.requirements);
         runtime().register(registration.library);
+        tools::library_came();
         WATCHING.store(false, Ordering::Relaxed);
         FIRST.call_once(|| {
             nowait::check_libomp_sees_us();
@@ -108,8 +100,10 @@ export! {
     }
 
     fn __tgt_unregister_lib(descriptor: *const BinaryDescriptor) {
+        tools::library_went();
         if EXITING.load(Ordering::SeqCst) {
             runtime().finish(descriptor as usize);
+            tools::exiting();
         } else {
             runtime().unregister(descriptor as usize);
         }

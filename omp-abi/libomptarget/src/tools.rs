@@ -5,12 +5,13 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use offramp_core::Settings;
 use offramp_omp::observe::Observer;
 
-use crate::ompt;
+use crate::{ompt, profile};
 
 static LIBRARIES: AtomicUsize = AtomicUsize::new(0);
 
-pub(crate) fn observers(_settings: &Settings) -> Vec<&'static dyn Observer> {
-    vec![&ompt::Ompt]
+pub(crate) fn observers(settings: &Settings) -> Vec<&'static dyn Observer> {
+    // The profiler is second, so that a kernel's time lacks the callback for its beginning.
+    [&ompt::Ompt as _].into_iter().chain(profile::start(settings)).collect()
 }
 
 pub(crate) fn library_came() {
@@ -18,6 +19,7 @@ pub(crate) fn library_came() {
 }
 
 pub(crate) fn library_went() {
+    profile::forget_addresses();
     let _ = LIBRARIES.try_update(Ordering::SeqCst, Ordering::SeqCst, |count| count.checked_sub(1));
 }
 

@@ -1,0 +1,171 @@
+//! The profiler: a report at exit for `OFFRAMP_PROFILE`, and a timeline for `LIBOMPTARGET_PROFILE`.
+//!
+//! Labels and hashes are worked out here, outside the recording's lock and the times that it takes.
+
+mod identity;
+mod labels;
+mod ledger;
+mod recent;
+mod recording;
+mod report;
+mod trace;
+mod trace_file;
+
+use std::io::Write;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::{io, process, slice};
+
+use offramp_core::Settings;
+use offramp_core::hal::Direction;
+use offramp_omp::Item;
+use offramp_omp::observe::{Activity, Edge, Event, Observer, Range, Site};
+use xxhash_rust::xxh3::xxh3_64;
+
+use self::identity::Identity;
+use self::labels::Place;
+pub(crate) use self::labels::forget_addresses;
+use self::ledger::LARGEST_SCALAR;
+use self::recording::{Moved, Recording, now};
+use self::report::{Printable, Report, live_mappings};
+use self::trace::{Destination, Trace};
+use crate::process::runtime;
+
+static PROFILER: OnceLock<Profiler> = OnceLock::new();
+
+struct Profiler {
+    reports: bool,
+    destination: Option<Destination>,
+    identity: Identity,
+    /// The process that `recording` is of. After a fork that is the parent, until the child offloads.
+    owner: AtomicU32,
+    recording: Mutex<Recording>,
+}
+
+/// The profiler, if the settings ask for it.
+pub(crate) fn start(settings: &Settings) -> Option<&'static dyn Observer> {
+    (settings.profile || settings.trace.is_some())
+        .then(|| PROFILER.get_or_init(|| Profiler::new(settings)) as _)
+}
+
+/// Runs after the destructors of all that links this library, which may still offload or unmap.
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static AT_EXIT: extern "C" fn() = {
+    extern "C" fn at_exit() {
+        PROFILER.get().inspect(|profiler| profiler.finish());
+    }
+    at_exit
+};
+
+impl Profiler {
+    fn new(settings: &Settings) -> Self {
+        const NOBODY: u32 = 0;
+        let identity = Identity::new(settings.trace_run.as_deref());
+        let path = settings.trace.as_deref();
+        let destination = path.map(|path| Destination::new(path, settings.trace_limit, &identity));
+        // The name is taken now, before any child can. If it is another's, this process may be such
+        // a child, and gets a file only if it offloads.
+        let reserve = |to: &Destination| Trace::open(to, Some(to.reserve()?), &identity);
+        let trace = destination.as_ref().and_then(reserve);
+        let owner = if destination.is_some() && trace.is_none() { NOBODY } else { process::id() };
+        let (owner, recording) = (owner.into(), Recording::new(trace).into());
+        Self { reports: settings.profile, destination, identity, owner, recording }
+    }
+
+    fn recording(&self) -> MutexGuard<'_, Recording> {
+        self.recording.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn begin(&self, site: &Site, items: &[Item]) {
+        let (place, process) = (Place::of(site), process::id());
+        let mut recording = self.recording();
+        if self.owner.swap(process, Ordering::Relaxed) != process {
+            let trace =
+                self.destination.as_ref().and_then(|to| Trace::open(to, None, &self.identity));
+            *recording = Recording::new(trace);
+        }
+        recording.begin(site, place, items);
+    }
+
+    /// A routine is a construct with nothing but its copy.
+    fn copy(&self, site: &Site, edge: Edge, direction: Direction, ranges: &[Range]) {
+        let is_routine = site.activity == Activity::Routine;
+        match edge {
+            Edge::Begin if is_routine => return self.begin(site, &[]),
+            Edge::Begin => return self.recording().begin_step(site, None),
+            Edge::End => {}
+        }
+        let ended = now();
+        // A strided copy comes alone, and its range is not the bytes that it moves.
+        let hashes = self.reports
+            && !is_routine
+            && (ranges.len() > 1
+                || ranges.iter().all(|it| self.recording().is_contiguous(site, it)));
+        let describe = |&range: &Range| {
+            let hash = (hashes && range.size > LARGEST_SCALAR).then(|| {
+                // SAFETY: the construct has just copied these bytes, and still holds them.
+                xxh3_64(unsafe { slice::from_raw_parts(range.host as *const u8, range.size) })
+            });
+            Moved { range, name: labels::variable(range.name), hash }
+        };
+        let moved = Vec::from_iter(ranges.iter().map(describe));
+        let mut recording = self.recording();
+        recording.copied(site, direction, &moved, ended);
+        if is_routine {
+            recording.end(site, ended);
+        }
+    }
+
+    fn finish(&self) {
+        if self.owner.load(Ordering::Relaxed) != process::id() {
+            return;
+        }
+        let Recording { ledger, trace, .. } = &mut *self.recording();
+        trace.iter_mut().for_each(Trace::flush);
+        if self.reports {
+            let title = format!("offramp: profile of {}", Printable(&self.identity));
+            let live = live_mappings(ledger, runtime().known_devices());
+            let mut text = Report { title, ledger, live }.to_string();
+            if let Some(trace) = trace {
+                text += &format!("\nThe timeline is in {}\n", Printable(trace.path().display()));
+            }
+            // SAFETY: a null stream flushes them all, so that the program's own output comes first.
+            unsafe { libc::fflush(std::ptr::null_mut()) };
+            // One write, so that the reports of several ranks stay whole.
+            let _ = io::stderr().write_all(text.as_bytes());
+        }
+    }
+}
+
+impl Observer for Profiler {
+    fn observe(&self, site: &Site, event: &Event<'_>) {
+        match *event {
+            Event::Construct(Edge::Begin, items) => self.begin(site, items),
+            Event::Construct(Edge::End, _) => self.recording().end(site, now()),
+            Event::Launch(Edge::Begin, kernel) => {
+                let place = self.recording().place(site);
+                let place = place.with_kernel(kernel.name);
+                self.recording().begin_step(site, Some(place));
+            }
+            Event::Launch(Edge::End, kernel) => {
+                let ended = now();
+                self.recording().ran(site, &kernel, ended);
+            }
+            Event::Copy(edge, direction, ranges) => self.copy(site, edge, direction, ranges),
+            Event::CopyFromDevice(edge, _, range) => {
+                self.copy(site, edge, Direction::Within, &[range])
+            }
+            Event::Allocated(range) if range.host != 0 && self.reports => {
+                let name = labels::variable(range.name);
+                self.recording().mapped(site, &range, name);
+            }
+            Event::Released(range) if self.reports => self.recording().unmapped(site, &range),
+            _ => {}
+        }
+    }
+
+    fn wants_timing(&self) -> bool {
+        true
+    }
+}

@@ -1,0 +1,186 @@
+//! Following each construct from its beginning to its end, into the ledger and the trace.
+
+use std::collections::HashMap;
+use std::ops;
+use std::time::Duration;
+
+use offramp_core::hal::Direction;
+use offramp_omp::Item;
+use offramp_omp::observe::{Activity, Launched, Range, Site};
+
+use super::labels::{Label, Place};
+use super::ledger::{Account, Extent, Ledger, Variable};
+use super::trace::{Span, Trace, Track};
+
+/// Copies that travel together are named in the trace by this many of their variables.
+const NAMES_SHOWN: usize = 8;
+
+/// The clock that every process on the machine shares, so that their traces line up.
+pub(super) fn now() -> Duration {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: writes the one value.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut time) };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
+fn this_thread() -> Track {
+    // SAFETY: it has no conditions.
+    Track::Thread(unsafe { libc::gettid() } as u32)
+}
+
+/// Where the site's copies and kernels are drawn. One construct or routine has a track at a time.
+fn track_of(site: &Site) -> Track {
+    match site.activity {
+        Activity::Routine => this_thread(),
+        _ => Track::Stream { device: site.device, stream: site.stream },
+    }
+}
+
+/// A range that has been copied.
+pub(super) struct Moved {
+    pub(super) range: Range,
+    pub(super) name: Label,
+    /// Of the host's bytes, if they can count as waste.
+    pub(super) hash: Option<u64>,
+}
+
+/// A construct or routine under way.
+struct Flight {
+    account: Account,
+    thread: Track,
+    began: Duration,
+    step_began: Duration,
+    /// An update's contiguous items. Whatever else it copies is strided.
+    contiguous: Vec<ops::Range<usize>>,
+}
+
+pub(super) struct Recording {
+    flights: HashMap<Track, Flight>,
+    pub(super) ledger: Ledger,
+    pub(super) trace: Option<Trace>,
+}
+
+impl Recording {
+    pub(super) fn new(trace: Option<Trace>) -> Self {
+        Self { flights: HashMap::new(), ledger: Ledger::default(), trace }
+    }
+
+    pub(super) fn begin(&mut self, site: &Site, place: Place, items: &[Item]) {
+        let updated = if site.activity == Activity::Update { items } else { &[] };
+        let contiguous =
+            updated.iter().map(|it| it.begin..it.begin.saturating_add(it.size)).collect();
+        let (account, thread, began) = (Account::at(place), this_thread(), now());
+        let flight = Flight { account, thread, began, step_began: began, contiguous };
+        self.flights.insert(track_of(site), flight);
+    }
+
+    pub(super) fn end(&mut self, site: &Site, ended: Duration) {
+        let Some(Flight { account, thread, began, .. }) = self.flights.remove(&track_of(site))
+        else {
+            return;
+        };
+        if let Some(trace) = self.trace.as_mut().filter(|_| site.activity != Activity::Routine) {
+            trace.add(&Span {
+                track: thread,
+                category: "construct",
+                name: &account.place,
+                time: [began, ended],
+                numbers: &[("device", site.device as u64), ("stream", site.stream.into())],
+                texts: &[],
+            });
+        }
+        self.ledger.close(account);
+    }
+
+    pub(super) fn place(&self, site: &Site) -> Place {
+        self.flights.get(&track_of(site)).map(|flight| flight.account.place).unwrap_or_default()
+    }
+
+    /// Whether the site's copy of `range` is known to be of adjacent bytes.
+    pub(super) fn is_contiguous(&self, site: &Site, range: &Range) -> bool {
+        let listed = |flight: &Flight| flight.contiguous.iter().any(|it| it.contains(&range.host));
+        site.activity != Activity::Update || self.flights.get(&track_of(site)).is_some_and(listed)
+    }
+
+    /// A copy or a kernel is about to be issued.
+    pub(super) fn begin_step(&mut self, site: &Site, better_place: Option<Place>) {
+        if let Some(flight) = self.flights.get_mut(&track_of(site)) {
+            flight.account.place = better_place.unwrap_or(flight.account.place);
+            flight.step_began = now();
+        }
+    }
+
+    pub(super) fn ran(&mut self, site: &Site, kernel: &Launched<'_>, ended: Duration) {
+        let track = track_of(site);
+        let Some(Flight { account, step_began, .. }) = self.flights.get_mut(&track) else { return };
+        account.cost.kernel_time += ended.saturating_sub(*step_began);
+        if let Some(trace) = &mut self.trace {
+            let count = |shape: [u32; 3]| shape.into_iter().map(u64::from).product();
+            let (teams, threads) = (count(kernel.geometry.teams), count(kernel.geometry.threads));
+            trace.add(&Span {
+                track,
+                category: "kernel",
+                name: &account.place,
+                time: [*step_began, ended],
+                numbers: &[("teams", teams), ("threads", threads)],
+                texts: &[("symbol", &kernel.name), ("mode", &kernel.mode)],
+            });
+        }
+    }
+
+    pub(super) fn copied(
+        &mut self,
+        site: &Site,
+        direction: Direction,
+        moved: &[Moved],
+        ended: Duration,
+    ) {
+        let track = track_of(site);
+        let Some(Flight { account, step_began, .. }) = self.flights.get_mut(&track) else { return };
+        let bytes = moved.iter().map(|it| it.range.size as u64).sum();
+        let (total, name) = match direction {
+            Direction::Upload => (&mut account.cost.bytes_to, "to device"),
+            Direction::Download => (&mut account.cost.bytes_from, "from device"),
+            _ => (&mut account.cost.bytes_to, "device to device"),
+        };
+        *total += bytes;
+        account.cost.copy_time += ended.saturating_sub(*step_began);
+        for Moved { range, name, hash } in moved {
+            if let Some(hash) = *hash {
+                let (extent, variable) =
+                    (Extent::new(site.device, range), Variable::new(name, range.size));
+                self.ledger.moved(account, direction, (extent, variable, hash));
+            }
+        }
+        if let Some(trace) = &mut self.trace {
+            let names = moved.iter().map(|it| it.name).filter(|name| !name.is_empty());
+            let variables = Vec::from_iter(names.take(NAMES_SHOWN)).join(", ");
+            trace.add(&Span {
+                track,
+                category: "copy",
+                name: &name,
+                time: [*step_began, ended],
+                numbers: &[
+                    ("bytes", bytes),
+                    ("items", moved.len() as u64),
+                    ("device", site.device as u64),
+                ],
+                texts: &[("variables", &variables)],
+            });
+        }
+    }
+
+    pub(super) fn mapped(&mut self, site: &Site, range: &Range, name: Label) {
+        if let Some(Flight { account, .. }) = self.flights.get_mut(&track_of(site)) {
+            self.ledger.mapped(
+                account,
+                Extent::new(site.device, range),
+                Variable::new(name, range.size),
+            );
+        }
+    }
+
+    pub(super) fn unmapped(&mut self, site: &Site, range: &Range) {
+        self.ledger.origins.remove(&Extent::new(site.device, range));
+    }
+}

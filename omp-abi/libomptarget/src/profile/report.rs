@@ -1,0 +1,147 @@
+//! The tables that are printed at exit.
+
+use std::cmp::Reverse;
+use std::fmt::{self, Display, Formatter, Write};
+use std::time::Duration;
+
+use offramp_omp::Device;
+
+use super::labels::{self, Place};
+use super::ledger::{Cost, Extent, Findings, Ledger, Variable};
+
+const MOST_COSTS: usize = 50;
+const MOST_FINDINGS: usize = 10;
+/// A construct that maps the same data just once more is hardly in a loop.
+const FEWEST_REMAPPINGS: u64 = 2;
+
+pub(super) struct Report<'a> {
+    pub(super) title: String,
+    pub(super) ledger: &'a Ledger,
+    pub(super) live: Findings,
+}
+
+/// The mappings that constructs made and did not end. `declare target` variables and associated
+/// pointers have no count, and are meant to stay.
+pub(super) fn live_mappings<'a>(
+    ledger: &Ledger,
+    devices: impl Iterator<Item = &'a Device>,
+) -> Findings {
+    let mut live = Findings::default();
+    for device in devices {
+        for range in
+            device.mappings().iter().filter(|it| it.references.is_some()).map(|it| it.range)
+        {
+            let origin = ledger.origins.get(&Extent::new(device.number(), &range)).copied();
+            let (place, variable) = origin.unwrap_or_else(|| {
+                (Place::default(), Variable::new(labels::variable(range.name), range.size))
+            });
+            live.add(place, variable, range.size);
+        }
+    }
+    live
+}
+
+impl Display for Report<'_> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let Ledger { costs, resent, remapped, .. } = self.ledger;
+        if costs.is_empty() {
+            return writeln!(f, "{}: no construct ran on a device", self.title);
+        }
+        writeln!(f, "{}\n", self.title)?;
+        writeln!(f, "    calls  device time   in kernels    to device  from device  construct")?;
+        let mut rows = Vec::from_iter(costs);
+        rows.sort_by_key(|&(place, cost)| (Reverse(cost.device_time()), place));
+        let sum = |rows: &[(&Place, &Cost)]| {
+            let mut sum = Cost::default();
+            rows.iter().for_each(|&(_, &cost)| sum += cost);
+            sum
+        };
+        let (shown, rest) = rows.split_at(rows.len().min(MOST_COSTS));
+        shown.iter().try_for_each(|(place, cost)| write_cost(f, cost, &Printable(place)))?;
+        if !rest.is_empty() {
+            write_cost(f, &sum(rest), &format_args!("{} more constructs", rest.len()))?;
+        }
+        write_cost(f, &sum(&rows), &"total")?;
+
+        let heading = "The same unchanged bytes were sent again. Keep them on the device, and update what changes:";
+        write_findings(f, heading, "times", resent, 1)?;
+        let heading = "The same data was mapped afresh in a loop. Map it once, around the loop, with target data:";
+        write_findings(f, heading, "repeats", remapped, FEWEST_REMAPPINGS)?;
+        write_findings(f, "Still mapped at exit:", "mappings", &self.live, 1)?;
+        if costs.keys().any(Place::lacks_line) {
+            writeln!(
+                f,
+                "\nBuild with -g or -gline-tables-only to see files and variables by name."
+            )?;
+        }
+        Ok(())
+    }
+}
+
+fn write_cost(f: &mut Formatter<'_>, cost: &Cost, what: &dyn Display) -> fmt::Result {
+    let (device, kernel) = (time(cost.device_time()), time(cost.kernel_time));
+    let (calls, to, from) = (cost.calls, size(cost.bytes_to), size(cost.bytes_from));
+    writeln!(f, "{calls:>9} {device:>12} {kernel:>12} {to:>12} {from:>12}  {what}")
+}
+
+fn write_findings(
+    f: &mut Formatter<'_>,
+    heading: &str,
+    counted: &str,
+    findings: &Findings,
+    fewest: u64,
+) -> fmt::Result {
+    let mut rows = Vec::from_iter(findings.0.iter().filter(|(_, tally)| tally.times >= fewest));
+    if rows.is_empty() {
+        return Ok(());
+    }
+    rows.sort_by_key(|&(key, tally)| (Reverse(tally.bytes), key));
+    writeln!(f, "\n{heading}\n{counted:>9}        bytes  variable")?;
+    for ((place, variable), tally) in rows.iter().take(MOST_FINDINGS) {
+        write!(f, "{:>9} {:>12}  ", tally.times, size(tally.bytes))?;
+        match variable {
+            Variable::Named(name) => write!(f, "{}", Printable(name))?,
+            Variable::Unnamed(bytes) => write!(f, "an item of {bytes} bytes")?,
+        }
+        if *place != Place::default() {
+            write!(f, ", {}", Printable(place))?;
+        }
+        writeln!(f)?;
+    }
+    match rows.len().saturating_sub(MOST_FINDINGS) {
+        0 => Ok(()),
+        more => writeln!(f, "{:24}and {more} smaller", ""),
+    }
+}
+
+fn time(time: Duration) -> String {
+    match time.as_secs_f64() {
+        0.0 => "-".into(),
+        seconds @ ..1e-3 => format!("{:.1} us", seconds * 1e6),
+        seconds @ ..1.0 => format!("{:.2} ms", seconds * 1e3),
+        seconds => format!("{seconds:.3} s"),
+    }
+}
+
+fn size(bytes: u64) -> String {
+    const UNITS: [&str; 7] = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
+    match bytes.checked_ilog2().map(|bits| bits / 10) {
+        None => "-".into(),
+        Some(0) => format!("{bytes} B"),
+        Some(unit) => {
+            format!("{:.1} {}", bytes as f64 / (1u64 << (unit * 10)) as f64, UNITS[unit as usize])
+        }
+    }
+}
+
+/// The program's text with its control characters spelt out, so that a terminal shows them.
+pub(super) struct Printable<T>(pub(super) T);
+
+impl<T: Display> Display for Printable<T> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        self.0.to_string().chars().try_for_each(|letter| match letter.is_control() {
+            true => letter.escape_default().fmt(f),
+            false => f.write_char(letter),
+        })
+    }
+}

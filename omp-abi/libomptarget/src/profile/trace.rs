@@ -1,0 +1,187 @@
+//! The timeline, in the Trace Event format that Perfetto and Chrome open.
+
+use std::fmt::{self, Display, Formatter, Write};
+use std::path::{self, Path, PathBuf};
+use std::time::Duration;
+use std::{io, process};
+
+use offramp_core::platform::{self, Level};
+
+use super::identity::Identity;
+use super::recent::Recent;
+use super::trace_file::{TraceFile, tagged};
+
+/// Events wait in memory until there are this many bytes, or until one comes this much later.
+const FLUSH_BYTES: usize = 64 << 10;
+const FLUSH_TIME: Duration = Duration::from_millis(100);
+
+/// A row of the timeline.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Track {
+    Thread(u32),
+    Stream { device: usize, stream: u32 },
+}
+
+impl Track {
+    /// The format knows only threads, so streams get ids above any that Linux gives.
+    fn id(self) -> u32 {
+        match self {
+            Self::Thread(id) => id,
+            Self::Stream { device, stream } => 1 << 30 | (device as u32) << 20 | stream,
+        }
+    }
+}
+
+impl Display for Track {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Thread(id) if id == process::id() => f.write_str("main thread"),
+            Self::Thread(_) => f.write_str("host thread"),
+            Self::Stream { device, stream } => write!(f, "device {device} stream {stream}"),
+        }
+    }
+}
+
+/// Something that took time.
+pub(super) struct Span<'a> {
+    pub(super) track: Track,
+    pub(super) category: &'static str,
+    pub(super) name: &'a dyn Display,
+    pub(super) time: [Duration; 2],
+    pub(super) numbers: &'a [(&'static str, u64)],
+    pub(super) texts: &'a [(&'static str, &'a dyn Display)],
+}
+
+/// Where traces go. It is settled at the start, before the program can change its folder.
+pub(super) struct Destination {
+    path: PathBuf,
+    header: String,
+    limit: u64,
+}
+
+impl Destination {
+    pub(super) fn new(path: &str, limit: u64, identity: &Identity) -> Self {
+        let path = path::absolute(path).unwrap_or_else(|_| path.into());
+        let path = identity.rank.map_or(path.clone(), |rank| tagged(&path, &format!("rank{rank}")));
+        let run = Json(&identity.run);
+        let header =
+            format!(r#"{{"otherData":{{"run":{run}}},"displayTimeUnit":"ns","traceEvents":["#);
+        Self { path, header, limit }
+    }
+
+    /// Takes the plain name if it is free. A failure is reported by [`Trace::open`].
+    pub(super) fn reserve(&self) -> Option<TraceFile> {
+        TraceFile::claim(&self.path, &self.header).ok().flatten()
+    }
+}
+
+pub(super) struct Trace {
+    file: TraceFile,
+    limit: u64,
+    stopped: bool,
+    pending: String,
+    flushed_at: Duration,
+    process: u32,
+    named: Recent<Track, ()>,
+}
+
+fn warn(path: &Path, problem: &dyn Display) {
+    let message = format_args!("the trace {} {problem}", path.display());
+    platform::current().log(Level::Warning, message);
+}
+
+fn cannot_write(path: &Path, error: &io::Error) {
+    warn(path, &format_args!("cannot be written: {error}; name a file in a folder that has room"));
+}
+
+impl Trace {
+    pub(super) fn open(
+        destination: &Destination,
+        reserved: Option<TraceFile>,
+        identity: &Identity,
+    ) -> Option<Self> {
+        let Destination { path, header, limit } = destination;
+        let file = reserved.map_or_else(|| TraceFile::claim_any(path, header), Ok);
+        let file = file.inspect_err(|error| cannot_write(path, error)).ok()?;
+        let (process, name) = (process::id(), Json(identity));
+        let event = format!(
+            r#"{{"ph":"M","pid":{process},"name":"process_name","args":{{"name":{name}}}}}"#
+        );
+        let (pending, flushed_at, named) =
+            (format!("\n{event}"), Duration::ZERO, Recent::default());
+        Some(Self { file, limit: *limit, stopped: false, pending, flushed_at, process, named })
+    }
+
+    pub(super) fn path(&self) -> &Path {
+        &self.file.path
+    }
+
+    pub(super) fn add(&mut self, span: &Span<'_>) {
+        if self.stopped {
+            return;
+        }
+        // Writing to a string cannot fail.
+        let _ = self.write(span);
+        let now = span.time[1];
+        if self.pending.len() >= FLUSH_BYTES || now >= self.flushed_at + FLUSH_TIME {
+            self.flushed_at = now;
+            self.flush();
+        }
+    }
+
+    fn write(&mut self, span: &Span<'_>) -> fmt::Result {
+        let Span { track, category, name, time: [begin, end], numbers, texts } = *span;
+        let (out, pid, tid) = (&mut self.pending, self.process, track.id());
+        if self.named.replace(track, ()).is_none() {
+            write!(out, ",\n{{\"ph\":\"M\",\"pid\":{pid},\"tid\":{tid},")?;
+            write!(out, r#""name":"thread_name","args":{{"name":"{track}"}}}}"#)?;
+        }
+        let (name, begin, length) = (Json(name), Micros(begin), Micros(end.saturating_sub(begin)));
+        write!(
+            out,
+            ",\n{{\"ph\":\"X\",\"pid\":{pid},\"tid\":{tid},\"ts\":{begin},\"dur\":{length},"
+        )?;
+        write!(out, r#""cat":"{category}","name":{name},"args":{{"#)?;
+        numbers.iter().try_for_each(|(key, number)| write!(out, r#""{key}":{number},"#))?;
+        texts.iter().try_for_each(|(key, text)| write!(out, r#""{key}":{},"#, Json(text)))?;
+        out.truncate(out.trim_end_matches(',').len());
+        out.write_str("}}")
+    }
+
+    pub(super) fn flush(&mut self) {
+        if self.stopped {
+            return;
+        }
+        if self.file.length + self.pending.len() as u64 > self.limit {
+            self.stopped = true;
+            warn(self.path(), &"ends here, at its size limit; OFFRAMP_TRACE_LIMIT raises that");
+        } else if let Err(error) = self.file.append(&self.pending) {
+            self.stopped = true;
+            cannot_write(self.path(), &error);
+        }
+        self.pending.clear();
+    }
+}
+
+struct Micros(Duration);
+
+impl Display for Micros {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{:03}", self.0.as_micros(), self.0.subsec_nanos() % 1000)
+    }
+}
+
+/// Any text as a JSON string.
+struct Json<T>(T);
+
+impl<T: Display> Display for Json<T> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        f.write_char('"')?;
+        self.0.to_string().chars().try_for_each(|letter| match letter {
+            '"' | '\\' => write!(f, "\\{letter}"),
+            ..' ' => write!(f, "\\u{:04x}", letter as u32),
+            _ => f.write_char(letter),
+        })?;
+        f.write_char('"')
+    }
+}
