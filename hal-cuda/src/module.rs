@@ -58,7 +58,8 @@ impl CudaModule {
 }
 
 fn c_name(name: &str) -> Result<CString> {
-    CString::new(name).map_err(|_| error!(NotFound, "the symbol name {name:?} has a NUL in it"))
+    let usable = CString::new(name).ok().filter(|name| !name.is_empty());
+    usable.ok_or_else(|| error!(NotFound, "no symbol can be named {name:?}"))
 }
 
 impl Module for CudaModule {

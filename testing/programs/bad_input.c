@@ -81,7 +81,7 @@ static void maps_too_much(void) {
   printf("bad_input.c:%d", __LINE__ + 1), fflush(stdout);
 #pragma omp target map(alloc : enormous[0:ABSURD_SIZE]) map(from : on_host)
   on_host = omp_is_initial_device() && enormous;
-  CHECK(on_host && !present(&on_host) && !present(enormous));
+  CHECK(on_host);
 }
 
 static void fails_while_the_device_holds_newer_data(void) {

@@ -25,7 +25,8 @@ static void lambda_captures_by_reference() {
   {
     step = 100;
     EACH(round, 2) {
-#pragma omp target
+      // Left implicit, they would be firstprivate, and clang aims the closure at those copies on a GPU.
+#pragma omp target map(alloc : total, step)
       add(5);
     }
     CHECK(total == 0);

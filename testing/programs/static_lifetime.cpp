@@ -3,7 +3,7 @@
 #include "support/test.h"
 
 #pragma omp begin declare target
-struct Seed { int v; Seed(int x) : v(0) { for (volatile int i = 0; i < x; i = i + 1) v += 2; } };
+struct Seed { int v; Seed(int x) : v(0) { volatile int half = x; v = 2 * half; } };
 Seed seed(21);
 #pragma omp end declare target
 static int done;

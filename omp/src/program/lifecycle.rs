@@ -55,6 +55,9 @@ impl Routines {
             let pointers = pointers.collect::<Result<Vec<u64>>>()?;
             let start = program.store(&pointers)?;
             let end = start + size_of_val(&*pointers) as u64;
+            // LLVM's loop over destructors runs backwards, and is skipped unless the last lies
+            // above the start, which a lone one does not. A start one byte lower lets it in.
+            let start = start - u64::from(self.phase == "fini" && pointers.len() == 1);
             program.write_global(&format!("__{}_array_start", self.phase), &[start])?;
             program.write_global(&format!("__{}_array_end", self.phase), &[end])?;
         }
