@@ -1,10 +1,12 @@
 // The cost of a host call from a kernel, beside a bare ping-pong through mapped host memory.
 // Meaningful on a GPU: on a CPU device a host call is a plain function call.
+// Arguments name the rows to run. Times are in microseconds.
 #include <offramp/rpc.h>
 #include <omp.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 void *llvm_omp_target_alloc_host(size_t size, int device);
 void llvm_omp_target_free_host(void *pointer, int device);
@@ -105,9 +107,16 @@ static double median(double (*measure)(void)) {
   return seconds[REPEATS / 2];
 }
 
-int main(void) {
-  printf("ping_pong_us %.3f\n", median(ping_pong) * 1e6);
-  printf("host_call_us %.3f\n", median(small_call) * 1e6);
-  printf("host_call_48_bytes_us %.3f\n", median(streamed_call) * 1e6);
-  printf("host_calls_per_second %.0f\n", 1 / median(full_occupancy));
+static int wanted(char **argv, const char *row) {
+  for (char **name = argv + 1; *name; name++)
+    if (!strcmp(*name, row)) return 1;
+  return !argv[1];
+}
+
+int main(int argc, char **argv) {
+  setvbuf(stdout, NULL, _IOLBF, 0);
+  if (wanted(argv, "ping_pong")) printf("ping_pong %.3f\n", median(ping_pong) * 1e6);
+  if (wanted(argv, "host_call")) printf("host_call %.3f\n", median(small_call) * 1e6);
+  if (wanted(argv, "host_call_48")) printf("host_call_48 %.3f\n", median(streamed_call) * 1e6);
+  if (wanted(argv, "call_rate")) printf("call_rate %.3f\n", 1e-6 / median(full_occupancy));
 }

@@ -15,6 +15,8 @@ pub(super) struct Row {
     pub(super) unit: &'static str,
     pub(super) llvm: Llvm,
     pub(super) floor: Option<Floor>,
+    /// Whether it means nothing on the CPU.
+    pub(super) needs_gpu: bool,
 }
 
 /// Where LLVM's runtime runs a row. Elsewhere it would take minutes.
@@ -25,7 +27,7 @@ pub(super) enum Llvm {
     Nowhere,
 }
 
-/// A sum of multiples of the rows of `floor.c`.
+/// A sum of multiples of the rows of `floor.c`, or of other rows as offramp runs them.
 pub(super) struct Floor {
     terms: &'static [(u8, &'static str)],
     /// Whether the kernel's own time, which `floor.c` does not measure, is much of the row.
@@ -48,7 +50,7 @@ impl Floor {
 }
 
 const fn row(name: &'static str) -> Row {
-    Row { name, unit: "us", llvm: Llvm::Everywhere, floor: None }
+    Row { name, unit: "us", llvm: Llvm::Everywhere, floor: None, needs_gpu: false }
 }
 
 impl Row {
@@ -62,6 +64,11 @@ impl Row {
 
     const fn per_element(self) -> Self {
         Self { unit: "us/element", ..self }
+    }
+
+    /// Only offramp serves the calls of `offramp/rpc.h`.
+    const fn of_rpc(self) -> Self {
+        Self { needs_gpu: true, ..self.llvm(Llvm::Nowhere) }
     }
 
     const fn llvm(self, llvm: Llvm) -> Self {
@@ -98,6 +105,16 @@ pub(super) const ALL: &[Benchmark] = &[
     Benchmark { program: "cg", once: false, rows: &[row("cg")] },
     Benchmark { program: "stencil", once: false, rows: &[row("stencil")] },
     Benchmark { program: "batch", once: false, rows: &[row("batch")] },
+    Benchmark {
+        program: "rpc",
+        once: true,
+        rows: &[
+            row("ping_pong").of_rpc(),
+            row("host_call").of_rpc().floor(&[(1, "ping_pong")]),
+            row("host_call_48").of_rpc().floor(&[(2, "ping_pong")]),
+            Row { unit: "million/s", ..row("call_rate").of_rpc() },
+        ],
+    },
     Benchmark {
         program: "scale",
         once: true,
@@ -138,11 +155,12 @@ mod tests {
     }
 
     #[test]
-    fn every_term_is_a_row_of_the_floor_program() {
+    fn every_term_is_a_row() {
         let source = include_str!("../../../../bench/floor.c");
         let floors = ALL.iter().flat_map(|all| all.rows).filter_map(|row| row.floor.as_ref());
         for (_, term) in floors.flat_map(|floor| floor.terms) {
-            assert!(source.contains(&format!("\"{term}\"")), "floor.c has no row {term}");
+            let is_ours = ALL.iter().flat_map(|all| all.rows).any(|row| row.name == *term);
+            assert!(is_ours || source.contains(&format!("\"{term}\"")), "there is no row {term}");
         }
     }
 }
