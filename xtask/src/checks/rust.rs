@@ -35,10 +35,11 @@ pub(super) fn unit_tests(names: &[String]) -> Result<()> {
     shell::run(cargo("test --quiet --workspace --all-features --no-fail-fast --").args(names))
 }
 
-/// The crates' tests compile kernels, and check the HSA bindings against AMD's headers and library.
+/// The crates' tests compile kernels, and check the HSA bindings against AMD's headers and library
+/// and the RPC client against LLVM's server.
 fn set_up_for_tests() -> Result<()> {
     Clang::main()?;
-    debian::install("libhsa-runtime-dev")
+    debian::install("libhsa-runtime-dev libllvmlibc-19-dev")
 }
 
 pub(super) fn loom() -> Result<()> {

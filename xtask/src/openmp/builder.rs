@@ -139,6 +139,13 @@ impl Builder {
         clang.arg("-Wl,--enable-new-dtags,-rpath,$ORIGIN");
         clang.arg(&source.path).args(&source.flags).arg("-o").arg(output);
 
+        if let Some(folder) = &source.rust_kernel {
+            let image = super::rust_kernel::build(folder, &self.target)?;
+            // The time makes the command change with the image.
+            clang.env("RUST_KERNEL_BUILT", format!("{:?}", image.metadata()?.modified()?));
+            clang.arg(format!("-DRUST_KERNEL={image:?}"));
+        }
+
         let receipt = output.with_added_extension("inputs");
         let inputs = fingerprint(&clang, source)?;
         if output.exists() && fs::read_to_string(&receipt).is_ok_and(|known| known == inputs) {

@@ -24,6 +24,8 @@ pub(crate) struct Source {
     /// The shared libraries that it needs beside it.
     pub(crate) libraries: Vec<Source>,
     pub(crate) needs_real_device: bool,
+    /// The folder, from the root, of a crate whose GPU image it embeds.
+    pub(crate) rust_kernel: Option<PathBuf>,
 }
 
 impl Source {
@@ -72,6 +74,7 @@ impl Source {
             "library" => {
                 self.libraries.push(Self::named(&self.path.with_file_name("libraries"), word)?);
             }
+            "rust-kernel" => self.rust_kernel = Some(word.into()),
             "simulator" => {
                 ensure!(word == "no", "`simulator:` takes only `no`, not `{word}`");
                 self.needs_real_device = true;

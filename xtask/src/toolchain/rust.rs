@@ -18,10 +18,17 @@ pub(crate) fn aim_at_bare_metal(cargo: &mut Command) -> Result<()> {
     if sysroot.join("lib/rustlib").join(BARE_METAL).exists() {
         return Ok(());
     }
-    cargo.arg("-Zbuild-std=core,alloc").env("RUSTC_BOOTSTRAP", "1");
+    let remedy = || format!("no bare-metal target: run `rustup target add {BARE_METAL}`");
+    lend_sources(cargo.arg("-Zbuild-std=core,alloc")).with_context(remedy)
+}
+
+/// Lets `cargo` take `-Zbuild-std`.
+pub(crate) fn lend_sources(cargo: &mut Command) -> Result<()> {
+    cargo.env("RUSTC_BOOTSTRAP", "1");
+    let sysroot = PathBuf::from(ask_rustc("--print=sysroot")?);
     if !sysroot.join(SOURCES).exists() {
-        let remedy = || format!("no bare-metal target: run `rustup target add {BARE_METAL}`");
-        cargo.env("RUSTC", rustc_with_sources(&sysroot).with_context(remedy)?);
+        let remedy = "no sources of `core`: run `rustup component add rust-src`";
+        cargo.env("RUSTC", rustc_with_sources(&sysroot).context(remedy)?);
     }
     Ok(())
 }
