@@ -128,6 +128,23 @@ fn a_registered_handler_gets_its_items_and_replies() {
 }
 
 #[test]
+fn a_shared_handler_may_be_added_while_the_host_serves() {
+    static HANDLERS: offramp_rpc::Handlers = offramp_rpc::Handlers::new();
+    let buffer = HeapBuffer::new(layout(Generation::Offramp, 1, 1));
+    let wave = Inline::new(&buffer, stdio().0.with_handlers(&HANDLERS));
+    let shape = Shape { request: &[Item::Packet], reply_stream: false, reply_packet: true };
+    HANDLERS.register(0x4100_0000, shape, |request, reply| {
+        reply.packet[0] = request.packet(0)[0] + 1;
+        Ok(())
+    });
+    let got = buffer.client().into_caller(&wave).call(0x4100_0000, |port| {
+        port.send(&[41]);
+        port.receive()[0]
+    });
+    assert_eq!(got, 42);
+}
+
+#[test]
 fn a_host_call_to_data_is_refused() {
     use offramp_rpc::Host;
     static DATA: u64 = 0;
