@@ -9,7 +9,10 @@ use crate::stream::Plant;
 use crate::sync::Patience;
 
 /// A signal that may be reused once only one owner is left.
+#[cfg(not(loom))]
 pub(crate) type SharedSignal = Arc<Box<dyn Signal>>;
+#[cfg(loom)]
+pub(crate) type SharedSignal = loom::sync::Arc<Box<dyn Signal>>;
 
 /// Completes when the work that came before it in its stream has.
 ///
@@ -42,7 +45,7 @@ impl Event {
 impl Drop for Event {
     fn drop(&mut self) {
         if let Some((mut signal, plant)) = self.0.take()
-            && Arc::get_mut(&mut signal).is_some()
+            && SharedSignal::get_mut(&mut signal).is_some()
         {
             plant.recycle(signal);
         }

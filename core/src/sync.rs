@@ -1,63 +1,116 @@
 //! A lock and a way to wait, both built on the [platform](crate::platform).
 
-use core::sync::atomic::{AtomicU32, Ordering};
+#[cfg(loom)]
+mod modelled;
+
+use core::sync::atomic::Ordering;
 use core::time::Duration;
+
+#[cfg(loom)]
+use modelled::Futex;
+#[cfg(loom)]
+pub use modelled::{Mutex, MutexGuard};
 
 use crate::platform;
 
 /// A lock that spins briefly and then sleeps, where the platform can.
+#[cfg(not(loom))]
 pub type Mutex<T> = lock_api::Mutex<RawLock, T>;
 /// Access to what a [`Mutex`] protects.
+#[cfg(not(loom))]
 pub type MutexGuard<'a, T> = lock_api::MutexGuard<'a, RawLock, T>;
 
 const FREE: u32 = 0;
 const HELD: u32 = 1;
 const CONTENDED: u32 = 2;
 
+/// A word that threads sleep on.
+#[cfg(not(loom))]
+#[derive(Default)]
+struct Futex {
+    word: core::sync::atomic::AtomicU32,
+}
+
+#[cfg(not(loom))]
+impl Futex {
+    fn wait(&self, expected: u32) {
+        platform::current().wait(&self.word, expected);
+    }
+
+    fn wake(&self) {
+        platform::current().wake(&self.word);
+    }
+}
+
 /// The lock inside a [`Mutex`].
-pub struct RawLock(AtomicU32);
+#[derive(Default)]
+pub struct RawLock(Futex);
 
 impl RawLock {
     /// Longer than the usual critical section, and far shorter than a sleep and a wake.
-    const SPINS: u32 = 400;
+    const SPINS: u32 = if cfg!(loom) { 1 } else { 400 };
+
+    /// Runs `work` under the lock. loom has no constants, so it cannot have a [`Mutex`] of this.
+    #[cfg(loom)]
+    pub fn around(&self, work: impl FnOnce()) {
+        self.acquire();
+        work();
+        self.release();
+    }
+
+    #[inline]
+    fn acquire(&self) {
+        if !self.try_acquire() {
+            self.acquire_contended();
+        }
+    }
+
+    #[inline]
+    fn try_acquire(&self) -> bool {
+        self.0.word.compare_exchange(FREE, HELD, Ordering::Acquire, Ordering::Relaxed).is_ok()
+    }
 
     #[cold]
-    fn lock_contended(&self) {
+    fn acquire_contended(&self) {
         for _ in 0..Self::SPINS {
-            if self.0.load(Ordering::Relaxed) == FREE && lock_api::RawMutex::try_lock(self) {
+            if self.0.word.load(Ordering::Relaxed) == FREE && self.try_acquire() {
                 return;
             }
             core::hint::spin_loop();
         }
-        while self.0.swap(CONTENDED, Ordering::Acquire) != FREE {
-            platform::current().wait(&self.0, CONTENDED);
+        while self.0.word.swap(CONTENDED, Ordering::Acquire) != FREE {
+            self.0.wait(CONTENDED);
+        }
+    }
+
+    #[inline]
+    fn release(&self) {
+        if self.0.word.swap(FREE, Ordering::Release) == CONTENDED {
+            self.0.wake();
         }
     }
 }
 
 // SAFETY: only the thread that moves the word away from FREE holds the lock, with acquire and
 // release ordering around it.
+#[cfg(not(loom))]
 unsafe impl lock_api::RawMutex for RawLock {
-    const INIT: Self = Self(AtomicU32::new(FREE));
+    const INIT: Self = Self(Futex { word: core::sync::atomic::AtomicU32::new(FREE) });
     type GuardMarker = lock_api::GuardSend;
 
     #[inline]
     fn lock(&self) {
-        if !self.try_lock() {
-            self.lock_contended();
-        }
+        self.acquire();
     }
 
     #[inline]
     fn try_lock(&self) -> bool {
-        self.0.compare_exchange(FREE, HELD, Ordering::Acquire, Ordering::Relaxed).is_ok()
+        self.try_acquire()
     }
 
     #[inline]
     unsafe fn unlock(&self) {
-        if self.0.swap(FREE, Ordering::Release) == CONTENDED {
-            platform::current().wake(&self.0);
-        }
+        self.release();
     }
 }
 

@@ -1,9 +1,9 @@
 //! Tells a thread that serves running kernels when there are any.
 
-use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
+use crate::event::SharedSignal;
 use crate::sync::Mutex;
 use crate::{Event, Result, Stream, platform};
 
@@ -28,7 +28,7 @@ struct Flights {
 
 /// A stream holds a command's signal until it has seen the command finish.
 fn is_unfinished(event: &Event) -> bool {
-    event.signal().is_some_and(|signal| Arc::strong_count(signal) > 1)
+    event.signal().is_some_and(|signal| SharedSignal::strong_count(signal) > 1)
 }
 
 impl Watch {

@@ -122,7 +122,7 @@ impl Pipe {
         } else {
             None
         };
-        let previous = self.slots.back().filter(|_| chained).map(|slot| Arc::clone(&slot.done));
+        let previous = self.slots.back().filter(|_| chained).map(|slot| slot.done.clone());
         let held = [previous, event.cloned()];
         let after: heapless::Vec<&dyn Signal, 2> = held.iter().flatten().map(|s| &***s).collect();
         self.busy = true;
@@ -174,7 +174,7 @@ impl Pipe {
             // SAFETY: a marker touches no memory.
             unsafe { self.submit(plant, &Command::Marker, None, true) }?;
         }
-        Ok(self.slots.back().map(|slot| Arc::clone(&slot.done)))
+        Ok(self.slots.back().map(|slot| slot.done.clone()))
     }
 
     /// Lends `use_buffer` pinned memory until the command that it submits has finished.
@@ -324,7 +324,7 @@ impl Pipe {
     }
 
     fn release_signal(&mut self, plant: &Plant, mut signal: SharedSignal) {
-        if Arc::get_mut(&mut signal).is_none() {
+        if SharedSignal::get_mut(&mut signal).is_none() {
             return;
         }
         if self.spare_signals.len() < SPARE_SIGNALS {

@@ -42,7 +42,7 @@ impl Plant {
             Pool::new(Arc::clone(device), MemoryKind::Pinned, limits)
         };
         let signals = (0..info.initial_signals.max(settings.initial_events as usize))
-            .map(|_| device.create_signal().map(Arc::new))
+            .map(|_| device.create_signal().map(SharedSignal::new))
             .collect::<Result<Vec<SharedSignal>>>()?;
         let plant = Self {
             idle: Mutex::default(),
@@ -74,7 +74,7 @@ impl Plant {
 
     pub(super) fn signal(&self) -> Result<SharedSignal> {
         let pooled = self.signals.lock().pop();
-        pooled.map_or_else(|| self.device.create_signal().map(Arc::new), Ok)
+        pooled.map_or_else(|| self.device.create_signal().map(SharedSignal::new), Ok)
     }
 
     /// Takes back a signal that nobody else holds.

@@ -5,9 +5,14 @@
 //! many mappings were claimed. A flight waits only while all its claims are new mappings, and only
 //! for one that has claimed an older mapping, so there is no cycle.
 
-use core::sync::atomic::{AtomicU64, Ordering};
+#[cfg(not(loom))]
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering;
 use core::time::Duration;
 
+// `core/tests/loom.rs` includes this file.
+#[cfg(loom)]
+use loom::sync::atomic::AtomicU64;
 use offramp_core::sync::{Mutex, Patience};
 use offramp_core::{Event, Result};
 
@@ -39,7 +44,8 @@ impl Flight {
     }
 
     pub(crate) fn land(&self) {
-        self.stamp.store(0, Ordering::Release);
+        // A store would do, but loom does not order one after a waiter's exchange.
+        self.stamp.swap(0, Ordering::Release);
         *self.arrival.lock() = None;
     }
 

@@ -9,4 +9,5 @@ mod races;
 mod random;
 mod rig;
 mod steps;
+mod threads;
 mod warm;
