@@ -35,10 +35,13 @@ impl Random {
 fn fuzz(quick: u64, mut case: impl FnMut(&mut Random)) {
     let seconds = std::env::var("FUZZ_SECONDS").map_or(0, |text| text.trim().parse().unwrap());
     let end = Instant::now() + Duration::from_secs(seconds);
-    for seed in (0..).take_while(|&seed| seed < quick || Instant::now() < end) {
+    let mut seed = 0;
+    while seed < quick || Instant::now() < end {
         let run = std::panic::AssertUnwindSafe(|| case(&mut Random(seed)));
         assert!(std::panic::catch_unwind(run).is_ok(), "seed {seed} failed");
+        seed += 1;
     }
+    println!("{seed} cases");
 }
 
 fn snprintf(format: &CStr, arg: Arg) -> String {

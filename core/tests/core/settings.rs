@@ -23,7 +23,7 @@ fn fuzz_settings() {
         match settings.set(variable, &text) {
             Ok(known) => {
                 let shown = &settings.describe()[index].value;
-                assert!(known && (shown == "unset" || again.set(variable, shown).unwrap()));
+                assert!(known && (settings == again || again.set(variable, shown).unwrap()));
             }
             Err(error) => {
                 assert_eq!(error.kind(), ErrorKind::InvalidSetting);
