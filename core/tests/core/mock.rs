@@ -27,6 +27,8 @@ struct Job {
     /// Earlier jobs that must run first.
     after: Vec<usize>,
     signals: Vec<usize>,
+    /// The next to ask after it is told that it has not finished.
+    hesitates: bool,
 }
 
 #[derive(Default)]
@@ -43,6 +45,8 @@ pub(crate) struct State {
     pub(crate) faulted: bool,
     /// For each signal ever made, the job that last took it.
     pub(crate) signals: Vec<Option<usize>>,
+    /// Each job's signal is pending when first polled.
+    pub(crate) hesitant: bool,
     /// What every kernel does with its arguments.
     pub(crate) kernel: Option<fn(&[u64])>,
     /// Runs within the next allocation of device memory, as another thread might.
@@ -214,7 +218,7 @@ impl Queue for MockQueue {
         done: Option<&dyn Signal>,
     ) -> Result<()> {
         let mut state = self.mock.state();
-        let mut work = Job::default();
+        let mut work = Job { hesitates: state.hesitant, ..Job::default() };
         match *command {
             Command::Marker => {}
             Command::Launch(launch) => work.launch = Some(launch.arguments.into()),
@@ -263,6 +267,10 @@ impl Signal for MockSignal {
     fn poll(&self) -> Result<bool> {
         let mut state = self.mock.state();
         let job = state.signals[self.id];
+        let pending = job.and_then(|job| state.pending.get_mut(&job));
+        if pending.is_some_and(|job| std::mem::take(&mut job.hesitates)) {
+            return Ok(false);
+        }
         state.finish(job)
     }
 }
