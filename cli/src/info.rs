@@ -5,7 +5,8 @@ use std::io::{self, Write};
 use anyhow::Result;
 use offramp_core::Settings;
 use offramp_core::hal::{self, DeviceInfo};
-use offramp_rpc::{Demand, Generation, Layout};
+use offramp_omp::rpc_layout;
+use offramp_rpc::Generation;
 use serde::Serialize;
 
 use crate::report::{Report, size};
@@ -47,6 +48,8 @@ struct Device {
 struct Rpc {
     ports: u32,
     buffer_bytes: usize,
+    /// The most waves in a launch with LLVM 19's or 22's client, if the device holds more.
+    llvm_wave_limit: Option<u32>,
 }
 
 #[derive(Serialize)]
@@ -60,9 +63,10 @@ struct Setting {
 impl Info {
     pub(crate) fn gather() -> Result<Self> {
         let settings = Settings::from_env()?;
+        let device = |info: &DeviceInfo| Device::new(info, &settings);
         let backend = |(name, found): (_, offramp_core::Result<Box<dyn hal::Backend>>)| Backend {
             name,
-            devices: found.iter().flat_map(|it| it.devices()).map(Device::new).collect(),
+            devices: found.iter().flat_map(|it| it.devices()).map(device).collect(),
             reason: found.err().map(|error| error.to_string()),
         };
         let described = settings.describe().into_iter().zip(Settings::default().describe());
@@ -82,10 +86,14 @@ impl Info {
 }
 
 impl Device {
-    fn new(info: &DeviceInfo) -> Self {
-        let resident_waves = info.resident_waves().try_into().unwrap_or(u32::MAX);
-        let demand = Demand { resident_waves, lanes: info.wave_size, ports_per_wave: 1 };
-        let layout = Layout::bounded(Generation::Offramp, demand).ok();
+    fn new(info: &DeviceInfo, settings: &Settings) -> Self {
+        let layout = |generation| rpc_layout(generation, info, settings).ok();
+        let llvm = layout(Generation::Llvm22).filter(|it| it.bounds_launches());
+        let rpc = layout(Generation::Offramp).map(|ours| Rpc {
+            ports: ours.ports(),
+            buffer_bytes: ours.buffer_bytes(),
+            llvm_wave_limit: llvm.map(|it| it.ports() / settings.rpc_ports_per_wave),
+        });
         Self {
             name: info.name.clone(),
             uid: info.uid.clone(),
@@ -99,7 +107,7 @@ impl Device {
             max_threads: info.max_threads,
             max_teams: info.max_groups,
             max_shared_bytes: info.max_shared_bytes,
-            rpc: layout.map(|it| Rpc { ports: it.ports(), buffer_bytes: it.buffer_bytes() }),
+            rpc,
         }
     }
 
@@ -123,8 +131,11 @@ impl Device {
             out,
             "     limits      {x} x {y} x {z} teams, {max_threads} threads, {shared} shared"
         )?;
-        if let Some(Rpc { ports, buffer_bytes }) = self.rpc {
+        if let Some(Rpc { ports, buffer_bytes, llvm_wave_limit }) = self.rpc {
             writeln!(out, "     RPC         {ports} ports in {}", size(buffer_bytes as u64))?;
+            if let Some(waves) = llvm_wave_limit {
+                writeln!(out, "                 with LLVM's GPU libc, {waves} waves a launch")?;
+            }
         }
         Ok(())
     }
