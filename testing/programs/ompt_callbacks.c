@@ -5,11 +5,11 @@
 
 #include <omp-tools.h>
 
-static int v[777], *device_copy, device, initialized, loaded, finalized;
+static int v[777], *device_copy, device, initialized, loaded, unloaded, finalized;
 static ompt_id_t open_target, last_target;
 
 // One letter an event. Constructs are T, E, X and U, in lower case with nowait, and end in ')'.
-// Operations on `v` are + > < -, and a kernel is k.
+// Operations on `v` are + > < - [ ], and a kernel is k.
 static char events[256];
 static void note(char event) { events[strlen(events)] = event; }
 
@@ -19,8 +19,13 @@ static void check_events(const char *expected) {
   memset(events, 0, sizeof events);
 }
 
+static int in_program(const void *pc) {
+  Dl_info caller, program;
+  return dladdr(pc, &caller) && dladdr(&device, &program) && caller.dli_fbase == program.dli_fbase;
+}
+
 static void on_target(ompt_target_t kind, ompt_scope_endpoint_t end, int number, ompt_data_t *task, ompt_id_t id, const void *pc) {
-  CHECK(number == device && pc);
+  CHECK(number == device && pc && (in_program(pc) || !on_offramp()));
   CHECK(end == ompt_scope_begin ? id != last_target : id == open_target);
   note(end == ompt_scope_begin ? "?TEXU????texu"[kind] : ')');
   open_target = last_target = id;
@@ -31,8 +36,8 @@ static void on_data(ompt_id_t target, ompt_id_t id, ompt_target_data_op_t op, vo
   int host = omp_get_initial_device();
   op %= 16; // The asynchronous forms count the same.
   if (op == ompt_target_data_delete ? from != device_copy && to != device_copy : bytes != sizeof v) return;
-  CHECK(target == open_target);
-  note("?+><-"[op]);
+  CHECK(target == open_target && (in_program(pc) || !on_offramp()));
+  note("?+><-[]"[op]);
   if (op == ompt_target_data_transfer_to_device) device_copy = to;
   if (op == ompt_target_data_transfer_from_device) CHECK(from == device_copy && from_device == device && to == v && to_device == host);
   else if (op != ompt_target_data_delete) CHECK(from == v && from_device == host && to_device == device);
@@ -73,6 +78,8 @@ static void on_load(int number, const char *file, int64_t offset, void *vma, siz
   loaded += number == 0 && initialized && bytes > 0;
 }
 
+static void on_unload(int number, uint64_t module) { unloaded += number == 0 && !finalized; }
+
 static void on_finalize(int number) {
   if (number == 0 && !finalized++) fputs("device finalized\n", stderr);
 }
@@ -81,12 +88,14 @@ static int start(ompt_function_lookup_t lookup, int host, ompt_data_t *data) {
   ompt_set_callback_t set = (ompt_set_callback_t)lookup("ompt_set_callback");
 #define SET(event, function) CHECK(set(ompt_callback_##event, (ompt_callback_t)function) == ompt_set_always)
   SET(device_initialize, on_initialize), SET(device_load, on_load), SET(device_finalize, on_finalize);
+  // libomp answers that this one never comes, but keeps it.
+  set(ompt_callback_device_unload, (ompt_callback_t)on_unload);
   if (setting_is("TEST_TOOL", "emi")) SET(target_emi, on_target_emi), SET(target_data_op_emi, on_data_emi), SET(target_submit_emi, on_submit_emi);
   else SET(target, on_target), SET(target_data_op, on_data), SET(target_submit, on_submit);
   return 1;
 }
 
-static void stop(ompt_data_t *data) {}
+static void stop(ompt_data_t *data) { CHECK((unloaded == 1 && finalized == 1) || !on_offramp()); }
 
 ompt_start_tool_result_t *ompt_start_tool(unsigned version, const char *runtime) {
   static ompt_start_tool_result_t tool = {start, stop, {0}};
@@ -112,6 +121,15 @@ static void traced_constructs(void) {
 #pragma omp target exit data nowait depend(inout : v) map(release : v)
 #pragma omp taskwait
   check_events("e+>)tk)u<)x-)");
+
+  // Routines are in no construct.
+  int host = omp_get_initial_device();
+  open_target = ompt_id_none;
+  void *memory = omp_target_alloc(sizeof v + 1, device);
+  CHECK(!omp_target_memcpy(memory, v, sizeof v, 0, 0, device, host));
+  CHECK(!omp_target_associate_ptr(v, memory, sizeof v, 0, device) && !omp_target_disassociate_ptr(v, device));
+  omp_target_free(memory, device);
+  check_events(">[]-");
 }
 
 void ompt_libomptarget_connect(ompt_start_tool_result_t *);

@@ -152,7 +152,7 @@ impl Trace {
         if self.stopped {
             return;
         }
-        if self.file.length + self.pending.len() as u64 > self.limit {
+        if self.file.size() + self.pending.len() as u64 > self.limit {
             self.stopped = true;
             warn(self.path(), &"ends here, at its size limit; OFFRAMP_TRACE_LIMIT raises that");
         } else if let Err(error) = self.file.append(&self.pending) {

@@ -12,7 +12,7 @@ pub(super) struct TraceFile {
     /// Locked for as long as it is open.
     file: File,
     /// Where the ending begins.
-    pub(super) length: u64,
+    length: u64,
 }
 
 /// `trace.json` becomes `trace.TAG.json`.
@@ -53,6 +53,10 @@ impl TraceFile {
         let mut paths = [path.to_owned()].into_iter().chain(others);
         let claimed = paths.find_map(|path| Self::claim(&path, header).transpose());
         claimed.unwrap_or_else(|| Err(io::Error::other("every name for it is taken")))
+    }
+
+    pub(super) fn size(&self) -> u64 {
+        self.length + ENDING.len() as u64
     }
 
     pub(super) fn append(&mut self, text: &str) -> io::Result<()> {
