@@ -88,13 +88,16 @@ pub(crate) struct Traits {
     pub(crate) takes_environment: bool,
 }
 
-/// Teams for a long loop, as a multiple of those that are resident at once. More than one round
-/// lets the hardware even out the finish.
-const ROUNDS: u64 = 8;
-/// Each team's part of a reduction costs as much as many iterations, so reductions start with this
-/// many teams per compute unit, and get more only to keep a thread's share near the next number.
-const REDUCING_TEAMS_PER_UNIT: u64 = 4;
-const REDUCING_ITERATIONS_PER_THREAD: u64 = 16;
+/// Once the device is full, more teams let the hardware even out the finish, but each costs time to
+/// start. So they are added only while every thread keeps this many iterations.
+const ITERATIONS_PER_THREAD: u64 = 4;
+/// The most teams for a long loop, as a multiple of those that are resident at once.
+const ROUNDS: u64 = 32;
+/// In a reduction the teams' partial results are combined nearly one by one, while the loop is
+/// divided among them. The sum of the two is least at the square root of the work times this.
+const REDUCTION_BALANCE: u64 = 32;
+/// For loops whose iterations are dearer than that assumes.
+const LEAST_REDUCING_TEAMS_PER_UNIT: u64 = 2;
 
 /// `resident` says how many teams of a given size and shared memory the device runs at once.
 pub(crate) fn choose(
@@ -154,10 +157,10 @@ pub(crate) fn choose(
         if trips == 0 {
             full
         } else if kernel.reduction_bytes == 0 {
-            needed.min(full * rounds)
+            needed.min((needed / ITERATIONS_PER_THREAD).max(full)).min(full * rounds)
         } else if flat_loop {
-            let by_work = needed / REDUCING_ITERATIONS_PER_THREAD;
-            by_work.max(units * REDUCING_TEAMS_PER_UNIT).min(full).min(needed)
+            let balanced = needed.saturating_mul(REDUCTION_BALANCE).isqrt();
+            balanced.max(units * LEAST_REDUCING_TEAMS_PER_UNIT).min(full).min(needed)
         } else {
             needed.min(full)
         }
@@ -208,6 +211,7 @@ mod tests {
     fn a_loop_gets_a_thread_for_each_iteration_until_the_device_is_full() {
         assert_eq!(case(Mode::Spmd, 1000).shape(), (32, 32));
         assert_eq!(case(Mode::Spmd, 200_000).shape(), (1563, 128));
+        assert_eq!(case(Mode::Spmd, 1 << 21).shape(), (4096, 128));
         assert_eq!(case(Mode::Spmd, 1 << 40).shape(), (1600 * ROUNDS as u32, 128));
         assert_eq!(case(Mode::Spmd, 0).shape(), (1600, 128));
         assert_eq!(case(Mode::GenericSpmd, 77).shape(), (77, 128));
@@ -215,7 +219,7 @@ mod tests {
 
     #[test]
     fn a_reduction_gets_fewer_teams() {
-        for (trips, teams) in [(20_000, 157), (500_000, 400), (1 << 21, 1024), (1 << 30, 1600)] {
+        for (trips, teams) in [(20_000, 157), (100_000, 200), (1 << 20, 512), (1 << 30, 1600)] {
             let mut case = case(Mode::Spmd, trips);
             case.kernel.reduction_bytes = 8192;
             assert_eq!(case.shape(), (teams, 128));

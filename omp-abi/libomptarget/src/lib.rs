@@ -10,6 +10,7 @@ mod caller;
 mod constructs;
 mod data;
 mod devices;
+mod exit;
 mod interop;
 mod kernels;
 mod libomp;

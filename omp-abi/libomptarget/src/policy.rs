@@ -11,7 +11,7 @@ use offramp_omp::Device;
 use offramp_omp::observe::{Activity, Site};
 
 use crate::libomp::libomp;
-use crate::process::{process, runtime, watch_for_exit};
+use crate::process::{process, runtime};
 
 /// In a construct it means the default device, and in a routine the host.
 const MINUS_ONE: i64 = -1;
@@ -48,7 +48,7 @@ pub(crate) fn device_count() -> usize {
     if offload() == Offload::Disabled || process().bad_setting.is_some() {
         return 0;
     }
-    watch_for_exit();
+    crate::exit::watch();
     runtime().device_count()
 }
 

@@ -3,18 +3,16 @@
 //! The runtime is never torn down. Static destructors and other threads may offload until the very
 //! end, and the operating system frees everything faster.
 
-use std::ffi::{c_char, c_int, c_void};
-use std::ptr;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::ffi::{c_char, c_int};
 use std::sync::{Once, OnceLock};
 
 use offramp_core::settings::Info;
 use offramp_core::{Error, Settings, platform};
-use offramp_omp::{Requirements, Runtime};
-use offramp_omp_abi::{BinaryDescriptor, discover};
+use offramp_omp::{Discover, Requirements, Runtime};
+use offramp_omp_abi::BinaryDescriptor;
 
 use crate::libomp::libomp;
-use crate::{nowait, policy, tools};
+use crate::{exit, nowait, policy, tools};
 
 pub(crate) struct Process {
     pub(crate) runtime: Runtime,
@@ -31,6 +29,9 @@ pub(crate) fn process() -> &'static Process {
         let bad_setting = settings.as_ref().err().cloned();
         let settings = settings.unwrap_or_default();
         let observers = tools::observers(&settings);
+        let discover: Discover = |machine, settings| {
+            exit::outlasting_the_program(|| offramp_omp_abi::discover(machine, settings))
+        };
         Process { runtime: Runtime::new(settings, discover, observers), bad_setting }
     })
 }
@@ -47,43 +48,6 @@ fn bind_to_rank(rank: u32) {
     }
 }
 
-static EXITING: AtomicBool = AtomicBool::new(false);
-
-unsafe extern "C" {
-    fn __cxa_atexit(
-        handler: extern "C" fn(*mut c_void),
-        argument: *mut c_void,
-        owner: *const c_void,
-    ) -> c_int;
-    fn __cxa_finalize(owner: *const c_void);
-}
-
-/// Arranges for `EXITING` to be set before any library that is registered now is unregistered.
-/// Exit handlers run last to first, so ours has to be moved behind each new library's.
-#[inline]
-pub(crate) fn watch_for_exit() {
-    static MOVING: AtomicBool = AtomicBool::new(false);
-    extern "C" fn note_exit(_: *mut c_void) {
-        if !MOVING.load(Ordering::SeqCst) {
-            EXITING.store(true, Ordering::SeqCst);
-            tools::exiting();
-        }
-    }
-    if WATCHING.load(Ordering::Relaxed) || MOVING.swap(true, Ordering::SeqCst) {
-        return;
-    }
-    WATCHING.store(true, Ordering::Relaxed);
-    let owner: *const c_void = MOVING.as_ptr().cast();
-    // SAFETY: the owner is ours alone, so finalizing it only takes the earlier handler off the list.
-    unsafe {
-        __cxa_finalize(owner);
-        MOVING.store(false, Ordering::SeqCst);
-        __cxa_atexit(note_exit, ptr::null_mut(), owner);
-    }
-}
-
-static WATCHING: AtomicBool = AtomicBool::new(false);
-
 export! {
     fn __tgt_register_lib(descriptor: *const BinaryDescriptor) {
         static FIRST: Once = Once::new();
@@ -92,8 +56,9 @@ export! {
         runtime().require(registration.requirements);
         runtime().register(registration.library);
         tools::library_came();
-        WATCHING.store(false, Ordering::Relaxed);
+        exit::library_came();
         FIRST.call_once(|| {
+            exit::keep_a_place_for_drivers();
             nowait::check_libomp_sees_us();
             runtime().settings().local_rank.inspect(|&rank| bind_to_rank(rank));
         });
@@ -101,7 +66,7 @@ export! {
 
     fn __tgt_unregister_lib(descriptor: *const BinaryDescriptor) {
         tools::library_went();
-        if EXITING.load(Ordering::SeqCst) {
+        if exit::has_begun() {
             runtime().finish(descriptor as usize);
             tools::exiting();
         } else {
