@@ -7,8 +7,12 @@ mod checks;
 mod demo;
 mod dist;
 mod drivers;
+mod fuzz;
 mod openmp;
+mod plugins;
+mod sanitize;
 mod shell;
+mod soak;
 #[path = "../../cli/src/soname.rs"]
 mod soname;
 mod test_gpu;
@@ -32,6 +36,12 @@ enum Task {
     TestGpu(test_gpu::Arguments),
     /// Compare offramp with LLVM's runtime
     Bench(bench::Arguments),
+    /// Run random constructs from 32 threads, and check them against a model
+    Soak(soak::Arguments),
+    /// Feed every parser random input
+    Fuzz(fuzz::Arguments),
+    /// Run the crates' tests under AddressSanitizer and ThreadSanitizer
+    Sanitize(sanitize::Arguments),
     /// Build the no_std crates for a bare-metal target
     NoStd,
     /// Build the simulated AMD GPU as target/sim/libhsa-runtime64.so.1
@@ -49,6 +59,9 @@ impl Task {
             Self::Test(arguments) => checks::run(&arguments),
             Self::TestGpu(arguments) => test_gpu::run(arguments),
             Self::Bench(arguments) => bench::run(arguments),
+            Self::Soak(arguments) => soak::run(arguments),
+            Self::Fuzz(arguments) => fuzz::run(arguments),
+            Self::Sanitize(arguments) => sanitize::run(arguments),
             Self::NoStd => checks::rust::no_std(),
             Self::Sim => drivers::hsa_simulator().map(|folder| {
                 println!("Put {} on LD_LIBRARY_PATH for a simulated AMD GPU.", folder.display());

@@ -10,4 +10,4 @@ mod launch;
 pub mod parallel;
 pub mod suite;
 
-pub use launch::{Backend, Launch, Runtime};
+pub use launch::{Backend, Finished, Launch, Runtime};

@@ -1,0 +1,44 @@
+//! Runs the tests of the crates that share memory between threads under the sanitizers.
+
+use anyhow::Result;
+use clap::ValueEnum;
+
+use crate::toolchain::Clang;
+use crate::{shell, workspace};
+
+const PACKAGES: [&str; 4] = ["offramp-core", "offramp-omp", "offramp-rpc", "offramp-hal-host"];
+
+#[derive(clap::Args)]
+pub(crate) struct Arguments {
+    /// Run only this one
+    sanitizer: Option<Sanitizer>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Sanitizer {
+    /// AddressSanitizer, which also looks for leaks
+    Address,
+    /// ThreadSanitizer
+    Thread,
+}
+
+pub(crate) fn run(Arguments { sanitizer }: Arguments) -> Result<()> {
+    Clang::main()?;
+    for sanitizer in sanitizer.as_ref().map_or(Sanitizer::value_variants(), std::slice::from_ref) {
+        let name = match sanitizer {
+            Sanitizer::Address => "address",
+            Sanitizer::Thread => "thread",
+        };
+        println!("\n== {name}");
+        // Naming the target keeps the flags from build scripts.
+        let mut test = workspace::cargo(
+            "test --quiet --no-fail-fast --tests --all-features --target x86_64-unknown-linux-gnu",
+        );
+        test.args(PACKAGES.iter().flat_map(|package| ["--package", package]));
+        test.env("CARGO_TARGET_DIR", workspace::target().join("sanitize").join(name));
+        // The standard library is used as it was built, with no instrumentation.
+        test.env("RUSTFLAGS", format!("-Zsanitizer={name} -Cunsafe-allow-abi-mismatch=sanitizer"));
+        shell::run(test.env("RUSTC_BOOTSTRAP", "1").env("CARGO_INCREMENTAL", "0"))?;
+    }
+    Ok(())
+}
