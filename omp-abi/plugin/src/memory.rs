@@ -63,7 +63,7 @@ export! {
             _ => MemoryKind::Device,
         };
         let address = on_device(id, |plugin, device| {
-            let address = if kind == MemoryKind::Device && host != 0 && !plugin.serves_18() {
+            let address = if kind == MemoryKind::Device && host != 0 {
                 plugin.placements(device).allocate(device, host, size)
             } else {
                 device.allocate(&Site::default(), kind, size)

@@ -1,8 +1,8 @@
-//! Keeps host data from getting the same device address twice in a row.
+//! Keeps mapped data from getting the same device address twice in a row.
 //!
-//! When LLVM 16 unmaps an array of structures that has a mapper, it keeps its note of their attached
-//! pointers. If the data that they point to comes back at the noted address, it skips the
-//! attachment, and the kernel follows host pointers. A pool would cause that on every second pass.
+//! When LLVM unmaps an array of structures that has a mapper, it keeps its note of their attached
+//! pointers. If a pointer's data comes back at the noted address, LLVM skips the attachment, and the
+//! kernel follows a host pointer. A pool would cause that on every pass but the first.
 
 use std::collections::HashMap;
 
@@ -12,29 +12,46 @@ use offramp_core::sync::Mutex;
 use offramp_omp::Device;
 use offramp_omp::observe::Site;
 
-const SHIFT: usize = ALLOCATION_ALIGNMENT;
+/// There are two addresses to avoid, so one of three is always free.
+const CHOICES: u64 = 3;
+const ALIGNMENT: u64 = ALLOCATION_ALIGNMENT as u64;
 const MOST_REMEMBERED: usize = 1 << 21;
 
-/// Where each host address was last put on one device.
+#[derive(PartialEq, Eq, Hash)]
+enum Key {
+    Host(usize),
+    Allocation(Address),
+}
+
+/// The address that was last handed out for each host address, and from each allocation.
 #[derive(Default)]
-pub(crate) struct Placements(Mutex<HashMap<usize, Address>>);
+pub(crate) struct Placements(Mutex<HashMap<Key, Address>>);
 
 impl Placements {
     /// Allocates the copy of `size` bytes at `host`, with room to step aside.
     pub(crate) fn allocate(&self, device: &Device, host: usize, size: usize) -> Result<Address> {
-        let roomy = size.max(1).saturating_add(SHIFT);
+        // No type is aligned to more than its size.
+        let step = (size as u64).clamp(16, ALIGNMENT).next_power_of_two();
+        let roomy = size.max(1).saturating_add(((CHOICES - 1) * step) as usize);
         let start = device.allocate(&Site::default(), MemoryKind::Device, roomy)?;
-        let mut all = self.0.lock();
-        if all.len() == MOST_REMEMBERED && !all.contains_key(&host) {
-            all.clear();
+
+        let mut last = self.0.lock();
+        if last.len() >= MOST_REMEMBERED {
+            last.clear();
         }
-        let last = all.entry(host).or_default();
-        *last = if *last == start { start + SHIFT as u64 } else { start };
-        Ok(*last)
+        let keys = [Key::Host(host), Key::Allocation(start)];
+        let taken = keys.each_ref().map(|key| last.get(key).copied());
+        let mut choices = (0..CHOICES).map(|choice| start + choice * step);
+        let address = choices.find(|&it| !taken.contains(&Some(it))).unwrap_or(start);
+        last.extend(keys.map(|key| (key, address)));
+        Ok(address)
     }
 }
 
 /// The start of the device's allocation that was handed out as `address`, if it has one.
 pub(crate) fn start_of(device: &Device, address: Address) -> Option<Address> {
-    [address, address.wrapping_sub(SHIFT as u64)].into_iter().find(|&start| device.owns(start))
+    let aligned = address - address % ALIGNMENT;
+    (0..CHOICES)
+        .map(|back| aligned.wrapping_sub(back * ALIGNMENT))
+        .find(|&start| device.owns(start))
 }
