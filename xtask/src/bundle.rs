@@ -73,7 +73,7 @@ impl Bundle {
                     "--create",
                     "--dereference",
                     "-I",
-                    "xz --x86 --lzma2=preset=6",
+                    "xz --x86 --lzma2=preset=1",
                     "--file",
                 ]);
                 tar.arg(to.join(ARCHIVE));

@@ -28,7 +28,8 @@ pub(super) fn check() -> Result<()> {
     mpirun.args(["-launcher", "fork", "-hosts", "localhost", "-localhost", "127.0.0.1"]);
     mpirun.env("UCX_TLS", "self,sm").env("MPIEXEC_TIMEOUT", "180");
     mpirun.args(["-n", &RANKS.to_string(), "-errfile-pattern"]).arg(scratch.path().join("log.%r"));
-    mpirun.arg(dist::folder()?.join("bin/offramp")).args(["run", "--bind-device"]).arg(program);
+    mpirun.arg(dist::folder()?.join("bin/offramp")).args(["run", "--bind-device", "--trace"]);
+    mpirun.arg(scratch.path().join("trace.json")).arg(program);
     mpirun.env("LD_LIBRARY_PATH", &clang.libraries).env("OMP_TARGET_OFFLOAD", "mandatory");
     mpirun.env("OFFRAMP_HOST_DEVICES", DEVICES.to_string()).env("LIBOMPTARGET_INFO", "16");
     let log =
@@ -40,8 +41,12 @@ pub(super) fn check() -> Result<()> {
         let line = format!("rank {rank} of {RANKS} is on device {rank} of {DEVICES}");
         ensure!(printed.contains(&line), "no rank printed `{line}`:\n{printed}");
         uses_only(rank, &log(rank))?;
+        is_trace_of(rank, &scratch.path().join(format!("trace.rank{rank}.json")))?;
     }
-    println!("{RANKS} ranks: each started its own device and no other");
+    let mut traces = shell::entries(scratch.path())?;
+    traces.retain(|file| shell::file_name(file).starts_with("trace"));
+    ensure!(traces.len() == RANKS, "there should be one trace for each rank, not {traces:?}");
+    println!("{RANKS} ranks: each started its own device and no other, and wrote its own trace");
     Ok(())
 }
 
@@ -59,5 +64,15 @@ fn uses_only(device: usize, log: &str) -> Result<()> {
     let said = |what| log.contains(&format!("{own}{what}"));
     let others = log.lines().any(|it| it.starts_with("offramp: ") && !it.starts_with(&own));
     ensure!(said("started") && said("launching") && !others, "rank {device} reported:\n{log}");
+    Ok(())
+}
+
+/// The file is whole, names the rank, and has the example's kernel.
+fn is_trace_of(rank: usize, file: &Path) -> Result<()> {
+    let trace: serde_json::Value = serde_json::from_slice(&shell::read(file)?)?;
+    let events = trace["traceEvents"].to_string();
+    for phrase in [&format!("rank {rank},"), "diffuse"] {
+        ensure!(events.contains(phrase), "{} lacks `{phrase}`", file.display());
+    }
     Ok(())
 }

@@ -1,48 +1,53 @@
-//! The programs that LLVM's own runtime cannot pass, whatever its plugin.
+//! The programs that LLVM's own runtime cannot pass. Each fails with LLVM's own plugin too.
 
 use offramp_runner::Backend;
 use offramp_runner::suite::{Case, Expect};
 
-/// A program, and the releases of LLVM that fail it for one reason.
-struct Limit {
-    program: &'static str,
-    releases: &'static [u32],
-    /// Empty means all.
-    devices: &'static [Backend],
-    /// Whether it is run, to see that it still fails. One that is slow or left to chance is not.
-    is_run: bool,
-    reason: &'static str,
-}
-
-const fn fails(program: &'static str, releases: &'static [u32], reason: &'static str) -> Limit {
-    Limit { program, releases, devices: &[], is_run: true, reason }
-}
-
-impl Limit {
-    const fn not_run(self) -> Self {
-        Self { is_run: false, ..self }
-    }
-
-    const fn on(self, devices: &'static [Backend]) -> Self {
-        Self { devices, ..self }
-    }
-}
+/// A program, the releases of LLVM that it is beyond, and what those do.
+type Limit = (&'static str, &'static [u32], &'static str);
 
 const BOTH: &[u32] = &[16, 18];
 
-#[rustfmt::skip]
-const LIMITS: &[Limit] = &[
-    fails("soak", BOTH, "x").not_run().on(&[]),
+/// These always fail, which is checked on the host device.
+const FAILING: &[Limit] = &[
+    ("attach_always_copy", BOTH, "overwrites an attached pointer when it copies the structure"),
+    ("cxx_captures", BOTH, "leaves the host's `this` in a lambda"),
+    ("declare_target", BOTH, "knows no global before the first construct"),
+    ("dlclose_reload", BOTH, "keeps a closed library's image"),
+    ("env_and_errors", &[18], "counts devices when offload is disabled"),
+    ("lookups", BOTH, "does not keep an unmatched pointer in use_device_ptr"),
+    ("map_to_plus_from", BOTH, "counts a reference for each clause"),
+    ("map_types", BOTH, "counts a reference for each clause"),
+    ("mapper_no_leak", BOTH, "leaves mapped what a mapper mapped"),
+    ("mappers", BOTH, "overwrites an attached pointer in an update through a mapper"),
+    ("ompt_callbacks", &[18], "leaves OMPT's device callbacks to the plugin"),
+    ("ompt_events", &[18], "reports other OMPT events"),
+    ("pointer_attachment", BOTH, "remembers only a pointer's first attachment"),
+    ("shared_libraries", BOTH, "keeps a closed library's image"),
+    ("strided_updates", BOTH, "multiplies a section's offset by its stride"),
+    ("update_stride_offset", BOTH, "multiplies a section's offset by its stride"),
+];
+
+/// These fail by chance, hang or take minutes.
+const NOT_RUN: &[Limit] = &[
+    ("batch", &[18], "crashes in a deferred data construct"),
+    ("mapper_many_elements", BOTH, "takes minutes over a long array with a mapper"),
+    ("members_and_alignment", BOTH, "asks a plugin for no alignment"),
+    ("nowait_pipelines", &[18], "crashes in a deferred data construct"),
+    ("process_lifetime", BOTH, "hangs or crashes when a process ends with work under way"),
+    ("scale", BOTH, "takes minutes over a long array with a mapper"),
+    ("soak", BOTH, "counts a reference for each clause, unlike the model"),
 ];
 
 /// Makes a case that runs on LLVM's runtime of `release` expect what that runtime can do.
 pub(crate) fn apply_limits(case: &mut Case, release: u32) {
-    let applies = |limit: &&Limit| {
-        (limit.program == case.name && limit.releases.contains(&release))
-            && (limit.devices.is_empty() || limit.devices.contains(&case.launch.backend))
+    let reason = |limits: &[Limit]| {
+        let limit = limits.iter().find(|it| it.0 == case.name && it.1.contains(&release))?;
+        Some(format!("LLVM {release} {}", limit.2))
     };
-    if let Some(limit) = LIMITS.iter().find(applies) {
-        let why = format!("LLVM {release} {}", limit.reason);
-        case.expect = if limit.is_run { Expect::Fails(why) } else { Expect::Skip(why) };
+    match (reason(FAILING), reason(NOT_RUN)) {
+        (Some(why), _) if case.launch.backend == Backend::Host => case.expect = Expect::Fails(why),
+        (Some(why), _) | (_, Some(why)) => case.expect = Expect::Skip(why),
+        (None, None) => {}
     }
 }
