@@ -1,6 +1,7 @@
 //! The platform under Linux.
 
 use alloc::boxed::Box;
+use alloc::ffi::CString;
 use alloc::format;
 use core::ffi::{CStr, c_void};
 use core::fmt;
@@ -72,18 +73,37 @@ impl Platform for Linux {
     }
 
     fn spawn(&self, name: &str, job: Box<dyn FnOnce() + Send>) -> Result<()> {
-        let cpus = self.cpus;
+        type Job = Box<dyn FnOnce() + Send>;
+        extern "C" fn start(job: *mut c_void) -> *mut c_void {
+            // SAFETY: the box below, which is this thread's alone.
+            (unsafe { Box::from_raw(job.cast::<Job>()) })();
+            ptr::null_mut()
+        }
+        let (cpus, label) = (self.cpus, CString::new(name).unwrap_or_default());
         let body = move || {
+            // SAFETY: the name ends in a NUL.
+            unsafe { libc::prctl(libc::PR_SET_NAME, label.as_ptr()) };
             if let Some(cpus) = cpus {
                 // SAFETY: the call is told the set's size. A refusal only costs speed.
                 unsafe { libc::sched_setaffinity(0, size_of_val(&cpus), &cpus) };
             }
             job();
         };
-        match thread::Builder::new().name(name.into()).spawn(body) {
-            Ok(_) => Ok(()),
-            Err(cause) => Err(error!(Unavailable, "cannot start the thread {name}: {cause}")),
+        // A thread of `std`'s begins by taking the dynamic loader's lock, so it could not help a
+        // library's constructor or destructor.
+        let (job, mut thread) = (Box::into_raw(Box::<Job>::new(Box::new(body))), 0);
+        // SAFETY: the box goes to the new thread, and is taken back only if there is none.
+        unsafe {
+            match libc::pthread_create(&mut thread, ptr::null(), start, job.cast()) {
+                0 => _ = libc::pthread_detach(thread),
+                status => {
+                    drop(Box::from_raw(job));
+                    let cause = std::io::Error::from_raw_os_error(status);
+                    return Err(error!(Unavailable, "cannot start the thread {name}: {cause}"));
+                }
+            }
         }
+        Ok(())
     }
 
     fn open_library(&self, name: &CStr) -> Result<Box<dyn Library>> {
