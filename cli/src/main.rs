@@ -18,6 +18,7 @@ use crate::report::{Format, Report};
 const EXAMPLES: &str = "\
 Examples:
   offramp run ./a.out --size 100
+  offramp run --profile --trace trace.json ./a.out
   mpirun -n 4 offramp run --bind-device ./a.out
   OFFRAMP_BACKENDS=host offramp run ./a.out
   offramp inspect ./a.out

@@ -4,10 +4,12 @@ use std::convert::Infallible;
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
-use std::{env, process::Command};
+use std::path::{self, Path, PathBuf};
+use std::time::UNIX_EPOCH;
+use std::{env, process, process::Command};
 
 use anyhow::{Context, Result, ensure};
+use clap::builder::NonEmptyStringValueParser;
 
 use crate::program::{self, Dependency};
 use crate::{library, soname::SONAMES};
@@ -27,6 +29,12 @@ pub(crate) struct Arguments {
     /// Make the default device the local rank (Open MPI, MPICH, Slurm), modulo the device count
     #[arg(long)]
     bind_device: bool,
+    /// At exit, print each construct's calls, device time and bytes, and the copies that were wasted
+    #[arg(long)]
+    profile: bool,
+    /// Write a timeline that Perfetto opens; under MPI, each rank's number is added to the name
+    #[arg(long, value_name = "FILE", value_parser = NonEmptyStringValueParser::new())]
+    trace: Option<String>,
     /// The program, and the arguments to pass to it
     #[arg(value_names = ["PROGRAM", "ARGS"], required = true, trailing_var_arg = true, num_args = 1..)]
     command: Vec<OsString>,
@@ -50,7 +58,22 @@ pub(crate) fn run(arguments: &Arguments) -> Result<Infallible> {
     if arguments.bind_device {
         command.envs(local_rank()?.map(|rank| ("OFFRAMP_LOCAL_RANK", rank.to_string())));
     }
+    command.envs(arguments.profile.then_some(("OFFRAMP_PROFILE", "1")));
+    if let Some(file) = &arguments.trace {
+        let run = format!("{}-{}", process::id(), UNIX_EPOCH.elapsed()?.as_nanos());
+        command.env("LIBOMPTARGET_PROFILE", trace_path(file)?).env("OFFRAMP_TRACE_RUN", run);
+    }
     Err(command.exec()).with_context(|| format!("cannot run {}", name.display()))
+}
+
+/// The whole path, for children in other folders. A mistake is cheaper to hear of before the run.
+fn trace_path(file: &str) -> Result<PathBuf> {
+    let path = path::absolute(file)?;
+    let is_file = !file.ends_with('/') && (path.is_file() || !path.exists());
+    ensure!(is_file, "--trace needs a regular file, such as trace.json, and {file} is not one");
+    let has_folder = path.parent().is_some_and(Path::is_dir);
+    ensure!(has_folder, "there is no folder for the trace {file}; make it first");
+    Ok(path)
 }
 
 /// `paths`, and then what the caller had in the variable.

@@ -136,6 +136,8 @@ fn what_cannot_run_on_offramp_is_refused_with_the_reason() {
     assert_refused(&mut prefix.run(&["./absent"]), 127, "there is no program ./absent");
     assert_refused(&mut prefix.run(&["program"]), 127, "write ./program");
     assert_refused(&mut prefix.run(&["./source.c"]), 126, "Permission denied");
+    assert_refused(&mut prefix.run(&["--trace", "absent/t.json", "true"]), 126, "no folder");
+    assert_refused(&mut prefix.run(&["--trace", "bin", "true"]), 126, "needs a regular file");
     fs::remove_file(prefix.path("share/offramp/libdir")).unwrap();
     assert_refused(&mut prefix.run(&["true"]), 126, "cannot find offramp's libraries");
 }

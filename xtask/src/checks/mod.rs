@@ -2,9 +2,11 @@
 
 mod command;
 mod exports;
+mod faults;
 mod layering;
 mod mpi;
 mod plugins;
+mod profile;
 mod programs;
 pub(crate) mod rust;
 
@@ -31,6 +33,9 @@ pub(crate) struct Arguments {
     /// Run the programs on LLVM's runtime, to check the tests themselves
     #[arg(long)]
     on_llvm: bool,
+    /// Fail every driver call in the `faults` step, and not every third
+    #[arg(long)]
+    every_fault: bool,
     #[command(flatten)]
     options: Options,
 }
@@ -71,10 +76,14 @@ enum Step {
     Programs,
     /// LLVM's own runtimes 16 and 18 run those programs through our plugins
     Plugins,
+    /// Each call of the stand-in drivers fails in turn, with right results or one clear error
+    Faults,
     /// The library exports all that LLVM's do, and each export is tested
     Exports,
     /// The offramp command, from the distribution, on real programs
     Command,
+    /// The profiler's report and timeline
+    Profile,
     /// Four MPI ranks exchange halos, each on its own host device
     Mpi,
 }
@@ -98,8 +107,10 @@ impl Step {
             Self::Programs => programs::run(arguments),
             Self::Plugins => plugins::check(arguments),
             Self::Mpi => mpi::check(),
+            Self::Faults => faults::sweep(arguments),
             Self::Exports => exports::check(arguments.options.jobs),
             Self::Command => command::check(),
+            Self::Profile => profile::check(),
         }
     }
 }
