@@ -14,6 +14,7 @@ use offramp_core::image::Image;
 use offramp_core::sync::Mutex;
 use offramp_core::{Result, Settings, error};
 
+use crate::copier::Copier;
 use crate::driver::{Driver, call};
 use crate::module::CudaModule;
 use crate::queue::{CudaEvent, CudaQueue};
@@ -29,6 +30,8 @@ pub(crate) struct Context {
     /// The contexts to which direct access has been asked for.
     peers: Mutex<Vec<Handle>>,
     frees: AtomicU64,
+    /// Tried once.
+    copier: Mutex<Option<Result<Copier>>>,
 }
 
 impl Context {
@@ -54,6 +57,16 @@ impl Context {
         self.frees.fetch_add(1, Ordering::Release);
     }
 
+    /// The copying kernel, if it is loaded or `load` says to try.
+    pub(crate) fn copier(&self, load: bool) -> Option<Copier> {
+        let mut copier = self.copier.lock();
+        if load && copier.is_none() {
+            // SAFETY: entering made the context current.
+            *copier = Some(self.enter().and_then(|driver| unsafe { Copier::load(driver) }));
+        }
+        copier.as_ref()?.as_ref().ok().copied()
+    }
+
     /// Destroys one of the context's objects. There is nothing to do about a failure.
     pub(crate) fn dispose(&self, destroy: impl FnOnce(&Driver)) {
         if let Ok(driver) = self.enter() {
@@ -74,6 +87,10 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
+        if let Some(Copier { module, .. }) = self.copier(false) {
+            // SAFETY: the graphs that used it held the context, so they are gone.
+            self.dispose(|driver| _ = unsafe { (driver.cuModuleUnload)(module) });
+        }
         // SAFETY: pairs with the retain in `open`, and nothing made in the context is left.
         unsafe { (self.driver.cuDevicePrimaryCtxRelease_v2)(self.device) };
     }
@@ -93,7 +110,8 @@ impl CudaDevice {
         unsafe { call!(driver.cuDevicePrimaryCtxRetain(&mut handle, device)) }?;
         let use_graphs = settings.cuda_graphs && driver.graphs.is_some();
         let (driver, peers, frees) = (Arc::clone(driver), Mutex::default(), AtomicU64::new(0));
-        let context = Context { driver, device, handle, info, use_graphs, peers, frees };
+        let copier = Mutex::default();
+        let context = Context { driver, device, handle, info, use_graphs, peers, frees, copier };
         let driver = context.enter()?;
         for (limit, bytes, variable) in [
             (sys::LIMIT_STACK_SIZE, settings.stack_size, "LIBOMPTARGET_STACK_SIZE"),

@@ -12,6 +12,7 @@ use offramp_core::Result;
 use offramp_core::hal::Address;
 use offramp_core::sync::Mutex;
 
+use crate::copier::Copier;
 use crate::device::Context;
 use crate::driver::Graphs;
 use crate::sys::{self, Handle, KernelNode};
@@ -19,6 +20,10 @@ use crate::sys::{self, Handle, KernelNode};
 /// Sightings after which a kernel is hot, and then after which a sequence gets its graph.
 const HOT: u32 = 16;
 const SLOTS: usize = 8;
+/// Bytes from which a sequence copies by kernel, and the replays after which it is worth having the
+/// driver compile that kernel.
+const COPIER_FROM: usize = 2 << 10;
+const REPLAYS_FOR_COPIER: u32 = 1024;
 
 /// A copy between pinned and device memory.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -66,6 +71,7 @@ struct Slot {
     sequence: Sequence,
     /// Rises when the sequence comes and falls when another does, which takes over at zero.
     credit: u32,
+    replays: u32,
     /// The context's count of frees when the slot was filled.
     frees: u64,
     graph: Option<Box<Graph>>,
@@ -110,9 +116,14 @@ impl Replays {
             }
             return Ok(false);
         }
-        if slot.graph.is_none() && slot.credit == HOT {
+        slot.replays = slot.replays.saturating_add(1);
+        let copies = sequence.upload.iter().chain(&sequence.download);
+        let wants_copier = copies.map(|copy| copy.size).sum::<usize>() >= COPIER_FROM;
+        let earned_copier = wants_copier && slot.replays == REPLAYS_FOR_COPIER;
+        if earned_copier || (slot.graph.is_none() && slot.credit == HOT) {
+            let copier = wants_copier.then(|| context.copier(earned_copier)).flatten();
             // SAFETY: the caller's promise.
-            slot.graph = unsafe { Graph::build(context, graphs, sequence, node) };
+            slot.graph = unsafe { Graph::build(context, graphs, sequence, node, copier) };
         }
         let Some(graph) = &mut slot.graph else { return Ok(false) };
         // SAFETY: the graph is alive, and the caller vouches for the work.
@@ -150,6 +161,7 @@ impl Graph {
         graphs: &Graphs,
         sequence: &Sequence,
         kernel: &KernelNode,
+        copier: Option<Copier>,
     ) -> Option<Box<Self>> {
         let ok = |status: sys::Status| (status == sys::SUCCESS).then_some(());
         let none = Handle::default();
@@ -165,19 +177,31 @@ impl Graph {
         unsafe {
             ok((graphs.cuGraphCreate)(&mut graph.definition, 0))?;
             let definition = graph.definition;
-            let add_copy = |after: Handle, copy: sys::Copy3d| {
+            let add_kernel = |after: Handle, kernel: &KernelNode| {
                 let (mut node, count) = (none, usize::from(after != none));
-                let add = graphs.cuGraphAddMemcpyNode;
-                ok(add(&mut node, definition, &after, count, &copy, context.handle)).map(|()| node)
+                let add = graphs.cuGraphAddKernelNode;
+                ok(add(&mut node, definition, &after, count, kernel)).map(|()| node)
+            };
+            let add_copy = |after: Handle, from: sys::Side3d, to: sys::Side3d, size: usize| {
+                let [source, target] = [&from, &to].map(|side| side.host | side.device);
+                let by_kernel = |copier: Copier| {
+                    copier.with_node(target, source, size, |kernel| add_kernel(after, kernel))
+                };
+                copier.and_then(by_kernel).unwrap_or_else(|| {
+                    let (mut node, count) = (none, usize::from(after != none));
+                    let copy = sys::Copy3d { from, to, extent: [size, 1, 1] };
+                    let add = graphs.cuGraphAddMemcpyNode;
+                    ok(add(&mut node, definition, &after, count, &copy, context.handle))
+                        .map(|()| node)
+                })
             };
             let first = match sequence.upload.map(sides) {
-                Some((from, to, extent)) => add_copy(none, sys::Copy3d { from, to, extent })?,
+                Some((host, device, size)) => add_copy(none, host, device, size)?,
                 None => none,
             };
-            let (node, count) = (&mut graph.kernel_node, usize::from(first != none));
-            ok((graphs.cuGraphAddKernelNode)(node, definition, &first, count, kernel))?;
-            if let Some((to, from, extent)) = sequence.download.map(sides) {
-                add_copy(graph.kernel_node, sys::Copy3d { from, to, extent })?;
+            graph.kernel_node = add_kernel(first, kernel)?;
+            if let Some((host, device, size)) = sequence.download.map(sides) {
+                add_copy(graph.kernel_node, device, host, size)?;
             }
             ok((graphs.cuGraphInstantiateWithFlags)(&mut graph.executable, definition, 0))?;
         }
@@ -185,13 +209,13 @@ impl Graph {
     }
 }
 
-/// The host's side, the device's side and the extent.
-fn sides(Transfer { host, device, size }: Transfer) -> (sys::Side3d, sys::Side3d, [usize; 3]) {
+/// The host's side, the device's side and the size.
+fn sides(Transfer { host, device, size }: Transfer) -> (sys::Side3d, sys::Side3d, usize) {
     let flat = || sys::Side3d { pitch: size, height: 1, ..Default::default() };
     (
         sys::Side3d { memory: sys::MEMORY_HOST, host, ..flat() },
         sys::Side3d { memory: sys::MEMORY_DEVICE, device, ..flat() },
-        [size, 1, 1],
+        size,
     )
 }
 

@@ -8,6 +8,7 @@
 
 extern crate alloc;
 
+mod copier;
 mod device;
 mod driver;
 mod graph;

@@ -72,6 +72,14 @@ impl Platform for Linux {
         self.crew.run(threads.min(self.cpu_count()).saturating_sub(1), job);
     }
 
+    fn prepare_for_writing(&self, start: *mut u8, size: usize) {
+        const PAGE: usize = 4096;
+        let before = start as usize % PAGE;
+        let (start, size) = (start.wrapping_sub(before).cast(), size + before);
+        // SAFETY: this only does what writing to each page would, and fails where that would fault.
+        unsafe { libc::madvise(start, size, libc::MADV_POPULATE_WRITE) };
+    }
+
     fn spawn(&self, name: &str, job: Box<dyn FnOnce() + Send>) -> Result<()> {
         type Job = Box<dyn FnOnce() + Send>;
         extern "C" fn start(job: *mut c_void) -> *mut c_void {

@@ -68,6 +68,10 @@ pub trait Platform: Sync {
         job();
     }
 
+    /// A hint that these bytes are about to be written, so that their pages can be had in one go
+    /// and not fault by fault. It changes no contents, and may be given any range.
+    fn prepare_for_writing(&self, _start: *mut u8, _size: usize) {}
+
     /// Starts a background thread.
     fn spawn(&self, name: &str, _job: Box<dyn FnOnce() + Send>) -> Result<()> {
         Err(error!(Unsupported, "this platform cannot start the thread {name}"))

@@ -104,7 +104,7 @@ settings! {
     /// Bytes of pinned memory for staging copies, per device.
     staging_limit: usize as Bytes = 96 << 20, "OFFRAMP_STAGING_LIMIT";
     /// The most threads that share one large copy.
-    copy_threads: u32 as Positive = 8, "OFFRAMP_COPY_THREADS";
+    copy_threads: u32 as Positive = 16, "OFFRAMP_COPY_THREADS";
     /// Microseconds that a wait polls before it sleeps.
     spin_microseconds: u32 as Count = 2000, "OFFRAMP_SPIN_MICROSECONDS";
     /// Operations that a stream holds before it grows.

@@ -3,7 +3,7 @@
 use alloc::sync::Arc;
 use core::ptr;
 
-use super::transfer::share_out;
+use super::transfer::{BYTES_PER_THREAD, share_out};
 use super::{Piece, Rect, Stream};
 use crate::hal::{Address, Command, Device, Direction, Launch, Queue};
 use crate::{Event, Result, Settings};
@@ -20,23 +20,32 @@ impl DirectStream {
         Ok(Self { queue: device.create_queue()?.into(), copy_threads })
     }
 
+    /// Copies a piece. Within the device, its host side is the source.
+    ///
     /// # Safety
     /// Both ranges are valid, and they are the same or apart.
     #[inline]
-    unsafe fn move_bytes(&self, to: Address, from: Address, size: usize) -> Result<()> {
+    unsafe fn transfer(&self, direction: Direction, piece: &Piece) -> Result<()> {
         let part = |offset: usize, size: usize| {
-            let (to, from) = (to as usize + offset, from as usize + offset);
+            let Piece { host, device, .. } = piece.part(offset, size);
+            let (from, to) = match direction {
+                Direction::Download => (device as *mut u8, host),
+                _ => (host, device as *mut u8),
+            };
             // SAFETY: a part of the ranges that the caller vouches for.
-            unsafe { ptr::copy(from as *const u8, to as *mut u8, size) };
+            unsafe { ptr::copy(from, to, size) };
         };
-        if size < 2 * super::transfer::BYTES_PER_THREAD {
-            if size > 0 {
-                part(0, size);
+        if piece.size < 2 * BYTES_PER_THREAD {
+            if piece.size > 0 {
+                part(0, piece.size);
             }
             return Ok(());
         }
-        share_out(size, self.copy_threads, &|chunks| {
-            chunks.for_each(|(offset, size)| part(offset, size));
+        share_out(piece.size, self.copy_threads, &|chunks| {
+            for (offset, size) in chunks {
+                piece.prepare(direction, offset, size);
+                part(offset, size);
+            }
             Ok(())
         })
     }
@@ -45,17 +54,21 @@ impl DirectStream {
 impl Stream for DirectStream {
     unsafe fn upload(&mut self, pieces: &[Piece]) -> Result<()> {
         // SAFETY: the caller's promise.
-        pieces.iter().try_for_each(|p| unsafe { self.move_bytes(p.device, p.host as u64, p.size) })
+        pieces.iter().try_for_each(|piece| unsafe { self.transfer(Direction::Upload, piece) })
     }
 
     unsafe fn download(&mut self, pieces: &[Piece]) -> Result<()> {
         // SAFETY: the caller's promise.
-        pieces.iter().try_for_each(|p| unsafe { self.move_bytes(p.host as u64, p.device, p.size) })
+        pieces.iter().try_for_each(|piece| unsafe { self.transfer(Direction::Download, piece) })
     }
 
-    unsafe fn copy_rect(&mut self, _: Direction, rect: &Rect) -> Result<()> {
-        // SAFETY: the caller's promise.
-        rect.for_each_row(|to, from| unsafe { self.move_bytes(to, from, rect.row_size()) })
+    unsafe fn copy_rect(&mut self, direction: Direction, rect: &Rect) -> Result<()> {
+        rect.for_each_row(|to, from| {
+            let (host, device) =
+                if direction == Direction::Download { (to, from) } else { (from, to) };
+            // SAFETY: the caller's promise.
+            unsafe { self.transfer(direction, &Piece::new(host as _, device, rect.row_size())) }
+        })
     }
 
     unsafe fn copy_from_peer(

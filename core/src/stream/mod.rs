@@ -28,6 +28,9 @@ pub struct Piece {
     /// spare: a download may read them and an upload may overwrite them. Near pieces that are
     /// joined so travel as one copy.
     pub joined: bool,
+    /// A hint for an upload: a download will overwrite these host bytes. Pages that were never
+    /// touched are then made once, and not first read as shared zeros and later replaced.
+    pub comes_back: bool,
 }
 
 // SAFETY: a piece only names memory; the unsafe methods that take one say who may touch it.
@@ -38,7 +41,14 @@ unsafe impl Sync for Piece {}
 impl Piece {
     /// A piece that stands alone.
     pub fn new(host: *mut u8, device: Address, size: usize) -> Self {
-        Self { host, device, size, joined: false }
+        Self { host, device, size, joined: false, comes_back: false }
+    }
+
+    /// Readies part of a large piece's host memory for the copy that will write it, if one will.
+    fn prepare(&self, direction: Direction, offset: usize, size: usize) {
+        if direction == Direction::Download || self.comes_back {
+            crate::platform::current().prepare_for_writing(self.host.wrapping_add(offset), size);
+        }
     }
 
     /// `size` bytes of it, from `offset`.

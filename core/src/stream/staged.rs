@@ -154,6 +154,7 @@ impl StagedStream {
             }
             let mut stream = plant.stream()?;
             for (offset, size) in chunks {
+                piece.prepare(direction, offset, size);
                 // SAFETY: a part of the caller's piece, finished before the caller goes on.
                 unsafe { stream.stage_front(direction, &[piece.part(offset, size)], CHUNK) }?;
                 stream.flush()?;
@@ -224,7 +225,8 @@ impl StagedStream {
         }
         // The gaps between rows are the same allocation, but only a download may touch them.
         let joined = direction == Direction::Download || device_pitch == size;
-        let piece = |[host, device]: [Address; 2]| Piece { host: host as _, device, size, joined };
+        let piece =
+            |[host, device]: [Address; 2]| Piece { joined, ..Piece::new(host as _, device, size) };
         if count == 1 {
             // SAFETY: the caller's promise.
             return unsafe { self.transfer(direction, &[piece(row(0))]) };

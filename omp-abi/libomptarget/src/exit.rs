@@ -7,10 +7,14 @@
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::ptr;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize, Ordering};
+use std::time::Duration;
 
+use offramp_core::platform;
 use offramp_core::sync::Mutex;
+use offramp_omp::Device;
 
+use crate::process::runtime;
 use crate::tools;
 
 type Handler = unsafe extern "C" fn(usize);
@@ -22,6 +26,7 @@ unsafe extern "C" {
 
 static DRIVER_HANDLERS: Mutex<Vec<(Handler, usize)>> = Mutex::new(Vec::new());
 static HAS_PLACE: AtomicBool = AtomicBool::new(false);
+static SHUT_DOWN_BY: AtomicI32 = AtomicI32::new(0);
 
 thread_local! {
     static STARTING_A_DRIVER: Cell<bool> = const { Cell::new(false) };
@@ -53,11 +58,26 @@ pub(crate) fn keep_a_place_for_drivers() {
     extern "C" fn shut_drivers_down() {
         HAS_PLACE.store(false, Ordering::Relaxed);
         let handlers = std::mem::take(&mut *DRIVER_HANDLERS.lock());
+        // A driver does not survive shutting down under a thread that is in it.
+        if handlers.is_empty() || runtime().known_devices().any(Device::is_busy) {
+            return;
+        }
+        // SAFETY: takes nothing.
+        SHUT_DOWN_BY.store(unsafe { libc::gettid() }, Ordering::SeqCst);
         // SAFETY: each was registered to be called so, and drivers are never unloaded.
         handlers.into_iter().rev().for_each(|(handler, data)| unsafe { handler(data) });
     }
     // SAFETY: the function stays loaded.
     HAS_PLACE.store(unsafe { libc::atexit(shut_drivers_down) } == 0, Ordering::Relaxed);
+}
+
+/// Never returns if another thread has shut the drivers down. What fails after that is no error of
+/// the program's, and the process is about to end with the status that it chose.
+pub(crate) fn stand_aside_if_too_late() {
+    // SAFETY: takes nothing.
+    while ![0, unsafe { libc::gettid() }].contains(&SHUT_DOWN_BY.load(Ordering::SeqCst)) {
+        platform::current().sleep(Duration::from_secs(1));
+    }
 }
 
 /// Runs `start`, holding back the exit handlers that it registers.

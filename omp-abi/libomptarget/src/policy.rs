@@ -55,6 +55,7 @@ pub(crate) fn device_count() -> usize {
 /// Prints one message and ends the process, without the exit handlers that might offload again.
 pub(crate) fn fatal(message: fmt::Arguments<'_>) -> ! {
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    crate::exit::stand_aside_if_too_late();
     let _held_for_good = ONE_AT_A_TIME.lock();
     // SAFETY: a null stream flushes them all.
     unsafe { libc::fflush(std::ptr::null_mut()) };
@@ -142,6 +143,7 @@ fn missing_device(number: i64, count: usize, site: &Site) {
 /// have done some of its work.
 #[cold]
 pub(crate) fn construct_failed(device: &Device, site: &Site, error: &Error, begun: bool) {
+    crate::exit::stand_aside_if_too_late();
     let (place, number) = (Place(site), device.number());
     let may_yield = !begun && offload() != Offload::Mandatory;
     if may_yield && device.yield_to_host(error) {

@@ -155,6 +155,11 @@ impl Device {
         self.lanes.lock().push(lane);
     }
 
+    /// Whether a construct is under way on some thread.
+    pub fn is_busy(&self) -> bool {
+        self.lanes.lock().len() < self.lanes_made.load(Ordering::Relaxed) as usize
+    }
+
     /// Whether two constructs have ever been under way at once.
     pub(crate) fn is_shared(&self) -> bool {
         self.lanes_made.load(Ordering::Relaxed) > 1

@@ -49,6 +49,7 @@ impl Plan {
         self.upload_privates(items);
         self.predict_results(table, items);
         self.uploads.finish(table, Direction::Upload, &(0..0), self.rules.observed);
+        self.hint_at_round_trips(items);
     }
 
     fn bind_memory(&mut self, table: &mut Table) {
@@ -202,6 +203,17 @@ impl Plan {
             if item.is(MapType::RETURN) {
                 self.returns.push(address);
             }
+        }
+    }
+
+    /// Marks the large uploads whose host bytes will be overwritten later.
+    fn hint_at_round_trips(&mut self, items: &[Item]) {
+        const LARGE: usize = 1 << 20;
+        for piece in self.uploads.pieces.iter_mut().filter(|piece| piece.size >= LARGE) {
+            let (begin, end) = (piece.host as usize, piece.host as usize + piece.size);
+            piece.comes_back = items
+                .iter()
+                .any(|item| item.is(MapType::FROM) && item.begin <= begin && end <= item.end());
         }
     }
 

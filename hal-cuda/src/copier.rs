@@ -1,0 +1,86 @@
+//! A kernel that copies. Inside a graph, a few kilobytes get across sooner this way than by handing
+//! over to a copy engine and back.
+
+use core::ffi::{CStr, c_void};
+use core::ptr;
+
+use offramp_core::Result;
+use offramp_core::hal::Address;
+
+use crate::driver::{Driver, call};
+use crate::sys::{Handle, KernelNode};
+
+const WORD: usize = 4;
+const THREADS: usize = 256;
+
+const CODE: &CStr = c"
+.version 6.0
+.target sm_50
+.address_size 64
+.visible .entry offramp_copy(.param .u64 to, .param .u64 from, .param .u64 size) {
+    .reg .pred %past;
+    .reg .u32 %index, %group, %width, %word;
+    .reg .u64 %offset, %size, %to, %from;
+    mov.u32 %index, %tid.x;
+    mov.u32 %group, %ctaid.x;
+    mov.u32 %width, %ntid.x;
+    mad.lo.u32 %index, %group, %width, %index;
+    mul.wide.u32 %offset, %index, 4;
+    ld.param.u64 %size, [size];
+    setp.ge.u64 %past, %offset, %size;
+    @%past ret;
+    ld.param.u64 %from, [from];
+    ld.param.u64 %to, [to];
+    add.u64 %from, %from, %offset;
+    add.u64 %to, %to, %offset;
+    ld.volatile.u32 %word, [%from];
+    st.u32 [%to], %word;
+    ret;
+}";
+
+#[derive(Clone, Copy)]
+pub(crate) struct Copier {
+    pub(crate) module: Handle,
+    function: Handle,
+}
+
+impl Copier {
+    /// Has the driver compile it, which is slow until the driver's cache on disk has it.
+    ///
+    /// # Safety
+    /// A context is current.
+    pub(crate) unsafe fn load(driver: &Driver) -> Result<Self> {
+        let (mut module, mut function) = (Handle::default(), Handle::default());
+        // SAFETY: the texts end in a NUL, and the pointers are to locals of the right type.
+        unsafe {
+            call!(driver.cuModuleLoadData(&mut module, CODE.as_ptr().cast()))?;
+            call!(driver.cuModuleGetFunction(&mut function, module, c"offramp_copy".as_ptr()))
+                .inspect_err(|_| _ = (driver.cuModuleUnload)(module))?;
+        }
+        Ok(Self { module, function })
+    }
+
+    /// Shows `add` the graph node for a copy, if that is one of whole words.
+    pub(crate) fn with_node<T>(
+        &self,
+        to: Address,
+        from: Address,
+        size: usize,
+        add: impl FnOnce(&KernelNode) -> T,
+    ) -> Option<T> {
+        let mut arguments = [to, from, size as u64];
+        if arguments.iter().any(|number| !number.is_multiple_of(WORD as u64)) {
+            return None;
+        }
+        let mut pointers: [*mut c_void; 3] =
+            arguments.each_mut().map(|it| ptr::from_mut(it).cast());
+        Some(add(&KernelNode {
+            function: self.function,
+            groups: [size.div_ceil(WORD * THREADS) as u32, 1, 1],
+            threads: [THREADS as u32, 1, 1],
+            shared_bytes: 0,
+            parameters: pointers.as_mut_ptr(),
+            extra: ptr::null_mut(),
+        }))
+    }
+}
