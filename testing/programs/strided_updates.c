@@ -82,10 +82,10 @@ static void every_element_size(void) {
   CHECK_SECTION(plane, plane, plane[1:69][5:98:3], {70, 1, 69, 1}, {300, 5, 98, 3});
 }
 
-// The lengths are constants, or else clang takes the section for a contiguous one.
-static void run_time_bounds(int lower, int stride) {
+// The inner lower bound is a constant, or else clang takes the section for a contiguous one.
+static void run_time_bounds(int lower, int count, int stride) {
   static int v[9][10];
-  CHECK_SECTION(v, v, v[lower:3][lower:3:stride], {9, lower, 3, 1}, {10, lower, 3, stride});
+  CHECK_SECTION(v, v, v[lower:count][1:count:stride], {9, lower, count, 1}, {10, 1, count, stride});
 }
 
 // The base address is the structure's. Only the item for the enclosing structure tells where the section starts.
@@ -124,8 +124,8 @@ static void attached_pointers_stay(void) {
 int main(void) {
   every_rank();
   every_element_size();
-  run_time_bounds(2, 2);
-  run_time_bounds(1, 4);
+  run_time_bounds(2, 3, 2);
+  run_time_bounds(1, 0, 2);
   member_of_a_struct();
   several_in_one_construct();
   attached_pointers_stay();

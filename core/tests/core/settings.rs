@@ -33,3 +33,11 @@ fn fuzz_settings() {
         assert_eq!(settings, again, "{variable}={text:?}");
     });
 }
+
+#[test]
+fn every_setting_is_documented() {
+    let page = include_str!("../../../docs/settings.md");
+    for setting in Settings::default().describe() {
+        assert!(page.contains(&format!("| `{}` |", setting.variable)), "{}", setting.variable);
+    }
+}
