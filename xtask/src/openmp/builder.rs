@@ -90,6 +90,9 @@ impl Builder {
                 flags.push(format!("--rocm-device-lib-path={}", libraries.display()));
             }
         }
+        // GNU ld would spend half of each build reading the libLLVM that LLVM's runtime needs.
+        let linker = shell::which(&format!("ld.lld-{}", Clang::MAIN));
+        flags.extend(linker.map(|linker| format!("--ld-path={}", linker.display())));
         // Otherwise 16 writes the folder of LLVM's runtime into the program.
         flags.extend((clang.release == 16).then(|| "-fno-openmp-implicit-rpath".into()));
         let folder = workspace::target().join(format!("{purpose}/clang{}-{target}", clang.release));

@@ -10,7 +10,9 @@ use super::{Comparison, Options, Report, table::markdown};
 use crate::{Runtime, parallel, suite::tail};
 
 /// The simulator's names for what is compared.
-const COUNTERS: [&str; 3] = ["calls", "packets", "copies"];
+const COUNTERS: [&str; 4] = ["calls", "dispatches", BARRIERS, "copies"];
+/// Shown and not judged: both runtimes add one only while a copy is still under way, which is chance.
+const BARRIERS: &str = "barriers";
 /// Divides the work of `overhead.c`.
 const SCALE: u32 = 200;
 
@@ -54,7 +56,7 @@ pub(super) fn compare(comparison: &Comparison, root: &Path, options: &Options) -
             (Ok(ours), Ok(theirs)) => {
                 let mut figures = vec![row.to_owned()];
                 for ((counter, offramp), llvm) in COUNTERS.into_iter().zip(ours).zip(theirs) {
-                    if offramp > llvm {
+                    if offramp > llvm && counter != BARRIERS {
                         report.faults.push(format!("{row}: more {counter} than {rival}"));
                     }
                     figures.extend([offramp.to_string(), llvm.to_string()]);
