@@ -219,6 +219,9 @@ impl<'a> Construct<'a> {
                 self.stage = Stage::Entering;
                 return Err(error);
             }
+        } else if matches!(self.stage, Stage::Updating) && plan.has_something_to_retire() {
+            plan.retire(&mut self.device.table.lock());
+            self.settle();
         }
         self.stage = Stage::Finished;
         Ok(())
@@ -378,7 +381,8 @@ impl<'a> Construct<'a> {
                 plan.abandon(&mut table);
             }
             Stage::Leaving => plan.reinstate(&mut table),
-            Stage::Unplanned | Stage::Updating | Stage::Finished => {}
+            Stage::Updating => plan.retire(&mut table),
+            Stage::Unplanned | Stage::Finished => {}
         }
         drop(table);
         self.settle();

@@ -81,7 +81,7 @@ pub(crate) struct Plan {
     /// The launch environment and the reduction buffer, as block and offset.
     pub(super) reduction: Option<[(u32, u64); 2]>,
     pub(crate) layout: Layout,
-    /// Blocks, in the table, that hold private data.
+    /// Blocks, in the table, that hold private data or data that is being updated.
     pub(super) scratch_blocks: Vec<u32>,
     /// Each pointer attached in an older entry, with its former attachment and its host value.
     pub(super) displaced: Vec<(usize, Option<Address>, usize)>,

@@ -3,13 +3,14 @@
 use offramp_core::hal::Direction;
 
 use super::enter::find;
+use super::plan::Place;
 use super::{NONE, Plan, Section, Stop, Table};
 use crate::item::Role;
 use crate::observe::Range;
 use crate::{Item, MapList, MapType};
 
 impl Plan {
-    /// Plans the copies of an update. It changes nothing in the table, so nothing follows.
+    /// Plans the copies of an update. The caller runs them, then calls [`retire`](Self::retire).
     pub(crate) fn update(&mut self, table: &mut Table, list: &MapList) -> Result<(), Stop> {
         self.start(table, 0);
         for item in &list.items {
@@ -22,6 +23,7 @@ impl Plan {
                 None => self.check_absent(item)?,
                 Some(id) => {
                     self.visit(table, id)?;
+                    self.places.push(Place { data: id, holder: NONE });
                     if item.role() == Role::Storage {
                         self.move_bytes(table, id, item, item.begin, item.size);
                     }
@@ -31,6 +33,13 @@ impl Plan {
         list.sections.iter().try_for_each(|section| self.move_section(table, section))?;
         self.uploads.finish(table, Direction::Upload, &(0..0), self.rules.observed);
         self.downloads.finish(table, Direction::Download, &(0..0), self.rules.observed);
+        // It takes no reference, so another thread may unmap the data. The memory has to stay.
+        for block in self.places.iter().map(|place| table.entries[place.data].block) {
+            if block != NONE && self.scratch_blocks.last() != Some(&block) {
+                table.blocks[block].users += 1;
+                self.scratch_blocks.push(block);
+            }
+        }
         Ok(())
     }
 
@@ -56,6 +65,7 @@ impl Plan {
         })?;
         let Some(host) = first else { return self.check_absent(item) };
         self.visit(table, id)?;
+        self.places.push(Place { data: id, holder: NONE });
         let (entry, host_address) = (&table.entries[id], host as u64);
         let device = entry.translate(host);
         if entry.has_attachments {

@@ -1,4 +1,5 @@
-//! A construct lets go of the table while it allocates. These do what other threads might just then.
+//! A construct lets go of the table while it allocates and copies. These tests do what other
+//! threads might just then.
 
 use std::sync::mpsc;
 
@@ -59,5 +60,27 @@ fn a_region_waits_for_another_to_attach_the_same_pointer() {
         let items = [whole(&mut structure, MapType::PARAMETER), member, whole(&mut new, TO_FROM)];
         interrupted(rig, (&stirring(Some(0), 0), &items), || (), member);
         assert_eq!((rig.on_device(member.begin), data), (stir(5), [5]));
+    }
+}
+
+#[test]
+fn an_update_that_outlives_its_mapping_disturbs_no_other() {
+    for rig in MODELS.map(|model| Rig::new(model, &[])) {
+        // Two words that are aligned to eight bytes and no more, so that they need the same room.
+        let mut words = [0; 4];
+        let at = usize::from(words.as_ptr().addr().is_multiple_of(16));
+        (words[at], words[at + 2]) = (1, 2);
+        let [old, new] = [at, at + 2].map(|at| whole(&mut words[at..=at], MapType::TO));
+        rig.run(Verb::Enter, &[old]).unwrap();
+        let address = rig.device().mapped_address(old.begin).unwrap();
+        let mut update = rig.construct(&[old]).unwrap();
+        Verb::Update.start(&mut update).unwrap();
+        rig.run(Verb::Exit, &[old]).unwrap();
+        rig.run(Verb::Enter, &[new]).unwrap();
+        update.finish().unwrap();
+        assert_eq!(rig.on_device(new.begin), 2);
+        // Only now is its memory free for another.
+        rig.run(Verb::Enter, &[old]).unwrap();
+        assert_eq!(rig.device().mapped_address(old.begin).unwrap(), address);
     }
 }
