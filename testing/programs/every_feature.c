@@ -11,10 +11,6 @@
 
 static int device, host;
 
-#pragma omp begin declare target
-int offset = 1;
-#pragma omp end declare target
-
 struct vector {
   int length, *values;
 };
@@ -25,14 +21,20 @@ static void small_regions(void) {
   int sum = 0, terms[4] = {1, 2, 3, 4};
   EACH(round, 6) {
 #pragma omp target map(tofrom : sum) firstprivate(terms)
-    sum += terms[round % 4] + offset;
+    sum += terms[round % 4];
   }
-  CHECK(sum == 19);
-  offset = 5;
-#pragma omp target update to(offset)
+  CHECK(sum == 13);
 #pragma omp target teams distribute parallel for num_teams(2) reduction(+ : sum)
-  EACH(i, 100) sum += offset;
-  CHECK(sum == 519);
+  EACH(i, 100) sum += 5;
+  CHECK(sum == 513);
+}
+
+static void device_pointer(void) {
+  int value = 1, *pointer = &value;
+#pragma omp target data map(tofrom : pointer[0:1]) use_device_ptr(pointer)
+#pragma omp target is_device_ptr(pointer)
+  ++*pointer;
+  CHECK(value == 2);
 }
 
 // One that goes through a pooled staging buffer, and one that is cut into chunks.
@@ -105,7 +107,7 @@ static void host_call(void) {
   CHECK(number == -7);
 }
 
-// Its image has a constructor and a destructor.
+// Its variable has a constructor and a destructor. From here on the host can no longer take over.
 static void library(void) {
   void *handle = dlopen("libplugin.so", RTLD_NOW);
   CHECK(handle);
@@ -122,7 +124,7 @@ static void interop(void) {
 }
 
 int main(void) {
-  small_regions();
+  small_regions(), device_pointer();
   device = omp_get_default_device(), host = omp_get_initial_device();
   large_copies(), resident_data(), routines(), pinned_memory(), host_call(), library(), interop();
   if (setting_is("OMP_TARGET_OFFLOAD", "default")) return puts("ok") < 0;

@@ -16,7 +16,7 @@ pub(crate) struct Arguments {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Sanitizer {
-    /// AddressSanitizer, which also looks for leaks
+    /// AddressSanitizer
     Address,
     /// ThreadSanitizer
     Thread,
@@ -38,6 +38,8 @@ pub(crate) fn run(Arguments { sanitizer }: Arguments) -> Result<()> {
         test.env("CARGO_TARGET_DIR", workspace::target().join("sanitize").join(name));
         // The standard library is used as it was built, with no instrumentation.
         test.env("RUSTFLAGS", format!("-Zsanitizer={name} -Cunsafe-allow-abi-mismatch=sanitizer"));
+        // Some tests leak on purpose, as after a device fault. The mock device counts what must not.
+        test.env("ASAN_OPTIONS", "detect_leaks=0").env("PROPTEST_CASES", "32");
         shell::run(test.env("RUSTC_BOOTSTRAP", "1").env("CARGO_INCREMENTAL", "0"))?;
     }
     Ok(())

@@ -25,8 +25,13 @@ unsafe fn data(
         let mut site = Site::new(activity, Ident::source(at));
         site.nowait = nowait;
         offload(site, device, (maps, count), |construct| match activity {
-            Activity::Enter => construct.enter().map(|()| {
-                maps.give_back(count, construct.returned().iter().copied());
+            Activity::Enter => construct.enter().and_then(|()| {
+                if !construct.returned().is_empty() {
+                    // If the host has to take over, the program must still have its own addresses.
+                    construct.finish()?;
+                    maps.give_back(count, construct.returned().iter().copied());
+                }
+                Ok(())
             }),
             Activity::Exit => construct.exit(),
             _ => construct.update(),

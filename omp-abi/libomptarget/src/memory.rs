@@ -100,7 +100,10 @@ export! {
 
     fn llvm_omp_target_unlock_mem(host: usize, device: c_int) {
         // SAFETY: the routine's contract.
-        either("llvm_omp_target_unlock_mem", device, || (), |device| unsafe { device.unpin(host) });
+        let unpin = |device: &Device| unsafe { device.unpin(host) };
+        // A device may have been given up since it pinned the range.
+        let on_host = || drop(runtime().known_devices().nth(device as usize).map(unpin));
+        either("llvm_omp_target_unlock_mem", device, on_host, unpin);
     }
 
     fn omp_target_is_present(host: usize, device: c_int) -> c_int {
