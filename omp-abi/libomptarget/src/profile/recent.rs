@@ -18,11 +18,9 @@ impl<K: Hash + Eq, V> Recent<K, V> {
     /// Returns what the key had, if that is still known.
     pub(super) fn replace(&mut self, key: K, value: V) -> Option<V> {
         if self.0.len() >= Self::CAPACITY {
-            let mut keep = false;
-            self.0.retain(|_, _| {
-                keep = !keep;
-                keep
-            });
+            // Removing in place would leave marks behind, for which the table would grow.
+            let kept = Vec::from_iter(self.0.drain().step_by(2));
+            self.0.extend(kept);
         }
         self.0.insert(key, value)
     }
