@@ -20,14 +20,15 @@ static void device_addresses_of_mapped_data(void) {
   CHECK(v[4] == 4);
 }
 
-// 5.8.6: a pointer matches from the base address of a section up to its end, inclusive.
-// LLVM's runtime matches only addresses inside the section.
+// 5.8.6: a pointer matches from the base address of a section up to its end. The address just past
+// the end belongs to whatever comes next, so it keeps its value.
 static void extended_address_range(void) {
-  int v[16] = {0}, *base = v, *end = v + 8;
+  int v[16] = {0}, *base = v, *between = v + 2, *next = v + 8;
+  uintptr_t seen;
 #pragma omp target data map(tofrom : base[4:4])
-#pragma omp target
-  base[4] = 1, end[-1] = 2;
-  CHECK(v[4] == 1 && v[7] == 2);
+#pragma omp target map(from : seen)
+  base[4] = 1, between[5] = 2, seen = (uintptr_t)next;
+  CHECK(v[4] == 1 && v[7] == 2 && seen == (uintptr_t)next);
 }
 
 // 5.8.6, 5.4.8 and 5.4.10: it keeps its value. Some LLVM releases make it null.

@@ -17,9 +17,8 @@ static void numbering(void) {
   CHECK(kind_of(host) == FELL_BACK);
 }
 
-// OpenMP 5.2, 18.7.5. On a host device the call goes straight to libomp, which answers for the host.
+// OpenMP 5.2, 18.7.5. On LLVM's host device the call reaches libomp, which answers for the host.
 static void a_region_knows_its_device(void) {
-  if (device_kind() == HOST_DEVICE) return;
   EACH(d, devices) {
     int number = -1;
 #pragma omp target device(d) map(from : number)

@@ -61,7 +61,7 @@ impl Plan {
             }
             let stale = merged && self.places[index].data != NONE;
             if (role != Role::Storage || stale)
-                && let Some(id) = find(table, item).or_else(|| self.find_by_pointer(table, item))
+                && let Some(id) = find(table, item).or_else(|| find_by_pointer(table, item))
             {
                 self.visit(table, id)?;
                 self.places[index].data = id;
@@ -72,15 +72,6 @@ impl Plan {
             }
         }
         Ok(())
-    }
-
-    /// The entry that a pointer outside every mapping still belongs to.
-    fn find_by_pointer(&self, table: &mut Table, item: &Item) -> Option<u32> {
-        // An end pointer is also the address of whatever comes next, which the device may be able
-        // to use as it is, or the program may be asking about.
-        let at_end = !self.rules.zero_copy && !item.is(MapType::RETURN);
-        let is_pointer = item.begin != 0 && (item.size == 0 || item.role() != Role::Lookup);
-        is_pointer.then(|| table.extended_over(item.begin, at_end)).flatten()
     }
 
     fn acquire_storage(
@@ -230,6 +221,12 @@ pub(super) fn find(table: &mut Table, item: &Item) -> Option<u32> {
         begin if is_range => table.overlapping(begin, item.end()),
         begin => table.containing(begin, begin),
     }
+}
+
+/// The entry that a pointer outside every mapping still belongs to.
+fn find_by_pointer(table: &Table, item: &Item) -> Option<u32> {
+    let is_pointer = item.begin != 0 && (item.size == 0 || item.role() != Role::Lookup);
+    is_pointer.then(|| table.extended_over(item.begin)).flatten()
 }
 
 /// Whether the item's pointer needs storage of its own: it is in no structure, and the kernel does

@@ -141,14 +141,13 @@ impl Table {
     }
 
     /// The neighbour whose extended range, from its base address to its data, has a pointer that
-    /// is in no entry. With `at_end`, the address just past an entry belongs to it too.
-    pub(super) fn extended_over(&self, pointer: usize, at_end: bool) -> Option<u32> {
+    /// is in no entry. The address just past an entry is left to whatever comes next.
+    pub(super) fn extended_over(&self, pointer: usize) -> Option<u32> {
         let below = self.index.range(..pointer).next_back().map(|(_, &id)| id);
         let above = self.index.range(pointer..).next().map(|(_, &id)| id);
-        above.filter(|&id| self.entries[id].base <= pointer).or(below.filter(|&id| {
-            let entry = &self.entries[id];
-            pointer <= entry.base || (at_end && pointer == entry.end)
-        }))
+        above
+            .filter(|&id| self.entries[id].base <= pointer)
+            .or(below.filter(|&id| pointer <= self.entries[id].base))
     }
 
     /// Fails with the flight to wait for, if another construct has claimed the entry.

@@ -1,6 +1,7 @@
 //! One image loaded on one device.
 
 mod environment;
+mod host;
 mod lifecycle;
 mod rpc;
 
@@ -52,6 +53,8 @@ impl Program {
         [number, count]: [usize; 2],
         references: &[(&str, usize)],
     ) -> Result<Arc<Self>> {
+        let numbered = host::with_device_number(image, number);
+        let image = &numbered.as_deref().map_or_else(|| Ok(image.clone()), Image::parse)?;
         let symbols = image.symbols()?;
         let shares_buffer = symbols.iter().any(|s| s.name.contains("teams_reductions_buffer"));
         let mut program = Self {

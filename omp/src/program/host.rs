@@ -1,0 +1,40 @@
+//! Code for a host device links to the program's own libomp, whose `omp_get_device_num` answers for
+//! the host. So the image's import of it is turned into a definition before the image is loaded.
+
+use alloc::vec::Vec;
+use core::ffi::{CStr, c_int};
+
+use offramp_core::image::{Image, Machine};
+
+const SYMBOL_SIZE: usize = 24;
+
+extern "C" fn device_number<const HIGH: c_int, const LOW: c_int>() -> c_int {
+    HIGH * 8 + LOW
+}
+
+macro_rules! table {
+    ($($high:literal)*) => { [$(table!($high: 0 1 2 3 4 5 6 7)),*] };
+    ($high:literal: $($low:literal)*) => { [$(device_number::<$high, $low>),*] };
+}
+
+/// A function for each of the first 64 devices, which returns that device's number.
+static ANSWERS: [[extern "C" fn() -> c_int; 8]; 8] = table!(0 1 2 3 4 5 6 7);
+
+/// A copy of `image` whose code knows that it runs on device `number`, if its code asks.
+pub(super) fn with_device_number(image: &Image<'_>, number: usize) -> Option<Vec<u8>> {
+    let answer =
+        ANSWERS.as_flattened().get(number).filter(|_| image.target().machine == Machine::X86_64)?;
+    let (symbols, names) = (image.section(".dynsym")?, image.section(".dynstr")?);
+    let is_import = |symbol: &&[u8; SYMBOL_SIZE]| {
+        let name = u32::from_le_bytes([symbol[0], symbol[1], symbol[2], symbol[3]]) as usize;
+        let name = names.get(name..).and_then(|name| CStr::from_bytes_until_nul(name).ok());
+        name == Some(c"omp_get_device_num") && symbol[6..8] == [0, 0]
+    };
+    let import = symbols.as_chunks().0.iter().find(is_import)?;
+    let at = import.as_ptr() as usize - image.bytes().as_ptr() as usize;
+    let mut bytes = image.bytes().to_vec();
+    // A hidden function at an absolute address: the loader binds it without a search.
+    bytes[at + 4..at + 8].copy_from_slice(&[0x12, 2, 0xf1, 0xff]);
+    bytes[at + 8..at + 16].copy_from_slice(&(*answer as usize as u64).to_le_bytes());
+    Some(bytes)
+}
