@@ -78,11 +78,14 @@ fn pack(
     let stage = Stage { builder, runtime, library_path, simulated: false };
     let families = Family::all()?;
     let mut cases = stage.cases(&families, options);
-    for case in cases.iter_mut().filter(|case| !matches!(case.expect, Expect::Skip(_))) {
+    let is_built = |case: &Case| !matches!(case.expect, Expect::Skip(_));
+    for case in cases.iter_mut().filter(|case| is_built(case)) {
         case.launch.program = bundle.add(&case.launch.program)?;
     }
     let sources = families.iter().flat_map(|family| &family.sources);
-    for source in sources.filter(|source| cases.iter().any(|case| case.name == source.name)) {
+    for source in
+        sources.filter(|it| cases.iter().any(|case| case.name == it.name && is_built(case)))
+    {
         source.libraries.iter().try_for_each(|it| bundle.add(&builder.library(it)).map(drop))?;
     }
     Ok(cases)

@@ -39,14 +39,25 @@ const NOT_RUN: &[Limit] = &[
     ("soak", BOTH, "counts a reference for each clause, unlike the model"),
 ];
 
+const NOT_RUN_ON_THE_HOST: &[Limit] =
+    &[("reductions", &[16], "fails an assertion in libomp when teams are deferred")];
+
+const NOT_RUN_ON_GPUS: &[Limit] = &[
+    ("initial_thread", &[16], "gives a region other threads than it asks for"),
+    ("interop", BOTH, "crashes on omp_interop_none"),
+    ("interop_cublas", BOTH, "does not wait for the stream in `interop use`"),
+];
+
 /// Makes a case that runs on LLVM's runtime of `release` expect what that runtime can do.
 pub(crate) fn apply_limits(case: &mut Case, release: u32) {
     let reason = |limits: &[Limit]| {
         let limit = limits.iter().find(|it| it.0 == case.name && it.1.contains(&release))?;
         Some(format!("LLVM {release} {}", limit.2))
     };
-    match (reason(FAILING), reason(NOT_RUN)) {
-        (Some(why), _) if case.launch.backend == Backend::Host => case.expect = Expect::Fails(why),
+    let on_host = case.launch.backend == Backend::Host;
+    let not_run_here = if on_host { NOT_RUN_ON_THE_HOST } else { NOT_RUN_ON_GPUS };
+    match (reason(FAILING), reason(NOT_RUN).or(reason(not_run_here))) {
+        (Some(why), _) if on_host => case.expect = Expect::Fails(why),
         (Some(why), _) | (_, Some(why)) => case.expect = Expect::Skip(why),
         (None, None) => {}
     }
