@@ -20,6 +20,7 @@ mod queues;
 pub mod settings;
 pub mod stream;
 pub mod sync;
+pub mod typed;
 mod watch;
 
 pub use context::Context;

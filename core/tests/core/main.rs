@@ -6,3 +6,4 @@ mod mock;
 mod pool;
 mod settings;
 mod streams;
+mod typed;

@@ -1,0 +1,187 @@
+//! A stream whose work borrows what it uses until its scope ends.
+
+use alloc::boxed::Box;
+use core::cell::RefCell;
+use core::marker::PhantomData;
+use core::ptr::{self, NonNull};
+
+use super::{Arguments, Grid, Kernel, Plain, Slice, require_same};
+use crate::hal::Launch;
+use crate::stream::Piece;
+use crate::{Context, Event, Result, error};
+
+type Raw = RefCell<Box<dyn crate::Stream>>;
+
+impl Context {
+    /// Lends `work` a stream, and waits for all that it added, even if it fails or panics. Nest
+    /// scopes to have several streams.
+    pub fn scope<'env, R>(
+        &'env self,
+        work: impl for<'scope> FnOnce(&'scope Stream<'scope, 'env>) -> Result<R>,
+    ) -> Result<R> {
+        let raw = RefCell::new(self.stream()?);
+        // On an early exit, it is the raw stream's destructor that waits.
+        let stream = Stream { context: self, raw, scope: PhantomData, env: PhantomData };
+        let result = work(&stream)?;
+        stream.synchronize()?;
+        Ok(result)
+    }
+}
+
+/// Operations that run one after another on a device, while the host goes on.
+///
+/// As in `std::thread::scope`, `'scope` lasts until the work has finished, and `'env` is the life
+/// of what it borrows. Memory of another context, and a copy between unequal lengths, are refused
+/// with [`InvalidArgument`](crate::ErrorKind::InvalidArgument).
+pub struct Stream<'scope, 'env: 'scope> {
+    context: &'env Context,
+    raw: Raw,
+    /// Invariant, so that no borrow can be for less than the whole scope.
+    scope: PhantomData<&'scope mut &'scope ()>,
+    env: PhantomData<&'env mut &'env ()>,
+}
+
+impl<'scope> Stream<'scope, '_> {
+    /// Admits `slice` as one side of a copy of `len` elements.
+    fn admit<T>(&self, slice: Slice<'scope, T>, len: usize) -> Result<Slice<'scope, T>> {
+        require_same(self.context, slice.context, "buffer")?;
+        if slice.len() != len {
+            let own = slice.len();
+            return Err(error!(
+                InvalidArgument,
+                "the sides of a copy have {own} and {len} elements; slice the longer"
+            ));
+        }
+        Ok(slice)
+    }
+
+    /// Copies to the device.
+    pub fn upload<T: Plain>(
+        &self,
+        to: impl Into<Slice<'scope, T>>,
+        from: &'scope [T],
+    ) -> Result<()> {
+        let to = self.admit(to.into(), from.len())?;
+        let piece = Piece::new(from.as_ptr().cast_mut().cast(), to.address(), to.size());
+        // SAFETY: both sides have this size and are borrowed until the stream has finished.
+        unsafe { self.raw.borrow_mut().upload(&[piece]) }
+    }
+
+    /// Copies to the host. `to` comes back when the scope ends, or from [`Download::wait`].
+    pub fn download<T: Plain>(
+        &'scope self,
+        to: &'scope mut [T],
+        from: impl Into<Slice<'scope, T>>,
+    ) -> Result<Download<'scope, T>> {
+        let from = self.admit(from.into(), to.len())?;
+        let to = NonNull::from(to);
+        let piece = Piece::new(to.as_ptr().cast(), from.address(), from.size());
+        // SAFETY: both sides have this size and are borrowed until the stream has finished, and
+        // any bytes make a `T`.
+        unsafe { self.raw.borrow_mut().download(&[piece]) }?;
+        Ok(Download { stream: &self.raw, to, borrow: PhantomData })
+    }
+
+    /// Copies within the device. The two sides must not overlap.
+    pub fn copy<T: Plain>(
+        &self,
+        to: impl Into<Slice<'scope, T>>,
+        from: impl Into<Slice<'scope, T>>,
+    ) -> Result<()> {
+        let to = to.into();
+        let from = self.admit(from.into(), to.len())?;
+        require_same(self.context, to.context, "buffer")?;
+        if to.address().abs_diff(from.address()) < to.size() as u64 {
+            return Err(error!(InvalidArgument, "the sides of a copy overlap; go by a third"));
+        }
+        // SAFETY: both sides have this size, are apart, and are borrowed until it has finished.
+        unsafe { self.raw.borrow_mut().copy(to.address(), from.address(), to.size()) }
+    }
+
+    /// Sets every byte to zero.
+    pub fn zero<T: Plain>(&self, to: impl Into<Slice<'scope, T>>) -> Result<()> {
+        let to = to.into();
+        require_same(self.context, to.context, "buffer")?;
+        // SAFETY: it has this size and is borrowed until the stream has finished.
+        unsafe { self.raw.borrow_mut().fill(to.address(), 0, to.size()) }
+    }
+
+    /// Runs a kernel on a tuple of [`Argument`](super::Argument)s.
+    ///
+    /// # Safety
+    /// The kernel takes one 64-bit word for each argument and is sound with them on this grid: it
+    /// stays within its buffers, stores only initialised bytes in them, and races with nothing.
+    pub unsafe fn launch(
+        &self,
+        kernel: &'scope Kernel<'_>,
+        grid: Grid,
+        arguments: impl Arguments<'scope>,
+    ) -> Result<()> {
+        require_same(self.context, kernel.context, "kernel")?;
+        kernel.check(grid)?;
+        let (words, Grid { groups, threads, shared_bytes }) =
+            (arguments.words(self.context)?, grid);
+        let (kernel, arguments) = (&*kernel.raw, words.as_ref());
+        let launch = Launch { kernel, arguments, groups, threads, shared_bytes };
+        // SAFETY: the caller's promise. The kernel is this device's, and is borrowed until the
+        // stream has finished.
+        unsafe { self.raw.borrow_mut().launch(&launch) }
+    }
+
+    /// Starts the work so far, and gives a signal that completes after it.
+    pub fn signal(&self) -> Result<Signal<'scope>> {
+        let mut raw = self.raw.borrow_mut();
+        let event = raw.record()?;
+        raw.flush()?;
+        Ok(Signal { context: self.context, event })
+    }
+
+    /// Makes later operations wait for `signal`. For one of another context, the host waits now.
+    pub fn wait_for(&self, signal: &Signal<'_>) -> Result<()> {
+        if ptr::eq(self.context, signal.context) {
+            self.raw.borrow_mut().wait_for(&signal.event)
+        } else {
+            signal.wait()
+        }
+    }
+
+    /// Waits until the work so far has finished.
+    pub fn synchronize(&self) -> Result<()> {
+        self.raw.borrow_mut().synchronize()
+    }
+}
+
+/// Host memory that a stream is filling.
+pub struct Download<'scope, T> {
+    stream: &'scope Raw,
+    to: NonNull<[T]>,
+    borrow: PhantomData<&'scope mut [T]>,
+}
+
+impl<'scope, T> Download<'scope, T> {
+    /// Waits for its stream, and hands the memory back.
+    pub fn wait(mut self) -> Result<&'scope mut [T]> {
+        self.stream.borrow_mut().synchronize()?;
+        // SAFETY: this was the only reference, and the stream has finished with it.
+        Ok(unsafe { self.to.as_mut() })
+    }
+}
+
+/// A point in a [`Stream`] that the host, or another stream, can wait for.
+#[derive(Clone)]
+pub struct Signal<'scope> {
+    context: &'scope Context,
+    event: Event,
+}
+
+impl Signal<'_> {
+    /// Whether the work before it has run.
+    pub fn poll(&self) -> Result<bool> {
+        self.event.poll()
+    }
+
+    /// Waits until it has.
+    pub fn wait(&self) -> Result<()> {
+        self.event.wait()
+    }
+}
