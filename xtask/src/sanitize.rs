@@ -3,7 +3,7 @@
 use anyhow::Result;
 use clap::ValueEnum;
 
-use crate::toolchain::Clang;
+use crate::toolchain::{Clang, rust};
 use crate::{shell, workspace};
 
 const PACKAGES: [&str; 4] = ["offramp-core", "offramp-omp", "offramp-rpc", "offramp-hal-host"];
@@ -36,8 +36,11 @@ pub(crate) fn run(Arguments { sanitizer }: Arguments) -> Result<()> {
         );
         test.args(PACKAGES.iter().flat_map(|package| ["--package", package]));
         test.env("CARGO_TARGET_DIR", workspace::target().join("sanitize").join(name));
-        // The standard library is used as it was built, with no instrumentation.
-        test.env("RUSTFLAGS", format!("-Zsanitizer={name} -Cunsafe-allow-abi-mismatch=sanitizer"));
+        test.env("RUSTFLAGS", format!("-Zsanitizer={name}"));
+        if let Sanitizer::Thread = sanitizer {
+            // It would take the standard library's own locks and channels for races.
+            rust::lend_sources(test.arg("-Zbuild-std"))?;
+        }
         // Some tests leak on purpose, as after a device fault. The mock device counts what must not.
         test.env("ASAN_OPTIONS", "detect_leaks=0").env("PROPTEST_CASES", "32");
         shell::run(test.env("RUSTC_BOOTSTRAP", "1").env("CARGO_INCREMENTAL", "0"))?;
