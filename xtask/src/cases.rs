@@ -6,8 +6,9 @@ use anyhow::Result;
 use offramp_runner::suite::{Case, Expect, Options};
 use offramp_runner::{Launch, Runtime};
 
+use crate::openmp::rust_kernel::SIMULATED_ARCH;
 use crate::openmp::{Builder, Source};
-use crate::workspace;
+use crate::{plugins, workspace};
 
 /// What a program's work is divided by when it runs as a test: on a real device, and on a simulated one.
 type Scale = Option<(u32, u32)>;
@@ -57,6 +58,7 @@ impl Stage<'_> {
     pub(crate) fn cases(&self, families: &[Family], options: &Options) -> Vec<Case> {
         let Builder { clang, target, .. } = self.builder;
         let (mut cases, mut to_build) = (Vec::new(), Vec::new());
+        let runs_rust = target.to_string() == SIMULATED_ARCH;
         for family in families {
             for source in &family.sources {
                 if !options.selects(&source.name) || !source.suits(clang.release, target.backend())
@@ -66,7 +68,12 @@ impl Stage<'_> {
                 let mut case = self.case(source, family);
                 if self.simulated && source.needs_real_device {
                     case.expect = Expect::Skip("not for a simulated GPU".into());
-                } else {
+                } else if self.simulated && source.rust_kernel.is_some() && !runs_rust {
+                    case.expect = Expect::Skip(format!("simulated only as {SIMULATED_ARCH}"));
+                } else if self.runtime == Runtime::Plugin {
+                    plugins::apply_limits(&mut case, clang.release);
+                }
+                if !matches!(case.expect, Expect::Skip(_)) {
                     to_build.push(source.clone());
                 }
                 cases.push(case);
@@ -84,7 +91,7 @@ impl Stage<'_> {
         if let Some((real, simulated)) = family.scale {
             launch.set("SCALE", if self.simulated { simulated } else { real });
         }
-        if self.runtime == Runtime::Llvm {
+        if self.runtime != Runtime::Offramp {
             launch.set("TEST_ANY_RUNTIME", 1);
         }
         launch.env.extend(source.env.clone());
