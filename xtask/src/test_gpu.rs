@@ -4,10 +4,11 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use offramp_runner::suite::{Case, Expect, Options, Suite};
-use offramp_runner::{Launch, Runtime, gpu};
+use offramp_runner::{Backend, Launch, Runtime, gpu};
 
 use crate::bundle::{self, Bundle};
 use crate::cases::{self, Family, Stage};
+use crate::checks::examples;
 use crate::openmp::{Builder, Target};
 use crate::toolchain::Clang;
 use crate::{checks, plugins, workspace};
@@ -58,6 +59,10 @@ pub(crate) fn run(arguments: Arguments) -> Result<()> {
                 Launch::new(program, target.backend(), None),
                 arch.clone(),
             ));
+        }
+        if target.backend() == Backend::Cuda && !plugin && options.selects("minimal") {
+            let launch = Launch::new(packed.add(&examples::minimal()?)?, Backend::Cuda, None);
+            cases.push(examples::case("minimal", launch, Expect::PrintsOk));
         }
         cases.extend(pack(&packed, &Builder::new("programs", &clang, target)?, runtime, &options)?);
         suite.cases.extend(cases.into_iter().map(|case| Case { gpu: Some(arch.clone()), ..case }));

@@ -1,6 +1,7 @@
 //! `cargo xtask test`: every check that needs no GPU, as named steps.
 
 mod command;
+pub(crate) mod examples;
 mod exports;
 mod faults;
 mod layering;
@@ -70,6 +71,8 @@ enum Step {
     NoStd,
     /// The HAL suite on the host, the CUDA stand-in and the HSA simulator
     Conformance,
+    /// The Rust examples, which use the crates with no OpenMP
+    Examples,
     /// LLVM's own runtime gives right answers on the HSA simulator
     Control,
     /// The OpenMP tests, benchmarks and examples on those three devices
@@ -103,6 +106,7 @@ impl Step {
             Self::Loom => rust::loom(),
             Self::NoStd => rust::no_std(),
             Self::Conformance => programs::conformance(arguments),
+            Self::Examples => examples::check(arguments),
             Self::Control => programs::control(arguments),
             Self::Programs => programs::run(arguments),
             Self::Plugins => plugins::check(arguments),
