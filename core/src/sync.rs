@@ -1,4 +1,4 @@
-//! A lock and a way to wait, both built on the [platform](crate::platform).
+//! A lock and a way to wait, both built on the [platform].
 
 #[cfg(loom)]
 mod modelled;

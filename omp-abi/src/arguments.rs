@@ -175,44 +175,64 @@ impl RawMaps {
     }
 }
 
+/// How many triples of lower bound, count and stride describe a section. The last is for the element
+/// itself: 0, 1 and its size.
+///
+/// The item's size should be that number. But if the last length is not a constant, clang leaves it
+/// as that length in bytes, and the end has to be recognised.
+fn count_triples(size: usize, triple: impl Fn(usize) -> [usize; 3]) -> Option<usize> {
+    let mut by_bytes = None;
+    for index in 1..MOST_DIMENSIONS {
+        let ([_, outer_count, outer_stride], [first, count, stride]) =
+            (triple(index - 1), triple(index));
+        // What does not fit inside the dimension before is past the end.
+        let span = count.saturating_sub(1).checked_mul(stride);
+        if stride == 0 || span.is_none_or(|span| span >= outer_stride) {
+            break;
+        }
+        if (first, count) == (0, 1) && outer_stride.is_multiple_of(stride) {
+            if index + 1 == size {
+                return Some(size);
+            }
+            if outer_count.checked_mul(stride) == Some(size) {
+                by_bytes = by_bytes.or(Some(index + 1));
+            }
+        }
+        if by_bytes.is_some() && !(index + 2..=MOST_DIMENSIONS).contains(&size) {
+            break;
+        }
+    }
+    by_bytes
+}
+
 /// Reads the dimensions of a strided item, and makes the item describe the array's first element.
 ///
 /// # Safety
-/// The item is the compiler's: `begin` points at `size` triples, the last for the element itself.
+/// The item is the compiler's. Its triples are on the caller's stack, so a look past them is safe.
 unsafe fn read_section(item: &mut Item) -> Result<Vec<Dimension>> {
-    if item.size < 2 {
-        return Err(error!(
-            InvalidArgument,
-            "this clang leaves out the shape of the strided section {}; take it through a pointer \
-             to the array, or build with clang 22",
-            item.name
-        ));
-    }
-    if item.size > MOST_DIMENSIONS {
-        let (name, rank) = (item.name, item.size - 1);
-        return Err(error!(
-            InvalidArgument,
-            "{name} is strided in {rank} dimensions; 1 to 63 can be"
-        ));
-    }
+    let triples = item.begin as *const [usize; 3];
     // SAFETY: the caller's promise.
-    let triples = unsafe { std::slice::from_raw_parts(item.begin as *const [usize; 3], item.size) };
-    let (&[_, elements, element_size], outer) = triples.split_last().unwrap_or((&[0; 3], &[]));
-    if elements != 1 {
+    let triple = |index: usize| unsafe { triples.add(index).read_volatile() };
+    let Some(count) = count_triples(item.size, triple) else {
         return Err(error!(
-            Unsupported,
-            "{} is a strided section in clang 23's form, which offramp does not know; build with \
-             clang 16 to 22",
+            InvalidArgument,
+            "the shape of the strided section {} cannot be read. Clang 23 has a form that offramp \
+             does not know, and before clang 22 a structure's member has none: take it through a \
+             pointer to the array",
             item.name
         ));
-    }
+    };
+    let [_, _, element_size] = triple(count - 1);
     if item.map_type.contains(MapType::POINTER_AND_OBJECT) {
         // SAFETY: the caller's promise; the base is the address of the array's pointer.
         item.base = unsafe { (item.base as *const usize).read_unaligned() };
         item.map_type.remove(MapType::POINTER_AND_OBJECT);
     }
     (item.begin, item.size) = (item.base, element_size);
-    Ok(outer.iter().map(|&[first, count, stride]| Dimension { first, count, stride }).collect())
+    Ok((0..count - 1)
+        .map(triple)
+        .map(|[first, count, stride]| Dimension { first, count, stride })
+        .collect())
 }
 
 /// `__tgt_kernel_arguments`. Version 1 ends after the trip count.
@@ -292,5 +312,31 @@ impl KernelArgs {
             request.teams = [1; 3];
         }
         Ok((request, flags & NOWAIT != 0))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::count_triples;
+
+    fn count(size: usize, triples: &[[usize; 3]]) -> Option<usize> {
+        count_triples(size, |index| triples.get(index).copied().unwrap_or([7, usize::MAX, 9]))
+    }
+
+    #[test]
+    fn the_end_is_found_whether_the_size_counts_triples_or_bytes() {
+        let section = [[2, 3, 40], [1, 3, 8], [0, 1, 4]];
+        assert_eq!((count(3, &section), count(12, &section)), (Some(3), Some(3)));
+        assert_eq!(count(0, &[[2, 3, 40], [1, 0, 8], [0, 1, 4]]), Some(3));
+    }
+
+    #[test]
+    fn a_dimension_that_looks_like_the_end_is_not_taken_for_it() {
+        assert_eq!(count(3, &[[1, 1, 30], [0, 1, 3], [0, 1, 1]]), Some(3));
+    }
+
+    #[test]
+    fn clang_23s_form_is_not_misread() {
+        assert_eq!(count(3, &[[32, 2, 32], [8, 3, 8], [0, 4, 1]]), None);
     }
 }

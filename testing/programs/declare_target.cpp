@@ -76,6 +76,11 @@ static void indirect_calls() {
 #pragma omp target map(to : functions) map(from : results)
   EACH(i, 3) results[i] = translated(functions[i])(5);
   CHECK(results[0] == -5 && results[1] == 10 && results[2] == 25);
+  // A pointer that the region captures arrives translated.
+  Function *volatile chosen = square, *captured = chosen;
+#pragma omp target map(from : results)
+  results[0] = captured(7);
+  CHECK(results[0] == 49);
 }
 #endif
 

@@ -3,6 +3,7 @@
 mod bench;
 mod bundle;
 mod cases;
+mod chart;
 mod checks;
 mod demo;
 mod dist;
@@ -36,6 +37,8 @@ enum Task {
     TestGpu(test_gpu::Arguments),
     /// Compare offramp with LLVM's runtime
     Bench(bench::Arguments),
+    /// Draw docs/speedup.svg from the results of `bench --json`
+    Chart(chart::Arguments),
     /// Run random constructs from 32 threads, and check them against a model
     Soak(soak::Arguments),
     /// Feed every parser random input
@@ -59,6 +62,7 @@ impl Task {
             Self::Test(arguments) => checks::run(&arguments),
             Self::TestGpu(arguments) => test_gpu::run(arguments),
             Self::Bench(arguments) => bench::run(arguments),
+            Self::Chart(arguments) => chart::run(&arguments),
             Self::Soak(arguments) => soak::run(arguments),
             Self::Fuzz(arguments) => fuzz::run(arguments),
             Self::Sanitize(arguments) => sanitize::run(arguments),

@@ -15,18 +15,20 @@ use offramp_core::sync::Mutex;
 use offramp_omp::Device;
 
 use crate::process::runtime;
-use crate::tools;
+use crate::{nowait, tools};
 
 type Handler = unsafe extern "C" fn(usize);
 type Register = unsafe extern "C" fn(Handler, usize, *const c_void) -> c_int;
 
 unsafe extern "C" {
     fn __cxa_finalize(owner: *const c_void);
+    fn on_exit(handler: extern "C" fn(c_int, usize), data: usize) -> c_int;
 }
 
 static DRIVER_HANDLERS: Mutex<Vec<(Handler, usize)>> = Mutex::new(Vec::new());
 static HAS_PLACE: AtomicBool = AtomicBool::new(false);
 static SHUT_DOWN_BY: AtomicI32 = AtomicI32::new(0);
+static STATUS: AtomicI32 = AtomicI32::new(0);
 
 thread_local! {
     static STARTING_A_DRIVER: Cell<bool> = const { Cell::new(false) };
@@ -72,19 +74,30 @@ pub(crate) fn keep_a_place_for_drivers() {
 }
 
 /// Never returns if another thread has shut the drivers down. What fails after that is no error of
-/// the program's, and the process is about to end with the status that it chose.
+/// the program's, so the process ends with the status that it chose: by itself or, if it is waiting
+/// for this thread, from here.
 pub(crate) fn stand_aside_if_too_late() {
     // SAFETY: takes nothing.
-    while ![0, unsafe { libc::gettid() }].contains(&SHUT_DOWN_BY.load(Ordering::SeqCst)) {
-        platform::current().sleep(Duration::from_secs(1));
+    if ![0, unsafe { libc::gettid() }].contains(&SHUT_DOWN_BY.load(Ordering::SeqCst)) {
+        platform::current().sleep(Duration::from_secs(2));
+        // SAFETY: a null stream flushes them all, and then the process ends.
+        unsafe {
+            libc::fflush(ptr::null_mut());
+            libc::_exit(STATUS.load(Ordering::SeqCst));
+        }
     }
 }
 
 /// Runs `start`, holding back the exit handlers that it registers.
 pub(crate) fn outlasting_the_program<T>(start: impl FnOnce() -> T) -> T {
+    extern "C" fn note_status(status: c_int, _: usize) {
+        STATUS.store(status, Ordering::SeqCst);
+    }
     STARTING_A_DRIVER.set(HAS_PLACE.load(Ordering::Relaxed));
     let started = start();
     STARTING_A_DRIVER.set(false);
+    // SAFETY: the function stays loaded.
+    unsafe { on_exit(note_status, 0) };
     started
 }
 
@@ -108,6 +121,7 @@ pub(crate) fn watch() {
     extern "C" fn note_exit(_: usize) {
         if !MOVING.load(Ordering::SeqCst) {
             EXITING.store(true, Ordering::SeqCst);
+            nowait::drain();
             tools::exiting();
         }
     }

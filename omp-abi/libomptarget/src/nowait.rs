@@ -5,7 +5,7 @@
 
 use std::ffi::c_void;
 use std::ptr;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use offramp_core::sync::Patience;
@@ -13,13 +13,23 @@ use offramp_core::{Result, platform};
 use offramp_omp::{Construct, Device};
 
 use crate::libomp::libomp;
-use crate::policy;
 use crate::process::runtime;
+use crate::{exit, policy};
 
 /// Work that ends within this is cheaper to wait for than to have libomp queue the task again.
 const WORTH_WAITING: Duration = Duration::from_micros(24);
 
 static LIBOMP_SEES_US: AtomicBool = AtomicBool::new(false);
+
+/// Handles that have been, or are about to be, left with libomp.
+static SUSPENDED: AtomicUsize = AtomicUsize::new(0);
+
+/// Gives suspended tasks a while to finish. libomp's helpers stop polling them when it shuts down,
+/// and it would then wait for them for ever.
+pub(crate) fn drain() {
+    let mut patience = Patience::new(Duration::from_secs(10));
+    while SUSPENDED.load(Ordering::SeqCst) > 0 && patience.spin() {}
+}
 
 /// libomp looks the query function up once, when it starts. If this library came later, by
 /// `dlopen`, libomp would crash on a handle; `nowait` constructs then block their task instead.
@@ -58,7 +68,15 @@ pub(crate) fn finish_soon(construct: &mut Construct<'_>) -> Result<Option<Slot>>
         if !patience.spin() {
             let libomp = libomp().filter(|_| LIBOMP_SEES_US.load(Ordering::Relaxed));
             match libomp.and_then(|libomp| libomp.free_handle_slot()) {
-                Some(slot) => return Ok(Some(Slot(slot))),
+                Some(slot) => {
+                    // Counted first: either the exit waits for this task, or the task sees the exit.
+                    SUSPENDED.fetch_add(1, Ordering::SeqCst);
+                    if !exit::has_begun() {
+                        return Ok(Some(Slot(slot)));
+                    }
+                    SUSPENDED.fetch_sub(1, Ordering::SeqCst);
+                    break;
+                }
                 None => break,
             }
         }
@@ -74,14 +92,14 @@ export! {
             policy::fatal(format_args!("__tgt_target_nowait_query was given no handle"));
         };
         let finished = match pending.construct.poll() {
-            Ok(false) => {
+            Ok(false) if !exit::has_begun() => {
                 // libomp asks again at once, so a long kernel would burn a core.
                 if !pending.patience.spin() {
                     platform::current().sleep(NAP);
                 }
                 return;
             }
-            Ok(true) => pending.construct.finish(),
+            Ok(_) => pending.construct.finish(),
             Err(error) => Err(error),
         };
         if let Err(error) = finished {
@@ -89,5 +107,6 @@ export! {
         }
         // SAFETY: as above; the slot is emptied, so nothing uses the handle again.
         drop(unsafe { Box::from_raw(slot.replace(ptr::null_mut()).cast::<Pending>()) });
+        SUSPENDED.fetch_sub(1, Ordering::SeqCst);
     }
 }

@@ -159,10 +159,17 @@ impl Device {
     }
 }
 
-/// The library's variables that the image has too.
+/// The library's variables and indirect functions that the image has too.
 fn variables_of(program: &Program, library: &Library) -> Result<Vec<Range>> {
     let mut variables = Vec::new();
     for entry in &library.entries {
+        // A pointer to an indirect function is translated on its way into a region, as any other.
+        if entry.kind == EntryKind::Indirect
+            && entry.size == size_of::<usize>()
+            && program.global(&entry.name)?.is_some()
+        {
+            variables.push(Range::unnamed(entry.host, program.read_pointer(&entry.name)?, 1));
+        }
         if matches!(entry.kind, EntryKind::Variable | EntryKind::Reference)
             && let Some(global) = program.global(&entry.name)?
         {

@@ -144,7 +144,7 @@ impl Program {
     }
 
     /// The pointer that a variable holds.
-    fn read_pointer(&self, name: &str) -> Result<Address> {
+    pub(crate) fn read_pointer(&self, name: &str) -> Result<Address> {
         let (global, mut bytes) = (self.module.global(name)?, [0; 8]);
         self.read(global.address, &mut bytes[..global.size.min(8)])?;
         Ok(Address::from_le_bytes(bytes))

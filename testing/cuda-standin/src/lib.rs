@@ -12,6 +12,8 @@ mod heap;
 mod image;
 mod machine;
 mod memory;
+#[path = "../../pthread.rs"]
+mod pthread;
 mod ptx;
 mod settings;
 mod status;

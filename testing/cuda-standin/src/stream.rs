@@ -134,8 +134,7 @@ impl Stream {
         let mut queue = lock(&self.queue);
         if queue.submitted == 0 {
             let stream = self.clone();
-            let thread = std::thread::Builder::new().name("cuda-standin".into());
-            if let Err(error) = thread.spawn(move || stream.serve()) {
+            if let Err(error) = crate::pthread::spawn(move || stream.serve()) {
                 abort(format_args!("cannot start a stream's thread: {error}"));
             }
         }

@@ -19,6 +19,8 @@ mod gpu;
 mod isa;
 mod memory;
 mod pages;
+#[path = "../../pthread.rs"]
+mod pthread;
 mod random;
 mod report;
 mod signal;

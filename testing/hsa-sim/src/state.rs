@@ -156,9 +156,7 @@ impl Worker {
             let _ = std::panic::catch_unwind(work);
             violation!("internal error in {self:?}")
         };
-        if let Err(error) =
-            std::thread::Builder::new().name("hsa-sim".into()).spawn::<_, ()>(guarded)
-        {
+        if let Err(error) = crate::pthread::spawn(guarded) {
             violation!("cannot start a thread for {self:?}: {error}");
         }
     }

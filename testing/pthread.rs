@@ -1,0 +1,23 @@
+//! Threads that can start while another is in `dlopen` or `dlclose`, as a real driver's can. One of
+//! `std`'s begins by taking the dynamic loader's lock.
+
+use std::ffi::c_void;
+use std::{io, ptr};
+
+type Job = Box<dyn FnOnce() + Send>;
+
+pub(crate) fn spawn(job: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    extern "C" fn start(job: *mut c_void) -> *mut c_void {
+        // SAFETY: the box below, which is this thread's alone.
+        (unsafe { Box::from_raw(job.cast::<Job>()) })();
+        ptr::null_mut()
+    }
+    let (job, mut thread) = (Box::into_raw(Box::<Job>::new(Box::new(job))), 0);
+    // SAFETY: the box goes to the new thread.
+    match unsafe { libc::pthread_create(&mut thread, ptr::null(), start, job.cast()) } {
+        // SAFETY: the thread was just made, and nothing joins it.
+        0 => _ = unsafe { libc::pthread_detach(thread) },
+        status => return Err(io::Error::from_raw_os_error(status)),
+    }
+    Ok(())
+}
