@@ -25,6 +25,7 @@ const FAILING: &[Limit] = &[
     ("pointer_attachment", BOTH, "remembers only a pointer's first attachment"),
     ("shared_libraries", BOTH, "keeps a closed library's image"),
     ("strided_updates", BOTH, "multiplies a section's offset by its stride"),
+    ("transfers", &[18], "never asks a plugin to lock memory"),
     ("update_stride_offset", BOTH, "multiplies a section's offset by its stride"),
 ];
 
@@ -36,7 +37,7 @@ const NOT_RUN: &[Limit] = &[
     ("nowait_pipelines", &[18], "crashes in a deferred data construct"),
     ("process_lifetime", BOTH, "hangs or crashes when a process ends with work under way"),
     ("scale", BOTH, "takes minutes over a long array with a mapper"),
-    ("soak", BOTH, "counts a reference for each clause, unlike the model"),
+    ("soak", BOTH, "loses attachments that threads make in a shared structure"),
 ];
 
 const NOT_RUN_ON_THE_HOST: &[Limit] =
