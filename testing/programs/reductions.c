@@ -77,13 +77,14 @@ static void deferred(int n) {
 
 int main(void) {
   int gpu = device_kind() != HOST_DEVICE, large = simulated() ? 5003 : 1000003;
+  // First, since before release 19 libomp breaks if its helper threads start while it has idle ones.
+  deferred(simulated() ? 300 : 5000);
   one_sum(0), one_sum(1), one_sum(large);
   several_types(large);
   user_defined(large / 5);
   given_teams(1), given_teams(3);
   if (gpu && !simulated()) given_teams(1024), given_teams(2500);
   if (gpu) rounding_repeats(large);
-  deferred(simulated() ? 300 : 5000);
   from_many_threads(simulated() ? 300 : 5000, simulated() ? 1 : 10);
   return pass();
 }

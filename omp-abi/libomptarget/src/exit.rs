@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use offramp_core::platform;
-use offramp_core::sync::Mutex;
+use offramp_core::sync::{Mutex, Patience};
 use offramp_omp::Device;
 
 use crate::process::runtime;
@@ -60,12 +60,17 @@ pub(crate) fn keep_a_place_for_drivers() {
     extern "C" fn shut_drivers_down() {
         HAS_PLACE.store(false, Ordering::Relaxed);
         let handlers = std::mem::take(&mut *DRIVER_HANDLERS.lock());
-        // A driver does not survive shutting down under a thread that is in it.
-        if handlers.is_empty() || runtime().known_devices().any(Device::is_busy) {
-            return;
-        }
+        // Neither a driver nor libomp survives shutting down under a thread that is in it. So from
+        // here on other threads are kept out, and those inside get a moment to leave.
         // SAFETY: takes nothing.
         SHUT_DOWN_BY.store(unsafe { libc::gettid() }, Ordering::SeqCst);
+        WATCHING.store(false, Ordering::SeqCst);
+        let mut patience = Patience::new(Duration::from_millis(100));
+        while runtime().known_devices().any(Device::is_busy) {
+            if !patience.spin() {
+                return;
+            }
+        }
         // SAFETY: each was registered to be called so, and drivers are never unloaded.
         handlers.into_iter().rev().for_each(|(handler, data)| unsafe { handler(data) });
     }
@@ -73,13 +78,13 @@ pub(crate) fn keep_a_place_for_drivers() {
     HAS_PLACE.store(unsafe { libc::atexit(shut_drivers_down) } == 0, Ordering::Relaxed);
 }
 
-/// Never returns if another thread has shut the drivers down. What fails after that is no error of
-/// the program's, so the process ends with the status that it chose: by itself or, if it is waiting
+/// Never returns if another thread has shut the drivers down. What this one does after that is no
+/// error of the program's, so the process ends with the status that it chose: by itself or, if it is waiting
 /// for this thread, from here.
 pub(crate) fn stand_aside_if_too_late() {
     // SAFETY: takes nothing.
     if ![0, unsafe { libc::gettid() }].contains(&SHUT_DOWN_BY.load(Ordering::SeqCst)) {
-        platform::current().sleep(Duration::from_secs(2));
+        platform::current().sleep(Duration::from_secs(1));
         // SAFETY: a null stream flushes them all, and then the process ends.
         unsafe {
             libc::fflush(ptr::null_mut());
@@ -114,7 +119,8 @@ pub(crate) fn library_came() {
     WATCHING.store(false, Ordering::Relaxed);
 }
 
-/// Moves the handler that notes the exit behind those of all libraries so far.
+/// Comes before each use of a device. After a registration, it moves the handler that notes the
+/// exit behind those of all libraries so far.
 #[inline]
 pub(crate) fn watch() {
     static MOVING: AtomicBool = AtomicBool::new(false);
@@ -125,7 +131,11 @@ pub(crate) fn watch() {
             tools::exiting();
         }
     }
-    if WATCHING.load(Ordering::Relaxed) || MOVING.swap(true, Ordering::SeqCst) {
+    if WATCHING.load(Ordering::Relaxed) {
+        return;
+    }
+    stand_aside_if_too_late();
+    if SHUT_DOWN_BY.load(Ordering::SeqCst) != 0 || MOVING.swap(true, Ordering::SeqCst) {
         return;
     }
     WATCHING.store(true, Ordering::Relaxed);

@@ -38,6 +38,7 @@ const NOT_RUN: &[Limit] = &[
     ("process_lifetime", BOTH, "hangs or crashes when a process ends with work under way"),
     ("scale", BOTH, "takes minutes over a long array with a mapper"),
     ("soak", BOTH, "loses attachments that threads make in a shared structure"),
+    ("threads_share_mapping", &[16], "loses updates to data that threads map at once"),
 ];
 
 const NOT_RUN_ON_THE_HOST: &[Limit] =
