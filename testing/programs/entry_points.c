@@ -21,11 +21,9 @@ static void *addresses[] = {v};
 static int64_t sizes[] = {sizeof v};
 #define V(type) 1, addresses, addresses, sizes, (int64_t[]){type}
 
-static void data_call(const char *step, const char *suffix, int64_t type) {
-  char name[64];
-  snprintf(name, sizeof name, "__tgt_target_data_%s%s", step, suffix);
+static void data_call(const char *name, int64_t type) {
   void *call = find_export(name);
-  if (strstr(suffix, "mapper"))
+  if (strstr(name, "mapper"))
     ((void (*)(struct location *, int64_t, LIST, MAPPERS, DEPENDENCES))call)(&here, DEFAULT_DEVICE, V(type), NULL, NULL, NO_DEPENDENCES);
   else
     ((void (*)(int64_t, LIST, DEPENDENCES))call)(DEFAULT_DEVICE, V(type), NO_DEPENDENCES);
@@ -33,14 +31,14 @@ static void data_call(const char *step, const char *suffix, int64_t type) {
 }
 
 // The forms without dependences ignore the extra arguments.
-static void data_calls(const char *suffix) {
+static void data_calls(const char *begin, const char *update, const char *end) {
   v[3] = 1;
-  data_call("begin", suffix, MAP_TO);
+  data_call(begin, MAP_TO);
   CHECK(on_device(v + 3) == 1);
   v[3] = 2;
-  data_call("update", suffix, MAP_TO);
+  data_call(update, MAP_TO);
   v[3] = 0;
-  data_call("end", suffix, MAP_FROM);
+  data_call(end, MAP_FROM);
   CHECK(v[3] == 2 && !present(v));
 }
 
@@ -114,6 +112,12 @@ static void push_configuration(void) { CHECK(EXPORT(__llvmPushCallConfiguration)
 static void pop_configuration(void) { CHECK(EXPORT(__llvmPopCallConfiguration)(&one, &one, &(size_t){0}, &(void *){0})); }
 static void launch_kernel(void) { CHECK(EXPORT(llvmLaunchKernel)(region_in(program, "increment"), one, one, NULL, 0, NULL)); }
 
+int __tgt_get_num_devices(void);
+void __tgt_target_nowait_query(void **);
+
+// nowait_overlap.c has libomp call it with real handles.
+static void query_without_a_handle(void) { EXPORT(__tgt_target_nowait_query)(&(void *){NULL}); }
+
 // Either way of refusing will do: returning a failure, or ending the program.
 static void check_refused(struct child child, const char *word) {
   CHECK_CHILD(child, (child.status == 0 || stopped(child)) && said(child, "offramp: ") && said(child, word));
@@ -121,13 +125,17 @@ static void check_refused(struct child child, const char *word) {
 
 int main(int argc, char **argv) {
   serve_child(argc, argv);
-  data_calls(""), data_calls("_nowait"), data_calls("_mapper"), data_calls("_nowait_mapper");
+  data_calls("__tgt_target_data_begin", "__tgt_target_data_update", "__tgt_target_data_end");
+  data_calls("__tgt_target_data_begin_nowait", "__tgt_target_data_update_nowait", "__tgt_target_data_end_nowait");
+  data_calls("__tgt_target_data_begin_mapper", "__tgt_target_data_update_mapper", "__tgt_target_data_end_mapper");
+  data_calls("__tgt_target_data_begin_nowait_mapper", "__tgt_target_data_update_nowait_mapper", "__tgt_target_data_end_nowait_mapper");
   launches();
   start_up_calls();
   if (on_offramp()) {
     check_refused(RUN(record), "replay"), check_refused(RUN(replay), "replay");
     check_refused(RUN(push_configuration), "CUDA"), check_refused(RUN(pop_configuration), "CUDA");
-    check_refused(RUN(launch_kernel), "CUDA");
+    check_refused(RUN(launch_kernel), "CUDA"), check_refused(RUN(query_without_a_handle), "handle");
+    CHECK(EXPORT(__tgt_get_num_devices)() == omp_get_initial_device() && omp_get_initial_device() > 0);
   }
   return pass();
 }
