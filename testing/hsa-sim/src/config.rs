@@ -38,6 +38,7 @@ pub(crate) struct Config {
     /// Bytes on each GPU.
     pub(crate) memory: u64,
     pub(crate) seed: u64,
+    pub(crate) lazy_copies: bool,
     pub(crate) failing_call: Option<u64>,
     pub(crate) failing_copy: Option<u64>,
     pub(crate) counts_file: Option<PathBuf>,
@@ -86,6 +87,7 @@ impl Config {
             compute_units: number("OFFRAMP_SIM_CUS").unwrap_or(4).clamp(1, 304) as u32,
             memory: number("OFFRAMP_SIM_MEMORY").unwrap_or(4 << 30),
             seed: number("OFFRAMP_SIM_SEED").unwrap_or(1),
+            lazy_copies: number("OFFRAMP_SIM_LAZY_COPIES").unwrap_or(0u64) != 0,
             failing_call: number("OFFRAMP_SIM_FAIL"),
             failing_copy: number("OFFRAMP_SIM_FAIL_COPY"),
             counts_file: std::env::var_os("OFFRAMP_SIM_COUNTS").map(PathBuf::from),

@@ -1,7 +1,7 @@
 //! The copy engines: three for each GPU, served by one thread.
 
 use std::collections::VecDeque;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::config::CONFIG;
 use crate::counts;
@@ -9,6 +9,9 @@ use crate::memory::Region;
 use crate::signal::{Origin, Signals, Watcher};
 use crate::state::{self, State, Worker};
 use crate::topology::Agent;
+
+/// How long a lazy copy waits for someone to need it.
+const LONGEST_LAZINESS: Duration = Duration::from_secs(1);
 
 /// One end of a copy, as the caller names it.
 #[derive(Clone, Copy)]
@@ -108,7 +111,10 @@ pub(crate) fn submit(
         size,
         dependencies: dependencies.to_vec(),
         completion,
-        held_until: state.random.hold(),
+        held_until: CONFIG
+            .lazy_copies
+            .then(|| Instant::now() + LONGEST_LAZINESS)
+            .or_else(|| state.random.hold()),
         blocks_engine: !state.random.one_in(2),
         fails: Some(counts::COPIES.add(1)) == CONFIG.failing_copy,
     });

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Condvar};
 
+use crate::config::CONFIG;
 use crate::state::Worker;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -219,6 +220,9 @@ impl Signals {
     }
 
     pub(crate) fn watch(&mut self, handle: u64, watcher: Watcher) {
+        if CONFIG.lazy_copies {
+            self.get(handle).hurry();
+        }
         self.get(handle).watchers.push(watcher);
     }
 
@@ -241,7 +245,9 @@ impl Signals {
     }
 
     pub(crate) fn is_awaited(&self, handle: u64) -> bool {
-        self.live.get(&handle).is_some_and(|signal| signal.sleepers > 0)
+        self.live.get(&handle).is_some_and(|signal| {
+            signal.sleepers > 0 || (CONFIG.lazy_copies && !signal.watchers.is_empty())
+        })
     }
 }
 

@@ -10,9 +10,7 @@ use super::{Comparison, Options, Report, table::markdown};
 use crate::{Runtime, parallel, suite::tail};
 
 /// The simulator's names for what is compared.
-const COUNTERS: [&str; 4] = ["calls", "dispatches", BARRIERS, "copies"];
-/// Shown and not judged: both runtimes add one only while a copy is still under way, which is chance.
-const BARRIERS: &str = "barriers";
+const COUNTERS: [&str; 3] = ["calls", "packets", "copies"];
 /// Divides the work of `overhead.c`.
 const SCALE: u32 = 200;
 
@@ -30,6 +28,8 @@ pub(super) fn compare(comparison: &Comparison, root: &Path, options: &Options) -
         let mut launch = comparison.launch(&OVERHEAD, runtime);
         launch.args = vec![row.into()];
         launch.set("SCALE", SCALE);
+        // Both runtimes add a barrier only behind a copy that is still under way, else left to chance.
+        launch.set("OFFRAMP_SIM_LAZY_COPIES", 1);
         launch.set("OFFRAMP_SIM_COUNTS", file.path().display());
         let run = launch.run(root, options.limit())?;
         if let Some(fault) = run.fault() {
@@ -56,7 +56,7 @@ pub(super) fn compare(comparison: &Comparison, root: &Path, options: &Options) -
             (Ok(ours), Ok(theirs)) => {
                 let mut figures = vec![row.to_owned()];
                 for ((counter, offramp), llvm) in COUNTERS.into_iter().zip(ours).zip(theirs) {
-                    if offramp > llvm && counter != BARRIERS {
+                    if offramp > llvm {
                         report.faults.push(format!("{row}: more {counter} than {rival}"));
                     }
                     figures.extend([offramp.to_string(), llvm.to_string()]);
