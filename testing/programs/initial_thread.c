@@ -85,12 +85,12 @@ static void tasks_finish_with_the_region(void) {
 
 int main(void) {
   if (__clang_major__ == 16 && !setting_is("TEST_DEVICE", "host")) skip("clang 16's GPU runtime gets small teams and tasks wrong");
-  deferred_region();
   fresh = look();
   CHECK(!fresh.level && !fresh.active_level && !fresh.in_parallel && !fresh.thread && !fresh.team && !fresh.in_final);
   CHECK(fresh.threads == 1 && fresh.teams == 1 && fresh.iterations == 10 && fresh.inner == 2);
   host_icvs_stay_out();
   device_icvs_stay_in();
+  deferred_region();
   tasks_finish_with_the_region();
   from_every_context();
   return pass();
