@@ -4,6 +4,7 @@
 #include "support/test.h"
 
 #include <pthread.h>
+#include <unistd.h>
 enum { T = 6, N = 2048 };
 static int rounds;
 static int table[N], hits[1];
@@ -23,6 +24,34 @@ static void *worker(void *unused) {
   }
   return unused;
 }
+
+// One thread gives up its reference while another's kernel is still at work on the data.
+static int late[1];
+static void *slow_writer(void *unused) {
+  long steps = simulated() ? 50000 : 10000000;
+  pthread_barrier_wait(&go);
+#pragma omp target map(tofrom : late)
+  {
+    unsigned odd = 2 * late[0] + 1;
+    for (long i = 0; i < steps; i++) odd = (odd ^ (odd >> 7 << 1)) * 2654435761u;
+    late[0] += odd != 0;
+  }
+  return unused;
+}
+static void unmap_under_a_kernel(void) {
+  pthread_barrier_init(&go, NULL, 2);
+  for (int r = 0; r < 4; r++) {
+    pthread_t writer;
+#pragma omp target enter data map(to : late)
+    CHECK(!pthread_create(&writer, NULL, slow_writer, NULL));
+    pthread_barrier_wait(&go);
+    usleep(5000);
+#pragma omp target exit data map(from : late)
+    pthread_join(writer, NULL);
+    CHECK(late[0] == r + 1);
+  }
+}
+
 int main(void) {
   pthread_t t[T];
   rounds = simulated() ? 50 : 1500;
@@ -32,5 +61,7 @@ int main(void) {
   for (int i = 0; i < T; i++) pthread_join(t[i], NULL);
   CHECK(hits[0] == T * rounds);
   CHECK(!omp_target_is_present(table, omp_get_default_device()));
+  pthread_barrier_destroy(&go);
+  unmap_under_a_kernel();
   return pass();
 }

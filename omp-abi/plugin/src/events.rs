@@ -8,13 +8,13 @@ use offramp_core::sync::Mutex;
 use offramp_core::{Event, Result};
 use offramp_omp_abi::export;
 
-use crate::lanes::{AsyncInfo, Lane};
+use crate::lanes::{AsyncInfo, Download, Lane};
 use crate::plugin::{SUCCESS, status};
 
 /// A point in a lane's work. LLVM marks one after every new mapping and seldom needs it, so while
 /// a device serves one construct at a time, the driver is asked for an event only by who waits.
 #[derive(Clone)]
-struct Mark {
+pub(crate) struct Mark {
     lane: &'static Lane,
     lap: u64,
     event: Option<Event>,
@@ -26,16 +26,20 @@ type Slot = Mutex<Option<Mark>>;
 impl Mark {
     fn new(lane: &'static Lane, at_once: bool) -> Result<Option<Self>> {
         let mut work = lane.work.lock();
-        // After a download the event promises that the host has the data, for another construct
-        // may then upload it again. No event of the device's says so.
-        if work.owes_download {
-            return work.advance(true).map(|_| None);
+        if let Some(download) = work.last_download.take() {
+            drop(work);
+            return complete_copy_back(lane, download).map(|()| None);
         }
         let event = at_once.then(|| work.stream.record()).transpose()?;
         if at_once {
             work.stream.flush()?;
         }
-        Ok(Some(Self { lane, lap: lane.laps.load(Ordering::Relaxed), event }))
+        Ok(Some(Self { event, ..Self::end_of(lane) }))
+    }
+
+    /// The end of the lane's present work.
+    pub(crate) fn end_of(lane: &'static Lane) -> Self {
+        Self { lane, lap: lane.laps.load(Ordering::Relaxed), event: None }
     }
 
     fn is_passed(&self) -> bool {
@@ -48,9 +52,28 @@ impl Mark {
             return Ok(event);
         }
         let mut work = self.lane.work.lock();
+        if self.is_passed() {
+            return Ok(Event::default());
+        }
         let event = work.stream.record()?;
         work.stream.flush().map(|()| event)
     }
+}
+
+/// LLVM marks an event after a download only when that ends a mapping. The event promises that the
+/// host has the data, for another construct may then upload it again, so this waits.
+///
+/// LLVM gives up a reference as soon as a kernel is issued, so another thread's kernel may still have
+/// been at work on the data. Then it is copied once more, after that kernel.
+fn complete_copy_back(lane: &Lane, Download { piece, overtaken }: Download) -> Result<()> {
+    let is_stale = !overtaken.is_empty();
+    overtaken.into_iter().try_for_each(|kernel| kernel.into_event()?.wait())?;
+    let mut work = lane.work.lock();
+    if is_stale {
+        // SAFETY: LLVM keeps both sides until it has waited for the lane.
+        unsafe { work.stream.download(&[piece]) }?;
+    }
+    work.advance(true).map(drop)
 }
 
 /// The mark in `slot`, unless it is known to be passed.
@@ -81,7 +104,7 @@ export! {
         let Some(mark) = pending(slot).filter(|mark| !is_ours(mark)) else { return SUCCESS };
         status(id, |plugin, device| {
             let event = mark.into_event()?;
-            plugin.issue(device, Some(info), |work| work.stream.wait_for(&event))
+            plugin.issue(device, Some(info), |_, work| work.stream.wait_for(&event))
         })
     }
 

@@ -1,14 +1,17 @@
 //! The streams that LLVM's constructs borrow, from their first operation until they are waited for.
 
 use std::ffi::c_int;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use offramp_core::hal::QueueModel;
+use offramp_core::hal::{Address, QueueModel};
+use offramp_core::stream::Piece;
 use offramp_core::sync::Mutex;
 use offramp_core::{Allocation, Context, Result, Stream};
 use offramp_omp::Device;
 use offramp_omp_abi::export;
 
+use crate::events::Mark;
 use crate::launch::Kernel;
 use crate::plugin::{Plugin, status};
 
@@ -24,12 +27,20 @@ pub(crate) struct Lane {
     pub(crate) work: Mutex<Work>,
     /// How often its work has finished.
     pub(crate) laps: AtomicU64,
+    /// The addresses that its unfinished kernels were given. Apart from `work`, which a wait holds.
+    pub(crate) operands: Mutex<Vec<Address>>,
+}
+
+/// A copy that has yet to reach the host's memory.
+pub(crate) struct Download {
+    pub(crate) piece: Piece,
+    /// The kernels of other lanes that were still using its bytes when it was issued.
+    pub(crate) overtaken: Vec<Mark>,
 }
 
 pub(crate) struct Work {
     pub(crate) stream: Box<dyn Stream>,
-    /// A download has yet to reach the host's memory.
-    pub(crate) owes_download: bool,
+    pub(crate) last_download: Option<Download>,
     /// The latest kernel, which a fault is put down to.
     pub(crate) kernel: Option<&'static Kernel>,
     pub(crate) arguments: Vec<u64>,
@@ -47,7 +58,7 @@ impl Work {
             None => error,
         })?;
         if idle {
-            (self.owes_download, self.kernel) = (false, None);
+            (self.last_download, self.kernel) = (None, None);
         }
         Ok(idle)
     }
@@ -57,7 +68,8 @@ impl Work {
 #[derive(Default)]
 pub(crate) struct Lanes {
     idle: Mutex<Vec<&'static Lane>>,
-    made: AtomicUsize,
+    all: Mutex<Vec<&'static Lane>>,
+    shared: AtomicBool,
 }
 
 impl Lanes {
@@ -66,14 +78,27 @@ impl Lanes {
             return Ok(lane);
         }
         let (stream, (arguments, environments)) = (context.stream()?, Default::default());
-        let work = Work { stream, owes_download: false, kernel: None, arguments, environments };
-        self.made.fetch_add(1, Ordering::Relaxed);
-        Ok(Box::leak(Box::new(Lane { work: Mutex::new(work), laps: AtomicU64::new(0) })))
+        let work = Work { stream, last_download: None, kernel: None, arguments, environments };
+        let (laps, operands) = Default::default();
+        let lane = Box::leak(Box::new(Lane { work: Mutex::new(work), laps, operands }));
+        let mut all = self.all.lock();
+        all.push(lane);
+        self.shared.store(all.len() > 1, Ordering::Relaxed);
+        Ok(lane)
     }
 
     /// Whether two constructs have ever been under way at once.
     pub(crate) fn are_shared(&self) -> bool {
-        self.made.load(Ordering::Relaxed) > 1
+        self.shared.load(Ordering::Relaxed)
+    }
+
+    /// The unfinished kernels, outside `own`, that were given an address among `bytes`.
+    pub(crate) fn kernels_using(&self, bytes: Range<Address>, own: &Lane) -> Vec<Mark> {
+        let mark = |&lane: &&'static Lane| {
+            let operands = lane.operands.lock();
+            operands.iter().any(|address| bytes.contains(address)).then(|| Mark::end_of(lane))
+        };
+        self.all.lock().iter().filter(|lane| !std::ptr::eq(**lane, own)).filter_map(mark).collect()
     }
 
     /// Takes back the lane in `info` if its work has finished. One that failed is not used again.
@@ -84,6 +109,7 @@ impl Lanes {
             info.queue = Some(lane);
             return Ok(());
         }
+        lane.operands.lock().clear();
         lane.laps.fetch_add(1, Ordering::Release);
         // SAFETY: the work that used it has finished.
         work.environments.drain(..).for_each(|(memory, _)| unsafe { context.release(memory) });
@@ -100,14 +126,14 @@ impl Plugin {
         &self,
         device: &Device,
         info: Option<&mut AsyncInfo>,
-        add: impl FnOnce(&mut Work) -> Result<()>,
+        add: impl FnOnce(&Lane, &mut Work) -> Result<()>,
     ) -> Result<()> {
         let (context, lanes) = (device.context()?, self.lanes(device));
         let waits = info.is_none() || context.info().queues == QueueModel::Immediate;
         let mut own = AsyncInfo { queue: None };
         let info = info.unwrap_or(&mut own);
         let lane = *info.queue.insert(info.queue.map_or_else(|| lanes.take(context), Ok)?);
-        let added = add(&mut lane.work.lock());
+        let added = add(lane, &mut lane.work.lock());
         if waits { added.and(lanes.settle(context, info, true)) } else { added }
     }
 

@@ -83,7 +83,7 @@ export! {
                 let line = format_args!("device {number}: launching kernel {name} with {geometry} in {mode} mode");
                 platform::current().log(Level::Info, line);
             }
-            plugin.issue(device, info, |work| {
+            plugin.issue(device, info, |lane, work| {
                 work.arguments.clear();
                 if region.takes_environment(&request) {
                     let address = environment(device.context()?, work, region.reduction_bytes())?;
@@ -95,6 +95,7 @@ export! {
                 unsafe {
                     let word = |index| (*addresses.add(index)).wrapping_add_signed(*offsets.add(index));
                     work.arguments.extend((0..count).map(word));
+                    lane.operands.lock().extend((0..count).map(|index| *addresses.add(index)));
                     region.launch(&mut *work.stream, &geometry, &work.arguments)
                 }
             })

@@ -8,7 +8,7 @@ use offramp_core::stream::{Piece, Rect};
 use offramp_omp::observe::Site;
 use offramp_omp_abi::export;
 
-use crate::lanes::AsyncInfo;
+use crate::lanes::{AsyncInfo, Download};
 use crate::placement::start_of;
 use crate::plugin::{SUCCESS, on_device, status};
 
@@ -21,7 +21,7 @@ const SHARED: c_int = 2;
 unsafe fn upload(id: c_int, piece: Piece, info: Option<&mut AsyncInfo>) -> c_int {
     status(id, |plugin, device| {
         // SAFETY: the caller's promise.
-        plugin.issue(device, info, |work| unsafe { work.stream.upload(&[piece]) })
+        plugin.issue(device, info, |_, work| unsafe { work.stream.upload(&[piece]) })
     })
 }
 
@@ -29,8 +29,10 @@ unsafe fn upload(id: c_int, piece: Piece, info: Option<&mut AsyncInfo>) -> c_int
 /// As [`upload`].
 unsafe fn download(id: c_int, piece: Piece, info: Option<&mut AsyncInfo>) -> c_int {
     status(id, |plugin, device| {
-        plugin.issue(device, info, |work| {
-            work.owes_download = true;
+        plugin.issue(device, info, |lane, work| {
+            let bytes = piece.device..piece.device + piece.size as Address;
+            let overtaken = plugin.lanes(device).kernels_using(bytes, lane);
+            work.last_download = Some(Download { piece, overtaken });
             // SAFETY: the caller's promise.
             unsafe { work.stream.download(&[piece]) }
         })

@@ -38,14 +38,12 @@ const NOT_RUN: &[Limit] = &[
     ("process_lifetime", BOTH, "hangs or crashes when a process ends with work under way"),
     ("scale", BOTH, "takes minutes over a long array with a mapper"),
     ("soak", BOTH, "loses attachments that threads make in a shared structure"),
-    ("threads_share_mapping", &[16], "loses updates to data that threads map at once"),
 ];
 
 const NOT_RUN_ON_THE_HOST: &[Limit] =
     &[("reductions", &[16], "fails an assertion in libomp when teams are deferred")];
 
 const NOT_RUN_ON_GPUS: &[Limit] = &[
-    ("initial_thread", &[16], "gives a region other threads than it asks for"),
     ("interop", BOTH, "crashes on omp_interop_none"),
     ("interop_cublas", BOTH, "does not wait for the stream in `interop use`"),
 ];
