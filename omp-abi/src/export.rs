@@ -2,6 +2,7 @@
 
 /// Defines C functions at LLVM's symbol version, which the library's version script must name.
 /// Their safety contract is LLVM's ABI, or the OpenMP specification's for `omp_*` routines.
+#[doc(hidden)]
 #[macro_export]
 macro_rules! export {
     ($($(#[$meta:meta])* fn $name:ident($($parameters:tt)*) $(-> $result:ty)? $body:block)*) => {$(

@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, c_char};
 
+use offramp_core::image::is_wrapper;
 use offramp_core::{Result, error};
 use offramp_omp::{Entry, EntryKind, Library, Requirements};
 
@@ -79,7 +80,7 @@ impl BinaryDescriptor {
                 Ok((mut entries, requirements)) => {
                     // Clang 18 added the launch environment and kept the version of its kernel
                     // arguments. The same release began to pass images without their wrapper.
-                    let unwrapped = !images.iter().any(|image| image.starts_with(&WRAPPER_MAGIC));
+                    let unwrapped = !images.iter().any(|image| is_wrapper(image));
                     entries.iter_mut().for_each(|entry| entry.takes_environment = unwrapped);
                     Registration { library: Library::new(identity, images, entries), requirements }
                 }
@@ -91,8 +92,6 @@ impl BinaryDescriptor {
         }
     }
 }
-
-const WRAPPER_MAGIC: [u8; 4] = [0x10, 0xff, 0x10, 0xad];
 
 const LINK: u32 = 0x1;
 const CONSTRUCTOR: u32 = 0x2;

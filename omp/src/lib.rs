@@ -32,5 +32,5 @@ pub use label::{Name, Source};
 pub use library::{Entry, EntryKind, Library, Requirements};
 #[cfg(feature = "std")]
 pub use program::rpc_handlers;
-pub use program::{Program, Region, rpc_layout};
+pub use program::{LoadOptions, Program, Region, rpc_layout};
 pub use runtime::Runtime;

@@ -45,8 +45,8 @@ impl core::error::Error for UnknownClient {}
 impl Generation {
     /// The names under which an image may hold a client. An image may have several clients; each
     /// needs a buffer and a server of its own.
-    pub const SYMBOLS: [&str; 3] =
-        [Self::Offramp.symbol(), Self::Llvm22.symbol(), Self::Llvm19.symbol()];
+    pub const SYMBOLS: &[&str] =
+        &[Self::Offramp.symbol(), Self::Llvm22.symbol(), Self::Llvm19.symbol()];
 
     /// Identifies a client from its ELF symbol.
     ///

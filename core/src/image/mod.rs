@@ -10,6 +10,7 @@ use alloc::vec::Vec;
 
 pub use elf::{Symbol, SymbolKind, Symbols};
 pub use target::{Feature, Machine, Target};
+pub use wrapper::is_wrapper;
 
 use crate::{Error, Result, error};
 
@@ -34,7 +35,7 @@ pub struct Image<'a> {
 impl<'a> Image<'a> {
     /// Reads an ELF file or PTX text, bare or inside clang's offload wrapper, at any alignment.
     pub fn parse(bytes: &'a [u8]) -> Result<Self> {
-        let bytes = if wrapper::is_wrapper(bytes) { wrapper::open(bytes)?.0 } else { bytes };
+        let bytes = if is_wrapper(bytes) { wrapper::open(bytes)?.0 } else { bytes };
         match bytes {
             [0x7f, b'E', b'L', b'F', ..] => {
                 Ok(Self { bytes, format: Format::Elf, target: elf::check(bytes)? })

@@ -7,7 +7,8 @@ const MAGIC: [u8; 4] = [0x10, 0xff, 0x10, 0xad];
 const HEADER_SIZE: u64 = 32;
 const ENTRY_SIZE: u64 = 40;
 
-pub(super) fn is_wrapper(bytes: &[u8]) -> bool {
+/// Whether `bytes` begin as clang's offload wrapper does, and not as a bare image.
+pub fn is_wrapper(bytes: &[u8]) -> bool {
     bytes.starts_with(&MAGIC)
 }
 

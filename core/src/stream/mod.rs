@@ -57,13 +57,22 @@ impl Piece {
     }
 }
 
+mod sealed {
+    pub trait Sealed {}
+
+    impl Sealed for super::DirectStream {}
+    impl Sealed for super::staged::StagedStream {}
+}
+
 /// Operations that run one after another on a device, while the host goes on.
 ///
 /// An operation is *unfinished* until [`poll`](Self::poll) has returned true,
 /// [`synchronize`](Self::synchronize) has returned, or the stream is dropped. Until then the memory
 /// and kernels that it names must stay alive, and the host must leave its host memory alone. Host
 /// memory need not be pinned. Sizes may be zero.
-pub trait Stream: Send {
+///
+/// Only this crate implements it. A back end implements [`Queue`](crate::hal::Queue).
+pub trait Stream: Send + sealed::Sealed {
     /// Copies pieces to the device, in order.
     ///
     /// # Safety

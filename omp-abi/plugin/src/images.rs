@@ -10,7 +10,7 @@ use offramp_core::hal::Address;
 use offramp_core::image::Image;
 use offramp_core::sync::Mutex;
 use offramp_core::{ErrorKind, Result, error};
-use offramp_omp::{Device, Entry, EntryKind, Program};
+use offramp_omp::{Device, Entry, EntryKind, LoadOptions, Program};
 use offramp_omp_abi::{DeviceImage, export};
 
 use crate::launch::Kernel;
@@ -65,20 +65,16 @@ impl Loaded {
                 entry.kind = EntryKind::Kernel;
             }
         }
-        let shared = plugin.shares_memory.load(Ordering::Relaxed);
-        let references: Vec<(&str, usize)> = entries
-            .iter()
-            .filter(|it| shared && it.kind == EntryKind::Reference && it.size == size_of::<usize>())
-            // SAFETY: the library is loaded, so its variables are valid.
-            .map(|it| (&*it.name, unsafe { (it.host as *const usize).read() }))
-            .collect();
-
-        let (context, settings) = (device.context()?, plugin.runtime.settings());
         let first = plugin.number_of(device) - device.number();
-        let place = [plugin.number_of(device), first + plugin.runtime.device_count()];
+        let mut options =
+            LoadOptions::new(plugin.number_of(device), first + plugin.runtime.device_count());
+        if plugin.shares_memory.load(Ordering::Relaxed) {
+            // SAFETY: the library is loaded, so its variables are valid.
+            unsafe { options.share_host_variables(&entries) };
+        }
+        let (context, settings) = (device.context()?, plugin.runtime.settings());
         // SAFETY: the caller's promise.
-        let program =
-            unsafe { Program::load(context, settings, &image, &listed, place, &references) }?;
+        let program = unsafe { Program::load(context, settings, &image, &listed, &options) }?;
         let mut kernels = BTreeMap::new();
         for entry in entries.iter().filter(|entry| entry.size == 0) {
             let kernel = Kernel::new(&program, &entry.name, is_routine(entry.kind));
@@ -95,16 +91,8 @@ impl Loaded {
     }
 
     fn variable(&self, name: &str, size: usize) -> Result<Address> {
-        match self.program.global(name)? {
-            Some(global) if global.size >= size => Ok(global.address),
-            Some(global) => Err(error!(
-                InvalidImage,
-                "variable {name} has {size} bytes on the host but {} on the device; declare it the \
-                 same way for both",
-                global.size
-            )),
-            None => Err(error!(NotFound, "the device image has no variable {name}")),
-        }
+        let address = self.program.variable(name, size)?;
+        address.ok_or_else(|| error!(NotFound, "the device image has no variable {name}"))
     }
 
     /// The device's address for each of the host's entries, in their order.

@@ -3,6 +3,7 @@
 use alloc::collections::BTreeMap;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
+use core::sync::atomic::Ordering;
 
 use offramp_core::image::{Image, Target};
 use offramp_core::platform::{self, Level};
@@ -12,7 +13,7 @@ use super::Device;
 use crate::discovery::mismatch;
 use crate::map::Origin;
 use crate::observe::{Event, Range, Site};
-use crate::{EntryKind, Library, Program, Region};
+use crate::{EntryKind, Library, LoadOptions, Program, Region};
 
 /// A library as one device has it.
 struct Resident {
@@ -59,21 +60,18 @@ impl Device {
             Some(why) => Err(why.clone()),
             None => choose(bytes, &info.target, &info.name).map(|image| image.bytes().to_vec()),
         };
-        let shared = library.entries.iter().filter(|entry| entry.kind == EntryKind::Reference);
-        let references: Vec<(&str, usize)> = shared
-            .filter(|entry| self.is_zero_copy() && entry.size == size_of::<usize>())
+        let (settings, count) = (&self.shared.settings, &self.shared.device_count);
+        let mut options = LoadOptions::new(self.number, count.load(Ordering::Relaxed));
+        if self.is_zero_copy() {
             // SAFETY: the library is registered, so its variables are valid.
-            .map(|entry| (&*entry.name, unsafe { (entry.host as *const usize).read() }))
-            .collect();
+            unsafe { options.share_host_variables(&library.entries) };
+        }
         drop(images);
 
-        let (settings, count) = (&self.shared.settings, &self.shared.device_count);
-        let place = [self.number, count.load(core::sync::atomic::Ordering::Relaxed)];
         let loaded = bytes.and_then(|bytes| {
             let (image, entries) = (Image::parse(&bytes)?, &library.entries);
             // SAFETY: `Library::new` was promised that the image is sound and the entries its own.
-            let program =
-                unsafe { Program::load(context, settings, &image, entries, place, &references) }?;
+            let program = unsafe { Program::load(context, settings, &image, entries, &options) }?;
             let variables = variables_of(&program, &library)?;
             self.tell(&Site::default(), &Event::Loaded(library.identity, &bytes));
             Ok((program, variables))
@@ -166,24 +164,14 @@ fn variables_of(program: &Program, library: &Library) -> Result<Vec<Range>> {
         // A pointer to an indirect function is translated on its way into a region, as any other.
         if entry.kind == EntryKind::Indirect
             && entry.size == size_of::<usize>()
-            && program.global(&entry.name)?.is_some()
+            && program.variable(&entry.name, 0)?.is_some()
         {
             variables.push(Range::unnamed(entry.host, program.read_pointer(&entry.name)?, 1));
         }
         if matches!(entry.kind, EntryKind::Variable | EntryKind::Reference)
-            && let Some(global) = program.global(&entry.name)?
+            && let Some(address) = program.variable(&entry.name, entry.size)?
         {
-            if global.size < entry.size {
-                return Err(error!(
-                    InvalidImage,
-                    "variable {} has {} bytes on the host but {} on the device; declare it the \
-                     same way for both",
-                    entry.name,
-                    entry.size,
-                    global.size
-                ));
-            }
-            variables.push(Range::unnamed(entry.host, global.address, entry.size));
+            variables.push(Range::unnamed(entry.host, address, entry.size));
         }
     }
     Ok(variables)

@@ -123,11 +123,6 @@ impl Device {
         Ok(Arc::new(context))
     }
 
-    /// Whether it has been started.
-    pub fn is_started(&self) -> bool {
-        matches!(self.context.get(), Some(Ok(_)))
-    }
-
     /// Begins a construct.
     #[inline]
     pub fn construct(&self, site: Site) -> Result<Construct<'_>> {

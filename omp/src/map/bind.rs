@@ -1,6 +1,7 @@
 //! The start of a construct, second half: with memory in hand, work out addresses and uploads.
 
 use offramp_core::hal::{Address, Direction};
+use offramp_core::stream::Piece;
 
 use super::plan::Place;
 use super::table::Block;
@@ -49,7 +50,7 @@ impl Plan {
         self.upload_privates(items);
         self.predict_results(table, items);
         self.uploads.finish(table, Direction::Upload, &(0..0), self.rules.observed);
-        self.hint_at_round_trips(items);
+        self.hint_at_round_trips(table, items);
     }
 
     fn bind_memory(&mut self, table: &mut Table) {
@@ -207,13 +208,20 @@ impl Plan {
     }
 
     /// Marks the large uploads whose host bytes will be overwritten later.
-    fn hint_at_round_trips(&mut self, items: &[Item]) {
+    fn hint_at_round_trips(&mut self, table: &Table, items: &[Item]) {
         const LARGE: usize = 1 << 20;
-        for piece in self.uploads.pieces.iter_mut().filter(|piece| piece.size >= LARGE) {
-            let (begin, end) = (piece.host as usize, piece.host as usize + piece.size);
-            piece.comes_back = items
-                .iter()
-                .any(|item| item.is(MapType::FROM) && item.begin <= begin && end <= item.end());
+        let returns = |item: &Item| {
+            item.size >= LARGE && item.is(MapType::FROM) && item.role() == Role::Storage
+        };
+        for (index, item) in items.iter().enumerate().filter(|(_, item)| returns(item)) {
+            let Some(begin) = self.translated(table, index, item.begin) else { continue };
+            // Pieces are in the order of their device addresses.
+            let first = self.uploads.pieces.partition_point(|piece| piece.device < begin);
+            let inside =
+                |piece: &&mut Piece| piece.device + piece.size as u64 <= begin + item.size as u64;
+            for piece in self.uploads.pieces[first..].iter_mut().take_while(inside) {
+                piece.comes_back = piece.size >= LARGE;
+            }
         }
     }
 

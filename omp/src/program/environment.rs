@@ -7,7 +7,7 @@ use alloc::vec::Vec;
 use offramp_core::image::{Format, Image, Machine, Symbols};
 use offramp_core::{Result, Settings, error};
 
-use super::Program;
+use super::{LoadOptions, Program};
 use crate::geometry::Traits;
 use crate::{Entry, EntryKind, Mode};
 
@@ -88,8 +88,7 @@ impl Program {
         &self,
         settings: &Settings,
         entries: &[Entry],
-        number: usize,
-        count: usize,
+        options: &LoadOptions<'_>,
     ) -> Result<()> {
         let info = self.context.info();
         if let Some(global) = self.global("__omp_rtl_device_environment")? {
@@ -98,8 +97,8 @@ impl Program {
             let table = if calls.is_empty() { 0 } else { self.store(calls.as_flattened())? };
             // Clang 16's has only the first two words.
             let words = [
-                pair(settings.device_rtl_debug, count as u32),
-                pair(number as u32, settings.shared_memory_size),
+                pair(settings.device_rtl_debug, options.device_count as u32),
+                pair(options.device_number as u32, settings.shared_memory_size),
                 info.clock_hz,
                 table,
                 calls.len() as u64,

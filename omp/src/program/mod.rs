@@ -25,6 +25,34 @@ pub use self::rpc::rpc_layout;
 use crate::geometry::{self, Geometry, Request, Traits};
 use crate::{Entry, EntryKind, Mode};
 
+/// What a [`Program`] is told of its surroundings.
+#[derive(Clone, Debug)]
+pub struct LoadOptions<'a> {
+    device_number: usize,
+    device_count: usize,
+    /// The pointers through which device code reaches the host's own variables, with their values.
+    references: Vec<(&'a str, usize)>,
+}
+
+impl<'a> LoadOptions<'a> {
+    /// For the OpenMP device with this number, out of `device_count`.
+    pub fn new(device_number: usize, device_count: usize) -> Self {
+        Self { device_number, device_count, references: Vec::new() }
+    }
+
+    /// Has device code use the host's own variables, as under unified shared memory.
+    ///
+    /// # Safety
+    /// The host's variables among `entries` are valid.
+    pub unsafe fn share_host_variables(&mut self, entries: &'a [Entry]) {
+        let is_pointer =
+            |it: &&Entry| it.kind == EntryKind::Reference && it.size == size_of::<usize>();
+        // SAFETY: the caller's promise.
+        let value = |it: &'a Entry| (&*it.name, unsafe { (it.host as *const usize).read() });
+        self.references = entries.iter().filter(is_pointer).map(value).collect();
+    }
+}
+
 /// A loaded image whose device runtime is set up and whose constructors have run.
 pub struct Program {
     module: Box<dyn Module>,
@@ -40,8 +68,7 @@ pub struct Program {
 }
 
 impl Program {
-    /// Loads `image` for OpenMP device `number` out of `count`. `references` names the pointers
-    /// through which device code is to reach the host's own variables, with their values.
+    /// Loads `image`, sets up its device runtime and runs its constructors.
     ///
     /// # Safety
     /// The image's constructors and destructors are sound to run, and `entries` describe it.
@@ -50,10 +77,9 @@ impl Program {
         settings: &Settings,
         image: &Image<'_>,
         entries: &[Entry],
-        [number, count]: [usize; 2],
-        references: &[(&str, usize)],
+        options: &LoadOptions<'_>,
     ) -> Result<Arc<Self>> {
-        let numbered = host::with_device_number(image, number);
+        let numbered = host::with_device_number(image, options.device_number);
         let image = &numbered.as_deref().map_or_else(|| Ok(image.clone()), Image::parse)?;
         let symbols = image.symbols()?;
         let shares_buffer = symbols.iter().any(|s| s.name.contains("teams_reductions_buffer"));
@@ -71,8 +97,8 @@ impl Program {
             let takes_environment = entry.takes_environment;
             program.kernels.insert(entry.name.clone(), Traits { takes_environment, ..traits });
         }
-        program.set_up_runtime(settings, entries, number, count)?;
-        for &(name, host) in references {
+        program.set_up_runtime(settings, entries, options)?;
+        for &(name, host) in &options.references {
             program.write_global(name, &[host as u64])?;
         }
         program.rpc = Rpc::connect(&program, settings, image, &symbols)?;
@@ -90,8 +116,20 @@ impl Program {
         unsafe { destructors.run(self) }.map_err(|error| error.context("in a device destructor"))
     }
 
-    /// The variable with this name, if the image has it.
-    pub fn global(&self, name: &str) -> Result<Option<Global>> {
+    /// The address of the variable that has `size` bytes on the host, if the image has it.
+    pub fn variable(&self, name: &str, size: usize) -> Result<Option<Address>> {
+        match self.global(name)? {
+            Some(global) if global.size < size => Err(error!(
+                InvalidImage,
+                "variable {name} has {size} bytes on the host but {} on the device; declare it the \
+                 same way for both",
+                global.size
+            )),
+            found => Ok(found.map(|global| global.address)),
+        }
+    }
+
+    fn global(&self, name: &str) -> Result<Option<Global>> {
         match self.module.global(name) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
             result => result.map(Some),

@@ -84,7 +84,7 @@ impl Rpc {
         symbols: &Symbols<'_>,
     ) -> Result<Option<Self>> {
         let mut buffers = Vec::new();
-        for name in Generation::SYMBOLS {
+        for &name in Generation::SYMBOLS {
             if (image.format() != Format::Elf || symbols.get(name).is_some())
                 && let Some(symbol) = program.global(name)?
             {
