@@ -8,6 +8,7 @@ mod kernels;
 mod order;
 mod rects;
 mod replay;
+mod typed;
 
 pub(crate) use fault::fault;
 
@@ -63,4 +64,5 @@ pub(crate) const KERNELS: &[Check] = &[
     ("globals", kernels::globals),
     ("reloads", kernels::reloads),
     ("missing symbols", kernels::missing_symbols),
+    ("the safe layer", typed::round_trip),
 ];

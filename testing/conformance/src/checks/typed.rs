@@ -1,0 +1,28 @@
+//! `offramp-core`'s safe layer, over the back end.
+
+use offramp_core::typed::{Buffer, Module};
+
+use crate::memory::{Random, transformed};
+use crate::report::{Verdict, same};
+use crate::rig::Rig;
+
+/// One stream runs a kernel on part of a buffer, and another waits for it and fetches the whole.
+pub(super) fn round_trip(rig: &Rig<'_>) -> Verdict {
+    const COUNT: usize = 3000;
+    let (context, words) = (rig.context, Random(13).words(COUNT));
+    let kernel = Module::load(context, &[rig.image.bytes()])?.kernel("transform")?;
+    let (from, to) = (Buffer::from_slice(context, &words)?, Buffer::zeroed(context, COUNT + 2)?);
+    let mut result = vec![1u64; COUNT + 2];
+    context.scope(|first| {
+        let arguments = (to.slice(1..COUNT + 1)?, &from, COUNT, 7u64);
+        // SAFETY: the kernel takes these four, and touches `COUNT` words of each buffer.
+        unsafe { first.launch(&kernel, kernel.grid_for(COUNT), arguments) }?;
+        let launched = first.signal()?;
+        context.scope(|second| {
+            second.wait_for(&launched)?;
+            second.download(&mut result, &to).map(drop)
+        })
+    })?;
+    let inside = words.iter().map(|&word| transformed(word, 7));
+    same("the result", &result, &[0].into_iter().chain(inside).chain([0]).collect::<Vec<_>>())
+}
