@@ -13,11 +13,11 @@ use crate::{plugins, shell, workspace};
 pub(crate) struct Layout {
     /// The folder that gets bin/, include/ and share/
     #[arg(long, value_name = "DIR")]
-    prefix: PathBuf,
+    pub(crate) prefix: PathBuf,
     /// The library folder, under the prefix. In lib/offramp or lib64/offramp, the libraries stay
     /// out of the way of LLVM's own
     #[arg(long, value_name = "DIR", default_value = "lib")]
-    libdir: PathBuf,
+    pub(crate) libdir: PathBuf,
 }
 
 /// Builds the runtime and writes it to `folder` under each SONAME that `wanted` accepts.
@@ -64,7 +64,8 @@ pub(crate) fn folder() -> Result<PathBuf> {
     Ok(layout.prefix)
 }
 
-pub(crate) fn tarball() -> Result<()> {
+/// Writes the distribution afresh, and returns the tarball of it.
+pub(crate) fn tarball() -> Result<PathBuf> {
     shell::reset_folder(&workspace::target().join("dist"))?;
     let folder = folder()?;
     let name = format!("offramp-{}-x86_64-linux", env!("CARGO_PKG_VERSION"));
@@ -74,5 +75,5 @@ pub(crate) fn tarball() -> Result<()> {
     tar.arg(format!("--transform=s,^dist,{name},")).arg("--file").arg(&tarball);
     shell::run(tar.arg("--directory").arg(workspace::target()).arg("dist"))?;
     println!("Wrote {} and {}", folder.display(), tarball.display());
-    Ok(())
+    Ok(tarball)
 }

@@ -70,7 +70,7 @@ impl Task {
             Self::Sim => drivers::hsa_simulator().map(|folder| {
                 println!("Put {} on LD_LIBRARY_PATH for a simulated AMD GPU.", folder.display());
             }),
-            Self::Dist => dist::tarball(),
+            Self::Dist => dist::tarball().map(drop),
             Self::Install(layout) => dist::install(&layout),
         }
     }

@@ -24,6 +24,9 @@ pub(crate) struct Arguments {
     /// Run clang 16's programs on LLVM 16's runtime, with offramp as its plugin
     #[arg(long, requires = "bundle")]
     plugin: bool,
+    /// Build the programs with this release of clang [default: 19]
+    #[arg(long, value_name = "RELEASE", conflicts_with = "plugin")]
+    compiler: Option<u32>,
     /// Leave out the conformance suite, and keep only the OpenMP programs
     #[arg(long)]
     no_conformance: bool,
@@ -32,7 +35,7 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) fn run(arguments: Arguments) -> Result<()> {
-    let Arguments { bundle, arch, plugin, no_conformance, options } = arguments;
+    let Arguments { bundle, arch, plugin, compiler, no_conformance, options } = arguments;
     let mut archs = match bundle {
         Some(_) => arch,
         None => gpu::present().into_iter().map(|gpu| gpu.arch).collect(),
@@ -43,7 +46,8 @@ pub(crate) fn run(arguments: Arguments) -> Result<()> {
     let targets = archs.iter().map(|arch| Target::gpu(arch)).collect::<Result<Vec<_>>>()?;
 
     // A run here goes through the same folder as a run elsewhere, so that neither can rot.
-    let clang = if plugin { Clang::get(plugins::GPU_RELEASE)? } else { Clang::main()? };
+    let clang =
+        compiler.or(plugin.then_some(plugins::GPU_RELEASE)).map_or_else(Clang::main, Clang::get)?;
     let runtime = if plugin { Runtime::Plugin } else { Runtime::Offramp };
     let folder = bundle.clone().unwrap_or_else(|| workspace::target().join("gpu-tests"));
     let packed = Bundle::new(&folder, &clang, plugin)?;

@@ -42,6 +42,11 @@ pub(crate) fn cargo(args: &str) -> Command {
     command
 }
 
+/// Has clippy be the compiler, for code that only this command's flags or target switch on.
+pub(crate) fn lint_too(cargo: &mut Command) -> &mut Command {
+    cargo.env("RUSTC_WRAPPER", "clippy-driver").env("CLIPPY_ARGS", "-Dwarnings")
+}
+
 /// Builds one package by itself, so that no other's features leak into it, and returns its `file`.
 pub(crate) fn build(package: &str, file: &str) -> Result<PathBuf> {
     shell::run(&mut cargo(&format!("build --release --package {package}")))?;

@@ -16,7 +16,7 @@ pub(super) fn check() -> Result<()> {
         let mut saxpy = Source::named(&workspace::root().join("examples/openmp"), "saxpy")?;
         saxpy.flags.push(format!("-Wl,--disable-new-dtags,-rpath,{}", clang.libraries.display()));
         let program = Builder::new("command", &clang, Target::Host)?.build(&saxpy)?;
-        runs_on_offramp(&dist, &program)?;
+        runs_on_offramp(Command::new(dist.join("bin/offramp")), &program)?;
         let phrases =
             [&format!("clang version {}.", clang.release), "runs on host 0", "kernel in main"];
         expect(offramp(&dist, "inspect").arg(&program), &phrases)?;
@@ -40,9 +40,9 @@ fn expect(command: &mut Command, phrases: &[&str]) -> Result<()> {
 }
 
 /// LLVM's runtime always has four host devices, so only offramp can answer with three.
-fn runs_on_offramp(dist: &Path, program: &Path) -> Result<()> {
-    let mut run = offramp(dist, "run --bind-device");
-    run.arg(program).env("OFFRAMP_HOST_DEVICES", "3").env("OMPI_COMM_WORLD_LOCAL_RANK", "5");
+pub(super) fn runs_on_offramp(mut run: Command, program: &Path) -> Result<()> {
+    run.args(["run", "--bind-device"]).arg(program).env("OMP_TARGET_OFFLOAD", "mandatory");
+    run.env("OFFRAMP_HOST_DEVICES", "3").env("OMPI_COMM_WORLD_LOCAL_RANK", "5");
     expect(&mut run, &["on device 2 of 3"])
 }
 

@@ -35,7 +35,6 @@ pub(super) fn check(arguments: &Arguments) -> Result<()> {
     require_success(Suite { cases }.run(workspace::target(), &arguments.options)?)?;
 
     for name in ["minimal", "backend"] {
-        shell::run(apart(name, "fmt").arg("--check"))?;
         shell::run(apart(name, "clippy --quiet").args(["--", "--deny", "warnings"]))?;
     }
     Ok(())

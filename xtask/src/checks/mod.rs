@@ -4,14 +4,16 @@ mod command;
 pub(crate) mod examples;
 mod exports;
 mod faults;
+mod install;
 mod layering;
 mod mpi;
 mod plugins;
 mod profile;
 mod programs;
 pub(crate) mod rust;
+mod surface;
 
-use std::time::Instant;
+use std::{panic, thread, time::Instant};
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
@@ -37,6 +39,9 @@ pub(crate) struct Arguments {
     /// Fail every driver call in the `faults` step, and not every third
     #[arg(long)]
     every_fault: bool,
+    /// In the `install` step, also try `cargo install --git` on the last commit
+    #[arg(long)]
+    from_git: bool,
     #[command(flatten)]
     options: Options,
 }
@@ -53,7 +58,7 @@ enum Device {
 }
 
 /// In the order in which they run: the quick ones first.
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, ValueEnum)]
 enum Step {
     /// rustfmt has nothing to change
     Fmt,
@@ -63,6 +68,8 @@ enum Step {
     Clippy,
     /// rustdoc has no warning
     Doc,
+    /// The crates' public names are those on record
+    Surface,
     /// cargo test
     Unit,
     /// The loom models in tests/loom*.rs
@@ -85,6 +92,8 @@ enum Step {
     Exports,
     /// The offramp command, from the distribution, on real programs
     Command,
+    /// The tarball and `install` give a command that works wherever it is put
+    Install,
     /// The profiler's report and timeline
     Profile,
     /// Four MPI ranks exchange halos, each on its own host device
@@ -102,6 +111,7 @@ impl Step {
             Self::Layering => layering::check(),
             Self::Clippy => rust::clippy(),
             Self::Doc => rust::doc(),
+            Self::Surface => surface::check(),
             Self::Unit => rust::unit_tests(&arguments.options.names),
             Self::Loom => rust::loom(),
             Self::NoStd => rust::no_std(),
@@ -114,6 +124,7 @@ impl Step {
             Self::Faults => faults::sweep(arguments),
             Self::Exports => exports::check(arguments.options.jobs),
             Self::Command => command::check(),
+            Self::Install => install::check(arguments.from_git),
             Self::Profile => profile::check(),
         }
     }
@@ -139,18 +150,27 @@ impl Arguments {
 /// Runs every step, whether or not an earlier one failed, and sums them up.
 pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     let (started, mut summary, mut failed) = (Instant::now(), String::new(), Vec::new());
-    for step in arguments.steps() {
-        println!("\n== {}", step.name());
-        let started = Instant::now();
-        let result = step.run(arguments);
-        if let Err(error) = &result {
-            eprintln!("error: {error:#}");
-            failed.push(step.name());
+    let steps = arguments.steps();
+    thread::scope(|threads| {
+        // The steps before it often leave a processor idle, and downloads need none.
+        let builds_ahead = steps.iter().skip(1).any(|&step| step == Step::Programs);
+        let mut ahead = builds_ahead.then(|| threads.spawn(|| programs::build_ahead(arguments)));
+        for &step in &steps {
+            println!("\n== {}", step.name());
+            let started = Instant::now();
+            if let Some(ahead) = ahead.take_if(|_| step >= Step::Programs) {
+                ahead.join().unwrap_or_else(|cause| panic::resume_unwind(cause));
+            }
+            let result = step.run(arguments);
+            if let Err(error) = &result {
+                eprintln!("error: {error:#}");
+                failed.push(step.name());
+            }
+            let verdict = if result.is_ok() { "ok" } else { "FAILED" };
+            let seconds = started.elapsed().as_secs();
+            summary += &format!("{:<12} {seconds:>4} s  {verdict}\n", step.name());
         }
-        let verdict = if result.is_ok() { "ok" } else { "FAILED" };
-        summary +=
-            &format!("{:<12} {:>4} s  {verdict}\n", step.name(), started.elapsed().as_secs());
-    }
+    });
     println!("\n{summary}{:<12} {:>4} s", "total", started.elapsed().as_secs());
     ensure!(
         failed.is_empty(),

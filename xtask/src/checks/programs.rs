@@ -1,6 +1,6 @@
 //! The steps that run programs on the host device and on the stand-in GPUs.
 
-use std::time::Instant;
+use std::path::PathBuf;
 
 use anyhow::Result;
 use offramp_runner::suite::{Case, Suite};
@@ -70,42 +70,74 @@ pub(super) fn control(arguments: &Arguments) -> Result<()> {
     run_cases(cases, arguments)
 }
 
-pub(super) fn run(arguments: &Arguments) -> Result<()> {
-    let compilers = match &*arguments.compiler {
-        [] => Clang::available(&Clang::RELEASES)?,
-        chosen => chosen.iter().map(|&release| Clang::get(release)).collect::<Result<_>>()?,
-    };
-    let runtime = if arguments.on_llvm { Runtime::Llvm } else { Runtime::Offramp };
-    let ours = (runtime == Runtime::Offramp).then(dist::libraries).transpose()?;
-    let families = Family::all()?;
-    let build = |clang: &Clang, target, driver: Option<_>| -> Result<Vec<Case>> {
-        let (builder, started) = (&Builder::new("programs", clang, target)?, Instant::now());
-        let simulated = driver.is_some();
-        let folders = [ours.clone(), driver, Some(clang.libraries.clone())];
-        let library_path = folders.into_iter().flatten().collect();
-        let stage = Stage { builder, runtime, library_path, simulated };
-        let cases = stage.cases(&families, &arguments.options);
-        let (variant, seconds) = (builder.variant(), started.elapsed().as_secs());
-        println!("{variant}: {} programs ready in {seconds} s", cases.len());
-        Ok(cases)
-    };
+/// One compiler's programs for one device, and the simulator's queues if the device is AMD's.
+struct Build {
+    builder: Builder,
+    queues: Option<[Queues; 2]>,
+}
 
-    let mut cases = Vec::new();
-    for clang in &compilers {
-        if arguments.wants(Device::Host) {
-            cases.extend(build(clang, Target::Host, None)?);
-        }
-        if arguments.wants(Device::Cuda) && clang.release == Clang::MAIN {
-            cases.extend(build(clang, Target::Ptx, Some(drivers::cuda_standin()?))?);
-        }
-        for (release, arch, queues) in AMD_BUILDS {
-            if arguments.wants(Device::Amdgpu) && clang.release == release {
-                for case in build(clang, Target::Amd(arch.into()), Some(drivers::hsa_simulator()?))?
-                {
-                    cases.extend(queues.map(|queues| with_queues(&case, arch, queues)));
+impl Build {
+    fn all(arguments: &Arguments) -> Result<Vec<Self>> {
+        let compilers = match &*arguments.compiler {
+            [] => Clang::available(&Clang::RELEASES)?,
+            chosen => chosen.iter().map(|&release| Clang::get(release)).collect::<Result<_>>()?,
+        };
+        let mut builds = Vec::new();
+        for clang in &compilers {
+            let mut add = |target, queues| {
+                let builder = Builder::new("programs", clang, target);
+                builder.map(|builder| builds.push(Self { builder, queues }))
+            };
+            if arguments.wants(Device::Host) {
+                add(Target::Host, None)?;
+            }
+            if arguments.wants(Device::Cuda) && clang.release == Clang::MAIN {
+                add(Target::Ptx, None)?;
+            }
+            for (release, arch, queues) in AMD_BUILDS {
+                if arguments.wants(Device::Amdgpu) && clang.release == release {
+                    add(Target::Amd(arch.into()), Some(queues))?;
                 }
             }
         }
+        Ok(builds)
+    }
+
+    /// Builds the programs that are out of date, and makes a test of each.
+    fn cases(&self, arguments: &Arguments, library_path: Vec<PathBuf>) -> Result<Vec<Case>> {
+        let Self { builder, queues } = self;
+        let runtime = if arguments.on_llvm { Runtime::Llvm } else { Runtime::Offramp };
+        let simulated = builder.target != Target::Host;
+        let stage = Stage { builder, runtime, library_path, simulated };
+        let cases = stage.cases(&Family::all()?, &arguments.options);
+        let Some(queues) = queues else { return Ok(cases) };
+        let arch = builder.target.to_string();
+        Ok(cases.iter().flat_map(|case| queues.map(|it| with_queues(case, &arch, it))).collect())
+    }
+}
+
+/// Sets up the compilers and builds the programs, with whatever time the processors have left over.
+/// A failure is left for [`run`] to meet again.
+pub(super) fn build_ahead(arguments: &Arguments) {
+    // SAFETY: on Linux this only lowers the priority of this thread and of what it starts.
+    unsafe { libc::nice(19) };
+    for build in Build::all(arguments).unwrap_or_default() {
+        drop(build.cases(arguments, Vec::new()));
+    }
+}
+
+pub(super) fn run(arguments: &Arguments) -> Result<()> {
+    let ours = (!arguments.on_llvm).then(dist::libraries).transpose()?;
+    let mut cases = Vec::new();
+    for build in Build::all(arguments)? {
+        let driver = match build.builder.target.backend() {
+            Backend::Host => None,
+            Backend::Cuda => Some(drivers::cuda_standin()?),
+            Backend::Amdgpu => Some(drivers::hsa_simulator()?),
+        };
+        let folders = [ours.clone(), driver, Some(build.builder.clang.libraries.clone())];
+        println!("building for {}", build.builder.variant());
+        cases.extend(build.cases(arguments, folders.into_iter().flatten().collect())?);
     }
     run_cases(cases, arguments)
 }

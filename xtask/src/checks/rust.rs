@@ -16,6 +16,10 @@ const NO_STD: [&str; 6] = [
 ];
 
 pub(super) fn format() -> Result<()> {
+    let apart = ["rpc/device-example", "examples/rust/minimal", "examples/rust/backend"];
+    apart.into_iter().try_for_each(|folder| {
+        shell::run(cargo("fmt --check").current_dir(workspace::root().join(folder)))
+    })?;
     shell::run(&mut cargo("fmt --all --check"))
 }
 
@@ -57,7 +61,8 @@ pub(super) fn loom() -> Result<()> {
                 .env("RUSTFLAGS", "--cfg loom")
                 .env("CARGO_PROFILE_RELEASE_LTO", "off");
             command.env("CARGO_PROFILE_RELEASE_DEBUG_ASSERTIONS", "true");
-            shell::run(command.env("CARGO_TARGET_DIR", workspace::target().join("loom")))?;
+            command.env("CARGO_TARGET_DIR", workspace::target().join("loom"));
+            shell::run(workspace::lint_too(&mut command))?;
             models += 1;
         }
     }
@@ -78,7 +83,7 @@ pub(crate) fn no_std() -> Result<()> {
             build.env("CARGO_TARGET_DIR", workspace::target().join("no-std"));
             build.env("CARGO_PROFILE_DEV_DEBUG", "false");
             toolchain::rust::aim_at_bare_metal(&mut build)?;
-            shell::run(&mut build)?;
+            shell::run(workspace::lint_too(&mut build))?;
             println!("built {name}{features} for {}", toolchain::rust::BARE_METAL);
         }
     }

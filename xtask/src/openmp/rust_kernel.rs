@@ -23,7 +23,7 @@ pub(super) fn build(folder: &Path, target: &Target) -> Result<PathBuf> {
     cargo.arg(triple).arg("--crate-type").args(kind.split(' '));
     cargo.current_dir(workspace::root().join(folder)).env("CARGO_TARGET_DIR", &output);
     toolchain::rust::lend_sources(cargo.env("RUSTFLAGS", format!("-Ctarget-cpu={arch}")))?;
-    shell::output(&mut cargo)?;
+    shell::output(workspace::lint_too(&mut cargo))?;
 
     // An earlier compiler's image may be here too.
     let mut images = shell::entries(&output.join(triple).join("release/deps"))?;

@@ -1,7 +1,8 @@
 //! Packages from Debian 12, the one system on which `xtask` uses the package manager.
 
 use std::path::PathBuf;
-use std::{fs, process::Command, sync::Once};
+use std::sync::{Mutex, Once};
+use std::{fs, process::Command};
 
 use anyhow::{Context, Result};
 
@@ -44,6 +45,8 @@ pub(crate) fn install(packages: &str) -> Result<()> {
     if !is_bookworm() {
         return Ok(());
     }
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let _turn = ONE_AT_A_TIME.lock();
     let missing: Vec<_> = packages.split(' ').filter(|package| !is_installed(package)).collect();
     if missing.is_empty() {
         return Ok(());
