@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use offramp_core::Settings;
 use offramp_core::hal::Backend;
 use offramp_core::image::{Image, SymbolKind, Target};
+use offramp_omp_abi::KernelSymbol;
 use serde::Serialize;
 
 use crate::report::{Report, size};
@@ -45,7 +46,7 @@ struct Code {
     problem: Option<String>,
 }
 
-#[derive(Debug, PartialEq, Serialize)]
+#[derive(Serialize)]
 struct Kernel {
     symbol: String,
     /// The function that holds the region, as the linker names it.
@@ -148,14 +149,9 @@ impl Here {
 }
 
 impl Kernel {
-    /// Reads `__omp_offloading_DEVICE_FILE_FUNCTION_lLINE`, to which clang adds `_COUNT` for the
-    /// later regions of a line. The functions that a kernel calls have further suffixes.
     fn named(symbol: &str) -> Option<Self> {
-        let rest = symbol.strip_prefix("__omp_offloading_")?.splitn(3, '_').nth(2)?;
-        let (function, place) = rest.rsplit_once("_l")?;
-        let (line, count) = place.split_once('_').unwrap_or((place, "0"));
-        count.parse::<u32>().ok()?;
-        Some(Self { symbol: symbol.into(), function: function.into(), line: line.parse().ok()? })
+        let KernelSymbol { function, line, .. } = KernelSymbol::parse(symbol)?;
+        Some(Self { symbol: symbol.into(), function: function.into(), line })
     }
 }
 
@@ -186,23 +182,5 @@ impl Report for Inspection {
             }
         }
         Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn kernels_are_told_from_their_helpers() {
-        let read = |rest: &str| {
-            let kernel = Kernel::named(&format!("__omp_offloading_fe00_51a_{rest}"))?;
-            Some(format!("{}:{}", kernel.function, kernel.line))
-        };
-        assert_eq!(read("main_l12").as_deref(), Some("main:12"));
-        assert_eq!(read("solve_l2_norm_l40_1").as_deref(), Some("solve_l2_norm:40"));
-        assert_eq!(read("main_l12_omp_outlined"), None);
-        assert_eq!(read("main_l12.omp_outlined"), None);
-        assert_eq!(read("main_l12_debug__"), None);
     }
 }

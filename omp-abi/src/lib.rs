@@ -8,7 +8,9 @@ mod backends;
 mod export;
 mod initial_thread;
 mod registration;
+mod symbol;
 
 pub use arguments::{Ident, KernelArgs, Mapper, RawMaps, push_component};
 pub use backends::{backends, describe, discover};
 pub use registration::{BinaryDescriptor, DeviceImage, EntryLayout, Registration, decode_entries};
+pub use symbol::KernelSymbol;

@@ -7,7 +7,7 @@ use alloc::vec::Vec;
 
 use bitflags::bitflags;
 
-use self::value::{Bytes, Count, Positive, Switch, Text, Value, Word};
+use self::value::{Bytes, Count, Few, Positive, Switch, Text, Value, Word};
 use crate::{Result, error};
 
 bitflags! {
@@ -140,9 +140,9 @@ settings! {
     /// Debug bits for the device runtime.
     device_rtl_debug: u32 as Count = 0, "LIBOMPTARGET_DEVICE_RTL_DEBUG";
     /// Streams to make when a device starts.
-    initial_streams: u32 as Count = 1, "LIBOMPTARGET_NUM_INITIAL_STREAMS";
+    initial_streams: u32 as Few = 1, "LIBOMPTARGET_NUM_INITIAL_STREAMS";
     /// Events to make when a device starts.
-    initial_events: u32 as Count = 1, "LIBOMPTARGET_NUM_INITIAL_EVENTS";
+    initial_events: u32 as Few = 1, "LIBOMPTARGET_NUM_INITIAL_EVENTS";
     /// The fewest threads that a team shrinks to when a loop is short.
     min_threads_for_low_trip_count: u32 as Positive = 32, "LIBOMPTARGET_MIN_THREADS_FOR_LOW_TRIP_COUNT";
     /// Let each team take several chunks of a long loop.
@@ -158,7 +158,7 @@ settings! {
     /// Bytes from which copies of unpinned memory are synchronous.
     amdgpu_max_async_copy: usize as Bytes = 1 << 20, "LIBOMPTARGET_AMDGPU_MAX_ASYNC_COPY_BYTES";
     /// HSA signals to make when a device starts.
-    amdgpu_initial_signals: u32 as Count = 64, "LIBOMPTARGET_AMDGPU_NUM_INITIAL_HSA_SIGNALS";
+    amdgpu_initial_signals: u32 as Few = 64, "LIBOMPTARGET_AMDGPU_NUM_INITIAL_HSA_SIGNALS";
     /// Microseconds that a wait on an AMD GPU polls before it sleeps; unset is as for others.
     amdgpu_busy_wait: Option<u32> as Option<Count> = None, "LIBOMPTARGET_AMDGPU_STREAM_BUSYWAIT";
     /// Teams per compute unit where the program leaves it open.
@@ -281,6 +281,7 @@ mod tests {
             ("LIBOMPTARGET_SHARED_MEMORY_SIZE", "4G"),
             ("OFFRAMP_STREAM_DEPTH", "0"),
             ("OMP_NUM_TEAMS", "-3"),
+            ("LIBOMPTARGET_NUM_INITIAL_STREAMS", "4000000000"),
             ("OFFRAMP_BACKENDS", "cuda,opencl"),
             ("OMPX_APU_MAPS", "maybe"),
         ] {

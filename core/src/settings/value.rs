@@ -22,6 +22,8 @@ pub(super) trait Value<T> {
 
 pub(super) struct Count;
 pub(super) struct Positive;
+/// A count of things that are all made at once.
+pub(super) struct Few;
 pub(super) struct Bytes;
 pub(super) struct Switch;
 pub(super) struct Text;
@@ -52,6 +54,18 @@ impl Value<u32> for Positive {
 
     fn parse(text: &str) -> Option<u32> {
         Count::parse(text).filter(|count| (1..=1 << 20).contains(count))
+    }
+
+    fn show(value: &u32) -> String {
+        value.to_string()
+    }
+}
+
+impl Value<u32> for Few {
+    const ACCEPTS: &'static str = "a whole number from 0 to 65536";
+
+    fn parse(text: &str) -> Option<u32> {
+        Count::parse(text).filter(|&count| count <= 1 << 16)
     }
 
     fn show(value: &u32) -> String {

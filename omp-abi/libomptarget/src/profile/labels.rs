@@ -7,6 +7,7 @@ use std::{fmt, mem, ptr};
 
 use offramp_omp::observe::{Activity, Site};
 use offramp_omp::{Name, Source};
+use offramp_omp_abi::KernelSymbol;
 
 use crate::{caller, libomp};
 
@@ -109,10 +110,11 @@ impl Place {
 
     /// A kernel's symbol has its line even without `-g`, and tells a template's instances apart.
     pub(super) fn with_kernel(self, symbol: &str) -> Self {
-        let [line, function] = cached(Key::Kernel(keep(symbol)), || match parse_kernel(symbol) {
-            Some((function, line)) => [format!("line {line}"), demangled(function)],
-            None => [String::new(), symbol.into()],
-        });
+        let [line, function] =
+            cached(Key::Kernel(keep(symbol)), || match KernelSymbol::parse(symbol) {
+                Some(kernel) => [format!("line {}", kernel.line), demangled(kernel.function)],
+                None => [String::new(), symbol.into()],
+            });
         let location = if self.has_line || line.is_empty() { self.location } else { line };
         Self { location, function, ..self }
     }
@@ -128,13 +130,6 @@ impl fmt::Display for Place {
         write!(f, "{} at {}", self.construct, self.location)?;
         if self.function.is_empty() { Ok(()) } else { write!(f, " in {}", self.function) }
     }
-}
-
-/// The function and line of `__omp_offloading_DEVICE_FILE_FUNCTION_lLINE`, which a count may follow.
-fn parse_kernel(symbol: &str) -> Option<(&str, u32)> {
-    let rest = symbol.strip_prefix("__omp_offloading_")?.splitn(3, '_').nth(2)?;
-    let (function, line) = rest.rsplit_once("_l")?;
-    Some((function, line.split('_').next()?.parse().ok()?))
 }
 
 /// A C++ program has a demangler in its own standard library.

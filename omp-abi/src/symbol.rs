@@ -1,0 +1,42 @@
+//! What the symbol of a target region's kernel says.
+
+/// Where a target region is in the source. Every program has this, even without `-g`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct KernelSymbol<'a> {
+    /// The function that holds the region, as the linker names it.
+    pub function: &'a str,
+    /// The region's line.
+    pub line: u32,
+}
+
+impl<'a> KernelSymbol<'a> {
+    /// Reads `__omp_offloading_DEVICE_FILE_FUNCTION_lLINE`, to which clang adds `_COUNT` for the
+    /// later regions of a line. The functions that a kernel calls have further suffixes, and give
+    /// `None`.
+    pub fn parse(symbol: &'a str) -> Option<Self> {
+        let rest = symbol.strip_prefix("__omp_offloading_")?.splitn(3, '_').nth(2)?;
+        let (function, place) = rest.rsplit_once("_l")?;
+        let (line, count) = place.split_once('_').unwrap_or((place, "0"));
+        count.parse::<u32>().ok()?;
+        Some(Self { function, line: line.parse().ok()? })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn kernels_are_told_from_their_helpers() {
+        let read = |rest: &str| {
+            let symbol = format!("__omp_offloading_fe00_51a_{rest}");
+            KernelSymbol::parse(&symbol).map(|it| format!("{}:{}", it.function, it.line))
+        };
+        assert_eq!(read("main_l12").as_deref(), Some("main:12"));
+        assert_eq!(read("solve_l2_norm_l40_1").as_deref(), Some("solve_l2_norm:40"));
+        assert_eq!(read("main_l12_omp_outlined"), None);
+        assert_eq!(read("main_l12.omp_outlined"), None);
+        assert_eq!(read("main_l12_debug__"), None);
+    }
+}

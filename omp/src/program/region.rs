@@ -1,0 +1,100 @@
+//! One kernel of a program: its shape, and its launch.
+
+use alloc::boxed::Box;
+use alloc::sync::Arc;
+use core::sync::atomic::{AtomicU64, Ordering};
+
+use offramp_core::hal::{DeviceInfo, Kernel, Launch};
+use offramp_core::sync::Mutex;
+use offramp_core::{Result, Settings, Stream, error};
+
+use super::Program;
+use crate::geometry::{self, Geometry, Mode, Request, Traits};
+
+impl Program {
+    /// The kernel of one of the entries that the image was loaded with.
+    pub fn region(self: &Arc<Self>, name: &str) -> Result<Region> {
+        let Some(&traits) = self.kernels.get(name) else {
+            return Err(error!(NotFound, "{name} is not among the image's entries"));
+        };
+        let kernel = self.module.kernel(name)?;
+        let max_threads = geometry::lower(kernel.max_threads(), traits.max_threads);
+        Ok(Region {
+            name: name.into(),
+            traits: Traits { max_threads, ..traits },
+            kernel,
+            residency: AtomicU64::new(0),
+            program: Arc::clone(self),
+        })
+    }
+}
+
+/// A target region's kernel. It keeps its program loaded.
+pub struct Region {
+    name: Box<str>,
+    traits: Traits,
+    kernel: Box<dyn Kernel>,
+    /// The last answer about occupancy: threads, shared bytes and teams, packed.
+    residency: AtomicU64,
+    program: Arc<Program>,
+}
+
+impl Region {
+    /// The kernel's symbol.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// How it was compiled.
+    pub fn mode(&self) -> Mode {
+        self.traits.mode
+    }
+
+    /// Whether its first parameter is a launch environment, when launched with `request`.
+    pub fn takes_environment(&self, request: &Request) -> bool {
+        request.takes_environment.unwrap_or(self.traits.takes_environment)
+    }
+
+    /// Bytes of device memory that a launch needs for a reduction across teams.
+    pub fn reduction_bytes(&self) -> usize {
+        self.traits.reduction_bytes
+    }
+
+    /// The teams and threads that `request` gets.
+    pub fn geometry(&self, request: &Request, settings: &Settings) -> Geometry {
+        let device: &DeviceInfo = self.program.context.info();
+        let resident = |threads: u32, shared_bytes: u32| {
+            let question = (u64::from(threads) << 20 | u64::from(shared_bytes.min(0xf_ffff))) << 32;
+            let known = self.residency.load(Ordering::Relaxed);
+            let teams = if known >> 32 == question >> 32 {
+                known as u32
+            } else {
+                let teams = self.kernel.resident_groups(threads, shared_bytes).unwrap_or(0);
+                self.residency.store(question | u64::from(teams), Ordering::Relaxed);
+                teams
+            };
+            (teams > 0).then_some(teams)
+        };
+        let chosen = geometry::choose(request, &self.traits, device, settings, resident);
+        self.program.rpc.as_ref().map_or(chosen, |rpc| rpc.bound(chosen, request, self.mode()))
+    }
+
+    /// Adds the kernel to `stream`.
+    ///
+    /// # Safety
+    /// The kernel is sound with these arguments, and `self` outlives the launch.
+    pub unsafe fn launch(
+        &self,
+        stream: &mut dyn Stream,
+        geometry: &Geometry,
+        arguments: &[u64],
+    ) -> Result<()> {
+        let mut launch = Launch::new(&*self.kernel, arguments, 1, 1);
+        (launch.groups, launch.threads) = (geometry.teams, geometry.threads);
+        launch.shared_bytes = geometry.shared_bytes;
+        let turn = self.program.turns.as_ref().map(Mutex::lock);
+        // SAFETY: the caller's promise.
+        unsafe { self.program.launch(stream, &launch) }?;
+        if turn.is_some() { stream.synchronize() } else { Ok(()) }
+    }
+}
