@@ -84,8 +84,6 @@ impl Device for AmdDevice {
     }
 
     fn load(&self, image: &Image<'_>) -> Result<Box<dyn Module>> {
-        // Loading copies through engines that a fault may have left stuck.
-        self.tracker.check()?;
         Ok(Box::new(AmdModule::load(&self.tracker, image, self.stack_size)?))
     }
 

@@ -25,6 +25,7 @@ mod code;
 #[path = "../tests/support/compile.rs"]
 mod compile;
 mod device;
+mod engines;
 mod fault;
 mod kernarg;
 mod memory;

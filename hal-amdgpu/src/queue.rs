@@ -7,7 +7,6 @@
 use alloc::sync::Arc;
 use core::ptr::null;
 
-use hsa_sys::Agent;
 use offramp_core::hal::{Address, Command, Direction, Launch, Queue, Signal};
 use offramp_core::sync::Mutex;
 use offramp_core::{Result, error};
@@ -119,10 +118,10 @@ impl AmdQueue {
         unsafe { ring.push(&[barrier]) }
     }
 
-    /// The agents choose the engine.
     unsafe fn copy(
         &self,
-        [(to, to_agent), (from, from_agent)]: [(Address, Agent); 2],
+        direction: Direction,
+        [to, from]: [Address; 2],
         size: usize,
         after: Pending<'_>,
         done: &AmdSignal,
@@ -135,19 +134,28 @@ impl AmdQueue {
         let count = after.handles.len() as u32;
         let list = if count == 0 { null() } else { after.handles.as_ptr() };
         let (to, from, signal) = (to as _, from as _, done.handle());
-        done.arm(Work::Copy { size });
-        // SAFETY: the caller's promise.
-        let submitted = unsafe {
-            call!(
-                self.tracker.hsa,
-                hsa_amd_memory_async_copy(
-                    to, to_agent, from, from_agent, size, count, list, signal
-                )
-            )
+        let Tracker { hsa, gpu, .. } = *self.tracker;
+        // The agents choose the engine.
+        let (to_agent, from_agent) = match direction {
+            Direction::Upload => (gpu.agent, gpu.host.agent),
+            Direction::Download => (gpu.host.agent, gpu.agent),
+            Direction::Within => (gpu.agent, gpu.agent),
         };
-        submitted.map_err(|cause| {
-            done.disarm();
-            cause.context(format_args!("cannot copy {size} bytes"))
+        gpu.engines.admit(&self.tracker, direction, || {
+            done.arm(Work::Copy { size });
+            // SAFETY: the caller's promise.
+            let submitted = unsafe {
+                call!(
+                    hsa,
+                    hsa_amd_memory_async_copy(
+                        to, to_agent, from, from_agent, size, count, list, signal
+                    )
+                )
+            };
+            submitted.map(|()| done.ticket()).map_err(|cause| {
+                done.disarm();
+                cause.context(format_args!("cannot copy {size} bytes"))
+            })
         })
     }
 }
@@ -164,25 +172,19 @@ impl Queue for AmdQueue {
             .ok_or_else(|| error!(InvalidArgument, "a command on a shared queue needs a signal"))
             .and_then(AmdSignal::of)?;
         let after = Pending::among(after)?;
-        let (gpu, host) = (self.tracker.gpu.agent, self.tracker.gpu.host.agent);
         // SAFETY: the caller's promise.
         unsafe {
             match *command {
                 Command::Marker => self.mark(after, done),
                 Command::Launch(launch) => self.launch(launch, after, done),
                 Command::Copy { direction, to, from, size } => {
-                    let ends = match direction {
-                        Direction::Upload => [(to, gpu), (from, host)],
-                        Direction::Download => [(to, host), (from, gpu)],
-                        Direction::Within => [(to, gpu), (from, gpu)],
-                    };
-                    self.copy(ends, size, after, done)
+                    self.copy(direction, [to, from], size, after, done)
                 }
                 Command::CopyFromPeer { to, peer, from, size } => {
-                    AmdDevice::lend(peer, from, gpu)?;
+                    AmdDevice::lend(peer, from, self.tracker.gpu.agent)?;
                     // Naming the peer would use its engines, and one GPU's fault would then stall
                     // the other's copies with nothing to report it.
-                    self.copy([(to, gpu), (from, gpu)], size, after, done)
+                    self.copy(Direction::Within, [to, from], size, after, done)
                 }
                 _ => Err(error!(Unsupported, "an AMD GPU does not take this command")),
             }

@@ -3,19 +3,14 @@
 use alloc::sync::Arc;
 use core::ptr::{self, NonNull, null_mut};
 use core::sync::atomic::{AtomicU32, Ordering};
-use core::time::Duration;
 
 use hsa_sys::QueueType;
 use offramp_core::Result;
-use offramp_core::sync::{Mutex, Patience};
+use offramp_core::sync::Mutex;
 
 use crate::fault;
 use crate::packet::Packet;
 use crate::signal::Tracker;
-
-/// How long a full ring is polled before the polls are spaced out.
-const FULL_SPIN: Duration = Duration::from_micros(200);
-const POLLS_PER_SWEEP: u32 = 256;
 
 /// Where an unfinished packet is. Its ring counts these to know when it is idle.
 pub(crate) struct Place {
@@ -119,17 +114,11 @@ impl Ring {
     /// Waits until the slot for `index` is free, and returns the first index whose slot is not.
     fn wait_for_slot(&self, index: u64, size: u64) -> Result<u64> {
         let read_index = self.tracker.hsa.api.hsa_queue_load_read_index_scacquire;
-        let (mut patience, mut polls) = (Patience::new(FULL_SPIN), 0);
-        loop {
+        self.tracker.wait_until(|| {
             // SAFETY: the queue is alive.
             let free_until = unsafe { read_index(self.queue.as_ptr()) } + size;
-            if index < free_until {
-                return Ok(free_until);
-            }
-            polls = (polls + 1) % POLLS_PER_SWEEP;
-            if polls == 0 { self.tracker.sweep() } else { self.tracker.check() }?;
-            patience.pause();
-        }
+            (index < free_until).then_some(free_until)
+        })
     }
 }
 

@@ -5,11 +5,12 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::any::Any;
 use core::ptr::null;
-use core::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use core::time::Duration;
 
 use hsa_sys::{Condition, WaitState};
 use offramp_core::hal::{Address, Signal};
-use offramp_core::sync::Mutex;
+use offramp_core::sync::{Mutex, Patience};
 use offramp_core::{Error, Result, error};
 
 use crate::fault::Cause;
@@ -22,6 +23,9 @@ use crate::topology::{Gpu, System};
 const WAKES_PER_SECOND: u64 = 50;
 /// A signal that is polled in vain this often has the other signals checked for a failed copy.
 const POLLS_PER_SWEEP: u32 = 1 << 14;
+/// How long a wait for room polls before the polls are spaced out.
+const ROOM_SPIN: Duration = Duration::from_micros(200);
+const ROOM_POLLS_PER_SWEEP: u32 = 256;
 
 /// The dependencies of a command that were pending when it was submitted: one barrier's worth.
 pub(crate) type Dependencies = heapless::Vec<hsa_sys::Signal, 5>;
@@ -49,7 +53,33 @@ struct Cell {
     pending: AtomicBool,
     polls: AtomicU32,
     work: Mutex<Work>,
+    /// How often it has been armed. Changes only under the lock of `work`.
+    uses: AtomicU64,
     arguments: Mutex<Buffer>,
+}
+
+/// Lets any thread ask after a copy, even once its signal has been reused or destroyed.
+pub(crate) struct CopyTicket {
+    cell: Arc<Cell>,
+    uses: u64,
+}
+
+impl CopyTicket {
+    /// `tracker` is any of the copy's GPU.
+    pub(crate) fn has_finished(&self, tracker: &Tracker) -> bool {
+        // While it is held, the signal cannot be settled, and so not reused or destroyed.
+        let work = self.cell.work.lock();
+        match *work {
+            Work::Copy { size } if self.cell.uses.load(Ordering::Relaxed) == self.uses => {
+                let value = tracker.value(&self.cell);
+                if value < 0 {
+                    tracker.gpu.alarm.raise(Cause::Copy { size });
+                }
+                value == 0
+            }
+            _ => true,
+        }
+    }
 }
 
 #[derive(Default)]
@@ -95,6 +125,7 @@ impl Tracker {
             pending: AtomicBool::new(false),
             polls: AtomicU32::new(0),
             work: Mutex::default(),
+            uses: AtomicU64::new(0),
             arguments: Mutex::default(),
         });
         self.cells.lock().all.push(Arc::clone(&cell));
@@ -115,13 +146,26 @@ impl Tracker {
 
     /// As [`check`](Self::check), after looking for a failed copy. No callback reports one, and it
     /// stalls whatever shares a queue or an engine with its dependents, in any stream.
-    pub(crate) fn sweep(&self) -> Result<()> {
+    fn sweep(&self) -> Result<()> {
         for cell in self.cells.lock().all.iter().filter(|it| it.pending.load(Ordering::Acquire)) {
             if matches!(*cell.work.lock(), Work::Copy { .. }) && self.value(cell) < 0 {
                 self.raise_failed_copy(cell);
             }
         }
         self.check()
+    }
+
+    /// Polls for room in a ring until `look` finds it, or the GPU fails.
+    pub(crate) fn wait_until<T>(&self, mut look: impl FnMut() -> Option<T>) -> Result<T> {
+        let (mut patience, mut polls) = (Patience::new(ROOM_SPIN), 0);
+        loop {
+            if let Some(found) = look() {
+                return Ok(found);
+            }
+            polls = (polls + 1) % ROOM_POLLS_PER_SWEEP;
+            if polls == 0 { self.sweep() } else { self.check() }?;
+            patience.pause();
+        }
     }
 
     fn value(&self, cell: &Cell) -> i64 {
@@ -212,9 +256,17 @@ impl AmdSignal {
 
     /// Makes it pending for `work`, which the caller then submits.
     pub(crate) fn arm(&self, work: Work) {
-        *self.cell.work.lock() = work;
+        let mut current = self.cell.work.lock();
+        *current = work;
+        self.cell.uses.store(self.cell.uses.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
+        drop(current);
         self.store(1);
         self.cell.pending.store(true, Ordering::Release);
+    }
+
+    /// For the copy that it was last armed with.
+    pub(crate) fn ticket(&self) -> CopyTicket {
+        CopyTicket { cell: Arc::clone(&self.cell), uses: self.cell.uses.load(Ordering::Relaxed) }
     }
 
     /// Makes it complete again when its work could not be submitted.

@@ -14,6 +14,7 @@ use offramp_core::image::Target;
 use offramp_core::sync::Mutex;
 use offramp_core::{ErrorKind, Result, error};
 
+use crate::engines::Engines;
 use crate::fault::Alarm;
 use crate::hsa::{Hsa, explain, query};
 
@@ -57,6 +58,7 @@ pub(crate) struct Gpu {
     pub(crate) limits: Limits,
     pub(crate) max_queues: u32,
     pub(crate) queue_sizes: RangeInclusive<u32>,
+    pub(crate) engines: Engines,
     pub(crate) alarm: Alarm,
 }
 
@@ -218,6 +220,7 @@ impl Gpu {
             max_queues: number(AgentInfo::QUEUES_MAX)?,
             queue_sizes: number(AgentInfo::QUEUE_MIN_SIZE)?..=number(AgentInfo::QUEUE_MAX_SIZE)?,
             target,
+            engines: Engines::default(),
             alarm: Alarm::default(),
         })
     }

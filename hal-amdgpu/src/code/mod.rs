@@ -61,7 +61,8 @@ impl Executable {
                 hsa,
                 hsa_executable_load_agent_code_object(*handle, agent, *reader, null(), null_mut())
             )?;
-            call!(hsa, hsa_executable_freeze(*handle, null()))?;
+            let freeze = || call!(hsa, hsa_executable_freeze(*handle, null()));
+            tracker.gpu.engines.while_loading(tracker, freeze)?;
         }
         Ok(this)
     }
@@ -163,6 +164,7 @@ impl AmdModule {
         image: &Image<'_>,
         stack_size: Option<usize>,
     ) -> Result<Self> {
+        tracker.check()?;
         let (ours, its) = (&tracker.gpu.target, image.target());
         if !ours.runs(its) {
             let flag = ours.build_flag();

@@ -6,12 +6,24 @@ use std::time::Duration;
 use offramp_core::ErrorKind::DeviceFault;
 use offramp_core::Result;
 use offramp_core::hal::Launch;
+use offramp_core::image::Image;
 use offramp_core::stream::Piece;
 
-use crate::rig::{Rig, assert_fails, given, launch, simulate};
+use crate::rig::{Rig, assert_fails, given, image, launch, simulate};
 
 const ONE_SMALL_QUEUE: &str =
     "LIBOMPTARGET_AMDGPU_NUM_HSA_QUEUES=1 LIBOMPTARGET_AMDGPU_HSA_QUEUE_SIZE=64";
+
+/// Lets the kernel `doomed` trap while `blocked` runs.
+fn assert_freed_by_trap<T>(rig: &Rig, blocked: impl FnOnce() -> Result<T>) {
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            thread::sleep(Duration::from_millis(100));
+            rig.set(0, 1);
+        });
+        assert_fails(blocked(), DeviceFault, "kernel doomed trapped");
+    });
+}
 
 #[test]
 fn a_trap_names_its_kernel_and_frees_a_producer_from_a_full_queue() {
@@ -20,19 +32,47 @@ fn a_trap_names_its_kernel_and_frees_a_producer_from_a_full_queue() {
         let (doomed, add, mut stream) = (rig.kernel("doomed"), rig.kernel("add"), rig.stream());
         launch(&mut *stream, &*add, &[rig.shared + 8, 1]).unwrap();
         launch(&mut *stream, &*doomed, &[rig.shared]).unwrap();
-        thread::scope(|scope| {
-            scope.spawn(|| {
-                thread::sleep(Duration::from_millis(100));
-                rig.set(0, 1);
-            });
-            let filled =
-                (0..200).try_for_each(|_| launch(&mut *stream, &*add, &[rig.shared + 8, 1]));
-            assert_fails(filled, DeviceFault, "kernel doomed trapped");
+        assert_freed_by_trap(&rig, || {
+            (0..200).try_for_each(|_| launch(&mut *stream, &*add, &[rig.shared + 8, 1]))
         });
         assert_fails(stream.synchronize(), DeviceFault, "kernel doomed trapped");
         assert_eq!(rig.words()[1], 1);
         let words = other.run(&Launch::new(&*other.kernel("add"), &[other.shared, 3], 1, 1));
         assert_eq!(words.unwrap()[0], 3);
+    });
+}
+
+#[test]
+fn a_trap_frees_a_producer_from_the_copies_behind_it() {
+    let runs = ["UP=1", "DOWN=1", "WITHIN=8", "DOWN=4 WITHIN=8"];
+    let runs = runs.map(|copies| format!("HSA_ENABLE_SDMA=0 {copies}"));
+    simulate(&[&runs[..], &["WITHIN=1048576".into()]].concat(), || {
+        let rig = Rig::new();
+        let (doomed, mut stream) = (rig.kernel("doomed"), rig.stream());
+        let device = rig.context.allocate(2 << 20, 8).unwrap().address();
+        let piece = [Piece::new((rig.shared + 8) as _, device, 8)];
+        let times = |name| 0..given(name).unwrap_or(0);
+        launch(&mut *stream, &*doomed, &[rig.shared]).unwrap();
+        // SAFETY: the ranges outlive the stream.
+        let round = |_| unsafe {
+            times("UP").try_for_each(|_| stream.upload(&piece))?;
+            times("DOWN").try_for_each(|_| stream.download(&piece))?;
+            given("WITHIN").map_or(Ok(()), |size| stream.copy(device + size, device, size as usize))
+        };
+        assert_freed_by_trap(&rig, || (0..100).try_for_each(round));
+    });
+}
+
+#[test]
+fn a_trap_frees_a_load_from_the_copy_before_it() {
+    simulate(&[""], || {
+        let (rig, image) = (Rig::new(), image());
+        let (doomed, mut stream) = (rig.kernel("doomed"), rig.stream());
+        let device = rig.context.allocate(2 << 20, 8).unwrap().address();
+        launch(&mut *stream, &*doomed, &[rig.shared]).unwrap();
+        // SAFETY: the range outlives the stream.
+        unsafe { stream.copy(device + (1 << 20), device, 1 << 20) }.unwrap();
+        assert_freed_by_trap(&rig, || rig.context.device().load(&Image::parse(&image)?));
     });
 }
 

@@ -51,6 +51,14 @@ pub(crate) fn given(name: &str) -> Option<u64> {
     env::var(name).ok().map(|number| number.parse().unwrap())
 }
 
+/// The test kernels, as a code object of version `VERSION`, or else 5.
+pub(crate) fn image() -> Vec<u8> {
+    match given("VERSION") {
+        Some(version) => compile::kernels("gfx90a", version as u32),
+        None => fs::read(env::var_os("IMAGE").unwrap()).unwrap(),
+    }
+}
+
 pub(crate) fn open(index: usize) -> Result<Context> {
     let settings = Settings::from_env()?;
     Context::new(Amdgpu::discover(&settings)?.open(index)?, &settings)
@@ -70,14 +78,9 @@ pub(crate) struct Rig {
 }
 
 impl Rig {
-    /// The image's version is `VERSION`, or else 5.
     pub(crate) fn start(index: usize) -> Result<Self> {
-        let image = match given("VERSION") {
-            Some(version) => compile::kernels("gfx90a", version as u32),
-            None => fs::read(env::var_os("IMAGE").unwrap()).unwrap(),
-        };
         let context = open(index)?;
-        let module = context.device().load(&Image::parse(&image)?)?;
+        let module = context.device().load(&Image::parse(&image())?)?;
         let shared = context.device().allocate(MemoryKind::Pinned, 64)?;
         let rig = Self { module, context, shared };
         (0..8).for_each(|index| rig.set(index, 0));

@@ -33,6 +33,8 @@ pub(crate) struct Config {
     pub(crate) sramecc: bool,
     pub(crate) apu: bool,
     pub(crate) peers: bool,
+    /// Without SDMA engines, kernels do every copy.
+    pub(crate) sdma: bool,
     pub(crate) release: Release,
     pub(crate) compute_units: u32,
     /// Bytes on each GPU.
@@ -83,6 +85,7 @@ impl Config {
             sramecc,
             apu,
             peers: number("OFFRAMP_SIM_PEERS") != Some(0),
+            sdma: text("HSA_ENABLE_SDMA").as_deref() != Some("0"),
             release,
             compute_units: number("OFFRAMP_SIM_CUS").unwrap_or(4).clamp(1, 304) as u32,
             memory: number("OFFRAMP_SIM_MEMORY").unwrap_or(4 << 30),

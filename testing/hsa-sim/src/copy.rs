@@ -7,11 +7,22 @@ use crate::config::CONFIG;
 use crate::counts;
 use crate::memory::Region;
 use crate::signal::{Origin, Signals, Watcher};
-use crate::state::{self, State, Worker};
+use crate::state::{self, Guard, State, Worker};
 use crate::topology::Agent;
 
 /// How long a lazy copy waits for someone to need it.
 const LONGEST_LAZINESS: Duration = Duration::from_secs(1);
+
+/// The packets in each of the queues on which ROCr runs its copy kernels.
+const BLIT_PACKETS: usize = 64;
+
+/// One of those queues.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum BlitQueue {
+    Uploads,
+    /// The loader uses it too.
+    Utility,
+}
 
 /// One end of a copy, as the caller names it.
 #[derive(Clone, Copy)]
@@ -30,6 +41,8 @@ struct Transfer {
     held_until: Option<Instant>,
     /// HSA promises no order, yet a real engine keeps one, so some copies block those behind them.
     blocks_engine: bool,
+    /// None on an SDMA engine, whose ring holds thousands.
+    queue: Option<BlitQueue>,
     fails: bool,
 }
 
@@ -45,6 +58,11 @@ impl Engines {
     pub(crate) fn use_memory(&self, base: u64) -> bool {
         let waiting = self.waiting.iter().flatten().map(Transfer::bases);
         waiting.chain(self.running).any(|bases| bases.contains(&base))
+    }
+
+    fn packets_in(&self, queue: BlitQueue) -> usize {
+        let copies = self.waiting.iter().flatten().filter(|copy| copy.queue == Some(queue));
+        copies.map(|copy| packets_for(&copy.dependencies)).sum()
     }
 
     pub(crate) fn pending(&self) -> usize {
@@ -69,13 +87,53 @@ impl Transfer {
     }
 }
 
+/// A dispatch, behind barriers of five signals each.
+fn packets_for(dependencies: &[u64]) -> usize {
+    1 + dependencies.len().div_ceil(5)
+}
+
+/// Blocks until `queue` holds at most `packets`. ROCr does, and never looks for a fault.
+fn wait_for_queue(mut state: Guard, gpu: usize, queue: BlitQueue, packets: usize) -> Guard {
+    while state.engines[gpu].packets_in(queue) > packets {
+        if state.signals.after_fault {
+            violation!("ROCr would wait for ever for its copy queue, which a fault has stopped");
+        }
+        drop(state);
+        std::thread::sleep(Duration::from_micros(200));
+        state = state::lock();
+    }
+    state
+}
+
+/// The loader copies an image on the utility queue, behind whatever is there.
+pub(crate) fn wait_as_loader(state: Guard, gpu: usize) -> Guard {
+    wait_for_queue(state, gpu, BlitQueue::Utility, 0)
+}
+
 pub(crate) fn submit(
-    state: &mut State,
+    mut state: Guard,
     [to, from]: [End; 2],
     size: u64,
     dependencies: &[u64],
     completion: u64,
 ) {
+    let (gpu, engine) = match (to.agent.gpu(), from.agent.gpu()) {
+        (Some(gpu), None) => (gpu, 0),
+        (Some(to), Some(from)) if to != from || size >= 1 << 20 => (from, 2),
+        (_, from) => (from.unwrap_or(0), 1),
+    };
+    let queue = match engine {
+        2 if to.agent == from.agent => Some(BlitQueue::Utility),
+        _ if CONFIG.sdma => None,
+        0 => Some(BlitQueue::Uploads),
+        _ => Some(BlitQueue::Utility),
+    };
+    if let Some(queue) = queue {
+        let room = BLIT_PACKETS.saturating_sub(packets_for(dependencies));
+        state = wait_for_queue(state, gpu, queue, room);
+    }
+    let state = &mut *state;
+
     let ends = [(to, "a copy's destination"), (from, "a copy's source")].map(|(end, what)| {
         let region = state.memory.span(end.address, size, what);
         let mut gpus = [to.agent, from.agent].into_iter().filter_map(Agent::gpu).peekable();
@@ -92,11 +150,6 @@ pub(crate) fn submit(
         violation!("a copy's source and destination overlap");
     }
 
-    let (gpu, engine) = match (to.agent.gpu(), from.agent.gpu()) {
-        (Some(gpu), None) => (gpu, 0),
-        (Some(to), Some(from)) if to != from || size >= 1 << 20 => (from, 2),
-        (_, from) => (from.unwrap_or(0), 1),
-    };
     for &handle in dependencies {
         state.signals.watch(handle, Watcher::Copy { gpu });
     }
@@ -116,6 +169,7 @@ pub(crate) fn submit(
             .then(|| Instant::now() + LONGEST_LAZINESS)
             .or_else(|| state.random.hold()),
         blocks_engine: !state.random.one_in(2),
+        queue,
         fails: Some(counts::COPIES.add(1)) == CONFIG.failing_copy,
     });
     worker.wake();

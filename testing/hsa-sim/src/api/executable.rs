@@ -8,10 +8,10 @@ use crate::code::{self, Executable, Source, Symbol};
 use crate::config::{CONFIG, Release};
 use crate::events::UserData;
 use crate::gpu::Queue;
-use crate::pages;
 use crate::state::State;
 use crate::status::{Error, Status, require};
 use crate::topology::Agent;
+use crate::{copy, pages};
 
 versioned!(
     hsa_code_object_reader_create_from_memory,
@@ -146,6 +146,9 @@ extern "C" fn hsa_executable_load_code_object(
 #[unsafe(no_mangle)]
 extern "C" fn hsa_executable_freeze(executable: u64, _: Options) -> Status {
     let mut state = enter_fallible()?;
+    if let Some(gpu) = state.code.executable(executable)?.symbols.first().map(|it| it.gpu) {
+        state = copy::wait_as_loader(state, gpu);
+    }
     let executable = state.code.executable(executable)?;
     require(!std::mem::replace(&mut executable.frozen, true), Error::FROZEN_EXECUTABLE)?;
     let symbols = executable.symbols.iter();

@@ -150,7 +150,7 @@ unsafe extern "C" fn hsa_amd_memory_async_copy(
     }
     // SAFETY: the caller passes `dependency_count` signals.
     let dependencies = unsafe { list(dependencies, dependency_count as usize) };
-    copy::submit(&mut state, [to, from], size, dependencies, completion);
+    copy::submit(state, [to, from], size, dependencies, completion);
     Ok(())
 }
 

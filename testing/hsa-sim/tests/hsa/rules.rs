@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use crate::client::{COARSE, FINE, Hsa, KERNARG, Kernel, LESS, SYSTEM_FENCES};
 use crate::client::{address, barrier, eventually, with, with_quad, word};
-use crate::image::{self, EMPTY, GRAPHICS, INCREMENT};
+use crate::image::{self, EMPTY, GRAPHICS, INCREMENT, TRAP};
 use crate::process::expect_violation_with;
 
 static ORDINARY: [u8; 256] = [1; 256];
@@ -122,6 +122,25 @@ rejects! {
 fn wait_for_exactly_zero_on_a_failed_copy() {
     expect_violation_with("OFFRAMP_SIM_FAIL_COPY=1", "would hang on a failed signal", |hsa| {
         wait_for_zero(hsa, hsa.copy(hsa.device(), hsa.device(), &[]));
+    });
+}
+
+#[test]
+fn full_copy_queue_behind_a_trap() {
+    expect_violation_with("HSA_ENABLE_SDMA=0", "wait for ever for its copy queue", |hsa| {
+        let kernel = hsa.kernel(TRAP, 0);
+        hsa.submit(&kernel.packet);
+        (0..33).for_each(|_| _ = hsa.copy(hsa.device(), hsa.device(), &[kernel.done]));
+    });
+}
+
+#[test]
+fn load_behind_a_copy_behind_a_trap() {
+    expect_violation_with("HSA_ENABLE_SDMA=0", "wait for ever for its copy queue", |hsa| {
+        let kernel = hsa.kernel(TRAP, 0);
+        hsa.submit(&kernel.packet);
+        hsa.copy(hsa.device(), hsa.device(), &[kernel.done]);
+        hsa.kernel(EMPTY, 0);
     });
 }
 
