@@ -104,7 +104,7 @@ impl Device for AmdDevice {
 
     unsafe fn unpin(&self, host: *mut u8) -> Result<()> {
         // SAFETY: the caller's promise.
-        if self.tracker.has_failed() { Ok(()) } else { unsafe { self.pins.unpin(host) } }
+        unsafe { self.pins.unpin(host) }
     }
 
     fn pinned_address(&self, host: *const u8, size: usize) -> Option<Address> {

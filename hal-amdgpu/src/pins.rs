@@ -1,12 +1,18 @@
 //! Host memory that is pinned where it lies: for the program, or just for one large copy.
+//!
+//! The process keeps its own record, because the runtime's is not enough. With shared virtual
+//! memory it reports no lock at all. Without, an unlock names only the start, and silently does
+//! nothing if locks of different sizes start there.
 
+use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 use core::ops::Range;
 use core::ptr::null_mut;
 use core::time::Duration;
 
-use hsa_sys::PointerType;
+use hsa_sys::{AgentInfo, DeviceType, PointerType};
 use offramp_core::hal::Address;
+use offramp_core::image::Feature;
 use offramp_core::sync::{Mutex, Patience};
 use offramp_core::{Result, error};
 
@@ -17,15 +23,34 @@ use crate::topology::Gpu;
 /// Below this, pinning costs more than staging, whatever the settings call a large copy.
 const WORTH_PINNING: usize = 1 << 20;
 
-/// The ranges that are pinned for one copy, on any device. The runtime reports them like any other
-/// pin, but nothing else may rely on one, or start where it does: an unlock names only the start.
-static BRIEF_PINS: Mutex<Vec<Range<usize>>> = Mutex::new(Vec::new());
+static RECORD: Mutex<Record> = Mutex::new(Record { lasting: BTreeMap::new(), brief: Vec::new() });
 
-fn overlaps(ranges: &[Range<usize>], start: usize, size: usize) -> bool {
-    ranges.iter().any(|range| range.start < start.saturating_add(size) && start < range.end)
+/// What is pinned, through any device and for all of them.
+struct Record {
+    /// By host address.
+    lasting: BTreeMap<usize, Pin>,
+    /// Pinned for one copy. Nothing else may rely on one, or start where it does.
+    brief: Vec<Range<usize>>,
 }
 
-/// Host memory that a GPU reaches at another address.
+impl Record {
+    fn overlaps_brief(&self, start: usize, size: usize) -> bool {
+        self.brief.iter().any(|range| range.start < start.saturating_add(size) && start < range.end)
+    }
+
+    fn translate(&self, host: usize, size: usize) -> Option<Address> {
+        self.lasting.range(..=host).next_back()?.1.window.translate(host, size)
+    }
+}
+
+struct Pin {
+    window: Window,
+    users: usize,
+    /// False for memory from one of the runtime's pools, which it would refuse to lock.
+    is_locked: bool,
+}
+
+/// Host memory, and the address at which a GPU reaches it.
 #[derive(Clone, Copy)]
 struct Window {
     host: usize,
@@ -38,30 +63,47 @@ impl Window {
         let offset = host.checked_sub(self.host)?;
         (size <= self.size.checked_sub(offset)?).then_some(self.device + offset as u64)
     }
+
+    /// Its address for a second pin that starts where it does.
+    fn share(&self, size: usize) -> Result<Address> {
+        let pinned = self.size;
+        self.translate(self.host, size).ok_or_else(|| {
+            error!(InvalidArgument, "only the first {pinned} are pinned; unpin those first")
+        })
+    }
 }
 
 pub(crate) struct Pins {
     hsa: &'static Hsa,
     gpu: &'static Gpu,
-    /// This device's lasting pins, in order of host address. A range may be pinned more than once.
-    windows: Mutex<Vec<Window>>,
 }
 
 impl Pins {
     pub(crate) fn new(hsa: &'static Hsa, gpu: &'static Gpu) -> Self {
-        Self { hsa, gpu, windows: Mutex::default() }
+        Self { hsa, gpu }
     }
 
     /// # Safety
     /// The range stays allocated until it is unlocked.
     unsafe fn lock(&self, host: *mut u8, size: usize) -> Result<Address> {
         let mut device = null_mut();
-        // SAFETY: the caller's promise. No list means every GPU, so that one device's pin cannot
-        // take the range from another.
+        // SAFETY: the caller's promise. No list means every GPU.
         unsafe {
             call!(self.hsa, hsa_amd_memory_lock(host.cast(), size, null_mut(), 0, &mut device))
         }?;
         Ok(device as Address)
+    }
+
+    /// Does nothing after a fault, when the GPU may still hold the range.
+    ///
+    /// # Safety
+    /// No unfinished work uses the range.
+    unsafe fn unlock(&self, host: *mut u8) -> Result<()> {
+        if self.gpu.alarm.cause().is_some() {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        unsafe { call!(self.hsa, hsa_amd_memory_unlock(host.cast())) }
     }
 
     /// # Safety
@@ -71,59 +113,76 @@ impl Pins {
             return Err(error!(InvalidArgument, "cannot pin {size} bytes at {host:p}"));
         }
         let mut patience = Patience::new(Duration::ZERO);
-        let _brief = loop {
-            let brief = BRIEF_PINS.lock();
-            if !overlaps(&brief, host.addr(), size) {
-                break brief;
+        let mut record = loop {
+            let record = RECORD.lock();
+            if !record.overlaps_brief(host.addr(), size) {
+                break record;
             }
-            drop(brief);
+            drop(record);
             patience.pause();
         };
-        // SAFETY: the caller's promise.
-        let device = unsafe { self.lock(host, size) }
-            .map_err(|cause| cause.context(format_args!("cannot pin {size} bytes at {host:p}")))?;
-        let mut windows = self.windows.lock();
-        let place = windows.partition_point(|pin| pin.host <= host.addr());
-        windows.insert(place, Window { host: host.addr(), size, device });
-        Ok(device)
+        let pinned = match record.lasting.get_mut(&host.addr()) {
+            Some(pin) => pin.window.share(size).inspect(|_| pin.users += 1),
+            // SAFETY: the caller's promise.
+            None => unsafe { self.first_pin(host, size) }
+                .map(|pin| record.lasting.entry(host.addr()).or_insert(pin).window.device),
+        };
+        pinned.map_err(|cause| cause.context(format_args!("cannot pin {size} bytes at {host:p}")))
+    }
+
+    /// # Safety
+    /// As [`pin`](Self::pin).
+    unsafe fn first_pin(&self, host: *mut u8, mut size: usize) -> Result<Pin> {
+        let (start, mut pooled) = (host.addr(), None);
+        match self.reported_window(host) {
+            Some((window, PointerType::HSA)) => pooled = window.translate(start, size),
+            // The runtime counts another library's lock and this one only if they are alike.
+            Some((window, _)) if window.host == start => {
+                size = window.share(size).map(|_| window.size)?
+            }
+            _ => {}
+        }
+        // SAFETY: the caller's promise, and the other library's for what is beyond it.
+        let device = pooled.map_or_else(|| unsafe { self.lock(host, size) }, Ok)?;
+        let window = Window { host: start, size, device };
+        Ok(Pin { window, users: 1, is_locked: pooled.is_none() })
     }
 
     /// # Safety
     /// No unfinished work uses the range.
     pub(crate) unsafe fn unpin(&self, host: *mut u8) -> Result<()> {
-        let mut windows = self.windows.lock();
-        let Ok(place) = windows.binary_search_by_key(&host.addr(), |pin| pin.host) else {
+        let mut record = RECORD.lock();
+        let Some(pin) = record.lasting.get_mut(&host.addr()) else {
             return Err(error!(InvalidArgument, "no pinned range starts at {host:p}"));
         };
-        windows.remove(place);
-        // The runtime does not say which of several pins on one address it undoes, so those that
-        // are left are no longer trusted to translate.
-        windows.iter_mut().filter(|pin| pin.host == host.addr()).for_each(|pin| pin.size = 0);
-        drop(windows);
-        // SAFETY: the caller's promise.
-        unsafe { call!(self.hsa, hsa_amd_memory_unlock(host.cast())) }
+        pin.users -= 1;
+        if pin.users == 0 && record.lasting.remove(&host.addr()).is_some_and(|pin| pin.is_locked) {
+            // SAFETY: the caller's promise.
+            unsafe { self.unlock(host) }?;
+        }
+        Ok(())
     }
 
     pub(crate) fn pinned_address(&self, host: *const u8, size: usize) -> Option<Address> {
-        let windows = self.windows.lock();
-        let below = &windows[..windows.partition_point(|pin| pin.host <= host.addr())];
-        let own = below.last().and_then(|pin| pin.translate(host.addr(), size));
-        drop(windows);
-        own.or_else(|| self.foreign_window(host)?.translate(host.addr(), size))
+        let (start, record) = (host.addr(), RECORD.lock());
+        match record.translate(start, size) {
+            None if !record.overlaps_brief(start, 1) => {
+                self.reported_window(host)?.0.translate(start, size)
+            }
+            own => own,
+        }
     }
 
-    /// The allocation or lasting pin around `host`, whoever made it, if this GPU has access.
-    fn foreign_window(&self, host: *const u8) -> Option<Window> {
-        let brief = BRIEF_PINS.lock();
-        if overlaps(&brief, host.addr(), 1) {
-            return None;
-        }
+    /// The host allocation or lock around `host`, whoever made it, if this GPU has access.
+    fn reported_window(&self, host: *const u8) -> Option<(Window, PointerType)> {
         let (info, users) = inspect(self.hsa, host.cast()).ok()?;
+        // Device memory is reported with a host address too, so only its owner tells it apart.
         let usable = matches!(info.kind, PointerType::HSA | PointerType::LOCKED)
-            && !info.host_base.is_null()
-            && users.contains(&self.gpu.agent);
+            && users.contains(&self.gpu.agent)
+            && DeviceType(self.hsa.agent_info(info.owner, AgentInfo::DEVICE).ok()?)
+                == DeviceType::CPU;
         let (host, device) = (info.host_base.addr(), info.agent_base as Address);
-        usable.then_some(Window { host, size: info.bytes, device })
+        usable.then_some((Window { host, size: info.bytes, device }, info.kind))
     }
 
     /// Declines a range that starts in another pin, or that the driver will not pin, such as one
@@ -137,25 +196,24 @@ impl Pins {
         size: usize,
         copy: &mut dyn FnMut(Address) -> Result<()>,
     ) -> Option<Result<()>> {
-        let (start, mut brief) = (host.addr(), BRIEF_PINS.lock());
-        if size < WORTH_PINNING
-            || overlaps(&brief, start, size)
+        // A lock makes shared virtual memory coarse-grained, and no unlock undoes that. Kernels
+        // that use those pages directly would stop being coherent with the host.
+        if size < WORTH_PINNING || self.gpu.target.xnack == Feature::On {
+            return None;
+        }
+        let (start, mut record) = (host.addr(), RECORD.lock());
+        if record.overlaps_brief(start, size)
+            || record.translate(start, 1).is_some()
             || inspect(self.hsa, host.cast()).ok()?.0.kind != PointerType::UNKNOWN
         {
             return None;
         }
-        brief.push(start..start + size);
-        drop(brief);
+        record.brief.push(start..start + size);
+        drop(record);
         // SAFETY: the caller's promise.
-        let copied = unsafe { self.lock(host, size) }.ok().map(|address| {
-            let copied = copy(address);
-            if self.gpu.alarm.cause().is_some() {
-                return copied;
-            }
-            // SAFETY: the caller's promise.
-            copied.and(unsafe { call!(self.hsa, hsa_amd_memory_unlock(host.cast())) })
-        });
-        BRIEF_PINS.lock().retain(|range| range.start != start);
+        let copied =
+            unsafe { self.lock(host, size).ok().map(|at| copy(at).and(self.unlock(host))) };
+        RECORD.lock().brief.retain(|range| range.start != start);
         copied
     }
 }

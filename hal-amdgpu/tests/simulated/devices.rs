@@ -1,6 +1,6 @@
-//! Settings, zero-copy, peers and pins.
+//! Settings, zero-copy and peers.
 
-use offramp_core::ErrorKind::{InvalidArgument, InvalidSetting, OutOfMemory, Unsupported};
+use offramp_core::ErrorKind::{InvalidSetting, OutOfMemory, Unsupported};
 use offramp_core::hal::{Launch, MemoryKind, QueueModel};
 use offramp_core::stream::Piece;
 
@@ -66,55 +66,6 @@ fn a_peers_variables_can_be_copied_and_its_allocations_used() {
         stream.synchronize().unwrap();
         assert_eq!(rig.words()[..4], [15, 20, 30, 40]);
     });
-}
-
-#[test]
-fn pins_are_seen_by_every_device_until_undone() {
-    simulate(&["", "OFFRAMP_SIM_ROCR=5.2"], || {
-        let (contexts, mut bytes) = ([0, 1].map(|index| open(index).unwrap()), vec![0u8; 10_000]);
-        let (device, host) = (contexts[0].device(), bytes.as_mut_ptr());
-        let seen = |size| contexts.each_ref().map(|it| it.device().pinned_address(&bytes[8], size));
-        // SAFETY: the bytes outlive the pins, and no work uses them.
-        unsafe {
-            assert_fails(device.unpin(host), InvalidArgument, "no pinned range");
-            let address = device.pin(host, 9000).unwrap();
-            assert_eq!((seen(8992), seen(8993)), ([Some(address + 8); 2], [None; 2]));
-            device.pin(host, 9000).and_then(|_| device.unpin(host)).unwrap();
-            assert!(seen(100).iter().all(Option::is_some));
-            device.unpin(host).unwrap();
-        }
-        assert_eq!(seen(100), [None; 2]);
-        let own = device.allocate(MemoryKind::Device, 4096).unwrap();
-        assert_eq!(device.pinned_address(own as _, 8), None);
-    });
-}
-
-#[test]
-fn a_large_copy_is_pinned_in_place_and_nobody_else_sees_the_pin() {
-    let counts = simulate(&[""], || {
-        const SIZE: usize = 3 << 20;
-        let [near, far] = [0, 1].map(|index| open(index).unwrap());
-        let (mut bytes, mut back) = (vec![7u8; SIZE], vec![0u8; SIZE]);
-        let (host, device) = (bytes.as_mut_ptr(), near.allocate(SIZE, 8).unwrap().address());
-        let mut stream = near.stream().unwrap();
-        // SAFETY: the memory outlives the stream, and both copies are synchronous.
-        unsafe {
-            stream.upload(&[Piece::new(host, device, SIZE)]).unwrap();
-            stream.download(&[Piece::new(back.as_mut_ptr(), device, SIZE)]).unwrap();
-            let pinned = near.device().while_pinned(host, SIZE, &mut |_| {
-                assert_eq!(far.device().pinned_address(host, 8), None);
-                assert!(far.device().while_pinned(host, SIZE / 2, &mut |_| Ok(())).is_none());
-                Ok(())
-            });
-            pinned.unwrap().unwrap();
-            far.device().pin(host, 4096).unwrap();
-            assert!(near.device().while_pinned(host, SIZE, &mut |_| Ok(())).is_none());
-            far.device().unpin(host).unwrap();
-        }
-        assert!(back == bytes);
-    });
-    let Some([counts]) = counts.as_deref() else { return };
-    assert_eq!((counts["copies"], counts["live_locks"]), (2, 0));
 }
 
 #[test]

@@ -9,4 +9,5 @@ mod cost;
 mod devices;
 mod faults;
 mod kernels;
+mod pins;
 mod rig;

@@ -35,6 +35,8 @@ pub(crate) struct Config {
     pub(crate) peers: bool,
     /// Without SDMA engines, kernels do every copy.
     pub(crate) sdma: bool,
+    /// With shared virtual memory, the runtime keeps no record of locks.
+    pub(crate) svm: bool,
     pub(crate) release: Release,
     pub(crate) compute_units: u32,
     /// Bytes on each GPU.
@@ -86,6 +88,7 @@ impl Config {
             apu,
             peers: number("OFFRAMP_SIM_PEERS") != Some(0),
             sdma: text("HSA_ENABLE_SDMA").as_deref() != Some("0"),
+            svm: text("HSA_USE_SVM").as_deref() == Some("1"),
             release,
             compute_units: number("OFFRAMP_SIM_CUS").unwrap_or(4).clamp(1, 304) as u32,
             memory: number("OFFRAMP_SIM_MEMORY").unwrap_or(4 << 30),

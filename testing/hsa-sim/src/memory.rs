@@ -54,7 +54,7 @@ impl Region {
 
 pub(crate) struct Memory {
     regions: BTreeMap<u64, Region>,
-    /// The bases of the locks, oldest first.
+    /// The bases of the locks, oldest first. A range that is locked again is listed again.
     locks: Vec<u64>,
     device_addresses: Range<u64>,
     next_address: u64,
@@ -185,12 +185,25 @@ impl Memory {
             violation!("hsa_amd_memory_lock was given the device address {host:#x}");
         }
         require(pages::is_mapped(host, size), Error::GENERIC)?;
+        let is_pooled = self.find(host).is_some_and(|region| host - region.base < PAGE);
+        require(!is_pooled, Error::GENERIC)?;
+        let alike = self.locks().find(|lock| (lock.backing, lock.size) == (host, size));
+        if let Some(base) = alike.map(|lock| lock.base) {
+            self.locks.push(base);
+            return Ok(base);
+        }
         let base = self.take_addresses(size + PAGE)? + host % PAGE;
         let pool = Pool { owner: Agent::Cpu(0), grain: Grain::Coarse };
         let lock = Region { kind: Kind::Lock, pool, base, size, backing: host, gpus, _pages: None };
         self.regions.insert(base, lock);
         self.locks.push(base);
         Ok(base)
+    }
+
+    /// Undoes one lock at `base`, unless it is the last.
+    pub(crate) fn unlock_if_shared(&mut self, base: u64) -> bool {
+        let mut places = (0..self.locks.len()).filter(|&place| self.locks[place] == base);
+        places.nth(1).map(|place| self.locks.remove(place)).is_some()
     }
 
     pub(crate) fn remove(&mut self, base: u64) {

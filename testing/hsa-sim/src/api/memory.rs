@@ -3,6 +3,7 @@
 use std::ffi::c_void;
 
 use super::{Out, enter, enter_fallible, list, required};
+use crate::config::CONFIG;
 use crate::copy::{self, End};
 use crate::counts;
 use crate::memory::Kind;
@@ -70,7 +71,8 @@ unsafe extern "C" fn hsa_amd_agents_allow_access(
     // SAFETY: the caller passes `count` agents.
     let agents = agents(unsafe { list(handles, count as usize) })?;
     require(!agents.is_empty() && flags.is_null(), Error::INVALID_ARGUMENT)?;
-    let region = required(state.memory.find(address))?;
+    let region =
+        state.memory.find(address).filter(|it| it.base == address).ok_or(Error::GENERIC)?;
     if let Some(agent) = agents.iter().find(|&&agent| region.pool.access(agent) == Access::Never) {
         violation!("{agent:?} is never allowed to access the pool that holds {address:#x}");
     }
@@ -100,14 +102,18 @@ unsafe extern "C" fn hsa_amd_memory_lock(
 #[unsafe(no_mangle)]
 extern "C" fn hsa_amd_memory_unlock(host: u64) -> Status {
     let mut state = enter()?;
-    // The call does not say which of several locks on one address it means: take an idle one.
-    let locks = state.memory.locks().filter(|lock| lock.backing == host).map(|lock| lock.base);
-    let busy = |base: &u64| state.engines.iter().any(|engines| engines.use_memory(*base));
-    let Some(base) = locks.min_by_key(busy) else {
+    let locks = state.memory.locks().filter(|lock| lock.backing == host);
+    let bases: Vec<u64> = locks.map(|lock| lock.base).collect();
+    let Some(&base) = bases.first() else {
         violation!("{host:#x} was unlocked, but it is not a host address that was locked")
     };
-    state.check_unused(base, "unlocked");
-    state.memory.remove(base);
+    if bases.iter().any(|&other| other != base) {
+        violation!("locks of different sizes start at {host:#x}, so ROCr would undo none of them");
+    }
+    if !state.memory.unlock_if_shared(base) {
+        state.check_unused(base, "unlocked");
+        state.memory.remove(base);
+    }
     Ok(())
 }
 
@@ -203,7 +209,8 @@ unsafe extern "C" fn hsa_amd_pointer_info(
     // SAFETY: every version of the structure starts with its size.
     let size = unsafe { out.cast::<u32>().read() }.min(size_of::<PointerInfo>() as u32);
     require(size > 0, Error::INVALID_ARGUMENT)?;
-    let region = state.memory.find(address).or_else(|| state.memory.find_lock(address)).cloned();
+    let region = state.memory.find(address).or_else(|| state.memory.find_lock(address));
+    let region = region.filter(|region| !(CONFIG.svm && region.kind == Kind::Lock)).cloned();
     drop(state);
 
     let info = region.as_ref().map_or(PointerInfo { size, ..PointerInfo::default() }, |region| {
@@ -211,7 +218,7 @@ unsafe extern "C" fn hsa_amd_pointer_info(
             size,
             kind: if region.kind == Kind::Lock { 2 } else { 1 },
             device_base: region.base,
-            host_base: if region.is_on_host() { region.backing } else { 0 },
+            host_base: if region.is_on_host() { region.backing } else { region.base },
             bytes: region.size,
             owner: region.pool.owner.handle(),
             global_flags: region.pool.grain as u32,

@@ -71,6 +71,11 @@ rejects! {
         stuck_copy(hsa, lock(hsa));
         hsa.ok("amd_memory_unlock", &[address(&ORDINARY)]);
     };
+    unlock_of_unlike_locks, "would undo none", |hsa| {
+        lock(hsa);
+        hsa.get("amd_memory_lock", &[address(&ORDINARY), 128, 0, 0]);
+        hsa.ok("amd_memory_unlock", &[address(&ORDINARY)]);
+    };
     unlock_by_the_device_address, "not a host address", |hsa| hsa.ok("amd_memory_unlock", &[lock(hsa)]);
 }
 
