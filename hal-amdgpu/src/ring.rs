@@ -1,6 +1,7 @@
 //! An HSA queue's ring of packets.
 
 use alloc::sync::Arc;
+use alloc::vec::Vec;
 use core::ptr::{self, NonNull, null_mut};
 use core::sync::atomic::{AtomicU32, Ordering};
 
@@ -25,31 +26,35 @@ impl Place {
     }
 }
 
-pub(crate) struct Ring {
-    tracker: Arc<Tracker>,
+/// An HSA queue. None is ever destroyed: ROCr 6.1 and 6.2 go on listing it, and use the freed
+/// memory when an allocation fails.
+#[derive(Clone, Copy)]
+struct Hardware {
     queue: NonNull<hsa_sys::Queue>,
-    /// Shared with each [`Place`].
-    token: Arc<usize>,
-    last_serial: u64,
-    /// Slots below this index are known to be free, so the runtime need not be asked.
-    free_until: u64,
+    size: u32,
 }
 
 // SAFETY: HSA queues may be used from any thread.
-unsafe impl Send for Ring {}
+unsafe impl Send for Hardware {}
 
-impl Ring {
-    pub(crate) fn new(tracker: Arc<Tracker>, size: u32) -> Result<Self> {
+/// A GPU's queues that no ring is using.
+#[derive(Default)]
+pub(crate) struct SpareQueues(Mutex<Vec<Hardware>>);
+
+impl Hardware {
+    fn take_or_create(tracker: &Tracker, size: u32) -> Result<Self> {
         const NO_HINT: u32 = u32::MAX;
-        // ROCr adds the queue to a list that it does not lock.
-        static CREATING: Mutex<()> = Mutex::new(());
-        let _alone = CREATING.lock();
         let (gpu, mut queue) = (tracker.gpu, null_mut());
+        // Held throughout, since ROCr adds a new queue to a list of the GPU's that it does not lock.
+        let mut spare = gpu.spare_queues.0.lock();
+        if let Some(place) = spare.iter().position(|it| it.size == size) {
+            return Ok(spare.swap_remove(place));
+        }
         let (on_error, alarm) =
             (fault::on_queue_error, ptr::from_ref(&gpu.alarm).cast_mut().cast());
         // SAFETY: the callback takes an alarm, which lives for ever, and success gives a queue.
         // It has several producers, since interoperating code may add packets too.
-        let queue = unsafe {
+        unsafe {
             let (agent, kind, on_error) = (gpu.agent, QueueType::MULTI, Some(on_error as _));
             call!(
                 tracker.hsa,
@@ -58,10 +63,26 @@ impl Ring {
             .map_err(|cause| {
                 cause.context(format_args!("cannot make a queue of {size} packets"))
             })?;
-            NonNull::new_unchecked(queue)
-        };
-        let token = Arc::new(queue.addr().get());
-        Ok(Self { tracker, queue, token, last_serial: 0, free_until: 0 })
+            Ok(Self { queue: NonNull::new_unchecked(queue), size })
+        }
+    }
+}
+
+pub(crate) struct Ring {
+    tracker: Arc<Tracker>,
+    hardware: Hardware,
+    /// Shared with each [`Place`].
+    token: Arc<usize>,
+    last_serial: u64,
+    /// Slots below this index are known to be free, so the runtime need not be asked.
+    free_until: u64,
+}
+
+impl Ring {
+    pub(crate) fn new(tracker: Arc<Tracker>, size: u32) -> Result<Self> {
+        let hardware = Hardware::take_or_create(&tracker, size)?;
+        let token = Arc::new(hardware.queue.addr().get());
+        Ok(Self { tracker, hardware, token, last_serial: 0, free_until: 0 })
     }
 
     /// The address of the HSA queue.
@@ -94,8 +115,10 @@ impl Ring {
         // SAFETY: the queue is alive and its description never changes. A slot is written only
         // once it is both reserved and free, and the GPU reads it only after its header.
         unsafe {
-            let hsa_sys::Queue { base_address, doorbell_signal, size, .. } = self.queue.read();
-            let first = (api.hsa_queue_add_write_index_relaxed)(self.queue.as_ptr(), count);
+            let hsa_sys::Queue { base_address, doorbell_signal, size, .. } =
+                self.hardware.queue.read();
+            let first =
+                (api.hsa_queue_add_write_index_relaxed)(self.hardware.queue.as_ptr(), count);
             let last = first + count - 1;
             if last >= self.free_until {
                 self.free_until = self.wait_for_slot(last, size.into())?;
@@ -116,7 +139,7 @@ impl Ring {
         let read_index = self.tracker.hsa.api.hsa_queue_load_read_index_scacquire;
         self.tracker.wait_until(|| {
             // SAFETY: the queue is alive.
-            let free_until = unsafe { read_index(self.queue.as_ptr()) } + size;
+            let free_until = unsafe { read_index(self.hardware.queue.as_ptr()) } + size;
             (index < free_until).then_some(free_until)
         })
     }
@@ -124,9 +147,6 @@ impl Ring {
 
 impl Drop for Ring {
     fn drop(&mut self) {
-        if !self.tracker.has_failed() {
-            // SAFETY: the queue is not used again.
-            unsafe { (self.tracker.hsa.api.hsa_queue_destroy)(self.queue.as_ptr()) };
-        }
+        self.tracker.gpu.spare_queues.0.lock().push(self.hardware);
     }
 }

@@ -17,6 +17,7 @@ use offramp_core::{ErrorKind, Result, error};
 use crate::engines::Engines;
 use crate::fault::Alarm;
 use crate::hsa::{Hsa, explain, query};
+use crate::ring::SpareQueues;
 
 /// The usual rate of the kernels' clock, for runtimes that do not report it.
 const USUAL_CLOCK_HZ: u64 = 100_000_000;
@@ -58,6 +59,7 @@ pub(crate) struct Gpu {
     pub(crate) limits: Limits,
     pub(crate) max_queues: u32,
     pub(crate) queue_sizes: RangeInclusive<u32>,
+    pub(crate) spare_queues: SpareQueues,
     pub(crate) engines: Engines,
     pub(crate) alarm: Alarm,
 }
@@ -220,6 +222,7 @@ impl Gpu {
             max_queues: number(AgentInfo::QUEUES_MAX)?,
             queue_sizes: number(AgentInfo::QUEUE_MIN_SIZE)?..=number(AgentInfo::QUEUE_MAX_SIZE)?,
             target,
+            spare_queues: SpareQueues::default(),
             engines: Engines::default(),
             alarm: Alarm::default(),
         })

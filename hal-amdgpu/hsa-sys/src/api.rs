@@ -105,7 +105,6 @@ functions! {
         group_segment_size: u32,
         queue: *mut *mut Queue,
     ) -> Status;
-    fn hsa_queue_destroy(queue: *mut Queue) -> Status;
     fn hsa_queue_add_write_index_relaxed(queue: *const Queue, count: u64) -> u64;
     fn hsa_queue_load_read_index_scacquire(queue: *const Queue) -> u64;
 

@@ -71,10 +71,25 @@ fn a_peers_variables_can_be_copied_and_its_allocations_used() {
 #[test]
 fn exhaustion_is_out_of_memory() {
     simulate(&["OFFRAMP_SIM_MEMORY=16M"], || {
+        // ROCr would not survive it if this destroyed a queue.
+        drop(open(0).unwrap());
         let context = open(0).unwrap();
         let allocate = |size| context.device().allocate(MemoryKind::Device, size);
         assert_fails(allocate(1 << 40), OutOfMemory, "hsa_amd_memory_pool_allocate");
         allocate(10 << 20).unwrap();
         assert_fails(allocate(10 << 20), OutOfMemory, "10485760 bytes");
     });
+}
+
+#[test]
+fn a_device_that_is_started_again_gets_its_old_queue() {
+    let counts = simulate(&[""], || {
+        for _ in 0..3 {
+            let rig = Rig::new();
+            let words = rig.run(&Launch::new(&*rig.kernel("add"), &[rig.shared, 5], 1, 1));
+            assert_eq!(words.unwrap()[0], 5);
+        }
+    });
+    let Some([counts]) = counts.as_deref() else { return };
+    assert_eq!(counts["live_queues"], 1);
 }

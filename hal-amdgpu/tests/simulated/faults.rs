@@ -141,6 +141,8 @@ fn any_call_may_fail_and_nothing_is_left_behind() {
     for (call, counts) in whole.iter().chain(&simulate(&runs, || {}).unwrap()).enumerate() {
         let mut left = counts.iter().filter(|(name, _)| name.starts_with("live_")).peekable();
         assert!(left.peek().is_some() || call == 1, "{counts:?}");
-        assert!(left.all(|(_, &count)| count == 0), "call {call}: {counts:?}");
+        // The one queue is kept for the device's next start.
+        let is_kept = |(name, &count): (&String, _)| count <= u64::from(name == "live_queues");
+        assert!(left.all(is_kept), "call {call}: {counts:?}");
     }
 }

@@ -24,6 +24,8 @@ pub(crate) struct State {
     pub(crate) code: Code,
     /// By doorbell signal.
     pub(crate) queues: BTreeMap<u64, Queue>,
+    /// ROCr 6.1 and 6.2 keep a destroyed queue in a list that they walk when memory runs out.
+    pub(crate) has_destroyed_queue: bool,
     pub(crate) engines: [Engines; GPUS],
     pub(crate) events: Events,
 }
@@ -47,6 +49,7 @@ static STATE: LazyLock<Mutex<State>> = LazyLock::new(|| {
         memory: Memory::new(),
         code: Code::default(),
         queues: BTreeMap::new(),
+        has_destroyed_queue: false,
         engines: Default::default(),
         events: Events::default(),
     })

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 
 use super::{Out, enter, enter_fallible, list, required};
-use crate::config::CONFIG;
+use crate::config::{CONFIG, Release};
 use crate::copy::{self, End};
 use crate::counts;
 use crate::memory::Kind;
@@ -38,7 +38,11 @@ extern "C" fn hsa_amd_memory_pool_allocate(
     require(size > 0, Error::INVALID_ARGUMENT)?;
     let pool = Pool::from_handle(pool)?;
     require(pool.grain != Grain::Group && size <= pool.size(), Error::INVALID_ALLOCATION)?;
-    required(address)?.write(state.memory.allocate(pool, size)?);
+    let allocated = state.memory.allocate(pool, size);
+    if allocated.is_err() && state.has_destroyed_queue && CONFIG.release > Release::V5_2 {
+        violation!("memory ran out after a queue was destroyed, so ROCr would use the freed queue");
+    }
+    required(address)?.write(allocated?);
     Ok(())
 }
 

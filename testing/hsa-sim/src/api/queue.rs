@@ -61,6 +61,7 @@ extern "C" fn hsa_queue_destroy(address: usize) -> Status {
         }
         queue.halt(&mut state.signals);
     }
+    state.has_destroyed_queue = true;
     state.signals.destroy(doorbell);
     Ok(())
 }

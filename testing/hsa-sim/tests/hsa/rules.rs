@@ -177,6 +177,11 @@ rejects! {
         hsa.gate();
         hsa.ok("queue_destroy", &[hsa.queue]);
     };
+    exhaustion_after_a_destroyed_queue, "would use the freed queue", |hsa| {
+        hsa.ok("queue_destroy", &[hsa.queue]);
+        hsa.device();
+        hsa.get("amd_memory_pool_allocate", &[hsa.pool(hsa.gpu, COARSE), 4 << 30, 0]);
+    };
     copy_after_a_kernel_without_release, "no system-scope release", |hsa| {
         let kernel = hsa.kernel(EMPTY, 0);
         hsa.submit(&with(kernel.packet, 0, kernel.packet[0] & !SYSTEM_FENCES));
