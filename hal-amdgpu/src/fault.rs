@@ -28,9 +28,9 @@ pub(crate) enum Cause {
         address: u64,
         reasons: u32,
     },
-    /// The runtime reports only a process's first memory fault, so after it a fault on any other
-    /// GPU would be a hang.
-    MemoryElsewhere,
+    /// The runtime reports only a process's first memory fault and its first reset, so a second on
+    /// any other GPU would be a hang.
+    Elsewhere,
     Reset,
     Copy {
         size: usize,
@@ -67,6 +67,10 @@ impl Cause {
             Self::Queue { status, .. } => {
                 let what = match status {
                     Status::ERROR_EXCEPTION => "trapped, as a failed assertion or an abort does",
+                    Status::ERROR_MEMORY_APERTURE_VIOLATION => {
+                        "made a memory fault beyond the largest address; check that what it uses \
+                         is mapped"
+                    }
                     Status::ERROR_OUT_OF_RESOURCES => {
                         "found no room for its stack; lower LIBOMPTARGET_STACK_SIZE or free \
                          device memory"
@@ -80,8 +84,8 @@ impl Cause {
                 "{who} made a memory fault at {address:#x}{}; check that what it uses is mapped",
                 describe_reasons(reasons)
             ),
-            Self::MemoryElsewhere => {
-                error!(DeviceFault, "another GPU of this process had a memory fault")
+            Self::Elsewhere => {
+                error!(DeviceFault, "another GPU of this process had a memory fault or was reset")
             }
             Self::Reset => error!(DeviceFault, "{who} was stopped by a hardware reset"),
             Self::Copy { size } => error!(DeviceFault, "a copy of {size} bytes failed on the GPU"),
@@ -135,12 +139,9 @@ unsafe extern "C" fn on_event(event: *const Event, system: *mut c_void) -> Statu
         (&*system.cast::<System>(), (*fault).agent, cause)
     };
     let is_ours = |gpu: &&Gpu| gpu.agent == agent && gpu.alarm.watched.load(Ordering::Acquire);
-    let Some(gpu) = system.gpus.iter().find(is_ours) else { return Status::ERROR };
-    gpu.alarm.raise(cause);
-    if matches!(cause, Cause::Memory { .. }) {
-        system.gpus.iter().for_each(|other| other.alarm.raise(Cause::MemoryElsewhere));
-    }
-    Status::SUCCESS
+    let ours = system.gpus.iter().find(is_ours).inspect(|gpu| gpu.alarm.raise(cause));
+    system.gpus.iter().for_each(|other| other.alarm.raise(Cause::Elsewhere));
+    if ours.is_some() { Status::SUCCESS } else { Status::ERROR }
 }
 
 /// # Safety

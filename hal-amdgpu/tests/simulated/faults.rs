@@ -86,6 +86,16 @@ fn a_memory_fault_names_its_kernel_and_address() {
     });
 }
 
+#[test]
+fn a_wild_pointer_is_a_memory_fault_of_one_gpu() {
+    simulate(&[""], || {
+        let (rig, other) = (Rig::new(), Rig::start(1).unwrap());
+        let faulted = rig.run(&Launch::new(&*rig.kernel("add"), &[0xbad << 52, 1], 1, 1));
+        assert_fails(faulted, DeviceFault, "kernel add made a memory fault beyond");
+        assert!(other.context.allocate(8, 8).is_ok());
+    });
+}
+
 /// The stream that is waited for has no part in the copy, and nobody asks the one that has.
 #[test]
 fn a_failed_copy_wakes_a_stream_that_only_shares_its_queue() {

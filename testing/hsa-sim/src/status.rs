@@ -31,6 +31,7 @@ macro_rules! errors {
 
 errors! {
     INVALID_MEMORY_POOL = 40,
+    MEMORY_APERTURE_VIOLATION = 41,
     GENERIC = 0x1000,
     INVALID_ARGUMENT = 0x1001,
     INVALID_QUEUE_CREATION = 0x1002,

@@ -16,6 +16,8 @@ use crate::status::Error;
 
 /// How many kernels of one queue may overlap.
 const OVERLAP: usize = 4;
+/// An access from here up is an error of its queue, and no page fault.
+const BEYOND_APERTURES: u64 = 4 << 48;
 
 struct Processor {
     gpu: usize,
@@ -130,6 +132,11 @@ impl Processor {
                 let cause = super::translation::explain_fault(memory, self.gpu, address);
                 report::note(format_args!("{name}, at {at:#x} in its code, touched {cause}"));
                 signals.after_fault = true;
+                if address >= BEYOND_APERTURES {
+                    queue.halt(signals);
+                    let error = Error::MEMORY_APERTURE_VIOLATION;
+                    return events.raise(Failure::Queue { queue: dispatch.queue, error });
+                }
                 // A page fault stops every queue of the GPU.
                 for queue in queues.values_mut().filter(|queue| queue.gpu == self.gpu) {
                     queue.halt(signals);
