@@ -19,8 +19,6 @@ use crate::fault::Alarm;
 use crate::hsa::{Hsa, explain, query};
 use crate::ring::SpareQueues;
 
-/// The usual rate of the kernels' clock, for runtimes that do not report it.
-const USUAL_CLOCK_HZ: u64 = 100_000_000;
 /// The one APU that some runtimes know without reporting it as one.
 const MI300A: u32 = 0x74A0;
 
@@ -212,7 +210,7 @@ impl Gpu {
             wave_size: number(AgentInfo::WAVEFRONT_SIZE)?,
             clock_hz: optional(AgentInfo::TIMESTAMP_FREQUENCY)
                 .filter(|&rate| rate > 0)
-                .unwrap_or(USUAL_CLOCK_HZ),
+                .unwrap_or_else(|| usual_clock_hz(&target.processor)),
             limits: Limits {
                 // A packet holds the size in 16 bits.
                 threads: number(AgentInfo::WORKGROUP_MAX_SIZE)?.clamp(1, u16::MAX.into()),
@@ -227,6 +225,11 @@ impl Gpu {
             alarm: Alarm::default(),
         })
     }
+}
+
+/// The rate of the kernels' clock, for runtimes that do not report it.
+fn usual_clock_hz(processor: &str) -> u64 {
+    if processor.starts_with("gfx90") { 25_000_000 } else { 100_000_000 }
 }
 
 /// The agent's own processor. The generic targets that it also lists follow from that.

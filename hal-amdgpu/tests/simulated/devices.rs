@@ -93,3 +93,11 @@ fn a_device_that_is_started_again_gets_its_old_queue() {
     let Some([counts]) = counts.as_deref() else { return };
     assert_eq!(counts["live_queues"], 1);
 }
+
+#[test]
+fn the_clock_has_its_rate_even_where_the_runtime_does_not_say() {
+    let runs = ["MHZ=25", "MHZ=25 OFFRAMP_SIM_ROCR=5.2", "MHZ=100 OFFRAMP_SIM_ARCH=gfx942"];
+    simulate(&runs, || {
+        assert_eq!(open(0).unwrap().info().clock_hz, given("MHZ").unwrap() * 1_000_000);
+    });
+}

@@ -16,6 +16,14 @@ impl Processor {
             Self::Gfx942 => "gfx942",
         }
     }
+
+    /// The rate of `s_memrealtime`.
+    pub(crate) fn clock_hz(self) -> u64 {
+        match self {
+            Self::Gfx90a => 25_000_000,
+            Self::Gfx942 => 100_000_000,
+        }
+    }
 }
 
 /// The ROCr release to imitate.

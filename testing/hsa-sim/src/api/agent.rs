@@ -81,7 +81,7 @@ fn agent_attribute(agent: Agent, attribute: u32, available_memory: u64) -> Optio
         0xA011 /* UUID */ if is_gpu => Attribute::text(&format!("GPU-{:016x}", agent.handle()), 21),
         0xA011 => Attribute::text("CPU-XX", 7),
         0xA015 /* MEMORY_AVAIL */ if recent => available_memory.into(),
-        0xA016 /* TIMESTAMP_FREQUENCY */ if recent => crate::isa::CLOCK_HZ.into(),
+        0xA016 /* TIMESTAMP_FREQUENCY */ if recent => CONFIG.processor.clock_hz().into(),
         // The enumerator for "is an APU" is 1, and ROCr uses it as a bit's number.
         0xA114 /* MEMORY_PROPERTIES */ if recent => (u64::from(is_gpu && CONFIG.apu) << 1).into(),
         _ => return None,

@@ -23,9 +23,6 @@ pub(crate) use bus::{Bus, GlobalMemory, LDS_APERTURE, PRIVATE_APERTURE, Window};
 use instruction::{Action, Instruction};
 pub(crate) use wave::{Launch, Wave};
 
-/// The rate of `s_memrealtime`.
-pub(crate) const CLOCK_HZ: u64 = 100_000_000;
-
 /// Why a wave stopped running.
 #[derive(Clone, Copy)]
 pub(crate) enum Stop {

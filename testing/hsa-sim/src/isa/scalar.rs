@@ -3,12 +3,13 @@
 use std::sync::LazyLock;
 use std::time::Instant;
 
+use super::Stop;
 use super::bus::{LDS_APERTURE, PRIVATE_APERTURE};
 use super::instruction::{Action, Instruction, Operand, Operation, relation};
 use super::integer::{count_sign_bits, extract_signed, extract_unsigned, or_none};
 use super::lanes::Lane;
 use super::wave::{EXEC, M0, VCC, Wave};
-use super::{CLOCK_HZ, Stop};
+use crate::config::CONFIG;
 
 #[inline(always)]
 fn operands<A: Lane, B: Lane>(wave: &Wave, instruction: &Instruction) -> (A, B) {
@@ -258,11 +259,8 @@ fn control(name: &str) -> Option<Operation> {
         "s_setreg_b32" | "s_setreg_imm32_b32" => set_hardware_register,
         "s_memtime" | "s_memrealtime" => |wave, instruction| {
             static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
-            write(
-                wave,
-                instruction,
-                1 + EPOCH.elapsed().as_nanos() as u64 / (1_000_000_000 / CLOCK_HZ),
-            );
+            let tick = 1_000_000_000 / CONFIG.processor.clock_hz();
+            write(wave, instruction, 1 + EPOCH.elapsed().as_nanos() as u64 / tick);
         },
         _ => return None,
     })
