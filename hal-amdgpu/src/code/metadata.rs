@@ -60,9 +60,10 @@ pub(super) struct KernelMetadata {
     pub(super) max_threads: u32,
 }
 
-/// The kernels, by name, in the note section of a code object of this version.
-pub(super) fn read(notes: &[u8], version: u32) -> Result<BTreeMap<String, KernelMetadata>> {
-    kernels(notes, version).ok_or_else(|| {
+/// The kernels, by name, in the note section of a code object of this version. Each has that
+/// section, so one without is too damaged to show to ROCr's loader, which checks little.
+pub(super) fn read(notes: Option<&[u8]>, version: u32) -> Result<BTreeMap<String, KernelMetadata>> {
+    notes.and_then(|notes| kernels(notes, version)).ok_or_else(|| {
         error!(InvalidImage, "the device image's kernel metadata is damaged; rebuild the program")
     })
 }
@@ -145,7 +146,7 @@ mod tests {
     #[test]
     fn the_wave_size_is_the_kernels_own() {
         for (processor, size) in [("gfx942", 64), ("gfx1100", 32)] {
-            let kernels = read(&notes(processor), 5).unwrap();
+            let kernels = read(Some(&notes(processor)), 5).unwrap();
             assert_eq!(kernels["recurse"].wave_size, size);
             assert_eq!(
                 (kernels["recurse"].stack, kernels["add"].stack),
@@ -159,14 +160,14 @@ mod tests {
         let sound = notes("gfx90a");
         let mut refused = 0;
         for place in (0..1500).step_by(3) {
-            assert!(read(&sound[..=place], 5).is_err());
+            assert!(read(Some(&sound[..=place]), 5).is_err());
             let mut notes = sound.clone();
             notes[place] ^= 1 << (place % 8);
-            let kernels = read(&notes, 5).inspect_err(|_| refused += 1).unwrap_or_default();
+            let kernels = read(Some(&notes), 5).inspect_err(|_| refused += 1).unwrap_or_default();
             for kernel in kernels.values() {
                 assert!(kernel.arguments.iter().all(|it| it.bytes.end <= kernel.argument_bytes));
             }
         }
-        assert!(refused > 0);
+        assert!(refused > 0 && read(None, 5).is_err());
     }
 }

@@ -181,7 +181,7 @@ impl AmdModule {
                  -mcode-object-version={COMMON_VERSION}"
             ));
         }
-        let kernels = metadata::read(image.section(".note").unwrap_or_default(), version)?;
+        let kernels = metadata::read(image.section(".note"), version)?;
         let variables = (image.symbols()?.iter())
             .filter(|symbol| symbol.kind == SymbolKind::Data && !symbol.name.ends_with(".kd"))
             .map(|symbol| (symbol.name.into(), symbol.size as usize))
