@@ -19,10 +19,11 @@ mod report;
 mod rig;
 
 use std::panic::{self, AssertUnwindSafe};
+use std::ptr;
 
 use offramp_core::hal::{Backend, DeviceInfo};
 use offramp_core::image::Image;
-use offramp_core::{Context, Settings};
+use offramp_core::{Context, ErrorKind, Settings};
 
 use crate::checks::Check;
 pub use crate::report::{Outcome, Report};
@@ -52,7 +53,8 @@ impl Options {
 }
 
 /// Checks every device of `backend`, with those of `images` that it runs. The others serve as
-/// foreign images. A device that runs none fails.
+/// foreign images. A device that runs none fails. Its driver must load the first that fits, and may
+/// refuse the rest as incompatible.
 pub fn run(backend: &dyn Backend, images: &[&[u8]], options: &Options) -> Report {
     let mut report = Report::new(options.echo);
     for (index, info) in backend.devices().iter().enumerate() {
@@ -68,8 +70,14 @@ pub fn run(backend: &dyn Backend, images: &[&[u8]], options: &Options) -> Report
                 let name = format!("{device} {name}{variant}");
                 if options.selects(&name) {
                     report.record(&name, || {
-                        judge(|| {
-                            check(&Rig::new(backend, index, context.as_ref()?, image, images)?)
+                        judge(|| match Rig::new(backend, index, context.as_ref()?, image, images) {
+                            Err(error)
+                                if error.kind() == ErrorKind::IncompatibleImage
+                                    && !ptr::eq(image, first) =>
+                            {
+                                Err(Stop::Skip("the driver is too old for this image"))
+                            }
+                            rig => check(&rig?),
                         })
                     });
                 }

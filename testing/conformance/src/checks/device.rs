@@ -24,6 +24,7 @@ pub(super) fn description(rig: &Rig<'_>) -> Verdict {
     ensure!(info.wave_size > 0 && info.clock_hz > 0, "it is empty: {info:?}");
     ensure!((1..=info.max_threads).contains(&info.default_threads), "threads: {info:?}");
     ensure!((1..=info.max_groups[0]).contains(&info.default_groups), "groups: {info:?}");
+    ensure!(info.unified_memory || !info.prefers_zero_copy, "zero-copy needs unified memory");
     let threads = rig.transform.max_threads();
     ensure!((1..=info.max_threads).contains(&threads), "a kernel takes {threads} threads");
     ensure!(rig.transform.resident_groups(1, 0) != Some(0), "no group of one thread fits");
