@@ -3,7 +3,7 @@
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::ptr::{self, NonNull, null_mut};
-use core::sync::atomic::{AtomicU32, Ordering};
+use core::sync::atomic::{AtomicU32, Ordering, fence};
 
 use hsa_sys::QueueType;
 use offramp_core::Result;
@@ -127,6 +127,9 @@ impl Ring {
                 let slot = base_address.cast::<Packet>().add(index as usize & (size as usize - 1));
                 let slot = slot.cast::<u32>();
                 slot.add(1).copy_from_nonoverlapping(words[1..].as_ptr(), words.len() - 1);
+                // `HSA_ALLOCATE_QUEUE_DEV_MEM=1` makes the ring write-combined device memory, where
+                // a release alone does not keep stores in order.
+                fence(Ordering::SeqCst);
                 AtomicU32::from_ptr(slot).store(words[0], Ordering::Release);
             }
             (api.hsa_signal_store_screlease)(doorbell_signal, last as i64);
