@@ -76,6 +76,9 @@ fn download(stream: &mut dyn Stream, from: Address) -> u64 {
 #[derive(Default)]
 struct Watched(UnsafeCell<u64>);
 
+// SAFETY: loom panics at a race, before it happens.
+unsafe impl Sync for Watched {}
+
 impl Watched {
     fn increment(&self) -> u64 {
         // SAFETY: loom panics unless this access is ordered after every other.

@@ -254,7 +254,7 @@ impl<'a> Construct<'a> {
 
     fn blame(&self, error: Error) -> Error {
         match &self.stage {
-            Stage::Running(region, _) => error.context(format_args!("kernel {}", region.name())),
+            Stage::Running(region, _) => region.blame(error),
             _ => error,
         }
     }

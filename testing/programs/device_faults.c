@@ -40,15 +40,16 @@ static void overfills(void) {
 #pragma omp target enter data map(alloc : enormous[0:ABSURD_SIZE])
 }
 
-static int messages(struct child child) {
+// Counts from the first of offramp's messages, since a simulator speaks before it.
+static int times_said(struct child child, const char *words) {
   int count = 0;
-  for (const char *at = child.err; (at = strstr(at, "offramp: ")); at++) count++;
+  for (const char *at = strstr(child.err, "offramp: "); at && (at = strstr(at, words)); at++) count++;
   return count;
 }
 
 static void check_message(struct child child, const char *culprit, const char *cause, const char *other_cause) {
-  CHECK_CHILD(child, stopped(child) && messages(child) == 1);
-  CHECK_CHILD(child, *child.out && said(child, child.out) && said(child, culprit));
+  CHECK_CHILD(child, stopped(child) && times_said(child, "offramp: ") == 1);
+  CHECK_CHILD(child, *child.out && said(child, child.out) && times_said(child, culprit) == 1);
   CHECK_CHILD(child, said(child, cause) && said(child, other_cause));
 }
 

@@ -8,11 +8,10 @@ use offramp_core::hal::{Address, QueueModel};
 use offramp_core::stream::Piece;
 use offramp_core::sync::Mutex;
 use offramp_core::{Allocation, Context, Result, Stream};
-use offramp_omp::Device;
+use offramp_omp::{Device, Region};
 use offramp_omp_abi::export;
 
 use crate::events::Mark;
-use crate::launch::Kernel;
 use crate::plugin::{Plugin, status};
 
 /// The start of `__tgt_async_info`. LLVM takes a null queue to mean that all work has finished.
@@ -42,7 +41,7 @@ pub(crate) struct Work {
     pub(crate) stream: Box<dyn Stream>,
     pub(crate) last_download: Option<Download>,
     /// The latest kernel, which a fault is put down to.
-    pub(crate) kernel: Option<&'static Kernel>,
+    pub(crate) kernel: Option<&'static Region>,
     pub(crate) arguments: Vec<u64>,
     /// The launch environments of unfinished kernels, on the device and on the host.
     pub(crate) environments: Vec<(Allocation, Box<[u64; 2]>)>,
@@ -54,7 +53,7 @@ impl Work {
         let idle =
             if waits { self.stream.synchronize().map(|()| true) } else { self.stream.poll() };
         let idle = idle.map_err(|error| match self.kernel {
-            Some(kernel) => error.context(format_args!("kernel {}", kernel.name)),
+            Some(kernel) => kernel.blame(error),
             None => error,
         })?;
         if idle {

@@ -16,7 +16,7 @@ use crate::plugin::status;
 
 /// What LLVM holds as a kernel's address on the device.
 pub(crate) struct Kernel {
-    pub(crate) name: Box<str>,
+    name: Box<str>,
     /// A constructor or destructor, which one thread runs.
     is_routine: bool,
     program: Arc<Program>,
@@ -89,7 +89,7 @@ export! {
                     let address = environment(device.context()?, work, region.reduction_bytes())?;
                     work.arguments.push(address);
                 }
-                work.kernel = Some(kernel);
+                work.kernel = Some(region);
                 // SAFETY: both arrays have an element for each of the kernel's other parameters,
                 // and its image is never unloaded.
                 unsafe {

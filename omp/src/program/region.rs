@@ -1,12 +1,13 @@
 //! One kernel of a program: its shape, and its launch.
 
 use alloc::boxed::Box;
+use alloc::string::ToString;
 use alloc::sync::Arc;
 use core::sync::atomic::{AtomicU64, Ordering};
 
 use offramp_core::hal::{DeviceInfo, Kernel, Launch};
 use offramp_core::sync::Mutex;
-use offramp_core::{Result, Settings, Stream, error};
+use offramp_core::{Error, Result, Settings, Stream, error};
 
 use super::Program;
 use crate::geometry::{self, Geometry, Mode, Request, Traits};
@@ -48,6 +49,15 @@ impl Region {
     /// How it was compiled.
     pub fn mode(&self) -> Mode {
         self.traits.mode
+    }
+
+    /// Names it in an error that came while it was under way, unless the back end has.
+    #[cold]
+    pub fn blame(&self, error: Error) -> Error {
+        if error.to_string().contains(self.name()) {
+            return error;
+        }
+        error.context(format_args!("kernel {}", self.name))
     }
 
     /// Whether its first parameter is a launch environment, when launched with `request`.

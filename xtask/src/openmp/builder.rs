@@ -143,7 +143,9 @@ impl Builder {
         clang.arg(&source.path).args(&source.flags).arg("-o").arg(output);
 
         if let Some(folder) = &source.rust_kernel {
-            let image = super::rust_kernel::build(folder, &self.target)?;
+            // An older program must not pass in its place.
+            let image = super::rust_kernel::build(folder, &self.target)
+                .inspect_err(|_| _ = fs::remove_file(output))?;
             // The time makes the command change with the image.
             clang.env("RUST_KERNEL_BUILT", format!("{:?}", image.metadata()?.modified()?));
             clang.arg(format!("-DRUST_KERNEL={image:?}"));

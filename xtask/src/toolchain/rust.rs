@@ -28,7 +28,9 @@ pub(crate) fn lend_sources(cargo: &mut Command) -> Result<()> {
     let sysroot = PathBuf::from(ask_rustc("--print=sysroot")?);
     if !sysroot.join(SOURCES).exists() {
         let remedy = "no sources of `core`: run `rustup component add rust-src`";
-        cargo.env("RUSTC", rustc_with_sources(&sysroot).context(remedy)?);
+        let rustc = rustc_with_sources(&sysroot).context(remedy)?;
+        // Clippy stands in for the compiler, and so has to be told of the sysroot itself.
+        cargo.envs(rustc.parent().map(|sysroot| ("SYSROOT", sysroot))).env("RUSTC", &rustc);
     }
     Ok(())
 }
