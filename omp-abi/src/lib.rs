@@ -7,6 +7,9 @@ mod arguments;
 mod backends;
 mod export;
 mod initial_thread;
+// For the libraries beside this crate only.
+#[doc(hidden)]
+pub mod libomp;
 mod registration;
 mod symbol;
 

@@ -1,6 +1,6 @@
 // A region starts as a new initial thread with the device's own ICVs (OpenMP 5.2, 1.3 and 2.4),
 // whatever encountered it. LLVM's host device runs it on the encountering thread, and fails.
-#include "support/test.h"
+#include "support/abi.h"
 
 struct view { int level, active_level, in_parallel, thread, threads, team, teams, in_final, max_threads, inner, iterations; };
 
@@ -83,7 +83,47 @@ static void tasks_finish_with_the_region(void) {
   EACH(i, 8) CHECK(done[i]);
 }
 
-int main(void) {
+// Each of these leaves the thread with a task team, which is not the region's.
+static void after_a_deferred_region(void) {
+  fresh = look();
+  deferred_region();
+  check_fresh(), check_fresh();
+}
+
+static void after_an_asynchronous_copy(void) {
+  int from = 1, to = 0, host = omp_get_initial_device();
+  fresh = look();
+  CHECK(!EXPORT(omp_target_memcpy_async)(&to, &from, sizeof to, 0, 0, host, host, 0, NULL));
+#pragma omp taskwait
+  check_fresh(), check_fresh();
+}
+
+// The region's barrier must not wait for the task.
+static void beside_a_detached_task(void) {
+  fresh = look();
+  omp_event_handle_t event;
+#pragma omp task detach(event)
+  {}
+  check_fresh();
+  omp_fulfill_event(event);
+#pragma omp taskwait
+}
+
+// Before release 19, libomp breaks if its helper threads start while it has spare ones.
+static void regions_leave_no_spare_threads(void) {
+  omp_set_num_threads(1);
+  EACH(round, 3) {
+    int threads = 0;
+#pragma omp target parallel map(tofrom : threads)
+#pragma omp atomic
+    threads++;
+    CHECK(threads == 8);
+  }
+  EACH(round, 50) deferred_region();
+}
+
+int main(int argc, char **argv) {
+  serve_child(argc, argv);
   if (__clang_major__ == 16 && !setting_is("TEST_DEVICE", "host")) skip("clang 16's GPU runtime gets small teams and tasks wrong");
   fresh = look();
   CHECK(!fresh.level && !fresh.active_level && !fresh.in_parallel && !fresh.thread && !fresh.team && !fresh.in_final);
@@ -93,5 +133,9 @@ int main(void) {
   deferred_region();
   tasks_finish_with_the_region();
   from_every_context();
+  CHECK_SUCCEEDS(after_a_deferred_region);
+  if (runtime_has(17)) CHECK_SUCCEEDS(after_an_asynchronous_copy);
+  CHECK_SUCCEEDS(beside_a_detached_task);
+  if (device_kind() == HOST_DEVICE) CHECK_SUCCEEDS(regions_leave_no_spare_threads, "OMP_NUM_THREADS=8");
   return pass();
 }

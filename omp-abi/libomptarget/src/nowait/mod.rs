@@ -3,7 +3,6 @@
 //! The task leaves a handle behind. libomp then calls `__tgt_target_nowait_query` in place of the
 //! task's body until the handle is gone, and only then counts the task as done.
 
-use std::ffi::c_void;
 use std::ptr;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
@@ -11,6 +10,7 @@ use std::time::Duration;
 use offramp_core::sync::Patience;
 use offramp_core::{Result, platform};
 use offramp_omp::{Construct, Device};
+use offramp_omp_abi::libomp::{RunningTask, SuspendedTask};
 
 use crate::libomp::libomp;
 use crate::process::runtime;
@@ -43,21 +43,47 @@ pub(crate) fn check_libomp_sees_us() {
     LIBOMP_SEES_US.store(!found.is_null(), Ordering::Relaxed);
 }
 
+/// What a handle points to.
 struct Pending {
+    task: SuspendedTask,
     device: &'static Device,
-    construct: Construct<'static>,
+    /// Until it has finished.
+    construct: Option<Construct<'static>>,
     patience: Patience,
 }
 
+impl Pending {
+    /// Whether the task may end.
+    fn poll(&mut self) -> bool {
+        const NAP: Duration = Duration::from_micros(20);
+        if let Some(construct) = &mut self.construct {
+            let polled = construct.poll();
+            if matches!(polled, Ok(false)) && !exit::has_begun() {
+                // libomp asks again at once, so a long kernel would burn a core.
+                if !self.patience.spin() {
+                    platform::current().sleep(NAP);
+                }
+                return false;
+            }
+            if let Err(error) = polled.and_then(|_| construct.finish()) {
+                policy::construct_failed(self.device, construct.site(), &error, true);
+            }
+            self.construct = None;
+        }
+        true
+    }
+}
+
 /// The running task's place for a handle.
-pub(crate) struct Slot(*mut *mut c_void);
+pub(crate) struct Slot(RunningTask);
 
 impl Slot {
     pub(crate) fn leave(self, device: &'static Device, construct: Construct<'static>) {
         let spin = Duration::from_micros(runtime().settings().spin_microseconds.into());
-        let pending = Box::new(Pending { device, construct, patience: Patience::new(spin) });
-        // SAFETY: the slot is in the task that this thread is running.
-        unsafe { *self.0 = Box::into_raw(pending).cast() };
+        let (construct, patience) = (Some(construct), Patience::new(spin));
+        let handle = |task| Box::new(Pending { task, device, construct, patience });
+        // SAFETY: a slot cannot leave its thread, and is used within the construct that got it.
+        unsafe { self.0.suspend(|task| Box::into_raw(handle(task)).cast()) };
     }
 }
 
@@ -67,46 +93,33 @@ pub(crate) fn finish_soon(construct: &mut Construct<'_>) -> Result<Option<Slot>>
     while !construct.poll()? {
         if !patience.spin() {
             let libomp = libomp().filter(|_| LIBOMP_SEES_US.load(Ordering::Relaxed));
-            match libomp.and_then(|libomp| libomp.free_handle_slot()) {
-                Some(slot) => {
-                    // Counted first: either the exit waits for this task, or the task sees the exit.
-                    SUSPENDED.fetch_add(1, Ordering::SeqCst);
-                    if !exit::has_begun() {
-                        return Ok(Some(Slot(slot)));
-                    }
-                    SUSPENDED.fetch_sub(1, Ordering::SeqCst);
-                    break;
+            if let Some(task) = libomp.and_then(|libomp| libomp.suspendable_task()) {
+                // Counted first: either the exit waits for this task, or the task sees the exit.
+                SUSPENDED.fetch_add(1, Ordering::SeqCst);
+                if !exit::has_begun() {
+                    return Ok(Some(Slot(task)));
                 }
-                None => break,
+                SUSPENDED.fetch_sub(1, Ordering::SeqCst);
             }
+            break;
         }
     }
     construct.finish().map(|()| None)
 }
 
 export! {
-    fn __tgt_target_nowait_query(slot: *mut *mut c_void) {
-        const NAP: Duration = Duration::from_micros(20);
-        // SAFETY: libomp passes back the slot that `leave` filled, on one thread at a time.
-        let Some(pending) = (unsafe { slot.as_ref().and_then(|it| it.cast::<Pending>().as_mut()) }) else {
+    fn __tgt_target_nowait_query(slot: *mut *mut Pending) {
+        // SAFETY: the slot is null or in the running task.
+        let Some(&pending) = unsafe { slot.as_ref() }.filter(|it| !it.is_null()) else {
             policy::fatal(format_args!("__tgt_target_nowait_query was given no handle"));
         };
-        let finished = match pending.construct.poll() {
-            Ok(false) if !exit::has_begun() => {
-                // libomp asks again at once, so a long kernel would burn a core.
-                if !pending.patience.spin() {
-                    platform::current().sleep(NAP);
-                }
-                return;
+        // SAFETY: libomp passes back the handle that `leave` made, on one thread at a time, and
+        // not again once the task is released.
+        unsafe {
+            if (*pending).poll() {
+                Box::from_raw(pending).task.release();
+                SUSPENDED.fetch_sub(1, Ordering::SeqCst);
             }
-            Ok(_) => pending.construct.finish(),
-            Err(error) => Err(error),
-        };
-        if let Err(error) = finished {
-            policy::construct_failed(pending.device, pending.construct.site(), &error, true);
         }
-        // SAFETY: as above; the slot is emptied, so nothing uses the handle again.
-        drop(unsafe { Box::from_raw(slot.replace(ptr::null_mut()).cast::<Pending>()) });
-        SUSPENDED.fetch_sub(1, Ordering::SeqCst);
     }
 }

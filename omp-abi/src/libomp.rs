@@ -1,0 +1,284 @@
+//! The parts of the program's libomp that offloading needs. They are looked up by name, so that
+//! one build serves every release, and a program with no libomp at all.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ptr;
+use std::sync::OnceLock;
+
+use crate::Ident;
+
+/// `kmp_depend_info_t`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Dependence([usize; 3]);
+
+/// `kmp_task_t`.
+#[repr(C)]
+struct Task {
+    shareds: *mut *mut Job,
+    entry: Option<Entry>,
+    part: c_int,
+    destructors: usize,
+    priority: usize,
+}
+
+/// The work of a deferred task.
+pub type Job = Box<dyn FnOnce()>;
+
+type Entry = unsafe extern "C" fn(c_int, *mut Task) -> c_int;
+type Dependences = *mut Dependence;
+type Getter = extern "C" fn() -> c_int;
+type Setter = extern "C" fn(c_int);
+type TaskStep = unsafe extern "C" fn(&Ident, c_int, *mut Task);
+
+const TIED: c_int = 1;
+
+/// Declares the table, with each function's name beside its type.
+macro_rules! table {
+    (
+        { $($vis:vis $field:ident = $name:literal: $type:ty,)* }
+        { $($late_vis:vis $late:ident = $late_name:literal: $late_type:ty,)* }
+    ) => {
+        /// libomp's functions.
+        pub struct Libomp {
+            $(#[doc = stringify!($name)] $vis $field: $type,)*
+            $(#[doc = stringify!($late_name)] $late_vis $late: Option<$late_type>,)*
+        }
+
+        impl Libomp {
+            fn find() -> Option<Self> {
+                // SAFETY: each field has the type that `omp.h` or `kmp.h` gives its function.
+                unsafe {
+                    Some(Self { $($field: function($name)?,)* $($late: function($late_name),)* })
+                }
+            }
+        }
+    };
+}
+
+table! {
+    {
+        pub target_offload = c"__kmpc_get_target_offload": Getter,
+        pub default_device = c"omp_get_default_device": Getter,
+        pub(crate) set_default_device = c"omp_set_default_device": Setter,
+        pub(crate) level = c"omp_get_level": Getter,
+        pub(crate) num_teams = c"omp_get_num_teams": Getter,
+        pub(crate) num_procs = c"omp_get_num_procs": Getter,
+        pub(crate) thread_limit = c"omp_get_thread_limit": Getter,
+        pub(crate) max_threads = c"omp_get_max_threads": Getter,
+        pub(crate) set_num_threads = c"omp_set_num_threads": Setter,
+        pub(crate) dynamic = c"omp_get_dynamic": Getter,
+        pub(crate) set_dynamic = c"omp_set_dynamic": Setter,
+        pub(crate) max_active_levels = c"omp_get_max_active_levels": Getter,
+        pub(crate) set_max_active_levels = c"omp_set_max_active_levels": Setter,
+        pub(crate) schedule = c"omp_get_schedule": extern "C" fn(&mut c_int, &mut c_int),
+        pub(crate) set_schedule = c"omp_set_schedule": extern "C" fn(c_int, c_int),
+        pub(crate) default_allocator = c"omp_get_default_allocator": extern "C" fn() -> usize,
+        pub(crate) set_default_allocator = c"omp_set_default_allocator": extern "C" fn(usize),
+        num_threads = c"omp_get_num_threads": Getter,
+        in_final = c"omp_in_final": Getter,
+        cancellation = c"omp_get_cancellation": Getter,
+        set_defaults = c"kmp_set_defaults": unsafe extern "C" fn(*const c_char),
+        global_thread_num = c"__kmpc_global_thread_num": extern "C" fn(&Ident) -> c_int,
+        wait_deps = c"__kmpc_omp_wait_deps":
+            unsafe extern "C" fn(&Ident, c_int, c_int, Dependences, c_int, Dependences),
+        new_task = c"__kmpc_omp_task_alloc":
+            unsafe extern "C" fn(&Ident, c_int, c_int, usize, usize, Option<Entry>) -> *mut Task,
+        begin_task = c"__kmpc_omp_task_begin_if0": TaskStep,
+        complete_task = c"__kmpc_omp_task_complete_if0": TaskStep,
+        new_target_task = c"__kmpc_omp_target_task_alloc":
+            unsafe extern "C" fn(&Ident, c_int, c_int, usize, usize, Entry, i64) -> *mut Task,
+        queue_task = c"__kmpc_omp_task_with_deps": unsafe extern "C" fn(
+            &Ident, c_int, *mut Task, c_int, Dependences, c_int, Dependences,
+        ) -> c_int,
+    }
+    {
+        // From release 16.
+        in_explicit_task = c"omp_in_explicit_task": Getter,
+        has_task_team = c"__kmpc_omp_has_task_team": extern "C" fn(c_int) -> bool,
+        handle_slot = c"__kmpc_omp_get_target_async_handle_ptr":
+            extern "C" fn(c_int) -> *mut *mut c_void,
+        // From release 18.
+        set_thread_limit = c"__kmpc_set_thread_limit": unsafe extern "C" fn(&Ident, c_int, c_int),
+        // From release 19. It only tells the release.
+        dispatch_deinit = c"__kmpc_dispatch_deinit": unsafe extern "C" fn(&Ident, c_int),
+    }
+}
+
+/// A function of the process, by name.
+///
+/// # Safety
+/// `F` is the type of the function with this name.
+pub unsafe fn function<F>(name: &CStr) -> Option<F> {
+    // SAFETY: the name ends in a NUL, and the caller vouches for the type.
+    unsafe {
+        let address = libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());
+        (!address.is_null()).then(|| std::mem::transmute_copy(&address))
+    }
+}
+
+/// The process's libomp, if it has one.
+#[inline]
+pub fn libomp() -> Option<&'static Libomp> {
+    static FOUND: OnceLock<Option<Libomp>> = OnceLock::new();
+    // Looked up outside the cell: `dlsym` waits for a thread in `dlopen`, which may come here too.
+    if FOUND.get().is_none() {
+        let _ = FOUND.set(Libomp::find());
+    }
+    FOUND.get()?.as_ref()
+}
+
+impl Libomp {
+    fn thread(&self) -> c_int {
+        (self.global_thread_num)(&Ident::UNKNOWN)
+    }
+
+    /// Sets the default device of this thread, of its teams, and of threads that have yet to start.
+    pub fn make_default_everywhere(&self, device: c_int) {
+        let setting = format!("OMP_DEFAULT_DEVICE={device}\0");
+        // SAFETY: the text ends in a NUL.
+        unsafe { (self.set_defaults)(setting.as_ptr().cast()) };
+        (self.set_default_device)(device);
+    }
+
+    pub(crate) fn in_explicit_task(&self) -> bool {
+        self.in_explicit_task.is_some_and(|ask| ask() != 0)
+    }
+
+    /// Whether the helper threads are made of any threads that a team has let go. That is so before
+    /// release 19, and an assertion fails when such a thread ends a task.
+    pub(crate) fn mistakes_spare_threads_for_helpers(&self) -> bool {
+        self.dispatch_deinit.is_none()
+    }
+
+    /// Runs `work` in an undeferred task, and tells it the thread and the task.
+    fn in_new_task<T>(&self, work: impl FnOnce(c_int, *mut Task) -> T) -> T {
+        let (here, thread) = (&Ident::UNKNOWN, self.thread());
+        // SAFETY: the calls that clang emits for such a task, whose entry is never used.
+        unsafe {
+            let task = (self.new_task)(here, thread, TIED, size_of::<Task>(), 0, None);
+            (self.begin_task)(here, thread, task);
+            let result = work(thread, task);
+            (self.complete_task)(here, thread, task);
+            result
+        }
+    }
+
+    /// Whether this thread has a task team. Outside parallel regions, its first deferred target
+    /// task or detachable task gives it one for good.
+    pub(crate) fn thread_has_task_team(&self) -> bool {
+        // libomp answers for the running task, and only an explicit one notes its thread's team.
+        self.has_task_team.is_some_and(|ask| self.in_new_task(|thread, _| ask(thread)))
+    }
+
+    /// Runs `work` under a thread limit. That takes a task, since a limit cannot be lifted.
+    pub(crate) fn with_thread_limit(&self, limit: c_int, work: impl FnOnce()) {
+        let Some(set_thread_limit) = self.set_thread_limit else { return work() };
+        self.in_new_task(|thread, _| {
+            // SAFETY: the number is this thread's.
+            unsafe { set_thread_limit(&Ident::UNKNOWN, thread, limit) };
+            work();
+        });
+    }
+
+    /// Waits for the tasks that a list of dependences names.
+    ///
+    /// # Safety
+    /// `list` has `count` dependences.
+    pub unsafe fn wait_for(&self, count: c_int, list: *mut Dependence) {
+        // SAFETY: the caller's promise.
+        unsafe { (self.wait_deps)(&Ident::UNKNOWN, self.thread(), count, list, 0, ptr::null_mut()) }
+    }
+
+    /// Runs `job` as a deferred target task, with the dependences of `count` depend objects.
+    ///
+    /// # Safety
+    /// `objects` has that many, and `job` may run on another thread.
+    pub unsafe fn defer(&self, count: c_int, objects: *const *const Dependence, job: Job) {
+        unsafe extern "C" fn run(_thread: c_int, task: *mut Task) -> c_int {
+            // SAFETY: `defer` left the job there, and libomp runs a task once.
+            unsafe { Box::from_raw(*(*task).shareds)() };
+            0
+        }
+        let mut list = Vec::new();
+        // SAFETY: the caller's promise. A depend object is an array whose length is in the record
+        // before it, and the task has room for one pointer of shared data.
+        unsafe {
+            for index in 0..count.max(0) as usize {
+                let object = *objects.add(index);
+                list.extend_from_slice(std::slice::from_raw_parts(object, (*object.sub(1)).0[0]));
+            }
+            let (here, thread, shared) = (&Ident::UNKNOWN, self.thread(), size_of::<*mut Job>());
+            let task =
+                (self.new_target_task)(here, thread, TIED, size_of::<Task>(), shared, run, -1);
+            *(*task).shareds = Box::into_raw(Box::new(job));
+            let (count, list) = (list.len() as c_int, list.as_mut_ptr());
+            (self.queue_task)(here, thread, task, count, list, 0, ptr::null_mut());
+        }
+    }
+
+    /// The running task, if libomp can be trusted to queue it again and to wait for it.
+    pub fn suspendable_task(&self) -> Option<RunningTask> {
+        // Without helper threads, the task of a lone thread or within a final task counts as done
+        // once it returns. A cancelled task is never polled, and is queued again for ever.
+        let is_tracked = (self.num_threads)() > 1 && (self.in_final)() == 0;
+        let (slot_of, thread) = (self.handle_slot?, self.thread());
+        if !is_tracked || (self.cancellation)() != 0 || !self.has_task_team?(thread) {
+            return None;
+        }
+        // The slot is in libomp's record of the task, which is right before the compiler's.
+        static DISTANCE: OnceLock<usize> = OnceLock::new();
+        let measure = || self.in_new_task(|thread, task| task.addr() - slot_of(thread).addr());
+        let (distance, slot) = (*DISTANCE.get_or_init(measure), slot_of(thread));
+        // SAFETY: the slot is in the running task.
+        let is_free = !slot.is_null() && unsafe { (*slot).is_null() };
+        is_free.then(|| RunningTask { slot, task: slot.wrapping_byte_add(distance).cast() })
+    }
+}
+
+/// A task that can leave a handle, which libomp then polls in place of ending the task.
+pub struct RunningTask {
+    slot: *mut *mut c_void,
+    task: *mut Task,
+}
+
+/// A task that has left a handle.
+pub struct SuspendedTask {
+    running: RunningTask,
+    destructors: usize,
+}
+
+impl RunningTask {
+    /// Leaves as the handle what `handle` makes of the suspended task.
+    ///
+    /// # Safety
+    /// This thread is still running the task.
+    pub unsafe fn suspend(self, handle: impl FnOnce(SuspendedTask) -> *mut c_void) {
+        // libomp destroys the task's private objects each time that it leaves its thread.
+        extern "C" fn keep_privates(_thread: c_int, _task: *mut Task) -> c_int {
+            0
+        }
+        let Self { slot, task } = self;
+        // SAFETY: the caller's promise. libomp reads the field only if the compiler has set it.
+        unsafe {
+            let field = &raw mut (*task).destructors;
+            let destructors = field.read();
+            field.write(keep_privates as Entry as usize);
+            slot.write(handle(SuspendedTask { running: self, destructors }));
+        }
+    }
+}
+
+impl SuspendedTask {
+    /// Takes the handle back, so that the task ends when this poll does.
+    ///
+    /// # Safety
+    /// This thread is polling the task.
+    pub unsafe fn release(self) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            (*self.running.task).destructors = self.destructors;
+            self.running.slot.write(ptr::null_mut());
+        }
+    }
+}
