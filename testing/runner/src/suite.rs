@@ -154,17 +154,7 @@ impl Case {
         if let Expect::Skip(why) = &self.expect {
             return Verdict::Skipped(why.clone());
         }
-        let mut run = self.launch.run(root, limit);
-        // libomp's hidden helper tasks have races of their own, which LLVM's runtime meets too.
-        if run.as_ref().is_ok_and(|run| run.stderr.contains("Assertion failure at kmp_tasking.cpp"))
-        {
-            println!(
-                "again {} [{}]: an assertion in libomp's tasking failed",
-                self.name, self.variant
-            );
-            run = self.launch.run(root, limit);
-        }
-        match run {
+        match self.launch.run(root, limit) {
             Ok(finished) => self.judge(&finished),
             Err(error) => Verdict::Failed(format!("{error:#}")),
         }
