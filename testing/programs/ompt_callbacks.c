@@ -50,10 +50,17 @@ static void on_submit(ompt_id_t target, ompt_id_t id, unsigned teams) {
   note('k');
 }
 
+enum { KNOWN_TASK = 31 };
+
+static void on_new_task(ompt_data_t *parent, const ompt_frame_t *frame, ompt_data_t *task, int flags, int depends, const void *pc) {
+  task->value = KNOWN_TASK;
+}
+
 // In the EMI forms the tool chooses the ids, and gets them back at the end of each scope.
 static void on_target_emi(ompt_target_t kind, ompt_scope_endpoint_t end, int number, ompt_data_t *task,
                           ompt_data_t *target_task, ompt_data_t *target, const void *pc) {
   if (end == ompt_scope_begin) target->value = last_target + 1;
+  if (kind >= ompt_target_nowait) CHECK(target_task->value == KNOWN_TASK);
   on_target(kind, end, number, task, target->value, pc);
 }
 
@@ -92,6 +99,7 @@ static int start(ompt_function_lookup_t lookup, int host, ompt_data_t *data) {
   SET(device_initialize, on_initialize), SET(device_load, on_load), SET(device_finalize, on_finalize);
   // libomp answers that this one never comes, but keeps it.
   set(ompt_callback_device_unload, (ompt_callback_t)on_unload);
+  SET(task_create, on_new_task);
   if (setting_is("TEST_TOOL", "emi")) SET(target_emi, on_target_emi), SET(target_data_op_emi, on_data_emi), SET(target_submit_emi, on_submit_emi);
   else SET(target, on_target), SET(target_data_op, on_data), SET(target_submit, on_submit);
   return 1;

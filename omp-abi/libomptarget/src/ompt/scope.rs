@@ -25,7 +25,9 @@ pub(super) struct Transfer {
 #[derive(Default)]
 pub(super) struct Scope {
     task: AtomicPtr<u64>,
-    target_task: AtomicU64,
+    target_task: AtomicPtr<u64>,
+    /// Stands for the target task where there is none, as tools expect a word from LLVM's runtime.
+    no_target_task: AtomicU64,
     /// The tool's word for the construct in the EMI callbacks, where the plain ones have `id`.
     target: AtomicU64,
     id: AtomicU64,
@@ -67,7 +69,8 @@ impl Scope {
     /// Makes it ready for a new construct or routine.
     pub(super) fn open(&self, tool: &Tool, id: u64) {
         self.task.store((tool.current_task)(), Relaxed);
-        self.target_task.store(0, Relaxed);
+        self.no_target_task.store(0, Relaxed);
+        self.target_task.store(self.no_target_task.as_ptr(), Relaxed);
         self.target.store(0, Relaxed);
         self.id.store(id, Relaxed);
         self.return_address.store(0, Relaxed);
@@ -84,14 +87,16 @@ impl Scope {
     pub(super) fn construct(&self, tool: &Tool, site: &Site, endpoint: Endpoint) {
         if endpoint == Endpoint::Begin {
             self.open(tool, new_id());
-            // By its end, a `nowait` construct's caller has left the stack.
             if site.nowait {
+                // It runs within its target task, which lasts until the construct has ended.
+                self.target_task.store(self.task.load(Relaxed), Relaxed);
+                // By then its caller has left the stack.
                 self.return_address();
             }
         }
         let (kind, device, task) = (kind(site), site.device as c_int, self.task.load(Relaxed));
         if let Some(target) = tool.target_emi() {
-            let (target_task, data) = (self.target_task.as_ptr(), self.target.as_ptr());
+            let (target_task, data) = (self.target_task.load(Relaxed), self.target.as_ptr());
             target(kind, endpoint, device, task, target_task, data, self.return_address());
         } else if let Some(target) = tool.target() {
             target(kind, endpoint, device, task, self.id.load(Relaxed), self.return_address());
@@ -112,7 +117,7 @@ impl Scope {
     pub(super) fn data(&self, tool: &Tool, endpoint: Endpoint, transfers: &[Transfer]) {
         if let Some(data_op) = tool.data_op_emi() {
             let (words, caller) = (self.words(endpoint, transfers.len()), self.return_address());
-            let (target_task, target) = (self.target_task.as_ptr(), self.target.as_ptr());
+            let (target_task, target) = (self.target_task.load(Relaxed), self.target.as_ptr());
             let report = |(index, transfer): (usize, &Transfer)| {
                 let Transfer { operation, from: (from, source), to: (to, sink), bytes } = *transfer;
                 let word = words.wrapping_add(index);
