@@ -76,6 +76,7 @@ table! {
         pub(crate) default_allocator = c"omp_get_default_allocator": extern "C" fn() -> usize,
         pub(crate) set_default_allocator = c"omp_set_default_allocator": extern "C" fn(usize),
         num_threads = c"omp_get_num_threads": Getter,
+        thread_num = c"omp_get_thread_num": Getter,
         in_final = c"omp_in_final": Getter,
         cancellation = c"omp_get_cancellation": Getter,
         set_defaults = c"kmp_set_defaults": unsafe extern "C" fn(*const c_char),
@@ -233,6 +234,12 @@ impl Libomp {
         // SAFETY: the slot is in the running task.
         let is_free = !slot.is_null() && unsafe { (*slot).is_null() };
         is_free.then(|| RunningTask { slot, task: slot.wrapping_byte_add(distance).cast() })
+    }
+
+    /// How many helper threads run deferred target tasks, if this thread is one of them.
+    pub fn helper_count(&self) -> Option<usize> {
+        // Their team has the global numbers from 1 up, and its first thread only sleeps.
+        (self.thread() == (self.thread_num)() + 1).then(|| (self.num_threads)() as usize - 1)
     }
 }
 

@@ -3,6 +3,8 @@
 //! The task leaves a handle behind. libomp then calls `__tgt_target_nowait_query` in place of the
 //! task's body until the handle is gone, and only then counts the task as done.
 
+mod lull;
+
 use std::ptr;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
@@ -12,6 +14,7 @@ use offramp_core::{Result, platform};
 use offramp_omp::{Construct, Device};
 use offramp_omp_abi::libomp::{RunningTask, SuspendedTask};
 
+use self::lull::Lull;
 use crate::libomp::libomp;
 use crate::process::runtime;
 use crate::{exit, policy};
@@ -50,6 +53,7 @@ struct Pending {
     /// Until it has finished.
     construct: Option<Construct<'static>>,
     patience: Patience,
+    lull: Lull,
 }
 
 impl Pending {
@@ -61,16 +65,18 @@ impl Pending {
             if matches!(polled, Ok(false)) && !exit::has_begun() {
                 // libomp asks again at once, so a long kernel would burn a core.
                 if !self.patience.spin() {
+                    self.lull.rest_idle_helpers(SUSPENDED.load(Ordering::Relaxed));
                     platform::current().sleep(NAP);
                 }
                 return false;
             }
+            lull::interrupt();
             if let Err(error) = polled.and_then(|_| construct.finish()) {
                 policy::construct_failed(self.device, construct.site(), &error, true);
             }
             self.construct = None;
         }
-        true
+        !self.lull.has_naps()
     }
 }
 
@@ -80,8 +86,8 @@ pub(crate) struct Slot(RunningTask);
 impl Slot {
     pub(crate) fn leave(self, device: &'static Device, construct: Construct<'static>) {
         let spin = Duration::from_micros(runtime().settings().spin_microseconds.into());
-        let (construct, patience) = (Some(construct), Patience::new(spin));
-        let handle = |task| Box::new(Pending { task, device, construct, patience });
+        let (construct, patience, lull) = (Some(construct), Patience::new(spin), Lull::default());
+        let handle = |task| Box::new(Pending { task, device, construct, patience, lull });
         // SAFETY: a slot cannot leave its thread, and is used within the construct that got it.
         unsafe { self.0.suspend(|task| Box::into_raw(handle(task)).cast()) };
     }
@@ -89,6 +95,7 @@ impl Slot {
 
 /// Finishes the construct, unless that would take a while and its task can be suspended.
 pub(crate) fn finish_soon(construct: &mut Construct<'_>) -> Result<Option<Slot>> {
+    lull::interrupt();
     let mut patience = Patience::new(WORTH_WAITING);
     while !construct.poll()? {
         if !patience.spin() {
