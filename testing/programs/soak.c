@@ -275,6 +275,10 @@ int main(void) {
   int round = !seconds && wanted < THREADS * LONGEST_ROUND * 4 ? wanted / THREADS / 4 + 1 : LONGEST_ROUND;
   enum device_kind kind = device_kind();
   require_device();
+  // libomp 16 and 18 must start their helper threads before any team has let a thread go.
+#pragma omp target nowait
+  {}
+#pragma omp taskwait
   EACH(i, TABLE) table[i] = table_at(i);
   EACH(t, THREADS) set_up(&workers[t], t, setting("SOAK_SEED", 0));
 

@@ -10,8 +10,8 @@ use offramp_core::{Result, Stream};
 use offramp_omp::Device;
 use offramp_omp::observe::Site;
 use offramp_omp_abi::Ident;
+use offramp_omp_abi::libomp::{Dependence, libomp};
 
-use crate::libomp::{Dependence, wait_for};
 use crate::memory::{FAILURE, SUCCESS};
 use crate::policy::{construct_device, fatal, routine_failed};
 
@@ -161,6 +161,15 @@ const IMPLICIT_OBJECT: u32 = 1;
 struct DependencePack {
     counts: [c_int; 2],
     lists: [*mut Dependence; 2],
+}
+
+/// # Safety
+/// `list` has `count` dependences.
+unsafe fn wait_for(count: c_int, list: *mut Dependence) {
+    if let Some(libomp) = libomp().filter(|_| count > 0) {
+        // SAFETY: the caller's promise.
+        unsafe { libomp.wait_for(count, list) };
+    }
 }
 
 /// # Safety

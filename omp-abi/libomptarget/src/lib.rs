@@ -13,7 +13,6 @@ mod devices;
 mod exit;
 mod interop;
 mod kernels;
-mod libomp;
 mod memory;
 mod nowait;
 mod ompt;

@@ -9,8 +9,8 @@ use offramp_core::platform::{self, Level};
 use offramp_core::{Error, ErrorKind, error};
 use offramp_omp::Device;
 use offramp_omp::observe::{Activity, Site};
+use offramp_omp_abi::libomp::libomp;
 
-use crate::libomp::libomp;
 use crate::process::{process, runtime};
 
 /// In a construct it means the default device, and in a routine the host.

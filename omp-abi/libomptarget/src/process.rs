@@ -10,8 +10,8 @@ use offramp_core::settings::Info;
 use offramp_core::{Error, Settings, platform};
 use offramp_omp::{Discover, Requirements, Runtime};
 use offramp_omp_abi::BinaryDescriptor;
+use offramp_omp_abi::libomp::libomp;
 
-use crate::libomp::libomp;
 use crate::{exit, nowait, policy, tools};
 
 pub(crate) struct Process {

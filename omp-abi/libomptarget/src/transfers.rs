@@ -7,8 +7,8 @@ use offramp_core::hal::{Address, Direction, Rows};
 use offramp_core::stream::Rect;
 use offramp_core::{Result, error};
 use offramp_omp::observe::Site;
+use offramp_omp_abi::libomp::{Dependence, libomp};
 
-use crate::libomp::{Dependence, defer};
 use crate::memory::{FAILURE, SUCCESS};
 use crate::policy::{Memory, fatal, routine_device, routine_failed};
 
@@ -32,8 +32,11 @@ unsafe fn perform(
     // By the time it fails, the program has been told that it would not.
     let job =
         move || work().unwrap_or_else(|error| fatal(format_args!("{routine} failed: {error}")));
-    // SAFETY: the caller's promise.
-    unsafe { defer(count, objects, Box::new(job)) };
+    match libomp() {
+        // SAFETY: the caller's promise.
+        Some(libomp) => unsafe { libomp.defer(count, objects, Box::new(job)) },
+        None => job(),
+    }
     SUCCESS
 }
 

@@ -11,8 +11,8 @@ use std::sync::{Arc, Condvar, Mutex};
 use std::time::{Duration, Instant};
 
 use offramp_omp::observe::Observer;
+use offramp_omp_abi::libomp::libomp;
 
-use crate::libomp::libomp;
 use crate::ompt::Ompt;
 
 /// Waking the helpers takes under a hundredth of this.

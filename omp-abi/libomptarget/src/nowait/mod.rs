@@ -12,10 +12,9 @@ use std::time::Duration;
 use offramp_core::sync::Patience;
 use offramp_core::{Result, platform};
 use offramp_omp::{Construct, Device};
-use offramp_omp_abi::libomp::{RunningTask, SuspendedTask};
+use offramp_omp_abi::libomp::{RunningTask, SuspendedTask, libomp};
 
 use self::lull::Lull;
-use crate::libomp::libomp;
 use crate::process::runtime;
 use crate::{exit, policy};
 

@@ -6,7 +6,7 @@ use std::ptr;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use crate::libomp::function;
+use offramp_omp_abi::libomp::function;
 
 /// `ompt_data_t *` or `ompt_id_t *`: a word that belongs to the tool.
 pub(super) type Data = *mut u64;

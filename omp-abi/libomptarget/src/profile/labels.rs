@@ -7,9 +7,9 @@ use std::{fmt, mem, ptr};
 
 use offramp_omp::observe::{Activity, Site};
 use offramp_omp::{Name, Source};
-use offramp_omp_abi::KernelSymbol;
+use offramp_omp_abi::{KernelSymbol, libomp};
 
-use crate::{caller, libomp};
+use crate::caller;
 
 /// Text that is kept for good, once however often it is seen. Empty means unknown.
 pub(super) type Label = &'static str;
