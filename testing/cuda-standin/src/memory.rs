@@ -46,6 +46,8 @@ pub(crate) enum Kind {
     /// All that kernels' `malloc` hands out.
     Heap,
     Pinned,
+    /// Pinned memory that copies know by the host's address, and kernels do not.
+    WriteCombined,
     Managed,
     Registered,
 }
@@ -53,6 +55,10 @@ pub(crate) enum Kind {
 impl Kind {
     pub(crate) fn is_on_device(self) -> bool {
         matches!(self, Self::Device | Self::Global | Self::Heap)
+    }
+
+    pub(crate) fn is_pinned(self) -> bool {
+        matches!(self, Self::Pinned | Self::WriteCombined | Self::Registered)
     }
 }
 
@@ -105,7 +111,7 @@ impl Space {
 
     fn insert(&mut self, region: Region) -> Arc<Region> {
         match region.kind {
-            Kind::Device | Kind::Pinned | Kind::Managed => {
+            Kind::Device | Kind::Pinned | Kind::WriteCombined | Kind::Managed => {
                 counts::ALLOCATIONS.add(1);
                 counts::LIVE_ALLOCATIONS.add(1);
                 counts::LIVE_BYTES.add(region.len);
@@ -179,6 +185,11 @@ impl Region {
         (!region.context.is_destroyed()).then(|| region.clone())
     }
 
+    /// What kernels would call `address`. Access through a second address is not simulated.
+    pub(crate) fn on_device(&self, address: u64) -> u64 {
+        if self.kind == Kind::WriteCombined { address | 1 << 56 } else { address }
+    }
+
     /// Where the `len` bytes at `address` really are, if they all lie in this region.
     #[inline]
     pub(crate) fn locate(&self, address: u64, len: u64) -> Option<*mut u8> {
@@ -197,7 +208,7 @@ impl Region {
             abort(format_args!("the memory at {:#x} is freed twice", self.address));
         }
         match self.kind {
-            Kind::Device | Kind::Pinned | Kind::Managed => {
+            Kind::Device | Kind::Pinned | Kind::WriteCombined | Kind::Managed => {
                 counts::LIVE_ALLOCATIONS.subtract(1);
                 counts::LIVE_BYTES.subtract(self.len);
             }
@@ -220,7 +231,7 @@ impl Drop for Region {
         match self.kind {
             // SAFETY: `create` got these bytes from `malloc`, and nothing refers to them now.
             Kind::Device | Kind::Global | Kind::Heap => unsafe { libc::free(self.bytes.cast()) },
-            Kind::Pinned | Kind::Managed => {
+            Kind::Pinned | Kind::WriteCombined | Kind::Managed => {
                 // SAFETY: `create` mapped exactly this range.
                 unsafe { libc::munmap(self.bytes.cast(), self.len as usize) };
             }

@@ -17,12 +17,24 @@ pub(crate) const SHARED_PER_BLOCK_OPT_IN: u32 = 227 << 10;
 pub(crate) const MAX_STACK: usize = 512 << 10;
 pub(crate) const MAX_PITCH: usize = i32::MAX as usize;
 
+/// How the GPUs are shared out.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Mode {
+    Default,
+    /// The devices are instances of one GPU.
+    Mig,
+    Prohibited,
+    /// Exclusive to one process, and another has it.
+    Taken,
+}
+
 pub(crate) struct Settings {
     pub(crate) devices: usize,
     /// The compute capability, as in `sm_90`.
     pub(crate) arch: u32,
     /// Bytes of memory on each device.
     pub(crate) memory: u64,
+    pub(crate) mode: Mode,
     pub(crate) seed: u64,
     /// The longest that an operation is held back, in microseconds.
     pub(crate) delay: u64,
@@ -40,6 +52,8 @@ pub(crate) static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
         devices: read("OFFRAMP_SIM_DEVICES", "a number from 0 to 16", devices).unwrap_or(2),
         arch: read("OFFRAMP_SIM_ARCH", "a name such as sm_80", arch).unwrap_or(90),
         memory: read("OFFRAMP_SIM_MEMORY", "a size such as 64M", parse_size).unwrap_or(2 << 30),
+        mode: read("OFFRAMP_SIM_MODE", "mig, prohibited or taken", parse_mode)
+            .unwrap_or(Mode::Default),
         seed: number("OFFRAMP_SIM_SEED").unwrap_or(0),
         delay: number("OFFRAMP_SIM_DELAY").unwrap_or(500),
         fail: number("OFFRAMP_SIM_FAIL"),
@@ -58,6 +72,15 @@ fn read<T>(name: &str, expected: &str, parse: impl Fn(&str) -> Option<T>) -> Opt
 /// The number in `sm_90` or `sm_90a`.
 pub(crate) fn parse_arch(name: &str) -> Option<u32> {
     name.strip_prefix("sm_")?.trim_end_matches(['a', 'f']).parse().ok()
+}
+
+fn parse_mode(text: &str) -> Option<Mode> {
+    match text {
+        "mig" => Some(Mode::Mig),
+        "prohibited" => Some(Mode::Prohibited),
+        "taken" => Some(Mode::Taken),
+        _ => None,
+    }
 }
 
 fn parse_size(text: &str) -> Option<u64> {

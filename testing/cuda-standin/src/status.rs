@@ -31,6 +31,7 @@ statuses! {
     INVALID_VALUE = 1, c"invalid argument";
     OUT_OF_MEMORY = 2, c"out of memory";
     NOT_INITIALIZED = 3, c"initialization error";
+    DEVICE_UNAVAILABLE = 46, c"the device is busy or unavailable";
     NO_DEVICE = 100, c"no CUDA-capable device is detected";
     INVALID_DEVICE = 101, c"invalid device ordinal";
     INVALID_IMAGE = 200, c"device kernel image is invalid";
@@ -53,6 +54,8 @@ statuses! {
     INVALID_PC = 718, c"invalid program counter";
     LAUNCH_FAILED = 719, c"unspecified launch failure";
     NOT_PERMITTED = 800, c"operation not permitted";
+    STREAM_CAPTURE_UNSUPPORTED = 900, c"operation not permitted during a capture";
+    STREAM_CAPTURE_INVALIDATED = 901, c"an earlier error spoiled the capture";
     UNKNOWN = 999, c"unknown error";
 }
 

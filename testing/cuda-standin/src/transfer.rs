@@ -98,7 +98,7 @@ impl Side {
     /// Whether this is pageable or pinned memory.
     pub(crate) fn is_host_memory(&self) -> bool {
         match &self.owner {
-            Owner::Region(region) => matches!(region.kind, Kind::Pinned | Kind::Registered),
+            Owner::Region(region) => region.kind.is_pinned(),
             Owner::Caller | Owner::Staged { .. } => true,
         }
     }

@@ -8,7 +8,7 @@ use super::handles::Handle;
 use super::{Out, allocating, fallible, reliable, waiting};
 use crate::context::{self, Context};
 use crate::lock;
-use crate::settings::{MAX_DEVICES, MAX_STACK, SETTINGS};
+use crate::settings::{MAX_DEVICES, MAX_STACK, Mode, SETTINGS};
 use crate::status::{Result, Status, require};
 
 const FIRST_HANDLE: Handle = 0x4a4c_0000_0000;
@@ -33,7 +33,11 @@ pub(super) fn context_of(handle: Handle) -> Result<Arc<Context>> {
 extern "C" fn cuDevicePrimaryCtxRetain(context: Out<Handle>, device: i32) -> Status {
     allocating("cuDevicePrimaryCtxRetain", || {
         let device = index_of(device)?;
-        context.put(handle_of(device)).map(|()| Context::retain(device))
+        match SETTINGS.mode {
+            Mode::Prohibited => Err(Status::UNKNOWN.into()),
+            Mode::Taken => Err(Status::DEVICE_UNAVAILABLE.into()),
+            _ => context.put(handle_of(device)).map(|()| Context::retain(device)),
+        }
     })
 }
 

@@ -237,6 +237,11 @@ unsafe extern "C" fn cuMemcpy2DAsync_v2(request: Option<&Copy2d>, stream: Handle
         let Copy2d { from, to, width, rows } = request.ok_or(Status::INVALID_VALUE)?;
         let [to, from] = [to, from]
             .map(|end| end.location.end([end.origin[0], end.origin[1], 0], [end.pitch, 0]));
+        // Within a device the driver "may fail" on pitches that it did not choose.
+        let within = to.memory == DEVICE && from.memory == DEVICE;
+        if within && !(to.pitch[0] | from.pitch[0]).is_multiple_of(8) {
+            return Err(Status::INVALID_VALUE.into());
+        }
         // SAFETY: the caller's buffers hold the extent.
         unsafe { copy(to, from, [*width, *rows, 1], Some(stream)) }
     })

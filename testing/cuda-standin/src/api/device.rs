@@ -5,7 +5,7 @@ use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::{INITIALIZED, Out, anytime, fallible, inject};
-use crate::settings::{self, SETTINGS};
+use crate::settings::{self, Mode, SETTINGS};
 use crate::status::{Result, Status, require};
 
 const DRIVER_VERSION: i32 = 12090;
@@ -99,18 +99,24 @@ unsafe extern "C" fn cuDeviceGetName(name: *mut u8, capacity: i32, device: i32) 
     })
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn cuDeviceGetUuid_v2(uuid: Out<[u8; 16]>, device: i32) -> Status {
-    fallible("cuDeviceGetUuid", || {
-        let mut bytes = *b"cuda-standin\0\0\0\0";
-        bytes[15] = index_of(device)? as u8;
-        uuid.put(bytes)
-    })
+fn uuid_of(number: usize) -> [u8; 16] {
+    let mut bytes = *b"cuda-standin\0\0\0\0";
+    bytes[15] = number as u8;
+    bytes
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn cuDeviceGetUuid_v2(uuid: Out<[u8; 16]>, device: i32) -> Status {
+    fallible("cuDeviceGetUuid", || uuid.put(uuid_of(index_of(device)?)))
+}
+
+/// The first form, which names the whole GPU of a MIG instance.
+#[unsafe(no_mangle)]
 extern "C" fn cuDeviceGetUuid(uuid: Out<[u8; 16]>, device: i32) -> Status {
-    cuDeviceGetUuid_v2(uuid, device)
+    fallible("cuDeviceGetUuid", || {
+        let index = index_of(device)?;
+        uuid.put(uuid_of(if SETTINGS.mode == Mode::Mig { settings::MAX_DEVICES } else { index }))
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -146,6 +152,9 @@ extern "C" fn cuDeviceGetAttribute(value: Out<u32>, attribute: u32, device: i32)
             13 | 36 => 1_000_000, // the clocks, in kHz
             14 => 512,           // texture alignment
             16 => settings::MULTIPROCESSORS,
+            // The compute mode.
+            20 if SETTINGS.mode == Mode::Prohibited => 2,
+            20 if SETTINGS.mode == Mode::Taken => 3,
             33 => device + 1, // PCI bus
             37 => 64,         // memory bus width
             38 => 1 << 20,    // L2 cache

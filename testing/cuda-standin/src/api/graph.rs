@@ -100,7 +100,7 @@ unsafe fn add_node(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuGraphCreate(graph: Out<Handle>, flags: u32) -> Status {
+pub(super) extern "C" fn cuGraphCreate(graph: Out<Handle>, flags: u32) -> Status {
     allocating("cuGraphCreate", || {
         require(flags == 0, "the flags must be 0")?;
         GRAPHS.create(graph, Arc::default())

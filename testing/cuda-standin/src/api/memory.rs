@@ -14,6 +14,7 @@ use crate::status::{Result, Status, abort, require};
 use crate::stream::any_pending;
 use crate::work::Work;
 
+const WRITE_COMBINED: u32 = 4;
 const MEMORY_TYPE_HOST: u32 = 1;
 const MEMORY_TYPE_DEVICE: u32 = 2;
 
@@ -83,7 +84,8 @@ extern "C" fn cuMemAllocManaged(address: Out<u64>, len: u64, flags: u32) -> Stat
 extern "C" fn cuMemHostAlloc(address: Out<u64>, len: u64, flags: u32) -> Status {
     allocating("cuMemHostAlloc", || {
         require(flags < 8, "unknown flags")?;
-        allocate(address, Kind::Pinned, len)
+        let kind = if flags & WRITE_COMBINED == 0 { Kind::Pinned } else { Kind::WriteCombined };
+        allocate(address, kind, len)
     })
 }
 
@@ -105,7 +107,7 @@ extern "C" fn cuMemFree_v2(address: u64) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemFreeHost(address: u64) -> Status {
-    free("cuMemFreeHost", address, &[Kind::Pinned])
+    free("cuMemFreeHost", address, &[Kind::Pinned, Kind::WriteCombined])
 }
 
 #[unsafe(no_mangle)]
@@ -152,10 +154,10 @@ extern "C" fn cuMemHostGetDevicePointer_v2(
     fallible("cuMemHostGetDevicePointer", || {
         Context::current()?;
         require(flags == 0, "the flags must be 0")?;
-        Region::containing(address)
+        let region = Region::containing(address)
             .filter(|region| !region.kind.is_on_device())
             .ok_or(Status::INVALID_VALUE)?;
-        on_device.put(address)
+        on_device.put(region.on_device(address))
     })
 }
 
@@ -186,14 +188,13 @@ fn attribute_of(attribute: u32, address: u64, region: Option<&Region>) -> Result
     };
     let narrow =
         |value: fn(&Region) -> u32, default| region.map_or(default, value).to_ne_bytes().into();
-    let memory_type = |region: &Region| match region.kind {
-        Kind::Pinned | Kind::Registered => MEMORY_TYPE_HOST,
-        _ => MEMORY_TYPE_DEVICE,
+    let memory_type = |region: &Region| {
+        if region.kind.is_pinned() { MEMORY_TYPE_HOST } else { MEMORY_TYPE_DEVICE }
     };
     Ok(match attribute {
         1 => wide(|region, _| handle_of(region.context.device) as u64),
         2 => narrow(memory_type, 0),
-        3 => wide(|_, device_pointer| device_pointer),
+        3 => wide(Region::on_device),
         4 => wide(|region, host_pointer| if region.kind.is_on_device() { 0 } else { host_pointer }),
         8 => narrow(|region| (region.kind == Kind::Managed).into(), 0),
         9 => narrow(|region| region.context.device as u32, -2i32 as u32),

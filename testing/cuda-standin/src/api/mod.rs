@@ -2,6 +2,7 @@
 //!
 //! Their contracts are those of `cuda.h`: a pointer that is not null is valid for its use.
 
+mod capture;
 mod context;
 mod copy;
 mod device;
@@ -68,6 +69,7 @@ fn reliable(name: &str, body: impl FnOnce() -> Result) -> Status {
                 Status::NOT_PERMITTED.because("a stream's host function may not call the driver")
             );
         }
+        capture::permit(name)?;
         body()
     })
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::capture::check_not_captured;
 use super::handles::{Handle, Table};
 use super::{Out, allocating, fallible, reliable, waiting};
 use crate::context::Context;
@@ -16,6 +17,7 @@ const LEGACY: Handle = 1;
 static STREAMS: Table<Stream> = Table::new("stream", Some(&counts::LIVE_STREAMS));
 
 pub(super) fn stream_of(handle: Handle) -> Result<Arc<Stream>> {
+    check_not_captured(handle);
     match handle {
         0 | LEGACY => Ok(Context::current_even_if_faulted()?.default_stream()),
         _ => STREAMS.get(handle),

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
 use super::Launch;
-use crate::memory::{self, POISON, Region};
+use crate::memory::{self, Kind, POISON, Region};
 use crate::ptx::{DYNAMIC_SHARED, Space};
 use crate::status::{Error, Result, Status, abort};
 
@@ -127,13 +127,19 @@ impl<'l> Globals<'l> {
     fn can_reach(&self, region: &Region) -> bool {
         let own = &self.launch.program.context;
         let reachable = own.peers.load(Relaxed) | 1 << own.device;
-        !region.kind.is_on_device() || reachable & 1 << region.context.device != 0
+        match region.kind {
+            Kind::WriteCombined => false,
+            kind => !kind.is_on_device() || reachable & 1 << region.context.device != 0,
+        }
     }
 
     fn diagnose(&self, address: u64) -> String {
         match (Region::containing(address), memory::when_freed(address)) {
             (Some(region), _) if self.can_reach(&region) => {
                 format!("overruns the {} bytes at {:#x}", region.len, region.address)
+            }
+            (Some(region), _) if region.kind == Kind::WriteCombined => {
+                "is the host's address of write-combined memory".into()
             }
             (Some(region), _) => {
                 format!("is on device {}, with no peer access", region.context.device)

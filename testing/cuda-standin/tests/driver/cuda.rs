@@ -15,6 +15,7 @@ unsafe extern "C" {
     pub(crate) safe fn cuDeviceGetAttribute(value: &mut i32, attribute: i32, device: i32) -> i32;
     pub(crate) safe fn cuDevicePrimaryCtxRetain(context: &mut Handle, device: i32) -> i32;
     pub(crate) safe fn cuDevicePrimaryCtxRelease_v2(device: i32) -> i32;
+    pub(crate) safe fn cuCtxGetCurrent(context: &mut Handle) -> i32;
     pub(crate) safe fn cuCtxSetCurrent(context: Handle) -> i32;
     pub(crate) safe fn cuCtxPushCurrent_v2(context: Handle) -> i32;
     pub(crate) safe fn cuCtxPopCurrent_v2(context: &mut Handle) -> i32;
@@ -23,6 +24,7 @@ unsafe extern "C" {
     pub(crate) safe fn cuCtxEnablePeerAccess(peer: Handle, flags: u32) -> i32;
     pub(crate) safe fn cuMemAlloc_v2(address: &mut u64, len: usize) -> i32;
     pub(crate) safe fn cuMemAllocHost_v2(address: &mut u64, len: usize) -> i32;
+    pub(crate) safe fn cuMemHostAlloc(address: &mut u64, len: usize, flags: u32) -> i32;
     pub(crate) safe fn cuMemFree_v2(address: u64) -> i32;
     pub(crate) safe fn cuMemFreeHost(address: u64) -> i32;
     pub(crate) safe fn cuMemHostRegister_v2(address: u64, len: usize, flags: u32) -> i32;
@@ -49,6 +51,9 @@ unsafe extern "C" {
         value: u32,
         flags: u32,
     ) -> i32;
+    pub(crate) safe fn cuStreamBeginCapture_v2(stream: Handle, mode: u32) -> i32;
+    pub(crate) safe fn cuStreamEndCapture(stream: Handle, graph: &mut Handle) -> i32;
+    pub(crate) safe fn cuThreadExchangeStreamCaptureMode(mode: &mut u32) -> i32;
     pub(crate) safe fn cuEventCreate(event: &mut Handle, flags: u32) -> i32;
     pub(crate) safe fn cuEventDestroy_v2(event: Handle) -> i32;
     pub(crate) safe fn cuEventRecord(event: Handle, stream: Handle) -> i32;
@@ -119,6 +124,7 @@ pub(crate) const OUT_OF_MEMORY: i32 = 2;
 pub(crate) const INVALID_CONTEXT: i32 = 201;
 pub(crate) const NOT_READY: i32 = 600;
 pub(crate) const ILLEGAL_ADDRESS: i32 = 700;
+pub(crate) const WRITE_COMBINED: u32 = 4;
 pub(crate) const POISON: u32 = 0xA5A5_A5A5;
 
 #[track_caller]

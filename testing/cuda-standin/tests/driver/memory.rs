@@ -58,6 +58,25 @@ fn a_2d_copy_moves_only_its_rows() {
 }
 
 #[test]
+fn a_2d_copy_within_a_device_may_refuse_a_pitch() {
+    expect(Quiet, || {
+        open(0);
+        let (to, from) = (allocate(16), allocate(16));
+        let request = |pitch| [0, 0, 2, 0, from, 0, 8, 0, 0, 2, 0, to, 0, pitch, 2, 2];
+        assert_eq!([8, 3].map(|pitch| cuMemcpy2DAsync_v2(&request(pitch), 0)), [0, INVALID_VALUE]);
+    });
+}
+
+#[test]
+fn a_kernel_cannot_use_the_hosts_address_of_write_combined_memory() {
+    expect(Complains("write-combined"), || {
+        open(0);
+        let host = get(|address| cuMemHostAlloc(address, 4, WRITE_COMBINED));
+        assert_eq!(Kernel::new(STORE_SEVEN).run(ONE_THREAD, host), ILLEGAL_ADDRESS);
+    });
+}
+
+#[test]
 fn a_bad_free_aborts() {
     expect(Aborts("freed twice"), || {
         open(0);

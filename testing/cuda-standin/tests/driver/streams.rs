@@ -117,3 +117,16 @@ fn a_dead_handle_aborts() {
         kernel.launch(ONE_THREAD, 0, 0);
     });
 }
+
+#[test]
+fn a_capture_forbids_unsafe_calls_unless_the_thread_is_relaxed() {
+    expect(Complains("cuStreamQuery: a stream is being captured"), || {
+        open(0);
+        let (captured, other) = (new_stream(), new_stream());
+        for (mut mode, query, end) in [(2, 0, 0), (0, 900, 901)] {
+            ok(cuThreadExchangeStreamCaptureMode(&mut mode));
+            ok(cuStreamBeginCapture_v2(captured, 0));
+            assert_eq!((cuStreamQuery(other), cuStreamEndCapture(captured, &mut 0)), (query, end));
+        }
+    });
+}
