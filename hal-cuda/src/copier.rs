@@ -7,7 +7,8 @@ use core::ptr;
 use offramp_core::Result;
 use offramp_core::hal::Address;
 
-use crate::driver::{Driver, call};
+use crate::context::Entered;
+use crate::driver::call;
 use crate::sys::{Handle, KernelNode};
 
 const WORD: usize = 4;
@@ -46,10 +47,7 @@ pub(crate) struct Copier {
 
 impl Copier {
     /// Has the driver compile it, which is slow until the driver's cache on disk has it.
-    ///
-    /// # Safety
-    /// A context is current.
-    pub(crate) unsafe fn load(driver: &Driver) -> Result<Self> {
+    pub(crate) fn load(driver: &Entered<'_>) -> Result<Self> {
         let (mut module, mut function) = (Handle::default(), Handle::default());
         // SAFETY: the texts end in a NUL, and the pointers are to locals of the right type.
         unsafe {

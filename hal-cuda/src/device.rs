@@ -1,126 +1,37 @@
-//! A GPU's primary context and its memory.
+//! A started GPU and its memory.
 
 use alloc::boxed::Box;
 use alloc::sync::Arc;
-use alloc::vec::Vec;
 use core::any::Any;
 use core::ffi::{c_uint, c_void};
-use core::sync::atomic::{AtomicU64, Ordering};
 
 use offramp_core::hal::{
     Address, Device, DeviceInfo, MemoryKind, Module, NativeHandles, Queue, Signal,
 };
 use offramp_core::image::Image;
-use offramp_core::sync::Mutex;
 use offramp_core::{Result, Settings, error};
 
-use crate::copier::Copier;
-use crate::driver::{Driver, call};
+use crate::context::Context;
+use crate::driver::call;
 use crate::module::CudaModule;
 use crate::queue::{CudaEvent, CudaQueue};
-use crate::sys::{self, Handle};
-
-/// A reference to a primary context, held by everything that was made in it.
-pub(crate) struct Context {
-    driver: Arc<Driver>,
-    device: sys::Device,
-    pub(crate) handle: Handle,
-    pub(crate) info: DeviceInfo,
-    pub(crate) use_graphs: bool,
-    /// The contexts to which direct access has been asked for.
-    peers: Mutex<Vec<Handle>>,
-    frees: AtomicU64,
-    /// Tried once.
-    copier: Mutex<Option<Result<Copier>>>,
-}
-
-impl Context {
-    /// Makes the context current. Other libraries change it, so this comes before every use.
-    #[inline]
-    pub(crate) fn enter(&self) -> Result<&Driver> {
-        let driver = &*self.driver;
-        // SAFETY: the context is retained.
-        unsafe { call!(driver.cuCtxSetCurrent(self.handle)) }?;
-        Ok(driver)
-    }
-
-    pub(crate) fn driver(&self) -> &Driver {
-        &self.driver
-    }
-
-    /// Rises whenever memory that a copy may have named is freed, unpinned or unloaded.
-    pub(crate) fn frees(&self) -> u64 {
-        self.frees.load(Ordering::Acquire)
-    }
-
-    pub(crate) fn note_free(&self) {
-        self.frees.fetch_add(1, Ordering::Release);
-    }
-
-    /// The copying kernel, if it is loaded or `load` says to try.
-    pub(crate) fn copier(&self, load: bool) -> Option<Copier> {
-        let mut copier = self.copier.lock();
-        if load && copier.is_none() {
-            // SAFETY: entering made the context current.
-            *copier = Some(self.enter().and_then(|driver| unsafe { Copier::load(driver) }));
-        }
-        copier.as_ref()?.as_ref().ok().copied()
-    }
-
-    /// Destroys one of the context's objects. There is nothing to do about a failure.
-    pub(crate) fn dispose(&self, destroy: impl FnOnce(&Driver)) {
-        if let Ok(driver) = self.enter() {
-            destroy(driver);
-        }
-    }
-
-    /// Asks, once, for direct access to `peer`. Without it the driver copies through the host.
-    pub(crate) fn befriend(&self, peer: &Self) {
-        let mut peers = self.peers.lock();
-        if peer.handle != self.handle && !peers.contains(&peer.handle) {
-            peers.push(peer.handle);
-            // SAFETY: both contexts are retained.
-            let _ = self.enter().map(|d| unsafe { (d.cuCtxEnablePeerAccess)(peer.handle, 0) });
-        }
-    }
-}
-
-impl Drop for Context {
-    fn drop(&mut self) {
-        if let Some(Copier { module, .. }) = self.copier(false) {
-            // SAFETY: the graphs that used it held the context, so they are gone.
-            self.dispose(|driver| _ = unsafe { (driver.cuModuleUnload)(module) });
-        }
-        // SAFETY: pairs with the retain in `open`, and nothing made in the context is left.
-        unsafe { (self.driver.cuDevicePrimaryCtxRelease_v2)(self.device) };
-    }
-}
+use crate::sys;
 
 pub(crate) struct CudaDevice(pub(crate) Arc<Context>);
 
 impl CudaDevice {
-    pub(crate) fn open(
-        driver: &Arc<Driver>,
-        device: sys::Device,
-        info: DeviceInfo,
-        settings: &Settings,
-    ) -> Result<Self> {
-        let mut handle = Handle::default();
-        // SAFETY: the pointer is to a local of the right type.
-        unsafe { call!(driver.cuDevicePrimaryCtxRetain(&mut handle, device)) }?;
-        let use_graphs = settings.cuda_graphs && driver.graphs.is_some();
-        let (driver, peers, frees) = (Arc::clone(driver), Mutex::default(), AtomicU64::new(0));
-        let copier = Mutex::default();
-        let context = Context { driver, device, handle, info, use_graphs, peers, frees, copier };
-        let driver = context.enter()?;
-        for (limit, bytes, variable) in [
-            (sys::LIMIT_STACK_SIZE, settings.stack_size, "LIBOMPTARGET_STACK_SIZE"),
-            (sys::LIMIT_HEAP_SIZE, settings.heap_size, "LIBOMPTARGET_HEAP_SIZE"),
+    pub(crate) fn new(context: Context, settings: &Settings) -> Result<Self> {
+        const SMALLER: &str = "try a smaller size";
+        const EARLIER: &str = "try a smaller size, or offload before any CUDA kernel calls malloc";
+        for (limit, bytes, variable, remedy) in [
+            (sys::LIMIT_STACK_SIZE, settings.stack_size, "LIBOMPTARGET_STACK_SIZE", SMALLER),
+            (sys::LIMIT_HEAP_SIZE, settings.heap_size, "LIBOMPTARGET_HEAP_SIZE", EARLIER),
         ] {
             let Some(bytes) = bytes else { continue };
+            let driver = context.enter()?;
             // SAFETY: takes plain numbers.
             unsafe { call!(driver.cuCtxSetLimit(limit, bytes)) }.map_err(|error| {
-                error.context(format_args!("cannot apply {variable}={bytes}; try a smaller size"))
+                error.context(format_args!("cannot apply {variable}={bytes}; {remedy}"))
             })?;
         }
         Ok(Self(Arc::new(context)))
@@ -151,12 +62,13 @@ impl Device for CudaDevice {
                 _ => Err(error!(Unsupported, "CUDA has no {kind:?} memory")),
             }
         }?;
+        self.0.memory.add(address, size);
         Ok(address)
     }
 
     unsafe fn free(&self, kind: MemoryKind, address: Address, _size: usize) -> Result<()> {
         let driver = self.0.enter()?;
-        self.0.note_free();
+        self.0.memory.remove(address);
         // SAFETY: the caller's promise.
         unsafe {
             match kind {
@@ -183,35 +95,43 @@ impl Device for CudaDevice {
         // SAFETY: the caller keeps the range allocated.
         unsafe {
             call!(driver.cuMemHostRegister_v2(host, size, sys::HOST_PORTABLE_AND_MAPPED))?;
-            call!(driver.cuMemHostGetDevicePointer_v2(&mut address, host, 0)).inspect_err(
-                |_| {
-                    (driver.cuMemHostUnregister)(host);
-                },
-            )?;
+            call!(driver.cuMemHostGetDevicePointer_v2(&mut address, host, 0))
+                .inspect_err(|_| _ = (driver.cuMemHostUnregister)(host))?;
         }
         Ok(address)
     }
 
     unsafe fn unpin(&self, host: *mut u8) -> Result<()> {
         let driver = self.0.enter()?;
-        self.0.note_free();
         // SAFETY: the caller's promise.
         unsafe { call!(driver.cuMemHostUnregister(host)) }
     }
 
     fn pinned_address(&self, host: *const u8, size: usize) -> Option<Address> {
-        let (driver, address) = (self.0.enter().ok()?, host as Address);
-        let (mut memory, mut start, mut length): (c_uint, Address, usize) = (0, 0, 0);
-        let which = [sys::POINTER_MEMORY_TYPE, sys::POINTER_RANGE_START, sys::POINTER_RANGE_SIZE];
-        let mut answers: [*mut c_void; 3] =
-            [(&raw mut memory).cast(), (&raw mut start).cast(), (&raw mut length).cast()];
+        let (driver, address) = (self.0.make_current().ok()?, host as Address);
+        let (mut memory, mut length): (c_uint, usize) = (0, 0);
+        let (mut on_device, mut start): (Address, Address) = (0, 0);
+        let which = [
+            sys::POINTER_MEMORY_TYPE,
+            sys::POINTER_ON_DEVICE,
+            sys::POINTER_RANGE_START,
+            sys::POINTER_RANGE_SIZE,
+        ];
+        let mut answers: [*mut c_void; 4] = [
+            (&raw mut memory).cast(),
+            (&raw mut on_device).cast(),
+            (&raw mut start).cast(),
+            (&raw mut length).cast(),
+        ];
         // SAFETY: each answer has the type that its attribute is documented with.
         let status = unsafe {
-            (driver.cuPointerGetAttributes)(3, which.as_ptr(), answers.as_mut_ptr(), address)
+            (driver.cuPointerGetAttributes)(4, which.as_ptr(), answers.as_mut_ptr(), address)
         };
         let end = address.checked_sub(start)?.checked_add(size as u64)?;
-        (status == sys::SUCCESS && memory == sys::MEMORY_HOST && end <= length as u64)
-            .then_some(address)
+        let pinned = status == sys::SUCCESS && memory == sys::MEMORY_HOST && end <= length as u64;
+        // Write-combined or registered memory may have one address for copies and another for
+        // kernels, and callers use the answer for both.
+        (pinned && on_device == address).then_some(address)
     }
 
     fn reaches(&self, peer: &dyn Device) -> bool {

@@ -1,13 +1,15 @@
-//! The driver's functions, looked up once, and what its statuses mean.
+//! The driver's functions, looked up once.
+//!
+//! An exported name keeps its signature for ever: a later form gets a suffix such as `_v2`.
 
-use alloc::string::String;
 use core::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use core::ops::Deref;
 use core::ptr::{self, NonNull};
 
 use offramp_core::platform::{self, Library};
-use offramp_core::{Error, ErrorKind, Result, error};
+use offramp_core::{Error, Result, error};
 
+use crate::status::explain;
 use crate::sys::{self, Copy2d, Copy3d, Device, DevicePointer, Handle, KernelNode, Status};
 
 macro_rules! functions {
@@ -51,6 +53,7 @@ functions!(Required {
     cuDeviceTotalMem_v2(*mut usize, Device);
     cuDevicePrimaryCtxRetain(*mut Handle, Device);
     cuDevicePrimaryCtxRelease_v2(Device);
+    cuCtxGetCurrent(*mut Handle);
     cuCtxSetCurrent(Handle);
     cuCtxSetLimit(c_int, usize);
     cuCtxEnablePeerAccess(Handle, c_uint);
@@ -76,6 +79,7 @@ functions!(Required {
     cuMemcpyPeerAsync(DevicePointer, Handle, DevicePointer, Handle, usize, Handle);
     cuMemcpy2DAsync_v2(*const Copy2d, Handle);
     cuMemsetD8Async(DevicePointer, u8, usize, Handle);
+    cuThreadExchangeStreamCaptureMode(*mut c_int);
     cuStreamCreate(*mut Handle, c_uint);
     cuStreamDestroy_v2(Handle);
     cuStreamQuery(Handle);
@@ -103,10 +107,16 @@ functions!(Graphs {
     cuGraphLaunch(Handle, Handle);
 });
 
+functions!(Instances {
+    cuDeviceGetUuid_v2(*mut [u8; 16], Device);
+});
+
 pub(crate) struct Driver {
     required: Required,
     /// Absent before CUDA 11.4.
     pub(crate) graphs: Option<Graphs>,
+    /// Absent before CUDA 11.4.
+    pub(crate) instances: Option<Instances>,
 }
 
 impl Deref for Driver {
@@ -128,7 +138,35 @@ pub(crate) use call;
 impl Driver {
     pub(crate) fn load() -> Result<Self> {
         let library = platform::current().open_library(c"libcuda.so.1")?;
-        Ok(Self { required: Required::load(&*library)?, graphs: Graphs::load(&*library).ok() })
+        Ok(Self {
+            required: Required::load(&*library)?,
+            graphs: Graphs::load(&*library).ok(),
+            instances: Instances::load(&*library).ok(),
+        })
+    }
+
+    pub(crate) fn attribute(&self, device: Device, which: c_int) -> Result<u32> {
+        let mut value = 0;
+        // SAFETY: the pointer is to a local of the right type.
+        unsafe { call!(self.cuDeviceGetAttribute(&mut value, which, device)) }?;
+        Ok(value.max(0).unsigned_abs())
+    }
+
+    /// An attribute for each of x, y and z.
+    pub(crate) fn dimensions(&self, device: Device, which: [c_int; 3]) -> Result<[u32; 3]> {
+        let [x, y, z] = which.map(|which| self.attribute(device, which));
+        Ok([x?, y?, z?])
+    }
+
+    /// Lets this thread allocate, query and wait while the program captures some stream into a
+    /// graph. Otherwise such a call fails, and spoils the capture.
+    #[inline]
+    pub(crate) fn relax(&self) -> Relaxed<'_> {
+        let mut mode = sys::CAPTURE_RELAXED;
+        // SAFETY: the pointer is to a local of the right type.
+        let status = unsafe { (self.cuThreadExchangeStreamCaptureMode)(&mut mode) };
+        let changed = status == sys::SUCCESS && mode != sys::CAPTURE_RELAXED;
+        Relaxed { driver: self, previous: changed.then_some(mode) }
     }
 
     #[inline]
@@ -145,60 +183,37 @@ impl Driver {
     #[cold]
     fn failure(&self, call: &'static str, status: Status) -> Error {
         let (kind, meaning) = explain(status);
-        Error::new(kind, format_args!("{meaning} [{}]", self.status_name(status)))
-            .with_call(call, status.into())
+        let error = match self.status_name(status) {
+            Some(name) => Error::new(kind, format_args!("{meaning} [{name}]")),
+            None => Error::new(kind, meaning),
+        };
+        error.with_call(call, status.into())
     }
 
-    fn status_name(&self, status: Status) -> String {
+    /// The toolkit's stub names nothing.
+    fn status_name(&self, status: Status) -> Option<&str> {
         let mut name = ptr::null();
         // SAFETY: on success the driver points `name` at static text that ends in a NUL.
         unsafe {
-            if (self.cuGetErrorName)(status, &mut name) != sys::SUCCESS || name.is_null() {
-                return "an unknown CUDA error".into();
-            }
-            CStr::from_ptr(name).to_string_lossy().into_owned()
+            let named = (self.cuGetErrorName)(status, &mut name) == sys::SUCCESS && !name.is_null();
+            named.then(|| CStr::from_ptr(name))?.to_str().ok()
         }
     }
 }
 
-fn explain(status: Status) -> (ErrorKind, &'static str) {
-    use ErrorKind::*;
-    match status {
-        sys::NO_DEVICE => (Unavailable, "the CUDA driver sees no GPU; check CUDA_VISIBLE_DEVICES"),
-        sys::STUB_LIBRARY => (Unavailable, "libcuda.so.1 is the toolkit's stub, not a driver"),
-        sys::DEINITIALIZED => (Unavailable, "the CUDA driver has already shut down"),
-        sys::OUT_OF_MEMORY => (OutOfMemory, "out of memory"),
-        sys::INVALID_VALUE => (InvalidArgument, "the driver refused an address, size or shape"),
-        sys::NOT_FOUND => (NotFound, "the image has no such symbol"),
-        sys::NOT_SUPPORTED => (Unsupported, "this GPU or driver cannot do that"),
-        sys::INVALID_IMAGE | sys::INVALID_PTX | sys::INVALID_SOURCE => {
-            (InvalidImage, "the device image is damaged, or too new for the driver; rebuild it")
+/// Gives the thread its own capture mode back when dropped.
+#[must_use]
+pub(crate) struct Relaxed<'a> {
+    driver: &'a Driver,
+    previous: Option<c_int>,
+}
+
+impl Drop for Relaxed<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(mode) = &mut self.previous {
+            // SAFETY: the pointer is to a mode that the driver gave.
+            unsafe { (self.driver.cuThreadExchangeStreamCaptureMode)(mode) };
         }
-        sys::NO_BINARY_FOR_GPU | sys::UNSUPPORTED_PTX_VERSION => (
-            IncompatibleImage,
-            "the driver cannot run this image; rebuild it for this GPU, or update the driver",
-        ),
-        sys::LAUNCH_OUT_OF_RESOURCES => {
-            (InvalidArgument, "a team needs more registers than there are; use fewer threads")
-        }
-        sys::ILLEGAL_ADDRESS => (
-            DeviceFault,
-            "illegal address on the device; likely a pointer to data that is not mapped, an index \
-             out of bounds, or a stack overflow (see LIBOMPTARGET_STACK_SIZE)",
-        ),
-        sys::MISALIGNED_ADDRESS | sys::INVALID_ADDRESS_SPACE => {
-            (DeviceFault, "misaligned or invalid address on the device; likely a bad pointer cast")
-        }
-        sys::ASSERT => (DeviceFault, "an assertion failed on the device"),
-        sys::HARDWARE_STACK_ERROR => {
-            (DeviceFault, "the device's stack overflowed; raise LIBOMPTARGET_STACK_SIZE")
-        }
-        sys::LAUNCH_FAILED | sys::ILLEGAL_INSTRUCTION | sys::INVALID_PC => (
-            DeviceFault,
-            "the kernel hit a trap; likely abort, a failed assertion or a bad function pointer",
-        ),
-        sys::LAUNCH_TIMEOUT => (DeviceFault, "the display's watchdog stopped a long kernel"),
-        sys::ECC_UNCORRECTABLE => (DeviceFault, "the GPU's memory has an uncorrectable error"),
-        _ => (Driver, "the CUDA driver failed"),
     }
 }

@@ -12,8 +12,8 @@ use offramp_core::Result;
 use offramp_core::hal::Address;
 use offramp_core::sync::Mutex;
 
+use crate::context::Context;
 use crate::copier::Copier;
-use crate::device::Context;
 use crate::driver::Graphs;
 use crate::sys::{self, Handle, KernelNode};
 
@@ -40,6 +40,12 @@ pub(crate) struct Sequence {
     pub(crate) stream: Handle,
     pub(crate) upload: Option<Transfer>,
     pub(crate) download: Option<Transfer>,
+}
+
+impl Sequence {
+    fn copies(&self) -> impl Iterator<Item = Transfer> {
+        self.upload.into_iter().chain(self.download)
+    }
 }
 
 /// A kernel's arguments and shape.
@@ -72,7 +78,7 @@ struct Slot {
     /// Rises when the sequence comes and falls when another does, which takes over at zero.
     credit: u32,
     replays: u32,
-    /// The context's count of frees when the slot was filled.
+    /// The context's count of removed memory when the slot was filled.
     frees: u64,
     graph: Option<Box<Graph>>,
 }
@@ -102,8 +108,7 @@ impl Replays {
         let Some(mut slot) = self.slots[(mixed >> 32) as usize % SLOTS].try_lock() else {
             return Ok(false);
         };
-        // An address that was freed and allocated again is another allocation to a graph.
-        let frees = if places == [0, 0] { 0 } else { context.frees() };
+        let frees = if places == [0, 0] { 0 } else { context.memory.removals() };
         if slot.frees != frees {
             *slot = Slot { sequence: *sequence, frees, ..Slot::default() };
         }
@@ -117,8 +122,7 @@ impl Replays {
             return Ok(false);
         }
         slot.replays = slot.replays.saturating_add(1);
-        let copies = sequence.upload.iter().chain(&sequence.download);
-        let wants_copier = copies.map(|copy| copy.size).sum::<usize>() >= COPIER_FROM;
+        let wants_copier = sequence.copies().map(|copy| copy.size).sum::<usize>() >= COPIER_FROM;
         let earned_copier = wants_copier && slot.replays == REPLAYS_FOR_COPIER;
         if earned_copier || (slot.graph.is_none() && slot.credit == HOT) {
             let copier = wants_copier.then(|| context.copier(earned_copier)).flatten();
@@ -137,7 +141,7 @@ impl Replays {
                 graph.parameters.copy_from(parameters);
             }
             let status = (graphs.cuGraphLaunch)(graph.executable, sequence.stream);
-            context.driver().check("cuGraphLaunch", status).map(|()| true)
+            context.driver.check("cuGraphLaunch", status).map(|()| true)
         }
     }
 }
@@ -152,7 +156,7 @@ struct Graph {
 }
 
 impl Graph {
-    /// `None` if the driver refuses, which only costs speed.
+    /// `None` if the driver refuses or the memory is not ours, which only costs speed.
     ///
     /// # Safety
     /// As [`Replays::replay`].
@@ -163,6 +167,11 @@ impl Graph {
         kernel: &KernelNode,
         copier: Option<Copier>,
     ) -> Option<Box<Self>> {
+        let mut addresses = sequence.copies().flat_map(|copy| [copy.host, copy.device]);
+        if !addresses.all(|at| context.memory.holds(at)) {
+            return None;
+        }
+        let _entered = context.enter().ok()?;
         let ok = |status: sys::Status| (status == sys::SUCCESS).then_some(());
         let none = Handle::default();
         let mut graph = Box::new(Self {
@@ -221,7 +230,7 @@ fn sides(Transfer { host, device, size }: Transfer) -> (sys::Side3d, sys::Side3d
 
 impl Drop for Graph {
     fn drop(&mut self) {
-        self.context.dispose(|driver| {
+        self.context.attempt(|driver| {
             let Some(graphs) = &driver.graphs else { return };
             for (destroy, handle) in [
                 (graphs.cuGraphExecDestroy, self.executable),

@@ -2,7 +2,7 @@
 
 use alloc::format;
 use alloc::string::String;
-use core::ffi::{CStr, c_int};
+use core::ffi::CStr;
 use core::fmt::Write;
 
 use offramp_core::Result;
@@ -12,18 +12,14 @@ use offramp_core::image::{Machine, Target};
 use crate::driver::{Driver, call};
 use crate::sys;
 
+const DEFAULT_THREADS: u32 = 128;
+
 pub(crate) fn describe(driver: &Driver, device: sys::Device) -> Result<DeviceInfo> {
-    let attribute = |which: c_int| -> Result<u32> {
-        let mut value = 0;
-        // SAFETY: the pointer is to a local of the right type.
-        unsafe { call!(driver.cuDeviceGetAttribute(&mut value, which, device)) }?;
-        Ok(value.max(0).unsigned_abs())
-    };
-    let (mut name, mut uuid, mut memory_bytes) = ([0u8; 256], [0; 16], 0);
-    // SAFETY: as above, and the name's last byte stays a NUL.
+    let attribute = |which| driver.attribute(device, which);
+    let (mut name, mut memory_bytes) = ([0u8; 256], 0);
+    // SAFETY: the pointers are to locals of the right types, and the name's last byte stays a NUL.
     unsafe {
         call!(driver.cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
-        call!(driver.cuDeviceGetUuid(&mut uuid, device))?;
         call!(driver.cuDeviceTotalMem_v2(&mut memory_bytes, device))?;
     }
     let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy();
@@ -32,19 +28,17 @@ pub(crate) fn describe(driver: &Driver, device: sys::Device) -> Result<DeviceInf
     let target = Target::new(Machine::Nvptx, format!("sm_{major}{minor}"));
 
     let mut info = DeviceInfo::new(name, target, QueueModel::InOrder);
-    info.uid = format_uuid(uuid);
+    info.uid = uid(driver, device)?;
     info.memory_bytes = memory_bytes as u64;
     info.compute_units = attribute(sys::MULTIPROCESSOR_COUNT)?;
     info.wave_size = attribute(sys::WARP_SIZE)?.max(1);
     info.waves_per_unit = attribute(sys::MAX_THREADS_PER_MULTIPROCESSOR)? / info.wave_size;
     info.max_threads = attribute(sys::MAX_THREADS_PER_BLOCK)?;
-    for (groups, which) in info.max_groups.iter_mut().zip(sys::MAX_GRID_DIM) {
-        *groups = attribute(which)?;
-    }
+    info.max_groups = driver.dimensions(device, sys::MAX_GRID_DIM)?;
     info.max_shared_bytes = attribute(sys::MAX_SHARED_MEMORY_PER_BLOCK)?
         .max(attribute(sys::MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?);
-    info.default_threads = 128;
-    info.default_groups = (info.resident_waves() as u32 * info.wave_size / 128).max(1);
+    info.default_threads = DEFAULT_THREADS;
+    info.default_groups = (info.resident_waves() as u32 * info.wave_size / DEFAULT_THREADS).max(1);
     info.unified_memory = attribute(sys::PAGEABLE_MEMORY_ACCESS)? != 0;
     info.max_pitch = attribute(sys::MAX_PITCH)? as usize;
     info.fills = true;
@@ -52,11 +46,21 @@ pub(crate) fn describe(driver: &Driver, device: sys::Device) -> Result<DeviceInf
 }
 
 /// As `nvidia-smi -L` prints it.
-fn format_uuid(bytes: [u8; 16]) -> String {
-    let mut text = String::from("GPU");
+fn uid(driver: &Driver, device: sys::Device) -> Result<String> {
+    let mut whole = [0; 16];
+    // SAFETY: the pointer is to a local of the right type.
+    unsafe { call!(driver.cuDeviceGetUuid(&mut whole, device)) }?;
+    // Only the later form tells one MIG instance of a GPU from another.
+    let mut bytes = whole;
+    if let Some(instances) = &driver.instances {
+        // SAFETY: as above.
+        let status = unsafe { (instances.cuDeviceGetUuid_v2)(&mut bytes, device) };
+        driver.check("cuDeviceGetUuid_v2", status)?;
+    }
+    let mut text = String::from(if bytes == whole { "GPU" } else { "MIG" });
     for (index, byte) in bytes.into_iter().enumerate() {
         let dash = if matches!(index, 0 | 4 | 6 | 8 | 10) { "-" } else { "" };
         let _ = write!(text, "{dash}{byte:02x}");
     }
-    text
+    Ok(text)
 }

@@ -2,12 +2,13 @@
 //!
 //! The driver is loaded at run time, so nothing of CUDA is needed to build. Each device uses its
 //! primary context and leaves that context's flags alone, so pointers and streams work with cuBLAS,
-//! the CUDA runtime and GPU-aware MPI. Like them, it leaves the context current on the calling
-//! thread.
+//! the CUDA runtime and GPU-aware MPI. That context stays current on the calling thread, unless
+//! the thread had one that this crate has not opened, which is put back.
 #![no_std]
 
 extern crate alloc;
 
+mod context;
 mod copier;
 mod device;
 mod driver;
@@ -15,15 +16,18 @@ mod graph;
 mod info;
 mod module;
 mod queue;
+mod status;
 mod sys;
 
 use alloc::boxed::Box;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
+use core::sync::atomic::{AtomicUsize, Ordering};
 
 use offramp_core::hal::{Backend, Device, DeviceInfo};
 use offramp_core::{Result, Settings, error};
 
+use crate::context::{Context, Opened};
 use crate::device::CudaDevice;
 use crate::driver::{Driver, call};
 
@@ -32,6 +36,7 @@ pub struct Cuda {
     driver: Arc<Driver>,
     handles: Vec<sys::Device>,
     devices: Vec<DeviceInfo>,
+    opened: Opened,
     settings: Settings,
 }
 
@@ -58,7 +63,8 @@ impl Cuda {
             devices.push(info::describe(&driver, handle)?);
             handles.push(handle);
         }
-        Ok(Self { driver, handles, devices, settings: settings.clone() })
+        let opened = handles.iter().map(|_| AtomicUsize::new(0)).collect();
+        Ok(Self { driver, handles, devices, opened, settings: settings.clone() })
     }
 }
 
@@ -75,6 +81,9 @@ impl Backend for Cuda {
         let (Some(&handle), Some(info)) = (self.handles.get(index), self.devices.get(index)) else {
             return Err(error!(InvalidArgument, "there is no CUDA device {index}"));
         };
-        Ok(Box::new(CudaDevice::open(&self.driver, handle, info.clone(), &self.settings)?))
+        let Self { driver, opened, settings, .. } = self;
+        let context = Context::retain(driver, handle, info.clone(), opened, settings)?;
+        opened[index].store(context.handle.0, Ordering::Relaxed);
+        Ok(Box::new(CudaDevice::new(context, settings)?))
     }
 }

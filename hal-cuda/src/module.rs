@@ -4,16 +4,17 @@ use alloc::boxed::Box;
 use alloc::ffi::CString;
 use alloc::sync::Arc;
 use alloc::vec;
+use alloc::vec::Vec;
 use core::ffi::c_int;
 use core::ptr;
 use core::sync::atomic::{AtomicU32, Ordering};
 
-use offramp_core::hal::{Global, Kernel, Launch, Module};
+use offramp_core::hal::{Address, Global, Kernel, Launch, Module};
 use offramp_core::image::Image;
 use offramp_core::sync::Mutex;
 use offramp_core::{Result, error};
 
-use crate::device::Context;
+use crate::context::Context;
 use crate::driver::call;
 use crate::graph::Replays;
 use crate::sys::{self, Handle};
@@ -23,13 +24,15 @@ struct Loaded {
     handle: Handle,
     /// Its code may call `printf` or `assert`.
     prints: bool,
+    /// Those that are in the context's ledger.
+    variables: Mutex<Vec<Address>>,
 }
 
 impl Drop for Loaded {
     fn drop(&mut self) {
-        self.context.note_free();
+        self.variables.get_mut().iter().for_each(|&start| self.context.memory.remove(start));
         // SAFETY: its kernels are gone, and their work has finished.
-        self.context.dispose(|driver| _ = unsafe { (driver.cuModuleUnload)(self.handle) });
+        self.context.attempt(|driver| unsafe { (driver.cuModuleUnload)(self.handle) });
     }
 }
 
@@ -53,7 +56,8 @@ impl CudaModule {
         let names = image.section(".strtab").unwrap_or(bytes);
         let mentions = |name: &[u8]| names.windows(name.len()).any(|window| window == name);
         let prints = mentions(b"vprintf") || mentions(b"__assertfail");
-        Ok(Self(Arc::new(Loaded { context: Arc::clone(context), handle, prints })))
+        let (context, variables) = (Arc::clone(context), Mutex::default());
+        Ok(Self(Arc::new(Loaded { context, handle, prints, variables })))
     }
 }
 
@@ -65,28 +69,22 @@ fn c_name(name: &str) -> Result<CString> {
 impl Module for CudaModule {
     fn kernel(&self, name: &str) -> Result<Box<dyn Kernel>> {
         let (driver, symbol) = (self.0.context.enter()?, c_name(name)?);
-        let (mut function, mut max_threads, mut static_shared) = (Handle::default(), 0, 0);
-        // SAFETY: the module is loaded, and the pointers are to locals of the right types.
-        unsafe {
-            call!(driver.cuModuleGetFunction(&mut function, self.0.handle, symbol.as_ptr()))
-                .map_err(|error| error.context(format_args!("kernel {name}")))?;
-            call!(driver.cuFuncGetAttribute(
-                &mut max_threads,
-                sys::FUNCTION_MAX_THREADS,
-                function
-            ))?;
-            call!(driver.cuFuncGetAttribute(
-                &mut static_shared,
-                sys::FUNCTION_SHARED_BYTES,
-                function
-            ))?;
-        }
-        let static_shared = static_shared.unsigned_abs();
+        let mut function = Handle::default();
+        // SAFETY: the module is loaded, and the pointer is to a local of the right type.
+        unsafe { call!(driver.cuModuleGetFunction(&mut function, self.0.handle, symbol.as_ptr())) }
+            .map_err(|error| error.context(format_args!("kernel {name}")))?;
+        let attribute = |which| {
+            let mut value = 0;
+            // SAFETY: as above.
+            unsafe { call!(driver.cuFuncGetAttribute(&mut value, which, function)) }
+                .map(|()| value.unsigned_abs())
+        };
+        let static_shared = attribute(sys::FUNCTION_SHARED_BYTES)?;
         Ok(Box::new(CudaKernel {
             replays: Replays::default(),
             module: Arc::clone(&self.0),
             function,
-            max_threads: max_threads.unsigned_abs(),
+            max_threads: attribute(sys::FUNCTION_MAX_THREADS)?,
             static_shared,
             allowed_shared: AtomicU32::new(SHARED_WITHOUT_ASKING.saturating_sub(static_shared)),
             raising_shared: Mutex::new(()),
@@ -106,6 +104,11 @@ impl Module for CudaModule {
             ))
         }
         .map_err(|error| error.context(format_args!("variable {name}")))?;
+        let mut variables = self.0.variables.lock();
+        if !self.0.context.memory.holds(address) && size > 0 {
+            self.0.context.memory.add(address, size);
+            variables.push(address);
+        }
         Ok(Global { address, size })
     }
 }
@@ -135,19 +138,26 @@ impl CudaKernel {
         let Launch { groups, threads, shared_bytes, .. } = *launch;
         let (context, most) = (&self.module.context, self.max_threads);
         let group_size = threads.iter().fold(1, |size: u32, &threads| size.saturating_mul(threads));
-        let limits = context.info.max_groups;
-        if !(1..=most).contains(&group_size)
-            || groups.iter().zip(limits).any(|(count, limit)| !(1..=limit).contains(count))
-        {
+        let (most_groups, most_threads) = (context.info.max_groups, context.max_threads);
+        let fits = |shape: [u32; 3], limits: [u32; 3]| {
+            shape.iter().zip(limits).all(|(count, limit)| (1..=limit).contains(count))
+        };
+        if group_size > most || !fits(groups, most_groups) || !fits(threads, most_threads) {
             return Err(error!(
                 InvalidArgument,
                 "{groups:?} groups of {threads:?} threads do not fit; this kernel takes up to \
-                 {limits:?} groups of {most} threads"
+                 {most_groups:?} groups of {most} threads, at most {most_threads:?} by dimension"
             ));
         }
+        self.allow_shared(shared_bytes)
+    }
+
+    #[inline]
+    fn allow_shared(&self, shared_bytes: u32) -> Result<()> {
         if shared_bytes <= self.allowed_shared.load(Ordering::Acquire) {
             return Ok(());
         }
+        let context = &self.module.context;
         let room = context.info.max_shared_bytes.saturating_sub(self.static_shared);
         if shared_bytes > room {
             return Err(error!(
@@ -173,7 +183,10 @@ impl Kernel for CudaKernel {
 
     fn resident_groups(&self, threads: u32, shared_bytes: u32) -> Option<u32> {
         let (context, mut per_unit) = (&self.module.context, 0);
-        let occupancy = context.enter().ok()?.cuOccupancyMaxActiveBlocksPerMultiprocessor;
+        // The driver finds room for no group that has more than the kernel has asked for.
+        self.allow_shared(shared_bytes).ok()?;
+        let driver = context.enter().ok()?;
+        let occupancy = driver.cuOccupancyMaxActiveBlocksPerMultiprocessor;
         // SAFETY: the function's module is loaded, and the pointer is to a local.
         let status = unsafe {
             occupancy(&mut per_unit, self.function, threads as c_int, shared_bytes as usize)

@@ -5,18 +5,18 @@ use alloc::vec::Vec;
 use core::ffi::{c_uint, c_void};
 use core::ptr::{self, NonNull};
 
-use offramp_core::hal::{Address, Command, Direction, Launch, Queue, Rows, Signal};
+use offramp_core::hal::{Address, Command, Direction, Queue, Rows, Signal};
 use offramp_core::sync::Mutex;
 use offramp_core::{ErrorKind, Result, error};
 
-use crate::device::{Context, CudaDevice, ours};
+use crate::context::Context;
+use crate::device::{CudaDevice, ours};
 use crate::driver::{Driver, call};
 use crate::graph::{Parameters, Sequence, Transfer};
 use crate::module::CudaKernel;
 use crate::sys::{self, Handle, KernelNode};
 
-/// Copies below this are worth putting in a graph. It is also where `core` starts to use memory
-/// that others pinned, and could unpin behind a graph's back.
+/// Copies below this are worth putting in a graph.
 const REPLAYED_BELOW: usize = 32 << 10;
 
 pub(crate) struct CudaEvent {
@@ -35,8 +35,9 @@ impl CudaEvent {
 
 impl Signal for CudaEvent {
     fn poll(&self) -> Result<bool> {
-        let driver = self.context.enter()?;
-        // SAFETY: the event is alive.
+        let driver = &self.context.driver;
+        let _relaxed = driver.relax();
+        // SAFETY: the event is alive, and supplies its own context.
         driver.check_ready("cuEventQuery", unsafe { (driver.cuEventQuery)(self.handle) })
     }
 }
@@ -44,7 +45,7 @@ impl Signal for CudaEvent {
 impl Drop for CudaEvent {
     fn drop(&mut self) {
         // SAFETY: the handle is not used again.
-        self.context.dispose(|driver| _ = unsafe { (driver.cuEventDestroy_v2)(self.handle) });
+        self.context.attempt(|driver| unsafe { (driver.cuEventDestroy_v2)(self.handle) });
     }
 }
 
@@ -64,6 +65,41 @@ struct Held {
 // SAFETY: kernels are `Sync`, and the pointers are only into `parameters`.
 unsafe impl Send for Held {}
 
+impl Held {
+    fn is_empty(&self) -> bool {
+        self.upload.is_none() && self.kernel.is_none()
+    }
+
+    /// Takes `command` if it can be the next step of the sequence.
+    fn take(&mut self, command: &Command<'_>) -> Result<bool> {
+        match *command {
+            Command::Copy { direction: Direction::Upload, to, from, size }
+                if size < REPLAYED_BELOW && self.is_empty() =>
+            {
+                self.upload = Some(Transfer { host: from, device: to, size });
+            }
+            Command::Launch(launch) if self.kernel.is_none() => {
+                let kernel: &CudaKernel = ours(launch.kernel)?;
+                kernel.admit(launch)?;
+                let Parameters { arguments, groups, threads, shared_bytes } = &mut self.parameters;
+                arguments.clear();
+                arguments.extend_from_slice(launch.arguments);
+                (*groups, *threads) = (launch.groups, launch.threads);
+                *shared_bytes = launch.shared_bytes;
+                self.kernel = Some(kernel.into());
+                self.may_have_printed |= kernel.prints();
+            }
+            Command::Copy { direction: Direction::Download, to, from, size }
+                if size < REPLAYED_BELOW && self.kernel.is_some() =>
+            {
+                self.download = Some(Transfer { host: to, device: from, size });
+            }
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
+}
+
 pub(crate) struct CudaQueue {
     context: Arc<Context>,
     stream: Handle,
@@ -72,7 +108,7 @@ pub(crate) struct CudaQueue {
     alarm: Mutex<Option<CudaEvent>>,
 }
 
-/// The private unsafe methods need the context current, and work that is sound to run.
+/// The private unsafe methods need work that is sound to run, and with a `driver` a current context.
 impl CudaQueue {
     pub(crate) fn new(context: &Arc<Context>) -> Result<Self> {
         let (driver, mut stream) = (context.enter()?, Handle::default());
@@ -83,11 +119,16 @@ impl CudaQueue {
     }
 
     /// Issues whatever is held.
-    fn release(&self, driver: &Driver, held: &mut Held) -> Result<()> {
-        let (upload, download) = (held.upload.take(), held.download.take());
+    fn release(&self, held: &mut Held) -> Result<()> {
+        if held.is_empty() {
+            return Ok(());
+        }
+        let (upload, kernel, download) =
+            (held.upload.take(), held.kernel.take(), held.download.take());
+        let driver = &*self.context.make_current()?;
         // SAFETY: `submit` was promised that kernels and memory outlive their commands.
         unsafe {
-            let launch = held.kernel.take().map(|kernel| {
+            let launch = kernel.map(|kernel| {
                 let Parameters { arguments, groups, threads, shared_bytes } = &mut held.parameters;
                 held.pointers.clear();
                 held.pointers.extend(arguments.iter_mut().map(|word| ptr::from_mut(word).cast()));
@@ -212,42 +253,15 @@ impl CudaQueue {
         }
     }
 
-    fn hold_launch(&self, driver: &Driver, held: &mut Held, launch: &Launch<'_>) -> Result<()> {
-        let kernel: &CudaKernel = ours(launch.kernel)?;
-        kernel.admit(launch)?;
-        if held.kernel.is_some() {
-            self.release(driver, held)?;
+    /// Hands the driver a command that is not to be held.
+    unsafe fn issue(&self, command: &Command<'_>) -> Result<()> {
+        if matches!(command, Command::Marker) {
+            return Ok(());
         }
-        let Parameters { arguments, groups, threads, shared_bytes } = &mut held.parameters;
-        arguments.clear();
-        arguments.extend_from_slice(launch.arguments);
-        (*groups, *threads, *shared_bytes) = (launch.groups, launch.threads, launch.shared_bytes);
-        held.kernel = Some(kernel.into());
-        held.may_have_printed |= kernel.prints();
-        Ok(())
-    }
-
-    unsafe fn add(&self, driver: &Driver, held: &mut Held, command: &Command<'_>) -> Result<()> {
-        match *command {
-            Command::Launch(launch) => return self.hold_launch(driver, held, launch),
-            Command::Copy { direction: Direction::Download, to, from, size }
-                if size < REPLAYED_BELOW && held.kernel.is_some() =>
-            {
-                held.download = Some(Transfer { host: to, device: from, size });
-                return self.release(driver, held);
-            }
-            _ => self.release(driver, held)?,
-        }
+        let driver = &*self.context.make_current()?;
         // SAFETY: the caller's promise.
         unsafe {
             match *command {
-                Command::Marker => Ok(()),
-                Command::Copy { direction: Direction::Upload, to, from, size }
-                    if size < REPLAYED_BELOW =>
-                {
-                    held.upload = Some(Transfer { host: from, device: to, size });
-                    Ok(())
-                }
                 Command::Copy { direction, to, from, size } => {
                     self.copy(driver, direction, to, from, size)
                 }
@@ -283,30 +297,38 @@ impl Queue for CudaQueue {
         after: &[&dyn Signal],
         done: Option<&dyn Signal>,
     ) -> Result<()> {
-        let (driver, held) = (self.context.enter()?, &mut *self.held.lock());
-        // SAFETY: the caller's promise.
-        unsafe {
-            for &signal in after {
-                self.release(driver, held)?;
-                call!(driver.cuStreamWaitEvent(self.stream, ours::<CudaEvent>(signal)?.handle, 0))?;
-            }
-            self.add(driver, held, command)?;
-            if let Some(done) = done {
-                self.release(driver, held)?;
-                call!(driver.cuEventRecord(ours::<CudaEvent>(done)?.handle, self.stream))?;
+        let held = &mut *self.held.lock();
+        for &signal in after {
+            self.release(held)?;
+            let (driver, event) = (self.context.make_current()?, ours::<CudaEvent>(signal)?);
+            // SAFETY: the stream and the event are alive.
+            unsafe { call!(driver.cuStreamWaitEvent(self.stream, event.handle, 0)) }?;
+        }
+        if !held.take(command)? {
+            self.release(held)?;
+            if !held.take(command)? {
+                // SAFETY: the caller's promise.
+                unsafe { self.issue(command) }?;
             }
         }
-        Ok(())
+        if held.download.is_some() || done.is_some() {
+            self.release(held)?;
+        }
+        let Some(done) = done else { return Ok(()) };
+        let (driver, event) = (self.context.make_current()?, ours::<CudaEvent>(done)?);
+        // SAFETY: as for the wait.
+        unsafe { call!(driver.cuEventRecord(event.handle, self.stream)) }
     }
 
     fn flush(&self) -> Result<()> {
-        self.release(self.context.enter()?, &mut self.held.lock())
+        self.release(&mut self.held.lock())
     }
 
     fn poll(&self) -> Result<bool> {
-        let (driver, held) = (self.context.enter()?, &mut *self.held.lock());
-        self.release(driver, held)?;
-        // SAFETY: the stream is alive and its context current.
+        let (driver, held) = (&self.context.driver, &mut *self.held.lock());
+        self.release(held)?;
+        let _relaxed = driver.relax();
+        // SAFETY: the stream is alive, and supplies its own context.
         unsafe {
             let idle = driver.check_ready("cuStreamQuery", (driver.cuStreamQuery)(self.stream))?;
             // The driver promises to write a kernel's output on a synchronization, not a query.
@@ -319,7 +341,7 @@ impl Queue for CudaQueue {
 
     fn wait(&self) -> Result<()> {
         self.flush()?;
-        let (driver, mut alarm) = (self.context.driver(), self.alarm.lock());
+        let (driver, mut alarm) = (self.context.enter()?, self.alarm.lock());
         let flags = sys::EVENT_BLOCKING_SYNC | sys::EVENT_DISABLE_TIMING;
         let alarm = match &*alarm {
             Some(alarm) => alarm,
@@ -340,6 +362,6 @@ impl Queue for CudaQueue {
 impl Drop for CudaQueue {
     fn drop(&mut self) {
         // SAFETY: the handle is not used again; the driver lets queued work finish.
-        self.context.dispose(|driver| _ = unsafe { (driver.cuStreamDestroy_v2)(self.stream) });
+        self.context.attempt(|driver| unsafe { (driver.cuStreamDestroy_v2)(self.stream) });
     }
 }
