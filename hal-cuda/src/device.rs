@@ -3,7 +3,6 @@
 use alloc::boxed::Box;
 use alloc::sync::Arc;
 use core::any::Any;
-use core::ffi::{c_uint, c_void};
 
 use offramp_core::hal::{
     Address, Device, DeviceInfo, MemoryKind, Module, NativeHandles, Queue, Signal,
@@ -14,13 +13,17 @@ use offramp_core::{Result, Settings, error};
 use crate::context::Context;
 use crate::driver::call;
 use crate::module::CudaModule;
+use crate::pins::{Pins, is_pinned};
 use crate::queue::{CudaEvent, CudaQueue};
 use crate::sys;
 
-pub(crate) struct CudaDevice(pub(crate) Arc<Context>);
+pub(crate) struct CudaDevice {
+    pub(crate) context: Arc<Context>,
+    pins: Arc<Pins>,
+}
 
 impl CudaDevice {
-    pub(crate) fn new(context: Context, settings: &Settings) -> Result<Self> {
+    pub(crate) fn new(context: Context, pins: Arc<Pins>, settings: &Settings) -> Result<Self> {
         const SMALLER: &str = "try a smaller size";
         const EARLIER: &str = "try a smaller size, or offload before any CUDA kernel calls malloc";
         for (limit, bytes, variable, remedy) in [
@@ -34,17 +37,17 @@ impl CudaDevice {
                 error.context(format_args!("cannot apply {variable}={bytes}; {remedy}"))
             })?;
         }
-        Ok(Self(Arc::new(context)))
+        Ok(Self { context: Arc::new(context), pins })
     }
 }
 
 impl Device for CudaDevice {
     fn info(&self) -> &DeviceInfo {
-        &self.0.info
+        &self.context.info
     }
 
     fn allocate(&self, kind: MemoryKind, size: usize) -> Result<Address> {
-        let (driver, mut address) = (self.0.enter()?, 0);
+        let (driver, mut address) = (self.context.enter()?, 0);
         // The driver calls some absurd sizes invalid, and takes others as managed memory.
         if size > isize::MAX as usize >> 16 {
             return Err(error!(OutOfMemory, "out of memory"));
@@ -62,13 +65,13 @@ impl Device for CudaDevice {
                 _ => Err(error!(Unsupported, "CUDA has no {kind:?} memory")),
             }
         }?;
-        self.0.memory.add(address, size);
+        self.context.memory.add(address, size);
         Ok(address)
     }
 
     unsafe fn free(&self, kind: MemoryKind, address: Address, _size: usize) -> Result<()> {
-        let driver = self.0.enter()?;
-        self.0.memory.remove(address);
+        let driver = self.context.enter()?;
+        self.context.memory.remove(address);
         // SAFETY: the caller's promise.
         unsafe {
             match kind {
@@ -79,59 +82,29 @@ impl Device for CudaDevice {
     }
 
     fn load(&self, image: &Image<'_>) -> Result<Box<dyn Module>> {
-        Ok(Box::new(CudaModule::load(&self.0, image)?))
+        Ok(Box::new(CudaModule::load(&self.context, image)?))
     }
 
     fn create_queue(&self) -> Result<Box<dyn Queue>> {
-        Ok(Box::new(CudaQueue::new(&self.0)?))
+        Ok(Box::new(CudaQueue::new(&self.context)?))
     }
 
     fn create_signal(&self) -> Result<Box<dyn Signal>> {
-        Ok(Box::new(CudaEvent::new(&self.0, sys::EVENT_DISABLE_TIMING)?))
+        Ok(Box::new(CudaEvent::new(&self.context, sys::EVENT_DISABLE_TIMING)?))
     }
 
     unsafe fn pin(&self, host: *mut u8, size: usize) -> Result<Address> {
-        let (driver, mut address) = (self.0.enter()?, 0);
-        // SAFETY: the caller keeps the range allocated.
-        unsafe {
-            call!(driver.cuMemHostRegister_v2(host, size, sys::HOST_PORTABLE_AND_MAPPED))?;
-            call!(driver.cuMemHostGetDevicePointer_v2(&mut address, host, 0))
-                .inspect_err(|_| _ = (driver.cuMemHostUnregister)(host))?;
-        }
-        Ok(address)
+        // SAFETY: the caller's promise.
+        unsafe { self.pins.add(&self.context, host, size) }
     }
 
     unsafe fn unpin(&self, host: *mut u8) -> Result<()> {
-        let driver = self.0.enter()?;
         // SAFETY: the caller's promise.
-        unsafe { call!(driver.cuMemHostUnregister(host)) }
+        unsafe { self.pins.remove(&self.context, host) }
     }
 
     fn pinned_address(&self, host: *const u8, size: usize) -> Option<Address> {
-        let (driver, address) = (self.0.make_current().ok()?, host as Address);
-        let (mut memory, mut length): (c_uint, usize) = (0, 0);
-        let (mut on_device, mut start): (Address, Address) = (0, 0);
-        let which = [
-            sys::POINTER_MEMORY_TYPE,
-            sys::POINTER_ON_DEVICE,
-            sys::POINTER_RANGE_START,
-            sys::POINTER_RANGE_SIZE,
-        ];
-        let mut answers: [*mut c_void; 4] = [
-            (&raw mut memory).cast(),
-            (&raw mut on_device).cast(),
-            (&raw mut start).cast(),
-            (&raw mut length).cast(),
-        ];
-        // SAFETY: each answer has the type that its attribute is documented with.
-        let status = unsafe {
-            (driver.cuPointerGetAttributes)(4, which.as_ptr(), answers.as_mut_ptr(), address)
-        };
-        let end = address.checked_sub(start)?.checked_add(size as u64)?;
-        let pinned = status == sys::SUCCESS && memory == sys::MEMORY_HOST && end <= length as u64;
-        // Write-combined or registered memory may have one address for copies and another for
-        // kernels, and callers use the answer for both.
-        (pinned && on_device == address).then_some(address)
+        is_pinned(&self.context, host, size).then_some(host as Address)
     }
 
     fn reaches(&self, peer: &dyn Device) -> bool {
@@ -140,7 +113,7 @@ impl Device for CudaDevice {
 
     fn native(&self) -> NativeHandles {
         let mut handles = NativeHandles::default();
-        (handles.device, handles.context) = (self.0.device as usize, self.0.handle.0);
+        (handles.device, handles.context) = (self.context.device as usize, self.context.handle.0);
         handles
     }
 }

@@ -15,6 +15,7 @@ mod driver;
 mod graph;
 mod info;
 mod module;
+mod pins;
 mod queue;
 mod status;
 mod sys;
@@ -30,6 +31,7 @@ use offramp_core::{Result, Settings, error};
 use crate::context::{Context, Opened};
 use crate::device::CudaDevice;
 use crate::driver::{Driver, call};
+use crate::pins::Pins;
 
 /// The CUDA driver and its devices.
 pub struct Cuda {
@@ -37,6 +39,7 @@ pub struct Cuda {
     handles: Vec<sys::Device>,
     devices: Vec<DeviceInfo>,
     opened: Opened,
+    pins: Arc<Pins>,
     settings: Settings,
 }
 
@@ -64,7 +67,14 @@ impl Cuda {
             handles.push(handle);
         }
         let opened = handles.iter().map(|_| AtomicUsize::new(0)).collect();
-        Ok(Self { driver, handles, devices, opened, settings: settings.clone() })
+        Ok(Self {
+            driver,
+            handles,
+            devices,
+            opened,
+            pins: Arc::default(),
+            settings: settings.clone(),
+        })
     }
 }
 
@@ -81,9 +91,9 @@ impl Backend for Cuda {
         let (Some(&handle), Some(info)) = (self.handles.get(index), self.devices.get(index)) else {
             return Err(error!(InvalidArgument, "there is no CUDA device {index}"));
         };
-        let Self { driver, opened, settings, .. } = self;
+        let Self { driver, opened, pins, settings, .. } = self;
         let context = Context::retain(driver, handle, info.clone(), opened, settings)?;
         opened[index].store(context.handle.0, Ordering::Relaxed);
-        Ok(Box::new(CudaDevice::new(context, settings)?))
+        Ok(Box::new(CudaDevice::new(context, Arc::clone(pins), settings)?))
     }
 }

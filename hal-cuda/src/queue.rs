@@ -269,7 +269,7 @@ impl CudaQueue {
                     self.copy_rows(driver, direction, [to, from], size, rows)
                 }
                 Command::CopyFromPeer { to, peer, from, size } => {
-                    let (here, there) = (&self.context, &ours::<CudaDevice>(peer)?.0);
+                    let (here, there) = (&self.context, &ours::<CudaDevice>(peer)?.context);
                     here.befriend(there);
                     let stream = self.stream;
                     call!(driver.cuMemcpyPeerAsync(

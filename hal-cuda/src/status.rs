@@ -19,7 +19,7 @@ pub(crate) fn explain(status: Status) -> (ErrorKind, &'static str) {
         sys::OUT_OF_MEMORY => (OutOfMemory, "out of memory"),
         sys::INVALID_VALUE => (InvalidArgument, "the driver refused an address, size or shape"),
         sys::HOST_MEMORY_ALREADY_REGISTERED => {
-            (InvalidArgument, "some of that host memory is pinned already")
+            (InvalidArgument, "part of that host memory is pinned already")
         }
         sys::LAUNCH_OUT_OF_RESOURCES => {
             (InvalidArgument, "a team needs more registers than there are; use fewer threads")
