@@ -3,6 +3,7 @@
 extern crate cuda_standin;
 
 mod arithmetic;
+mod backend;
 mod cuda;
 mod graphs;
 mod kernels;
