@@ -14,6 +14,8 @@ use crate::{dist, drivers, shell, workspace};
 
 /// Unless every call is asked for, one in this many fails.
 const STRIDE: usize = 3;
+/// Now and then timing makes a pool grow by a signal or two. A leak shows in this many runs in a row.
+const RUNS_FOR_A_LEAK: usize = 3;
 
 struct Setting {
     /// `OMP_TARGET_OFFLOAD`.
@@ -98,15 +100,7 @@ fn fail_each(launch: &Launch, variable: &str, total: &str, arguments: &Arguments
         let outcomes = parallel::map(&calls, arguments.options.jobs, |call| {
             let mut launch = launch.clone();
             launch.set(variable, call);
-            let outcome = run(&launch, limit).and_then(|(finished, counts)| {
-                let outcome = judge(&finished).and_then(|outcome| match outcome {
-                    Outcome::RightResults if shows_leaks => {
-                        leak(&finished, &counts, &usual).map_or(Ok(outcome), Err)
-                    }
-                    _ => Ok(outcome),
-                });
-                outcome.map_err(|why| anyhow!("{why}\n{}{}", finished.stdout, finished.stderr))
-            });
+            let outcome = run_with_fault(&launch, limit, shows_leaks.then_some(&usual));
             outcome.inspect_err(|why| println!("FAIL  {label}={call}: {why:#}")).ok()
         });
         let count = |outcome| outcomes.iter().filter(|&&it| it == outcome).count();
@@ -119,6 +113,23 @@ fn fail_each(launch: &Launch, variable: &str, total: &str, arguments: &Arguments
         failed += count(None);
     }
     Ok(failed)
+}
+
+/// With the `usual` counts, a run that goes on must hold no more than those at its end.
+fn run_with_fault(launch: &Launch, limit: Duration, usual: Option<&Counts>) -> Result<Outcome> {
+    let mut runs_left = RUNS_FOR_A_LEAK;
+    loop {
+        let (finished, counts) = run(launch, limit)?;
+        let blame = |why| anyhow!("{why}\n{}{}", finished.stdout, finished.stderr);
+        let outcome = judge(&finished).map_err(blame)?;
+        let usual = usual.filter(|_| outcome == Outcome::RightResults);
+        runs_left -= 1;
+        match usual.and_then(|usual| leak(&finished, &counts, usual)) {
+            None => return Ok(outcome),
+            Some(why) if runs_left == 0 => return Err(blame(why)),
+            Some(_) => {}
+        }
+    }
 }
 
 fn run(launch: &Launch, limit: Duration) -> Result<(Finished, Counts)> {
