@@ -121,7 +121,22 @@ static void attached_pointers_stay(void) {
 #pragma omp target exit data map(delete : grid, v)
 }
 
-int main(void) {
+// Rows of half the length and a step of 2 would be passed in the same way.
+static void could_have_a_step(void) {
+  static int v[8][8];
+  EACH(i, 2) CHECK_SECTION(v, v, v[1:2][0:3], {8, 1, 2, 1}, {8, 0, 3, 1});
+}
+
+static void a_guess_is_announced_once(void) {
+  struct child guessed = RUN(could_have_a_step), certain = RUN(several_in_one_construct);
+  const char *warning = strstr(guessed.err, "offramp: warning: ");
+  CHECK_CHILD(guessed, !guessed.status && warning && !strstr(warning + 1, "offramp: "));
+  CHECK_CHILD(guessed, said(guessed, "-gline-tables-only"));
+  CHECK_CHILD(certain, !certain.status && !*certain.err);
+}
+
+int main(int argc, char **argv) {
+  serve_child(argc, argv);
   every_rank();
   every_element_size();
   run_time_bounds(2, 3, 2);
@@ -129,5 +144,6 @@ int main(void) {
   member_of_a_struct();
   several_in_one_construct();
   attached_pointers_stay();
+  a_guess_is_announced_once();
   return pass();
 }

@@ -3,11 +3,14 @@
 //! For each dimension clang gives the lower bound as an index, and the distance between chosen
 //! elements in bytes. It does not give the size of one index, which is the distance divided by the
 //! step. In the last dimension that is the element's size. Further out it has to be worked out:
-//! from the section's text if the program has it, and else as the smallest step that fits.
+//! from the section's text if the program has it, and else as the smallest step that fits, with
+//! a warning if another fits too.
 
 use alloc::vec::Vec;
+use core::sync::atomic::{AtomicBool, Ordering};
 
 use offramp_core::hal::{Address, Rows};
+use offramp_core::platform::{self, Level};
 use offramp_core::stream::Rect;
 use offramp_core::{Result, error};
 
@@ -32,6 +35,35 @@ impl Section {
         &self,
         mut fits: impl FnMut(usize, usize) -> bool,
     ) -> Result<Option<usize>> {
+        static WARNED: AtomicBool = AtomicBool::new(false);
+        let Some(first) = self.likeliest(&mut fits)? else { return Ok(None) };
+        if !WARNED.load(Ordering::Relaxed)
+            && self.could_start_elsewhere(first, &mut fits)?
+            && !WARNED.swap(true, Ordering::Relaxed)
+        {
+            let message = format_args!(
+                "clang does not say whether an outer dimension of a strided update of {} has a \
+                 step, so the smallest that fits is taken, which is right if it has none. To be \
+                 sure, write any such step as a number and build with -gline-tables-only",
+                self.item.name
+            );
+            platform::current().log(Level::Warning, message);
+        }
+        Ok(Some(first))
+    }
+
+    fn could_start_elsewhere(
+        &self,
+        first: usize,
+        fits: &mut dyn FnMut(usize, usize) -> bool,
+    ) -> Result<bool> {
+        // A step moves the start only along with a lower bound.
+        let has_outer_bound = self.dimensions.iter().rev().skip(1).any(|it| it.first != 0);
+        Ok(has_outer_bound
+            && self.likeliest(&mut |begin, end| begin != first && fits(begin, end))?.is_some())
+    }
+
+    fn likeliest(&self, fits: &mut dyn FnMut(usize, usize) -> bool) -> Result<Option<usize>> {
         let extent = self.dimensions.iter().try_fold(self.item.size, |extent, dimension| {
             extent.checked_add(dimension.count.saturating_sub(1).checked_mul(dimension.stride)?)
         });
@@ -141,15 +173,35 @@ mod tests {
     use super::*;
     use crate::{MapType, Name};
 
-    /// The offset of the first element in an `int[8][8]`.
-    fn first(text: Option<&'static CStr>, dimensions: [(usize, usize, usize); 2]) -> Option<usize> {
+    /// A section of an `int[8][8]` at address 1000.
+    fn section(text: Option<&'static CStr>, dimensions: [(usize, usize, usize); 2]) -> Section {
         let mut item = Item::new(1000, 1000, 4, MapType::TO);
         // SAFETY: the text is static.
         item.name = unsafe { Name::from_ptr(text.map_or(core::ptr::null(), CStr::as_ptr)) };
         let dimensions =
             dimensions.map(|(first, count, stride)| Dimension { first, count, stride });
-        let section = Section { item, dimensions: dimensions.into() };
-        section.first_byte(|_, end| end <= 1256).unwrap().map(|begin| begin - 1000)
+        Section { item, dimensions: dimensions.into() }
+    }
+
+    fn fits(_: usize, end: usize) -> bool {
+        end <= 1256
+    }
+
+    /// The offset of the first element.
+    fn first(text: Option<&'static CStr>, dimensions: [(usize, usize, usize); 2]) -> Option<usize> {
+        section(text, dimensions).likeliest(&mut fits).unwrap().map(|begin| begin - 1000)
+    }
+
+    #[test]
+    fn a_guess_is_told_from_a_certainty() {
+        let is_guess = |text, dimensions| {
+            let start = 1000 + first(text, dimensions).unwrap();
+            section(text, dimensions).could_start_elsewhere(start, &mut fits).unwrap()
+        };
+        assert!(is_guess(None, [(1, 2, 64), (0, 4, 4)]));
+        assert!(!is_guess(Some(c";a[1:2:2][0:4];a.c;1;1;;"), [(1, 2, 64), (0, 4, 4)]));
+        assert!(!is_guess(None, [(0, 2, 64), (0, 4, 4)]));
+        assert!(!is_guess(None, [(1, 2, 32), (1, 6, 4)]));
     }
 
     #[test]

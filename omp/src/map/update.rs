@@ -55,15 +55,15 @@ impl Plan {
     }
 
     fn move_section(&mut self, table: &mut Table, section: &Section) -> Result<(), Stop> {
-        let (item, mut id) = (&section.item, NONE);
+        let item = &section.item;
         if section.dimensions.iter().any(|dimension| dimension.count == 0) {
             return Ok(());
         }
-        let first = section.first_byte(|begin, end| {
-            id = table.containing(begin, end).unwrap_or(NONE);
-            id != NONE
-        })?;
-        let Some(host) = first else { return self.check_absent(item) };
+        let first = section.first_byte(|begin, end| table.containing(begin, end).is_some())?;
+        let Some((host, id)) = first.and_then(|host| Some((host, table.containing(host, host)?)))
+        else {
+            return self.check_absent(item);
+        };
         self.visit(table, id)?;
         self.places.push(Place { data: id, holder: NONE });
         let (entry, host_address) = (&table.entries[id], host as u64);
