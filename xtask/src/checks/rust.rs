@@ -60,6 +60,7 @@ pub(super) fn loom() -> Result<()> {
                 .arg(test)
                 .env("RUSTFLAGS", "--cfg loom")
                 .env("CARGO_PROFILE_RELEASE_LTO", "off");
+            command.env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "1");
             command.env("CARGO_PROFILE_RELEASE_DEBUG_ASSERTIONS", "true");
             command.env("CARGO_TARGET_DIR", workspace::target().join("loom"));
             shell::run(workspace::lint_too(&mut command))?;
