@@ -113,14 +113,16 @@ impl Contest<'_> {
             let remark = format!("{who} failed in {program} at {place}: {fault}");
             let attempts = crashes.entry(place).or_default();
             *attempts += 1;
-            match runtime {
-                Runtime::Offramp | Runtime::Plugin => {
-                    self.report.faults.push(remark + &tail(&run.stderr))
-                }
-                Runtime::Llvm => self.report.notes.push(remark),
+            // LLVM's mapping table loses pointers of this row under any plugin: see docs/plugins.md.
+            let is_llvms =
+                runtime == Runtime::Llvm || self.comparison.plugin && place == "deep_copy";
+            if is_llvms {
+                self.report.notes.push(remark);
+            } else {
+                self.report.faults.push(remark + &tail(&run.stderr));
             }
             let hung = run.took >= self.options.limit();
-            if runtime == Runtime::Offramp || hung || *attempts == ATTEMPTS {
+            if !is_llvms || hung || *attempts == ATTEMPTS {
                 due.retain(|&name| name != place);
             }
         }
