@@ -118,11 +118,14 @@ impl Builder {
         let mut libraries: Vec<_> = sources.iter().flat_map(|source| &source.libraries).collect();
         libraries.sort_by_key(|library| &library.name);
         libraries.dedup_by_key(|library| &library.name);
-        let report = |result: Result<()>| result.unwrap_or_else(|error| eprintln!("{error:#}"));
-        parallel::map(&libraries, jobs, |library| {
-            report(self.compile(library, &self.library(library), &["-shared", "-fPIC"]));
-        });
-        parallel::map(sources, jobs, |source| report(self.build(source).map(drop)));
+        let attempt = |source: &Source, output: PathBuf, kind: &[&str]| {
+            if let Err(error) = self.compile(source, &output, kind) {
+                eprintln!("{error:#}");
+                fs::remove_file(output).ok();
+            }
+        };
+        parallel::map(&libraries, jobs, |it| attempt(it, self.library(it), &["-shared", "-fPIC"]));
+        parallel::map(sources, jobs, |it| attempt(it, self.executable(it), &[]));
     }
 
     /// Builds one program, whose libraries are built already, and returns its path.
@@ -143,9 +146,7 @@ impl Builder {
         clang.arg(&source.path).args(&source.flags).arg("-o").arg(output);
 
         if let Some(folder) = &source.rust_kernel {
-            // An older program must not pass in its place.
-            let image = super::rust_kernel::build(folder, &self.target)
-                .inspect_err(|_| _ = fs::remove_file(output))?;
+            let image = super::rust_kernel::build(folder, &self.target)?;
             // The time makes the command change with the image.
             clang.env("RUST_KERNEL_BUILT", format!("{:?}", image.metadata()?.modified()?));
             clang.arg(format!("-DRUST_KERNEL={image:?}"));

@@ -1,4 +1,5 @@
-//! The programs that LLVM's own runtime cannot pass. Each fails with LLVM's own plugin too.
+//! The programs that do not pass under LLVM's own runtime. Each fails with LLVM's own plugin too,
+//! apart from `ompt_callbacks`, which needs callbacks that our plugin does not make.
 
 use offramp_runner::Backend;
 use offramp_runner::suite::{Case, Expect};
@@ -21,7 +22,6 @@ const FAILING: &[Limit] = &[
     ("mapper_no_leak", BOTH, "leaves mapped what a mapper mapped"),
     ("mappers", BOTH, "overwrites an attached pointer in an update through a mapper"),
     ("ompt_callbacks", &[18], "leaves OMPT's device callbacks to the plugin"),
-    ("ompt_events", &[18], "reports other OMPT events"),
     ("pointer_attachment", BOTH, "remembers only a pointer's first attachment"),
     ("shared_libraries", BOTH, "keeps a closed library's image"),
     ("strided_updates", BOTH, "multiplies a section's offset by its stride"),
