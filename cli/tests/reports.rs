@@ -28,9 +28,20 @@ fn info_follows_the_settings_and_says_why_a_back_end_is_empty() {
     assert!(reason.contains("OFFRAMP_BACKENDS"), "{reason}");
     let setting = find("settings", "variable", "OFFRAMP_HOST_DEVICES");
     assert_eq!((&setting["value"], &setting["is_default"]), (&"3".into(), &false.into()));
+}
 
-    let refusal = offramp(&["info"], &[("OFFRAMP_HOST_DEVICES", "many")]).unwrap_err();
-    assert!(refusal.starts_with("offramp: error: OFFRAMP_HOST_DEVICES"), "{refusal}");
+#[test]
+fn info_shows_the_value_that_a_malformed_setting_takes() {
+    let malformed = [
+        ("OFFRAMP_HOST_DEVICES", "many"),
+        ("OMP_NUM_TEAMS", "4,2"),
+        ("LIBOMPTARGET_HEAP_SIZE", "8Q"),
+    ];
+    let text = offramp(&["info"], &malformed).unwrap();
+    for line in ["  OFFRAMP_HOST_DEVICES=4", "* OMP_NUM_TEAMS=4", "  LIBOMPTARGET_HEAP_SIZE=unset"]
+    {
+        assert!(text.lines().any(|it| it == line), "{text}");
+    }
 }
 
 #[test]

@@ -35,16 +35,8 @@ impl AmdDevice {
         info: DeviceInfo,
         settings: &Settings,
     ) -> Result<Self> {
-        let (queue_size, sizes) = (settings.amdgpu_queue_size, &gpu.queue_sizes);
-        if !queue_size.is_power_of_two() || !sizes.contains(&queue_size) {
-            return Err(error!(
-                InvalidSetting,
-                "LIBOMPTARGET_AMDGPU_HSA_QUEUE_SIZE={queue_size} is not valid: give a power of \
-                 two from {} to {}",
-                sizes.start(),
-                sizes.end()
-            ));
-        }
+        let (least, most) = gpu.queue_sizes.clone().into_inner();
+        let queue_size = settings.amdgpu_queue_size.min(most).max(least).next_power_of_two();
         fault::watch(system, gpu)?;
         let tracker = Arc::new(Tracker::new(system, gpu));
         tracker.check()?;

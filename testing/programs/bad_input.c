@@ -104,24 +104,11 @@ static void exhausted_memory(void) {
   CHECK_CHILD(lossy, stopped(lossy) && said(lossy, "memory"));
 }
 
-static void runs_anywhere(void) { device_kind(); }
-
-static void malformed_settings(void) {
-  CHECK_POLICY_DECIDES(runs_anywhere, "LIBOMPTARGET_STACK_SIZE=lots", "LIBOMPTARGET_STACK_SIZE", "lots");
-  CHECK_POLICY_DECIDES(runs_anywhere, "OFFRAMP_BACKENDS=vulkan", "OFFRAMP_BACKENDS", "cuda");
-  struct child misspelt = RUN(require_device, "OFFRAMP_BACKEND=host");
-  CHECK_CHILD(misspelt, misspelt.status == 0 && said(misspelt, "offramp: warning: ") && said(misspelt, "OFFRAMP_BACKENDS"));
-  struct child as_typed = RUN(require_device, "LIBOMPTARGET_STACK_SIZE= 4k ", "LIBOMPTARGET_HEAP_SIZE=16MiB",
-                              "LIBOMPTARGET_MAP_FORCE_ATOMIC=On", "LIBOMPTARGET_INFO=", "LIBOMPTARGET_MEMORY_MANAGER_THRESHOLD=0");
-  CHECK_CHILD(as_typed, as_typed.status == 0 && !*as_typed.err);
-}
-
 int main(int argc, char **argv) {
   serve_child(argc, argv);
   if (!on_offramp()) skip("checks offramp's own messages");
   bad_images();
   CHECK_POLICY_DECIDES(launches_version_5, "TEST_CASE=version", "version 5", "future.c:12");
   exhausted_memory();
-  malformed_settings();
   return pass();
 }

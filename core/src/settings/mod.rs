@@ -4,10 +4,15 @@ mod value;
 
 use alloc::string::String;
 use alloc::vec::Vec;
+use core::fmt;
 
 use bitflags::bitflags;
 
-use self::value::{Bytes, Count, Few, Positive, Switch, Text, Value, Word};
+use self::value::{
+    Bits, Bytes, Ceiling, Count, CountOrOff, Devices, Few, Kept, Positive, Switch, Text, Value,
+    Word,
+};
+use crate::platform::{self, Level};
 use crate::{Result, error};
 
 bitflags! {
@@ -96,17 +101,17 @@ settings! {
     /// The back ends that may be used: a list out of cuda, amdgpu and host.
     backends: Backends as Word = Backends::all(), "OFFRAMP_BACKENDS";
     /// How many devices the CPU appears as.
-    host_devices: u32 as Count = 4, "OFFRAMP_HOST_DEVICES";
+    host_devices: u32 as Devices = 4, "OFFRAMP_HOST_DEVICES";
     /// This process's rank on its node; its default device is the rank modulo the device count.
     local_rank: Option<u32> as Option<Count> = None, "OFFRAMP_LOCAL_RANK";
-    /// Bytes of unused device memory kept for reuse; unset is 1/16 of the device, 0 is no pool.
-    pool_limit: Option<usize> as Option<Bytes> = None, "OFFRAMP_POOL_LIMIT";
+    /// The most bytes of unused device memory kept for reuse; unset is 1/16 of the device, 0 is no pool.
+    pool_limit: Option<usize> as Option<Kept> = None, "OFFRAMP_POOL_LIMIT";
     /// Bytes of pinned memory for staging copies, per device.
-    staging_limit: usize as Bytes = 96 << 20, "OFFRAMP_STAGING_LIMIT";
+    staging_limit: usize as Ceiling = 96 << 20, "OFFRAMP_STAGING_LIMIT";
     /// The most threads that share one large copy.
     copy_threads: u32 as Positive = 16, "OFFRAMP_COPY_THREADS";
     /// Microseconds that a wait polls before it sleeps.
-    spin_microseconds: u32 as Count = 2000, "OFFRAMP_SPIN_MICROSECONDS";
+    spin_microseconds: u32 as CountOrOff = 2000, "OFFRAMP_SPIN_MICROSECONDS";
     /// Operations that a stream holds before it grows.
     stream_depth: u32 as Positive = 32, "OFFRAMP_STREAM_DEPTH";
     /// Replay kernels that are launched often as CUDA graphs.
@@ -115,22 +120,24 @@ settings! {
     rpc_ports_per_wave: u32 as Positive = 1, "OFFRAMP_RPC_PORTS_PER_WAVE";
     /// Run launches that have more waves than their image has RPC ports, and risk deadlock.
     rpc_oversubscribe: bool as Switch = false, "OFFRAMP_RPC_OVERSUBSCRIBE";
+    /// Declares that no strided update has a step in a dimension other than its last.
+    strided_outer_unit_steps: bool as Switch = false, "OFFRAMP_STRIDED_NO_OUTER_STEP";
     /// Print each construct's cost, and wasted copies, at exit.
     profile: bool as Switch = false, "OFFRAMP_PROFILE";
     /// A file to write a timeline to, in the format that Perfetto opens.
     trace: Option<String> as Option<Text> = None, "LIBOMPTARGET_PROFILE";
     /// Bytes at which a timeline's file ends.
-    trace_limit: u64 as Bytes = 1 << 30, "OFFRAMP_TRACE_LIMIT";
+    trace_limit: u64 as Ceiling = 1 << 30, "OFFRAMP_TRACE_LIMIT";
     /// Names a run: processes with the same name never overwrite each other's timelines.
     trace_run: Option<String> as Option<Text> = None, "OFFRAMP_TRACE_RUN";
-    /// The most teams in a launch; 0 is no limit.
-    num_teams: Option<u32> as Option<Count> = None, "OMP_NUM_TEAMS";
-    /// The most threads in a team; 0 is no limit.
-    teams_thread_limit: Option<u32> as Option<Count> = None, "OMP_TEAMS_THREAD_LIMIT";
+    /// The most teams in a launch that has no `num_teams` clause; 0 is no limit.
+    num_teams: Option<u32> as Option<CountOrOff> = None, "OMP_NUM_TEAMS";
+    /// The most threads in a team that has no `thread_limit` clause; 0 is no limit.
+    teams_thread_limit: Option<u32> as Option<CountOrOff> = None, "OMP_TEAMS_THREAD_LIMIT";
     /// Bits for what to print: 1 arguments, 2 hits, 4 the table, 8 changes, 16 launches, 32 copies.
     info: Info as Word = Info::empty(), "LIBOMPTARGET_INFO";
     /// Bytes above which allocations bypass the pool; unset pools every size, 0 is no pool.
-    pool_threshold: Option<usize> as Option<Bytes> = None, "LIBOMPTARGET_MEMORY_MANAGER_THRESHOLD";
+    pool_threshold: Option<usize> as Option<Kept> = None, "LIBOMPTARGET_MEMORY_MANAGER_THRESHOLD";
     /// Bytes of stack for each device thread; unset is the device's own.
     stack_size: Option<usize> as Option<Bytes> = None, "LIBOMPTARGET_STACK_SIZE";
     /// Bytes of heap for `malloc` on the device; unset is the device's own.
@@ -138,7 +145,7 @@ settings! {
     /// Bytes of dynamic shared memory that every team gets at least.
     shared_memory_size: u32 as Bytes = 0, "LIBOMPTARGET_SHARED_MEMORY_SIZE";
     /// Debug bits for the device runtime.
-    device_rtl_debug: u32 as Count = 0, "LIBOMPTARGET_DEVICE_RTL_DEBUG";
+    device_rtl_debug: u32 as Bits = 0, "LIBOMPTARGET_DEVICE_RTL_DEBUG";
     /// Streams to make when a device starts.
     initial_streams: u32 as Few = 1, "LIBOMPTARGET_NUM_INITIAL_STREAMS";
     /// Events to make when a device starts.
@@ -160,7 +167,7 @@ settings! {
     /// HSA signals to make when a device starts.
     amdgpu_initial_signals: u32 as Few = 64, "LIBOMPTARGET_AMDGPU_NUM_INITIAL_HSA_SIGNALS";
     /// Microseconds that a wait on an AMD GPU polls before it sleeps; unset is as for others.
-    amdgpu_busy_wait: Option<u32> as Option<Count> = None, "LIBOMPTARGET_AMDGPU_STREAM_BUSYWAIT";
+    amdgpu_busy_wait: Option<u32> as Option<CountOrOff> = None, "LIBOMPTARGET_AMDGPU_STREAM_BUSYWAIT";
     /// Teams per compute unit where the program leaves it open.
     amdgpu_teams_per_unit: u32 as Positive = 4, "LIBOMPTARGET_AMDGPU_TEAMS_PER_CU";
     /// Map without copying on a discrete AMD GPU that has XNACK on.
@@ -179,38 +186,65 @@ fn assign<T, F: Value<T>>(field: &mut T, variable: &str, text: &str) -> Result<(
 }
 
 impl Settings {
-    /// The defaults with `variables` applied. An unknown name that starts with `OFFRAMP_` is
-    /// logged with the nearest known one.
+    /// The defaults with `variables` applied, or the first malformed value's error. An unknown
+    /// name that starts with `OFFRAMP_` is logged with the nearest known one.
     pub fn parse<'a>(variables: impl IntoIterator<Item = (&'a str, &'a str)>) -> Result<Self> {
         let mut settings = Self::default();
         for (variable, text) in variables {
-            // OFFRAMP_SIM_* belongs to the simulated drivers.
-            if !settings.set(variable, text)?
-                && variable.starts_with("OFFRAMP_")
-                && !variable.starts_with("OFFRAMP_SIM_")
-            {
-                crate::platform::current().log(
-                    crate::platform::Level::Warning,
-                    format_args!(
-                        "{variable} is not a setting; did you mean {}?",
-                        nearest(variable)
-                    ),
-                );
-            }
+            settings.set_or_suggest(variable, text, &mut log)?;
         }
         Ok(settings)
     }
 
-    /// [`parse`](Self::parse) over this process's environment.
+    /// The defaults with this process's environment applied. A malformed value or an unknown
+    /// `OFFRAMP_` name is logged as a warning, and is no error.
     #[cfg(feature = "std")]
     pub fn from_env() -> Result<Self> {
-        let variables: Vec<_> = std::env::vars_os().collect();
-        let texts: Vec<_> = variables
-            .iter()
-            .map(|(name, text)| (name.to_string_lossy(), text.to_string_lossy()))
-            .collect();
-        Self::parse(texts.iter().map(|(name, text)| (&**name, &**text)))
+        Ok(Self::from_env_with(log))
     }
+
+    /// As [`from_env`](Self::from_env), and gives each warning to `warn`.
+    #[cfg(feature = "std")]
+    pub fn from_env_with(mut warn: impl FnMut(fmt::Arguments<'_>)) -> Self {
+        let mut settings = Self::default();
+        for (variable, text) in std::env::vars_os() {
+            let (variable, text) = (variable.to_string_lossy(), text.to_string_lossy());
+            let Err(error) = settings.set_or_suggest(&variable, &text, &mut warn) else { continue };
+            let number = number_that_llvm_reads(&variable, &text);
+            match number.filter(|number| settings.set(&variable, number).is_ok()) {
+                Some(number) => warn(format_args!("{error}. Using {number}")),
+                None => warn(format_args!("{error}. Using the default")),
+            }
+        }
+        settings
+    }
+
+    fn set_or_suggest(
+        &mut self,
+        variable: &str,
+        text: &str,
+        warn: &mut impl FnMut(fmt::Arguments<'_>),
+    ) -> Result<()> {
+        // OFFRAMP_SIM_* belongs to the simulated drivers.
+        let is_ours = variable.starts_with("OFFRAMP_") && !variable.starts_with("OFFRAMP_SIM_");
+        if !self.set(variable, text)? && is_ours {
+            warn(format_args!("{variable} is not a setting; did you mean {}?", nearest(variable)));
+        }
+        Ok(())
+    }
+}
+
+fn log(warning: fmt::Arguments<'_>) {
+    platform::current().log(Level::Warning, warning);
+}
+
+/// LLVM's runtime reads the digits that a value starts with, and ignores the rest. A letter after
+/// them may be a unit, without which the number would be far too small.
+#[cfg(feature = "std")]
+fn number_that_llvm_reads<'a>(variable: &str, text: &'a str) -> Option<&'a str> {
+    let digits = text.trim().split(|it: char| !it.is_ascii_digit()).next()?;
+    let is_plain = !digits.is_empty() && !text.contains(char::is_alphabetic);
+    (is_plain && !variable.starts_with("OFFRAMP_")).then_some(digits)
 }
 
 /// The known variable closest to `unknown`, prefixes aside, since a wrong prefix is a common slip.
@@ -247,14 +281,24 @@ mod tests {
 
     #[test]
     fn values_are_read_as_people_type_them() {
-        for text in ["64K", " 64k ", "64 KiB", "64KB", "65536", "0x10000", "+65536"] {
+        for text in [
+            "64K", " 64k ", "64 KiB", "64KB", "65536", "0x10000", "+65536", "64Ki", ".0625M",
+            "6.5536e4",
+        ] {
             assert_eq!(with("LIBOMPTARGET_HEAP_SIZE", text).heap_size, Some(65536), "{text}");
         }
         assert_eq!(with("OFFRAMP_POOL_LIMIT", "1MiB").pool_limit, Some(1 << 20));
-        for text in ["on", "TRUE", " 1", "Yes"] {
+        assert_eq!(with("OFFRAMP_POOL_LIMIT", "1.5G").pool_limit, Some(3 << 29));
+        assert_eq!(with("OFFRAMP_POOL_LIMIT", "Off").pool_limit, Some(0));
+        assert_eq!(with("OFFRAMP_POOL_LIMIT", "unlimited").pool_limit, Some(usize::MAX));
+        assert_eq!(with("OFFRAMP_TRACE_LIMIT", "off").trace_limit, u64::MAX);
+        assert_eq!(with("OMP_NUM_TEAMS", "off").num_teams, Some(0));
+        assert_eq!(with("OFFRAMP_BACKENDS", "ALL").backends, Backends::all());
+        assert_eq!(with("LIBOMPTARGET_INFO", "all").info, Info::all());
+        for text in ["on", "TRUE", " 1", "Yes", "Y"] {
             assert!(with("OMPX_APU_MAPS", text).apu_maps, "{text}");
         }
-        for text in ["off", "False", "0 ", "no"] {
+        for text in ["off", "False", "0 ", "no", "N"] {
             assert!(!with("OFFRAMP_CUDA_GRAPHS", text).cuda_graphs, "{text}");
         }
         assert_eq!(with("LIBOMPTARGET_PROFILE", "My Run.json").trace.unwrap(), "My Run.json");
@@ -279,6 +323,8 @@ mod tests {
             ("OFFRAMP_POOL_LIMIT", "lots"),
             ("OFFRAMP_POOL_LIMIT", "99999999999999G"),
             ("LIBOMPTARGET_SHARED_MEMORY_SIZE", "4G"),
+            ("OFFRAMP_POOL_LIMIT", "-2G"),
+            ("OFFRAMP_HOST_DEVICES", "1025"),
             ("OFFRAMP_STREAM_DEPTH", "0"),
             ("OMP_NUM_TEAMS", "-3"),
             ("LIBOMPTARGET_NUM_INITIAL_STREAMS", "4000000000"),

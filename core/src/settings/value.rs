@@ -24,11 +24,27 @@ pub(super) struct Count;
 pub(super) struct Positive;
 /// A count of things that are all made at once.
 pub(super) struct Few;
+pub(super) struct Devices;
+/// A count whose 0 turns something off.
+pub(super) struct CountOrOff;
+pub(super) struct Bits;
 pub(super) struct Bytes;
+/// A size up to which memory is kept. Off keeps nothing.
+pub(super) struct Kept;
+/// A size at which something stops growing. Off lets it grow.
+pub(super) struct Ceiling;
 pub(super) struct Switch;
 pub(super) struct Text;
 /// A type with a form of its own.
 pub(super) struct Word;
+
+fn is_off(text: &str) -> bool {
+    matches!(text, "off" | "false" | "no" | "n" | "f" | "none" | "disable" | "disabled")
+}
+
+fn is_unlimited(text: &str) -> bool {
+    matches!(text, "unlimited" | "all" | "max" | "inf" | "-1")
+}
 
 fn number(text: &str) -> Option<u64> {
     match text.strip_prefix("0x") {
@@ -73,23 +89,96 @@ impl Value<u32> for Few {
     }
 }
 
+impl Value<u32> for Devices {
+    const ACCEPTS: &'static str = "a whole number from 0 to 1024";
+
+    fn parse(text: &str) -> Option<u32> {
+        if is_off(text) { Some(0) } else { Count::parse(text).filter(|&count| count <= 1024) }
+    }
+
+    fn show(value: &u32) -> String {
+        value.to_string()
+    }
+}
+
+impl Value<u32> for CountOrOff {
+    const ACCEPTS: &'static str = "a whole number from 0 to 4294967295, off or unlimited";
+
+    fn parse(text: &str) -> Option<u32> {
+        match text {
+            _ if is_off(text) => Some(0),
+            _ if is_unlimited(text) => Some(u32::MAX),
+            _ => Count::parse(text),
+        }
+    }
+
+    fn show(value: &u32) -> String {
+        value.to_string()
+    }
+}
+
+impl Value<u32> for Bits {
+    const ACCEPTS: &'static str = "a sum of bits such as 48 or 0x30, or all";
+
+    fn parse(text: &str) -> Option<u32> {
+        CountOrOff::parse(text).or_else(|| text.parse().ok().map(i32::cast_unsigned))
+    }
+
+    fn show(value: &u32) -> String {
+        value.to_string()
+    }
+}
+
 impl<T: TryFrom<u64> + ToString> Value<T> for Bytes {
-    const ACCEPTS: &'static str = "a size in bytes that is in range, such as 4096, 64K or 1MiB";
+    const ACCEPTS: &'static str = "a size in bytes that is in range, such as 4096, 64K or 1.5GiB";
 
     fn parse(text: &str) -> Option<T> {
         let bytes = number(text).or_else(|| {
-            let (digits, unit) = text.split_at(text.find(char::is_alphabetic)?);
-            let shift = match unit {
-                "b" => 0,
-                "k" | "kb" | "kib" => 10,
-                "m" | "mb" | "mib" => 20,
-                "g" | "gb" | "gib" => 30,
-                "t" | "tb" | "tib" => 40,
+            let amount = text.trim_end_matches(char::is_alphabetic);
+            let unit: u64 = match &text[amount.len()..] {
+                "" | "b" | "bytes" => 1,
+                "k" | "kb" | "ki" | "kib" => 1 << 10,
+                "m" | "mb" | "mi" | "mib" => 1 << 20,
+                "g" | "gb" | "gi" | "gib" => 1 << 30,
+                "t" | "tb" | "ti" | "tib" => 1 << 40,
                 _ => return None,
             };
-            number(digits.trim_end())?.checked_mul(1 << shift)
+            let bytes = amount.trim_end().parse::<f64>().ok()? * unit as f64;
+            (0.0..u64::MAX as f64).contains(&bytes).then_some(bytes as u64)
         })?;
         bytes.try_into().ok()
+    }
+
+    fn show(value: &T) -> String {
+        value.to_string()
+    }
+}
+
+impl Value<usize> for Kept {
+    const ACCEPTS: &'static str = "a size in bytes such as 4096, 64K or 1.5GiB, off or unlimited";
+
+    fn parse(text: &str) -> Option<usize> {
+        match text {
+            _ if is_off(text) => Some(0),
+            _ if is_unlimited(text) => Some(usize::MAX),
+            _ => Bytes::parse(text),
+        }
+    }
+
+    fn show(value: &usize) -> String {
+        value.to_string()
+    }
+}
+
+impl<T: TryFrom<u64> + ToString> Value<T> for Ceiling {
+    const ACCEPTS: &'static str = Kept::ACCEPTS;
+
+    fn parse(text: &str) -> Option<T> {
+        if is_off(text) || is_unlimited(text) {
+            (usize::MAX as u64).try_into().ok()
+        } else {
+            Bytes::parse(text)
+        }
     }
 
     fn show(value: &T) -> String {
@@ -102,9 +191,9 @@ impl Value<bool> for Switch {
 
     fn parse(text: &str) -> Option<bool> {
         match text {
-            "on" | "true" | "yes" | "1" => Some(true),
-            "off" | "false" | "no" | "0" => Some(false),
-            _ => None,
+            "on" | "true" | "yes" | "y" | "t" | "all" | "enable" | "enabled" => Some(true),
+            _ if is_off(text) => Some(false),
+            _ => number(text).map(|number| number != 0),
         }
     }
 
@@ -127,11 +216,10 @@ impl Value<String> for Text {
 }
 
 impl Value<Info> for Word {
-    const ACCEPTS: &'static str = "a sum of bits such as 48 or 0x30, or -1 for all";
+    const ACCEPTS: &'static str = Bits::ACCEPTS;
 
     fn parse(text: &str) -> Option<Info> {
-        let bits = if text == "-1" { u32::MAX } else { Count::parse(text)? };
-        Some(Info::from_bits_truncate(bits))
+        Bits::parse(text).map(Info::from_bits_truncate)
     }
 
     fn show(value: &Info) -> String {
@@ -140,15 +228,22 @@ impl Value<Info> for Word {
 }
 
 impl Value<Backends> for Word {
-    const ACCEPTS: &'static str = "a comma-separated list out of cuda, amdgpu and host";
+    const ACCEPTS: &'static str = "a comma-separated list out of cuda, amdgpu and host, or all";
 
     fn parse(text: &str) -> Option<Backends> {
-        text.split(',').map(|name| Backends::from_name(&name.trim().to_ascii_uppercase())).collect()
+        let named = |name: &str| match name {
+            "all" => Some(Backends::all()),
+            "none" => Some(Backends::empty()),
+            _ => Backends::from_name(&name.to_ascii_uppercase()),
+        };
+        let mut names = text.split([',', ' ']).filter(|name| !name.is_empty()).peekable();
+        names.peek()?;
+        names.map(named).collect()
     }
 
     fn show(value: &Backends) -> String {
         let names: Vec<&str> = value.iter_names().map(|(name, _)| name).collect();
-        names.join(",").to_ascii_lowercase()
+        if names.is_empty() { "none".into() } else { names.join(",").to_ascii_lowercase() }
     }
 }
 

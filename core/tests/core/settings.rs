@@ -8,7 +8,7 @@ use crate::fuzz::fuzz;
 const FRAGMENTS: &[&str] = &[
     "", " ", "\t", "\0", "0", "1", "-", "+", "-1", "0x", "ff", "64", "4294967295", "4294967296",
     "18446744073709551615", "18446744073709551616", "k", "MiB", "G", "t", "b", ".", "e9", "on", "Off",
-    "TRUE", "no", "cuda", "Host", "amdgpu", ",", "é", "İ", "１", "\u{3000}", "unset",
+    "TRUE", "no", "cuda", "Host", "amdgpu", ",", "é", "İ", "１", "\u{3000}", "unset", "all", "none",
 ];
 
 /// Any text either sets a value that reads back as shown, or changes nothing and names the variable.

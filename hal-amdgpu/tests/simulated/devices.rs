@@ -1,17 +1,15 @@
 //! Settings, zero-copy and peers.
 
-use offramp_core::ErrorKind::{InvalidSetting, OutOfMemory, Unsupported};
+use offramp_core::ErrorKind::{OutOfMemory, Unsupported};
 use offramp_core::hal::{Launch, MemoryKind, QueueModel};
 use offramp_core::stream::Piece;
 
 use crate::rig::{Rig, assert_fails, given, open, simulate};
 
 #[test]
-fn a_queue_size_that_hsa_would_reject_is_reported_by_its_variable() {
+fn a_queue_size_that_hsa_would_reject_is_rounded() {
     let runs = [4, 100, 1 << 18].map(|size| format!("LIBOMPTARGET_AMDGPU_HSA_QUEUE_SIZE={size}"));
-    simulate(&runs, || {
-        assert_fails(open(0), InvalidSetting, "LIBOMPTARGET_AMDGPU_HSA_QUEUE_SIZE=")
-    });
+    simulate(&runs, || drop(open(0).unwrap()));
 }
 
 #[test]

@@ -11,7 +11,7 @@ use offramp_omp::Device;
 use offramp_omp::observe::{Activity, Site};
 use offramp_omp_abi::libomp::libomp;
 
-use crate::process::{process, runtime};
+use crate::process::runtime;
 
 /// In a construct it means the default device, and in a routine the host.
 const MINUS_ONE: i64 = -1;
@@ -45,7 +45,7 @@ fn offload() -> Offload {
 /// How many devices there are, which is also the host's number.
 #[inline]
 pub(crate) fn device_count() -> usize {
-    if offload() == Offload::Disabled || process().bad_setting.is_some() {
+    if offload() == Offload::Disabled {
         return 0;
     }
     crate::exit::watch();
@@ -127,10 +127,9 @@ fn missing_device(number: i64, count: usize, site: &Site) {
     if policy == Offload::Disabled {
         return;
     }
-    let why =
-        process().bad_setting.clone().or_else(|| runtime().why_no_device()).unwrap_or_else(|| {
-            error!(Unavailable, "the program has no device image; build it with --offload-arch")
-        });
+    let why = runtime().why_no_device().unwrap_or_else(|| {
+        error!(Unavailable, "the program has no device image; build it with --offload-arch")
+    });
     if policy == Offload::Mandatory {
         fatal(format_args!("{} failed, and OMP_TARGET_OFFLOAD is mandatory: {why}", Place(site)));
     }

@@ -6,38 +6,27 @@
 use std::ffi::{c_char, c_int};
 use std::sync::{Once, OnceLock};
 
+use offramp_core::Settings;
+use offramp_core::platform::{self, Level};
 use offramp_core::settings::Info;
-use offramp_core::{Error, Settings, platform};
 use offramp_omp::{Discover, Requirements, Runtime};
 use offramp_omp_abi::BinaryDescriptor;
 use offramp_omp_abi::libomp::libomp;
 
 use crate::{exit, nowait, policy, tools};
 
-pub(crate) struct Process {
-    pub(crate) runtime: Runtime,
-    /// With a malformed setting there are no devices, and this is why.
-    pub(crate) bad_setting: Option<Error>,
-}
-
-pub(crate) fn process() -> &'static Process {
-    static PROCESS: OnceLock<Process> = OnceLock::new();
-    PROCESS.get_or_init(|| {
+pub(crate) fn runtime() -> &'static Runtime {
+    static RUNTIME: OnceLock<Runtime> = OnceLock::new();
+    RUNTIME.get_or_init(|| {
         // The platform notes the process's CPUs now, before libomp binds this thread to one.
-        platform::current();
-        let settings = Settings::from_env();
-        let bad_setting = settings.as_ref().err().cloned();
-        let settings = settings.unwrap_or_default();
+        let platform = platform::current();
+        let settings = Settings::from_env_with(|warning| platform.log(Level::Warning, warning));
         let observers = tools::observers(&settings);
         let discover: Discover = |machine, settings| {
             exit::outlasting_the_program(|| offramp_omp_abi::discover(machine, settings))
         };
-        Process { runtime: Runtime::new(settings, discover, observers), bad_setting }
+        Runtime::new(settings, discover, observers)
     })
-}
-
-pub(crate) fn runtime() -> &'static Runtime {
-    &process().runtime
 }
 
 /// Makes the default device the one that belongs to this process's rank on its node.
@@ -87,7 +76,7 @@ export! {
     }
 
     fn __tgt_rtl_init() {
-        process();
+        runtime();
     }
 
     /// There is nothing to stop: see the top of this file.

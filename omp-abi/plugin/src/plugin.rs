@@ -2,7 +2,7 @@
 //!
 //! Nothing is ever torn down: LLVM 16 asks for that whenever any one library is closed.
 
-use std::ffi::{CStr, c_int};
+use std::ffi::{CStr, c_int, c_void};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fmt, mem};
@@ -45,8 +45,12 @@ pub(crate) fn plugin() -> Option<&'static Plugin> {
 impl Plugin {
     fn start() -> Result<Self> {
         // The platform notes the process's CPUs now, before libomp binds this thread to one.
-        platform::current();
-        let mut settings = Settings::from_env()?;
+        let platform = platform::current();
+        let mut settings = Settings::from_env_with(|warning| {
+            if is_first_plugin() {
+                platform.log(Level::Warning, warning);
+            }
+        });
         // LLVM reports the mappings and copies itself.
         let shows_launches =
             mem::replace(&mut settings.info, Info::empty()).contains(Info::LAUNCHES);
@@ -99,16 +103,29 @@ impl Plugin {
     }
 }
 
+/// The path under which the library that holds `address` was opened.
+fn library_at(address: *const c_void) -> Option<&'static CStr> {
+    // SAFETY: all zeros is a valid answer. The name in a real one lasts as long as the library,
+    // and plugins are never unloaded.
+    unsafe {
+        let mut found: libc::Dl_info = mem::zeroed();
+        (libc::dladdr(address, &mut found) != 0).then(|| CStr::from_ptr(found.dli_fname))
+    }
+}
+
+/// LLVM opens a copy of this library for each kind of device, into the global scope. Only the
+/// first speaks of what they have in common.
+fn is_first_plugin() -> bool {
+    // SAFETY: the name ends in a NUL.
+    let first = unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"offramp_plugin_version".as_ptr()) };
+    library_at(first) == library_at(is_first_plugin as *const _)
+}
+
 /// The kind of device in the name under which this library was opened.
 fn own_machine() -> Result<Machine> {
     const NAMES: [(&str, Machine); 3] =
         [("x86_64", Machine::X86_64), ("cuda", Machine::Nvptx), ("amdgpu", Machine::Amdgcn)];
-    // SAFETY: all zeros is a valid answer, and the name in a real one lasts as long as the library.
-    let path = unsafe {
-        let mut found: libc::Dl_info = mem::zeroed();
-        let known = libc::dladdr(own_machine as *const _, &mut found) != 0;
-        if known { CStr::from_ptr(found.dli_fname) } else { c"" }.to_string_lossy()
-    };
+    let path = library_at(own_machine as *const _).unwrap_or_default().to_string_lossy();
     let file = path.rsplit('/').next().unwrap_or_default();
     let word = file.strip_prefix("libomptarget.rtl.").and_then(|rest| rest.split('.').next());
     let named = NAMES.into_iter().find(|&(name, _)| Some(name) == word);
