@@ -13,8 +13,19 @@ pub(crate) fn spawn(job: impl FnOnce() + Send + 'static) -> io::Result<()> {
         ptr::null_mut()
     }
     let (job, mut thread) = (Box::into_raw(Box::<Job>::new(Box::new(job))), 0);
-    // SAFETY: the box goes to the new thread.
-    match unsafe { libc::pthread_create(&mut thread, ptr::null(), start, job.cast()) } {
+    // SAFETY: the box goes to the new thread, and all zeros is a valid set of signals.
+    let status = unsafe {
+        // The thread stands for hardware, which takes none of the program's signals.
+        let (mut all, mut before) = std::mem::zeroed();
+        libc::sigfillset(&mut all);
+        libc::sigdelset(&mut all, libc::SIGSEGV);
+        libc::sigdelset(&mut all, libc::SIGBUS);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &all, &mut before);
+        let status = libc::pthread_create(&mut thread, ptr::null(), start, job.cast());
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut());
+        status
+    };
+    match status {
         // SAFETY: the thread was just made, and nothing joins it.
         0 => _ = unsafe { libc::pthread_detach(thread) },
         status => return Err(io::Error::from_raw_os_error(status)),

@@ -9,6 +9,7 @@ mod library;
 mod memory;
 mod module;
 mod reach;
+mod stack;
 mod workers;
 
 use std::sync::Arc;

@@ -7,7 +7,7 @@ use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use offramp_core::image::Image;
 use offramp_core::{Result, error};
@@ -19,8 +19,31 @@ pub(crate) struct Library {
     handle: NonNull<c_void>,
     base: usize,
     destructors: Destructors,
-    /// Kept open so that debuggers and profilers can read the symbols.
+    _file: Option<KeptFile>,
+}
+
+/// An image's file, kept open so that a debugger that attaches later can read the symbols. The
+/// loader does not need it, and a process has few descriptors, so only some images have one.
+struct KeptFile {
     _file: File,
+}
+
+static KEPT_FILES: AtomicUsize = AtomicUsize::new(0);
+
+impl KeptFile {
+    const MOST: usize = 16;
+
+    fn new(file: File) -> Option<Self> {
+        let one_more = |kept| (kept < Self::MOST).then_some(kept + 1);
+        let counted = KEPT_FILES.try_update(Ordering::Relaxed, Ordering::Relaxed, one_more);
+        counted.ok().map(|_| Self { _file: file })
+    }
+}
+
+impl Drop for KeptFile {
+    fn drop(&mut self) {
+        KEPT_FILES.fetch_sub(1, Ordering::Relaxed);
+    }
 }
 
 // SAFETY: the dynamic loader's handles may be used from any thread.
@@ -78,7 +101,7 @@ impl Library {
             libc::dlinfo(handle.as_ptr(), libc::RTLD_DI_LINKMAP, (&raw mut link_map).cast());
             *link_map
         };
-        Ok(Self { handle, base, destructors, _file: file })
+        Ok(Self { handle, base, destructors, _file: KeptFile::new(file) })
     }
 
     /// Where an address within the image is in the process.

@@ -13,8 +13,10 @@ use std::time::Duration;
 use offramp_core::sync::Mutex;
 use offramp_core::{Result, Settings, error, platform};
 
-/// Only address space, until a kernel uses it.
-const LEAST_STACK: usize = 64 << 20;
+use crate::stack;
+
+/// Stacks are multiples of this, so that callers whose own differ a little share workers.
+const STACK_UNIT: usize = 1 << 20;
 /// About what a sleep and a wake would cost.
 const SPIN: Duration = Duration::from_micros(50);
 
@@ -26,7 +28,7 @@ type Job<'a> = &'a (dyn Fn() + Sync);
 /// that it knows as its cue to shut down, as libomp does with its helper threads.
 pub struct Workers {
     idle: Mutex<Vec<&'static Worker>>,
-    stack_size: usize,
+    least_stack: usize,
     /// Read early: OpenMP may later bind the caller to one core, and a new thread inherits that.
     cpus: Option<libc::cpu_set_t>,
 }
@@ -34,6 +36,7 @@ pub struct Workers {
 struct Worker {
     /// A child of `fork` has the pool and none of its threads.
     process: u32,
+    stack_size: usize,
     cpus: Option<libc::cpu_set_t>,
     job: AtomicPtr<c_void>,
     posted: Baton,
@@ -48,8 +51,7 @@ impl Workers {
             (libc::sched_getaffinity(libc::getpid(), size_of_val(&cpus), &mut cpus) == 0)
                 .then_some(cpus)
         };
-        let stack_size = settings.stack_size.unwrap_or_default().max(LEAST_STACK);
-        Self { idle: Mutex::default(), stack_size, cpus }
+        Self { idle: Mutex::default(), least_stack: settings.stack_size.unwrap_or(0), cpus }
     }
 
     pub(crate) fn cpu_count(&self) -> u32 {
@@ -57,11 +59,21 @@ impl Workers {
         self.cpus.map_or(1, |cpus| unsafe { libc::CPU_COUNT(&cpus) }.cast_unsigned())
     }
 
-    /// Calls `job` on a thread that runs nothing else meanwhile, and returns when it has. A panic
-    /// in `job` aborts the process.
+    /// Calls `job` on a thread that runs nothing else meanwhile, and returns when it has. That thread
+    /// has as much stack as this one, and at least [`Settings::stack_size`]. A panic in `job` aborts
+    /// the process.
     pub fn run(&self, job: &(dyn Fn() + Sync)) -> Result<()> {
-        let idle = self.idle.lock().pop().filter(|worker| worker.process == std::process::id());
-        let worker = idle.map_or_else(|| self.hire(), Ok)?;
+        self.run_with_stack(0, job)
+    }
+
+    /// As [`run`](Self::run), and the thread also has at least `bytes` of stack.
+    pub fn run_with_stack(&self, bytes: usize, job: &(dyn Fn() + Sync)) -> Result<()> {
+        let (bytes, process) = (bytes.max(self.least_stack).max(stack::size()), std::process::id());
+        let fits = |worker: &&Worker| worker.stack_size >= bytes && worker.process == process;
+        let mut idle = self.idle.lock();
+        let fitting = idle.iter().rposition(fits).map(|position| idle.remove(position));
+        drop(idle);
+        let worker = fitting.map_or_else(|| self.hire(bytes), Ok)?;
         worker.job.store((&raw const job).cast_mut().cast(), Ordering::Relaxed);
         worker.posted.pass();
         worker.finished.take();
@@ -70,9 +82,11 @@ impl Workers {
     }
 
     #[cold]
-    fn hire(&self) -> Result<&'static Worker> {
+    fn hire(&self, bytes: usize) -> Result<&'static Worker> {
+        let stack_size = bytes.div_ceil(STACK_UNIT).saturating_mul(STACK_UNIT);
         let worker = Box::into_raw(Box::new(Worker {
             process: std::process::id(),
+            stack_size,
             cpus: self.cpus,
             job: AtomicPtr::default(),
             posted: Baton::default(),
@@ -83,10 +97,11 @@ impl Workers {
         // SAFETY: the attributes are initialised first. The worker is freed only if no thread has it.
         unsafe {
             libc::pthread_attr_init(attributes);
-            libc::pthread_attr_setstacksize(attributes, self.stack_size);
+            libc::pthread_attr_setstacksize(attributes, stack_size);
             libc::pthread_attr_setdetachstate(attributes, libc::PTHREAD_CREATE_DETACHED);
-            let status =
-                libc::pthread_create(thread.as_mut_ptr(), attributes, serve, worker.cast());
+            let status = platform::without_signals(|| {
+                libc::pthread_create(thread.as_mut_ptr(), attributes, serve, worker.cast())
+            });
             libc::pthread_attr_destroy(attributes);
             if status == 0 {
                 return Ok(&*worker);
@@ -94,9 +109,9 @@ impl Workers {
             drop(Box::from_raw(worker));
             Err(error!(
                 OutOfMemory,
-                "cannot start a thread with {} bytes of stack for a kernel: {}; check `ulimit -a` \
-                 and LIBOMPTARGET_STACK_SIZE",
-                self.stack_size,
+                "cannot start a thread with {} bytes of stack for a kernel: {}; check `ulimit -a`, \
+                 OMP_STACKSIZE and LIBOMPTARGET_STACK_SIZE",
+                stack_size,
                 io::Error::from_raw_os_error(status)
             ))
         }

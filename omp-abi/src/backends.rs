@@ -2,8 +2,9 @@
 
 use std::fmt::Write;
 
-use offramp_core::hal::Backend;
+use offramp_core::hal::{self, Backend, DeviceInfo};
 use offramp_core::image::Machine;
+use offramp_core::platform::without_signals;
 use offramp_core::settings::Backends;
 use offramp_core::{Result, Settings, error};
 use offramp_hal_amdgpu::Amdgpu;
@@ -27,10 +28,34 @@ pub fn discover(machine: Machine, settings: &Settings) -> Result<Box<dyn Backend
         return Err(error!(Unavailable, "OFFRAMP_BACKENDS leaves out {name}"));
     }
     Ok(match machine {
-        Machine::Amdgcn => Box::new(Amdgpu::discover(settings)?),
-        Machine::Nvptx => Box::new(Cuda::discover(settings)?),
+        Machine::Amdgcn => WithoutSignals::start(|| Amdgpu::discover(settings))?,
+        Machine::Nvptx => WithoutSignals::start(|| Cuda::discover(settings))?,
         _ => Box::new(host_backend(settings)?),
     })
+}
+
+/// A driver makes threads when it starts and when a device does, and they inherit the signal mask.
+/// Such a thread must not take a signal that the program blocks later, to wait for it.
+struct WithoutSignals<B>(B);
+
+impl<B: Backend> WithoutSignals<B> {
+    fn start(discover: impl FnOnce() -> Result<B>) -> Result<Box<Self>> {
+        without_signals(discover).map(Self).map(Box::new)
+    }
+}
+
+impl<B: Backend> Backend for WithoutSignals<B> {
+    fn name(&self) -> &'static str {
+        self.0.name()
+    }
+
+    fn devices(&self) -> &[DeviceInfo] {
+        self.0.devices()
+    }
+
+    fn open(&self, index: usize) -> Result<Box<dyn hal::Device>> {
+        without_signals(|| self.0.open(index))
+    }
 }
 
 /// Every back end by name, in the order of device numbers, with why if it found nothing.
@@ -57,4 +82,48 @@ pub fn describe(device: &Device) -> String {
         let _ = writeln!(text, "    {name:<24}{value}");
     }
     text
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{mem, ptr, thread};
+
+    use super::*;
+
+    /// Whether a thread that is started now blocks `signal`.
+    fn new_thread_blocks(signal: i32) -> bool {
+        // SAFETY: all zeros is a valid set, into which the mask is read.
+        let ask = move || unsafe {
+            let mut mask = mem::zeroed();
+            libc::pthread_sigmask(libc::SIG_BLOCK, ptr::null(), &mut mask);
+            libc::sigismember(&mask, signal) == 1
+        };
+        thread::spawn(ask).join().unwrap()
+    }
+
+    struct Driver;
+
+    impl Backend for Driver {
+        fn name(&self) -> &'static str {
+            "mock"
+        }
+
+        fn devices(&self) -> &[DeviceInfo] {
+            &[]
+        }
+
+        fn open(&self, _: usize) -> Result<Box<dyn hal::Device>> {
+            assert!(new_thread_blocks(libc::SIGTERM));
+            Err(error!(Unavailable, "it has no device"))
+        }
+    }
+
+    #[test]
+    fn a_drivers_threads_block_asynchronous_signals_and_the_programs_do_not() {
+        let backend = WithoutSignals::start(|| {
+            assert!(new_thread_blocks(libc::SIGTERM) && !new_thread_blocks(libc::SIGSEGV));
+            Ok(Driver)
+        });
+        assert!(backend.unwrap().open(0).is_err() && !new_thread_blocks(libc::SIGTERM));
+    }
 }

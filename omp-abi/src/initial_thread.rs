@@ -16,11 +16,21 @@ use crate::libomp::{Libomp, libomp};
 
 /// The host back end, under OpenMP's rules if libomp is in the process.
 pub(crate) fn host_backend(settings: &Settings) -> Result<Host> {
-    let host = Host::discover(settings)?;
-    Ok(match libomp() {
-        Some(libomp) => host.with_placement(InitialThread::new(libomp)),
-        None => host,
-    })
+    Ok(Host::discover(settings)?.with_placement(OncePresent::default()))
+}
+
+/// Applies those rules once the process has libomp, which may come with a later library.
+#[derive(Default)]
+struct OncePresent(OnceLock<InitialThread>);
+
+impl Placement for OncePresent {
+    fn run(&self, kernel: &(dyn Fn() + Sync), workers: &Workers) -> Result<()> {
+        let Some(libomp) = libomp() else {
+            kernel();
+            return Ok(());
+        };
+        self.0.get_or_init(|| InitialThread::new(libomp)).run(kernel, workers)
+    }
 }
 
 struct InitialThread {
@@ -73,7 +83,7 @@ impl InitialThread {
         let libomp = self.libomp;
         // For `target thread_limit(n)`, clang sets the limit on a task around the launch.
         let limit = libomp.in_explicit_task().then(|| (libomp.thread_limit)());
-        workers.run(&|| {
+        workers.run_with_stack((libomp.stack_size)(), &|| {
             let initial = self.initial.get_or_init(|| Icvs::read(libomp));
             self.with_icvs(initial, initial, || match limit {
                 Some(limit) if limit < initial.thread_limit => {
@@ -83,9 +93,7 @@ impl InitialThread {
             });
         })
     }
-}
 
-impl Placement for InitialThread {
     fn run(&self, kernel: &(dyn Fn() + Sync), workers: &Workers) -> Result<()> {
         let libomp = self.libomp;
         if self.caller_is_fresh() {

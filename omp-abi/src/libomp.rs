@@ -2,8 +2,9 @@
 //! one build serves every release, and a program with no libomp at all.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::ptr;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::{mem, ptr};
 
 use crate::Ident;
 
@@ -47,9 +48,13 @@ macro_rules! table {
 
         impl Libomp {
             fn find() -> Option<Self> {
+                let library = library()?;
                 // SAFETY: each field has the type that `omp.h` or `kmp.h` gives its function.
                 unsafe {
-                    Some(Self { $($field: function($name)?,)* $($late: function($late_name),)* })
+                    Some(Self {
+                        $($field: function_in(library, $name)?,)*
+                        $($late: function_in(library, $late_name),)*
+                    })
                 }
             }
         }
@@ -75,6 +80,7 @@ table! {
         pub(crate) set_schedule = c"omp_set_schedule": extern "C" fn(c_int, c_int),
         pub(crate) default_allocator = c"omp_get_default_allocator": extern "C" fn() -> usize,
         pub(crate) set_default_allocator = c"omp_set_default_allocator": extern "C" fn(usize),
+        pub(crate) stack_size = c"kmp_get_stacksize_s": extern "C" fn() -> usize,
         num_threads = c"omp_get_num_threads": Getter,
         thread_num = c"omp_get_thread_num": Getter,
         in_final = c"omp_in_final": Getter,
@@ -111,22 +117,52 @@ table! {
 /// # Safety
 /// `F` is the type of the function with this name.
 pub unsafe fn function<F>(name: &CStr) -> Option<F> {
-    // SAFETY: the name ends in a NUL, and the caller vouches for the type.
+    // SAFETY: the caller's promise.
+    unsafe { function_in(libc::RTLD_DEFAULT, name) }
+}
+
+/// # Safety
+/// As [`function`], and `library` is a handle of the loader's.
+unsafe fn function_in<F>(library: *mut c_void, name: &CStr) -> Option<F> {
+    // SAFETY: the name ends in a NUL, and the caller vouches for the rest.
     unsafe {
-        let address = libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());
-        (!address.is_null()).then(|| std::mem::transmute_copy(&address))
+        let address = libc::dlsym(library, name.as_ptr());
+        (!address.is_null()).then(|| mem::transmute_copy(&address))
     }
 }
+
+/// The handle of the libomp that clang's code calls, which asks for libomp's own symbol version.
+/// A search by name alone would find GCC's libgomp wherever that was loaded first.
+fn library() -> Option<*mut c_void> {
+    // SAFETY: the names end in a NUL. All zeros is a valid answer, which is read only on success.
+    unsafe {
+        let (name, version) = (c"__kmpc_global_thread_num".as_ptr(), c"VERSION".as_ptr());
+        let (address, mut found) = (libc::dlvsym(libc::RTLD_DEFAULT, name, version), mem::zeroed());
+        let handle = (libc::dladdr(address, &mut found) != 0)
+            .then(|| libc::dlopen(found.dli_fname, libc::RTLD_LAZY | libc::RTLD_NOLOAD));
+        handle.filter(|handle| !handle.is_null())
+    }
+}
+
+static FOUND: OnceLock<Libomp> = OnceLock::new();
+static IS_ABSENT: AtomicBool = AtomicBool::new(false);
 
 /// The process's libomp, if it has one.
 #[inline]
 pub fn libomp() -> Option<&'static Libomp> {
-    static FOUND: OnceLock<Option<Libomp>> = OnceLock::new();
     // Looked up outside the cell: `dlsym` waits for a thread in `dlopen`, which may come here too.
-    if FOUND.get().is_none() {
-        let _ = FOUND.set(Libomp::find());
+    if FOUND.get().is_none() && !IS_ABSENT.load(Ordering::Relaxed) {
+        match Libomp::find() {
+            Some(libomp) => _ = FOUND.set(libomp),
+            None => IS_ABSENT.store(true, Ordering::Relaxed),
+        }
     }
-    FOUND.get()?.as_ref()
+    FOUND.get()
+}
+
+/// A library has been loaded, and may have brought the libomp that the process lacked.
+pub fn look_again() {
+    IS_ABSENT.store(false, Ordering::Relaxed);
 }
 
 impl Libomp {

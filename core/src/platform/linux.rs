@@ -47,6 +47,35 @@ fn futex(word: &AtomicU32, operation: i32, value: u32) {
     unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), operation, value, no_timeout) };
 }
 
+/// Blocks this thread's asynchronous signals until it is dropped.
+struct BlockedSignals {
+    before: libc::sigset_t,
+}
+
+impl BlockedSignals {
+    fn new() -> Self {
+        use libc::{SIGBUS, SIGFPE, SIGILL, SIGPIPE, SIGSEGV, SIGSYS, SIGTRAP, SIGXFSZ};
+        // SAFETY: all zeros is a valid set, and each call takes the sets that it is given.
+        unsafe {
+            let (mut blocked, mut before) = core::mem::zeroed();
+            libc::sigfillset(&mut blocked);
+            // A thread causes these itself. Blocked, a fault would bypass the program's handler.
+            for own in [SIGBUS, SIGFPE, SIGILL, SIGPIPE, SIGSEGV, SIGSYS, SIGTRAP, SIGXFSZ] {
+                libc::sigdelset(&mut blocked, own);
+            }
+            libc::pthread_sigmask(libc::SIG_BLOCK, &blocked, &mut before);
+            Self { before }
+        }
+    }
+}
+
+impl Drop for BlockedSignals {
+    fn drop(&mut self) {
+        // SAFETY: the set is the one that this thread had.
+        unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &self.before, ptr::null_mut()) };
+    }
+}
+
 impl Platform for Linux {
     fn now(&self) -> Duration {
         self.started.elapsed()
@@ -80,6 +109,11 @@ impl Platform for Linux {
         unsafe { libc::madvise(start, size, libc::MADV_POPULATE_WRITE) };
     }
 
+    fn without_signals(&self, job: &mut dyn FnMut()) {
+        let _blocked = BlockedSignals::new();
+        job();
+    }
+
     fn spawn(&self, name: &str, job: Box<dyn FnOnce() + Send>) -> Result<()> {
         type Job = Box<dyn FnOnce() + Send>;
         extern "C" fn start(job: *mut c_void) -> *mut c_void {
@@ -100,6 +134,8 @@ impl Platform for Linux {
         // A thread of `std`'s begins by taking the dynamic loader's lock, so it could not help a
         // library's constructor or destructor.
         let (job, mut thread) = (Box::into_raw(Box::<Job>::new(Box::new(body))), 0);
+        // The new thread inherits the mask.
+        let _blocked = BlockedSignals::new();
         // SAFETY: the box goes to the new thread, and is taken back only if there is none.
         unsafe {
             match libc::pthread_create(&mut thread, ptr::null(), start, job.cast()) {

@@ -72,7 +72,12 @@ pub trait Platform: Sync {
     /// and not fault by fault. It changes no contents, and may be given any range.
     fn prepare_for_writing(&self, _start: *mut u8, _size: usize) {}
 
-    /// Starts a background thread.
+    /// Calls `job` once, with asynchronous signals held back. Threads that it starts never take them.
+    fn without_signals(&self, job: &mut dyn FnMut()) {
+        job();
+    }
+
+    /// Starts a background thread, which takes no asynchronous signal.
     fn spawn(&self, name: &str, _job: Box<dyn FnOnce() + Send>) -> Result<()> {
         Err(error!(Unsupported, "this platform cannot start the thread {name}"))
     }
@@ -105,6 +110,13 @@ pub fn install(platform: &'static dyn Platform) -> Result<()> {
 /// The platform in use.
 pub fn current() -> &'static dyn Platform {
     *PLATFORM.call_once(default_platform)
+}
+
+/// [`Platform::without_signals`] for a job with a result.
+pub fn without_signals<T>(job: impl FnOnce() -> T) -> T {
+    let (mut job, mut result) = (Some(job), None);
+    current().without_signals(&mut || result = job.take().map(|job| job()));
+    result.expect("a platform calls the job once")
 }
 
 #[cfg(feature = "std")]

@@ -18,6 +18,7 @@ pub(crate) unsafe fn offload(
     (maps, count): (RawMaps, usize),
     start: impl FnOnce(&mut Construct<'static>) -> Result<()>,
 ) -> bool {
+    let _visit = crate::exit::Visit::begin(site.nowait);
     let Some(device) = policy::construct_device(device, &site) else { return false };
     let mut construct = match device.construct(site) {
         Ok(construct) => construct,

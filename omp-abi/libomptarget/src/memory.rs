@@ -8,6 +8,7 @@ use offramp_core::hal::MemoryKind;
 use offramp_omp::Device;
 use offramp_omp::observe::Site;
 
+use crate::exit::Visit;
 use crate::policy::{Memory, routine_device, routine_failed};
 use crate::process::runtime;
 
@@ -21,6 +22,7 @@ fn either<T>(
     on_host: impl FnOnce() -> T,
     on_device: impl FnOnce(&Device) -> Result<T>,
 ) -> Option<T> {
+    let _visit = Visit::begin(false);
     match routine_device(routine, number)? {
         Memory::Host => Some(on_host()),
         Memory::Device(device) => {
@@ -48,6 +50,7 @@ unsafe fn free(routine: &str, pointer: *mut c_void, number: c_int) {
     if pointer.is_null() {
         return;
     }
+    let _visit = Visit::begin(false);
     // libomp's allocators free on whatever the default device is by then, so each is asked.
     let owner = runtime().known_devices().find(|device| device.owns(pointer as u64));
     // SAFETY: the caller's promise.

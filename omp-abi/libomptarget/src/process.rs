@@ -4,16 +4,19 @@
 //! end, and the operating system frees everything faster.
 
 use std::ffi::{c_char, c_int};
+use std::ptr;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Once, OnceLock};
 
 use offramp_core::Settings;
+use offramp_core::image::Machine;
 use offramp_core::platform::{self, Level};
 use offramp_core::settings::Info;
 use offramp_omp::{Discover, Requirements, Runtime};
 use offramp_omp_abi::BinaryDescriptor;
-use offramp_omp_abi::libomp::libomp;
+use offramp_omp_abi::libomp::{self, libomp};
 
-use crate::{exit, nowait, policy, tools};
+use crate::{exit, policy, tools};
 
 pub(crate) fn runtime() -> &'static Runtime {
     static RUNTIME: OnceLock<Runtime> = OnceLock::new();
@@ -23,10 +26,33 @@ pub(crate) fn runtime() -> &'static Runtime {
         let settings = Settings::from_env_with(|warning| platform.log(Level::Warning, warning));
         let observers = tools::observers(&settings);
         let discover: Discover = |machine, settings| {
-            exit::outlasting_the_program(|| offramp_omp_abi::discover(machine, settings))
+            let found =
+                exit::outlasting_the_program(|| offramp_omp_abi::discover(machine, settings));
+            if found.is_ok() && machine != Machine::X86_64 && !came_with_the_program() {
+                exit::precede_the_driver();
+            }
+            found
         };
         Runtime::new(settings, discover, observers)
     })
+}
+
+static CAME_WITH_THE_PROGRAM: AtomicBool = AtomicBool::new(false);
+
+/// Whether this library was loaded at the start, and not by `dlopen`.
+pub(crate) fn came_with_the_program() -> bool {
+    CAME_WITH_THE_PROGRAM.load(Ordering::Relaxed)
+}
+
+/// Called by the first library to register, which is when a `dlopen` would still be under way.
+fn note_how_this_library_came() {
+    // SAFETY: the handle of the program itself, and a name that ends in a NUL. A library that is
+    // being opened is not yet in that handle's scope.
+    let found = unsafe {
+        let program = libc::dlopen(ptr::null(), libc::RTLD_LAZY);
+        libc::dlsym(program, c"__tgt_target_nowait_query".as_ptr())
+    };
+    CAME_WITH_THE_PROGRAM.store(!found.is_null(), Ordering::Relaxed);
 }
 
 /// Makes the default device the one that belongs to this process's rank on its node.
@@ -42,21 +68,32 @@ export! {
         static FIRST: Once = Once::new();
         // SAFETY: the compiler's descriptor, which lives as long as its library.
         let Some(registration) = (unsafe { descriptor.as_ref().map(|it| it.decode()) }) else { return };
+        libomp::look_again();
         runtime().require(registration.requirements);
         runtime().register(registration.library);
         tools::library_came();
-        exit::library_came();
         FIRST.call_once(|| {
             exit::keep_a_place_for_drivers();
-            nowait::check_libomp_sees_us();
+            note_how_this_library_came();
             runtime().settings().local_rank.inspect(|&rank| bind_to_rank(rank));
         });
+        // After a `dlopen`, a driver's exit handlers cannot be held back. So the driver starts now,
+        // before the library makes objects whose destructors may offload.
+        if !came_with_the_program() {
+            policy::device_count();
+        }
+        exit::library_came();
     }
 
     fn __tgt_unregister_lib(descriptor: *const BinaryDescriptor) {
-        tools::library_went();
+        let was_last = tools::library_went();
         if exit::has_begun() {
-            runtime().finish(descriptor as usize);
+            if !exit::is_inside() {
+                runtime().finish(descriptor as usize);
+            }
+            if was_last {
+                exit::last_library_went();
+            }
             tools::exiting();
         } else {
             runtime().unregister(descriptor as usize);

@@ -18,9 +18,10 @@ pub(crate) fn library_came() {
     LIBRARIES.fetch_add(1, Ordering::SeqCst);
 }
 
-pub(crate) fn library_went() {
+/// Returns whether it was the last.
+pub(crate) fn library_went() -> bool {
     profile::forget_addresses();
-    let _ = LIBRARIES.try_update(Ordering::SeqCst, Ordering::SeqCst, |count| count.checked_sub(1));
+    LIBRARIES.try_update(Ordering::SeqCst, Ordering::SeqCst, |count| count.checked_sub(1)) == Ok(1)
 }
 
 /// The process is exiting. Static destructors may offload until the last library has gone, and

@@ -9,6 +9,7 @@ use offramp_core::{Result, error};
 use offramp_omp::observe::Site;
 use offramp_omp_abi::libomp::{Dependence, libomp};
 
+use crate::exit::Visit;
 use crate::memory::{FAILURE, SUCCESS};
 use crate::policy::{Memory, fatal, routine_device, routine_failed};
 
@@ -24,14 +25,17 @@ unsafe fn perform(
     depends: Option<Depends>,
     work: impl FnOnce() -> Result<()> + 'static,
 ) -> c_int {
+    let _visit = Visit::begin(false);
     let Some((count, objects)) = depends else {
         return work()
             .inspect_err(|error| routine_failed(routine, error))
             .map_or(FAILURE, |()| SUCCESS);
     };
     // By the time it fails, the program has been told that it would not.
-    let job =
-        move || work().unwrap_or_else(|error| fatal(format_args!("{routine} failed: {error}")));
+    let job = move || {
+        let _visit = Visit::begin(true);
+        work().unwrap_or_else(|error| fatal(format_args!("{routine} failed: {error}")));
+    };
     match libomp() {
         // SAFETY: the caller's promise.
         Some(libomp) => unsafe { libomp.defer(count, objects, Box::new(job)) },

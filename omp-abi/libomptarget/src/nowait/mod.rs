@@ -5,8 +5,7 @@
 
 mod lull;
 
-use std::ptr;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use offramp_core::sync::Patience;
@@ -15,13 +14,11 @@ use offramp_omp::{Construct, Device};
 use offramp_omp_abi::libomp::{RunningTask, SuspendedTask, libomp};
 
 use self::lull::Lull;
-use crate::process::runtime;
+use crate::process::{came_with_the_program, runtime};
 use crate::{exit, policy};
 
 /// Work that ends within this is cheaper to wait for than to have libomp queue the task again.
 const WORTH_WAITING: Duration = Duration::from_micros(24);
-
-static LIBOMP_SEES_US: AtomicBool = AtomicBool::new(false);
 
 /// Handles that have been, or are about to be, left with libomp.
 static SUSPENDED: AtomicUsize = AtomicUsize::new(0);
@@ -31,18 +28,6 @@ static SUSPENDED: AtomicUsize = AtomicUsize::new(0);
 pub(crate) fn drain() {
     let mut patience = Patience::new(Duration::from_secs(10));
     while SUSPENDED.load(Ordering::SeqCst) > 0 && patience.spin() {}
-}
-
-/// libomp looks the query function up once, when it starts. If this library came later, by
-/// `dlopen`, libomp would crash on a handle; `nowait` constructs then block their task instead.
-pub(crate) fn check_libomp_sees_us() {
-    // SAFETY: the handle of the program itself, and a name that ends in a NUL. A library that is
-    // being opened is not yet in that handle's scope.
-    let found = unsafe {
-        let program = libc::dlopen(ptr::null(), libc::RTLD_LAZY);
-        libc::dlsym(program, c"__tgt_target_nowait_query".as_ptr())
-    };
-    LIBOMP_SEES_US.store(!found.is_null(), Ordering::Relaxed);
 }
 
 /// What a handle points to.
@@ -98,7 +83,9 @@ pub(crate) fn finish_soon(construct: &mut Construct<'_>) -> Result<Option<Slot>>
     let mut patience = Patience::new(WORTH_WAITING);
     while !construct.poll()? {
         if !patience.spin() {
-            let libomp = libomp().filter(|_| LIBOMP_SEES_US.load(Ordering::Relaxed));
+            // libomp looks the query function up once, when it starts. If this library came later,
+            // libomp would crash on a handle, so the construct blocks its task instead.
+            let libomp = libomp().filter(|_| came_with_the_program());
             if let Some(task) = libomp.and_then(|libomp| libomp.suspendable_task()) {
                 // Counted first: either the exit waits for this task, or the task sees the exit.
                 SUSPENDED.fetch_add(1, Ordering::SeqCst);
@@ -115,6 +102,7 @@ pub(crate) fn finish_soon(construct: &mut Construct<'_>) -> Result<Option<Slot>>
 
 export! {
     fn __tgt_target_nowait_query(slot: *mut *mut Pending) {
+        let _visit = exit::Visit::begin(true);
         // SAFETY: the slot is null or in the running task.
         let Some(&pending) = unsafe { slot.as_ref() }.filter(|it| !it.is_null()) else {
             policy::fatal(format_args!("__tgt_target_nowait_query was given no handle"));

@@ -16,8 +16,8 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::{io, process, slice};
 
-use offramp_core::Settings;
 use offramp_core::hal::Direction;
+use offramp_core::{Settings, platform};
 use offramp_omp::Item;
 use offramp_omp::observe::{Activity, Edge, Event, Observer, Range, Site};
 use xxhash_rust::xxh3::xxh3_64;
@@ -29,6 +29,7 @@ use self::ledger::LARGEST_SCALAR;
 use self::recording::{Moved, Recording, now};
 use self::report::{Printable, Report, live_mappings};
 use self::trace::{Destination, Trace};
+use crate::exit;
 use crate::process::runtime;
 
 static PROFILER: OnceLock<Profiler> = OnceLock::new();
@@ -125,7 +126,9 @@ impl Profiler {
         trace.iter_mut().for_each(Trace::flush);
         if self.reports {
             let title = format!("offramp: profile of {}", Printable(&self.identity));
-            let live = live_mappings(ledger, runtime().known_devices());
+            // A construct that `exit` has interrupted may hold its table's lock.
+            let devices = runtime().known_devices().filter(|_| !exit::is_inside());
+            let live = live_mappings(ledger, devices);
             let mut text = Report { title, ledger, live }.to_string();
             if let Some(trace) = trace {
                 text += &format!("\nThe timeline is in {}\n", Printable(trace.path().display()));
@@ -136,10 +139,8 @@ impl Profiler {
             let _ = io::stderr().write_all(text.as_bytes());
         }
     }
-}
 
-impl Observer for Profiler {
-    fn observe(&self, site: &Site, event: &Event<'_>) {
+    fn record(&self, site: &Site, event: &Event<'_>) {
         match *event {
             Event::Construct(Edge::Begin, items) => self.begin(site, items),
             Event::Construct(Edge::End, _) => self.recording().end(site, now()),
@@ -163,6 +164,13 @@ impl Observer for Profiler {
             Event::Released(range) if self.reports => self.recording().unmapped(site, &range),
             _ => {}
         }
+    }
+}
+
+impl Observer for Profiler {
+    fn observe(&self, site: &Site, event: &Event<'_>) {
+        // A signal handler may call `exit`, whose report needs the recording's lock and the heap.
+        platform::without_signals(|| self.record(site, event));
     }
 
     fn wants_timing(&self) -> bool {

@@ -4,17 +4,16 @@
 //! down before the destructors of the program's older objects, which may still offload. Their
 //! handlers are therefore held back to where they would be had they started with the program.
 
+mod visit;
+
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::ptr;
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize, Ordering};
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
-use offramp_core::platform;
-use offramp_core::sync::{Mutex, Patience};
-use offramp_omp::Device;
+use offramp_core::sync::Mutex;
 
-use crate::process::runtime;
+pub(crate) use self::visit::{Visit, is_inside, stand_aside_if_too_late};
 use crate::{nowait, tools};
 
 type Handler = unsafe extern "C" fn(usize);
@@ -22,13 +21,10 @@ type Register = unsafe extern "C" fn(Handler, usize, *const c_void) -> c_int;
 
 unsafe extern "C" {
     fn __cxa_finalize(owner: *const c_void);
-    fn on_exit(handler: extern "C" fn(c_int, usize), data: usize) -> c_int;
 }
 
 static DRIVER_HANDLERS: Mutex<Vec<(Handler, usize)>> = Mutex::new(Vec::new());
 static HAS_PLACE: AtomicBool = AtomicBool::new(false);
-static SHUT_DOWN_BY: AtomicI32 = AtomicI32::new(0);
-static STATUS: AtomicI32 = AtomicI32::new(0);
 
 thread_local! {
     static STARTING_A_DRIVER: Cell<bool> = const { Cell::new(false) };
@@ -60,16 +56,10 @@ pub(crate) fn keep_a_place_for_drivers() {
     extern "C" fn shut_drivers_down() {
         HAS_PLACE.store(false, Ordering::Relaxed);
         let handlers = std::mem::take(&mut *DRIVER_HANDLERS.lock());
-        // Neither a driver nor libomp survives shutting down under a thread that is in it. So from
-        // here on other threads are kept out, and those inside get a moment to leave.
-        // SAFETY: takes nothing.
-        SHUT_DOWN_BY.store(unsafe { libc::gettid() }, Ordering::SeqCst);
-        WATCHING.store(false, Ordering::SeqCst);
-        let mut patience = Patience::new(Duration::from_millis(100));
-        while runtime().known_devices().any(Device::is_busy) {
-            if !patience.spin() {
-                return;
-            }
+        visit::close();
+        // A thread that is still at work may be inside a driver, or be let in again.
+        if handlers.is_empty() || visit::is_wanted() {
+            return;
         }
         // SAFETY: each was registered to be called so, and drivers are never unloaded.
         handlers.into_iter().rev().for_each(|(handler, data)| unsafe { handler(data) });
@@ -78,32 +68,28 @@ pub(crate) fn keep_a_place_for_drivers() {
     HAS_PLACE.store(unsafe { libc::atexit(shut_drivers_down) } == 0, Ordering::Relaxed);
 }
 
-/// Never returns if another thread has shut the drivers down. What this one does after that is no
-/// error of the program's, so the process ends with the status that it chose: by itself or, if it is waiting
-/// for this thread, from here.
-pub(crate) fn stand_aside_if_too_late() {
-    // SAFETY: takes nothing.
-    if ![0, unsafe { libc::gettid() }].contains(&SHUT_DOWN_BY.load(Ordering::SeqCst)) {
-        platform::current().sleep(Duration::from_secs(1));
-        // SAFETY: a null stream flushes them all, and then the process ends.
-        unsafe {
-            libc::fflush(ptr::null_mut());
-            libc::_exit(STATUS.load(Ordering::SeqCst));
-        }
-    }
-}
-
 /// Runs `start`, holding back the exit handlers that it registers.
 pub(crate) fn outlasting_the_program<T>(start: impl FnOnce() -> T) -> T {
-    extern "C" fn note_status(status: c_int, _: usize) {
-        STATUS.store(status, Ordering::SeqCst);
-    }
     STARTING_A_DRIVER.set(HAS_PLACE.load(Ordering::Relaxed));
     let started = start();
     STARTING_A_DRIVER.set(false);
-    // SAFETY: the function stays loaded.
-    unsafe { on_exit(note_status, 0) };
     started
+}
+
+/// For a driver whose handlers could not be held back: other threads leave before those run.
+pub(crate) fn precede_the_driver() {
+    extern "C" fn empty_the_runtime() {
+        EXITING.store(true, Ordering::SeqCst);
+        nowait::drain();
+        visit::close();
+    }
+    // SAFETY: the function stays loaded.
+    unsafe { libc::atexit(empty_the_runtime) };
+}
+
+/// The exit has unregistered the last library, and libomp's destructor may be the next to run.
+pub(crate) fn last_library_went() {
+    visit::close();
 }
 
 static EXITING: AtomicBool = AtomicBool::new(false);
@@ -134,8 +120,7 @@ pub(crate) fn watch() {
     if WATCHING.load(Ordering::Relaxed) {
         return;
     }
-    stand_aside_if_too_late();
-    if SHUT_DOWN_BY.load(Ordering::SeqCst) != 0 || MOVING.swap(true, Ordering::SeqCst) {
+    if visit::is_closed() || MOVING.swap(true, Ordering::SeqCst) {
         return;
     }
     WATCHING.store(true, Ordering::Relaxed);

@@ -1,0 +1,45 @@
+//! How much stack the calling thread has.
+
+use std::cell::Cell;
+use std::mem::MaybeUninit;
+
+use crate::memory;
+
+/// The usual `ulimit -s`, for a thread whose stack cannot be measured.
+const USUAL: usize = 8 << 20;
+
+/// The size of this thread's stack in bytes.
+pub(crate) fn size() -> usize {
+    thread_local! {
+        static SIZE: Cell<usize> = const { Cell::new(0) };
+    }
+    if SIZE.get() == 0 {
+        // SAFETY: neither call takes anything.
+        let is_main = unsafe { libc::gettid() == libc::getpid() };
+        let size = measure().unwrap_or(USUAL);
+        SIZE.set(if is_main { size.min(most_to_reserve()) } else { size });
+    }
+    SIZE.get()
+}
+
+fn measure() -> Option<usize> {
+    let (mut attributes, mut size) = (MaybeUninit::uninit(), 0);
+    // SAFETY: the attributes are read and destroyed only if the first call has filled them in.
+    unsafe {
+        if libc::pthread_getattr_np(libc::pthread_self(), attributes.as_mut_ptr()) != 0 {
+            return None;
+        }
+        libc::pthread_attr_getstacksize(attributes.as_ptr(), &mut size);
+        libc::pthread_attr_destroy(attributes.as_mut_ptr());
+    }
+    Some(size)
+}
+
+/// The main thread's stack grows on demand, and may have no limit. Another thread's is reserved
+/// whole, which Linux refuses beyond the machine's memory and beyond `ulimit -v`.
+fn most_to_reserve() -> usize {
+    let mut space = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+    // SAFETY: writes the one value.
+    unsafe { libc::getrlimit(libc::RLIMIT_AS, &mut space) };
+    (memory::installed() / 2).min(space.rlim_cur / 8) as usize
+}
