@@ -8,7 +8,7 @@ use offramp_core::hal::{
     Address, Device, DeviceInfo, MemoryKind, Module, NativeHandles, Queue, Signal,
 };
 use offramp_core::image::Image;
-use offramp_core::{Result, Settings, error};
+use offramp_core::{Result, Settings, error, platform};
 
 use crate::context::Context;
 use crate::driver::call;
@@ -33,9 +33,10 @@ impl CudaDevice {
             let Some(bytes) = bytes else { continue };
             let driver = context.enter()?;
             // SAFETY: takes plain numbers.
-            unsafe { call!(driver.cuCtxSetLimit(limit, bytes)) }.map_err(|error| {
-                error.context(format_args!("cannot apply {variable}={bytes}; {remedy}"))
-            })?;
+            if let Err(error) = unsafe { call!(driver.cuCtxSetLimit(limit, bytes)) } {
+                let text = format_args!("{variable}={bytes} is ignored: {error}; {remedy}");
+                platform::current().log(platform::Level::Warning, text);
+            }
         }
         Ok(Self { context: Arc::new(context), pins })
     }

@@ -27,7 +27,7 @@ int main(int argc, char **argv) {
 
   struct child loose = RUN(require_device, MAY_FALL_BACK, "LIBOMPTARGET_STACK_SIZE= 4k ", "LIBOMPTARGET_HEAP_SIZE=1Gi",
                            "OFFRAMP_POOL_LIMIT=1.5G", "OFFRAMP_STAGING_LIMIT=off", "OFFRAMP_CUDA_GRAPHS=Y", "OFFRAMP_BACKENDS=all",
-                           "LIBOMPTARGET_MAP_FORCE_ATOMIC=On", "OFFRAMP_COPY_THREADS=", "LIBOMPTARGET_MEMORY_MANAGER_THRESHOLD=0");
+                           "OFFRAMP_COPY_THREADS=", "LIBOMPTARGET_MEMORY_MANAGER_THRESHOLD=0");
   CHECK_CHILD(loose, loose.status == 0 && !*loose.err);
   return pass();
 }

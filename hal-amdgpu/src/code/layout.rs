@@ -2,9 +2,10 @@
 
 use alloc::sync::Arc;
 use alloc::vec::Vec;
+use core::sync::atomic::{AtomicBool, Ordering};
 
 use offramp_core::hal::Launch;
-use offramp_core::{Error, Result, error};
+use offramp_core::{Error, Result, error, platform};
 
 use super::metadata::{Argument, KernelMetadata, Role, Stack};
 use crate::topology::Limits;
@@ -154,10 +155,15 @@ fn private_bytes(name: &str, kernel: &KernelMetadata, stack_size: Option<usize>)
             Unsupported,
             "kernel {name} has {fixed} bytes of local variables, and a thread gets at most {most}"
         )),
-        _ => Err(error!(
-            InvalidSetting,
-            "LIBOMPTARGET_STACK_SIZE={stack} is too large for kernel {name}: give at most {}",
-            (most as usize - fixed) & !15
-        )),
+        _ => {
+            static TOLD: AtomicBool = AtomicBool::new(false);
+            if !TOLD.swap(true, Ordering::Relaxed) {
+                let text = format_args!(
+                    "LIBOMPTARGET_STACK_SIZE={stack} is cut to {most}, the GPU's limit"
+                );
+                platform::current().log(platform::Level::Warning, text);
+            }
+            Ok(most)
+        }
     }
 }

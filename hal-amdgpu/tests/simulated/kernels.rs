@@ -1,8 +1,6 @@
 //! Code objects, arguments, stacks and limits.
 
-use offramp_core::ErrorKind::{
-    IncompatibleImage, InvalidArgument, InvalidSetting, NotFound, Unsupported,
-};
+use offramp_core::ErrorKind::{IncompatibleImage, InvalidArgument, NotFound, Unsupported};
 use offramp_core::hal::Launch;
 use offramp_core::image::Image;
 
@@ -32,27 +30,12 @@ fn a_recursive_kernel_gets_a_stack() {
         "DEPTH=40 VERSION=4",
         "DEPTH=200 LIBOMPTARGET_STACK_SIZE=100001",
         "DEPTH=200 LIBOMPTARGET_STACK_SIZE=100001 VERSION=4",
+        "DEPTH=200 LIBOMPTARGET_STACK_SIZE=1G",
     ];
     simulate(&runs, || {
         let (rig, depth) = (Rig::new(), given("DEPTH").unwrap());
         let words = rig.run(&Launch::new(&*rig.kernel("recurse"), &[rig.shared, depth], 1, 1));
         assert_eq!(words.unwrap()[0], depth * (depth + 1) / 2);
-    });
-}
-
-#[test]
-fn a_stack_beyond_the_hardware_is_reported_by_its_variable() {
-    simulate(&["LIBOMPTARGET_STACK_SIZE=200000"], || {
-        let rig = Rig::new();
-        assert_fails(
-            rig.module.kernel("recurse"),
-            InvalidSetting,
-            "LIBOMPTARGET_STACK_SIZE=200000",
-        );
-        assert_eq!(
-            rig.run(&Launch::new(&*rig.kernel("add"), &[rig.shared, 7], 1, 1)).unwrap()[0],
-            7
-        );
     });
 }
 
