@@ -1,6 +1,6 @@
-//! Builds the runtime and embeds it, for `cargo install`, which keeps nothing but the executable.
+//! Builds the libraries and embeds them, for `cargo install`, which keeps nothing but the executable.
 //!
-//! That takes a second cargo run, so it is done only in release builds with the `embed` feature.
+//! That takes further cargo runs, so it is done only in release builds with the `embed` feature.
 
 use std::hash::{DefaultHasher, Hasher};
 use std::path::{Path, PathBuf};
@@ -10,10 +10,10 @@ fn variable(name: &str) -> PathBuf {
     env::var_os(name).unwrap_or_else(|| panic!("cargo sets {name}")).into()
 }
 
-fn build_runtime(out: &Path) -> Vec<u8> {
+fn build(package: &str, file: &str, out: &Path) -> Vec<u8> {
     let workspace = variable("CARGO_MANIFEST_DIR").join("..");
     let status = Command::new(variable("CARGO"))
-        .args(["build", "--release", "--package", "offramp-libomptarget", "--target"])
+        .args(["build", "--release", "--package", package, "--target"])
         .arg(variable("TARGET"))
         .arg("--target-dir")
         .arg(out)
@@ -22,9 +22,9 @@ fn build_runtime(out: &Path) -> Vec<u8> {
         .current_dir(&workspace)
         .status()
         .expect("cargo starts");
-    assert!(status.success(), "the runtime library did not build");
+    assert!(status.success(), "{package} did not build");
 
-    let library = out.join(variable("TARGET")).join("release/libomptarget.so");
+    let library = out.join(variable("TARGET")).join("release").join(file);
     let rule = fs::read_to_string(library.with_extension("d")).expect("cargo lists the sources");
     let sources = rule.trim_end().replace("\\ ", "\0");
     for source in sources.split(' ').skip(1) {
@@ -38,10 +38,13 @@ fn main() {
     println!("cargo::rerun-if-changed=build.rs");
     let out = variable("OUT_DIR");
     let embed = cfg!(feature = "embed") && variable("PROFILE") == Path::new("release");
-    let library = if embed { build_runtime(&out) } else { Vec::new() };
-
     let mut hasher = DefaultHasher::new();
-    hasher.write(&library);
+    for (package, file) in
+        [("offramp-libomptarget", "libomptarget.so"), ("offramp-preload", "libofframp_preload.so")]
+    {
+        let library = if embed { build(package, file, &out) } else { Vec::new() };
+        hasher.write(&library);
+        fs::write(out.join(file), library).expect("OUT_DIR is writable");
+    }
     println!("cargo::rustc-env=EMBEDDED_HASH={:016x}", hasher.finish());
-    fs::write(out.join("embedded.so"), library).expect("OUT_DIR is writable");
 }

@@ -7,15 +7,20 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::soname::{SONAMES, renamed};
+use crate::soname::{PRELOAD, SONAMES, renamed};
 
 /// The runtime, in a command that came from `cargo install`. Empty in any other.
-const EMBEDDED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/embedded.so"));
+const EMBEDDED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libomptarget.so"));
+const EMBEDDED_PRELOAD: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libofframp_preload.so"));
+
+fn files() -> impl Iterator<Item = &'static str> {
+    SONAMES.into_iter().chain([PRELOAD])
+}
 
 /// The folder that was installed with this command, or else the embedded runtime, written out.
 pub(crate) fn folder() -> Result<PathBuf> {
     if !EMBEDDED.is_empty() {
-        return written_out(EMBEDDED, &cache()?);
+        return written_out(EMBEDDED, EMBEDDED_PRELOAD, &cache()?);
     }
     let command = env::current_exe().context("cannot tell where this command is installed")?;
     let prefix = command.ancestors().nth(2).unwrap_or(Path::new("/"));
@@ -29,7 +34,7 @@ pub(crate) fn folder() -> Result<PathBuf> {
         )
     })?;
     let folder = prefix.join(OsString::from_vec(libdir.trim_ascii_end().into()));
-    for library in SONAMES.map(|soname| folder.join(soname)) {
+    for library in files().map(|file| folder.join(file)) {
         ensure!(library.exists(), "{} is missing; install offramp again", library.display());
     }
     Ok(folder)
@@ -43,17 +48,18 @@ fn cache() -> Result<PathBuf> {
 }
 
 /// Each file appears whole and is never replaced, so the ranks of a job can all do this at once.
-fn written_out(library: &[u8], folder: &Path) -> Result<PathBuf> {
+fn written_out(library: &[u8], preload: &[u8], folder: &Path) -> Result<PathBuf> {
     let write = |soname: &str| -> Result<()> {
         fs::create_dir_all(folder)?;
         let draft = tempfile::NamedTempFile::new_in(folder)?;
-        fs::write(&draft, renamed(library, soname).context("the embedded library is damaged")?)?;
+        let bytes = if soname == PRELOAD { Some(preload.into()) } else { renamed(library, soname) };
+        fs::write(&draft, bytes.context("the embedded library is damaged")?)?;
         match draft.persist_noclobber(folder.join(soname)) {
             Err(error) if !folder.join(soname).exists() => Err(error.into()),
             _ => Ok(()),
         }
     };
-    let mut missing = SONAMES.into_iter().filter(|soname| !folder.join(soname).exists());
+    let mut missing = files().filter(|soname| !folder.join(soname).exists());
     missing.try_for_each(write).with_context(|| {
         format!("cannot write offramp's libraries to {}; set XDG_CACHE_HOME", folder.display())
     })?;
@@ -68,10 +74,12 @@ mod tests {
     fn the_library_is_written_under_each_name_and_restored_when_lost() {
         let cache = tempfile::tempdir().unwrap();
         let library = b"head\0libomptarget.so.19.1\0tail";
-        let oldest = written_out(library, &cache.path().join("new")).unwrap().join(SONAMES[0]);
+        let oldest =
+            written_out(library, b"preload", &cache.path().join("new")).unwrap().join(SONAMES[0]);
         fs::remove_file(&oldest).unwrap();
-        let folder = written_out(library, &cache.path().join("new")).unwrap();
+        let folder = written_out(library, b"preload", &cache.path().join("new")).unwrap();
         assert_eq!(fs::read(oldest).unwrap(), b"head\0libomptarget.so.16\0\0\0tail");
-        assert_eq!(fs::read_dir(folder).unwrap().count(), SONAMES.len());
+        assert_eq!(fs::read(folder.join(PRELOAD)).unwrap(), b"preload");
+        assert_eq!(fs::read_dir(folder).unwrap().count(), files().count());
     }
 }

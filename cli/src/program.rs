@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{env, error, fmt};
@@ -42,6 +42,17 @@ pub(crate) fn find(name: &Path) -> Result<PathBuf, NotFound> {
         name.exists().then(|| name.into())
     };
     found.ok_or_else(|| NotFound(name.into()))
+}
+
+/// Whether the program would run as another user or group, for which the loader ignores its variables.
+pub(crate) fn gains_privileges(program: &Path) -> bool {
+    const SET_USER: u32 = 0o4000;
+    const SET_GROUP: u32 = 0o2000;
+    let (Ok(file), Ok(own)) = (program.metadata(), Path::new("/proc/self").metadata()) else {
+        return false;
+    };
+    file.mode() & SET_USER != 0 && file.uid() != own.uid()
+        || file.mode() & SET_GROUP != 0 && file.gid() != own.gid()
 }
 
 /// A shared library that a program needs, directly or through another.

@@ -11,8 +11,9 @@ use std::{env, process, process::Command};
 use anyhow::{Context, Result, ensure};
 use clap::builder::NonEmptyStringValueParser;
 
+use crate::library;
 use crate::program::{self, Dependency};
-use crate::{library, soname::SONAMES};
+use crate::soname::{PRELOAD, SONAMES};
 
 /// Where launchers put a process's rank on its node. Slurm comes last, since an MPI launcher
 /// inside a Slurm job passes on the job's own value.
@@ -49,11 +50,20 @@ pub(crate) fn run(arguments: &Arguments) -> Result<Infallible> {
 
     let mut command = Command::new(&program);
     command.arg0(name).args(args).env("LD_LIBRARY_PATH", &library_path);
-    if let Some(dependencies) = program::dependencies(&program, &library_path) {
-        let preloads = preloads(Path::new(name), &dependencies, &ours)?;
-        if !preloads.is_empty() {
-            command.env("LD_PRELOAD", prepended("LD_PRELOAD", preloads)?);
-        }
+    let runtimes = match program::dependencies(&program, &library_path) {
+        Some(dependencies) => preloads(Path::new(name), &dependencies, &ours)?,
+        None => Vec::new(),
+    };
+    let preloads = runtimes.into_iter().chain([preload_for_modules(&ours)]);
+    command.env("LD_PRELOAD", prepended("LD_PRELOAD", preloads)?);
+    // AddressSanitizer stops unless it is the first library, lest another take over `malloc`.
+    command.env("ASAN_OPTIONS", prepended("ASAN_OPTIONS", ["verify_asan_link_order=0".into()])?);
+    if program::gains_privileges(&program) {
+        eprintln!(
+            "offramp: warning: {} is set-user-ID or set-group-ID, and the loader keeps offramp \
+             out of such a program; run a plain copy of it",
+            name.display()
+        );
     }
     if arguments.bind_device {
         command.envs(local_rank()?.map(|rank| ("OFFRAMP_LOCAL_RANK", rank.to_string())));
@@ -87,6 +97,16 @@ fn prepended(variable: &str, paths: impl IntoIterator<Item = PathBuf>) -> Result
     Ok(list)
 }
 
+fn has_space(path: &Path) -> bool {
+    path.as_os_str().as_bytes().contains(&b' ')
+}
+
+/// The library that puts on offramp what the program or a child loads with `dlopen`.
+fn preload_for_modules(ours: &Path) -> PathBuf {
+    // LD_PRELOAD cannot hold a space, and the loader finds a bare name through LD_LIBRARY_PATH.
+    if has_space(ours) { PRELOAD.into() } else { ours.join(PRELOAD) }
+}
+
 /// What must be preloaded for offramp to win: nothing, unless a `DT_RPATH` leads to another runtime.
 fn preloads(name: &Path, dependencies: &[Dependency], ours: &Path) -> Result<Vec<PathBuf>> {
     let name = name.display();
@@ -106,7 +126,7 @@ fn preloads(name: &Path, dependencies: &[Dependency], ours: &Path) -> Result<Vec
         let library = ours.join(soname);
         if path.as_ref() != Some(&library) {
             ensure!(
-                !library.as_os_str().as_bytes().contains(&b' '),
+                !has_space(&library),
                 "{name} has a DT_RPATH, and LD_PRELOAD cannot override it from a folder with a \
                  space in its path; move {}",
                 ours.display()

@@ -1,6 +1,6 @@
 //! One library under each name that a release of LLVM gives libomptarget.
 //!
-//! `xtask` includes this file too, so it uses nothing else of the crate.
+//! `xtask` and the preloaded library include this file too, so it uses nothing else of the crate.
 
 /// The SONAMEs of LLVM 16 to 22.
 pub(crate) const SONAMES: [&str; 7] = [
@@ -12,6 +12,9 @@ pub(crate) const SONAMES: [&str; 7] = [
     "libomptarget.so.21.1",
     "libomptarget.so.22.1",
 ];
+
+/// The file, beside those, that `offramp run` preloads.
+pub(crate) const PRELOAD: &str = "libofframp_preload.so";
 
 /// The name that the library is linked with, between its neighbours' terminators. None is longer.
 const LINKED_AS: &[u8] = b"\0libomptarget.so.19.1\0";

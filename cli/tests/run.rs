@@ -3,11 +3,12 @@
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::{Command, Output};
-use std::{fs, os::unix::fs::symlink};
+use std::{env, fs, os::unix::fs::symlink};
 
 use tempfile::TempDir;
 
 const RELEASES: [&str; 7] = ["16", "17", "18.1", "19.1", "20.1", "21.1", "22.1"];
+const PRELOAD: &str = "libofframp_preload.so";
 const PROGRAM: &str =
     "int puts(const char *); const char *whose(void); int main(void) { puts(whose()); }";
 
@@ -23,6 +24,9 @@ impl Prefix {
         // A copy could not be run while a parallel test's child holds it open for writing.
         fs::hard_link(env!("CARGO_BIN_EXE_offramp"), prefix.path("bin/offramp")).unwrap();
         fs::write(prefix.path("share/offramp/libdir"), "lib64").unwrap();
+        // Cargo builds it beside the test, as a dependency.
+        let preload = env::current_exe().unwrap().with_file_name(PRELOAD);
+        fs::hard_link(preload, prefix.path("lib64").join(PRELOAD)).unwrap();
         prefix.runtime("lib64", "19.1");
         for release in RELEASES.into_iter().filter(|&release| release != "19.1") {
             fs::write(prefix.path(&format!("lib64/libomptarget.so.{release}")), "").unwrap();
@@ -90,6 +94,42 @@ fn offramp_wins_over_every_kind_of_search_path() {
     assert_eq!(outcome(prefix.run(&["./program"]).env("LD_LIBRARY_PATH", "llvm")).1, "lib64\n");
 }
 
+/// A program that, like Python, links no runtime and opens a module that does.
+fn module_and_opener(prefix: &Prefix, release: &str) {
+    let llvm = prefix.runtime("llvm", release);
+    let module = PROGRAM.replace("main", "speak");
+    let rpath = "-Wl,--disable-new-dtags,-rpath,$ORIGIN/llvm";
+    prefix.cc(&module, &format!("-shared -fPIC {llvm} {rpath} -o module.so"));
+    let opener = r#"#include <dlfcn.h>
+        int main(void) { ((int (*)(void))dlsym(dlopen("./module.so", RTLD_NOW), "speak"))(); }"#;
+    prefix.cc(opener, "-ldl -o opener");
+    assert_eq!(outcome(Command::new(prefix.path("opener")).current_dir(&prefix.0)).1, "llvm\n");
+}
+
+#[test]
+fn a_module_with_an_rpath_gets_offramp_also_in_a_child() {
+    let prefix = Prefix::install();
+    module_and_opener(&prefix, "19.1");
+    for command in [&["./opener"][..], &["sh", "-c", "LD_LIBRARY_PATH=llvm ./opener"]] {
+        let (status, stdout, stderr) = outcome(&mut prefix.run(command));
+        assert_eq!((status, &*stdout), (Some(0), "lib64\n"));
+        assert!(!stderr.contains("not on offramp"), "{stderr}");
+    }
+}
+
+#[test]
+fn another_runtime_does_not_go_unnoticed() {
+    let prefix = Prefix::install();
+    module_and_opener(&prefix, "99.1");
+    let llvm = prefix.runtime("llvm", "19.1");
+    prefix.cc(PROGRAM, &format!("{llvm} -Wl,--disable-new-dtags,-rpath,$ORIGIN/llvm -o program"));
+    for (command, runtime) in [(&["./opener"][..], "so.99.1"), (&["env", "./program"], "so.19.1")] {
+        let (_, stdout, stderr) = outcome(&mut prefix.run(command));
+        let warning = stderr.lines().find(|line| line.contains("not on offramp"));
+        assert!(stdout == "llvm\n" && warning.is_some_and(|it| it.contains(runtime)), "{stderr}");
+    }
+}
+
 #[test]
 fn arguments_library_path_status_and_signals_pass_through() {
     let prefix = Prefix::install();
@@ -97,7 +137,7 @@ fn arguments_library_path_status_and_signals_pass_through() {
     let script = r#"echo "$LD_LIBRARY_PATH|$LD_PRELOAD|$0|$1"; exit 7"#;
     let mut run = prefix.run(&["sh", "-c", script, "--help", "a b"]);
     let (status, stdout, stderr) = outcome(&mut run);
-    assert_eq!((status, stdout), (Some(7), format!("{ours}||--help|a b\n")));
+    assert_eq!((status, stdout), (Some(7), format!("{ours}|{ours}/{PRELOAD}|--help|a b\n")));
     assert!(stderr.starts_with("offramp: warning: sh has no offload code"), "{stderr}");
     assert!(outcome(run.env("LD_LIBRARY_PATH", "/a:/b")).1.starts_with(&format!("{ours}:/a:/b|")));
 

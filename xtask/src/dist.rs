@@ -5,7 +5,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use crate::soname::{SONAMES, renamed};
+use crate::soname::{PRELOAD, SONAMES, renamed};
 use crate::{plugins, shell, workspace};
 
 /// Where to install.
@@ -40,6 +40,8 @@ pub(crate) fn libraries() -> Result<PathBuf> {
 pub(crate) fn install(Layout { prefix, libdir }: &Layout) -> Result<()> {
     let root = workspace::root();
     write_libraries(&prefix.join(libdir), |_| true)?;
+    let preload = shell::stripped(&workspace::build("offramp-preload", PRELOAD)?)?;
+    shell::write_executable(&prefix.join(libdir).join(PRELOAD), preload)?;
     plugins::write(&prefix.join(libdir).join(plugins::FOLDER))?;
 
     // With the libraries beside it, the command needs no embedded copy.

@@ -22,7 +22,29 @@ pub(super) fn check() -> Result<()> {
         expect(offramp(&dist, "inspect").arg(&program), &phrases)?;
         println!("clang {}: ok", clang.release);
     }
+    runs_modules(&dist)?;
     describes_gpus(&dist)
+}
+
+/// A program that links no runtime opens a module whose `DT_RPATH` leads to LLVM's.
+fn runs_modules(dist: &Path) -> Result<()> {
+    let (clang, sources) = (Clang::main()?, workspace::root().join("testing/programs/libraries"));
+    let scratch = tempfile::tempdir()?;
+    let opener = scratch.path().join("opener");
+    shell::run(Command::new("cc").arg(sources.join("opener.c")).args(["-ldl", "-o"]).arg(&opener))?;
+    let mut module = Source::named(&sources, "module")?;
+    module.flags.push(format!("-Wl,--disable-new-dtags,-rpath,{}", clang.libraries.display()));
+    let run = |target| {
+        let mut run = offramp(dist, "run");
+        run.arg(&opener).arg(Builder::new("command", &clang, target)?.build(&module)?);
+        anyhow::Ok(run)
+    };
+    let on_host = ["on one of 3 devices: 1", "at exit: 1"];
+    expect(run(Target::Host)?.env("OFFRAMP_HOST_DEVICES", "3"), &on_host)?;
+
+    let mut simulated = run(Target::Amd("gfx90a".into()))?;
+    simulated.env("LD_LIBRARY_PATH", drivers::hsa_simulator()?);
+    expect(&mut simulated, &["driver started: 1", "at exit: 1"])
 }
 
 fn offramp(dist: &Path, args: &str) -> Command {

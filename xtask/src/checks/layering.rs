@@ -14,7 +14,7 @@ const LAYERS: [&[&str]; 7] = [
     &["omp"],
     &["omp-abi"],
     // The shared libraries.
-    &["omp-abi/*"],
+    &["omp-abi/*", "cli/preload"],
     &["cli"],
 ];
 /// Folders whose crates may use anything, and that the product may use only in its tests.
