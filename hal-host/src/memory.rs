@@ -1,5 +1,6 @@
-//! Device memory: the C heap for small blocks, and huge pages for large ones.
+//! Device memory: the global allocator for small blocks, and huge pages for large ones.
 
+use std::alloc::{self, Layout};
 use std::ffi::c_void;
 use std::ptr;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -22,10 +23,14 @@ pub(crate) fn allocate(size: usize) -> Option<Address> {
     if size >= MAPPED_FROM {
         return map(size);
     }
-    let mut block = ptr::null_mut();
-    // SAFETY: the alignment is a power of two and a multiple of a pointer's size.
-    let status = unsafe { libc::posix_memalign(&mut block, ALLOCATION_ALIGNMENT, size) };
-    (status == 0).then_some(block as Address)
+    // SAFETY: the layout is not empty.
+    let block = unsafe { alloc::alloc(layout(size)) };
+    (!block.is_null()).then_some(block as Address)
+}
+
+/// The layout of a block that is smaller than [`MAPPED_FROM`].
+fn layout(size: usize) -> Layout {
+    Layout::from_size_align(size.max(1), ALLOCATION_ALIGNMENT).expect("the size is small")
 }
 
 /// # Safety
@@ -37,7 +42,7 @@ pub(crate) unsafe fn free(address: Address, size: usize) {
         if size >= MAPPED_FROM {
             unmap(address - address % HUGE_PAGE, (address + size).next_multiple_of(PAGE));
         } else {
-            libc::free(address as *mut c_void);
+            alloc::dealloc(address as *mut u8, layout(size));
         }
     }
 }

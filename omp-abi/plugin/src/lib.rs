@@ -5,6 +5,7 @@
 
 mod devices;
 mod events;
+mod heap;
 mod images;
 mod interop;
 mod lanes;

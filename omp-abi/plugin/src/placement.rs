@@ -7,7 +7,7 @@
 use std::collections::HashMap;
 
 use offramp_core::Result;
-use offramp_core::hal::{ALLOCATION_ALIGNMENT, Address, MemoryKind};
+use offramp_core::hal::{ALLOCATION_ALIGNMENT, Address, MemoryKind, QueueModel};
 use offramp_core::sync::Mutex;
 use offramp_omp::Device;
 use offramp_omp::observe::Site;
@@ -15,6 +15,9 @@ use offramp_omp::observe::Site;
 /// There are two addresses to avoid, so one of three is always free.
 const CHOICES: u64 = 3;
 const ALIGNMENT: u64 = ALLOCATION_ALIGNMENT as u64;
+/// Larger data starts its allocation on a GPU, as under LLVM's plugin. An IPC handle stands for that
+/// start.
+const LARGEST_MOVED: usize = 8 << 10;
 const MOST_REMEMBERED: usize = 1 << 21;
 
 #[derive(PartialEq, Eq, Hash)]
@@ -30,6 +33,9 @@ pub(crate) struct Placements(Mutex<HashMap<Key, Address>>);
 impl Placements {
     /// Allocates the copy of `size` bytes at `host`, with room to step aside.
     pub(crate) fn allocate(&self, device: &Device, host: usize, size: usize) -> Result<Address> {
+        if size > LARGEST_MOVED && device.info().queues != QueueModel::Immediate {
+            return device.allocate(&Site::default(), MemoryKind::Device, size);
+        }
         // No type is aligned to more than its size.
         let step = (size as u64).clamp(16, ALIGNMENT).next_power_of_two();
         let roomy = size.max(1).saturating_add(((CHOICES - 1) * step) as usize);

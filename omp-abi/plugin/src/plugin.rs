@@ -14,9 +14,9 @@ use offramp_core::{ErrorKind, Result, Settings, error};
 use offramp_omp::{Device, Requirements, Runtime};
 use offramp_omp_abi::discover;
 
-use crate::images;
 use crate::lanes::Lanes;
 use crate::placement::Placements;
+use crate::{heap, images};
 
 pub(crate) const SUCCESS: c_int = 0;
 pub(crate) const FAILURE: c_int = -1;
@@ -44,6 +44,7 @@ pub(crate) fn plugin() -> Option<&'static Plugin> {
 
 impl Plugin {
     fn start() -> Result<Self> {
+        heap::survive_forks();
         // The platform notes the process's CPUs now, before libomp binds this thread to one.
         let platform = platform::current();
         let mut settings = Settings::from_env_with(|warning| {

@@ -63,6 +63,10 @@ impl Mocks {
     }
 
     fn bench(&self, offramp: &str, crasher: &str) -> Output {
+        self.bench_as(false, offramp, crasher)
+    }
+
+    fn bench_as(&self, plugin: bool, offramp: &str, crasher: &str) -> Output {
         let comparison = Comparison {
             title: "mock".into(),
             programs: ".".into(),
@@ -71,12 +75,16 @@ impl Mocks {
             gpu: None,
             floor: None,
             offramp_path: vec![offramp.into()],
-            plugin: false,
+            plugin,
             llvm_path: vec!["llvm".into()],
             llvm_release: 19,
         };
         let mut runner = self.runner("bench", &Plan { comparisons: vec![comparison] });
         runner.env("CRASHER", crasher).env("CRASHED", self.0.path().join(crasher.to_uppercase()));
+        if plugin {
+            runner.env("PLUGIN", self.0.path().join("offramp/libomptarget.rtl.mock.so"));
+            runner.env("CRASH_AT", "deep_copy").args(["--no-llvm", "deep_copy"]);
+        }
         runner.args(["--rounds=1", "launch", "scalar", "update"]).output().unwrap()
     }
 }
@@ -147,6 +155,14 @@ fn a_benchmark_survives_a_crash_of_llvm_but_not_of_offramp() {
     let output = mocks.bench("offramp", "offramp");
     assert!(!output.status.success());
     assert_says(&output.stdout, "| scalar | us | - | 6.00 | - | | update | us | 2.00 |");
+}
+
+#[test]
+fn a_crash_under_our_plugin_is_reported_and_not_tried_again() {
+    let output = Mocks::build().bench_as(true, "llvm", "llvm");
+    assert!(!output.status.success());
+    assert_says(&output.stdout, "| deep_copy | us | - |");
+    assert_says(&output.stdout, "offramp failed in overhead at deep_copy");
 }
 
 #[test]

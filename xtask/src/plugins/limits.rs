@@ -48,14 +48,15 @@ const NOT_RUN_ON_GPUS: &[Limit] = &[
     ("interop_cublas", BOTH, "does not wait for the stream in `interop use`"),
 ];
 
-/// The rows of `overhead.c` but `deep_copy`, which frees an array that LLVM has left mapped. What
-/// comes of that depends on where `malloc` puts the next one.
+/// The rows of `overhead.c` but `deep_copy`, which frees an array that LLVM has left mapped. That
+/// works only if `malloc` puts the next one in the same place. LLVM 16's own use of the heap decides
+/// against it; under LLVM 18 the row passes as long as the plugin keeps out of that heap.
 const SOUND_ROWS: &str = "launch scalar small_maps reduction update temporary big_maps strided \
                           triad contended threads nowait_chain";
 
 /// Makes a case that runs on LLVM's runtime of `release` expect what that runtime can do.
 pub(crate) fn apply_limits(case: &mut Case, release: u32) {
-    if case.name == "overhead" {
+    if case.name == "overhead" && release == 16 {
         case.launch.args = SOUND_ROWS.split(' ').map(String::from).collect();
     }
     let reason = |limits: &[Limit]| {

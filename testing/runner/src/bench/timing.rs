@@ -113,16 +113,15 @@ impl Contest<'_> {
             let remark = format!("{who} failed in {program} at {place}: {fault}");
             let attempts = crashes.entry(place).or_default();
             *attempts += 1;
-            // LLVM's mapping table loses pointers of this row under any plugin: see docs/plugins.md.
-            let is_llvms =
-                runtime == Runtime::Llvm || self.comparison.plugin && place == "deep_copy";
+            let is_llvms = runtime == Runtime::Llvm;
             if is_llvms {
                 self.report.notes.push(remark);
             } else {
                 self.report.faults.push(remark + &tail(&run.stderr));
             }
             let hung = run.took >= self.options.limit();
-            if !is_llvms || hung || *attempts == ATTEMPTS {
+            // Both plugins meet the faults of LLVM's table, so neither gets a second try.
+            if !is_llvms || self.comparison.plugin || hung || *attempts == ATTEMPTS {
                 due.retain(|&name| name != place);
             }
         }

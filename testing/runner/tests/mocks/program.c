@@ -9,10 +9,11 @@
 int __tgt_target_kernel(void *, long device, int, int, void *, void *);
 __attribute__((weak)) const char *offramp_version(void);
 
-// offramp takes 2 and LLVM's runtime 6. The first start to reach `scalar` under CRASHER dies there.
+// offramp takes 2 and LLVM's runtime 6. The first start to reach CRASH_AT under CRASHER dies there.
 static void benchmark(char **rows) {
+  const char *crash_at = getenv("CRASH_AT") ? getenv("CRASH_AT") : "scalar";
   for (; *rows; rows++) {
-    int doomed = !strcmp(*rows, "scalar") && !strcmp(getenv("CRASHER"), offramp_version ? "offramp" : "llvm");
+    int doomed = !strcmp(*rows, crash_at) && !strcmp(getenv("CRASHER"), offramp_version ? "offramp" : "llvm");
     if (doomed && open(getenv("CRASHED"), O_CREAT | O_EXCL, 0600) >= 0) _exit(9);
     printf("%s %d\n", *rows, offramp_version ? 2 : 6);
     fflush(stdout);
