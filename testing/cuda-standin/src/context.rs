@@ -1,10 +1,11 @@
 //! Each device's primary context, and each thread's stack of current ones.
 
 use std::cell::Cell;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use crate::heap::Heap;
+use crate::pages::Pages;
 use crate::settings::MAX_DEVICES;
 use crate::status::{Result, Status};
 use crate::stream::{Mark, Stream};
@@ -19,7 +20,7 @@ pub(crate) struct Context {
     pub(crate) streams: Mutex<Vec<Arc<Stream>>>,
     /// One bit for each device whose memory kernels may touch.
     pub(crate) peers: AtomicU32,
-    pub(crate) memory_used: AtomicU64,
+    pub(crate) pages: Mutex<Pages>,
     pub(crate) heap: Mutex<Heap>,
     pub(crate) limits: Mutex<Limits>,
     /// What kernels have printed since the last flush.

@@ -12,6 +12,7 @@ mod heap;
 mod image;
 mod machine;
 mod memory;
+mod pages;
 #[path = "../../pthread.rs"]
 mod pthread;
 mod ptx;

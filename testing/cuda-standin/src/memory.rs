@@ -3,14 +3,16 @@
 //! Device addresses lie in a range that the host cannot touch; their bytes live elsewhere.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::fs::File;
 use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, Mutex};
 
 use crate::context::Context;
-use crate::settings::SETTINGS;
-use crate::status::{Result, Status, abort};
+use crate::pages::{self, Charge};
+use crate::status::{Result, Status, abort, require};
 use crate::{counts, lock};
 
 /// Every byte of fresh memory.
@@ -69,6 +71,7 @@ pub(crate) struct Region {
     pub(crate) kind: Kind,
     pub(crate) context: Arc<Context>,
     bytes: *mut u8,
+    charge: Charge,
     freed: AtomicBool,
 }
 
@@ -96,14 +99,14 @@ impl Space {
     }
 
     fn place_on_device(&mut self, len: u64) -> Option<u64> {
-        let first = DEVICE_RANGE.start + ALIGNMENT;
-        for mut address in [self.cursor.max(first), first] {
+        let (first, align) = (DEVICE_RANGE.start + ALIGNMENT, pages::alignment(len));
+        for mut address in [self.cursor.max(first), first].map(|it| it.next_multiple_of(align)) {
             while address + len + ALIGNMENT <= DEVICE_RANGE.end {
                 let Some(taken) = self.overlapping(address..address + len + ALIGNMENT) else {
                     self.cursor = (address + len).next_multiple_of(ALIGNMENT) + ALIGNMENT;
                     return Some(address);
                 };
-                address = (taken.address + taken.len).next_multiple_of(ALIGNMENT) + ALIGNMENT;
+                address = (taken.address + taken.len + ALIGNMENT).next_multiple_of(align);
             }
         }
         None
@@ -125,33 +128,40 @@ impl Space {
     }
 }
 
+/// Pages of its own make the host crash if it touches pinned memory after a free, and let another
+/// process share device memory.
+fn has_own_pages(kind: Kind, len: u64) -> bool {
+    match kind {
+        Kind::Device => len >= 4096,
+        Kind::Pinned | Kind::WriteCombined | Kind::Managed => true,
+        Kind::Global | Kind::Heap | Kind::Registered => false,
+    }
+}
+
 impl Region {
     /// Poisoned memory of any kind but `Registered`. `len` is not zero.
     pub(crate) fn allocate(context: &Arc<Context>, kind: Kind, len: u64) -> Result<Arc<Self>> {
-        let used = &context.memory_used;
-        let charge = if kind.is_on_device() { len } else { 0 };
-        let charged = |used: u64| used.checked_add(charge).filter(|&sum| sum <= SETTINGS.memory);
-        if len > MAX_ALLOCATION || used.fetch_update(Relaxed, Relaxed, charged).is_err() {
-            return Err(Status::OUT_OF_MEMORY.into());
-        }
-        Self::create(context, kind, len).ok_or_else(|| {
-            used.fetch_sub(charge, Relaxed);
+        let charged = if kind.is_on_device() { len } else { 0 };
+        let charge = (len <= MAX_ALLOCATION).then(|| lock(&context.pages).take(charged)).flatten();
+        let charge = charge.ok_or(Status::OUT_OF_MEMORY)?;
+        Self::create(context, kind, len, charge).ok_or_else(|| {
+            lock(&context.pages).give_back(charge);
             Status::OUT_OF_MEMORY.into()
         })
     }
 
-    fn create(context: &Arc<Context>, kind: Kind, len: u64) -> Option<Arc<Self>> {
-        let bytes = if kind.is_on_device() {
+    fn create(context: &Arc<Context>, kind: Kind, len: u64, charge: Charge) -> Option<Arc<Self>> {
+        let bytes = if has_own_pages(kind, len) {
+            map(len, libc::PROT_READ | libc::PROT_WRITE)
+        } else {
             // SAFETY: `malloc` has no precondition. It aligns to 16, enough for any access.
             Some(unsafe { libc::malloc(len as usize) }.cast::<u8>())
                 .filter(|bytes| !bytes.is_null())
-        } else {
-            // A mapping of its own makes the host crash if it touches the memory after a free.
-            map(len, libc::PROT_READ | libc::PROT_WRITE)
         }?;
         // SAFETY: just allocated with this length.
         unsafe { bytes.write_bytes(POISON, len as usize) };
         let mut region = Self::over(context, kind, bytes, len);
+        region.charge = charge;
         let mut space = lock(&SPACE);
         if kind.is_on_device() {
             region.address = space.place_on_device(len)?;
@@ -161,7 +171,28 @@ impl Region {
 
     fn over(context: &Arc<Context>, kind: Kind, bytes: *mut u8, len: u64) -> Self {
         let context = context.clone();
-        Self { address: bytes as u64, len, kind, context, bytes, freed: false.into() }
+        Self {
+            address: bytes as u64,
+            len,
+            kind,
+            context,
+            bytes,
+            charge: Charge::Whole(0),
+            freed: false.into(),
+        }
+    }
+
+    /// Has the allocation's bytes live in `file` from now on, with the contents of the file.
+    pub(crate) fn map_file(&self, file: &File) -> Result {
+        let simulated = "IPC is simulated only for device memory of 4 KiB or more";
+        require(self.kind == Kind::Device && has_own_pages(self.kind, self.len), simulated)?;
+        let (access, flags) =
+            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_FIXED);
+        // SAFETY: the pages that are replaced are this region's own.
+        let mapped = unsafe {
+            libc::mmap(self.bytes.cast(), self.len as usize, access, flags, file.as_raw_fd(), 0)
+        };
+        require(mapped != libc::MAP_FAILED, "the allocation cannot be shared")
     }
 
     /// Makes the caller's own memory visible to the devices.
@@ -216,7 +247,7 @@ impl Region {
             Kind::Global | Kind::Heap => {}
         }
         if self.kind.is_on_device() {
-            self.context.memory_used.fetch_sub(self.len, Relaxed);
+            lock(&self.context.pages).give_back(self.charge);
         }
         let mut space = lock(&SPACE);
         space.regions.remove(&self.address);
@@ -228,14 +259,12 @@ impl Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
-        match self.kind {
+        if has_own_pages(self.kind, self.len) {
+            // SAFETY: `create` mapped exactly this range.
+            unsafe { libc::munmap(self.bytes.cast(), self.len as usize) };
+        } else if self.kind != Kind::Registered {
             // SAFETY: `create` got these bytes from `malloc`, and nothing refers to them now.
-            Kind::Device | Kind::Global | Kind::Heap => unsafe { libc::free(self.bytes.cast()) },
-            Kind::Pinned | Kind::WriteCombined | Kind::Managed => {
-                // SAFETY: `create` mapped exactly this range.
-                unsafe { libc::munmap(self.bytes.cast(), self.len as usize) };
-            }
-            Kind::Registered => {}
+            unsafe { libc::free(self.bytes.cast()) };
         }
     }
 }

@@ -6,7 +6,6 @@ use std::sync::LazyLock;
 use crate::status::abort;
 
 pub(crate) const MAX_DEVICES: usize = 16;
-pub(crate) const MULTIPROCESSORS: u32 = 4;
 pub(crate) const THREADS_PER_MULTIPROCESSOR: u32 = 2048;
 pub(crate) const BLOCKS_PER_MULTIPROCESSOR: u32 = 32;
 pub(crate) const MAX_BLOCK_THREADS: u32 = 1024;
@@ -35,6 +34,10 @@ pub(crate) struct Settings {
     /// Bytes of memory on each device.
     pub(crate) memory: u64,
     pub(crate) mode: Mode,
+    /// The GPUs have an H100's multiprocessors, and hand out memory in its units.
+    pub(crate) is_h100: bool,
+    /// Each kernel is loaded when it is first looked up.
+    pub(crate) loads_lazily: bool,
     pub(crate) seed: u64,
     /// The longest that an operation is held back, in microseconds.
     pub(crate) delay: u64,
@@ -54,6 +57,8 @@ pub(crate) static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
         memory: read("OFFRAMP_SIM_MEMORY", "a size such as 64M", parse_size).unwrap_or(2 << 30),
         mode: read("OFFRAMP_SIM_MODE", "mig, prohibited or taken", parse_mode)
             .unwrap_or(Mode::Default),
+        is_h100: read("OFFRAMP_SIM_SHAPE", "h100", |text| (text == "h100").then_some(())).is_some(),
+        loads_lazily: std::env::var_os("CUDA_MODULE_LOADING").is_none_or(|mode| mode != "EAGER"),
         seed: number("OFFRAMP_SIM_SEED").unwrap_or(0),
         delay: number("OFFRAMP_SIM_DELAY").unwrap_or(500),
         fail: number("OFFRAMP_SIM_FAIL"),
@@ -62,6 +67,10 @@ pub(crate) static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
             .map(Into::into),
     }
 });
+
+pub(crate) fn multiprocessors() -> u32 {
+    if SETTINGS.is_h100 { 132 } else { 4 }
+}
 
 fn read<T>(name: &str, expected: &str, parse: impl Fn(&str) -> Option<T>) -> Option<T> {
     let text = std::env::var_os(name)?.to_string_lossy().trim().to_ascii_lowercase();

@@ -151,7 +151,7 @@ extern "C" fn cuDeviceGetAttribute(value: Out<u32>, attribute: u32, device: i32)
             12 | 82 => 64 << 10, // registers in a block, and in a multiprocessor
             13 | 36 => 1_000_000, // the clocks, in kHz
             14 => 512,           // texture alignment
-            16 => settings::MULTIPROCESSORS,
+            16 => settings::multiprocessors(),
             // The compute mode.
             20 if SETTINGS.mode == Mode::Prohibited => 2,
             20 if SETTINGS.mode == Mode::Taken => 3,

@@ -8,7 +8,7 @@ use super::stream::{query, stream_of, synchronize};
 use super::{Out, allocating, fallible, reliable, waiting};
 use crate::context::Context;
 use crate::status::{Result, Status, require};
-use crate::stream::Mark;
+use crate::stream::{Mark, Stream};
 use crate::work::Work;
 use crate::{counts, lock};
 
@@ -66,20 +66,22 @@ extern "C" fn cuEventDestroy(event: Handle) -> Status {
     cuEventDestroy_v2(event)
 }
 
+pub(super) fn record(event: Handle, stream: &Arc<Stream>) -> Result {
+    let event = EVENTS.get(event)?;
+    if !Arc::ptr_eq(&event.context, &stream.context) {
+        return Err(
+            Status::INVALID_HANDLE.because("the event and the stream belong to different contexts")
+        );
+    }
+    stream.context.check()?;
+    let time = Arc::new(OnceLock::new());
+    *lock(&event.latest) = Some(Record { mark: stream.submit(Work::Stamp(time.clone())), time });
+    Ok(())
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn cuEventRecord(event: Handle, stream: Handle) -> Status {
-    fallible("cuEventRecord", || {
-        let (event, stream) = (EVENTS.get(event)?, stream_of(stream)?);
-        if !Arc::ptr_eq(&event.context, &stream.context) {
-            return Err(Status::INVALID_HANDLE
-                .because("the event and the stream belong to different contexts"));
-        }
-        stream.context.check()?;
-        let time = Arc::new(OnceLock::new());
-        *lock(&event.latest) =
-            Some(Record { mark: stream.submit(Work::Stamp(time.clone())), time });
-        Ok(())
-    })
+    fallible("cuEventRecord", || record(event, &stream_of(stream)?))
 }
 
 #[unsafe(no_mangle)]

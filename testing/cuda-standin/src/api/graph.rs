@@ -1,4 +1,4 @@
-//! Graphs of kernel and copy nodes.
+//! Graphs of kernel, copy and event nodes.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -12,7 +12,7 @@ use super::{Out, allocating, fallible, reliable};
 use crate::context::Context;
 use crate::machine::Launch;
 use crate::status::{Result, Status, abort, require};
-use crate::stream::Mark;
+use crate::stream::{Mark, Stream};
 use crate::transfer::{Extent, Side};
 use crate::work::Work;
 use crate::{counts, lock, memory};
@@ -21,6 +21,7 @@ use crate::{counts, lock, memory};
 enum Action {
     Launch(Handle, Launch),
     Copy { to: Side, from: Side, extent: Extent },
+    Record(Handle),
 }
 
 #[derive(Clone)]
@@ -57,8 +58,9 @@ impl Action {
     }
 
     /// Stops if what the node refers to has gone since it was made.
-    fn to_work(&self) -> Result<Work> {
-        Ok(match self.clone() {
+    fn submit(&self, stream: &Arc<Stream>) -> Result {
+        stream.submit(match self.clone() {
+            Self::Record(event) => return super::event::record(event, stream),
             Self::Launch(kernel, launch) => {
                 KERNELS.get(kernel)?;
                 counts::LAUNCHES.add(1);
@@ -71,7 +73,8 @@ impl Action {
                 counts::COPIES.add(1);
                 Work::Copy { to, from, extent }
             }
-        })
+        });
+        Ok(())
     }
 }
 
@@ -147,6 +150,20 @@ unsafe extern "C" fn cuGraphAddMemcpyNode(
 }
 
 #[unsafe(no_mangle)]
+unsafe extern "C" fn cuGraphAddEventRecordNode(
+    node: Out<Handle>,
+    graph: Handle,
+    dependencies: *const Handle,
+    count: usize,
+    event: Handle,
+) -> Status {
+    // SAFETY: the caller passes that many dependencies.
+    allocating("cuGraphAddEventRecordNode", || unsafe {
+        add_node(node, graph, dependencies, count, Action::Record(event))
+    })
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn cuGraphInstantiateWithFlags(
     executable: Out<Handle>,
     graph: Handle,
@@ -198,11 +215,11 @@ extern "C" fn cuGraphLaunch(executable: Handle, stream: Handle) -> Status {
         // Independent nodes run newest first, so that a missing dependency shows.
         let mut order: Vec<&Node> = nodes.values().rev().collect();
         order.sort_by_key(|node| node.depth);
-        let work = order.iter().map(|node| node.action.to_work()).collect::<Result<Vec<_>>>()?;
-        let previous = latest.take().filter(|mark| !mark.is_reached()).map(Work::Wait);
-        for work in previous.into_iter().chain(work) {
-            *latest = Some(stream.submit(work));
+        if let Some(previous) = latest.take().filter(|mark| !mark.is_reached()) {
+            stream.submit(Work::Wait(previous));
         }
+        order.iter().try_for_each(|node| node.action.submit(&stream))?;
+        *latest = Some(stream.mark());
         counts::GRAPH_LAUNCHES.add(1);
         Ok(())
     })

@@ -1,7 +1,7 @@
 //! Kernels: their attributes, their occupancy, and launching them.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
 use super::handles::{Handle, Table};
 use super::stream::stream_of;
@@ -25,6 +25,7 @@ pub(super) struct Kernel {
     static_shared: u32,
     max_dynamic_shared: AtomicU32,
     uses_heap: bool,
+    pub(super) is_loaded: AtomicBool,
 }
 
 pub(super) static KERNELS: Table<Kernel> = Table::new("function", None);
@@ -39,6 +40,7 @@ impl Kernel {
             static_shared,
             max_dynamic_shared,
             uses_heap,
+            is_loaded: false.into(),
         })
     }
 
@@ -280,7 +282,7 @@ extern "C" fn cuOccupancyMaxPotentialBlockSize(
         let best =
             kernel.max_threads().min(if thread_limit == 0 { u32::MAX } else { thread_limit });
         let dynamic_shared = shared_for.map_or(dynamic_shared, |shared_for| shared_for(best));
-        blocks.put(settings::MULTIPROCESSORS * kernel.resident_blocks(best, dynamic_shared))?;
+        blocks.put(settings::multiprocessors() * kernel.resident_blocks(best, dynamic_shared))?;
         threads.put(best)
     })
 }

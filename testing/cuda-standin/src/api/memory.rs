@@ -2,12 +2,12 @@
 
 use std::ffi::c_void;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use super::handles::Handle;
 use super::stream::for_submitting;
 use super::{Out, allocating, context::handle_of, fallible, reliable};
 use crate::context::Context;
+use crate::lock;
 use crate::memory::{self, Kind, Region};
 use crate::settings::SETTINGS;
 use crate::status::{Result, Status, abort, require};
@@ -40,14 +40,17 @@ fn allocation(call: &str, address: u64, kinds: &[Kind]) -> Arc<Region> {
     }
 }
 
-/// The real driver may or may not wait for queued work here, so relying on it is a fault.
+/// `cuda.h` does not promise a wait for queued work, so only an H100's shape lets a caller rely on it.
 pub(super) fn check_unused(call: &str, region: &Arc<Region>) {
-    if region.context.fault.get().is_none() && any_pending(|work| work.uses(region)) {
+    if !SETTINGS.is_h100
+        && region.context.fault.get().is_none()
+        && any_pending(|work| work.uses(region))
+    {
         abort(format_args!("{call}: queued work still uses the memory at {:#x}", region.address));
     }
 }
 
-fn free(call: &str, address: u64, kinds: &[Kind]) -> Status {
+pub(super) fn free(call: &str, address: u64, kinds: &[Kind]) -> Status {
     reliable(call, || {
         Context::current_even_if_faulted()?;
         if address == 0 {
@@ -55,6 +58,9 @@ fn free(call: &str, address: u64, kinds: &[Kind]) -> Status {
         }
         let region = allocation(call, address, kinds);
         check_unused(call, &region);
+        if region.kind != Kind::Registered {
+            region.context.drain();
+        }
         region.free();
         region.context.check()
     })
@@ -164,7 +170,7 @@ extern "C" fn cuMemHostGetDevicePointer_v2(
 #[unsafe(no_mangle)]
 extern "C" fn cuMemGetInfo_v2(free: Out<u64>, total: Out<u64>) -> Status {
     fallible("cuMemGetInfo", || {
-        free.offer(SETTINGS.memory - Context::current()?.memory_used.load(Relaxed));
+        free.offer(SETTINGS.memory - lock(&Context::current()?.pages).used);
         total.offer(SETTINGS.memory);
         Ok(())
     })

@@ -9,6 +9,7 @@ mod device;
 mod event;
 mod graph;
 mod handles;
+mod ipc;
 mod launch;
 mod memory;
 mod module;

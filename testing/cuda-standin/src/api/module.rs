@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::ffi::{CStr, c_char};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::device::write_text;
 use super::handles::{Handle, Table};
@@ -11,6 +12,7 @@ use super::memory::check_unused;
 use super::{Out, allocating, fallible, reliable};
 use crate::context::Context;
 use crate::ptx::Program;
+use crate::settings::SETTINGS;
 use crate::status::{Result, Status, abort, require};
 use crate::stream::any_pending;
 use crate::work::Work;
@@ -31,7 +33,7 @@ static MODULES: Table<Module> = Table::new("module", Some(&counts::LIVE_MODULES)
 unsafe fn load(module: Out<Handle>, image: *const u8) -> Result {
     let context = Context::current()?;
     require(!image.is_null(), "the image is null")?;
-    context.flush_output();
+    context.drain();
     // SAFETY: the caller's promise.
     let program = Arc::new(Program::load(&unsafe { image::ptx_of(image) }?, context)?);
     let kernels = program.kernels.iter();
@@ -112,7 +114,11 @@ unsafe extern "C" fn cuModuleGetFunction(
         let module = MODULES.get(module)?;
         module.program.context.check()?;
         // SAFETY: the caller passes a C string.
-        kernel.put(*unsafe { look_up(&module.kernels, name) }?)
+        let handle = *unsafe { look_up(&module.kernels, name) }?;
+        if SETTINGS.loads_lazily && !KERNELS.get(handle)?.is_loaded.swap(true, Relaxed) {
+            module.program.context.drain();
+        }
+        kernel.put(handle)
     })
 }
 

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use self::access::Globals;
 use self::block::Block;
 use crate::ptx::{Function, Program};
-use crate::settings::{MULTIPROCESSORS, resident_blocks};
+use crate::settings::{multiprocessors, resident_blocks};
 use crate::status::Result;
 
 pub(crate) use access::Scratch;
@@ -33,7 +33,7 @@ pub(crate) struct Launch {
 
 impl Launch {
     pub(crate) fn run(&self) -> Result {
-        let capacity = (MULTIPROCESSORS * resident_blocks(self.block_threads())) as usize;
+        let capacity = (multiprocessors() * resident_blocks(self.block_threads())) as usize;
         let mut unstarted = 0..self.grid.iter().map(|&size| u64::from(size)).product();
         let mut globals = Globals::new(self);
         let mut resident: Vec<Block> = Vec::new();

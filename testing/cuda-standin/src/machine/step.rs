@@ -11,7 +11,7 @@ use crate::ptx::{
     Address, Callee, Control, Lanes, Op, Register, Row, Slot, Space, Special, Value, WARP_SIZE,
     each,
 };
-use crate::settings::{MAX_STACK, MULTIPROCESSORS};
+use crate::settings::{MAX_STACK, multiprocessors};
 use crate::status::{Result, Status};
 
 const MAX_CALL_DEPTH: usize = 4096;
@@ -164,7 +164,7 @@ impl Threads {
             Special::Block(axis) => coordinates(around.block_index, launch.grid)[axis],
             Special::GridSize(axis) => launch.grid[axis].into(),
             Special::Warp => (first / WARP_SIZE) as u64,
-            Special::Multiprocessor => around.block_index % u64::from(MULTIPROCESSORS),
+            Special::Multiprocessor => around.block_index % u64::from(multiprocessors()),
             Special::ActiveLanes => lanes.into(),
             Special::Clock => EPOCH.elapsed().as_nanos() as u64,
             Special::DynamicSharedSize => launch.dynamic_shared.into(),

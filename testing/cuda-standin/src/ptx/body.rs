@@ -9,7 +9,7 @@ use super::{
     Control, FIRST_FUNCTION, Function, Instruction, Op, Register, Slot, Space, Special, Value,
     WARP_SIZE,
 };
-use crate::settings::{MAX_STACK, MULTIPROCESSORS, THREADS_PER_MULTIPROCESSOR};
+use crate::settings::{MAX_STACK, THREADS_PER_MULTIPROCESSOR, multiprocessors};
 use crate::status::Result;
 
 /// Takes the results that nobody wants.
@@ -370,7 +370,7 @@ fn special(name: &str) -> Option<Special> {
         "%lanemask_le" => Special::OfLane(|lane| (2 << lane) - 1),
         "%lanemask_ge" => Special::OfLane(|lane| u64::MAX << lane),
         "%lanemask_gt" => Special::OfLane(|lane| u64::MAX << (lane + 1)),
-        "%nsmid" => Special::OfLane(|_| MULTIPROCESSORS.into()),
+        "%nsmid" => Special::OfLane(|_| multiprocessors().into()),
         "%nwarpid" => Special::OfLane(|_| u64::from(THREADS_PER_MULTIPROCESSOR) / WARP_SIZE as u64),
         "%warpid" => Special::Warp,
         "%smid" => Special::Multiprocessor,

@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_void};
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::Relaxed};
 use std::thread;
 
 use offramp_core::hal::{self, Address, Backend, Direction, Launch, MemoryKind, Module, Rows};
@@ -25,6 +25,9 @@ const SINCE: [(&CStr, u32); 3] = [
 /// What `cuInit` fails with, unless zero.
 static INIT_STATUS: AtomicI32 = AtomicI32::new(0);
 
+/// Whether the next upload fails.
+static UPLOAD_FAILS: AtomicBool = AtomicBool::new(false);
+
 /// The stand-in that is linked into this test, as the driver of a release of CUDA.
 #[derive(Clone, Copy)]
 struct Release(u32);
@@ -44,10 +47,18 @@ impl Library for Release {
         extern "C" fn init(flags: u32) -> i32 {
             Some(INIT_STATUS.load(Relaxed)).filter(|&it| it != 0).unwrap_or_else(|| cuInit(flags))
         }
+        extern "C" fn upload(to: u64, from: u64, size: usize, stream: Handle) -> i32 {
+            match UPLOAD_FAILS.swap(false, Relaxed) {
+                true => 999,
+                false => cuMemcpyHtoDAsync_v2(to, from, size, stream),
+            }
+        }
         if SINCE.iter().any(|&(late, since)| late == name && since > self.0) {
             return None;
         } else if name == c"cuInit" {
             return NonNull::new(init as *mut c_void);
+        } else if name == c"cuMemcpyHtoDAsync_v2" {
+            return NonNull::new(upload as *mut c_void);
         }
         // SAFETY: the name ends in a NUL.
         NonNull::new(unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) })
@@ -185,6 +196,46 @@ fn a_graph_copies_only_memory_whose_end_the_back_end_sees() {
     expect_with(&[COUNTED], Prints("graph_launches 8\n"), || {
         let gpu = Gpu::open(&discover(), 0);
         gpu.count(gpu.module.global("counter").unwrap().address, 1, UNTIL_GRAPH);
+    });
+}
+
+#[test]
+fn an_event_after_the_upload_goes_into_the_graph() {
+    expect_with(&[COUNTED], Prints("graph_launches 8\n"), || {
+        let gpu = Gpu::open(&discover(), 0);
+        let (mut stream, at) = (gpu.context.stream().unwrap(), gpu.allocate(4));
+        for mut word in 0..UNTIL_GRAPH {
+            let pieces = [Piece::new((&raw mut word).cast(), at, 4)];
+            // SAFETY: both sides have a word, and outlive the wait.
+            unsafe {
+                stream.upload(&pieces).unwrap();
+                let uploaded = stream.record().unwrap();
+                stream.launch(&Launch::new(&*gpu.kernel, &[at], 1, 1)).unwrap();
+                stream.download(&pieces).unwrap();
+                stream.flush().unwrap();
+                uploaded.wait().unwrap();
+            }
+            stream.synchronize().unwrap();
+        }
+    });
+}
+
+#[test]
+fn a_command_that_was_accepted_and_then_lost_fails_the_next_wait() {
+    expect(Quiet, || {
+        let gpu = Gpu::open(&discover(), 0);
+        let (queue, to) = (gpu.context.device().create_queue().unwrap(), gpu.allocate(4));
+        let from = gpu.context.device().allocate(MemoryKind::Pinned, 4).unwrap();
+        let upload = hal::Command::Copy { direction: Direction::Upload, to, from, size: 4 };
+        let fill = hal::Command::Fill { to, value: 1, size: 4 };
+        UPLOAD_FAILS.store(true, Relaxed);
+        // SAFETY: the memory is never freed.
+        unsafe {
+            queue.submit(&upload, &[], None).unwrap();
+            assert!(queue.submit(&fill, &[], None).is_err());
+            assert!(queue.submit(&upload, &[], None).is_err());
+        }
+        assert!(queue.wait().is_err());
     });
 }
 

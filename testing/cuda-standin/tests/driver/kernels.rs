@@ -46,8 +46,9 @@ fn a_fault_is_sticky_and_cancels_later_work() {
     expect(Complains("overruns the 6 bytes"), || {
         open(0);
         let (stream, after) = (new_stream(), Pinned::new());
+        let kernel = Kernel::new(STORE_SEVEN);
         let gate = Pinned::gate(stream);
-        ok(Kernel::new(STORE_SEVEN).launch(ONE_THREAD, stream, allocate(6) + 4));
+        ok(kernel.launch(ONE_THREAD, stream, allocate(6) + 4));
         ok(cuStreamWriteValue32_v2(stream, after.0, 1, 0));
         gate.set(1);
         assert_eq!(cuStreamSynchronize(stream), ILLEGAL_ADDRESS);

@@ -91,6 +91,22 @@ fn a_bad_free_aborts() {
 }
 
 #[test]
+fn a_free_waits_for_queued_kernels() {
+    expect(Quiet, || {
+        open(0);
+        let (stream, kernel, result) = (new_stream(), Kernel::new(STORE_SEVEN), Pinned::new());
+        let (gate, buffer) = (Pinned::gate(stream), allocate(4));
+        ok(kernel.launch(ONE_THREAD, stream, result.0));
+        std::thread::spawn(move || {
+            std::thread::sleep(std::time::Duration::from_millis(50));
+            gate.set(1);
+        });
+        ok(cuMemFree_v2(buffer));
+        assert_eq!(result.get(), 7);
+    });
+}
+
+#[test]
 fn freeing_what_queued_work_uses_aborts() {
     expect(Aborts("queued work still uses"), || {
         open(0);
@@ -98,15 +114,6 @@ fn freeing_what_queued_work_uses_aborts() {
         Pinned::gate(stream);
         ok(cuMemcpyAsync(allocate(4), staging.0, 4, stream));
         cuMemFreeHost(staging.0);
-    });
-    expect(Aborts("was freed while kernel test"), || {
-        open(0);
-        let (stream, buffer) = (new_stream(), allocate(4));
-        let gate = Pinned::gate(stream);
-        ok(Kernel::new(STORE_SEVEN).launch(ONE_THREAD, stream, buffer));
-        ok(cuMemFree_v2(buffer));
-        gate.set(1);
-        cuStreamSynchronize(stream);
     });
     expect(Aborts("kernels is still queued"), || {
         open(0);
