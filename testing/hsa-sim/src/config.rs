@@ -47,6 +47,8 @@ pub(crate) struct Config {
     pub(crate) svm: bool,
     pub(crate) release: Release,
     pub(crate) compute_units: u32,
+    /// A GPU that reports 32 still runs code that was built for 64, as RDNA does.
+    pub(crate) reported_wave_size: u32,
     /// Bytes on each GPU.
     pub(crate) memory: u64,
     pub(crate) seed: u64,
@@ -99,6 +101,7 @@ impl Config {
             svm: text("HSA_USE_SVM").as_deref() == Some("1"),
             release,
             compute_units: number("OFFRAMP_SIM_CUS").unwrap_or(4).clamp(1, 304) as u32,
+            reported_wave_size: if number("OFFRAMP_SIM_WAVE") == Some(32) { 32 } else { 64 },
             memory: number("OFFRAMP_SIM_MEMORY").unwrap_or(4 << 30),
             seed: number("OFFRAMP_SIM_SEED").unwrap_or(1),
             lazy_copies: number("OFFRAMP_SIM_LAZY_COPIES").unwrap_or(0u64) != 0,

@@ -1,7 +1,7 @@
 //! The GPUs' address space: pool allocations, locked host memory and loaded code.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -54,8 +54,10 @@ impl Region {
 
 pub(crate) struct Memory {
     regions: BTreeMap<u64, Region>,
-    /// The bases of the locks, oldest first. A range that is locked again is listed again.
-    locks: Vec<u64>,
+    /// Each lock's base and how often it was taken, by its host address and size.
+    locks: BTreeMap<(u64, u64), (u64, u64)>,
+    /// No lock has ever been larger, which bounds the search for one that covers an address.
+    largest_lock: u64,
     device_addresses: Range<u64>,
     next_address: u64,
     used: [u64; Agent::ALL.len()],
@@ -66,7 +68,8 @@ impl Memory {
         let device_addresses = pages::reserve_device_addresses();
         Self {
             regions: BTreeMap::new(),
-            locks: Vec::new(),
+            locks: BTreeMap::new(),
+            largest_lock: 0,
             next_address: device_addresses.start,
             device_addresses,
             used: Default::default(),
@@ -77,7 +80,7 @@ impl Memory {
     pub(crate) fn census(&self) -> (u64, u64, u64) {
         let allocations = self.regions.values().filter(|region| region.kind == Kind::Allocation);
         let (count, bytes) = allocations.fold((0, 0), |(n, bytes), it| (n + 1, bytes + it.size));
-        (count, bytes, self.locks.len() as u64)
+        (count, bytes, self.locks.values().map(|(_, times)| times).sum())
     }
 
     pub(crate) fn available(&self, agent: Agent) -> u64 {
@@ -89,13 +92,19 @@ impl Memory {
         region.holds(address, 1).then_some(region)
     }
 
-    /// The newest lock that covers a host address.
+    /// Of the locks that cover a host address, the one that starts last.
     pub(crate) fn find_lock(&self, host: u64) -> Option<&Region> {
-        self.locks().rfind(|lock| (lock.backing..lock.backing + lock.size).contains(&host))
+        let mut near = self.locks_from(host.saturating_sub(self.largest_lock)..=host);
+        near.rfind(|lock| host - lock.backing < lock.size)
     }
 
-    pub(crate) fn locks(&self) -> impl DoubleEndedIterator<Item = &Region> {
-        self.locks.iter().map(|base| &self.regions[base])
+    /// The locks that start at these host addresses.
+    pub(crate) fn locks_from(
+        &self,
+        hosts: RangeInclusive<u64>,
+    ) -> impl DoubleEndedIterator<Item = &Region> {
+        let locks = self.locks.range((*hosts.start(), 0)..=(*hosts.end(), u64::MAX));
+        locks.map(|(_, (base, _))| &self.regions[base])
     }
 
     pub(crate) fn is_device_address(&self, address: u64) -> bool {
@@ -187,29 +196,30 @@ impl Memory {
         require(pages::is_mapped(host, size), Error::GENERIC)?;
         let is_pooled = self.find(host).is_some_and(|region| host - region.base < PAGE);
         require(!is_pooled, Error::GENERIC)?;
-        let alike = self.locks().find(|lock| (lock.backing, lock.size) == (host, size));
-        if let Some(base) = alike.map(|lock| lock.base) {
-            self.locks.push(base);
-            return Ok(base);
+        if let Some((base, times)) = self.locks.get_mut(&(host, size)) {
+            *times += 1;
+            return Ok(*base);
         }
         let base = self.take_addresses(size + PAGE)? + host % PAGE;
         let pool = Pool { owner: Agent::Cpu(0), grain: Grain::Coarse };
         let lock = Region { kind: Kind::Lock, pool, base, size, backing: host, gpus, _pages: None };
         self.regions.insert(base, lock);
-        self.locks.push(base);
+        self.locks.insert((host, size), (base, 1));
+        self.largest_lock = self.largest_lock.max(size);
         Ok(base)
     }
 
     /// Undoes one lock at `base`, unless it is the last.
     pub(crate) fn unlock_if_shared(&mut self, base: u64) -> bool {
-        let mut places = (0..self.locks.len()).filter(|&place| self.locks[place] == base);
-        places.nth(1).map(|place| self.locks.remove(place)).is_some()
+        let Region { backing, size, .. } = self.regions[&base];
+        let shared = self.locks.get_mut(&(backing, size)).filter(|(_, times)| *times > 1);
+        shared.map(|(_, times)| *times -= 1).is_some()
     }
 
     pub(crate) fn remove(&mut self, base: u64) {
         let Some(region) = self.regions.remove(&base) else { return };
         match region.kind {
-            Kind::Lock => self.locks.retain(|&lock| lock != base),
+            Kind::Lock => _ = self.locks.remove(&(region.backing, region.size)),
             _ => self.used[region.pool.owner.node() as usize] -= region.size.next_multiple_of(PAGE),
         }
         GENERATION.fetch_add(1, Relaxed);

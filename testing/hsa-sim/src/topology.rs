@@ -10,7 +10,8 @@ pub(crate) const MAX_GROUP_SIZE: u32 = 1024;
 pub(crate) const MAX_QUEUES: u32 = 128;
 pub(crate) const QUEUE_SIZES: std::ops::RangeInclusive<u32> = 64..=131_072;
 
-pub(crate) fn max_grid() -> [u32; 3] {
+/// ROCr 7 reports HIP's limits on groups. The hardware still takes any 32-bit count of work-items.
+pub(crate) fn reported_grid() -> [u32; 3] {
     if CONFIG.release == Release::V7 { [i32::MAX as u32, 65535, 65535] } else { [u32::MAX; 3] }
 }
 

@@ -106,7 +106,7 @@ unsafe extern "C" fn hsa_amd_memory_lock(
 #[unsafe(no_mangle)]
 extern "C" fn hsa_amd_memory_unlock(host: u64) -> Status {
     let mut state = enter()?;
-    let locks = state.memory.locks().filter(|lock| lock.backing == host);
+    let locks = state.memory.locks_from(host..=host);
     let bases: Vec<u64> = locks.map(|lock| lock.base).collect();
     let Some(&base) = bases.first() else {
         violation!("{host:#x} was unlocked, but it is not a host address that was locked")

@@ -6,7 +6,7 @@ use super::packet::Packet;
 use crate::code::{Code, HiddenArgument, Kernel};
 use crate::memory::{Memory, Region};
 use crate::status::{Error, Status, require};
-use crate::topology::{self, Grain, LDS_BYTES, MAX_GROUP_SIZE};
+use crate::topology::{Grain, LDS_BYTES, MAX_GROUP_SIZE};
 
 /// About 8 MiB for each wave.
 const MAX_PRIVATE_BYTES: u32 = 131_056;
@@ -67,11 +67,11 @@ impl Dispatch {
     fn check_geometry(&self) {
         let Kernel { name, metadata, .. } = &*self.kernel;
         let (grid, group) = (self.packet.grid(), self.packet.group_size());
-        for (axis, limit) in topology::max_grid().into_iter().enumerate() {
-            if !(group[axis]..=limit).contains(&grid[axis]) {
+        for axis in 0..3 {
+            if grid[axis] < group[axis] {
                 violation!(
                     "{name}: the grid {grid:?} counts work-items, so it must be at least the group \
-                     size {group:?}, and at most {limit}"
+                     size {group:?}"
                 );
             }
             if axis as u32 >= self.packet.dimensions() && grid[axis] != 1 {
