@@ -2,6 +2,8 @@
 
 use alloc::boxed::Box;
 use alloc::sync::Arc;
+use core::ops::Deref;
+use core::sync::atomic::AtomicBool;
 
 use crate::Result;
 use crate::hal::Signal;
@@ -10,9 +12,30 @@ use crate::sync::Patience;
 
 /// A signal that may be reused once only one owner is left.
 #[cfg(not(loom))]
-pub(crate) type SharedSignal = Arc<Box<dyn Signal>>;
+pub(crate) type SharedSignal = Arc<TrackedSignal>;
 #[cfg(loom)]
-pub(crate) type SharedSignal = loom::sync::Arc<Box<dyn Signal>>;
+pub(crate) type SharedSignal = loom::sync::Arc<TrackedSignal>;
+
+/// A back end's signal, with what its stream knows of it.
+pub(crate) struct TrackedSignal {
+    signal: Box<dyn Signal>,
+    /// The stream has submitted its command, and has not yet seen that finish.
+    pub(crate) is_unfinished: AtomicBool,
+}
+
+impl TrackedSignal {
+    pub(crate) fn shared(signal: Box<dyn Signal>) -> SharedSignal {
+        SharedSignal::new(Self { signal, is_unfinished: AtomicBool::new(false) })
+    }
+}
+
+impl Deref for TrackedSignal {
+    type Target = dyn Signal;
+
+    fn deref(&self) -> &Self::Target {
+        &*self.signal
+    }
+}
 
 /// Completes when the work that came before it in its stream has.
 ///

@@ -26,7 +26,7 @@ mod watch;
 pub use context::Context;
 pub use error::{Error, ErrorKind, Result};
 pub use event::Event;
-pub use pool::Allocation;
+pub use pool::{Allocation, LARGEST_SHARED_ALLOCATION};
 pub use settings::Settings;
 pub use stream::Stream;
 pub use watch::Watch;

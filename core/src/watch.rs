@@ -3,7 +3,6 @@
 use alloc::vec::Vec;
 use core::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
-use crate::event::SharedSignal;
 use crate::sync::Mutex;
 use crate::{Event, Result, Stream, platform};
 
@@ -26,9 +25,8 @@ struct Flights {
     issued: Vec<Event>,
 }
 
-/// A stream holds a command's signal until it has seen the command finish.
 fn is_unfinished(event: &Event) -> bool {
-    event.signal().is_some_and(|signal| SharedSignal::strong_count(signal) > 1)
+    event.signal().is_some_and(|signal| signal.is_unfinished.load(Ordering::Acquire))
 }
 
 impl Watch {
@@ -47,15 +45,22 @@ impl Watch {
         }
         let mut flights = self.flights.lock();
         flights.issuing -= 1;
+        flights.issued.retain(is_unfinished);
         event.map(|event| flights.issued.push(event))
     }
 
     /// Asks the driver whether any of the work has failed. Not for the watching thread.
     pub fn check(&self) -> Result<()> {
+        self.has_finished().map(drop)
+    }
+
+    /// Asks the driver whether all of the work has finished. Not for the watching thread.
+    pub fn has_finished(&self) -> Result<bool> {
         let flights = self.flights.lock();
+        let all_issued = flights.issuing == 0;
         let pending: Vec<_> = flights.issued.iter().filter(|e| is_unfinished(e)).cloned().collect();
         drop(flights);
-        pending.iter().try_for_each(|event| event.poll().map(drop))
+        pending.iter().try_fold(all_issued, |finished, event| Ok(event.poll()? && finished))
     }
 
     /// Whether any work may still be running. Never, once closed.

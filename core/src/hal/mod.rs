@@ -11,6 +11,7 @@ mod command;
 mod info;
 
 use alloc::boxed::Box;
+use alloc::sync::Arc;
 use core::any::Any;
 use core::time::Duration;
 
@@ -121,6 +122,37 @@ pub trait Device: Any + Send + Sync {
         None
     }
 
+    /// Whether an address that the program gives as the host's is in fact memory of a GPU. A copy
+    /// [within](Direction::Within) this device must reach it, if so.
+    fn is_device_memory(&self, _address: Address) -> bool {
+        false
+    }
+
+    /// Whether the program can queue work of its own on this device, through the vendor's runtime.
+    fn may_have_foreign_work(&self) -> bool {
+        false
+    }
+
+    /// Waits for such work, as the vendor's runtime does when it frees memory.
+    fn wait_for_foreign_work(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Calls `work`, unless a [`free`](Self::free) or a wait for foreign work would now have to wait
+    /// for a kernel of this device's queues. No such kernel starts meanwhile.
+    fn while_idle(&self, work: &mut dyn FnMut()) {
+        work();
+    }
+
+    /// Whether the program was using this device through the vendor's runtime when it was opened.
+    fn has_other_users(&self) -> bool {
+        false
+    }
+
+    /// Gives the back end a function to call when the driver runs out of memory in a call that
+    /// only the back end can repeat, such as a launch. It returns whether it freed any.
+    fn on_exhaustion(&self, _free_unused: Arc<dyn Fn() -> bool + Send + Sync>) {}
+
     /// Whether [`Command::CopyFromPeer`] works from `peer`, which may be of any back end.
     fn reaches(&self, _peer: &dyn Device) -> bool {
         false
@@ -155,6 +187,12 @@ pub trait Module: Send + Sync {
 pub trait Kernel: Any + Send + Sync {
     /// The most threads that one of its groups may have.
     fn max_threads(&self) -> u32;
+
+    /// The most groups of this shape in each dimension, on a device that takes more small groups
+    /// than [`DeviceInfo::max_groups`].
+    fn max_groups(&self, _threads: [u32; 3]) -> Option<[u32; 3]> {
+        None
+    }
 
     /// How many groups of this shape the whole device runs at once, if the back end can tell.
     fn resident_groups(&self, _threads: u32, _shared_bytes: u32) -> Option<u32> {
@@ -193,7 +231,8 @@ pub trait Queue: Send + Sync {
         Ok(true)
     }
 
-    /// Sleeps until all commands have finished. Asked of in-order queues only.
+    /// Sleeps until all commands have finished. A shared queue is asked only once its
+    /// [handle](Self::native) has been given out, and need only wait for what others have added.
     fn wait(&self) -> Result<()> {
         Ok(())
     }

@@ -12,7 +12,7 @@ use crate::Result;
 const HEADER_SIZE: usize = 64;
 const PROGRAM_HEADER_SIZE: u16 = 56;
 const SECTION_HEADER_SIZE: u16 = 64;
-const SYMBOL_SIZE: usize = 24;
+pub(super) const SYMBOL_SIZE: usize = 24;
 
 const SECTION_SYMTAB: u64 = 2;
 const SECTION_NOBITS: u64 = 8;
@@ -60,18 +60,31 @@ impl<'a> Symbols<'a> {
     pub fn iter(&self) -> impl Iterator<Item = &Symbol<'a>> {
         self.0.values()
     }
+
+    /// The threads in a wave of an AMD image, whose compiler may have chosen either size.
+    pub fn amd_wave_size(&self) -> Option<u32> {
+        /// In a kernel's descriptor: the byte and the bit that ask for 32.
+        const WAVE_32: (usize, u8) = (57, 1 << 2);
+        let descriptors = self.iter().filter(|symbol| symbol.name.ends_with(".kd"));
+        let flags = descriptors.filter_map(|symbol| symbol.bytes?.get(WAVE_32.0));
+        flags.map(|flags| if flags & WAVE_32.1 == 0 { 64 } else { 32 }).max()
+    }
 }
 
-struct Section<'a> {
+#[derive(Clone, Copy)]
+pub(super) struct Section<'a> {
     name: u64,
-    kind: u64,
-    address: u64,
-    link: u64,
-    bytes: Option<&'a [u8]>,
+    pub(super) kind: u64,
+    pub(super) flags: u64,
+    pub(super) address: u64,
+    pub(super) link: u64,
+    /// For relocations, the section that they change.
+    pub(super) info: u64,
+    pub(super) bytes: Option<&'a [u8]>,
 }
 
-struct File<'a> {
-    sections: Vec<Section<'a>>,
+pub(super) struct File<'a> {
+    pub(super) sections: Vec<Section<'a>>,
     section_names: usize,
 }
 
@@ -93,10 +106,16 @@ impl<'a> Section<'a> {
         Some(Self {
             name: number::<4>(header, 0)?,
             kind,
+            flags: number::<8>(header, 8)?,
             address: number::<8>(header, 16)?,
             link: number::<4>(header, 40)?,
+            info: number::<4>(header, 44)?,
             bytes: bytes.filter(|_| kind != SECTION_NOBITS),
         })
+    }
+
+    pub(super) fn is_symbol_table(&self) -> bool {
+        matches!(self.kind, SECTION_SYMTAB | SECTION_DYNSYM)
     }
 
     fn string(&self, offset: u64) -> Option<&'a str> {
@@ -106,7 +125,7 @@ impl<'a> Section<'a> {
 }
 
 impl<'a> File<'a> {
-    fn read(bytes: &'a [u8]) -> Result<Self> {
+    pub(super) fn read(bytes: &'a [u8]) -> Result<Self> {
         let aligned =
             AlignedHeader(*bytes.first_chunk().ok_or_else(|| damaged("it is cut short"))?);
         if aligned.0[4..6] != [2, 1] {
@@ -131,7 +150,7 @@ impl<'a> File<'a> {
     }
 
     /// The outer `None` is damage; the inner one is a symbol that the image does not define.
-    fn symbol(&self, names: &Section<'a>, record: &[u8]) -> Option<Option<Symbol<'a>>> {
+    pub(super) fn symbol(&self, names: &Section<'a>, record: &[u8]) -> Option<Option<Symbol<'a>>> {
         let name = names.string(number::<4>(record, 0)?)?;
         let (value, size) = (number::<8>(record, 8)?, number::<8>(record, 16)?);
         let kind = match record[4] & 0xf {

@@ -3,9 +3,11 @@
 //! Nothing here trusts its input: every table is bounds-checked before it is read.
 
 mod elf;
+mod references;
 mod target;
 mod wrapper;
 
+use alloc::collections::BTreeSet;
 use alloc::vec::Vec;
 
 pub use elf::{Symbol, SymbolKind, Symbols};
@@ -96,6 +98,17 @@ impl<'a> Image<'a> {
         match self.format {
             Format::Elf => elf::symbols(self.bytes),
             Format::Ptx => Ok(Symbols::default()),
+        }
+    }
+
+    /// The functions and variables that refer to a symbol whose name `is_target` accepts, directly
+    /// or through others. An address that code is handed at run time is not followed.
+    ///
+    /// `None` means that any function may, which is the answer for all but a GPU's machine code.
+    pub fn users(&self, is_target: impl Fn(&str) -> bool) -> Option<BTreeSet<&'a str>> {
+        match (self.format, self.target.machine) {
+            (Format::Ptx, _) | (_, Machine::X86_64) => None,
+            (Format::Elf, machine) => references::users(self.bytes, machine, &is_target),
         }
     }
 

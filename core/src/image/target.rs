@@ -146,6 +146,13 @@ impl Target {
             && (self.processor == code.processor || self.runs_relative(code))
     }
 
+    /// How well code that this device [runs](Self::runs) suits it. The greatest is for its very
+    /// processor, or else for the newest; after that, it needs no compiler and fixes most modes.
+    pub fn suitability(&self, code: &Self) -> impl Ord + use<> {
+        let modes = [code.xnack, code.sramecc].iter().filter(|&&it| it != Feature::Any).count();
+        (self.processor == code.processor, code.sm_number(), !code.portable, modes)
+    }
+
     fn runs_relative(&self, code: &Self) -> bool {
         match (self.sm_number(), code.sm_number()) {
             (Some(ours), Some(its)) => its <= ours && (code.portable || its / 10 == ours / 10),

@@ -101,6 +101,10 @@ impl Platform for Linux {
         self.crew.run(threads.min(self.cpu_count()).saturating_sub(1), job);
     }
 
+    fn access(&self, address: usize) -> super::Access {
+        super::access::of(address)
+    }
+
     fn prepare_for_writing(&self, start: *mut u8, size: usize) {
         const PAGE: usize = 4096;
         let before = start as usize % PAGE;
@@ -163,6 +167,30 @@ impl Platform for Linux {
         }
     }
 
+    fn loaded_library(&self, prefix: &str) -> Option<Box<dyn Library>> {
+        let path = find_loaded(|library| {
+            // SAFETY: the loader gives each library a name that ends in a NUL.
+            let path = unsafe { CStr::from_ptr(library.dlpi_name) };
+            let file = path.to_bytes().rsplit(|&byte| byte == b'/').next()?;
+            file.starts_with(prefix.as_bytes()).then(|| CString::from(path))
+        })?;
+        // SAFETY: `path` ends in a NUL, and no code is loaded.
+        let handle = unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
+        Some(Box::new(Loaded(NonNull::new(handle)?)))
+    }
+
+    fn library_loads(&self) -> u64 {
+        find_loaded(|library| Some(library.dlpi_adds)).unwrap_or_default()
+    }
+
+    fn on_fork(&self, handler: extern "C" fn()) -> Result<()> {
+        // SAFETY: the handler is a safe function.
+        match unsafe { libc::pthread_atfork(None, None, Some(handler)) } {
+            0 => Ok(()),
+            _ => Err(error!(OutOfMemory, "there is no memory left to register a fork handler")),
+        }
+    }
+
     fn log(&self, level: Level, message: fmt::Arguments<'_>) {
         let label = match level {
             Level::Error => "error",
@@ -172,6 +200,25 @@ impl Platform for Linux {
         // One write, so that lines from several threads or ranks stay whole.
         let _ = std::io::stderr().write_all(format!("offramp: {label}: {message}\n").as_bytes());
     }
+}
+
+/// The first answer that `pick` gives for one of the process's libraries.
+fn find_loaded<T, F: Fn(&libc::dl_phdr_info) -> Option<T>>(pick: F) -> Option<T> {
+    unsafe extern "C" fn visit<T, F: Fn(&libc::dl_phdr_info) -> Option<T>>(
+        library: *mut libc::dl_phdr_info,
+        _size: usize,
+        search: *mut c_void,
+    ) -> i32 {
+        // SAFETY: the loader's record is valid during the call, and `search` is the pair below.
+        let (library, (pick, found)) =
+            unsafe { (&*library, &mut *search.cast::<(F, Option<T>)>()) };
+        *found = pick(library);
+        found.is_some().into()
+    }
+    let mut search = (pick, None::<T>);
+    // SAFETY: the visitor and its data belong together.
+    unsafe { libc::dl_iterate_phdr(Some(visit::<T, F>), (&raw mut search).cast()) };
+    search.1
 }
 
 struct Loaded(NonNull<c_void>);

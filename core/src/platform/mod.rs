@@ -4,6 +4,8 @@
 //! finds no libraries; [`install`] replaces it.
 
 #[cfg(feature = "std")]
+mod access;
+#[cfg(feature = "std")]
 mod crew;
 #[cfg(feature = "std")]
 mod linux;
@@ -28,6 +30,17 @@ pub enum Level {
     Warning,
     /// Output that the user asked for.
     Info,
+}
+
+/// What the process may do with a byte of memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Access {
+    /// Nothing.
+    None,
+    /// Read it.
+    Read,
+    /// Read it and write it.
+    Write,
 }
 
 /// A shared library. It stays loaded when this is dropped: drivers do not survive unloading.
@@ -68,6 +81,11 @@ pub trait Platform: Sync {
         job();
     }
 
+    /// What the process may do with the byte at `address`. The default allows everything.
+    fn access(&self, _address: usize) -> Access {
+        Access::Write
+    }
+
     /// A hint that these bytes are about to be written, so that their pages can be had in one go
     /// and not fault by fault. It changes no contents, and may be given any range.
     fn prepare_for_writing(&self, _start: *mut u8, _size: usize) {}
@@ -85,6 +103,21 @@ pub trait Platform: Sync {
     /// Loads a shared library by name.
     fn open_library(&self, name: &CStr) -> Result<Box<dyn Library>> {
         Err(error!(Unavailable, "this platform cannot load {name:?}"))
+    }
+
+    /// A library that the process has already, whose file's name starts with `prefix`.
+    fn loaded_library(&self, _prefix: &str) -> Option<Box<dyn Library>> {
+        None
+    }
+
+    /// A count that changes whenever the process loads a library. It is cheap to ask for.
+    fn library_loads(&self) -> u64 {
+        0
+    }
+
+    /// Has every child that is forked from now on call `handler`, which may only set atomics.
+    fn on_fork(&self, _handler: extern "C" fn()) -> Result<()> {
+        Ok(())
     }
 
     /// Writes one line to the log.

@@ -28,12 +28,13 @@ impl DirectStream {
     unsafe fn transfer(&self, direction: Direction, piece: &Piece) -> Result<()> {
         let part = |offset: usize, size: usize| {
             let Piece { host, device, .. } = piece.part(offset, size);
-            let (from, to) = match direction {
-                Direction::Download => (device as *mut u8, host),
-                _ => (host, device as *mut u8),
-            };
             // SAFETY: a part of the ranges that the caller vouches for.
-            unsafe { ptr::copy(from, to, size) };
+            unsafe {
+                match direction {
+                    Direction::Download => super::write_back(host, device as *const u8, size),
+                    _ => ptr::copy(host, device as *mut u8, size),
+                }
+            }
         };
         if piece.size < 2 * BYTES_PER_THREAD {
             if piece.size > 0 {

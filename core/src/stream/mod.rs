@@ -57,6 +57,27 @@ impl Piece {
     }
 }
 
+/// Copies downloaded bytes to their place on the host. A small copy that would change nothing is
+/// left out, so constant data survives a round trip even where it has become read-only.
+///
+/// # Safety
+/// As [`ptr::copy`](core::ptr::copy), but `to` need only be readable if it has the same bytes.
+#[doc(hidden)]
+#[inline]
+pub unsafe fn write_back(to: *mut u8, from: *const u8, size: usize) {
+    // SAFETY: the caller's promise. The slices are gone before the copy begins.
+    unsafe {
+        let bytes = |start: *const u8| core::slice::from_raw_parts(start, size);
+        if size > COMPARED_UP_TO || bytes(to) != bytes(from) {
+            core::ptr::copy(from, to, size);
+        }
+    }
+}
+
+/// The largest copy that [`write_back`] may leave out.
+#[doc(hidden)]
+pub const COMPARED_UP_TO: usize = 32 << 10;
+
 mod sealed {
     pub trait Sealed {}
 
@@ -141,7 +162,7 @@ pub trait Stream: Send + sealed::Sealed {
     fn synchronize(&mut self) -> Result<()>;
 
     /// The vendor's handle of the queue beneath. From now on the stream assumes that others add
-    /// work to that queue, and waits for it too where the queue keeps order.
+    /// work to that queue, and [`synchronize`](Self::synchronize) waits for that too.
     fn native(&mut self) -> usize {
         0
     }

@@ -5,6 +5,7 @@ use alloc::collections::VecDeque;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::ptr;
+use core::sync::atomic::Ordering;
 
 use super::Plant;
 use crate::event::{self, SharedSignal};
@@ -57,6 +58,9 @@ pub(super) struct Pipe {
     actions: VecDeque<Action>,
     unslotted_actions: usize,
     spare_signals: Vec<SharedSignal>,
+    /// A completed signal that an event still had. Using the same one each time lets a back end
+    /// replay a sequence that records it.
+    lent_signal: Option<SharedSignal>,
     arena: Option<Allocation>,
     arena_used: usize,
     staged_bytes: usize,
@@ -81,6 +85,7 @@ impl Pipe {
             actions: VecDeque::with_capacity(plant.depth),
             unslotted_actions: 0,
             spare_signals: Vec::with_capacity(SPARE_SIGNALS),
+            lent_signal: None,
             arena: None,
             arena_used: 0,
             staged_bytes: 0,
@@ -117,8 +122,12 @@ impl Pipe {
     ) -> Result<()> {
         self.check()?;
         let chained = matches!(self.route, Route::Shared(_));
+        if chained {
+            self.retire_finished(plant, plant.depth)?;
+        }
         let done = if chained || tracked {
-            Some(self.spare_signals.pop().map_or_else(|| plant.signal(), Ok)?)
+            let returned = self.lent_signal.take_if(|it| SharedSignal::get_mut(it).is_some());
+            Some(returned.or_else(|| self.spare_signals.pop()).map_or_else(|| plant.signal(), Ok)?)
         } else {
             None
         };
@@ -132,6 +141,7 @@ impl Pipe {
         drop(after);
         self.past_last_slot = done.is_none();
         if let Some(done) = done {
+            done.is_unfinished.store(true, Ordering::Release);
             let actions = core::mem::take(&mut self.unslotted_actions);
             self.slots.push_back(Slot { done, actions });
         }
@@ -228,17 +238,24 @@ impl Pipe {
             if !self.note(idle)? {
                 return Ok(false);
             }
-        } else {
-            // Oldest first: a command that fails may leave those behind it pending for ever.
-            while let Some(slot) = self.slots.front() {
-                let complete = slot.done.poll();
-                if !self.note(complete)? {
-                    return Ok(false);
-                }
-                self.retire_oldest(plant);
-            }
+        } else if !self.retire_finished(plant, 0)? {
+            return Ok(false);
         }
         self.retire_all(plant);
+        Ok(true)
+    }
+
+    /// Retires finished commands until `kept` slots are left, and says whether it got that far.
+    /// A long run of commands thus holds no more signals than the device has room for commands.
+    fn retire_finished(&mut self, plant: &Plant, kept: usize) -> Result<bool> {
+        // Oldest first: a command that fails may leave those behind it pending for ever.
+        while self.slots.len() > kept {
+            let complete = self.slots[0].done.poll();
+            if !self.note(complete)? {
+                return Ok(false);
+            }
+            self.retire_oldest(plant);
+        }
         Ok(true)
     }
 
@@ -260,6 +277,11 @@ impl Pipe {
                 Route::Shared(_) => self.finish_oldest(plant, &mut patience)?,
             }
         }
+        // No signal of the stream's covers the work that others have added to a shared queue.
+        if let (Route::Shared(Some(loan)), true) = (&self.route, self.exposed) {
+            let waited = loan.queue.wait();
+            self.note(waited)?;
+        }
         Ok(())
     }
 
@@ -272,9 +294,13 @@ impl Pipe {
     }
 
     fn retire_oldest(&mut self, plant: &Plant) {
-        if let Some(slot) = self.slots.pop_front() {
-            self.act(plant, slot.actions);
-            self.release_signal(plant, slot.done);
+        if let Some(Slot { mut done, actions }) = self.slots.pop_front() {
+            self.act(plant, actions);
+            done.is_unfinished.store(false, Ordering::Release);
+            let is_lent =
+                matches!(self.route, Route::Own(_)) && SharedSignal::get_mut(&mut done).is_none();
+            let free = if is_lent { self.lent_signal.replace(done) } else { Some(done) };
+            free.into_iter().for_each(|signal| self.release_signal(plant, signal));
         }
     }
 
@@ -309,7 +335,12 @@ impl Pipe {
                         let to = (host as usize + row * host_pitch) as *mut u8;
                         // SAFETY: the buffer is released after this, and `deliver` was promised
                         // the host rows.
-                        unsafe { ptr::copy_nonoverlapping(from, to, size) };
+                        unsafe {
+                            match rows {
+                                1 => super::write_back(to, from, size),
+                                _ => ptr::copy_nonoverlapping(from, to, size),
+                            }
+                        }
                     }
                 }
                 Some(Action::ReleaseBuffer(buffer)) => {

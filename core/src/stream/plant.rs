@@ -6,22 +6,30 @@ use core::time::Duration;
 
 use super::pipe::Pipe;
 use super::staged::StagedStream;
-use crate::event::SharedSignal;
+use crate::event::{SharedSignal, TrackedSignal};
 use crate::hal::{Device, MemoryKind, Queue, QueueModel};
-use crate::pool::{Limits, Pool};
+use crate::pool::{Limits, SlabPool};
 use crate::queues::QueueSet;
 use crate::sync::Mutex;
 use crate::{Result, Settings};
 
+/// The most idle streams and signals that are kept, unless more are asked for at the start.
+const IDLE_STREAMS: usize = 32;
+const IDLE_SIGNALS: usize = 1024;
+/// The most pinned memory that is kept for the buffers of streams that do not exist.
+const IDLE_ARENA_BYTES: usize = 4 << 20;
+
 pub(crate) struct Plant {
     idle: Mutex<Vec<Pipe>>,
+    most_idle: usize,
+    most_idle_signals: usize,
     signals: Mutex<Vec<SharedSignal>>,
     /// Present where streams share queues.
     pub(super) queues: Option<Mutex<QueueSet<dyn Queue>>>,
     /// Pinned memory for copies that do not fit their stream's own buffer.
-    pub(super) staging: Pool,
+    pub(super) staging: SlabPool,
     /// The streams' own buffers. Outside the staging limit, so that a stream can always go on.
-    pub(super) arenas: Pool,
+    pub(super) arenas: SlabPool,
     pub(super) device: Arc<dyn Device>,
     pub(crate) spin: Duration,
     pub(super) depth: usize,
@@ -37,19 +45,20 @@ impl Plant {
             }
             _ => None,
         };
-        let pinned = |total: usize| {
-            let limits = Limits { largest: usize::MAX, idle: total, total };
-            Pool::new(Arc::clone(device), MemoryKind::Pinned, limits)
+        let pinned = |idle: usize, total: usize| {
+            SlabPool::new(Arc::clone(device), MemoryKind::Pinned, Limits { idle, total })
         };
         let signals = (0..info.initial_signals.max(settings.initial_events as usize))
-            .map(|_| device.create_signal().map(SharedSignal::new))
+            .map(|_| device.create_signal().map(TrackedSignal::shared))
             .collect::<Result<Vec<SharedSignal>>>()?;
         let plant = Self {
             idle: Mutex::default(),
+            most_idle: IDLE_STREAMS.max(settings.initial_streams as usize),
+            most_idle_signals: IDLE_SIGNALS.max(signals.len()),
             signals: Mutex::new(signals),
             queues,
-            staging: pinned(settings.staging_limit),
-            arenas: pinned(usize::MAX),
+            staging: pinned(settings.staging_limit, settings.staging_limit),
+            arenas: pinned(IDLE_ARENA_BYTES, usize::MAX),
             device: Arc::clone(device),
             spin: info.spin.unwrap_or(Duration::from_micros(settings.spin_microseconds.into())),
             depth: settings.stream_depth as usize,
@@ -69,17 +78,25 @@ impl Plant {
 
     /// Takes back a pipe that has no unfinished work.
     pub(super) fn park(&self, pipe: Pipe) {
-        self.idle.lock().push(pipe);
+        let mut idle = self.idle.lock();
+        if idle.len() < self.most_idle {
+            return idle.push(pipe);
+        }
+        drop(idle);
+        pipe.dismantle(self);
     }
 
     pub(super) fn signal(&self) -> Result<SharedSignal> {
         let pooled = self.signals.lock().pop();
-        pooled.map_or_else(|| self.device.create_signal().map(SharedSignal::new), Ok)
+        pooled.map_or_else(|| self.device.create_signal().map(TrackedSignal::shared), Ok)
     }
 
     /// Takes back a signal that nobody else holds.
     pub(crate) fn recycle(&self, signal: SharedSignal) {
-        self.signals.lock().push(signal);
+        let mut signals = self.signals.lock();
+        if signals.len() < self.most_idle_signals {
+            signals.push(signal);
+        }
     }
 }
 

@@ -46,7 +46,44 @@ impl StagedStream {
         Ok(())
     }
 
+    /// Moves pieces. CUDA has one address space, so under LLVM's runtime a program may give device
+    /// memory where the host's belongs. The host cannot touch that, and the device copies it.
     unsafe fn transfer(&mut self, direction: Direction, mut pieces: &[Piece]) -> Result<()> {
+        // Device memory comes in whole pages of 2 MiB, so one answer serves for each.
+        let mut host_pages = [usize::MAX; 2];
+        let mut is_on_device = |device: &dyn Device, piece: &Piece| {
+            let page = piece.host as usize >> 21;
+            if piece.size == 0 || host_pages.contains(&page) {
+                return false;
+            }
+            let found = device.is_device_memory(piece.host as Address);
+            if !found {
+                host_pages = [page, host_pages[0]];
+            }
+            found
+        };
+        while let Some(index) = pieces.iter().position(|it| is_on_device(&*self.plant.device, it)) {
+            let Piece { host, device, size, .. } = pieces[index];
+            let [to, from] = match direction {
+                Direction::Upload => [device, host as Address],
+                _ => [host as Address, device],
+            };
+            // SAFETY: the caller's promise.
+            unsafe {
+                self.transfer_with_host(direction, &pieces[..index])?;
+                self.submit(&Command::Copy { direction: Direction::Within, to, from, size })?;
+            }
+            pieces = &pieces[index + 1..];
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.transfer_with_host(direction, pieces) }
+    }
+
+    unsafe fn transfer_with_host(
+        &mut self,
+        direction: Direction,
+        mut pieces: &[Piece],
+    ) -> Result<()> {
         self.begin(direction)?;
         let largest = self.plant.device.info().synchronous_copy_bytes.saturating_sub(1).min(CHUNK);
         while let Some(first) = pieces.first() {
@@ -229,11 +266,11 @@ impl StagedStream {
             |[host, device]: [Address; 2]| Piece { joined, ..Piece::new(host as _, device, size) };
         if count == 1 {
             // SAFETY: the caller's promise.
-            return unsafe { self.transfer(direction, &[piece(row(0))]) };
+            return unsafe { self.transfer_with_host(direction, &[piece(row(0))]) };
         }
         let pieces: Vec<Piece> = (0..count).map(row).map(piece).collect();
         // SAFETY: the caller's promise.
-        unsafe { self.transfer(direction, &pieces) }
+        unsafe { self.transfer_with_host(direction, &pieces) }
     }
 
     unsafe fn copy_plane(
@@ -270,7 +307,10 @@ impl Stream for StagedStream {
 
     unsafe fn copy_rect(&mut self, direction: Direction, rect: &Rect) -> Result<()> {
         self.begin(direction)?;
-        let size = rect.row_size();
+        let (size, (to, from)) = (rect.row_size(), rect.start());
+        let host = if direction == Direction::Upload { from } else { to };
+        let is_within = direction == Direction::Within || self.plant.device.is_device_memory(host);
+        let direction = if is_within { Direction::Within } else { direction };
         // SAFETY: the caller's promise, plane by plane.
         rect.for_each_plane(|to, from, rows @ Rows { count, to_pitch, from_pitch }| unsafe {
             match direction {

@@ -46,25 +46,29 @@ impl Kernel<'_> {
         let info = self.context.info();
         let threads = info.default_threads.min(self.raw.max_threads()).max(1);
         let groups = u32::try_from(count.div_ceil(threads as usize)).unwrap_or(u32::MAX);
-        Grid::new(groups.min(info.max_groups[0]).max(1), threads)
+        Grid::new(groups.min(self.max_groups([threads, 1, 1])[0]).max(1), threads)
+    }
+
+    fn max_groups(&self, threads: [u32; 3]) -> [u32; 3] {
+        self.raw.max_groups(threads).unwrap_or(self.context.info().max_groups)
     }
 
     /// Refuses a grid that is empty or too large.
     pub(super) fn check(&self, grid: Grid) -> Result<()> {
         let Grid { groups, threads, shared_bytes } = grid;
         let (info, most) = (self.context.info(), self.raw.max_threads());
+        let max_groups = self.max_groups(threads);
         let in_group = threads.into_iter().try_fold(1, u32::checked_mul);
         if in_group.is_some_and(|count| (1..=most).contains(&count))
-            && groups.iter().zip(info.max_groups).all(|(count, most)| (1..=most).contains(count))
+            && groups.iter().zip(max_groups).all(|(count, most)| (1..=most).contains(count))
             && shared_bytes <= info.max_shared_bytes
         {
             return Ok(());
         }
         Err(error!(
             InvalidArgument,
-            "{grid:?} does not fit; give 1 to {:?} groups of 1 to {most} threads, with at most {} \
-             shared bytes",
-            info.max_groups,
+            "{grid:?} does not fit; give 1 to {max_groups:?} groups of 1 to {most} threads, with at \
+             most {} shared bytes",
             info.max_shared_bytes
         ))
     }

@@ -51,6 +51,8 @@ pub(crate) struct State {
     pub(crate) kernel: Option<fn(&[u64])>,
     /// Runs within the next allocation of device memory, as another thread might.
     pub(crate) interruption: Option<Box<dyn FnOnce() + Send>>,
+    /// How often foreign work has been waited for, if the device can have any.
+    pub(crate) foreign_waits: Option<usize>,
     pending: BTreeMap<usize, Job>,
     jobs: usize,
 }
@@ -174,6 +176,15 @@ impl Device for MockDevice {
         state.call()?;
         state.signals.push(None);
         Ok(Box::new(MockSignal { mock: self.mock.clone(), id: state.signals.len() - 1 }))
+    }
+
+    fn may_have_foreign_work(&self) -> bool {
+        self.mock.state().foreign_waits.is_some()
+    }
+
+    fn wait_for_foreign_work(&self) -> Result<()> {
+        self.mock.state().foreign_waits.iter_mut().for_each(|waits| *waits += 1);
+        Ok(())
     }
 
     fn pinned_address(&self, host: *const u8, size: usize) -> Option<Address> {

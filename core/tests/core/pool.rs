@@ -1,7 +1,8 @@
 //! The pool of device memory.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::thread;
+use std::time::{Duration, Instant};
 
 use offramp_core::hal::{MemoryKind, QueueModel};
 use offramp_core::sync::Mutex;
@@ -42,7 +43,7 @@ fn threads_get_aligned_blocks_that_are_apart_and_all_go_back() {
                 give_back(live.swap_remove(random.below(live.len())));
                 continue;
             }
-            let (scale, align) = (1 << random.below(22), 1 << random.below(9));
+            let (scale, align) = (1 << random.below(22), 1 << random.below(14));
             let size = random.below(scale);
             let block = context.allocate(size, align).unwrap();
             let (start, end) = (block.address(), block.address() + block.size() as u64);
@@ -71,17 +72,58 @@ fn a_warm_pool_leaves_the_driver_alone() {
         blocks.into_iter().for_each(|block| release(&context, block));
         mock.state().allocations
     };
+    // The largest is beyond the reserve, and is kept once it has been asked for again.
+    round();
     let cold = round();
     assert_eq!([round(), round()], [cold; 2]);
 }
 
 #[test]
-fn past_the_idle_limit_the_oldest_goes_back() {
-    let (mock, context) = start(&[("OFFRAMP_POOL_LIMIT", "5M")]);
-    let blocks = [MIB, 2 * MIB, 3 * MIB].map(|size| context.allocate(size, 8).unwrap());
+fn past_the_reserve_the_oldest_goes_back() {
+    // Half of the reserve is for blocks, and the mock's is 8 MiB.
+    let (mock, context) = start(&[]);
+    let blocks = [2 * MIB, MIB, 3 * MIB, 50 * MIB].map(|size| context.allocate(size, 8).unwrap());
     blocks.into_iter().for_each(|block| release(&context, block));
-    assert_eq!(held(&mock), 5 * MIB);
+    assert_eq!(held(&mock), 4 * MIB);
     assert!(context.trim() && held(&mock) == 0 && !context.trim());
+}
+
+#[test]
+fn a_repeated_size_goes_back_once_it_is_left_unused() {
+    let (mock, context) = start(&[]);
+    (0..2).for_each(|_| release(&context, context.allocate(20 * MIB, 8).unwrap()));
+    assert_eq!(held(&mock), 20 * MIB);
+    let started = Instant::now();
+    while held(&mock) > 0 {
+        assert!(started.elapsed() < Duration::from_secs(60));
+        thread::sleep(Duration::from_millis(20));
+    }
+}
+
+#[test]
+fn a_large_allocation_is_the_drivers_own_and_of_its_size() {
+    let (mock, context) = start(&[]);
+    for size in [8193, 100_000, MIB + 1] {
+        let block = context.allocate(size, 256).unwrap();
+        assert_eq!(mock.state().blocks.get(&block.address()), Some(&(MemoryKind::Device, size)));
+        release(&context, block);
+    }
+}
+
+#[test]
+fn exposed_memory_is_reused_only_after_a_wait_for_foreign_work() {
+    for size in [64, MIB] {
+        let (mock, context) = start(&[]);
+        mock.state().foreign_waits = Some(0);
+        let mut seen = BTreeSet::new();
+        while mock.state().foreign_waits == Some(0) {
+            let block = context.allocate(size, 8).unwrap();
+            assert!(seen.insert(block.address()) && held(&mock) < 4 * MIB);
+            // SAFETY: no work ever uses these tests' memory.
+            unsafe { context.release_exposed(block) };
+        }
+        assert!(seen.len() > 1 && seen.contains(&context.allocate(size, 8).unwrap().address()));
+    }
 }
 
 #[test]
@@ -102,7 +144,7 @@ fn idle_memory_is_given_back_before_exhaustion_is_reported() {
 #[test]
 fn a_small_block_needs_no_room_for_a_whole_slab() {
     let (mock, context) = start(&[]);
-    mock.state().capacity = Some(4096);
+    mock.state().capacity = Some(8192);
     assert!(context.allocate(4000, 8).is_ok());
 }
 
@@ -129,7 +171,7 @@ fn only_sizes_above_the_threshold_bypass_the_pool() {
 #[test]
 fn an_alignment_that_cannot_be_kept_is_refused() {
     let (_, context) = start(&[]);
-    for align in [0, 3, 512] {
+    for align in [0, 3, 1 << 17] {
         assert_eq!(context.allocate(8, align).unwrap_err().kind(), ErrorKind::InvalidArgument);
     }
 }

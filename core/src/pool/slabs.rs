@@ -1,49 +1,36 @@
-//! Memory of every size, kept for reuse so that a warm program never calls the driver for it.
+//! Small allocations, cut from slabs.
 //!
-//! Small sizes are rounded up to a class and cut from slabs. A large size gets a slab to itself.
-//! Slabs that nobody uses are kept up to a limit, and the oldest go back first.
+//! A size is rounded up to a class, and each slab serves one class. Slabs that nobody uses are kept
+//! up to a limit, and the oldest go back to the driver first.
 
 use alloc::collections::BTreeMap;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 
+use super::{Allocation, Source};
 use crate::hal::{ALLOCATION_ALIGNMENT, Address, Device, MemoryKind};
 use crate::sync::Mutex;
 use crate::{ErrorKind, Result, error};
 
 const SMALLEST: usize = 32;
+/// A larger class gets a slab for each allocation.
 const LARGEST_SHARED: usize = 512 << 10;
 /// Drivers hand out large memory in pages of this size.
 const PAGE: usize = 2 << 20;
-/// Stands for the slab of an allocation that came straight from the driver.
-const UNPOOLED: u32 = u32::MAX;
 
-/// Device memory from [`Context::allocate`](crate::Context::allocate).
-#[derive(Debug)]
-#[must_use = "memory is only reused once it is given to `Context::release`"]
-pub struct Allocation {
-    address: Address,
-    size: usize,
-    slab: u32,
-}
-
-impl Allocation {
-    /// Its first byte.
-    pub fn address(&self) -> Address {
-        self.address
-    }
-
-    /// Its size, which is at least what was asked for.
-    pub fn size(&self) -> usize {
-        self.size
-    }
-}
-
-/// The size that a request is rounded up to: four classes to each doubling, and whole pages for
-/// what is large. A multiple of a power of two stays one, so rounding keeps alignment.
-fn class_of(size: usize) -> Option<usize> {
+/// The size that a request is rounded up to. A multiple of a power of two stays one, so rounding
+/// keeps alignment.
+fn class_of(size: usize, kind: MemoryKind) -> usize {
     let size = size.max(SMALLEST);
-    size.checked_next_multiple_of((1 << (size.ilog2() - 2)).clamp(16, PAGE))
+    // Device memory is rounded no further than CUDA would. Staging buffers are few and come in
+    // every size, so four classes to each doubling let more copies reuse them.
+    let coarsest = if kind == MemoryKind::Device { 512 } else { PAGE };
+    size.next_multiple_of((1 << (size.ilog2() - 2)).clamp(16, coarsest))
+}
+
+/// The alignment of each allocation of a class.
+fn alignment_of(class: usize, kind: MemoryKind) -> usize {
+    if kind == MemoryKind::Device { 1 << class.trailing_zeros() } else { 1 }
 }
 
 #[derive(Default)]
@@ -51,7 +38,9 @@ struct Slab {
     address: Address,
     size: usize,
     class: usize,
-    /// Bytes from the start that have been handed out at some time.
+    /// Bytes that are left unused at the start, to align the first allocation.
+    skipped: usize,
+    /// Bytes from the start that have been skipped, or handed out at some time.
     cut: usize,
     returned: Vec<u32>,
     live: usize,
@@ -92,20 +81,21 @@ impl Slabs {
         if !slab.has_room() {
             open.pop();
         }
-        Some(Allocation { address: slab.address + offset as u64, size: class, slab: id })
+        let address = slab.address + offset as u64;
+        Some(Allocation { address, size: class, source: Source::Slab(id) })
     }
 
-    fn put(&mut self, allocation: &Allocation) {
-        let slab = &mut self.all[allocation.slab as usize];
+    fn put(&mut self, id: u32, address: Address) {
+        let slab = &mut self.all[id as usize];
         if !slab.has_room() {
-            self.open.entry(slab.class).or_default().push(allocation.slab);
+            self.open.entry(slab.class).or_default().push(id);
         }
-        slab.returned.push((allocation.address - slab.address) as u32);
+        slab.returned.push((address - slab.address) as u32);
         slab.live -= 1;
         if slab.live == 0 {
             // Starting from the front again gives neighbours in time neighbouring addresses.
             slab.returned.clear();
-            slab.cut = 0;
+            slab.cut = slab.skipped;
             self.clock += 1;
             slab.idle_since = self.clock;
             self.idle_bytes += slab.size;
@@ -113,12 +103,14 @@ impl Slabs {
     }
 
     /// Takes in a slab whose size is already counted in `held_bytes`.
-    fn add(&mut self, address: Address, size: usize, class: usize) {
+    fn add(&mut self, address: Address, size: usize, class: usize, align: usize) {
         let id = self.vacant.pop().unwrap_or_else(|| {
             self.all.push(Slab::default());
             self.all.len() as u32 - 1
         });
-        self.all[id as usize] = Slab { address, size, class, ..Slab::default() };
+        let skipped = (address.next_multiple_of(align as u64) - address) as usize;
+        self.all[id as usize] =
+            Slab { address, size, class, skipped, cut: skipped, ..Slab::default() };
         self.open.entry(class).or_default().push(id);
         self.idle_bytes += size;
     }
@@ -145,15 +137,13 @@ impl Slabs {
 /// How much a pool may keep.
 #[derive(Clone, Copy)]
 pub(crate) struct Limits {
-    /// Larger requests go straight to the driver and back.
-    pub(crate) largest: usize,
     /// Bytes in slabs that nobody uses.
     pub(crate) idle: usize,
     /// Bytes in all slabs.
     pub(crate) total: usize,
 }
 
-pub(crate) struct Pool {
+pub(crate) struct SlabPool {
     device: Arc<dyn Device>,
     kind: MemoryKind,
     limits: Limits,
@@ -161,40 +151,36 @@ pub(crate) struct Pool {
     slabs: Mutex<Slabs>,
 }
 
-impl Pool {
+impl SlabPool {
     pub(crate) fn new(device: Arc<dyn Device>, kind: MemoryKind, limits: Limits) -> Self {
         Self { device, kind, limits, slabs: Mutex::default() }
     }
 
-    pub(crate) fn is_on(&self) -> bool {
-        self.limits.largest > 0
-    }
-
-    /// Allocates at a multiple of `align`, a power of two up to [`ALLOCATION_ALIGNMENT`].
+    /// Allocates a few megabytes at most, at a multiple of `align`. That is a power of two, and
+    /// for pinned memory no more than [`ALLOCATION_ALIGNMENT`].
     pub(crate) fn allocate(&self, size: usize, align: usize) -> Result<Allocation> {
-        debug_assert!(align.is_power_of_two() && align <= ALLOCATION_ALIGNMENT);
-        let size = size.max(1);
-        match size.checked_next_multiple_of(align).and_then(class_of) {
-            Some(class) if size <= self.limits.largest => {
-                let cached = self.slabs.lock().take(class);
-                cached.map_or_else(|| self.grow(class), Ok)
-            }
-            _ => Ok(Allocation { address: self.ask_driver(size)?, size, slab: UNPOOLED }),
-        }
+        let class = class_of(size.max(1).next_multiple_of(align), self.kind);
+        let cached = self.slabs.lock().take(class);
+        cached.map_or_else(|| self.grow(class), Ok)
     }
 
     #[cold]
     fn grow(&self, class: usize) -> Result<Allocation> {
-        let roomy =
-            if class > LARGEST_SHARED { class } else { (class * 256).clamp(256 << 10, PAGE) };
+        let align = alignment_of(class, self.kind);
+        let least = class + align.saturating_sub(ALLOCATION_ALIGNMENT);
+        let roomy = match self.kind {
+            MemoryKind::Device => (class * 64).clamp(64 << 10, LARGEST_SHARED),
+            _ if class > LARGEST_SHARED => class,
+            _ => (class * 256).clamp(256 << 10, PAGE),
+        };
         let (address, size) = match self.new_slab(roomy) {
-            Err(error) if error.kind() == ErrorKind::OutOfMemory && roomy > class => {
-                (self.new_slab(class)?, class)
+            Err(error) if error.kind() == ErrorKind::OutOfMemory && roomy > least => {
+                (self.new_slab(least)?, least)
             }
             result => (result?, roomy),
         };
         let mut slabs = self.slabs.lock();
-        slabs.add(address, size, class);
+        slabs.add(address, size, class, align);
         slabs.take(class).ok_or_else(|| error!(Driver, "a new slab has no room"))
     }
 
@@ -222,12 +208,9 @@ impl Pool {
     /// # Safety
     /// The allocation is this pool's, and no unfinished work uses it.
     pub(crate) unsafe fn release(&self, allocation: Allocation) {
-        if allocation.slab == UNPOOLED {
-            // SAFETY: the caller's promise.
-            return unsafe { self.free(allocation.address, allocation.size) };
-        }
+        let Source::Slab(id) = allocation.source else { return };
         let mut slabs = self.slabs.lock();
-        slabs.put(&allocation);
+        slabs.put(id, allocation.address);
         if slabs.idle_bytes > self.limits.idle {
             drop(slabs);
             self.evict_until(|slabs| slabs.idle_bytes <= self.limits.idle);
@@ -245,22 +228,15 @@ impl Pool {
             let mut slabs = self.slabs.lock();
             let Some(slab) = (!enough(&slabs)).then(|| slabs.evict()).flatten() else { return any };
             drop(slabs);
+            // A failed free loses no data, and whatever broke the device fails the next real work.
             // SAFETY: nothing was handed out of this slab, and it has left the pool.
-            unsafe { self.free(slab.address, slab.size) };
+            let _ = unsafe { self.device.free(self.kind, slab.address, slab.size) };
             any = true;
         }
     }
-
-    /// # Safety
-    /// As [`Device::free`].
-    unsafe fn free(&self, address: Address, size: usize) {
-        // A failed free loses no data, and whatever broke the device fails the next real work.
-        // SAFETY: the caller's promise.
-        let _ = unsafe { self.device.free(self.kind, address, size) };
-    }
 }
 
-impl Drop for Pool {
+impl Drop for SlabPool {
     /// Slabs still in use are left alone: the device may be writing to them.
     fn drop(&mut self) {
         self.trim();

@@ -1,0 +1,150 @@
+//! Finds which of a GPU image's functions can come by a variable's address.
+//!
+//! Code learns an address only through a relocation or, on AMD, by adding a constant to its program
+//! counter. All of those are followed. Whatever is not understood counts as a use.
+
+use alloc::collections::{BTreeMap, BTreeSet};
+use alloc::vec::Vec;
+
+use super::elf::{File, SYMBOL_SIZE, Section};
+use super::{Machine, number};
+
+const SECTION_RELA: u64 = 4;
+const SECTION_REL: u64 = 9;
+const FLAG_LOADED: u64 = 2;
+const FLAG_CODE: u64 = 4;
+const SYMBOL_OF_SECTION: u8 = 3;
+
+/// A section's index and an address. The index is zero on AMD, where all share one address space.
+type Place = (u64, u64);
+/// As an address, it stands for any in its section.
+const ANYWHERE: u64 = u64::MAX;
+
+struct Graph<'a> {
+    machine: Machine,
+    file: File<'a>,
+    /// Each place that is referred to, with a place that does so.
+    references: BTreeSet<(Place, Place)>,
+    /// The end of each function and variable, by its start.
+    extents: BTreeMap<Place, u64>,
+    names: Vec<(&'a str, Place)>,
+}
+
+/// As [`Image::users`](super::Image::users).
+pub(super) fn users<'a>(
+    bytes: &'a [u8],
+    machine: Machine,
+    is_target: &dyn Fn(&str) -> bool,
+) -> Option<BTreeSet<&'a str>> {
+    let graph = Graph::read(bytes, machine)?;
+    let targets = graph.names.iter().filter(|(name, _)| is_target(name));
+    let mut pending: Vec<Place> = targets.map(|&(_, start)| start).collect();
+    let mut users = BTreeSet::new();
+    while let Some(start) = pending.pop() {
+        let (section, end) = (start.0, graph.extents[&start]);
+        let within = graph.references.range((start, (0, 0))..((section, end), (0, 0)));
+        let vague = graph.references.range(((section, ANYWHERE), (0, 0))..);
+        for &(_, from) in within.chain(vague.take_while(|(to, _)| to.0 == section)) {
+            // A table of addresses, or code whose symbol is stripped, may serve any function.
+            let user = graph.start_of(from)?;
+            pending.extend(users.insert(user).then_some(user));
+        }
+    }
+    let named = graph.names.iter().filter(|(_, start)| users.contains(start));
+    Some(named.map(|&(name, _)| name).collect())
+}
+
+impl<'a> Graph<'a> {
+    fn read(bytes: &'a [u8], machine: Machine) -> Option<Self> {
+        let file = File::read(bytes).ok()?;
+        let (references, extents, names) = Default::default();
+        let mut graph = Self { machine, file, references, extents, names };
+        // Without sections there is no telling what is code.
+        graph.file.sections.first()?;
+        for index in 0..graph.file.sections.len() {
+            let section = graph.file.sections[index];
+            match section.kind {
+                SECTION_RELA => graph.read_relocations(&section, 24)?,
+                SECTION_REL if machine == Machine::Nvptx => graph.read_relocations(&section, 16)?,
+                SECTION_REL => return None,
+                _ if section.is_symbol_table() => graph.read_symbols(&section)?,
+                _ if section.flags & FLAG_CODE != 0 && machine == Machine::Amdgcn => {
+                    graph.read_amd_code(&section)?;
+                }
+                _ => {}
+            }
+        }
+        Some(graph)
+    }
+
+    fn place(&self, section: u64, address: u64) -> Place {
+        (if self.machine == Machine::Amdgcn { 0 } else { section }, address)
+    }
+
+    /// The start of the function or variable that holds `place`.
+    fn start_of(&self, place: Place) -> Option<Place> {
+        let (&start, &end) = self.extents.range(..=place).next_back()?;
+        (start.0 == place.0 && place.1 < end).then_some(start)
+    }
+
+    fn read_symbols(&mut self, table: &Section<'a>) -> Option<()> {
+        let strings = *self.file.sections.get(table.link as usize)?;
+        for record in table.bytes?.chunks_exact(SYMBOL_SIZE) {
+            let Some(symbol) = self.file.symbol(&strings, record)? else { continue };
+            let section = number::<2>(record, 6)?;
+            let is_code = self.file.sections[section as usize].flags & FLAG_CODE != 0;
+            // The functions in one section of a cubin call each other with no relocation.
+            let (start, end) = match self.machine {
+                Machine::Nvptx if is_code => (0, ANYWHERE),
+                _ if symbol.size == 0 => continue,
+                _ => (symbol.value, symbol.value.checked_add(symbol.size)?),
+            };
+            let start = self.place(section, start);
+            let known = self.extents.entry(start).or_default();
+            *known = end.max(*known);
+            self.names.push((symbol.name, start));
+        }
+        Some(())
+    }
+
+    fn read_relocations(&mut self, table: &Section<'a>, record_size: usize) -> Option<()> {
+        // Debug information names variables too, but is never loaded.
+        if table.info != 0 && self.file.sections.get(table.info as usize)?.flags & FLAG_LOADED == 0
+        {
+            return Some(());
+        }
+        let symbols = self.file.sections.get(table.link as usize)?.bytes?;
+        for record in table.bytes?.chunks_exact(record_size) {
+            let index = number::<4>(record, 12)? as usize;
+            let symbol = symbols.chunks_exact(SYMBOL_SIZE).nth(index)?;
+            let address = match index {
+                0 => number::<8>(record, 16).unwrap_or_default(),
+                _ if symbol[4] & 0xf == SYMBOL_OF_SECTION => ANYWHERE,
+                _ => number::<8>(symbol, 8)?,
+            };
+            let to = self.place(number::<2>(symbol, 6)?, address);
+            self.references.insert((to, self.place(table.info, number::<8>(record, 0)?)));
+        }
+        Some(())
+    }
+
+    /// Nothing is decoded: every word is taken as a possible instruction, which finds all real ones.
+    fn read_amd_code(&mut self, code: &Section<'a>) -> Option<()> {
+        /// gfx12 puts a few instructions between the two that matter.
+        const REACH: usize = 4;
+        let words = code.bytes?.as_chunks::<4>().0;
+        for (index, &word) in words.iter().enumerate() {
+            // `s_getpc_b64`, whose opcode differs between gfx9, gfx10 and gfx11.
+            let [0, 0x1c | 0x1f | 0x47, register @ 0x80..=0xff, 0xbe] = word else { continue };
+            let register = register & 0x7f;
+            // `s_add_u32` of that register and the constant in the next word.
+            let addition = [register, 0xff, register, 0x80];
+            let mut pairs = words[index + 1..].windows(2).take(REACH);
+            let distance = i32::from_le_bytes(pairs.find(|pair| pair[0] == addition)?[1]);
+            let from = code.address.checked_add(4 * index as u64)?;
+            let to = from.wrapping_add(4).wrapping_add_signed(distance.into());
+            self.references.insert(((0, to), (0, from)));
+        }
+        Some(())
+    }
+}
