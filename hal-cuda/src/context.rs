@@ -10,6 +10,7 @@ use offramp_core::hal::{Address, DeviceInfo};
 use offramp_core::sync::Mutex;
 use offramp_core::{Error, Result, Settings};
 
+use crate::activity::Activity;
 use crate::copier::Copier;
 use crate::driver::{Driver, Relaxed, call};
 use crate::sys::{self, Handle};
@@ -27,6 +28,9 @@ pub(crate) struct Context {
     pub(crate) max_threads: [u32; 3],
     pub(crate) use_graphs: bool,
     pub(crate) memory: Ledger,
+    pub(crate) activity: Activity,
+    /// The program had started the context before offramp did.
+    pub(crate) was_active: bool,
     opened: Opened,
     /// The contexts to which direct access has been asked for.
     peers: Mutex<Vec<Handle>>,
@@ -44,6 +48,9 @@ impl Context {
     ) -> Result<Self> {
         let max_threads = driver.dimensions(device, sys::MAX_BLOCK_DIM)?;
         let (_relaxed, mut handle) = (driver.relax(), Handle::default());
+        let (mut flags, mut active) = (0, 0);
+        // SAFETY: the pointers are to locals of the right types.
+        unsafe { call!(driver.cuDevicePrimaryCtxGetState(device, &mut flags, &mut active)) }?;
         // SAFETY: the pointer is to a local of the right type.
         unsafe { call!(driver.cuDevicePrimaryCtxRetain(&mut handle, device)) }
             .map_err(|error| blame_compute_mode(driver, device, error))?;
@@ -55,6 +62,8 @@ impl Context {
             max_threads,
             use_graphs: settings.cuda_graphs,
             memory: Ledger::default(),
+            activity: Activity::default(),
+            was_active: active != 0,
             opened: Arc::clone(opened),
             peers: Mutex::default(),
             copier: Mutex::default(),

@@ -3,23 +3,28 @@
 use alloc::boxed::Box;
 use alloc::sync::Arc;
 use core::any::Any;
+use core::ffi::c_uint;
 
 use offramp_core::hal::{
     Address, Device, DeviceInfo, MemoryKind, Module, NativeHandles, Queue, Signal,
 };
 use offramp_core::image::Image;
+use offramp_core::sync::Mutex;
 use offramp_core::{Result, Settings, error, platform};
 
 use crate::context::Context;
 use crate::driver::call;
+use crate::event::CudaEvent;
 use crate::module::CudaModule;
 use crate::pins::{Pins, is_pinned};
-use crate::queue::{CudaEvent, CudaQueue};
+use crate::queue::SharedQueue;
 use crate::sys;
 
 pub(crate) struct CudaDevice {
     pub(crate) context: Arc<Context>,
     pins: Arc<Pins>,
+    /// One byte that keeps a page of the driver's in use, so that another comes and goes cheaply.
+    anchor: Mutex<Option<Address>>,
 }
 
 impl CudaDevice {
@@ -38,7 +43,7 @@ impl CudaDevice {
                 platform::current().log(platform::Level::Warning, text);
             }
         }
-        Ok(Self { context: Arc::new(context), pins })
+        Ok(Self { context: Arc::new(context), pins, anchor: Mutex::default() })
     }
 }
 
@@ -87,7 +92,7 @@ impl Device for CudaDevice {
     }
 
     fn create_queue(&self) -> Result<Box<dyn Queue>> {
-        Ok(Box::new(CudaQueue::new(&self.context)?))
+        Ok(Box::new(SharedQueue::new(&self.context)?))
     }
 
     fn create_signal(&self) -> Result<Box<dyn Signal>> {
@@ -108,6 +113,52 @@ impl Device for CudaDevice {
         is_pinned(&self.context, host, size).then_some(host as Address)
     }
 
+    fn is_device_memory(&self, address: Address) -> bool {
+        let (driver, mut memory): (_, c_uint) = (&self.context.driver, 0);
+        let (which, mut answer) = (sys::POINTER_MEMORY_TYPE, (&raw mut memory).cast());
+        // SAFETY: the answer has the type that the attribute is documented with.
+        let status = unsafe { (driver.cuPointerGetAttributes)(1, &which, &mut answer, address) };
+        status == sys::SUCCESS && memory == sys::MEMORY_DEVICE
+    }
+
+    fn may_have_foreign_work(&self) -> bool {
+        true
+    }
+
+    /// `cuCtxSynchronize` and `cuCtxRecordEvent` would spoil any stream capture that the program has
+    /// under way. Freeing a byte waits for the same work, and does not.
+    fn wait_for_foreign_work(&self) -> Result<()> {
+        let driver = self.context.enter()?;
+        // Not through `call!`, since emptying the pool is what may have led here.
+        let byte = || {
+            let mut address = 0;
+            // SAFETY: the pointer is to a local of the right type.
+            let status = unsafe { (driver.cuMemAlloc_v2)(&mut address, 1) };
+            driver.check("cuMemAlloc_v2", status).map(|()| address)
+        };
+        let mut anchor = self.anchor.lock();
+        if anchor.is_none() {
+            *anchor = byte().ok();
+        }
+        // On a full device the anchor itself is freed.
+        let spare = byte().or_else(|error| anchor.take().ok_or(error))?;
+        drop(anchor);
+        // SAFETY: nothing else knows the byte.
+        driver.check("cuMemFree_v2", unsafe { (driver.cuMemFree_v2)(spare) })
+    }
+
+    fn while_idle(&self, work: &mut dyn FnMut()) {
+        self.context.activity.while_alone(0, work);
+    }
+
+    fn has_other_users(&self) -> bool {
+        self.context.was_active
+    }
+
+    fn on_exhaustion(&self, free_unused: Arc<dyn Fn() -> bool + Send + Sync>) {
+        self.context.driver.pools.lock().push((self.context.handle, free_unused));
+    }
+
     fn reaches(&self, peer: &dyn Device) -> bool {
         (peer as &dyn Any).is::<Self>()
     }
@@ -116,6 +167,15 @@ impl Device for CudaDevice {
         let mut handles = NativeHandles::default();
         (handles.device, handles.context) = (self.context.device as usize, self.context.handle.0);
         handles
+    }
+}
+
+impl Drop for CudaDevice {
+    fn drop(&mut self) {
+        if let Some(anchor) = self.anchor.get_mut().take() {
+            // SAFETY: nothing else knows the byte.
+            self.context.attempt(|driver| unsafe { (driver.cuMemFree_v2)(anchor) });
+        }
     }
 }
 

@@ -2,11 +2,14 @@
 //!
 //! An exported name keeps its signature for ever: a later form gets a suffix such as `_v2`.
 
+use alloc::sync::Arc;
+use alloc::vec::Vec;
 use core::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use core::ops::Deref;
 use core::ptr::{self, NonNull};
 
 use offramp_core::platform::{self, Library};
+use offramp_core::sync::Mutex;
 use offramp_core::{Error, Result, error};
 
 use crate::status::explain;
@@ -51,6 +54,7 @@ functions!(Required {
     cuDeviceGetUuid(*mut [u8; 16], Device);
     cuDeviceGetAttribute(*mut c_int, c_int, Device);
     cuDeviceTotalMem_v2(*mut usize, Device);
+    cuDevicePrimaryCtxGetState(Device, *mut c_uint, *mut c_int);
     cuDevicePrimaryCtxRetain(*mut Handle, Device);
     cuDevicePrimaryCtxRelease_v2(Device);
     cuCtxGetCurrent(*mut Handle);
@@ -101,6 +105,7 @@ functions!(Graphs {
     cuGraphDestroy(Handle);
     cuGraphAddKernelNode(*mut Handle, Handle, *const Handle, usize, *const KernelNode);
     cuGraphAddMemcpyNode(*mut Handle, Handle, *const Handle, usize, *const Copy3d, Handle);
+    cuGraphAddEventRecordNode(*mut Handle, Handle, *const Handle, usize, Handle);
     cuGraphInstantiateWithFlags(*mut Handle, Handle, u64);
     cuGraphExecKernelNodeSetParams(Handle, Handle, *const KernelNode);
     cuGraphExecDestroy(Handle);
@@ -111,12 +116,17 @@ functions!(Instances {
     cuDeviceGetUuid_v2(*mut [u8; 16], Device);
 });
 
+/// Frees a pool's unused memory, and says whether there was any.
+type FreeUnused = Arc<dyn Fn() -> bool + Send + Sync>;
+
 pub(crate) struct Driver {
     required: Required,
     /// Absent before CUDA 11.4.
     pub(crate) graphs: Option<Graphs>,
     /// Absent before CUDA 11.4.
     pub(crate) instances: Option<Instances>,
+    /// The context and the pool of each open device.
+    pub(crate) pools: Mutex<Vec<(Handle, FreeUnused)>>,
 }
 
 impl Deref for Driver {
@@ -127,10 +137,11 @@ impl Deref for Driver {
     }
 }
 
-/// Calls a driver function and turns its status into a `Result`.
+/// Calls a driver function and turns its status into a `Result`. Nearly any call can run out of
+/// memory, and is then made again if the pools had some to give back.
 macro_rules! call {
     ($driver:ident . $name:ident($($argument:expr),* $(,)?)) => {
-        $driver.check(stringify!($name), ($driver.$name)($($argument),*))
+        $driver.retrying(stringify!($name), || ($driver.$name)($($argument),*))
     };
 }
 pub(crate) use call;
@@ -142,6 +153,7 @@ impl Driver {
             required: Required::load(&*library)?,
             graphs: Graphs::load(&*library).ok(),
             instances: Instances::load(&*library).ok(),
+            pools: Mutex::default(),
         })
     }
 
@@ -167,6 +179,28 @@ impl Driver {
         let status = unsafe { (self.cuThreadExchangeStreamCaptureMode)(&mut mode) };
         let changed = status == sys::SUCCESS && mode != sys::CAPTURE_RELAXED;
         Relaxed { driver: self, previous: changed.then_some(mode) }
+    }
+
+    #[inline]
+    pub(crate) fn retrying(
+        &self,
+        name: &'static str,
+        mut call: impl FnMut() -> Status,
+    ) -> Result<()> {
+        match call() {
+            sys::OUT_OF_MEMORY if self.free_unused() => self.check(name, call()),
+            status => self.check(name, status),
+        }
+    }
+
+    /// Empties the pool of the thread's current context.
+    #[cold]
+    fn free_unused(&self) -> bool {
+        let mut current = Handle::default();
+        // SAFETY: the pointer is to a local of the right type.
+        unsafe { (self.cuCtxGetCurrent)(&mut current) };
+        let pools = self.pools.lock().clone();
+        pools.iter().filter(|(context, free)| *context == current && free()).count() > 0
     }
 
     #[inline]

@@ -15,6 +15,7 @@ use offramp_core::sync::Mutex;
 use crate::context::Context;
 use crate::copier::Copier;
 use crate::driver::Graphs;
+use crate::event::EventState;
 use crate::sys::{self, Handle, KernelNode};
 
 /// Sightings after which a kernel is hot, and then after which a sequence gets its graph.
@@ -39,6 +40,8 @@ pub(crate) struct Sequence {
     /// Replays of one graph do not overlap, so streams do not share one.
     pub(crate) stream: Handle,
     pub(crate) upload: Option<Transfer>,
+    /// Recorded between the upload and the kernel.
+    pub(crate) event: Option<Handle>,
     pub(crate) download: Option<Transfer>,
 }
 
@@ -63,6 +66,17 @@ impl Parameters {
         (self.groups, self.threads) = (other.groups, other.threads);
         self.shared_bytes = other.shared_bytes;
     }
+}
+
+/// One launch that may go as a graph.
+pub(crate) struct Replay<'a> {
+    pub(crate) sequence: Sequence,
+    pub(crate) event: Option<&'a Arc<EventState>>,
+    pub(crate) parameters: &'a Parameters,
+    /// The driver's description of `parameters`.
+    pub(crate) node: &'a KernelNode,
+    /// The stream has no earlier kernel under way.
+    pub(crate) was_idle: bool,
 }
 
 /// The graphs of one kernel.
@@ -93,15 +107,14 @@ impl Replays {
     /// Issues the sequence as a graph. False means that nothing was issued.
     ///
     /// # Safety
-    /// The context is current, `node` describes `parameters`, and the work is sound to run.
+    /// The context is current, and the work is sound to run.
     pub(crate) unsafe fn replay(
         &self,
         context: &Arc<Context>,
         graphs: &Graphs,
-        sequence: &Sequence,
-        parameters: &Parameters,
-        node: &KernelNode,
+        replay: &Replay<'_>,
     ) -> Result<bool> {
+        let &Replay { ref sequence, parameters, node, .. } = replay;
         let places = [sequence.upload, sequence.download].map(|t| t.map_or(0, |t| t.device));
         let mixed = (sequence.stream.0 as u64 ^ places[0] ^ places[1].rotate_left(17))
             .wrapping_mul(0x9e37_79b9_7f4a_7c15);
@@ -123,11 +136,17 @@ impl Replays {
         }
         slot.replays = slot.replays.saturating_add(1);
         let wants_copier = sequence.copies().map(|copy| copy.size).sum::<usize>() >= COPIER_FROM;
-        let earned_copier = wants_copier && slot.replays == REPLAYS_FOR_COPIER;
+        let mut earned_copier = wants_copier && slot.replays == REPLAYS_FOR_COPIER;
+        if earned_copier && context.copier(false).is_none() {
+            let load = || context.activity.while_alone(1, || context.copier(true));
+            // Loading would wait for running kernels, so it is tried again with the next replay.
+            earned_copier = replay.was_idle.then(load).flatten().is_some();
+            slot.replays -= u32::from(!earned_copier);
+        }
         if earned_copier || (slot.graph.is_none() && slot.credit == HOT) {
-            let copier = wants_copier.then(|| context.copier(earned_copier)).flatten();
+            let copier = wants_copier.then(|| context.copier(false)).flatten();
             // SAFETY: the caller's promise.
-            slot.graph = unsafe { Graph::build(context, graphs, sequence, node, copier) };
+            slot.graph = unsafe { Graph::build(context, graphs, replay, copier) };
         }
         let Some(graph) = &mut slot.graph else { return Ok(false) };
         // SAFETY: the graph is alive, and the caller vouches for the work.
@@ -140,8 +159,8 @@ impl Replays {
                 }
                 graph.parameters.copy_from(parameters);
             }
-            let status = (graphs.cuGraphLaunch)(graph.executable, sequence.stream);
-            context.driver.check("cuGraphLaunch", status).map(|()| true)
+            let launch = || (graphs.cuGraphLaunch)(graph.executable, sequence.stream);
+            context.driver.retrying("cuGraphLaunch", launch).map(|()| true)
         }
     }
 }
@@ -153,6 +172,8 @@ struct Graph {
     executable: Handle,
     kernel_node: Handle,
     parameters: Parameters,
+    /// Kept so that its handle stays that of the same event.
+    _event: Option<Arc<EventState>>,
 }
 
 impl Graph {
@@ -163,10 +184,10 @@ impl Graph {
     unsafe fn build(
         context: &Arc<Context>,
         graphs: &Graphs,
-        sequence: &Sequence,
-        kernel: &KernelNode,
+        replay: &Replay<'_>,
         copier: Option<Copier>,
     ) -> Option<Box<Self>> {
+        let &Replay { ref sequence, node: kernel, .. } = replay;
         let mut addresses = sequence.copies().flat_map(|copy| [copy.host, copy.device]);
         if !addresses.all(|at| context.memory.holds(at)) {
             return None;
@@ -180,6 +201,7 @@ impl Graph {
             executable: none,
             kernel_node: none,
             parameters: Parameters::default(),
+            _event: replay.event.cloned(),
         });
         // SAFETY: every pointer is to a live value of the right type, and each node's one
         // dependency, if it has any, is the node before it.
@@ -204,10 +226,14 @@ impl Graph {
                         .map(|()| node)
                 })
             };
-            let first = match sequence.upload.map(sides) {
+            let mut first = match sequence.upload.map(sides) {
                 Some((host, device, size)) => add_copy(none, host, device, size)?,
                 None => none,
             };
+            if let Some(event) = sequence.event {
+                let (upload, add) = (first, graphs.cuGraphAddEventRecordNode);
+                ok(add(&mut first, definition, &upload, 1, event))?;
+            }
             graph.kernel_node = add_kernel(first, kernel)?;
             if let Some((host, device, size)) = sequence.download.map(sides) {
                 add_copy(graph.kernel_node, device, host, size)?;

@@ -8,10 +8,12 @@
 
 extern crate alloc;
 
+mod activity;
 mod context;
 mod copier;
 mod device;
 mod driver;
+mod event;
 mod graph;
 mod info;
 mod module;

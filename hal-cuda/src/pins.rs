@@ -3,7 +3,8 @@
 //! The driver registers a range once, for all devices, and refuses to do so again. So a pin inside
 //! a registered range shares it, and the last to go ends it.
 
-use alloc::sync::Arc;
+use alloc::collections::BTreeMap;
+use alloc::sync::{Arc, Weak};
 use alloc::vec::Vec;
 use core::ffi::{c_uint, c_void};
 use core::ops::Range;
@@ -14,18 +15,19 @@ use offramp_core::{Result, error};
 
 use crate::context::Context;
 use crate::driver::call;
-use crate::sys::{self, Handle};
+use crate::sys;
 
 /// The pins of all devices.
 #[derive(Default)]
-pub(crate) struct Pins(Mutex<Vec<Pin>>);
+pub(crate) struct Pins(Mutex<Tables>);
 
-struct Pin {
-    /// The context that asked.
-    user: Handle,
-    host: usize,
-    /// `None` if the program had pinned the memory itself.
-    registration: Option<Arc<Registration>>,
+#[derive(Default)]
+struct Tables {
+    /// Each pin's registration, or `None` if the program had pinned the memory itself. The key is
+    /// the address that was asked for and the context that asked.
+    pins: BTreeMap<(usize, usize), Vec<Option<Arc<Registration>>>>,
+    /// By their first byte. They never overlap.
+    registrations: BTreeMap<usize, Weak<Registration>>,
 }
 
 struct Registration {
@@ -43,13 +45,12 @@ impl Pins {
         host: *mut u8,
         size: usize,
     ) -> Result<Address> {
-        let (mut pins, driver) = (self.0.lock(), context.enter()?);
+        let (mut tables, driver) = (self.0.lock(), context.enter()?);
         let range = host as usize..(host as usize).saturating_add(size);
-        let mut registration = pins
-            .iter()
-            .filter_map(|pin| pin.registration.as_ref())
-            .find(|it| it.range.contains(&range.start) && range.end <= it.range.end)
-            .cloned();
+        let below = tables.registrations.range(..=range.start).next_back();
+        let mut registration = below
+            .and_then(|(_, registration)| registration.upgrade())
+            .filter(|it| it.range.contains(&range.start) && range.end <= it.range.end);
         let (is_new, mut address) = (registration.is_none() && !is_pinned(context, host, size), 0);
         // SAFETY: the caller keeps the range allocated, and the other pointer is to a local.
         unsafe {
@@ -60,19 +61,25 @@ impl Pins {
             call!(driver.cuMemHostGetDevicePointer_v2(&mut address, host, 0))
                 .inspect_err(|_| _ = is_new.then(|| (driver.cuMemHostUnregister)(host)))?;
         }
-        pins.push(Pin { user: context.handle, host: host as usize, registration });
+        if let Some(new) = registration.as_ref().filter(|_| is_new) {
+            tables.registrations.insert(host as usize, Arc::downgrade(new));
+        }
+        tables.pins.entry((host as usize, context.handle.0)).or_default().push(registration);
         Ok(address)
     }
 
     /// # Safety
     /// No unfinished work of this context uses the range.
     pub(crate) unsafe fn remove(&self, context: &Context, host: *mut u8) -> Result<()> {
-        let mut pins = self.0.lock();
-        let index = pins.iter().position(|pin| (pin.user, pin.host) == (context.handle, host as _));
-        let index = index.ok_or_else(|| error!(InvalidArgument, "{host:p} is not pinned"))?;
-        let Some(last) = pins.swap_remove(index).registration.and_then(Arc::into_inner) else {
-            return Ok(());
-        };
+        let (mut tables, key) = (self.0.lock(), (host as usize, context.handle.0));
+        let pins = tables.pins.get_mut(&key);
+        let pins = pins.ok_or_else(|| error!(InvalidArgument, "{host:p} is not pinned"))?;
+        let registration = pins.pop().flatten();
+        if pins.is_empty() {
+            tables.pins.remove(&key);
+        }
+        let Some(last) = registration.and_then(Arc::into_inner) else { return Ok(()) };
+        tables.registrations.remove(&last.range.start);
         let driver = last.context.enter()?;
         // SAFETY: every pin of the range has gone, each with the caller's promise.
         unsafe { call!(driver.cuMemHostUnregister(last.range.start as *mut u8)) }

@@ -1,63 +1,39 @@
-//! CUDA streams as queues, and events as signals.
+//! CUDA streams as queues.
 
-use alloc::sync::Arc;
+use alloc::sync::{Arc, Weak};
 use alloc::vec::Vec;
-use core::ffi::{c_uint, c_void};
+use core::ffi::c_void;
 use core::ptr::{self, NonNull};
 
 use offramp_core::hal::{Address, Command, Direction, Queue, Rows, Signal};
 use offramp_core::sync::Mutex;
-use offramp_core::{ErrorKind, Result, error};
+use offramp_core::{Error, ErrorKind, Result, error};
 
 use crate::context::Context;
 use crate::device::{CudaDevice, ours};
 use crate::driver::{Driver, call};
-use crate::graph::{Parameters, Sequence, Transfer};
+use crate::event::{CudaEvent, EventState, Recorder, Recording};
+use crate::graph::{Parameters, Replay, Sequence, Transfer};
 use crate::module::CudaKernel;
 use crate::sys::{self, Handle, KernelNode};
 
 /// Copies below this are worth putting in a graph.
 const REPLAYED_BELOW: usize = 32 << 10;
 
-pub(crate) struct CudaEvent {
-    context: Arc<Context>,
-    handle: Handle,
-}
-
-impl CudaEvent {
-    pub(crate) fn new(context: &Arc<Context>, flags: c_uint) -> Result<Self> {
-        let (driver, mut handle) = (context.enter()?, Handle::default());
-        // SAFETY: the pointer is to a local of the right type.
-        unsafe { call!(driver.cuEventCreate(&mut handle, flags)) }?;
-        Ok(Self { context: Arc::clone(context), handle })
-    }
-}
-
-impl Signal for CudaEvent {
-    fn poll(&self) -> Result<bool> {
-        let driver = &self.context.driver;
-        let _relaxed = driver.relax();
-        // SAFETY: the event is alive, and supplies its own context.
-        driver.check_ready("cuEventQuery", unsafe { (driver.cuEventQuery)(self.handle) })
-    }
-}
-
-impl Drop for CudaEvent {
-    fn drop(&mut self) {
-        // SAFETY: the handle is not used again.
-        self.context.attempt(|driver| unsafe { (driver.cuEventDestroy_v2)(self.handle) });
-    }
-}
-
-/// An upload, a launch and a download, in that order, that may yet go as one graph.
+/// An upload, an event, a launch and a download, in that order, that may yet go as one graph.
 #[derive(Default)]
 struct Held {
     upload: Option<Transfer>,
+    event: Option<Arc<EventState>>,
     kernel: Option<NonNull<CudaKernel>>,
     parameters: Parameters,
     download: Option<Transfer>,
     /// A kernel that may print has been launched since the stream was last found idle.
     may_have_printed: bool,
+    /// The queue counts in the context's activity.
+    is_active: bool,
+    /// Commands that had been accepted were lost to this failure, and the owner has yet to hear.
+    lost: Option<Error>,
     /// The address of each argument, which is how the driver takes them.
     pointers: Vec<*mut c_void>,
 }
@@ -100,7 +76,11 @@ impl Held {
     }
 }
 
+/// A queue that its held event can find.
+pub(crate) struct SharedQueue(Arc<CudaQueue>);
+
 pub(crate) struct CudaQueue {
+    this: Weak<Self>,
     context: Arc<Context>,
     stream: Handle,
     held: Mutex<Held>,
@@ -110,22 +90,37 @@ pub(crate) struct CudaQueue {
 
 /// The private unsafe methods need work that is sound to run, and with a `driver` a current context.
 impl CudaQueue {
-    pub(crate) fn new(context: &Arc<Context>) -> Result<Self> {
-        let (driver, mut stream) = (context.enter()?, Handle::default());
-        // SAFETY: the pointer is to a local of the right type.
-        unsafe { call!(driver.cuStreamCreate(&mut stream, sys::STREAM_NON_BLOCKING)) }?;
-        let (held, alarm) = (Mutex::default(), Mutex::default());
-        Ok(Self { context: Arc::clone(context), stream, held, alarm })
-    }
-
-    /// Issues whatever is held.
+    /// Issues whatever is held. A failure loses commands, so it stays until it has been reported.
     fn release(&self, held: &mut Held) -> Result<()> {
+        if let Some(error) = &held.lost {
+            return Err(error.clone());
+        }
         if held.is_empty() {
             return Ok(());
         }
+        let event = held.event.take();
+        let issued = self.issue_held(held, event.as_ref());
+        held.lost = issued.clone().err();
+        if let Some(event) = event {
+            *event.recording.lock() =
+                issued.clone().map_or_else(Recording::Lost, |()| Recording::Issued);
+        }
+        issued
+    }
+
+    /// As [`release`](Self::release), for the owner of the queue.
+    fn release_and_report(&self, held: &mut Held) -> Result<()> {
+        self.release(held).inspect_err(|_| held.lost = None)
+    }
+
+    fn issue_held(&self, held: &mut Held, event: Option<&Arc<EventState>>) -> Result<()> {
         let (upload, kernel, download) =
             (held.upload.take(), held.kernel.take(), held.download.take());
         let driver = &*self.context.make_current()?;
+        let was_idle = kernel.is_some() && !core::mem::replace(&mut held.is_active, true);
+        if was_idle {
+            self.context.activity.begin();
+        }
         // SAFETY: `submit` was promised that kernels and memory outlive their commands.
         unsafe {
             let launch = kernel.map(|kernel| {
@@ -148,19 +143,19 @@ impl CudaQueue {
                 && self.context.use_graphs
                 && kernel.replays.is_hot()
             {
-                let sequence = Sequence { stream: self.stream, upload, download };
-                if kernel.replays.replay(
-                    &self.context,
-                    graphs,
-                    &sequence,
-                    &held.parameters,
-                    node,
-                )? {
+                let handle = event.map(|event| event.handle);
+                let sequence = Sequence { stream: self.stream, upload, event: handle, download };
+                let replay =
+                    Replay { sequence, event, parameters: &held.parameters, node, was_idle };
+                if kernel.replays.replay(&self.context, graphs, &replay)? {
                     return Ok(());
                 }
             }
             if let Some(Transfer { host, device, size }) = upload {
                 self.copy(driver, Direction::Upload, device, host, size)?;
+            }
+            if let Some(event) = event {
+                call!(driver.cuEventRecord(event.handle, self.stream))?;
             }
             if let Some((_, node)) = launch {
                 let ([x, y, z], [tx, ty, tz]) = (node.groups, node.threads);
@@ -290,50 +285,67 @@ impl CudaQueue {
     }
 }
 
-impl Queue for CudaQueue {
+impl Queue for SharedQueue {
     unsafe fn submit(
         &self,
         command: &Command<'_>,
         after: &[&dyn Signal],
         done: Option<&dyn Signal>,
     ) -> Result<()> {
-        let held = &mut *self.held.lock();
+        let queue = &*self.0;
         for &signal in after {
-            self.release(held)?;
-            let (driver, event) = (self.context.make_current()?, ours::<CudaEvent>(signal)?);
+            let event = ours::<CudaEvent>(signal)?.recorded()?;
+            queue.release(&mut queue.held.lock())?;
+            let driver = queue.context.make_current()?;
             // SAFETY: the stream and the event are alive.
-            unsafe { call!(driver.cuStreamWaitEvent(self.stream, event.handle, 0)) }?;
+            unsafe { call!(driver.cuStreamWaitEvent(queue.stream, event, 0)) }?;
         }
-        if !held.take(command)? {
-            self.release(held)?;
+        let held = &mut *queue.held.lock();
+        let done = done.map(|done| ours::<CudaEvent>(done)).transpose()?;
+        if let (Command::Marker, Some(CudaEvent(event))) = (command, done)
+            && held.upload.is_some()
+            && held.event.is_none()
+            && held.kernel.is_none()
+        {
+            *event.recording.lock() = Recording::Held(queue.this.clone());
+            held.event = Some(Arc::clone(event));
+            return Ok(());
+        }
+        if held.lost.is_some() || !held.take(command)? {
+            queue.release(held)?;
             if !held.take(command)? {
                 // SAFETY: the caller's promise.
-                unsafe { self.issue(command) }?;
+                unsafe { queue.issue(command) }?;
             }
         }
         if held.download.is_some() || done.is_some() {
-            self.release(held)?;
+            queue.release(held)?;
         }
-        let Some(done) = done else { return Ok(()) };
-        let (driver, event) = (self.context.make_current()?, ours::<CudaEvent>(done)?);
+        let Some(CudaEvent(event)) = done else { return Ok(()) };
+        let driver = queue.context.make_current()?;
+        *event.recording.lock() = Recording::Issued;
         // SAFETY: as for the wait.
-        unsafe { call!(driver.cuEventRecord(event.handle, self.stream)) }
+        unsafe { call!(driver.cuEventRecord(event.handle, queue.stream)) }
     }
 
     fn flush(&self) -> Result<()> {
-        self.release(&mut self.held.lock())
+        self.0.release_and_report(&mut self.0.held.lock())
     }
 
     fn poll(&self) -> Result<bool> {
-        let (driver, held) = (&self.context.driver, &mut *self.held.lock());
-        self.release(held)?;
+        let CudaQueue { context, stream, held, .. } = &*self.0;
+        let (driver, held) = (&context.driver, &mut *held.lock());
+        self.0.release_and_report(held)?;
         let _relaxed = driver.relax();
         // SAFETY: the stream is alive, and supplies its own context.
         unsafe {
-            let idle = driver.check_ready("cuStreamQuery", (driver.cuStreamQuery)(self.stream))?;
+            let idle = driver.check_ready("cuStreamQuery", (driver.cuStreamQuery)(*stream))?;
+            if idle && core::mem::take(&mut held.is_active) {
+                context.activity.end();
+            }
             // The driver promises to write a kernel's output on a synchronization, not a query.
             if idle && core::mem::take(&mut held.may_have_printed) {
-                call!(driver.cuStreamSynchronize(self.stream))?;
+                call!(driver.cuStreamSynchronize(*stream))?;
             }
             Ok(idle)
         }
@@ -341,26 +353,53 @@ impl Queue for CudaQueue {
 
     fn wait(&self) -> Result<()> {
         self.flush()?;
-        let (driver, mut alarm) = (self.context.enter()?, self.alarm.lock());
+        let CudaQueue { context, stream, alarm, .. } = &*self.0;
+        let (driver, mut alarm) = (context.enter()?, alarm.lock());
         let flags = sys::EVENT_BLOCKING_SYNC | sys::EVENT_DISABLE_TIMING;
-        let alarm = match &*alarm {
+        let CudaEvent(alarm) = match &*alarm {
             Some(alarm) => alarm,
-            None => alarm.insert(CudaEvent::new(&self.context, flags)?),
+            None => alarm.insert(CudaEvent::new(context, flags)?),
         };
         // SAFETY: the stream and the event are alive, and their context is current.
         unsafe {
-            call!(driver.cuEventRecord(alarm.handle, self.stream))?;
+            call!(driver.cuEventRecord(alarm.handle, *stream))?;
             call!(driver.cuEventSynchronize(alarm.handle))
         }
     }
 
     fn native(&self) -> usize {
-        self.stream.0
+        self.0.stream.0
+    }
+}
+
+impl SharedQueue {
+    pub(crate) fn new(context: &Arc<Context>) -> Result<Self> {
+        let (driver, mut stream) = (context.enter()?, Handle::default());
+        // SAFETY: the pointer is to a local of the right type.
+        unsafe { call!(driver.cuStreamCreate(&mut stream, sys::STREAM_NON_BLOCKING)) }?;
+        let (context, held, alarm) = (Arc::clone(context), Mutex::default(), Mutex::default());
+        Ok(Self(Arc::new_cyclic(|this| CudaQueue {
+            this: this.clone(),
+            context,
+            stream,
+            held,
+            alarm,
+        })))
+    }
+}
+
+impl Recorder for CudaQueue {
+    fn record_now(&self) {
+        // The event and the queue's owner each learn of a failure.
+        let _ = self.release(&mut self.held.lock());
     }
 }
 
 impl Drop for CudaQueue {
     fn drop(&mut self) {
+        if self.held.get_mut().is_active {
+            self.context.activity.end();
+        }
         // SAFETY: the handle is not used again; the driver lets queued work finish.
         self.context.attempt(|driver| unsafe { (driver.cuStreamDestroy_v2)(self.stream) });
     }
