@@ -24,7 +24,8 @@ impl Amdgpu {
     /// Loads and starts the HSA runtime, and lists its GPUs. It prints nothing.
     ///
     /// With no library, no driver or no GPU, the error is
-    /// [`Unavailable`](offramp_core::ErrorKind::Unavailable) and says which.
+    /// [`Unavailable`](offramp_core::ErrorKind::Unavailable) and says which. A GPU that is there
+    /// but cannot be used, for lack of rights or of a recent ROCm, gives an error of another kind.
     pub fn discover(settings: &Settings) -> Result<Self> {
         let system = System::get()?;
         let devices = system.gpus.iter().map(|gpu| describe(gpu, settings)).collect();
@@ -61,7 +62,9 @@ fn describe(gpu: &Gpu, settings: &Settings) -> DeviceInfo {
     info.waves_per_unit = gpu.waves_per_unit;
     info.wave_size = gpu.wave_size;
     info.max_threads = gpu.limits.threads;
-    info.max_groups = gpu.limits.grid.map(|items| (items / gpu.limits.threads).max(1));
+    info.max_groups = gpu.limits.max_groups([gpu.limits.threads; 3]);
+    // A `num_teams` clause is capped to this, and LLVM's runtime goes by the reported width.
+    info.max_groups[0] = (gpu.reported_width / gpu.limits.threads).max(1);
     info.max_shared_bytes = gpu.limits.lds_bytes;
     info.default_threads = DEFAULT_THREADS.min(gpu.limits.threads);
     info.default_groups =

@@ -4,15 +4,17 @@ use alloc::boxed::Box;
 use alloc::sync::Arc;
 use core::any::Any;
 
-use hsa_sys::Agent;
+use hsa_sys::{Agent, AgentInfo};
 use offramp_core::hal::{
     Address, Device, DeviceInfo, MemoryKind, Module, NativeHandles, Queue, Signal,
 };
 use offramp_core::image::Image;
+use offramp_core::platform::{self, Level};
 use offramp_core::{Result, Settings, error};
 
 use crate::code::AmdModule;
 use crate::fault;
+use crate::hip::HipWork;
 use crate::memory::Memory;
 use crate::pins::Pins;
 use crate::queue::AmdQueue;
@@ -23,9 +25,26 @@ pub(crate) struct AmdDevice {
     info: DeviceInfo,
     memory: Memory,
     pins: Pins,
+    hip: HipWork,
     tracker: Arc<Tracker>,
     queue_size: u32,
     stack_size: Option<usize>,
+}
+
+/// The size that HSA takes which is nearest to the setting.
+fn queue_size(gpu: &Gpu, settings: &Settings) -> u32 {
+    static WARNING: spin::Once = spin::Once::new();
+    let (wanted, least, most) =
+        (settings.amdgpu_queue_size, *gpu.queue_sizes.start(), *gpu.queue_sizes.end());
+    let size = wanted.checked_next_power_of_two().unwrap_or(most).max(least).min(most);
+    if size != wanted {
+        let message = format_args!(
+            "LIBOMPTARGET_AMDGPU_HSA_QUEUE_SIZE={wanted} is not a power of two from {least} to \
+             {most}; using {size}"
+        );
+        WARNING.call_once(|| platform::current().log(Level::Warning, message));
+    }
+    size
 }
 
 impl AmdDevice {
@@ -35,14 +54,15 @@ impl AmdDevice {
         info: DeviceInfo,
         settings: &Settings,
     ) -> Result<Self> {
-        let (least, most) = gpu.queue_sizes.clone().into_inner();
-        let queue_size = settings.amdgpu_queue_size.min(most).max(least).next_power_of_two();
-        fault::watch(system, gpu)?;
+        fault::watch(system)?;
         let tracker = Arc::new(Tracker::new(system, gpu));
         tracker.check()?;
         let memory = Memory::new(system, gpu)?;
         let pins = Pins::new(&system.hsa, gpu);
-        Ok(Self { info, memory, pins, tracker, queue_size, stack_size: settings.stack_size })
+        let number = |what| system.hsa.agent_info(gpu.agent, what);
+        let hip = HipWork::new(number(AgentInfo::DOMAIN)?, number(AgentInfo::BDFID)?);
+        let (queue_size, stack_size) = (queue_size(gpu, settings), settings.stack_size);
+        Ok(Self { info, memory, pins, hip, tracker, queue_size, stack_size })
     }
 
     /// `device`, if it is an AMD GPU whose memory `agent` can use.
@@ -111,6 +131,16 @@ impl Device for AmdDevice {
     ) -> Option<Result<()>> {
         // SAFETY: the caller's promise.
         unsafe { self.pins.while_pinned(host, size, copy) }
+    }
+
+    fn may_have_foreign_work(&self) -> bool {
+        !matches!(self.hip.runtime(), Ok(None))
+    }
+
+    fn wait_for_foreign_work(&self) -> Result<()> {
+        // After a fault HIP's work may never finish.
+        self.tracker.check()?;
+        self.hip.wait()
     }
 
     fn reaches(&self, peer: &dyn Device) -> bool {

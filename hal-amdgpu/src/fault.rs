@@ -8,7 +8,7 @@ use alloc::format;
 use alloc::string::String;
 use core::ffi::c_void;
 use core::ptr;
-use core::sync::atomic::{AtomicBool, Ordering};
+use core::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use hsa_sys::{Event, EventType, FaultReason, Status};
 use offramp_core::sync::Mutex;
@@ -35,12 +35,43 @@ pub(crate) enum Cause {
     Copy {
         size: usize,
     },
+    /// The runtime's threads, queues and memory stay with the parent of a fork.
+    Forked,
+}
+
+static FORKED: AtomicBool = AtomicBool::new(false);
+
+/// Sets off every alarm in a forked child.
+pub(crate) extern "C" fn on_fork() {
+    FORKED.store(true, Ordering::Relaxed);
+}
+
+/// Whether this process was forked after the runtime started, and so must never call it.
+#[inline]
+pub(crate) fn is_forked() -> bool {
+    FORKED.load(Ordering::Relaxed)
+}
+
+/// Fails in such a process.
+#[inline]
+pub(crate) fn check_not_forked() -> Result<()> {
+    if is_forked() { Err(forked()) } else { Ok(()) }
+}
+
+#[cold]
+fn forked() -> Error {
+    error!(
+        Driver,
+        "a forked child cannot use its parent's GPU; fork before the first use of a device, or \
+         start the child with exec"
+    )
 }
 
 #[derive(Default)]
 pub(crate) struct Alarm {
     cause: spin::Once<Cause>,
-    watched: AtomicBool,
+    /// The GPU's commands that the host has not yet seen finish.
+    pub(crate) unfinished: AtomicUsize,
 }
 
 impl Alarm {
@@ -51,7 +82,7 @@ impl Alarm {
 
     #[inline]
     pub(crate) fn cause(&self) -> Option<&Cause> {
-        self.cause.get()
+        if is_forked() { Some(&Cause::Forked) } else { self.cause.get() }
     }
 }
 
@@ -89,6 +120,7 @@ impl Cause {
             }
             Self::Reset => error!(DeviceFault, "{who} was stopped by a hardware reset"),
             Self::Copy { size } => error!(DeviceFault, "a copy of {size} bytes failed on the GPU"),
+            Self::Forked => forked(),
         }
     }
 }
@@ -108,9 +140,10 @@ fn describe_reasons(mask: u32) -> String {
     given.map(|(_, words)| format!(" ({words})")).collect()
 }
 
-/// Takes over the reporting of `gpu`'s memory faults, on which the runtime would abort.
-pub(crate) fn watch(system: &'static System, gpu: &Gpu) -> Result<()> {
+/// Takes over the reporting of memory faults, on which the runtime would abort.
+pub(crate) fn watch(system: &'static System) -> Result<()> {
     static REGISTERED: Mutex<bool> = Mutex::new(false);
+    check_not_forked()?;
     let mut registered = REGISTERED.lock();
     if !*registered {
         let data = ptr::from_ref(system).cast_mut().cast();
@@ -118,11 +151,11 @@ pub(crate) fn watch(system: &'static System, gpu: &Gpu) -> Result<()> {
         unsafe { call!(system.hsa, hsa_amd_register_system_event_handler(on_event, data)) }?;
         *registered = true;
     }
-    gpu.alarm.watched.store(true, Ordering::Release);
     Ok(())
 }
 
-/// Declines events that are another library's business.
+/// Declines an event on a GPU that has none of our work, since no wait of ours would report it. The
+/// runtime then aborts the process, unless another library takes the event.
 unsafe extern "C" fn on_event(event: *const Event, system: *mut c_void) -> Status {
     // SAFETY: this is the data that `watch` registered. Only the fields that the event's type has
     // are read from the union.
@@ -138,7 +171,8 @@ unsafe extern "C" fn on_event(event: *const Event, system: *mut c_void) -> Statu
         };
         (&*system.cast::<System>(), (*fault).agent, cause)
     };
-    let is_ours = |gpu: &&Gpu| gpu.agent == agent && gpu.alarm.watched.load(Ordering::Acquire);
+    let is_ours =
+        |gpu: &&Gpu| gpu.agent == agent && gpu.alarm.unfinished.load(Ordering::Acquire) > 0;
     let ours = system.gpus.iter().find(is_ours).inspect(|gpu| gpu.alarm.raise(cause));
     system.gpus.iter().for_each(|other| other.alarm.raise(Cause::Elsewhere));
     if ours.is_some() { Status::SUCCESS } else { Status::ERROR }

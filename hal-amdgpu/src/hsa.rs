@@ -88,7 +88,7 @@ impl Hsa {
         // SAFETY: the library of this name is an HSA runtime, and it is never unloaded.
         match unsafe { Api::load(|name| library.symbol(name)) } {
             Ok(api) => Ok(Self { api }),
-            Err(missing) => Err(error!(Unavailable, "{missing}; install ROCm 5.2 or later")),
+            Err(missing) => Err(error!(Unsupported, "{missing}; install ROCm 5.2 or later")),
         }
     }
 

@@ -13,12 +13,13 @@
 #![no_std]
 
 extern crate alloc;
-#[cfg(test)]
+#[cfg(any(feature = "std", test))]
 extern crate std;
 
 #[macro_use]
 mod hsa;
 
+mod absence;
 mod backend;
 mod code;
 #[cfg(test)]
@@ -27,6 +28,7 @@ mod compile;
 mod device;
 mod engines;
 mod fault;
+mod hip;
 mod kernarg;
 mod memory;
 mod packet;

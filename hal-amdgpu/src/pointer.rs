@@ -9,10 +9,12 @@ use core::ptr::{self, null_mut};
 use hsa_sys::{Agent, PointerInfo};
 use offramp_core::Result;
 
+use crate::fault;
 use crate::hsa::Hsa;
 
 /// What the runtime knows of an address, and the agents that have access to it.
 pub(crate) fn inspect(hsa: &Hsa, address: *const c_void) -> Result<(PointerInfo, Vec<Agent>)> {
+    fault::check_not_forked()?;
     let mut info = PointerInfo { size: size_of::<PointerInfo>() as u32, ..Default::default() };
     let (mut count, mut list) = (0, null_mut());
     // SAFETY: the structure states its size, and a list comes from `allocate_list`.

@@ -6,6 +6,7 @@
 
 use alloc::sync::Arc;
 use core::ptr::null;
+use core::sync::atomic::{AtomicU64, Ordering};
 
 use offramp_core::hal::{Address, Command, Direction, Launch, Queue, Signal};
 use offramp_core::sync::Mutex;
@@ -20,6 +21,8 @@ use crate::signal::{AmdSignal, Dependencies, Tracker, Work};
 pub(crate) struct AmdQueue {
     producer: Mutex<Producer>,
     address: usize,
+    /// How many of the program's own packets are known to have finished.
+    foreign_finished: AtomicU64,
     tracker: Arc<Tracker>,
 }
 
@@ -64,6 +67,7 @@ impl AmdQueue {
         let ring = Ring::new(Arc::clone(tracker), size)?;
         Ok(Self {
             address: ring.address(),
+            foreign_finished: AtomicU64::new(0),
             producer: Mutex::new(Producer { ring, is_one_chain: true }),
             tracker: Arc::clone(tracker),
         })
@@ -110,10 +114,20 @@ impl AmdQueue {
             return Ok(());
         }
         let barrier = Packet::barrier(&after.handles, Some(done.handle()));
+        // SAFETY: the caller's promise.
+        unsafe { self.push_barrier(barrier, after.handles, done) }
+    }
+
+    unsafe fn push_barrier(
+        &self,
+        barrier: Packet,
+        after: Dependencies,
+        done: &AmdSignal,
+    ) -> Result<()> {
         let mut producer = self.producer.lock();
         let Producer { ring, is_one_chain } = &mut *producer;
         *is_one_chain = ring.is_idle();
-        done.arm(Work::Packet { place: ring.next_place(), kernel: None, after: after.handles });
+        done.arm(Work::Packet { place: ring.next_place(), kernel: None, after });
         // SAFETY: the caller's promise.
         unsafe { ring.push(&[barrier]) }
     }
@@ -189,6 +203,23 @@ impl Queue for AmdQueue {
                 _ => Err(error!(Unsupported, "an AMD GPU does not take this command")),
             }
         }
+    }
+
+    /// The barrier also waits for other streams' packets, so it is used only if the program has
+    /// added some of its own.
+    fn wait(&self) -> Result<()> {
+        self.tracker.check()?;
+        let added = self.producer.lock().ring.foreign_packets();
+        if added <= self.foreign_finished.load(Ordering::Acquire) {
+            return Ok(());
+        }
+        let (done, after) = (self.tracker.signal()?, Dependencies::new());
+        let barrier = Packet::barrier(&after, Some(done.handle())).after_all_earlier();
+        // SAFETY: the packet names only `done`, which is not reused while it is pending.
+        unsafe { self.push_barrier(barrier, after, &done) }?;
+        while !done.sleep()? {}
+        self.foreign_finished.fetch_max(added, Ordering::Release);
+        Ok(())
     }
 
     fn native(&self) -> usize {

@@ -32,6 +32,8 @@ impl Place {
 struct Hardware {
     queue: NonNull<hsa_sys::Queue>,
     size: u32,
+    /// The packets that rings have pushed. Any others are the program's.
+    pushed: u64,
 }
 
 // SAFETY: HSA queues may be used from any thread.
@@ -63,7 +65,7 @@ impl Hardware {
             .map_err(|cause| {
                 cause.context(format_args!("cannot make a queue of {size} packets"))
             })?;
-            Ok(Self { queue: NonNull::new_unchecked(queue), size })
+            Ok(Self { queue: NonNull::new_unchecked(queue), size, pushed: 0 })
         }
     }
 }
@@ -105,6 +107,13 @@ impl Ring {
         Arc::ptr_eq(&place.queue, &self.token) && place.serial == self.last_serial
     }
 
+    /// How many packets the program has added through the queue's address.
+    pub(crate) fn foreign_packets(&self) -> u64 {
+        let reserve = self.tracker.hsa.api.hsa_queue_add_write_index_relaxed;
+        // SAFETY: the queue is alive, and reserving no slot only reads its write index.
+        unsafe { reserve(self.hardware.queue.as_ptr(), 0) }.wrapping_sub(self.hardware.pushed)
+    }
+
     /// Adds a few packets and rings the doorbell once. Fails only if the GPU has, when it no
     /// longer matters that reserved slots stay empty.
     ///
@@ -119,6 +128,7 @@ impl Ring {
                 self.hardware.queue.read();
             let first =
                 (api.hsa_queue_add_write_index_relaxed)(self.hardware.queue.as_ptr(), count);
+            self.hardware.pushed += count;
             let last = first + count - 1;
             if last >= self.free_until {
                 self.free_until = self.wait_for_slot(last, size.into())?;

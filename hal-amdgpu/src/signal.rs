@@ -13,7 +13,7 @@ use offramp_core::hal::{Address, Signal};
 use offramp_core::sync::{Mutex, Patience};
 use offramp_core::{Error, Result, error};
 
-use crate::fault::Cause;
+use crate::fault::{self, Cause};
 use crate::hsa::Hsa;
 use crate::kernarg::{Buffer, Kernargs};
 use crate::ring::Place;
@@ -117,6 +117,7 @@ impl Tracker {
     }
 
     fn create(&self) -> Result<Arc<Cell>> {
+        fault::check_not_forked()?;
         let mut handle = hsa_sys::Signal::default();
         // SAFETY: an empty list of consumers means any.
         unsafe { call!(self.hsa, hsa_amd_signal_create(0, 0, null(), 0, &mut handle)) }?;
@@ -181,6 +182,9 @@ impl Tracker {
 
     #[cold]
     fn failure(&self, cause: Cause) -> Error {
+        if let Cause::Forked = cause {
+            return cause.error(self.hsa, &[]);
+        }
         let word = || {
             let queue = if let Cause::Queue { queue, .. } = cause { Some(queue) } else { None };
             let kernels = self.running_kernels(queue);
@@ -261,7 +265,9 @@ impl AmdSignal {
         self.cell.uses.store(self.cell.uses.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
         drop(current);
         self.store(1);
-        self.cell.pending.store(true, Ordering::Release);
+        if !self.cell.pending.swap(true, Ordering::AcqRel) {
+            self.tracker.gpu.alarm.unfinished.fetch_add(1, Ordering::Release);
+        }
     }
 
     /// For the copy that it was last armed with.
@@ -283,7 +289,9 @@ impl AmdSignal {
     /// Records that its work has finished.
     pub(crate) fn settle(&self) {
         *self.cell.work.lock() = Work::None;
-        self.cell.pending.store(false, Ordering::Release);
+        if self.cell.pending.swap(false, Ordering::AcqRel) {
+            self.tracker.gpu.alarm.unfinished.fetch_sub(1, Ordering::Release);
+        }
     }
 
     /// Whether it is pending for a packet whose place satisfies `test`.
@@ -294,7 +302,7 @@ impl AmdSignal {
     /// Whether it has completed. `read` is asked for its value only if that is not known.
     fn observe(&self, read: impl FnOnce() -> i64) -> Result<bool> {
         let mut complete = !self.cell.pending.load(Ordering::Acquire);
-        if !complete {
+        if !complete && !fault::is_forked() {
             match read() {
                 0 => {
                     self.settle();

@@ -12,10 +12,11 @@ use hsa_sys::{
 };
 use offramp_core::image::Target;
 use offramp_core::sync::Mutex;
-use offramp_core::{ErrorKind, Result, error};
+use offramp_core::{Error, Result, error, platform};
 
+use crate::absence;
 use crate::engines::Engines;
-use crate::fault::Alarm;
+use crate::fault::{self, Alarm};
 use crate::hsa::{Hsa, explain, query};
 use crate::ring::SpareQueues;
 
@@ -55,6 +56,8 @@ pub(crate) struct Gpu {
     pub(crate) wave_size: u32,
     pub(crate) clock_hz: u64,
     pub(crate) limits: Limits,
+    /// The work-items along the first axis that ROCr reports as the most.
+    pub(crate) reported_width: u32,
     pub(crate) max_queues: u32,
     pub(crate) queue_sizes: RangeInclusive<u32>,
     pub(crate) spare_queues: SpareQueues,
@@ -66,9 +69,31 @@ pub(crate) struct Gpu {
 #[derive(Clone, Copy)]
 pub(crate) struct Limits {
     pub(crate) threads: u32,
-    /// In work-items.
-    pub(crate) grid: [u32; 3],
+    /// How many groups the hardware can number along each axis.
+    groups: [u32; 3],
     pub(crate) lds_bytes: u32,
+}
+
+impl Limits {
+    /// The most groups of this shape along each axis. A packet counts work-items in 32 bits.
+    ///
+    /// The grid that ROCr reports plays no part. From release 7 on it repeats HIP's limits on
+    /// groups, although the attribute counts work-items and the hardware has not changed.
+    pub(crate) fn max_groups(&self, threads: [u32; 3]) -> [u32; 3] {
+        [0, 1, 2].map(|axis| self.groups[axis].min(u32::MAX / threads[axis].max(1)))
+    }
+
+    /// These limits, for a kernel whose groups have at most `threads` threads.
+    pub(crate) fn narrowed(self, threads: u32) -> Self {
+        Self { threads: self.threads.min(threads), ..self }
+    }
+}
+
+/// From gfx12 on, a wave gets its group's second and third index in the halves of one register.
+fn numbered_groups(processor: &str) -> [u32; 3] {
+    let version = processor.strip_prefix("gfx").and_then(|number| number.parse::<u32>().ok());
+    let across = if version >= Some(1200) { u16::MAX.into() } else { u32::MAX };
+    [u32::MAX, across, across]
 }
 
 impl System {
@@ -85,15 +110,16 @@ impl System {
         let hsa = Hsa::load()?;
         // SAFETY: the call has no precondition.
         unsafe { call!(hsa, hsa_init()) }.map_err(|cause| {
-            let why = "the HSA runtime did not start: there is no amdgpu driver, or no right to \
-                       open /dev/kfd";
-            explain(&cause, ErrorKind::Unavailable, why)
+            let (kind, why) = absence::explain();
+            explain(&cause, kind, &format!("the HSA runtime did not start: {why}"))
         })?;
         // SAFETY: there is room for the attribute.
         let frequency = query(|room| unsafe {
             call!(hsa, hsa_system_get_info(SystemInfo::TIMESTAMP_FREQUENCY, room))
         });
-        match frequency.and_then(|frequency| Ok((frequency, find_gpus(&hsa)?))) {
+        let found = frequency.and_then(|frequency| Ok((frequency, find_gpus(&hsa)?)));
+        let watched = |found| platform::current().on_fork(fault::on_fork).map(|()| found);
+        match found.and_then(watched) {
             Ok((ticks_per_second, gpus)) => Ok(Self { hsa, gpus, ticks_per_second }),
             Err(error) => {
                 // SAFETY: undoes the start above, and nothing of the runtime's is kept.
@@ -123,11 +149,8 @@ fn find_gpus(hsa: &Hsa) -> Result<Vec<Gpu>> {
         }
     }
     if gpus.is_empty() {
-        return Err(error!(
-            Unavailable,
-            "the HSA runtime sees no GPU: none is present, this ROCm is too old for it, or \
-             ROCR_VISIBLE_DEVICES hides it"
-        ));
+        let (kind, why) = absence::explain();
+        return Err(Error::new(kind, format_args!("the HSA runtime sees no GPU: {why}")));
     }
     gpus.into_iter().map(|agent| Gpu::describe(hsa, agent, &hosts)).collect()
 }
@@ -214,9 +237,10 @@ impl Gpu {
             limits: Limits {
                 // A packet holds the size in 16 bits.
                 threads: number(AgentInfo::WORKGROUP_MAX_SIZE)?.clamp(1, u16::MAX.into()),
-                grid: hsa.agent_info(agent, AgentInfo::GRID_MAX_DIM)?,
+                groups: numbered_groups(&target.processor),
                 lds_bytes: hsa.pool_info::<u64>(lds, PoolInfo::SIZE)? as u32,
             },
+            reported_width: hsa.agent_info::<[u32; 3]>(agent, AgentInfo::GRID_MAX_DIM)?[0],
             max_queues: number(AgentInfo::QUEUES_MAX)?,
             queue_sizes: number(AgentInfo::QUEUE_MIN_SIZE)?..=number(AgentInfo::QUEUE_MAX_SIZE)?,
             target,
@@ -241,4 +265,17 @@ fn native_target(hsa: &Hsa, agent: Agent) -> Result<Target> {
         }
     }
     Err(error!(Driver, "the HSA runtime names no processor for one of its GPUs"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_gfx12_and_later_number_few_groups_across() {
+        for (processor, most) in [("gfx90a", 1 << 26), ("gfx1100", 1 << 26), ("gfx1201", 1 << 16)] {
+            let limits = Limits { threads: 1024, groups: numbered_groups(processor), lds_bytes: 0 };
+            assert_eq!(limits.max_groups([1, 64, 64]), [u32::MAX, most - 1, most - 1]);
+        }
+    }
 }

@@ -3,8 +3,11 @@
 #[path = "support/child.rs"]
 mod child;
 
-use offramp_core::platform::{self, Platform};
-use offramp_core::{ErrorKind, Settings};
+use std::ffi::{CStr, c_void};
+use std::ptr::NonNull;
+
+use offramp_core::platform::{self, Library, Platform};
+use offramp_core::{ErrorKind, Result, Settings};
 use offramp_hal_amdgpu::Amdgpu;
 
 #[test]
@@ -30,4 +33,26 @@ fn no_library_is_no_devices() {
     let error = Amdgpu::discover(&Settings::default()).err().unwrap();
     assert_eq!(error.kind(), ErrorKind::Unavailable);
     assert!(error.to_string().contains("libhsa-runtime64.so.1"), "{error}");
+}
+
+#[test]
+fn a_library_that_is_too_old_is_not_taken_for_an_absent_one() {
+    struct Old;
+    impl Library for Old {
+        fn symbol(&self, _: &CStr) -> Option<NonNull<c_void>> {
+            None
+        }
+    }
+    impl Platform for Old {
+        fn open_library(&self, _: &CStr) -> Result<Box<dyn Library>> {
+            Ok(Box::new(Self))
+        }
+    }
+    if !child::is_child() {
+        return drop(child::rerun("", |_| {}));
+    }
+    platform::install(&Old).unwrap();
+    let error = Amdgpu::discover(&Settings::default()).err().unwrap();
+    assert_eq!(error.kind(), ErrorKind::Unsupported);
+    assert!(error.to_string().contains("install ROCm 5.2"), "{error}");
 }

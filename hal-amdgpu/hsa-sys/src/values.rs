@@ -44,8 +44,10 @@ enumerations! {
         "HSA_AMD_AGENT_INFO_" {
             CHIP_ID = 0xA000,
             COMPUTE_UNIT_COUNT = 0xA002,
+            BDFID = 0xA006,
             PRODUCT_NAME = 0xA009,
             MAX_WAVES_PER_CU = 0xA00A,
+            DOMAIN = 0xA00F,
             UUID = 0xA011,
         }
         "HSA_AMD_AGENT_INFO_" since 6 {

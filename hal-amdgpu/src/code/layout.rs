@@ -2,10 +2,10 @@
 
 use alloc::sync::Arc;
 use alloc::vec::Vec;
-use core::sync::atomic::{AtomicBool, Ordering};
 
 use offramp_core::hal::Launch;
-use offramp_core::{Error, Result, error, platform};
+use offramp_core::platform::{self, Level};
+use offramp_core::{Error, Result, error};
 
 use super::metadata::{Argument, KernelMetadata, Role, Stack};
 use crate::topology::Limits;
@@ -58,7 +58,7 @@ impl Layout {
             parameters: parameters.count(),
             lds_bytes: kernel.lds_bytes,
             private_bytes: private_bytes(name, kernel, stack_size)?,
-            limits: Limits { threads: limits.threads.min(kernel.max_threads), ..limits },
+            limits: limits.narrowed(kernel.max_threads),
         })
     }
 
@@ -66,8 +66,8 @@ impl Layout {
         &self.name
     }
 
-    pub(crate) fn max_threads(&self) -> u32 {
-        self.limits.threads
+    pub(crate) fn limits(&self) -> &Limits {
+        &self.limits
     }
 
     pub(crate) fn argument_bytes(&self) -> usize {
@@ -77,7 +77,7 @@ impl Layout {
     /// Checks a launch, since a packet that is beyond the hardware stops its queue for good.
     pub(crate) fn shape(&self, launch: &Launch<'_>) -> Result<Shape> {
         let Launch { groups, threads, shared_bytes, .. } = *launch;
-        let Limits { threads: max_threads, grid: max_grid, lds_bytes: max_lds } = self.limits;
+        let Limits { threads: max_threads, lds_bytes: max_lds, .. } = self.limits;
         if launch.arguments.len() < self.parameters {
             let (given, wanted) = (launch.arguments.len(), self.parameters);
             return Err(self.refuse(format_args!("{given} arguments: it takes {wanted}")));
@@ -86,13 +86,14 @@ impl Layout {
             let why = format_args!("{threads:?} threads in a group: it takes 1 to {max_threads}");
             return Err(self.refuse(why));
         }
-        let grid = [0, 1, 2].map(|axis| u64::from(groups[axis]) * u64::from(threads[axis]));
-        if grid.iter().zip(max_grid).any(|(items, most)| !(1..=most.into()).contains(items)) {
+        let max_groups = self.limits.max_groups(threads);
+        if groups.iter().zip(max_groups).any(|(count, most)| !(1..=most).contains(count)) {
             return Err(self.refuse(format_args!(
-                "{groups:?} groups of {threads:?} threads: the GPU takes from 1 to {max_grid:?} \
-                 threads along the axes"
+                "{groups:?} groups of {threads:?} threads: the GPU takes from 1 to {max_groups:?} \
+                 such groups along the axes; split the work over several launches"
             )));
         }
+        let grid = [0, 1, 2].map(|axis| groups[axis] * threads[axis]);
         let lds_bytes = self.lds_bytes.saturating_add(shared_bytes);
         if lds_bytes > max_lds {
             return Err(self.refuse(format_args!(
@@ -104,7 +105,7 @@ impl Layout {
         Ok(Shape {
             dimensions: grid.iter().rposition(|&items| items > 1).map_or(1, |axis| axis as u16 + 1),
             threads: threads.map(|count| count as u16),
-            grid: grid.map(|items| items as u32),
+            grid,
             lds_bytes,
             private_bytes: self.private_bytes,
         })
@@ -156,13 +157,12 @@ fn private_bytes(name: &str, kernel: &KernelMetadata, stack_size: Option<usize>)
             "kernel {name} has {fixed} bytes of local variables, and a thread gets at most {most}"
         )),
         _ => {
-            static TOLD: AtomicBool = AtomicBool::new(false);
-            if !TOLD.swap(true, Ordering::Relaxed) {
-                let text = format_args!(
-                    "LIBOMPTARGET_STACK_SIZE={stack} is cut to {most}, the GPU's limit"
-                );
-                platform::current().log(platform::Level::Warning, text);
-            }
+            static WARNING: spin::Once = spin::Once::new();
+            let message = format_args!(
+                "LIBOMPTARGET_STACK_SIZE={stack} is more than a thread can have; kernel {name} \
+                 gets {most} bytes in all"
+            );
+            WARNING.call_once(|| platform::current().log(Level::Warning, message));
             Ok(most)
         }
     }

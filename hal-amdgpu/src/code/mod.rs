@@ -22,6 +22,7 @@ use offramp_core::{Error, ErrorKind, Result, error};
 use self::layout::Layout;
 pub(crate) use self::layout::Shape;
 use self::metadata::KernelMetadata;
+use crate::fault;
 use crate::hsa::{explain, query, status_of};
 use crate::signal::Tracker;
 use crate::topology::Gpu;
@@ -69,6 +70,7 @@ impl Executable {
 
     /// The address of the symbol `name`, as the attribute `what` gives it.
     fn address(&self, name: &str, what: SymbolInfo) -> Result<u64> {
+        fault::check_not_forked()?;
         let (hsa, agent) = (self.tracker.hsa, &self.tracker.gpu.agent);
         let c_name = CString::new(name).map_err(|_| not_found("symbol", name))?;
         let mut symbol = hsa_sys::Symbol::default();
@@ -228,6 +230,10 @@ impl AmdKernel {
 /// `LIBOMPTARGET_AMDGPU_TEAMS_PER_CU`.
 impl Kernel for AmdKernel {
     fn max_threads(&self) -> u32 {
-        self.layout.max_threads()
+        self.layout.limits().threads
+    }
+
+    fn max_groups(&self, threads: [u32; 3]) -> Option<[u32; 3]> {
+        Some(self.layout.limits().max_groups(threads))
     }
 }

@@ -3,6 +3,9 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
+use offramp_core::hal::{Direction, Rows};
+use offramp_core::stream::{Piece, Rect};
+
 use crate::rig::{Rig, given, launch, simulate};
 
 thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
@@ -75,4 +78,27 @@ fn a_chain_does_not_wait_for_another_streams_kernel_in_its_queue() {
         opener.synchronize().unwrap();
         assert_eq!(rig.words()[0], 1);
     });
+}
+
+#[test]
+fn a_strided_copy_does_not_keep_a_signal_for_each_row() {
+    const ROWS: usize = 2000;
+    let counts = simulate(&[""], || {
+        let rig = Rig::new();
+        let (sent, mut back) = (Vec::from_iter(0..ROWS as u64), vec![0u64; 2 * ROWS]);
+        let (device, mut stream) = (rig.context.allocate(16 * ROWS, 8).unwrap(), rig.stream());
+        let mut rect = Rect::new(device.address(), sent.as_ptr() as u64, 8);
+        rect.repeat(Rows { count: ROWS, to_pitch: 16, from_pitch: 8 }).unwrap();
+        // SAFETY: all of the memory outlives the wait.
+        unsafe {
+            stream.copy_rect(Direction::Upload, &rect).unwrap();
+            let whole = Piece::new(back.as_mut_ptr().cast(), device.address(), 16 * ROWS);
+            stream.download(&[whole]).and_then(|()| stream.synchronize()).unwrap();
+        }
+        assert!(back.iter().step_by(2).eq(&sent));
+        // The signals are counted at exit.
+        std::mem::forget((stream, rig));
+    });
+    let Some([counts]) = counts.as_deref() else { return };
+    assert!((1..100).contains(&counts["live_signals"]), "{counts:?}");
 }

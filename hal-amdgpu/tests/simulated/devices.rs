@@ -7,9 +7,15 @@ use offramp_core::stream::Piece;
 use crate::rig::{Rig, assert_fails, given, open, simulate};
 
 #[test]
-fn a_queue_size_that_hsa_would_reject_is_rounded() {
+fn a_queue_size_that_hsa_would_reject_gives_way_to_the_nearest() {
     let runs = [4, 100, 1 << 18].map(|size| format!("LIBOMPTARGET_AMDGPU_HSA_QUEUE_SIZE={size}"));
-    simulate(&runs, || drop(open(0).unwrap()));
+    simulate(&runs, || {
+        let rig = Rig::new();
+        // SAFETY: the handle is an HSA queue's address, and no queue is ever destroyed.
+        let size = unsafe { (*(rig.stream().native() as *const hsa_sys::Queue)).size };
+        let wanted = given("LIBOMPTARGET_AMDGPU_HSA_QUEUE_SIZE").unwrap();
+        assert!([(4, 64), (100, 128), (1 << 18, 1 << 17)].contains(&(wanted, size)));
+    });
 }
 
 #[test]

@@ -3,9 +3,10 @@
 use offramp_core::ErrorKind::{IncompatibleImage, InvalidArgument, NotFound, Unsupported};
 use offramp_core::hal::Launch;
 use offramp_core::image::Image;
+use offramp_core::typed::{Buffer, Grid, Module};
 
 use crate::compile;
-use crate::rig::{Rig, assert_fails, given, simulate};
+use crate::rig::{Rig, assert_fails, given, image, open, simulate};
 
 #[test]
 fn narrow_and_hidden_arguments_arrive_in_every_version() {
@@ -30,7 +31,8 @@ fn a_recursive_kernel_gets_a_stack() {
         "DEPTH=40 VERSION=4",
         "DEPTH=200 LIBOMPTARGET_STACK_SIZE=100001",
         "DEPTH=200 LIBOMPTARGET_STACK_SIZE=100001 VERSION=4",
-        "DEPTH=200 LIBOMPTARGET_STACK_SIZE=1G",
+        // More than the hardware has.
+        "DEPTH=400 LIBOMPTARGET_STACK_SIZE=200000",
     ];
     simulate(&runs, || {
         let (rig, depth) = (Rig::new(), given("DEPTH").unwrap());
@@ -56,6 +58,25 @@ fn a_launch_beyond_the_limits_is_refused_and_harms_nothing() {
         assert_fails(other.run(&launch(1, 1)), InvalidArgument, "another device");
         greedy.shared_bytes -= 1;
         assert_eq!(rig.run(&greedy).unwrap()[0], 1);
+    });
+}
+
+#[test]
+fn a_tall_grid_runs_whatever_the_runtime_reports() {
+    simulate(&["OFFRAMP_SIM_ROCR=7"], || {
+        let (context, image) = (open(0).unwrap(), image());
+        let corner = Module::load(&context, &[&image]).unwrap().kernel("corner").unwrap();
+        let run = |groups, threads| {
+            let (last, mut grid) = (Buffer::from_slice(&context, &[0u64; 2])?, Grid::new(1, 1));
+            (grid.groups, grid.threads) = (groups, threads);
+            // SAFETY: the kernel writes two words.
+            context.scope(|stream| unsafe { stream.launch(&corner, grid, (&last,)) })?;
+            last.to_vec()
+        };
+        assert_eq!(run([1, 1100, 1], [1, 64, 1]).unwrap(), [70_399, 0]);
+        assert_eq!(run([1, 2, 1100], [1, 1, 64]).unwrap(), [1, 70_399]);
+        assert_fails(run([1, 1 << 26, 1], [1, 64, 1]), InvalidArgument, "67108863");
+        assert_eq!(corner.grid_for(usize::MAX).groups[0], u32::MAX / 256);
     });
 }
 

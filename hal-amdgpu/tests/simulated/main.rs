@@ -8,6 +8,7 @@ mod compile;
 mod cost;
 mod devices;
 mod faults;
+mod images;
 mod kernels;
 mod pins;
 mod rig;

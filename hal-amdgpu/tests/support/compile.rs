@@ -18,7 +18,7 @@ pub(crate) fn kernels(processor: &str, version: u32) -> Vec<u8> {
             Command::new(clang).args(flags.split(' ')).args([source, "-o"]).arg(&file).output();
         output.is_ok_and(|output| output.status.success())
     };
-    let clangs = ["clang-19", "clang-20", "clang-21", "clang-22", "clang"];
-    assert!(clangs.into_iter().any(builds), "no clang from 19 on, with lld, ran: {flags} {source}");
+    let clangs = ["clang-22", "clang-21", "clang"];
+    assert!(clangs.into_iter().any(builds), "no recent clang, with lld, ran: {flags} {source}");
     fs::read(file).unwrap()
 }

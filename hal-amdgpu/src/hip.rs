@@ -1,0 +1,169 @@
+//! Waits for the program's HIP work, as `hipFree` does before it lets memory go.
+//!
+//! HIP is never loaded here. A process that does not have it has no such work.
+
+use alloc::format;
+use alloc::string::String;
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+use core::ffi::{CStr, c_char, c_int};
+use core::mem::transmute_copy;
+use core::sync::atomic::{AtomicU64, Ordering};
+
+use offramp_core::platform::{self, Library};
+use offramp_core::sync::Mutex;
+use offramp_core::{Result, error};
+
+/// The start of the file's name. Python packages bring copies that add a hash to it.
+const LIBRARY: &str = "libamdhip64";
+const ERROR_NO_DEVICE: c_int = 100;
+
+/// The HIP work of one GPU.
+pub(crate) struct HipWork {
+    /// The GPU's PCI address as HIP writes it, up to the function. HIP numbers GPUs in its own way.
+    pci_slot: String,
+    /// The platform's count of loaded libraries when HIP was last looked for in vain.
+    absent_at: AtomicU64,
+    found: Mutex<Option<Arc<Hip>>>,
+}
+
+impl HipWork {
+    /// For the GPU in this PCI domain whose bus, device and function HSA packs into `place`.
+    pub(crate) fn new(domain: u32, place: u32) -> Self {
+        let pci_slot = format!("{domain:04x}:{:02x}:{:02x}.", place >> 8 & 0xff, place >> 3 & 0x1f);
+        Self { pci_slot, absent_at: AtomicU64::new(0), found: Mutex::default() }
+    }
+
+    /// Waits for all of it. The thread's current HIP device stays as it was.
+    pub(crate) fn wait(&self) -> Result<()> {
+        self.runtime()?.map_or(Ok(()), |hip| hip.synchronize())
+    }
+
+    /// HIP, if the program has loaded it.
+    pub(crate) fn runtime(&self) -> Result<Option<Arc<Hip>>> {
+        let loads = platform::current().library_loads();
+        if loads == self.absent_at.load(Ordering::Relaxed) {
+            return Ok(None);
+        }
+        let known = self.found.lock().clone();
+        if known.is_some() {
+            return Ok(known);
+        }
+        // No lock is held here, since this may wait for a thread that is loading a library.
+        let Some(library) = platform::current().loaded_library(LIBRARY) else {
+            self.absent_at.store(loads, Ordering::Relaxed);
+            return Ok(None);
+        };
+        let hip = Arc::new(Hip::new(&*library, &self.pci_slot)?);
+        *self.found.lock() = Some(Arc::clone(&hip));
+        Ok(Some(hip))
+    }
+}
+
+/// The program's HIP runtime.
+pub(crate) struct Hip {
+    get_device: unsafe extern "C" fn(*mut c_int) -> c_int,
+    set_device: extern "C" fn(c_int) -> c_int,
+    synchronize: extern "C" fn() -> c_int,
+    /// HIP's numbers for the GPU: none if it is hidden from HIP, and several if it is partitioned.
+    devices: Vec<c_int>,
+}
+
+fn check(call: &'static str, status: c_int) -> Result<()> {
+    match status {
+        0 => Ok(()),
+        _ => {
+            Err(error!(Driver, "cannot wait for the program's HIP work")
+                .with_call(call, status.into()))
+        }
+    }
+}
+
+/// # Safety
+/// `F` is the function's type, and the library is never unloaded.
+unsafe fn find<F>(library: &dyn Library, name: &CStr) -> Result<F> {
+    let lacks = || error!(Unsupported, "{LIBRARY} lacks {name:?}; update ROCm");
+    let address = library.symbol(name).ok_or_else(lacks)?;
+    // SAFETY: the caller's promise.
+    Ok(unsafe { transmute_copy(&address) })
+}
+
+impl Hip {
+    fn new(library: &dyn Library, pci_slot: &str) -> Result<Self> {
+        let count_devices: unsafe extern "C" fn(*mut c_int) -> c_int;
+        let pci_address: unsafe extern "C" fn(*mut c_char, c_int, c_int) -> c_int;
+        // SAFETY: these are the types in HIP's header, and the library is never unloaded.
+        let mut hip = unsafe {
+            count_devices = find(library, c"hipGetDeviceCount")?;
+            pci_address = find(library, c"hipDeviceGetPCIBusId")?;
+            Self {
+                get_device: find(library, c"hipGetDevice")?,
+                set_device: find(library, c"hipSetDevice")?,
+                synchronize: find(library, c"hipDeviceSynchronize")?,
+                devices: Vec::new(),
+            }
+        };
+        let mut count = 0;
+        // SAFETY: the pointer is to a local of the right type.
+        match unsafe { count_devices(&mut count) } {
+            ERROR_NO_DEVICE => return Ok(hip),
+            status => check("hipGetDeviceCount", status)?,
+        }
+        for device in 0..count {
+            let mut address = [0u8; 32];
+            // SAFETY: the call is told the size of the array.
+            let status = unsafe { pci_address(address.as_mut_ptr().cast(), 32, device) };
+            check("hipDeviceGetPCIBusId", status)?;
+            hip.devices.extend(address.starts_with(pci_slot.as_bytes()).then_some(device));
+        }
+        Ok(hip)
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        let set_device = |device| check("hipSetDevice", (self.set_device)(device));
+        let synchronize = || check("hipDeviceSynchronize", (self.synchronize)());
+        self.devices.iter().try_for_each(|&device| {
+            let mut current = 0;
+            // SAFETY: the pointer is to a local of the right type.
+            check("hipGetDevice", unsafe { (self.get_device)(&mut current) })?;
+            if current == device {
+                return synchronize();
+            }
+            set_device(device)?;
+            synchronize().and(set_device(current))
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::ffi::CString;
+    use std::process::Command;
+
+    use super::*;
+
+    #[test]
+    fn only_this_gpus_work_is_waited_for_once_the_program_has_loaded_hip() {
+        let (folder, work) = (tempfile::tempdir().unwrap(), HipWork::new(0, 0xc1 << 8 | 3 << 3));
+        let file = folder.path().join("libamdhip64.so.6");
+        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/hip.c");
+        let built = Command::new("cc").args(["-shared", "-fPIC", source, "-o"]).arg(&file).status();
+        assert!(built.unwrap().success());
+        work.wait().unwrap();
+        assert!(platform::current().loaded_library(LIBRARY).is_none());
+
+        let file = CString::new(file.to_str().unwrap()).unwrap();
+        let hip = platform::current().open_library(&file).unwrap();
+        let variable = |name| hip.symbol(name).unwrap().cast::<c_int>();
+        // SAFETY: these are the mock's variables, and no other thread uses them.
+        unsafe {
+            let state =
+                || (variable(c"queued").cast::<[c_int; 3]>().read(), variable(c"current").read());
+            work.wait().unwrap();
+            assert_eq!(state(), ([1, 0, 1], 2));
+            variable(c"status").write(719);
+            assert_eq!(work.wait().unwrap_err().status(), Some(719));
+            assert_eq!(state().1, 2);
+        }
+    }
+}
