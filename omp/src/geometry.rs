@@ -5,6 +5,7 @@ use core::fmt;
 
 use offramp_core::Settings;
 use offramp_core::hal::DeviceInfo;
+use offramp_core::image::Machine;
 
 /// How a kernel was compiled.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -98,6 +99,8 @@ const ROUNDS: u64 = 32;
 const REDUCTION_BALANCE: u64 = 32;
 /// For loops whose iterations are dearer than that assumes.
 const LEAST_REDUCING_TEAMS_PER_UNIT: u64 = 2;
+/// The most teams that LLVM's runtime picks on an NVIDIA GPU.
+const LLVM_TEAMS_ON_NVIDIA: u64 = 3200;
 
 /// `resident` says how many teams of a given size and shared memory the device runs at once.
 pub(crate) fn choose(
@@ -113,8 +116,6 @@ pub(crate) fn choose(
     if kernel.mode == Mode::Host {
         return flat(1, 1);
     }
-    let team_limit = lower(device.max_groups[0], settings.num_teams.unwrap_or(0));
-    let thread_limit = lower(device.max_threads, settings.teams_thread_limit.unwrap_or(0));
     if kernel.mode == Mode::Bare {
         // Such a kernel indexes by its shape, so a smaller one would skip work.
         let at_least_one = |sizes: [u32; 3]| sizes.map(|size| size.max(1));
@@ -125,36 +126,44 @@ pub(crate) fn choose(
     // A generic team's main thread has a wave to itself, beyond what the limits count.
     let main_wave = if kernel.mode == Mode::Generic { device.wave_size } else { 0 };
     let wanted = match request.threads[0] {
-        0 => device.default_threads.max(kernel.min_threads),
+        0 => {
+            let limit = lower(device.max_threads, settings.teams_thread_limit.unwrap_or(0));
+            device.default_threads.max(kernel.min_threads).min(limit + main_wave)
+        }
         limit => limit.saturating_add(main_wave),
     };
-    let most = lower(device.max_threads, kernel.max_threads).min(thread_limit + main_wave);
-    let mut threads = wanted.min(most).max(1);
+    let mut threads = wanted.min(lower(device.max_threads, kernel.max_threads)).max(1);
 
     let (trips, units) = (request.trip_count, u64::from(device.compute_units));
     let flat_loop = matches!(kernel.mode, Mode::Spmd | Mode::SpmdNoLoop);
     if kernel.mode == Mode::SpmdNoLoop && trips > 0 {
-        let teams = trips.div_ceil(threads.into()).min(device.max_groups[0].into());
-        return flat(teams as u32, threads);
+        // Fewer teams would skip iterations, so the back end gets a grid that it has to refuse.
+        return match u32::try_from(trips.div_ceil(threads.into())) {
+            Ok(teams) => flat(teams, threads),
+            Err(_) => Geometry { teams: [u32::MAX; 3], ..flat(1, threads) },
+        };
     }
     if request.teams[0] > 0 {
-        return flat(request.teams[0].min(team_limit), threads);
+        return flat(request.teams[0].min(device.max_groups[0]), threads);
     }
-    if flat_loop && trips > 0 && request.threads[0] == 0 {
+    // LLVM 16, whose kernels take no environment, never spreads a loop over more teams.
+    if flat_loop && trips > 0 && request.threads[0] == 0 && kernel.takes_environment {
         // Spread a short loop over the compute units, in smaller teams.
         let spread = trips.div_ceil(units).min(threads.into()).next_power_of_two() as u32;
         let least = settings.min_threads_for_low_trip_count.max(kernel.min_threads);
         threads = threads.min(spread.max(least));
     }
     let needed = if flat_loop { trips.div_ceil(threads.into()) } else { trips };
-    let teams = if (1..=units).contains(&needed) || (trips > 0 && !settings.reuse_blocks) {
+    let safe = most_safe_teams(trips, device);
+    let teams = if (1..=units.min(safe)).contains(&needed) || (trips > 0 && !settings.reuse_blocks)
+    {
         needed
     } else {
         let (full, rounds) = match resident(threads, shared_bytes) {
             Some(teams) => (u64::from(teams), ROUNDS),
             None => (u64::from(device.default_groups), 1),
         };
-        if trips == 0 {
+        let wanted = if trips == 0 {
             full
         } else if kernel.reduction_bytes == 0 {
             needed.min((needed / ITERATIONS_PER_THREAD).max(full)).min(full * rounds)
@@ -163,9 +172,35 @@ pub(crate) fn choose(
             balanced.max(units * LEAST_REDUCING_TEAMS_PER_UNIT).min(full).min(needed)
         } else {
             needed.min(full)
-        }
+        };
+        // A last round that fills only part of the device would take as long as a full one.
+        if wanted > safe && safe > full { safe - safe % full } else { wanted.min(safe) }
     };
-    flat(teams.clamp(1, team_limit.max(1).into()) as u32, threads)
+    let room = index_room(trips);
+    if flat_loop {
+        threads = u64::from(threads).min(room) as u32;
+    }
+    let limit = lower(device.max_groups[0], settings.num_teams.unwrap_or(0));
+    flat(teams.min(room / u64::from(threads)).clamp(1, limit.max(1).into()) as u32, threads)
+}
+
+/// The device multiplies the number of teams by a `dist_schedule` chunk, which the runtime never
+/// sees, in the type of the loop's index. A program is known to work only with as many teams as
+/// LLVM's runtime picks, unless the trip count shows that the index has 64 bits.
+fn most_safe_teams(trips: u64, device: &DeviceInfo) -> u64 {
+    match device.target.machine {
+        _ if trips > u32::MAX.into() => u64::MAX,
+        Machine::Nvptx => LLVM_TEAMS_ON_NVIDIA,
+        _ => device.default_groups.into(),
+    }
+}
+
+/// How many threads a loop may have in all. Each thread's index passes the trip count by up to that
+/// number before the loop ends, and must not overflow the narrowest type that it could have.
+fn index_room(trips: u64) -> u64 {
+    let limits = [i32::MAX as u64, u32::MAX.into()];
+    let limit = limits.into_iter().find(|&limit| trips <= limit).unwrap_or(u64::MAX);
+    (limit - trips).max(1)
 }
 
 /// `limit`, lowered to `other` unless that is zero.
@@ -190,7 +225,7 @@ mod tests {
         let request = Request { trip_count, ..Request::default() };
         Case {
             request,
-            kernel: Traits { mode, ..Traits::default() },
+            kernel: Traits { mode, takes_environment: true, ..Traits::default() },
             settings: Settings::default(),
         }
     }
@@ -211,7 +246,7 @@ mod tests {
     fn a_loop_gets_a_thread_for_each_iteration_until_the_device_is_full() {
         assert_eq!(case(Mode::Spmd, 1000).shape(), (32, 32));
         assert_eq!(case(Mode::Spmd, 200_000).shape(), (1563, 128));
-        assert_eq!(case(Mode::Spmd, 1 << 21).shape(), (4096, 128));
+        assert_eq!(case(Mode::Spmd, 1 << 21).shape(), (3200, 128));
         assert_eq!(case(Mode::Spmd, 1 << 40).shape(), (1600 * ROUNDS as u32, 128));
         assert_eq!(case(Mode::Spmd, 0).shape(), (1600, 128));
         assert_eq!(case(Mode::GenericSpmd, 77).shape(), (77, 128));
@@ -231,18 +266,40 @@ mod tests {
         let mut case = case(Mode::Generic, 50);
         case.request.threads[0] = 64;
         assert_eq!(case.shape(), (50, 96));
-        case.settings.teams_thread_limit = Some(8);
+        (case.request.threads[0], case.settings.teams_thread_limit) = (0, Some(8));
         assert_eq!(case.shape(), (50, 40));
     }
 
     #[test]
-    fn settings_lower_the_limits_and_never_raise_them() {
+    fn settings_lower_only_what_no_clause_fixes() {
         let mut case = case(Mode::Spmd, 0);
-        (case.request.teams[0], case.request.threads[0]) = (500, 4000);
         (case.settings.num_teams, case.settings.teams_thread_limit) = (Some(7), Some(48));
         assert_eq!(case.shape(), (7, 48));
-        (case.settings.num_teams, case.settings.teams_thread_limit) = (Some(9999), Some(9999));
+        (case.request.teams[0], case.request.threads[0]) = (500, 4000);
         assert_eq!(case.shape(), (500, 1024));
+    }
+
+    #[test]
+    fn a_loop_that_may_have_a_32_bit_index_gets_no_more_teams_than_under_llvm() {
+        assert_eq!(case(Mode::Spmd, 1 << 25).shape(), (3200, 128));
+        assert_eq!(case(Mode::GenericSpmd, 1 << 25).shape(), (3200, 128));
+        let mut small_teams = case(Mode::Spmd, 0);
+        small_teams.request.threads[0] = 32;
+        assert_eq!(small_teams.shape(), (3200, 32));
+        let mut clang_16 = case(Mode::Spmd, 1000);
+        clang_16.kernel.takes_environment = false;
+        assert_eq!(clang_16.shape(), (8, 128));
+    }
+
+    #[test]
+    fn no_index_passes_the_limit_of_its_type() {
+        for limit in [i32::MAX as u64, u32::MAX.into()] {
+            assert_eq!(case(Mode::Spmd, limit - 1_000_000).shape(), (3200, 128));
+            assert_eq!(case(Mode::Spmd, limit - 1000).shape(), (7, 128));
+            assert_eq!(case(Mode::Spmd, limit - 100).shape(), (1, 100));
+            assert_eq!(case(Mode::Spmd, limit).shape(), (1, 1));
+            assert_eq!(case(Mode::Generic, limit - 1000).shape(), (7, 128));
+        }
     }
 
     #[test]
@@ -250,6 +307,8 @@ mod tests {
         let mut no_loop = case(Mode::SpmdNoLoop, 1 << 30);
         no_loop.settings.num_teams = Some(7);
         assert_eq!(no_loop.shape(), (1 << 23, 128));
+        assert_eq!(case(Mode::SpmdNoLoop, 1 << 38).shape(), (1 << 31, 128));
+        assert_eq!(case(Mode::SpmdNoLoop, 1 << 40).shape(), (u32::MAX, 128));
         let mut bare = case(Mode::Bare, 0);
         (bare.request.teams[0], bare.request.threads[0]) = (9, 5);
         bare.settings.num_teams = Some(7);
