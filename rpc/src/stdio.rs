@@ -24,6 +24,12 @@ pub trait DeviceHeap: Send {
 
     /// Releases a live allocation of this heap.
     fn free(&mut self, address: u64);
+
+    /// Whether a live allocation starts at `address`, if the heap can tell. Hosts that share such
+    /// a heap can free each other's allocations; otherwise each frees only its own.
+    fn is_allocated(&self, _address: u64) -> Option<bool> {
+        None
+    }
 }
 
 type Handler = Box<dyn FnMut(Request, &mut Reply) -> Result<(), Cause> + Send>;
@@ -230,7 +236,8 @@ impl Host for StdioHost {
     }
 
     fn free(&mut self, address: u64) -> Result<(), Cause> {
-        let heap = self.heap.as_mut().filter(|_| self.allocations.remove(&address));
+        let is_ours = self.allocations.remove(&address);
+        let heap = self.heap.as_mut().filter(|heap| heap.is_allocated(address).unwrap_or(is_ours));
         heap.map(|heap| heap.free(address)).ok_or(Cause::BadPointer(address))
     }
 

@@ -10,7 +10,7 @@ use std::sync::mpsc;
 use inline::Inline;
 use offramp_rpc::client::Arg;
 use offramp_rpc::{
-    Cause, DeviceHeap, File, FileOp, Generation, HeapBuffer, Item, Shape, StdioHost,
+    Cause, DeviceHeap, File, FileOp, Generation, HeapBuffer, Host, Item, Shape, StdioHost,
 };
 use support::{Recorder, digest, layout, scratch};
 
@@ -153,4 +153,25 @@ fn a_host_call_to_data_is_refused() {
     // SAFETY: the address is not code, so nothing is called.
     let mut host = unsafe { stdio().0.with_host_calls() };
     assert_eq!(host.call(address, &[]), Err(Cause::BadFunction(address)));
+}
+
+#[test]
+fn only_a_heap_that_knows_its_allocations_frees_those_of_another_host() {
+    /// Holds one allocation that another host made, and says so if it is `Some`.
+    struct Shared(Option<bool>);
+    impl DeviceHeap for Shared {
+        fn allocate(&mut self, _: u64) -> Option<u64> {
+            None
+        }
+        fn free(&mut self, _: u64) {
+            self.0 = Some(false);
+        }
+        fn is_allocated(&self, _: u64) -> Option<bool> {
+            self.0
+        }
+    }
+    let host = |heap| StdioHost::new(drop).with_heap(heap);
+    let mut sharing = host(Shared(Some(true)));
+    assert!(sharing.free(16).is_ok() && sharing.free(16).is_err());
+    assert!(host(Shared(None)).free(16).is_err());
 }

@@ -1,19 +1,21 @@
 //! The variables through which the host and LLVM's device runtime tell each other things.
 
 use alloc::format;
+use alloc::sync::Arc;
 use alloc::vec;
 use alloc::vec::Vec;
 
 use offramp_core::image::{Format, Image, Machine, Symbols};
 use offramp_core::{Result, Settings, error};
 
-use super::{LoadOptions, Program};
+use super::heap::{self, Heaps, Tenant};
+use super::{LoadOptions, Program, may_use};
 use crate::geometry::Traits;
 use crate::{Entry, EntryKind, Mode};
 
 const KERNEL_ENVIRONMENT_SIZE: usize = 48;
-/// The device runtime's `malloc` on AMD never frees, so its heap is generous.
-const LARGEST_DEFAULT_HEAP: u64 = 512 << 20;
+/// The variable that tells the device runtime's `malloc` where its heap is.
+const POOL: &str = "__omp_rtl_device_memory_pool";
 
 fn mode_of(byte: u8, kernel: &str) -> Result<Mode> {
     match byte {
@@ -106,19 +108,24 @@ impl Program {
             ];
             self.write(global.address, &words, global.size)?;
         }
-        if info.target.machine == Machine::Amdgcn
-            && let Some(pool) = self.global("__omp_rtl_device_memory_pool")?
-        {
-            let default = (info.memory_bytes / 64).min(LARGEST_DEFAULT_HEAP) as usize;
-            let size = settings.heap_size.unwrap_or(default);
-            let heap = self.allocate(size).map_err(|error| {
-                error.context("cannot make the device's heap; lower LIBOMPTARGET_HEAP_SIZE")
-            })?;
-            // The device runtime takes the heap to end this far from the descriptor, not the heap.
-            let reach = (heap + size as u64).wrapping_sub(pool.address);
-            self.write(pool.address, &[heap, reach], pool.size)?;
-        }
         Ok(())
+    }
+
+    /// Gives the device runtime on AMD its part in the device's heap, if it can ever allocate.
+    pub(super) fn share_heap(
+        &self,
+        settings: &Settings,
+        image: &Image<'_>,
+        symbols: &Symbols<'_>,
+        entries: &[Entry],
+    ) -> Result<Option<Tenant>> {
+        let is_there = image.target().machine == Machine::Amdgcn && symbols.get(POOL).is_some();
+        if !is_there || !may_use(image, entries, POOL) {
+            return Ok(None);
+        }
+        let (heaps, size) = (Heaps::of(&self.context), heap::size_for_llvm(&self.info, settings));
+        let tenant = |pool| Tenant::new(heaps, size, pool, Arc::clone(&self.watch));
+        self.global(POOL)?.map(tenant).transpose()
     }
 
     /// Pairs of host and device addresses, sorted for the device's binary search.

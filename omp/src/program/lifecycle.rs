@@ -21,6 +21,12 @@ pub(super) struct Routines {
 }
 
 impl Routines {
+    /// Whether routines are run through the symbol `name`, which no entry lists.
+    pub(super) fn is_started_by(name: &str) -> bool {
+        let prefixes = ["__init_array_", "__fini_array_", "nvptx$device$", "amdgcn.device."];
+        prefixes.iter().any(|prefix| name.starts_with(prefix))
+    }
+
     /// The constructors and the destructors.
     pub(super) fn find(image: &Image<'_>, symbols: &Symbols<'_>, entries: &[Entry]) -> [Self; 2] {
         [("init", EntryKind::Constructor), ("fini", EntryKind::Destructor)].map(|(phase, kind)| {

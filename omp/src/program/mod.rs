@@ -1,22 +1,24 @@
 //! One image loaded on one device.
 
 mod environment;
+mod heap;
 mod host;
 mod lifecycle;
 mod region;
 mod rpc;
 
 use alloc::boxed::Box;
-use alloc::collections::BTreeMap;
+use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 
-use offramp_core::hal::{Address, Global, Launch, Module};
-use offramp_core::image::Image;
+use offramp_core::hal::{Address, DeviceInfo, Global, Launch, Module};
+use offramp_core::image::{Image, Machine};
 use offramp_core::stream::Piece;
 use offramp_core::sync::Mutex;
-use offramp_core::{Allocation, Context, ErrorKind, Result, Settings, Stream, error};
+use offramp_core::{Allocation, Context, ErrorKind, Result, Settings, Stream, Watch, error};
 
+use self::heap::Tenant;
 use self::lifecycle::Routines;
 pub use self::region::Region;
 use self::rpc::Rpc;
@@ -56,15 +58,23 @@ impl<'a> LoadOptions<'a> {
 
 /// A loaded image whose device runtime is set up and whose constructors have run.
 pub struct Program {
+    /// Present if the device runtime can allocate. It goes first, as it names one of the variables.
+    tenant: Option<Tenant>,
     module: Box<dyn Module>,
     kernels: BTreeMap<Box<str>, Traits>,
     destructors: Mutex<Option<Routines>>,
-    /// Clang 16 keeps one reduction buffer for a whole image, so its kernels take turns.
-    turns: Option<Mutex<()>>,
+    /// Clang 16 keeps one reduction buffer for a whole image. These kernels can use it.
+    reducing: BTreeSet<Box<str>>,
+    /// Held while one of those runs.
+    reduction_turn: Mutex<()>,
     /// Present if the image calls the host.
     rpc: Option<Rpc>,
-    /// What the device runtime was given: its heap and tables.
+    /// Follows the kernels of an image that has a tenant or calls the host.
+    watch: Arc<Watch>,
+    /// The tables that the device runtime was given.
     memory: Mutex<Vec<Allocation>>,
+    /// The device's properties, with the wave size that the image was built for.
+    info: DeviceInfo,
     context: Arc<Context>,
 }
 
@@ -83,26 +93,43 @@ impl Program {
         let numbered = host::with_device_number(image, options.device_number);
         let image = &numbered.as_deref().map_or_else(|| Ok(image.clone()), Image::parse)?;
         let symbols = image.symbols()?;
-        let shares_buffer = symbols.iter().any(|s| s.name.contains("teams_reductions_buffer"));
+        let is_reduction_buffer = |name: &str| name.contains("teams_reductions_buffer");
+        let shares_buffer = symbols.iter().any(|s| is_reduction_buffer(s.name));
+        let reducing = shares_buffer.then(|| image.users(is_reduction_buffer));
+        let mut info = context.info().clone();
+        if image.target().machine == Machine::Amdgcn {
+            info.wave_size = symbols.amd_wave_size().unwrap_or(info.wave_size);
+        }
         let mut program = Self {
+            tenant: None,
             module: context.device().load(image)?,
             kernels: BTreeMap::new(),
             destructors: Mutex::default(),
-            turns: shares_buffer.then(Mutex::default),
+            reducing: BTreeSet::new(),
+            reduction_turn: Mutex::default(),
             rpc: None,
+            watch: Arc::default(),
             memory: Mutex::default(),
+            info,
             context: Arc::clone(context),
         };
         for entry in entries.iter().filter(|entry| entry.kind == EntryKind::Kernel) {
             let traits = program.read_traits(image, &symbols, &entry.name)?;
             let takes_environment = entry.takes_environment;
             program.kernels.insert(entry.name.clone(), Traits { takes_environment, ..traits });
+            let may_be_among = |users: &Option<BTreeSet<&str>>| {
+                users.as_ref().is_none_or(|users| users.contains(&*entry.name))
+            };
+            if reducing.as_ref().is_some_and(may_be_among) {
+                program.reducing.insert(entry.name.clone());
+            }
         }
         program.set_up_runtime(settings, entries, options)?;
         for &(name, host) in &options.references {
             program.write_global(name, &[host as u64])?;
         }
-        program.rpc = Rpc::connect(&program, settings, image, &symbols)?;
+        program.tenant = program.share_heap(settings, image, &symbols, entries)?;
+        program.rpc = Rpc::connect(&program, settings, image, &symbols, entries)?;
         let [constructors, destructors] = Routines::find(image, &symbols, entries);
         // SAFETY: the caller's promise.
         unsafe { constructors.run(&program) }.map_err(|e| e.context("in a device constructor"))?;
@@ -142,28 +169,24 @@ impl Program {
     #[inline]
     unsafe fn launch(&self, stream: &mut dyn Stream, launch: &Launch<'_>) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe {
-            match &self.rpc {
-                Some(rpc) => rpc.launch(stream, launch),
-                None => stream.launch(launch),
-            }
+        let issue = |stream: &mut dyn Stream| unsafe { stream.launch(launch) };
+        let followed = |stream: &mut dyn Stream| match &self.rpc {
+            Some(rpc) => rpc.launch(stream, launch, issue),
+            None => self.watch.follow(stream, issue),
+        };
+        match &self.tenant {
+            Some(tenant) => tenant.with_lease(|| followed(stream)),
+            None if self.rpc.is_some() => followed(stream),
+            None => issue(stream),
         }
     }
 
     fn read(&self, from: Address, bytes: &mut [u8]) -> Result<()> {
-        let mut stream = self.context.stream()?;
-        // SAFETY: callers name the image's own variables, and `bytes` outlives the stream.
-        unsafe { stream.download(&[Piece::new(bytes.as_mut_ptr(), from, bytes.len())]) }?;
-        stream.synchronize()
+        read(&self.context, from, bytes)
     }
 
-    /// Writes the first `size` bytes of `words`.
     fn write(&self, to: Address, words: &[u64], size: usize) -> Result<()> {
-        let mut stream = self.context.stream()?;
-        let piece = Piece::new(words.as_ptr().cast_mut().cast(), to, size.min(size_of_val(words)));
-        // SAFETY: callers name the image's own memory, and `words` outlives the stream.
-        unsafe { stream.upload(&[piece]) }?;
-        stream.synchronize()
+        write(&self.context, to, words, size)
     }
 
     /// The pointer that a variable holds.
@@ -191,6 +214,32 @@ impl Program {
         let address = self.allocate(size_of_val(words))?;
         self.write(address, words, usize::MAX).map(|()| address)
     }
+}
+
+fn read(context: &Context, from: Address, bytes: &mut [u8]) -> Result<()> {
+    let mut stream = context.stream()?;
+    // SAFETY: callers name an image's own variables, and `bytes` outlives the stream.
+    unsafe { stream.download(&[Piece::new(bytes.as_mut_ptr(), from, bytes.len())]) }?;
+    stream.synchronize()
+}
+
+/// Writes the first `size` bytes of `words`.
+fn write(context: &Context, to: Address, words: &[u64], size: usize) -> Result<()> {
+    let mut stream = context.stream()?;
+    let piece = Piece::new(words.as_ptr().cast_mut().cast(), to, size.min(size_of_val(words)));
+    // SAFETY: callers name an image's own memory, and `words` outlives the stream.
+    unsafe { stream.upload(&[piece]) }?;
+    stream.synchronize()
+}
+
+/// Whether any kernel may use the variable `name`. An unoptimised build keeps variables and
+/// functions that no kernel reaches.
+fn may_use(image: &Image<'_>, entries: &[Entry], name: &str) -> bool {
+    let Some(mut users) = image.users(|symbol| symbol == name) else { return true };
+    // The host can hand a kernel the address of any variable among the entries.
+    users.insert(name);
+    entries.iter().any(|entry| users.contains(&*entry.name))
+        || users.into_iter().any(Routines::is_started_by)
 }
 
 impl Drop for Program {

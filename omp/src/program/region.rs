@@ -6,7 +6,6 @@ use alloc::sync::Arc;
 use core::sync::atomic::{AtomicU64, Ordering};
 
 use offramp_core::hal::{DeviceInfo, Kernel, Launch};
-use offramp_core::sync::Mutex;
 use offramp_core::{Error, Result, Settings, Stream, error};
 
 use super::Program;
@@ -24,6 +23,7 @@ impl Program {
             name: name.into(),
             traits: Traits { max_threads, ..traits },
             kernel,
+            takes_turns: self.reducing.contains(name),
             residency: AtomicU64::new(0),
             program: Arc::clone(self),
         })
@@ -35,6 +35,8 @@ pub struct Region {
     name: Box<str>,
     traits: Traits,
     kernel: Box<dyn Kernel>,
+    /// It can use the image's one reduction buffer.
+    takes_turns: bool,
     /// The last answer about occupancy: threads, shared bytes and teams, packed.
     residency: AtomicU64,
     program: Arc<Program>,
@@ -72,7 +74,7 @@ impl Region {
 
     /// The teams and threads that `request` gets.
     pub fn geometry(&self, request: &Request, settings: &Settings) -> Geometry {
-        let device: &DeviceInfo = self.program.context.info();
+        let device: &DeviceInfo = &self.program.info;
         let resident = |threads: u32, shared_bytes: u32| {
             let question = (u64::from(threads) << 20 | u64::from(shared_bytes.min(0xf_ffff))) << 32;
             let known = self.residency.load(Ordering::Relaxed);
@@ -102,7 +104,7 @@ impl Region {
         let mut launch = Launch::new(&*self.kernel, arguments, 1, 1);
         (launch.groups, launch.threads) = (geometry.teams, geometry.threads);
         launch.shared_bytes = geometry.shared_bytes;
-        let turn = self.program.turns.as_ref().map(Mutex::lock);
+        let turn = self.takes_turns.then(|| self.program.reduction_turn.lock());
         // SAFETY: the caller's promise.
         unsafe { self.program.launch(stream, &launch) }?;
         if turn.is_some() { stream.synchronize() } else { Ok(()) }

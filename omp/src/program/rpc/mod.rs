@@ -1,7 +1,5 @@
 //! Calls from an image's kernels to the host: its clients, their ports, and the rules for launches.
 
-#[cfg(any(feature = "std", test))]
-mod heap;
 #[cfg_attr(not(feature = "std"), path = "no_server.rs")]
 mod server;
 
@@ -17,12 +15,12 @@ use offramp_rpc::{Demand, Generation, Layout, Teams};
 use self::server::Server;
 #[cfg(feature = "std")]
 pub use self::server::rpc_handlers;
-use super::Program;
-use crate::{Geometry, Mode, Request};
+use super::heap::{self, Heaps};
+use super::{Program, may_use};
+use crate::{Entry, Geometry, Mode, Request};
 
 /// offramp's C header has no `malloc`, so few of its images use their heap.
-const SMALL_HEAP: u64 = 8 << 20;
-const LARGEST_DEFAULT_HEAP: u64 = 512 << 20;
+const SMALL_HEAP: usize = 8 << 20;
 
 /// The ports that a client of `generation` gets on a device.
 pub fn rpc_layout(
@@ -76,16 +74,22 @@ pub(super) struct Rpc {
 }
 
 impl Rpc {
-    /// Connects the image's clients, if it has any.
+    /// Connects the image's clients, if it has any that it can use.
     pub(super) fn connect(
         program: &Program,
         settings: &Settings,
         image: &Image<'_>,
         symbols: &Symbols<'_>,
+        entries: &[Entry],
     ) -> Result<Option<Self>> {
+        // From clang 20 on, the device runtime brings a client whether or not anything calls it.
+        // One that is left unconnected has null mailboxes, so a call would fault and not hang.
+        let is_spare =
+            |name: &str| name == Generation::Llvm22.symbol() && !may_use(image, entries, name);
         let mut buffers = Vec::new();
         for &name in Generation::SYMBOLS {
             if (image.format() != Format::Elf || symbols.get(name).is_some())
+                && !is_spare(name)
                 && let Some(symbol) = program.global(name)?
             {
                 buffers.push(program.connect_client(settings, name, symbol)?);
@@ -94,18 +98,14 @@ impl Rpc {
         if buffers.is_empty() {
             return Ok(None);
         }
-        let default_heap = match buffers.iter().any(is_llvms) {
-            true => (program.context.info().memory_bytes / 64).min(LARGEST_DEFAULT_HEAP),
-            false => SMALL_HEAP,
+        let heap_size = match buffers.iter().any(is_llvms) {
+            true => heap::size_for_llvm(&program.info, settings),
+            false => settings.heap_size.unwrap_or(SMALL_HEAP),
         };
-        // Set aside now, since a driver's allocator may wait for the kernel that is asking.
-        let size = settings.heap_size.unwrap_or(default_heap as usize);
-        let heap = program.allocate(size).map_err(|error| {
-            error.context("cannot make the device's heap; lower LIBOMPTARGET_HEAP_SIZE")
-        })?;
+        let (heaps, watch) = (Heaps::of(&program.context), Arc::clone(&program.watch));
         // SAFETY: the buffers are dropped after the server. `Program::load` was promised that the
         // image is sound, and so are its host calls.
-        let server = unsafe { Server::start(&buffers, heap..heap + size as u64, settings) }?;
+        let server = unsafe { Server::start(&buffers, watch, heaps, heap_size, settings) }?;
         let bounded = buffers.iter().any(|buffer| buffer.layout.bounds_launches());
         let oversubscribe = settings.rpc_oversubscribe;
         let turns = (bounded && !oversubscribe).then(Mutex::default);
@@ -139,19 +139,20 @@ impl Rpc {
         Ok(())
     }
 
-    /// Adds a kernel to `stream`, and serves its calls.
-    ///
-    /// # Safety
-    /// As [`Stream::launch`].
-    pub(super) unsafe fn launch(&self, stream: &mut dyn Stream, launch: &Launch<'_>) -> Result<()> {
+    /// Has `issue` add `launch` to `stream`, and serves its calls.
+    pub(super) fn launch(
+        &self,
+        stream: &mut dyn Stream,
+        launch: &Launch<'_>,
+        issue: impl FnOnce(&mut dyn Stream) -> Result<()>,
+    ) -> Result<()> {
         if !self.oversubscribe {
             self.admit(launch)?;
         }
         let turn = self.turns.as_ref().map(Mutex::lock);
         // A kernel can end before LLVM's client has had an answer to `exit` or `free`.
         let waits = turn.is_some() || self.buffers.iter().any(is_llvms);
-        // SAFETY: the caller's promise.
-        self.server.serve(stream, waits, |stream| unsafe { stream.launch(launch) })
+        self.server.serve(stream, waits, issue)
     }
 }
 
@@ -164,7 +165,7 @@ impl Program {
     fn connect_client(&self, settings: &Settings, name: &str, symbol: Global) -> Result<Buffer> {
         let generation = Generation::recognise(name, symbol.size as u64)
             .map_err(|why| error!(Unsupported, "{why}"))?;
-        let layout = rpc_layout(generation, self.context.info(), settings)?;
+        let layout = rpc_layout(generation, &self.info, settings)?;
         let buffer = Buffer::new(&self.context, layout)?;
         let locks = match layout.lock_bytes() {
             0 => 0,

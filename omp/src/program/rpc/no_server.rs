@@ -1,16 +1,22 @@
 //! Without `std` there is no C library to serve calls from.
 
-use core::ops::Range;
+use alloc::sync::Arc;
 
-use offramp_core::hal::Address;
-use offramp_core::{Result, Settings, Stream, error};
+use offramp_core::{Result, Settings, Stream, Watch, error};
 
 use super::Buffer;
+use crate::program::heap::Heaps;
 
 pub(super) enum Server {}
 
 impl Server {
-    pub(super) unsafe fn start(_: &[Buffer], _: Range<Address>, _: &Settings) -> Result<Self> {
+    pub(super) unsafe fn start(
+        _: &[Buffer],
+        _: Arc<Watch>,
+        _: Arc<Heaps>,
+        _: usize,
+        _: &Settings,
+    ) -> Result<Self> {
         Err(error!(Unsupported, "the image calls the host; build offramp-omp with `std`"))
     }
 

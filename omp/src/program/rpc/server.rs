@@ -3,18 +3,16 @@
 use alloc::boxed::Box;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
-use core::ops::Range;
 use core::sync::atomic::{AtomicU64, Ordering};
 use core::time::Duration;
 
-use offramp_core::hal::Address;
 use offramp_core::platform::{self, Level};
 use offramp_core::sync::{Mutex, Patience};
 use offramp_core::{ErrorKind, Result, Settings, Stream, Watch, error};
-use offramp_rpc::{DeviceHeap, Fault, File, FileOp, Handlers, Host, PortState, Ports, StdioHost};
+use offramp_rpc::{Fault, File, FileOp, Handlers, Host, PortState, Ports, StdioHost};
 
 use super::Buffer;
-use super::heap::Heap;
+use crate::program::heap::{Customer, Heaps};
 
 /// A kernel with one mistake makes it on every thread.
 const MOST_WARNINGS: u32 = 8;
@@ -26,7 +24,7 @@ pub fn rpc_handlers() -> &'static Handlers {
 }
 
 struct Shared {
-    watch: Watch,
+    watch: Arc<Watch>,
     /// How often the thread has looked at every port.
     sweeps: AtomicU64,
     /// Held by the thread while it is awake.
@@ -35,6 +33,7 @@ struct Shared {
 
 pub(super) struct Server {
     shared: Arc<Shared>,
+    heaps: Arc<Heaps>,
     spin: Duration,
 }
 
@@ -43,19 +42,22 @@ impl Server {
     /// The buffers outlive the server, and the host functions that kernels name are sound to call.
     pub(super) unsafe fn start(
         buffers: &[Buffer],
-        heap: Range<Address>,
+        watch: Arc<Watch>,
+        heaps: Arc<Heaps>,
+        heap_size: usize,
         settings: &Settings,
     ) -> Result<Self> {
+        let heap = Customer::new(Arc::clone(&heaps), heap_size, settings)?;
         // SAFETY: the caller's promise; dropping the server waits for the thread to let go.
         let (servers, host) = unsafe {
             let ports = buffers.iter().map(|it| Ports::from_raw(&it.layout, it.address as *mut u8));
             let host = StdioHost::new(warner()).with_host_calls();
             (ports.map(offramp_rpc::Server::on_heap).collect(), host)
         };
-        let host = host.with_heap(Heap::new(heap)).with_handlers(rpc_handlers());
+        let host = host.with_heap(heap).with_handlers(rpc_handlers());
         let spin = Duration::from_micros(settings.spin_microseconds.into());
         let worker = Mutex::new(Some(Worker { servers, host }));
-        let shared = Arc::new(Shared { watch: Watch::default(), sweeps: 0.into(), worker });
+        let shared = Arc::new(Shared { watch, sweeps: 0.into(), worker });
         let theirs = Arc::clone(&shared);
         let body = move || {
             while theirs.watch.wait_for_work() {
@@ -65,7 +67,7 @@ impl Server {
             }
         };
         platform::current().spawn("offramp-rpc", Box::new(body))?;
-        Ok(Self { shared, spin })
+        Ok(Self { shared, heaps, spin })
     }
 
     /// Answers the calls of what `issue` adds to `stream`. With `waits`, returns only once that has
@@ -88,6 +90,9 @@ impl Server {
         });
         if served.as_ref().is_err_and(|error| error.kind() == ErrorKind::DeviceFault) {
             watch.close();
+        }
+        if waits && served.is_ok() {
+            self.heaps.shrink();
         }
         served
     }
@@ -155,15 +160,5 @@ fn warner() -> impl FnMut(Fault) + Send {
         left = after;
         let more = if left == 0 { "; later refusals are not reported" } else { "" };
         platform::current().log(Level::Warning, format_args!("{fault}{more}"));
-    }
-}
-
-impl DeviceHeap for Heap {
-    fn allocate(&mut self, bytes: u64) -> Option<Address> {
-        self.take(bytes)
-    }
-
-    fn free(&mut self, address: Address) {
-        self.give_back(address);
     }
 }

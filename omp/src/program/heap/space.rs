@@ -1,16 +1,18 @@
-//! Device memory for `malloc`, cut from one block with no help from the driver.
+//! Cuts one block of device memory into pieces, with no help from the driver.
 
 use alloc::collections::{BTreeMap, BTreeSet};
 use core::ops::Range;
 
 use offramp_core::hal::Address;
 
+#[cfg(any(feature = "std", test))]
 const ALIGNMENT: u64 = 16;
 /// Drivers align blocks from this size up to it, and LLVM's allocator finds its slabs that way.
-const SLAB: u64 = 2 << 20;
+#[cfg(any(feature = "std", test))]
+pub(super) const SLAB: u64 = 2 << 20;
 
 #[derive(Default)]
-pub(super) struct Heap {
+pub(super) struct Space {
     /// The size of each gap, by its start. No two touch.
     gaps: BTreeMap<Address, u64>,
     /// The same gaps, as size and start.
@@ -18,14 +20,15 @@ pub(super) struct Heap {
     taken: BTreeMap<Address, u64>,
 }
 
-impl Heap {
+impl Space {
     pub(super) fn new(block: Range<Address>) -> Self {
-        let mut heap = Self::default();
-        heap.add_gap(block);
-        heap
+        let mut space = Self::default();
+        space.add_gap(block);
+        space
     }
 
     /// Takes from the smallest gap that has room.
+    #[cfg(any(feature = "std", test))]
     pub(super) fn take(&mut self, bytes: u64) -> Option<Address> {
         let size = bytes.max(1).checked_next_multiple_of(ALIGNMENT)?;
         let align = if size >= SLAB { SLAB } else { ALIGNMENT };
@@ -38,6 +41,26 @@ impl Heap {
         self.add_gap(start + size..end);
         self.taken.insert(start, size);
         Some(start)
+    }
+
+    /// Takes the whole of the largest gap. With none left, the range is empty.
+    pub(super) fn take_largest(&mut self) -> Range<Address> {
+        let Some(&(size, start)) = self.by_size.last() else { return 0..0 };
+        self.remove_gap(start);
+        self.taken.insert(start, size);
+        start..start + size
+    }
+
+    /// Gives back what lies from `end` on in the piece that was taken at `start`.
+    pub(super) fn cut_short(&mut self, start: Address, end: Address) {
+        let Some(size) = self.taken.remove(&start) else { return };
+        if end < start + size {
+            self.taken.insert(end, start + size - end);
+            self.give_back(end);
+        }
+        if end > start {
+            self.taken.insert(start, end - start);
+        }
     }
 
     pub(super) fn give_back(&mut self, mut start: Address) {
@@ -74,22 +97,34 @@ mod tests {
     #[test]
     fn freed_neighbours_join_in_any_order() {
         for order in [[0, 1, 2], [2, 1, 0], [0, 2, 1], [1, 0, 2]] {
-            let mut heap = Heap::new(256..352);
-            let blocks = [17, 32, 20].map(|bytes| heap.take(bytes).unwrap());
-            assert_eq!((blocks, heap.take(0)), ([256, 288, 320], None));
+            let mut space = Space::new(256..352);
+            let blocks = [17, 32, 20].map(|bytes| space.take(bytes).unwrap());
+            assert_eq!((blocks, space.take(0)), ([256, 288, 320], None));
             for index in order {
-                assert_eq!(heap.take(96), None);
-                heap.give_back(blocks[index]);
+                assert_eq!(space.take(96), None);
+                space.give_back(blocks[index]);
             }
-            assert_eq!(heap.take(96), Some(256));
+            assert_eq!(space.take(96), Some(256));
         }
     }
 
     #[test]
+    fn only_the_used_part_of_the_largest_gap_stays_taken() {
+        let mut space = Space::new(256..512);
+        for (start, end) in [(256, 256), (256, 288), (288, 512)] {
+            assert_eq!(space.take_largest(), start..512);
+            space.cut_short(start, end);
+        }
+        assert!(space.take_largest().is_empty());
+        space.give_back(256);
+        assert_eq!(space.take_largest(), 256..288);
+    }
+
+    #[test]
     fn slabs_are_aligned_and_what_they_skip_is_not_lost() {
-        let mut heap = Heap::new(256..2 * SLAB + 256);
-        assert_eq!([heap.take(SLAB), heap.take(SLAB)], [Some(SLAB), None]);
-        assert_eq!([heap.take(SLAB - 256), heap.take(256)], [Some(256), Some(2 * SLAB)]);
-        assert_eq!(heap.take(u64::MAX), None);
+        let mut space = Space::new(256..2 * SLAB + 256);
+        assert_eq!([space.take(SLAB), space.take(SLAB)], [Some(SLAB), None]);
+        assert_eq!([space.take(SLAB - 256), space.take(256)], [Some(256), Some(2 * SLAB)]);
+        assert_eq!(space.take(u64::MAX), None);
     }
 }

@@ -1,0 +1,171 @@
+//! The heap for the allocator in LLVM's device runtime on AMD, from clang 18 to 21.
+//!
+//! That allocator moves a cursor and never frees, and each image has a cursor of its own. So the
+//! heap's free space is leased to one image at a time. Before another image launches a kernel, the
+//! holder's cursor is read, and the space that it has not used passes on.
+
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+use core::ops::Range;
+use core::sync::atomic::{AtomicUsize, Ordering};
+use core::time::Duration;
+
+use offramp_core::hal::{Address, Global};
+use offramp_core::sync::Patience;
+use offramp_core::{Context, ErrorKind, Result, Watch, platform};
+
+use super::Heaps;
+use super::space::Space;
+use crate::program::{read, write};
+
+/// How long a launch waits for the holder's kernels. They may be waiting for that very launch, so
+/// after this the heap gets another block.
+const LONGEST_WAIT: Duration = Duration::from_millis(500);
+/// A heap of this size is not made smaller to fit.
+const SMALLEST: usize = 1 << 20;
+
+/// An image whose code can allocate.
+struct Allocator {
+    /// The variable that holds its cursor and its limit.
+    descriptor: Global,
+    /// Follows its kernels.
+    watch: Arc<Watch>,
+    /// Launches that rely on its lease, and that the watch may not know of yet.
+    launching: AtomicUsize,
+}
+
+impl Allocator {
+    fn is_idle(&self) -> Result<bool> {
+        Ok(self.launching.load(Ordering::Acquire) == 0 && self.watch.has_finished()?)
+    }
+}
+
+pub(super) struct Block {
+    space: Space,
+    lease: Option<(Arc<Allocator>, Range<Address>)>,
+    /// The start of what was allocated under each earlier lease, and whose it is.
+    used: Vec<(Address, Arc<Allocator>)>,
+}
+
+impl Block {
+    fn new(space: Space) -> Self {
+        Self { space, lease: None, used: Vec::new() }
+    }
+
+    fn is_held_by(&self, allocator: &Arc<Allocator>) -> bool {
+        self.lease.as_ref().is_some_and(|(holder, _)| Arc::ptr_eq(holder, allocator))
+    }
+
+    /// Ends the lease unless its holder may be allocating, and says whether the block is free now.
+    fn take_back(&mut self, context: &Context) -> Result<bool> {
+        let Some((holder, range)) = &self.lease else { return Ok(true) };
+        if !holder.is_idle()? {
+            return Ok(false);
+        }
+        let mut cursor = [0; 8];
+        read(context, holder.descriptor.address, &mut cursor)?;
+        let end = Address::from_le_bytes(cursor).clamp(range.start, range.end);
+        self.space.cut_short(range.start, end);
+        if end > range.start {
+            self.used.push((range.start, Arc::clone(holder)));
+        }
+        self.lease = None;
+        Ok(true)
+    }
+
+    fn lend(&mut self, context: &Context, allocator: &Arc<Allocator>) -> Result<()> {
+        let (range, Global { address, size }) = (self.space.take_largest(), allocator.descriptor);
+        // The device runtime takes the heap to end this far from the descriptor, not the cursor.
+        let reach = range.end.wrapping_sub(address);
+        write(context, address, &[range.start, reach], size)
+            .inspect_err(|_| self.space.give_back(range.start))?;
+        self.lease = Some((Arc::clone(allocator), range));
+        Ok(())
+    }
+}
+
+/// One image's use of the heap. What it has allocated is freed when this is dropped.
+pub(in crate::program) struct Tenant {
+    allocator: Arc<Allocator>,
+    block_size: usize,
+    heaps: Arc<Heaps>,
+}
+
+impl Tenant {
+    /// Sets the heap aside now, if this is its first user, since the program may fill the device.
+    pub(in crate::program) fn new(
+        heaps: Arc<Heaps>,
+        block_size: usize,
+        descriptor: Global,
+        watch: Arc<Watch>,
+    ) -> Result<Self> {
+        let allocator = Arc::new(Allocator { descriptor, watch, launching: AtomicUsize::new(0) });
+        let mut blocks = heaps.leased.lock();
+        if blocks.is_empty() {
+            let mut block = Block::new(reserve_what_fits(&heaps, block_size)?);
+            block.lend(&heaps.context, &allocator)?;
+            blocks.push(block);
+        }
+        drop(blocks);
+        Ok(Self { allocator, block_size, heaps })
+    }
+
+    /// Calls `launch` while the image holds a lease. It must tell the image's watch of its kernel.
+    pub(in crate::program) fn with_lease(&self, launch: impl FnOnce() -> Result<()>) -> Result<()> {
+        // The lock is held during the wait, so that the holder cannot keep adding kernels.
+        let mut blocks = self.heaps.leased.lock();
+        if !blocks.iter().any(|block| block.is_held_by(&self.allocator)) {
+            let free = self.find_free_block(&mut blocks)?;
+            blocks[free].lend(&self.heaps.context, &self.allocator)?;
+        }
+        self.allocator.launching.fetch_add(1, Ordering::Relaxed);
+        drop(blocks);
+        let launched = launch();
+        self.allocator.launching.fetch_sub(1, Ordering::Release);
+        launched
+    }
+
+    #[cold]
+    fn find_free_block(&self, blocks: &mut Vec<Block>) -> Result<usize> {
+        let (clock, mut patience) = (platform::current(), Patience::new(Duration::ZERO));
+        let mut deadline = clock.now() + LONGEST_WAIT;
+        loop {
+            for (index, block) in blocks.iter_mut().enumerate() {
+                if block.take_back(&self.heaps.context)? {
+                    return Ok(index);
+                }
+            }
+            if clock.now() >= deadline {
+                match self.heaps.reserve(self.block_size) {
+                    Ok(space) => blocks.push(Block::new(space)),
+                    Err(error) if error.kind() != ErrorKind::OutOfMemory => return Err(error),
+                    Err(_) => deadline = clock.now() + LONGEST_WAIT,
+                }
+            }
+            patience.pause();
+        }
+    }
+}
+
+/// Most images that can allocate never do, so a device that is nearly full must still load them.
+fn reserve_what_fits(heaps: &Heaps, mut size: usize) -> Result<Space> {
+    loop {
+        match heaps.reserve(size) {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory && size > SMALLEST => size /= 4,
+            reserved => return reserved,
+        }
+    }
+}
+
+impl Drop for Tenant {
+    fn drop(&mut self) {
+        for block in self.heaps.leased.lock().iter_mut() {
+            let is_ours = |owner: &Arc<Allocator>| Arc::ptr_eq(owner, &self.allocator);
+            let leased = block.lease.take_if(|(holder, _)| is_ours(holder));
+            let used = block.used.extract_if(.., |(_, owner)| is_ours(owner));
+            for start in used.map(|(start, _)| start).chain(leased.map(|(_, range)| range.start)) {
+                block.space.give_back(start);
+            }
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! The memory behind `malloc` in kernels, which all the images on a device share.
+
+mod leased;
+#[cfg(feature = "std")]
+mod served;
+mod space;
+
+use alloc::sync::{Arc, Weak};
+use alloc::vec::Vec;
+
+use offramp_core::hal::DeviceInfo;
+use offramp_core::sync::Mutex;
+use offramp_core::{Allocation, Context, Result, Settings};
+
+pub(super) use self::leased::Tenant;
+#[cfg(feature = "std")]
+pub(super) use self::served::Customer;
+
+const LARGEST_DEFAULT: u64 = 512 << 20;
+
+/// The size of a heap for LLVM's allocators. It is generous, since one of them never frees.
+pub(super) fn size_for_llvm(device: &DeviceInfo, settings: &Settings) -> usize {
+    settings.heap_size.unwrap_or((device.memory_bytes / 64).min(LARGEST_DEFAULT) as usize)
+}
+
+/// A device's heaps. Each is empty until an image needs it, and they go with the last such image.
+pub(super) struct Heaps {
+    /// For the allocator in LLVM's device runtime on AMD.
+    leased: Mutex<Vec<leased::Block>>,
+    /// For `malloc` through RPC.
+    #[cfg(feature = "std")]
+    served: Mutex<Vec<served::Block>>,
+    /// The blocks of both that came from the context's pool.
+    memory: Mutex<Vec<Allocation>>,
+    context: Arc<Context>,
+}
+
+impl Heaps {
+    pub(super) fn of(context: &Arc<Context>) -> Arc<Self> {
+        static ALL: Mutex<Vec<(usize, Weak<Heaps>)>> = Mutex::new(Vec::new());
+        // Heaps keep their context alive, so no other context can have its address meanwhile.
+        let (key, mut all) = (Arc::as_ptr(context).addr(), ALL.lock());
+        all.retain(|(_, heaps)| heaps.strong_count() > 0);
+        let known = all.iter().filter(|(its, _)| *its == key).find_map(|(_, it)| it.upgrade());
+        known.unwrap_or_else(|| {
+            let heaps = Arc::new(Self {
+                leased: Mutex::default(),
+                #[cfg(feature = "std")]
+                served: Mutex::default(),
+                memory: Mutex::default(),
+                context: Arc::clone(context),
+            });
+            all.push((key, Arc::downgrade(&heaps)));
+            heaps
+        })
+    }
+
+    /// Device memory that lasts as long as the heaps.
+    fn reserve(&self, size: usize) -> Result<space::Space> {
+        let memory = self.context.allocate(size, 16).map_err(|error| {
+            error.context("cannot make the device's heap; lower LIBOMPTARGET_HEAP_SIZE")
+        })?;
+        let start = memory.address();
+        self.memory.lock().push(memory);
+        Ok(space::Space::new(start..start + size as u64))
+    }
+}
+
+impl Drop for Heaps {
+    fn drop(&mut self) {
+        #[cfg(feature = "std")]
+        self.shrink();
+        for memory in self.memory.get_mut().drain(..) {
+            // SAFETY: every program that used the heaps has gone, after its kernels finished.
+            unsafe { self.context.release(memory) };
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! The heap from which RPC servers answer `malloc`.
+//!
+//! A driver may hold every call behind one that waits for the kernel that is asking. So a block is
+//! set aside when an image is loaded, and no server calls the driver or waits for it without end.
+
+use alloc::boxed::Box;
+use alloc::collections::BTreeMap;
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+use core::sync::atomic::{AtomicU64, Ordering};
+use core::time::Duration;
+
+use offramp_core::hal::{Address, MemoryKind};
+use offramp_core::sync::Patience;
+use offramp_core::{Result, Settings, platform};
+use offramp_rpc::DeviceHeap;
+
+use super::Heaps;
+use super::space::{SLAB, Space};
+
+/// The least by which the heap grows.
+const GROWTH: u64 = 64 << 20;
+/// How long a server waits for the driver before `malloc` fails.
+const LONGEST_WAIT: Duration = Duration::from_secs(5);
+
+pub(super) struct Block {
+    space: Space,
+    size: usize,
+    /// The start of a block that was added for a kernel. Such a block is freed once it is empty.
+    added_at: Option<Address>,
+    /// The customer that made each allocation.
+    owners: BTreeMap<Address, u64>,
+}
+
+impl Heaps {
+    /// Frees the added blocks that are empty. It calls the driver, so it is not for servers.
+    pub(in crate::program) fn shrink(&self) {
+        let is_spare = |block: &mut Block| block.added_at.is_some() && block.owners.is_empty();
+        let spare: Vec<Block> = self.served.lock().extract_if(.., is_spare).collect();
+        for (start, size) in spare.iter().filter_map(|block| Some((block.added_at?, block.size))) {
+            // SAFETY: the block came from this device, and kernels have freed all that was in it.
+            let _ = unsafe { self.context.device().free(MemoryKind::Device, start, size) };
+        }
+    }
+
+    /// Adds a block with `bytes` allocated in it. The pool is passed by, as it may wait for kernels.
+    fn grow(&self, bytes: u64, owner: u64) -> Option<Address> {
+        // The spare slab leaves room to align the allocation.
+        let size = usize::try_from(bytes.checked_add(SLAB)?.max(GROWTH)).ok()?;
+        let start = self.context.device().allocate(MemoryKind::Device, size).ok()?;
+        let space = Space::new(start..start + size as u64);
+        let mut block = Block { space, size, added_at: Some(start), owners: BTreeMap::new() };
+        let address = block.take(bytes, owner);
+        self.served.lock().push(block);
+        address
+    }
+}
+
+impl Block {
+    fn take(&mut self, bytes: u64, owner: u64) -> Option<Address> {
+        self.space.take(bytes).inspect(|&address| _ = self.owners.insert(address, owner))
+    }
+}
+
+/// One image's use of the heap. What it has allocated is freed when this is dropped.
+pub(in crate::program) struct Customer {
+    identity: u64,
+    /// False if the user has fixed the heap's size.
+    may_grow: bool,
+    /// The answer of the thread that last asked the driver, once it has one.
+    growth: Option<Arc<spin::Once<Option<Address>>>>,
+    heaps: Arc<Heaps>,
+}
+
+impl Customer {
+    /// Sets aside a block of `size` bytes, unless the heap has one.
+    pub(in crate::program) fn new(
+        heaps: Arc<Heaps>,
+        size: usize,
+        settings: &Settings,
+    ) -> Result<Self> {
+        static CUSTOMERS: AtomicU64 = AtomicU64::new(0);
+        let suffices = |block: &Block| block.added_at.is_none() && block.size >= size;
+        if !heaps.served.lock().iter().any(suffices) {
+            let space = heaps.reserve(size)?;
+            let block = Block { space, size, added_at: None, owners: BTreeMap::new() };
+            heaps.served.lock().push(block);
+        }
+        let identity = CUSTOMERS.fetch_add(1, Ordering::Relaxed);
+        Ok(Self { identity, may_grow: settings.heap_size.is_none(), growth: None, heaps })
+    }
+
+    /// Has another thread ask the driver, unless the last such thread is still stuck in it.
+    fn grow(&mut self, bytes: u64) -> Option<Address> {
+        if !self.may_grow || self.growth.as_ref().is_some_and(|last| !last.is_completed()) {
+            return None;
+        }
+        let (answer, platform) = (Arc::new(spin::Once::new()), platform::current());
+        let (theirs, heaps, owner) = (Arc::clone(&answer), Arc::clone(&self.heaps), self.identity);
+        let ask = move || _ = theirs.call_once(|| heaps.grow(bytes, owner));
+        platform.spawn("offramp-heap", Box::new(ask)).ok()?;
+        let (answer, deadline) = (self.growth.insert(answer), platform.now() + LONGEST_WAIT);
+        let mut patience = Patience::new(Duration::ZERO);
+        while !answer.is_completed() && platform.now() < deadline {
+            patience.pause();
+        }
+        *answer.get()?
+    }
+}
+
+impl DeviceHeap for Customer {
+    fn allocate(&mut self, bytes: u64) -> Option<Address> {
+        let owner = self.identity;
+        let taken = self.heaps.served.lock().iter_mut().find_map(|block| block.take(bytes, owner));
+        taken.or_else(|| self.grow(bytes))
+    }
+
+    fn free(&mut self, address: Address) {
+        for block in self.heaps.served.lock().iter_mut() {
+            if block.owners.remove(&address).is_some() {
+                block.space.give_back(address);
+            }
+        }
+    }
+
+    fn is_allocated(&self, address: Address) -> Option<bool> {
+        Some(self.heaps.served.lock().iter().any(|block| block.owners.contains_key(&address)))
+    }
+}
+
+impl Drop for Customer {
+    fn drop(&mut self) {
+        for Block { space, owners, .. } in self.heaps.served.lock().iter_mut() {
+            let ours = owners.extract_if(.., |_, owner| *owner == self.identity);
+            ours.for_each(|(address, _)| space.give_back(address));
+        }
+    }
+}
