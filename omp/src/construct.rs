@@ -2,51 +2,20 @@
 
 use alloc::boxed::Box;
 use alloc::sync::Arc;
-use alloc::vec::Vec;
 use core::mem::ManuallyDrop;
-use core::sync::atomic::Ordering;
+use core::sync::atomic::{AtomicBool, Ordering};
 
 use offramp_core::hal::{Address, Direction, QueueModel};
-use offramp_core::stream::Piece;
+use offramp_core::platform::{self, Level};
+use offramp_core::stream::{Piece, write_back};
 use offramp_core::{Context, Error, ErrorKind, Result, Stream};
 
-use crate::map::Plan;
+use crate::device::{Kernel, User};
+use crate::host_memory::{HostSide, download_carefully, read_only};
+use crate::lane::{Lane, stream_of};
+use crate::map::{Lifetime, Plan};
 use crate::observe::{Edge, Event, Launched, Observers, Range, Site};
-use crate::{Device, MapList, Region, Request};
-
-/// Lists that grew past this many items give their memory back.
-const KEPT_ITEMS: usize = 1 << 14;
-
-/// A stream and the working memory of one construct at a time.
-pub(crate) struct Lane {
-    /// First, so that its work ends before the buffers go.
-    stream: Option<Box<dyn Stream>>,
-    pub(crate) plan: Plan,
-    list: MapList,
-    read_ahead: Vec<u8>,
-    arguments: Vec<u64>,
-}
-
-// SAFETY: the raw pointers in a plan are only used by the thread that has the lane.
-unsafe impl Send for Lane {}
-
-impl Lane {
-    pub(crate) fn new(stream: Box<dyn Stream>, plan: Plan) -> Self {
-        let (list, read_ahead, arguments) = Default::default();
-        Self { stream: Some(stream), plan, list, read_ahead, arguments }
-    }
-}
-
-/// The lane's stream, or a new one in place of one that failed.
-fn stream_of<'a>(
-    slot: &'a mut Option<Box<dyn Stream>>,
-    context: &Context,
-) -> Result<&'a mut dyn Stream> {
-    match slot {
-        Some(stream) => Ok(&mut **stream),
-        None => Ok(&mut **slot.insert(context.stream()?)),
-    }
-}
+use crate::{Device, Item, MapList, Request};
 
 /// What is left to do once the stream is idle, or to undo if it fails.
 enum Stage {
@@ -54,7 +23,7 @@ enum Stage {
     /// References are taken and uploads are under way.
     Entering,
     /// The same, and then a kernel; its results are read ahead if the flag is set.
-    Running(Arc<Region>, bool),
+    Running(Arc<Kernel>, bool),
     /// References are given up and downloads are under way.
     Leaving,
     Updating,
@@ -74,6 +43,8 @@ pub struct Construct<'a> {
     stage: Stage,
     announced: bool,
     launched: bool,
+    /// An item is a variable that several images define.
+    names_replica: bool,
 }
 
 impl<'a> Construct<'a> {
@@ -84,7 +55,16 @@ impl<'a> Construct<'a> {
         site: Site,
     ) -> Self {
         let (lane, stage) = (ManuallyDrop::new(lane), Stage::Unplanned);
-        Self { device, context, lane, site, stage, announced: false, launched: false }
+        Self {
+            device,
+            context,
+            lane,
+            site,
+            stage,
+            announced: false,
+            launched: false,
+            names_replica: false,
+        }
     }
 
     /// The items to map.
@@ -102,9 +82,9 @@ impl<'a> Construct<'a> {
     /// # Safety
     /// The items describe valid host memory, until the construct has finished.
     pub unsafe fn enter(&mut self) -> Result<()> {
-        self.announce();
+        self.announce()?;
         // SAFETY: the caller's promise.
-        unsafe { self.map(0) }?;
+        unsafe { self.map(Lifetime::Data, 0) }?;
         self.stream()?.flush()
     }
 
@@ -118,9 +98,12 @@ impl<'a> Construct<'a> {
     /// # Safety
     /// As [`enter`](Self::enter).
     pub unsafe fn exit(&mut self) -> Result<()> {
-        self.announce();
+        self.announce()?;
         let Lane { plan, list, .. } = &mut **self.lane;
         self.device.settled(|table| plan.exit(table, &list.items)).map(drop)?;
+        if let Some(item) = plan.miscounted.take() {
+            explain_aliases(&self.site, &item);
+        }
         // Others wait for what is leaving, so this thread must see it through.
         // SAFETY: the caller's promise.
         unsafe { self.unmap() }
@@ -131,11 +114,11 @@ impl<'a> Construct<'a> {
     /// # Safety
     /// As [`enter`](Self::enter).
     pub unsafe fn update(&mut self) -> Result<()> {
-        self.announce();
+        self.announce()?;
         let Lane { plan, list, .. } = &mut **self.lane;
         self.device.settled(|table| plan.update(table, list)).map(drop)?;
         self.stage = Stage::Updating;
-        self.mark_used();
+        self.device.mark_used();
         // SAFETY: the caller's promise.
         unsafe {
             self.copy(Direction::Upload)?;
@@ -149,12 +132,18 @@ impl<'a> Construct<'a> {
     /// # Safety
     /// As [`enter`](Self::enter), and the items marked as parameters are the kernel's.
     pub unsafe fn launch(&mut self, identity: usize, request: &Request) -> Result<()> {
-        let region = self.device.region(identity)?;
-        self.announce();
+        let kernel = self.device.kernel(identity, self.site.source)?;
+        let region = &kernel.region;
+        self.announce()?;
         let takes_environment = region.takes_environment(request);
         let reduction_bytes = if takes_environment { region.reduction_bytes() } else { 0 };
         // SAFETY: the caller's promise.
-        unsafe { self.map(reduction_bytes) }?;
+        unsafe { self.map(Lifetime::Region, reduction_bytes) }?;
+        if self.names_replica {
+            self.stream()?.synchronize()?;
+            self.device.replicas.note_written(User::Table);
+        }
+        self.device.replicas.prepare_for(self.context, User::Library(kernel.library))?;
         let observers = self.observers();
         if observers.any() {
             self.device.report_table(&self.site);
@@ -171,7 +160,7 @@ impl<'a> Construct<'a> {
         arguments.extend_from_slice(&plan.arguments);
         let results = plan.likely_results.clone();
         let reads_ahead = !results.is_empty() && context.info().queues != QueueModel::Immediate;
-        (self.stage, self.launched) = (Stage::Running(Arc::clone(&region), reads_ahead), true);
+        (self.stage, self.launched) = (Stage::Running(Arc::clone(&kernel), reads_ahead), true);
         let issued = timed(
             observers,
             &site,
@@ -198,7 +187,10 @@ impl<'a> Construct<'a> {
 
     /// Whether the device has done its part, so that [`finish`](Self::finish) would not wait for it.
     pub fn poll(&mut self) -> Result<bool> {
-        let idle = self.stream()?.poll();
+        // An observer that times constructs sees each end on the thread that began it.
+        let waits = self.observers().any() && self.observers().want_timing();
+        let stream = self.stream()?;
+        let idle = if waits { stream.synchronize().map(|()| true) } else { stream.poll() };
         idle.map_err(|error| self.blame(error))
     }
 
@@ -208,7 +200,12 @@ impl<'a> Construct<'a> {
         waited.map_err(|error| self.blame(error))?;
         let Lane { plan, list, .. } = &mut **self.lane;
         plan.flight.land();
-        if let Stage::Running(_, read_ahead) = self.stage {
+        let replicas = &self.device.replicas;
+        if let Stage::Running(ref kernel, read_ahead) = self.stage {
+            replicas.note_written(User::Library(kernel.library));
+            if self.names_replica {
+                replicas.prepare_for(self.context, User::Table)?;
+            }
             self.device
                 .settled(|table| plan.end_region(table, &list.items, read_ahead))
                 .map(drop)?;
@@ -219,8 +216,13 @@ impl<'a> Construct<'a> {
                 self.stage = Stage::Entering;
                 return Err(error);
             }
-        } else if matches!(self.stage, Stage::Updating) && plan.has_something_to_retire() {
-            plan.retire(&mut self.device.table.lock());
+        } else {
+            if self.names_replica {
+                replicas.note_written(User::Table);
+            }
+            if matches!(self.stage, Stage::Updating) && plan.has_something_to_retire() {
+                plan.retire(&mut self.device.table.lock());
+            }
             self.settle();
         }
         self.stage = Stage::Finished;
@@ -240,21 +242,18 @@ impl<'a> Construct<'a> {
         stream_of(&mut self.lane.stream, self.context)
     }
 
-    fn announce(&mut self) {
+    fn announce(&mut self) -> Result<()> {
+        let MapList { items, sections, .. } = &self.lane.list;
         self.announced = true;
-        self.observers().tell(&self.site, &Event::Construct(Edge::Begin, &self.lane.list.items));
-    }
-
-    fn mark_used(&self) {
-        // Read first, so that threads do not pass the cache line around.
-        if !self.device.used.load(Ordering::Relaxed) {
-            self.device.used.store(true, Ordering::Relaxed);
-        }
+        self.observers().tell(&self.site, &Event::Construct(Edge::Begin, items));
+        let replicas = &self.device.replicas;
+        self.names_replica = replicas.are_named(items) || !sections.is_empty() && replicas.any();
+        if self.names_replica { replicas.prepare_for(self.context, User::Table) } else { Ok(()) }
     }
 
     fn blame(&self, error: Error) -> Error {
         match &self.stage {
-            Stage::Running(region, _) => region.blame(error),
+            Stage::Running(kernel, _) => kernel.region.blame(error),
             _ => error,
         }
     }
@@ -265,10 +264,11 @@ impl<'a> Construct<'a> {
     }
 
     /// Takes references, allocates what is new, and issues the uploads.
-    unsafe fn map(&mut self, reduction_bytes: usize) -> Result<()> {
+    unsafe fn map(&mut self, lifetime: Lifetime, reduction_bytes: usize) -> Result<()> {
         let Lane { plan, list, .. } = &mut **self.lane;
         // SAFETY: the caller's promise.
-        let enter = |table: &mut _| unsafe { plan.enter(table, &list.items, reduction_bytes) };
+        let enter =
+            |table: &mut _| unsafe { plan.enter(table, &list.items, lifetime, reduction_bytes) };
         let ((), mut table) = self.device.settled(enter)?;
         self.stage = Stage::Entering;
         if !plan.layout.blocks.is_empty() {
@@ -280,7 +280,7 @@ impl<'a> Construct<'a> {
         // SAFETY: the caller's promise.
         unsafe { plan.bind(&mut table, &list.items) };
         drop(table);
-        self.mark_used();
+        self.device.mark_used();
         self.report_events();
         // SAFETY: the caller's promise.
         unsafe { self.copy(Direction::Upload) }?;
@@ -291,8 +291,8 @@ impl<'a> Construct<'a> {
         }
         if plan.uploads.pieces.is_empty() || self.context.info().queues == QueueModel::Immediate {
             plan.flight.land();
-        } else if self.site.nowait || self.device.is_shared() {
-            // Others need not wait for the kernel too. A lone thread is spared the cost.
+        } else {
+            // With an event after the uploads, other threads need not wait for the kernel too.
             plan.flight.lands_with(stream_of(stream, self.context)?.record()?);
         }
         Ok(())
@@ -310,31 +310,42 @@ impl<'a> Construct<'a> {
         }
         self.stage = Stage::Finished;
         self.settle();
-        self.report_events();
         Ok(())
     }
 
     /// Lets waiters go, and gives freed memory back. The stream is idle.
     fn settle(&mut self) {
+        // A deletion is reported before another construct can be given its address.
+        self.report_events();
         let plan = &mut self.lane.plan;
         plan.flight.land();
-        // SAFETY: nothing refers to these blocks any more, and their work has finished.
-        plan.freed.drain(..).for_each(|memory| unsafe { self.context.release(memory) });
+        if !plan.freed.is_empty() {
+            let blocks = plan
+                .freed
+                .drain(..)
+                .filter_map(|block| Some((block.memory?, block.exposure, block.is_packed)));
+            // SAFETY: nothing refers to these blocks any more, and their work has finished.
+            unsafe { crate::device::release(self.context, blocks) };
+        }
     }
 
     /// Issues the planned copies of one direction.
     unsafe fn copy(&mut self, direction: Direction) -> Result<()> {
         let (observers, site) = (self.observers(), &self.site);
-        let Lane { stream, plan, read_ahead, .. } = &mut **self.lane;
-        let stream = stream_of(stream, self.context)?;
-        let copies = if direction == Direction::Upload { &plan.uploads } else { &plan.downloads };
+        let Lane { stream, plan, read_ahead, writable, .. } = &mut **self.lane;
+        let (stream, device) = (stream_of(stream, self.context)?, self.context.device());
+        let copies =
+            if direction == Direction::Upload { &mut plan.uploads } else { &mut plan.downloads };
+        copies.check(|range| writable.classify(device, direction, range))?;
         let issue = |stream: &mut dyn Stream| {
             for piece in &copies.fetched {
                 let bytes = &read_ahead[(piece.device - plan.likely_results.start) as usize..];
                 // SAFETY: the caller vouches for the host's bytes.
-                unsafe {
-                    piece.host.copy_from_nonoverlapping(bytes[..piece.size].as_ptr(), piece.size)
-                };
+                unsafe { write_back(piece.host, bytes[..piece.size].as_ptr(), piece.size) };
+            }
+            for copy in &copies.careful {
+                // SAFETY: the caller vouches for the host's bytes, and the plan for the device's.
+                unsafe { download_carefully(stream, copy) }?;
             }
             // SAFETY: the caller vouches for the host's bytes, and the plan for the device's.
             unsafe {
@@ -357,6 +368,9 @@ impl<'a> Construct<'a> {
             )?;
         }
         for (_, rect, range) in plan.rects.iter().filter(|(way, ..)| *way == direction) {
+            if writable.classify(device, direction, range)? == HostSide::ReadOnly {
+                return Err(read_only(range));
+            }
             let range: &[Range] = core::slice::from_ref(range);
             // SAFETY: as above.
             let issue = |stream: &mut dyn Stream| unsafe { stream.copy_rect(direction, rect) };
@@ -391,7 +405,9 @@ impl<'a> Construct<'a> {
 
 impl Drop for Construct<'_> {
     fn drop(&mut self) {
-        if !matches!(self.stage, Stage::Unplanned | Stage::Finished) {
+        if !matches!(self.stage, Stage::Unplanned | Stage::Finished)
+            || !self.lane.plan.freed.is_empty()
+        {
             self.undo();
         }
         if self.announced {
@@ -399,12 +415,23 @@ impl Drop for Construct<'_> {
         }
         // SAFETY: the field is not used again.
         let mut lane = unsafe { ManuallyDrop::take(&mut self.lane) };
-        if lane.list.items.len() > KEPT_ITEMS {
-            lane.list = MapList::default();
-            lane.plan.shrink();
-        }
-        lane.list.clear();
+        lane.reset();
         self.device.park(lane);
+    }
+}
+
+/// Tells the program, once, that it counts the references of aliases as LLVM's runtime does.
+#[cold]
+fn explain_aliases(site: &Site, item: &Item) {
+    static TOLD: AtomicBool = AtomicBool::new(false);
+    if !TOLD.swap(true, Ordering::Relaxed) {
+        let message = format_args!(
+            "nothing comes back for {item} at {}, where LLVM's runtime would unmap it. A directive \
+             moves a reference count once, however many of its items are aliases of the same data, \
+             so aliases must leave in the way that they entered: together, or each on its own",
+            site.source
+        );
+        platform::current().log(Level::Warning, message);
     }
 }
 

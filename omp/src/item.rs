@@ -1,13 +1,15 @@
 //! What a construct asks to have mapped.
 
+use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::fmt;
 
 use bitflags::bitflags;
 use offramp_core::Result;
+use offramp_core::sync::Mutex;
 
 use crate::Name;
-use crate::map::Section;
+use crate::map::{Section, Table};
 
 bitflags! {
     /// How an item is mapped. The values are clang's.
@@ -43,6 +45,9 @@ bitflags! {
         const ATTACH = 0x4000;
         /// With `RETURN`, give null and not the host address if the item is not mapped.
         const NULL_IF_ABSENT = 0x8000;
+        /// It spans pointers that other items attach, and no clause names it. Clang 16 to 21 add
+        /// such an item for the `s.a` of `map(s.a[:n])`.
+        const POINTERS_ONLY = 1 << 47;
         /// It is part of a structure that another item maps.
         const MEMBER = 1 << 48;
     }
@@ -77,7 +82,9 @@ pub(crate) enum Role {
     PrivatePointer,
     /// Holds a reference to storage.
     Storage,
-    /// Only needs to know where its data is.
+    /// Has no bytes, and holds a reference to the mapping that its pointer matches, if any.
+    ZeroLength,
+    /// Only needs to know where its data is, as its mapper's components are mapped in its place.
     Lookup,
     /// Attaches a pointer to data that something else maps.
     Attach,
@@ -106,7 +113,8 @@ impl Item {
             () if self.is(MapType::PRIVATE | MapType::ATTACH) => Role::PrivatePointer,
             () if self.is(MapType::PRIVATE) => Role::Private,
             () if self.is(MapType::ATTACH) => Role::Attach,
-            () if self.size == 0 || self.expanded => Role::Lookup,
+            () if self.expanded => Role::Lookup,
+            () if self.size == 0 => Role::ZeroLength,
             () => Role::Storage,
         }
     }
@@ -152,6 +160,12 @@ pub struct MapList {
     pub(crate) sections: Vec<Section>,
     /// While a mapper runs, the modifiers and name that its components take from its item.
     inherited: Option<(MapType, Name)>,
+    /// The device's table, which tells where a section with a mapper starts before the mapper runs.
+    pub(crate) table: Option<Arc<Mutex<Table>>>,
+    /// The user has declared that a step which is not known is 1.
+    pub(crate) unit_steps: bool,
+    /// Only a `target update` can have steps.
+    pub(crate) is_update: bool,
 }
 
 impl MapList {
@@ -185,7 +199,7 @@ impl MapList {
     /// Adds a strided section of the array at `item.begin`, for an update. `item.size` is the size
     /// of an element, and the outermost dimension comes first.
     pub fn push_strided(&mut self, item: Item, dimensions: Vec<Dimension>) {
-        self.sections.push(Section { item, dimensions });
+        self.sections.push(Section { item, dimensions, unit_steps: self.unit_steps });
     }
 
     /// As [`push_strided`](Self::push_strided), for elements that have a mapper. `mapper` gets each
@@ -196,15 +210,27 @@ impl MapList {
         dimensions: Vec<Dimension>,
         mut mapper: impl FnMut(&mut Self, &Item),
     ) -> Result<()> {
-        let section = Section { item, dimensions };
-        let Some(first) = section.first_byte(|_, _| true)? else { return Ok(()) };
-        let rect = section.rect(first as u64, first as u64)?;
+        let section = Section { item, dimensions, unit_steps: self.unit_steps };
+        let located = self.table.as_ref().map(|table| section.locate(&mut table.lock()));
+        let Some(bytes) = located.transpose()?.flatten() else {
+            // As a plain section it copies nothing either, and is held to `present`.
+            self.sections.push(section);
+            return Ok(());
+        };
+        let rect = section.rect(bytes.start as u64, bytes.start as u64)?;
         rect.for_each_row(|row, _| {
             let run =
                 Item { base: row as usize, begin: row as usize, size: rect.row_size(), ..item };
             self.push_mapped(run, |list| mapper(list, &run));
             Ok(())
         })
+    }
+
+    /// The strided section that a contiguous item of an update is, if its text has a step that the
+    /// compiler dropped. The result is as [`push_strided`](Self::push_strided) takes it.
+    #[doc(hidden)]
+    pub fn dropped_step(&self, item: &Item) -> Result<Option<(Item, Vec<Dimension>)>> {
+        if self.is_update { Section::from_text(item) } else { Ok(None) }
     }
 
     pub(crate) fn clear(&mut self) {

@@ -30,6 +30,11 @@ impl Source {
         Self(Fields(text as usize))
     }
 
+    /// Where the text is, which is in the library that has the construct. Zero if there is none.
+    pub(crate) fn address(&self) -> usize {
+        self.0.0
+    }
+
     /// The file, if the program has it.
     pub fn file(&self) -> Option<&str> {
         self.0.get(0)

@@ -2,6 +2,7 @@
 
 use alloc::boxed::Box;
 use alloc::vec::Vec;
+use core::ops::Range;
 
 use bitflags::bitflags;
 use offramp_core::Error;
@@ -70,6 +71,7 @@ pub struct Library {
     /// `None` once it is unregistered, when its memory may be gone. Holding the lock keeps it.
     pub(crate) images: Mutex<Option<Vec<&'static [u8]>>>,
     pub(crate) refusal: Option<Error>,
+    pub(crate) addresses: Range<usize>,
 }
 
 impl Library {
@@ -79,12 +81,18 @@ impl Library {
     /// The images, and the host's variables among the entries, are valid until the library is
     /// unregistered. The images are sound to load and the entries describe them.
     pub unsafe fn new(identity: usize, images: Vec<&'static [u8]>, entries: Vec<Entry>) -> Self {
-        Self { identity, entries, images: Mutex::new(Some(images)), refusal: None }
+        Self { identity, entries, images: Mutex::new(Some(images)), refusal: None, addresses: 0..0 }
+    }
+
+    /// Says where the library is in the host's memory. One source that is built into two libraries
+    /// gives their regions the same identity, and only the caller's address tells them apart.
+    pub fn at(self, addresses: Range<usize>) -> Self {
+        Self { addresses, ..self }
     }
 
     /// A library that could not be read. `why` is reported when one of its regions is reached.
     pub fn refused(identity: usize, why: Error) -> Self {
         let images = Mutex::new(Some(Vec::new()));
-        Self { identity, entries: Vec::new(), images, refusal: Some(why) }
+        Self { identity, entries: Vec::new(), images, refusal: Some(why), addresses: 0..0 }
     }
 }

@@ -5,30 +5,49 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::sync::atomic::Ordering;
 
+use offramp_core::hal::Address;
 use offramp_core::image::{Image, Target};
-use offramp_core::platform::{self, Level};
-use offramp_core::{Context, ErrorKind, Result, error};
+use offramp_core::platform::{self, Access, Level};
+use offramp_core::{Context, Error, ErrorKind, Result, error};
 
 use super::Device;
 use crate::discovery::mismatch;
 use crate::map::Origin;
 use crate::observe::{Event, Range, Site};
-use crate::{EntryKind, Library, LoadOptions, Program, Region};
+use crate::{EntryKind, Library, LoadOptions, Program, Region, Source};
 
 /// A library as one device has it.
 struct Resident {
     library: Arc<Library>,
     /// A failure is kept until one of the library's regions is reached: others may still run.
     program: Result<Arc<Program>>,
-    /// The host addresses of the variables that it put in the table.
-    globals: Vec<usize>,
+    /// By their regions' identities.
+    kernels: BTreeMap<usize, Result<Arc<Kernel>>>,
+}
+
+/// A target region's kernel, and the identity of the library that it is from.
+pub(crate) struct Kernel {
+    pub(crate) region: Region,
+    pub(crate) library: usize,
+}
+
+/// The copy of a variable that is in the table.
+#[derive(Clone, Copy)]
+struct Global {
+    library: usize,
+    device: Address,
+    size: usize,
+    /// The generation of libraries that it was loaded in.
+    loaded_in: u64,
 }
 
 #[derive(Default)]
 pub(super) struct Libraries {
     residents: Vec<Resident>,
-    /// The regions that have been launched, by identity.
-    regions: BTreeMap<usize, Arc<Region>>,
+    /// The kernels that have been launched, by their region's identity and their caller's address.
+    launched: BTreeMap<(usize, usize), Arc<Kernel>>,
+    /// By host address.
+    globals: BTreeMap<usize, Global>,
 }
 
 /// The image that suits `device` best: the one for its very processor, or else the newest.
@@ -41,16 +60,12 @@ fn choose<'a>(images: &[&'a [u8]], device: &Target, device_name: &str) -> Result
             Err(error) => unreadable = Some(error),
         }
     }
-    let rank = |image: &Image<'_>| {
-        let processor = image.target().processor.clone();
-        (processor == device.processor, processor)
-    };
-    let best = fitting.into_iter().max_by_key(rank);
+    let best = fitting.into_iter().max_by_key(|image| device.suitability(image.target()));
     best.ok_or_else(|| unreadable.unwrap_or_else(|| mismatch(&targets, device, device_name)))
 }
 
 impl Device {
-    pub(super) fn load(&self, context: &Arc<Context>, library: Arc<Library>) {
+    pub(super) fn load(&self, context: &Arc<Context>, library: Arc<Library>, generation: u64) {
         // Loading may call the dynamic loader, which another thread may be in to close this very
         // library. So what is needed of it is copied out, and no lock is held meanwhile.
         let images = library.images.lock();
@@ -71,25 +86,70 @@ impl Device {
         let loaded = bytes.and_then(|bytes| {
             let (image, entries) = (Image::parse(&bytes)?, &library.entries);
             // SAFETY: `Library::new` was promised that the image is sound and the entries its own.
-            let program = unsafe { Program::load(context, settings, &image, entries, &options) }?;
+            let load = || unsafe { Program::load(context, settings, &image, entries, &options) };
+            let program = context.retrying(load)?;
             let variables = variables_of(&program, &library)?;
             self.tell(&Site::default(), &Event::Loaded(library.identity, &bytes));
             Ok((program, variables))
         });
-        let (program, variables) = match loaded {
+        let (mut program, variables) = match loaded {
             Ok((program, variables)) => (Ok(program), variables),
             Err(error) => (Err(error), Vec::new()),
         };
+        // A driver that loads each kernel when it is first looked up waits for those that run.
+        let kernel = |name: &str| {
+            let region = program.as_ref().map_err(Error::clone)?.region(name)?;
+            Ok(Arc::new(Kernel { region, library: library.identity }))
+        };
+        let entries = library.entries.iter().filter(|entry| entry.kind == EntryKind::Kernel);
+        let mut kernels: BTreeMap<usize, Result<Arc<Kernel>>> =
+            entries.map(|entry| (entry.host, kernel(&entry.name))).collect();
         let images = library.images.lock();
         if images.is_none() {
             return drop(images);
         }
-        // A variable that several libraries define, as inline ones are, stays with the first.
-        let add = |range: &Range| self.settled(|table| table.associate(*range, Origin::Global));
-        let added = variables.into_iter().filter(|range| matches!(add(range), Ok((true, _))));
-        let globals = added.map(|range| range.host).collect();
+        for variable in &variables {
+            if let Err(error) = self.add_global(context, library.identity, variable, generation) {
+                kernels.values_mut().for_each(|kernel| *kernel = Err(error.clone()));
+                program = program.and(Err(error));
+            }
+        }
         let library = Arc::clone(&library);
-        self.libraries.lock().residents.push(Resident { library, program, globals });
+        self.libraries.lock().residents.push(Resident { library, program, kernels });
+    }
+
+    /// Puts a library's variable in the table, or has it follow the copy that is there.
+    fn add_global(
+        &self,
+        context: &Arc<Context>,
+        library: usize,
+        variable: &Range,
+        generation: u64,
+    ) -> Result<()> {
+        let &Range { host, device, size, .. } = variable;
+        let first = self.libraries.lock().globals.get(&host).copied();
+        let Some(first) = first else {
+            let added = self.settled(|table| table.associate(*variable, Origin::Global));
+            if added.is_ok_and(|(added, _)| added) {
+                let global = Global { library, device, size, loaded_in: generation };
+                self.libraries.lock().globals.insert(host, global);
+            }
+            return Ok(());
+        };
+        // A constant or a function has nothing to keep in step.
+        if platform::current().access(host) != Access::Write || first.device == device {
+            return Ok(());
+        }
+        if first.size != size {
+            return Err(error!(
+                InvalidArgument,
+                "a declare target variable at {host:#x} has {} bytes in one library and {size} in \
+                 another; declare it the same way in both, or make each static",
+                first.size
+            ));
+        }
+        let been_used = first.loaded_in != generation;
+        self.replicas.add(context, (first.library, first.device), (library, variable), been_used)
     }
 
     pub(crate) fn finish(&self, identity: usize) {
@@ -109,14 +169,26 @@ impl Device {
     pub(crate) fn unload(&self, identity: usize) {
         self.finish(identity);
         self.table.lock().forget_names();
+        let context = self.started_context().filter(|_| self.replicas.any());
+        let heirs = context.map(|context| self.replicas.remove(context, identity));
         let mut libraries = self.libraries.lock();
         let position = libraries.residents.iter().position(|it| it.library.identity == identity);
+        // It has every kernel, and is dropped only once the lock is: that may call the dynamic loader.
         let Some(resident) = position.map(|at| libraries.residents.remove(at)) else { return };
-        // Dropped only once the lock is, since unloading may call the dynamic loader.
-        let regions = resident.library.entries.iter().map(|e| libraries.regions.remove(&e.host));
-        let _regions: Vec<Arc<Region>> = regions.flatten().collect();
+        libraries.launched.retain(|_, kernel| kernel.library != identity);
+        for &(host, library, device) in heirs.iter().flatten() {
+            libraries
+                .globals
+                .entry(host)
+                .and_modify(|it| (it.library, it.device) = (library, device));
+        }
+        let gone = libraries.globals.extract_if(.., |_, global| global.library == identity);
+        let gone: Vec<usize> = gone.map(|(host, _)| host).collect();
         drop(libraries);
-        for &host in &resident.globals {
+        for &(host, _, device) in heirs.iter().flatten() {
+            self.table.lock().move_global(host, device);
+        }
+        for host in gone {
             drop(self.settled(|table| table.disassociate(host, Origin::Global)));
         }
         if resident.program.is_ok() {
@@ -124,36 +196,36 @@ impl Device {
         }
     }
 
-    /// The kernel of the target region with this identity.
+    /// The kernel of the target region with this identity, for the construct at `source`.
     #[inline]
-    pub(crate) fn region(&self, identity: usize) -> Result<Arc<Region>> {
-        let known = self.libraries.lock().regions.get(&identity).cloned();
-        known.map_or_else(|| self.find_region(identity), Ok)
+    pub(crate) fn kernel(&self, identity: usize, source: Source) -> Result<Arc<Kernel>> {
+        let (mut libraries, key) = (self.libraries.lock(), (identity, source.address()));
+        if let Some(kernel) = libraries.launched.get(&key) {
+            return Ok(Arc::clone(kernel));
+        }
+        let kernel = libraries.find(key, &self.info().target)?;
+        libraries.launched.insert(key, Arc::clone(&kernel));
+        Ok(kernel)
     }
+}
 
+impl Libraries {
+    /// Several libraries may have the region. The caller's own comes first, and then the oldest.
     #[cold]
-    fn find_region(&self, identity: usize) -> Result<Arc<Region>> {
-        let libraries = self.libraries.lock();
-        let found = libraries.residents.iter().find_map(|resident| {
-            let mut entries = resident.library.entries.iter();
-            let entry = entries.find(|e| e.host == identity && e.kind == EntryKind::Kernel)?;
-            Some((resident.program.clone(), entry.name.clone()))
-        });
-        let Some((program, name)) = found else {
-            let refusal = libraries.residents.iter().find_map(|it| it.library.refusal.clone());
-            return Err(refusal.unwrap_or_else(|| {
-                error!(
-                    IncompatibleImage,
-                    "no device image has this target region; link the program or library with \
-                     -fopenmp {}",
-                    self.info().target.build_flag()
-                )
-            }));
-        };
-        drop(libraries);
-        let region = Arc::new(program?.region(&name)?);
-        let known = Arc::clone(self.libraries.lock().regions.entry(identity).or_insert(region));
-        Ok(known)
+    fn find(&self, (identity, caller): (usize, usize), device: &Target) -> Result<Arc<Kernel>> {
+        let has_it = self.residents.iter().filter(|it| it.kernels.contains_key(&identity));
+        if let Some(resident) = has_it.min_by_key(|it| !it.library.addresses.contains(&caller)) {
+            return resident.kernels[&identity].clone();
+        }
+        let refusal = self.residents.iter().find_map(|it| it.library.refusal.clone());
+        Err(refusal.unwrap_or_else(|| {
+            error!(
+                IncompatibleImage,
+                "no device image has this target region; link the program or library with \
+                 -fopenmp {}",
+                device.build_flag()
+            )
+        }))
     }
 }
 
@@ -175,4 +247,20 @@ fn variables_of(program: &Program, library: &Library) -> Result<Vec<Range>> {
         }
     }
     Ok(variables)
+}
+
+#[cfg(test)]
+mod tests {
+    use offramp_core::image::Machine;
+
+    use super::*;
+
+    #[test]
+    fn the_newest_image_is_chosen_by_its_number() {
+        let device = Target::new(Machine::Nvptx, "sm_120");
+        let [old, new]: [&[u8]; 2] = [b".target sm_90\n", b".target sm_100\n"];
+        for images in [[old, new], [new, old]] {
+            assert_eq!(choose(&images, &device, "").unwrap().target().processor, "sm_100");
+        }
+    }
 }

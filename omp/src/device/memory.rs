@@ -5,10 +5,10 @@ use alloc::vec;
 
 use offramp_core::hal::{ALLOCATION_ALIGNMENT, Address, Direction, MemoryKind};
 use offramp_core::stream::{Piece, Rect};
-use offramp_core::{Allocation, Context, ErrorKind, Result, Stream, error};
+use offramp_core::{Allocation, Context, LARGEST_SHARED_ALLOCATION, Result, Stream, error};
 
-use super::Device;
-use crate::map::Origin;
+use super::{Device, User};
+use crate::map::{Exposure, Origin};
 use crate::observe::{Edge, Event, Range, Site};
 
 /// The most that a copy between unrelated devices holds on the host at once.
@@ -33,10 +33,6 @@ pub(super) struct Holdings {
 }
 
 impl Holdings {
-    pub(super) fn has_device_memory(&self) -> bool {
-        self.memory.values().any(|holding| matches!(holding, Holding::Pooled(_)))
-    }
-
     /// The pinned range that has this byte, and its start.
     fn pin_around(&mut self, host: usize) -> Option<(usize, &mut Pin)> {
         let (&start, pin) = self.pins.range_mut(..=host).next_back()?;
@@ -44,11 +40,37 @@ impl Holdings {
     }
 }
 
-/// Runs `work` on a stream and waits for it.
-fn run(context: &Context, work: impl FnOnce(&mut dyn Stream) -> Result<()>) -> Result<()> {
-    let mut stream = context.stream()?;
-    work(&mut *stream)?;
-    stream.synchronize()
+/// Gives memory back to the pool. With each allocation comes whether the program may know its
+/// address, and whether it was for several small items.
+///
+/// LLVM's runtime has the driver free each large allocation, which waits for the program's own work
+/// on the device. Programs rely on that, both for this memory and for the results of that work.
+///
+/// # Safety
+/// The memory is from this context, and no unfinished work of a stream uses it.
+pub(crate) unsafe fn release(
+    context: &Context,
+    memory: impl Iterator<Item = (Allocation, Exposure, bool)>,
+) {
+    let mut wait = Exposure::None;
+    for (allocation, exposure, is_packed) in memory {
+        if allocation.size() > LARGEST_SHARED_ALLOCATION && !is_packed {
+            wait = wait.max(exposure);
+        }
+        // SAFETY: the caller's promise.
+        unsafe {
+            match exposure {
+                Exposure::None => context.release(allocation),
+                _ => context.release_exposed(allocation),
+            }
+        }
+    }
+    match wait {
+        Exposure::Certain => context.wait_for_foreign_work(),
+        // The wait would also hold up other constructs, which is too much for a mere possibility.
+        Exposure::Possible => context.device().while_idle(&mut || context.wait_for_foreign_work()),
+        Exposure::None => {}
+    }
 }
 
 impl Device {
@@ -57,16 +79,10 @@ impl Device {
         let context = self.context()?;
         let (address, holding) = if kind == MemoryKind::Device {
             let memory = context.allocate(size, ALLOCATION_ALIGNMENT)?;
+            self.mark_used();
             (memory.address(), Holding::Pooled(memory))
         } else {
-            let allocate = || context.device().allocate(kind, size.max(1));
-            let address = allocate().or_else(|error| {
-                if error.kind() == ErrorKind::OutOfMemory && context.trim() {
-                    allocate()
-                } else {
-                    Err(error)
-                }
-            })?;
+            let address = context.retrying(|| context.device().allocate(kind, size.max(1)))?;
             (address, Holding::Direct(kind, size.max(1)))
         };
         self.holdings.lock().memory.insert(address, holding);
@@ -95,7 +111,9 @@ impl Device {
         // SAFETY: the caller's promise, and the holding says how it was allocated.
         unsafe {
             match holding {
-                Holding::Pooled(memory) => context.release(memory),
+                Holding::Pooled(memory) => {
+                    release(context, [(memory, Exposure::Certain, false)].into_iter())
+                }
                 Holding::Direct(kind, size) => context.device().free(kind, address, size)?,
             }
         }
@@ -122,7 +140,22 @@ impl Device {
     /// The device address of a mapped host byte.
     pub fn mapped_address(&self, host: usize) -> Result<Option<Address>> {
         self.context()?;
-        Ok(self.settled(|table| table.device_address(host))?.0)
+        Ok(self.settled(|table| table.device_address(host, Exposure::Certain))?.0)
+    }
+
+    /// Whether a host byte is mapped.
+    pub fn is_present(&self, host: usize) -> Result<bool> {
+        self.context()?;
+        Ok(self.settled(|table| table.device_address(host, Exposure::None))?.0.is_some())
+    }
+
+    /// Runs a routine's `work` on a stream and waits. It may be given the address of any variable.
+    fn run(&self, work: impl FnOnce(&mut dyn Stream) -> Result<()>) -> Result<()> {
+        let context = self.context()?;
+        self.replicas.prepare_for(context, User::Table)?;
+        let mut stream = context.stream()?;
+        work(&mut *stream)?;
+        stream.synchronize().map(|()| self.replicas.note_written(User::Table))
     }
 
     /// Makes device memory the copy of `size` host bytes, with an infinite reference count.
@@ -139,6 +172,7 @@ impl Device {
         self.context()?;
         let range = Range::unnamed(host, device, size);
         let (added, _) = self.settled(|table| table.associate(range, Origin::Associated))?;
+        self.mark_used();
         if added {
             self.tell(site, &Event::Associated(range));
         }
@@ -195,7 +229,7 @@ impl Device {
     /// The range is the device's and writable.
     pub unsafe fn fill(&self, to: Address, value: u8, size: usize) -> Result<()> {
         // SAFETY: the caller's promise.
-        run(self.context()?, |stream| unsafe { stream.fill(to, value, size) })
+        self.run(|stream| unsafe { stream.fill(to, value, size) })
     }
 
     /// Copies a block to, from or within the device, and waits.
@@ -203,7 +237,8 @@ impl Device {
     /// # Safety
     /// Every row is valid on both sides, which do not overlap.
     pub unsafe fn copy(&self, site: &Site, direction: Direction, rect: &Rect) -> Result<()> {
-        let (context, (to, from), size) = (self.context()?, rect.start(), rect.bytes());
+        self.context()?;
+        let ((to, from), size) = (rect.start(), rect.bytes());
         let (host, device) = if direction == Direction::Download { (to, from) } else { (from, to) };
         let range = [Range::unnamed(host as usize, device, size)];
         let event = |edge| match direction {
@@ -212,7 +247,7 @@ impl Device {
         };
         self.tell(site, &event(Edge::Begin));
         // SAFETY: the caller's promise.
-        let copied = run(context, |stream| unsafe { stream.copy_rect(direction, rect) });
+        let copied = self.run(|stream| unsafe { stream.copy_rect(direction, rect) });
         self.tell(site, &event(Edge::End));
         copied
     }
@@ -227,7 +262,8 @@ impl Device {
         let range = Range::unnamed(from as usize, to, rect.bytes());
         self.tell(site, &Event::CopyFromDevice(Edge::Begin, source.number, range));
         let copied = if here.device().reaches(there.device()) {
-            run(here, |stream| {
+            source.replicas.prepare_for(there, User::Table)?;
+            self.run(|stream| {
                 // SAFETY: the caller's promise.
                 rect.for_each_row(|to, from| unsafe {
                     stream.copy_from_peer(to, there.device(), from, size)
@@ -240,9 +276,9 @@ impl Device {
                     let (host, size) = (buffer.as_mut_ptr(), BOUNCE_SIZE.min(size - offset));
                     let piece = |row: Address| [Piece::new(host, row + offset as u64, size)];
                     // SAFETY: the caller's promise; the buffer has this size and outlives the wait.
-                    run(there, |stream| unsafe { stream.download(&piece(from)) })?;
+                    source.run(|stream| unsafe { stream.download(&piece(from)) })?;
                     // SAFETY: as above.
-                    run(here, |stream| unsafe { stream.upload(&piece(to)) })
+                    self.run(|stream| unsafe { stream.upload(&piece(to)) })
                 })
             })
         };

@@ -2,24 +2,32 @@
 
 mod libraries;
 mod memory;
+mod replicas;
 
 use alloc::boxed::Box;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
-use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use core::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use offramp_core::hal::{Backend, DeviceInfo};
+use offramp_core::hal::{Backend, DeviceInfo, QueueModel};
 use offramp_core::sync::{Mutex, MutexGuard};
 use offramp_core::{Context, Error, ErrorKind, Result, error};
 use spin::Once;
 
+pub(crate) use self::libraries::Kernel;
 use self::libraries::Libraries;
 use self::memory::Holdings;
-use crate::construct::Lane;
+pub(crate) use self::memory::release;
+use self::replicas::Replicas;
+pub(crate) use self::replicas::User;
+use crate::lane::Lane;
 use crate::map::{Plan, Rules, Stop, Table};
-use crate::observe::{Event, Mapping, Site};
+use crate::observe::{Activity, Event, Mapping, Site};
 use crate::runtime::Shared;
-use crate::{Construct, Requirements};
+use crate::{Construct, MapList, Requirements};
+
+/// Idle lanes beyond this many give their streams back.
+const IDLE_STREAMS: usize = 80;
 
 /// A device that OpenMP knows by number. It starts when it is first used.
 pub struct Device {
@@ -27,18 +35,18 @@ pub struct Device {
     backend: Arc<dyn Backend>,
     index: usize,
     number: usize,
-    pub(crate) table: Mutex<Table>,
+    pub(crate) table: Arc<Mutex<Table>>,
+    pub(crate) replicas: Replicas,
     #[expect(clippy::vec_box, reason = "a lane is large, and changes hands on every construct")]
     lanes: Mutex<Vec<Box<Lane>>>,
-    lanes_made: AtomicU32,
     libraries: Mutex<Libraries>,
     holdings: Mutex<Holdings>,
     /// Held while the device starts and while it loads libraries.
     starting: Mutex<()>,
     /// The generation of libraries that is loaded.
     loaded: AtomicU64,
-    /// A construct has run, so `declare target` variables may differ from the host's.
-    pub(crate) used: AtomicBool,
+    /// It has held or run something, so it may have state that the host lacks.
+    used: AtomicBool,
     given_up: AtomicBool,
     context: Once<Result<Arc<Context>>>,
 }
@@ -55,9 +63,9 @@ impl Device {
             backend: Arc::clone(backend),
             index,
             number,
-            table: Mutex::default(),
+            table: Arc::default(),
+            replicas: Replicas::default(),
             lanes: Mutex::default(),
-            lanes_made: AtomicU32::new(0),
             libraries: Mutex::default(),
             holdings: Mutex::default(),
             starting: Mutex::default(),
@@ -108,7 +116,7 @@ impl Device {
         let _starting = self.starting.lock();
         let context = self.context.call_once(|| self.start()).as_ref().map_err(Error::clone)?;
         let (new, generation) = self.shared.libraries_since(self.loaded.load(Ordering::Relaxed));
-        new.into_iter().for_each(|library| self.load(context, library));
+        new.into_iter().for_each(|library| self.load(context, library, generation));
         self.loaded.store(generation, Ordering::Release);
         Ok(context)
     }
@@ -131,10 +139,14 @@ impl Device {
         let mut lane = idle.map_or_else(|| self.new_lane(context), Ok)?;
         lane.plan.rules = Rules {
             zero_copy: self.is_zero_copy(),
+            tracks_presence: self.info().prefers_zero_copy
+                && !self.shared.requires(Requirements::UNIFIED_SHARED_MEMORY),
+            is_host: context.info().queues == QueueModel::Immediate,
             attach_always: self.shared.settings.attach_always,
             pack: context.pools_memory(),
             observed: self.shared.observers.any(),
         };
+        lane.list.is_update = site.activity == Activity::Update;
         let site = Site { device: self.number, stream: lane.plan.index(), ..site };
         Ok(Construct::new(self, context, lane, site))
     }
@@ -142,22 +154,32 @@ impl Device {
     #[cold]
     fn new_lane(&self, context: &Context) -> Result<Box<Lane>> {
         let stream = context.stream()?;
-        self.lanes_made.fetch_add(1, Ordering::Relaxed);
-        Ok(Box::new(Lane::new(stream, Plan::new(&mut self.table.lock()))))
+        let mut list = MapList::default();
+        list.table = Some(Arc::clone(&self.table));
+        list.unit_steps = self.shared.settings.strided_outer_unit_steps;
+        Ok(Box::new(Lane::new(stream, Plan::new(&mut self.table.lock()), list)))
     }
 
     pub(crate) fn park(&self, lane: Box<Lane>) {
-        self.lanes.lock().push(lane);
+        let mut lanes = self.lanes.lock();
+        // The lane that is furthest from being used again makes room. Its stream is idle.
+        let oldest = lanes.len().checked_sub(IDLE_STREAMS);
+        let spare = oldest.and_then(|oldest| lanes[oldest].stream.take());
+        lanes.push(lane);
+        drop(lanes);
+        drop(spare);
     }
 
-    /// Whether a construct is under way on some thread.
-    pub fn is_busy(&self) -> bool {
-        self.lanes.lock().len() < self.lanes_made.load(Ordering::Relaxed) as usize
+    pub(crate) fn mark_used(&self) {
+        // Read first, so that threads do not pass the cache line around.
+        if !self.used.load(Ordering::Relaxed) {
+            self.used.store(true, Ordering::Relaxed);
+        }
     }
 
-    /// Whether two constructs have ever been under way at once.
-    pub(crate) fn is_shared(&self) -> bool {
-        self.lanes_made.load(Ordering::Relaxed) > 1
+    /// Its pools, if it has started. Unlike [`context`](Self::context), this starts nothing.
+    pub fn started_context(&self) -> Option<&Arc<Context>> {
+        self.context.get()?.as_ref().ok()
     }
 
     fn is_zero_copy(&self) -> bool {
@@ -200,7 +222,8 @@ impl Device {
     }
 
     /// Decides whether a construct that failed with `error`, before any of its code ran, may run on
-    /// the host instead. It may not if the device has data that the host would then miss.
+    /// the host instead. It may only if the device has never held or run anything, since the
+    /// host would miss that.
     ///
     /// Unless just one library's image was at fault, the device is [given up](Self::is_given_up)
     /// from then on, so that a variable's value cannot come to live in two places.
@@ -210,9 +233,10 @@ impl Device {
             ErrorKind::InvalidImage | ErrorKind::IncompatibleImage => true,
             _ => false,
         };
+        // The program's own CUDA code may have made pointers that a region is going to be given.
+        let is_shared = self.started_context().is_some_and(|it| it.device().has_other_users());
         let table = self.table.lock();
-        let globals_differ = table.has_globals() && self.used.load(Ordering::Relaxed) && !one_image;
-        if table.has_mapped_data() || globals_differ || self.holdings.lock().has_device_memory() {
+        if table.has_mapped_data() || self.used.load(Ordering::Relaxed) || is_shared {
             return false;
         }
         self.given_up.fetch_or(!one_image, Ordering::Relaxed);

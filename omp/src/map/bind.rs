@@ -3,9 +3,9 @@
 use offramp_core::hal::{Address, Direction};
 use offramp_core::stream::Piece;
 
-use super::plan::Place;
+use super::plan::{Lifetime, Place};
 use super::table::Block;
-use super::{NONE, POINTER, Plan, Stop, Table};
+use super::{Exposure, NONE, POINTER, Plan, Stop, Table};
 use crate::item::Role;
 use crate::observe::{Event, Range};
 use crate::{Item, MapType};
@@ -26,19 +26,30 @@ impl Plan {
     /// As `enter`, with the same items.
     pub(crate) unsafe fn bind(&mut self, table: &mut Table, items: &[Item]) {
         self.bind_memory(table);
+        self.take_over_pointers(table);
+        if self.lifetime == Lifetime::Data {
+            self.note_lasting(table, items);
+        }
         // SAFETY: the caller's promise.
         unsafe {
             self.attach_pointers(table, items);
             self.pass_addresses(table, items);
         }
-        for (item, &Place { data, .. }) in items.iter().zip(&self.places) {
+        for (index, item) in items.iter().enumerate() {
+            let data = self.places[index].data;
             if item.role() != Role::Storage || self.placed_entry(table, data).is_none() {
                 continue;
+            }
+            let entry = &table.entries[data];
+            let renewed = item.is(MapType::TO) && entry.renewed && entry.visited == self.stamp;
+            if renewed {
+                // SAFETY: the caller's promise.
+                unsafe { self.renew(table, data, item) };
             }
             let entry = &mut table.entries[data];
             let range = Range { host: item.begin, device: 0, size: item.size, name: item.name };
             let fresh = entry.born == self.stamp;
-            if item.is(MapType::TO) && (fresh || item.is(MapType::ALWAYS)) {
+            if item.is(MapType::TO) && (fresh || renewed || item.is(MapType::ALWAYS)) {
                 self.uploads.add(entry, range, fresh, true);
             }
             if self.rules.observed && !fresh {
@@ -53,11 +64,42 @@ impl Plan {
         self.hint_at_round_trips(table, items);
     }
 
+    /// Notes what a data construct leaves behind for later ones.
+    fn note_lasting(&self, table: &mut Table, items: &[Item]) {
+        for step in &self.moves {
+            if self.placed_entry(table, step.entry).is_some() {
+                table.expose(step.entry, Exposure::Possible);
+                let entry = &mut table.entries[step.entry];
+                entry.llvm_surplus = entry.llvm_surplus.saturating_add(step.llvm_surplus());
+                entry.lapsed &= entry.counts[0].saturating_add_signed(entry.llvm_surplus) == 0;
+            }
+        }
+        for (item, place) in items.iter().zip(&self.places) {
+            table.pointer_counts.note_entered(item);
+            if item.is(MapType::RETURN) && self.placed_entry(table, place.data).is_some() {
+                table.expose(place.data, Exposure::Certain);
+            }
+            let is_data = matches!(item.role(), Role::Storage | Role::ZeroLength);
+            if self.rules.tracks_presence && is_data && !item.is(MapType::POINTERS_ONLY) {
+                table.shared.enter(item, self.stamp);
+            }
+        }
+    }
+
     fn bind_memory(&mut self, table: &mut Table) {
         for block in &mut self.layout.blocks {
             let memory = block.memory.take();
-            block.start = block.aligned(memory.as_ref().map_or(0, |memory| memory.address()));
-            block.id = table.blocks.insert(Block { memory, users: 0 });
+            block.start = memory.as_ref().map_or(0, |memory| memory.address());
+            let lasts = block.packed && self.lifetime == Lifetime::Data;
+            let packed_bytes = if lasts { block.request().0 } else { 0 };
+            table.packed_bytes += packed_bytes;
+            let packed_bytes = packed_bytes as u32;
+            block.id = table.blocks.insert(Block {
+                memory,
+                is_packed: block.packed,
+                packed_bytes,
+                ..Block::default()
+            });
         }
         let blocks = &self.layout.blocks;
         for &id in &self.turnover {
@@ -110,7 +152,7 @@ impl Plan {
             let host_value = unsafe { item.data_base() };
             let value = self.translated(table, index, host_value).or_else(|| match role {
                 Role::Capture => self.private_address(items, host_value),
-                _ => (self.rules.zero_copy && item.size > 0).then_some(host_value as Address),
+                _ => None,
             });
             if role == Role::PrivatePointer
                 || (role == Role::Capture && self.private_address(items, item.base).is_some())
@@ -123,6 +165,12 @@ impl Plan {
             let Some(value) = value else {
                 // A pointer to nothing that is mapped keeps its value.
                 if holder_is_new && role != Role::Attach {
+                    self.places[index].holder = holder;
+                } else if self.rules.zero_copy && role != Role::Capture {
+                    // The device uses the data in place, so its pointer needs the host's value.
+                    let old = table.attachments.remove(&item.base);
+                    self.displaced.extend(old.map(|old| (item.base, Some(old), host_value)));
+                    self.claim(&mut table.entries[holder]);
                     self.places[index].holder = holder;
                 }
                 continue;
@@ -234,6 +282,7 @@ impl Plan {
             if item.is(MapType::FROM)
                 && item.role() == Role::Storage
                 && let Some(entry) = self.placed_entry(table, place.data)
+                && !entry.renewed
                 && entry.block == block.id
             {
                 start = start.min(entry.translate(item.begin));

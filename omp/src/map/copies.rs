@@ -2,11 +2,13 @@
 
 use alloc::vec::Vec;
 
+use offramp_core::Result;
 use offramp_core::hal::{Address, Direction};
 use offramp_core::stream::Piece;
 
 use super::table::Entry;
 use super::{NONE, POINTER, Table};
+use crate::host_memory::HostSide;
 use crate::observe::Range;
 
 /// Bytes to copy, within one mapping or private copy.
@@ -39,9 +41,34 @@ struct Patch {
     skip: usize,
 }
 
+/// A download that may not simply overwrite the host's bytes. It goes to a buffer first.
+pub(crate) struct Careful {
+    pub(crate) range: Range,
+    /// What the device was sent. Only bytes that differ from this are written. Without it the
+    /// host's memory is read-only, and must have the device's bytes already.
+    pub(crate) sent: Option<Vec<u8>>,
+    /// The offsets of bytes that stay as they are in any case.
+    pub(crate) kept: Vec<core::ops::Range<usize>>,
+}
+
+impl Careful {
+    /// A download of what has changed since `sent`, around the `attached` pointers.
+    pub(super) fn changes(
+        range: Range,
+        sent: &[u8],
+        attached: impl Iterator<Item = (usize, Address)>,
+    ) -> Self {
+        let offset = |host: usize| host.saturating_sub(range.host).min(range.size);
+        let kept =
+            attached.map(|(pointer, _)| offset(pointer)..offset(pointer + POINTER)).collect();
+        Self { range, sent: Some(sent.into()), kept }
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Copies {
     spans: Vec<Span>,
+    pub(crate) careful: Vec<Careful>,
     /// The device's value of each pointer in a private copy, by the pointer's host address.
     pub(super) private_pointers: Vec<(usize, Address)>,
     patches: Vec<Patch>,
@@ -56,6 +83,7 @@ pub(crate) struct Copies {
 impl Copies {
     pub(super) fn clear(&mut self) {
         self.spans.clear();
+        self.careful.clear();
         self.private_pointers.clear();
         self.patches.clear();
         self.pieces.clear();
@@ -112,6 +140,41 @@ impl Copies {
             source: Source::Word(word),
             is_data: false,
         });
+    }
+
+    /// Asks `classify` about each range of the program's data. Read-only ones are compared with the
+    /// host's bytes in place of being copied over them.
+    pub(crate) fn check(
+        &mut self,
+        mut classify: impl FnMut(&Range) -> Result<HostSide>,
+    ) -> Result<()> {
+        for &Span { range, .. } in self.spans.iter().filter(|span| span.is_data) {
+            let device = range.device..range.device + range.size as u64;
+            match classify(&range)? {
+                HostSide::Usable => continue,
+                HostSide::ReadOnly => {}
+                HostSide::OnDevice => {
+                    // The host cannot deliver what it has read ahead, so the stream copies it.
+                    let fetched = self.fetched.extract_if(.., |it| device.contains(&it.device));
+                    self.pieces.extend(fetched.map(|it| Piece::new(it.host, it.device, it.size)));
+                    continue;
+                }
+            }
+            for pieces in [&mut self.pieces, &mut self.fetched] {
+                for piece in pieces.extract_if(.., |piece| device.contains(&piece.device)) {
+                    let range = Range {
+                        host: piece.host as usize,
+                        device: piece.device,
+                        size: piece.size,
+                        ..range
+                    };
+                    self.careful.push(Careful { range, sent: None, kept: Vec::new() });
+                }
+                // Each piece was joined to the one that came before it.
+                pieces.iter_mut().for_each(|piece| piece.joined = false);
+            }
+        }
+        Ok(())
     }
 
     /// Turns the spans into pieces. Those within `fetched` go to [`Self::fetched`].

@@ -1,30 +1,42 @@
 //! The start of a construct, first half: take references, and lay out what is new.
 
+use core::ops::Range;
+
 use offramp_core::error;
 
-use super::layout::Shape;
-use super::plan::{Private, counter_of};
+use super::layout::{Room, Shape};
+use super::plan::{Lifetime, Private, counter_of, llvm_counts, spans_members};
+use super::pointers::has_lone_pointer;
 use super::table::{Counter, Entry};
-use super::{NONE, Origin, POINTER, Plan, Stop, Table};
+use super::{NONE, POINTER, Plan, Stop, Table};
 use crate::item::Role;
 use crate::{Item, MapType, Name};
 
 /// Two counters and the address of the reduction buffer.
 const LAUNCH_ENVIRONMENT: usize = 16;
+/// One item of a block can keep the rest from being reused. So data constructs stop packing their
+/// items once the blocks that they have packed come to this size.
+const MOST_PACKED_DATA: usize = 16 << 20;
 
 impl Plan {
     /// Takes the references of `items`. If [`layout`](Self::layout) then has blocks, the caller
     /// gives each its memory. Either way [`bind`](Self::bind) or [`abandon`](Self::abandon) follows.
     ///
     /// # Safety
-    /// The pointers that items name as their base are readable.
+    /// The pointers that items name as their base are readable, and so is what they copy.
     pub(crate) unsafe fn enter(
         &mut self,
         table: &mut Table,
         items: &[Item],
+        lifetime: Lifetime,
         reduction_bytes: usize,
     ) -> Result<(), Stop> {
         self.start(table, items.len());
+        self.lifetime = lifetime;
+        if table.any_lapsed {
+            // SAFETY: the caller's promise.
+            unsafe { self.remove_lapsed(table, items) }?;
+        }
         // SAFETY: the caller's promise.
         if let Err(stop) = unsafe { self.acquire(table, items) } {
             self.abandon(table);
@@ -37,12 +49,14 @@ impl Plan {
 
     unsafe fn acquire(&mut self, table: &mut Table, items: &[Item]) -> Result<(), Stop> {
         // `present` is about what was mapped before, so it cannot wait for its turn.
-        for item in items.iter().filter(|item| item.is(MapType::PRESENT)) {
+        for (index, item) in items.iter().enumerate().filter(|(_, it)| it.is(MapType::PRESENT)) {
             let found = match item.role() {
+                // The members have the modifier too, and may have entered apart.
+                Role::Storage if spans_members(items, index) => continue,
                 Role::Storage if !item.is(MapType::IMPLICIT) => {
                     table.containing(item.begin, item.end())
                 }
-                Role::Storage | Role::Lookup => find(table, item),
+                Role::Storage | Role::ZeroLength | Role::Lookup => find(table, item),
                 _ => continue,
             };
             found.map_or_else(|| self.check_absent(item), |id| self.visit(table, id))?;
@@ -51,7 +65,11 @@ impl Plan {
         for (index, item) in items.iter().enumerate().filter(|(_, i)| i.role() == Role::Storage) {
             // SAFETY: the caller's promise.
             let base = unsafe { item.data_base() };
-            self.places[index].data = self.acquire_storage(table, item, base, &mut merged)?;
+            let id = self.acquire_storage(table, item, base, &mut merged)?;
+            self.places[index].data = id;
+            if id != NONE && table.entries[id].born == self.stamp && spans_members(items, index) {
+                table.entries[id].is_structure = true;
+            }
         }
         // Only now is it known what is mapped, whatever the order of the clauses.
         for (index, item) in items.iter().enumerate() {
@@ -61,10 +79,13 @@ impl Plan {
             }
             let stale = merged && self.places[index].data != NONE;
             if (role != Role::Storage || stale)
-                && let Some(id) = find(table, item).or_else(|| find_by_pointer(table, item))
+                && let Some(id) = find(table, item)
             {
                 self.visit(table, id)?;
                 self.places[index].data = id;
+                if role == Role::ZeroLength {
+                    self.count_item(table, id, item);
+                }
             }
             let attaches = item.map_type.intersects(MapType::POINTER_AND_OBJECT | MapType::ATTACH);
             if attaches && role != Role::PrivatePointer && !item.expanded {
@@ -88,126 +109,196 @@ impl Plan {
                 "{item} is larger than memory; check the length of its array section"
             )));
         }
-        let id = match table.overlapping(begin, end) {
+        let mut bytes = begin..end;
+        if item.is(MapType::POINTERS_ONLY) && table.containing(begin, end).is_none() {
+            bytes = self.with_neighbours(table, item, base);
+        }
+        let new = || Entry { begin, end, base, name: item.name, ..Entry::default() };
+        let id = match table.overlapping(bytes.start, bytes.end) {
             None if self.rules.zero_copy && !item.is(MapType::CLOSE) => return Ok(NONE),
-            None => {
-                self.create(table, Entry { begin, end, base, name: item.name, ..<_>::default() })
+            None => self.create(table, new()),
+            Some(id) if table.entries[id].contains(begin, end) => {
+                self.visit(table, id)?;
+                id
             }
             Some(id) => {
-                self.visit(table, id)?;
-                if table.entries[id].contains(begin, end) {
-                    id
-                } else {
-                    *merged = true;
-                    self.reconcile(table, item, id)?
+                *merged = true;
+                match self.older_mapping(table, item, id, bytes.end)? {
+                    Some(id) => id,
+                    None => self.merge(table, new(), bytes),
                 }
             }
         };
-        self.take_reference(table, id, counter_of(item));
+        self.count_item(table, id, item);
+        let entry = &mut table.entries[id];
+        if entry.renewed && item.is(MapType::TO) {
+            self.claim(entry);
+        }
         Ok(id)
     }
 
     fn create(&mut self, table: &mut Table, entry: Entry) -> u32 {
         let (born, visited) = (self.stamp, self.stamp);
-        let mut entry = Entry { born, visited, block: NONE, span: NONE, ..entry };
+        let mut entry = Entry { born, visited, block: NONE, span: NONE, step: NONE, ..entry };
         self.claim(&mut entry);
         let id = table.insert(entry);
         self.turnover.push(id);
+        // By its move, an abandoned pass finds the entry.
+        self.move_of(&mut table.entries[id], id);
         id
+    }
+
+    /// Takes the reference that an item has to a visited entry.
+    fn count_item(&mut self, table: &mut Table, id: u32, item: &Item) {
+        let step = self.move_of(&mut table.entries[id], id);
+        step.llvm_moves += i32::from(llvm_counts(item));
+        step.for_pointers |= item.is(MapType::POINTERS_ONLY);
+        if !item.is(MapType::POINTERS_ONLY) || self.lifetime == Lifetime::Region {
+            self.take_reference(table, id, counter_of(item));
+        }
     }
 
     fn take_reference(&mut self, table: &mut Table, id: u32, counter: Counter) {
         let entry = &mut table.entries[id];
-        if self.add_move(entry, id, counter) {
+        if !core::mem::replace(&mut self.move_of(entry, id).counted[counter as usize], true) {
+            // An entry that has nothing but pointers has nothing to copy again.
+            let has_data = entry.end - entry.begin > entry.pointers as usize * POINTER;
+            entry.renewed |= entry.is_only_for_pointers() && entry.born != self.stamp && has_data;
             entry.counts[counter as usize] = entry.counts[counter as usize].saturating_add(1);
         }
     }
 
-    /// Settles an item that is partly mapped, from entry `first` on. Entries that this construct
-    /// made grow into one. Older ones cannot move, so only an implicit item makes do with them.
-    fn reconcile(&mut self, table: &mut Table, item: &Item, first: u32) -> Result<u32, Stop> {
-        let mut next = Some(first);
+    /// The older mapping that has part of an item, among the entries from `first` up to `end`. It
+    /// cannot move, so only an implicit item makes do with it.
+    fn older_mapping(
+        &mut self,
+        table: &mut Table,
+        item: &Item,
+        first: u32,
+        end: usize,
+    ) -> Result<Option<u32>, Stop> {
+        let (mut next, mut mapping, mut older) = (Some(first), None, 0);
         while let Some(id) = next {
             self.visit(table, id)?;
             let entry = &table.entries[id];
             if entry.born != self.stamp {
-                if item.is(MapType::IMPLICIT) {
-                    return Ok(id);
-                }
-                let Entry { begin, end, name, .. } = *entry;
-                return Err(Stop::Fail(error!(
-                    InvalidArgument,
-                    "{item} would extend the existing mapping of {name} ({} bytes at {begin:#x}); \
-                     map the whole of it first, or unmap the part",
-                    end - begin
-                )));
+                older += 1;
+                mapping = mapping.or(entry.is_mapped().then_some(id));
             }
-            let rest = entry.end;
-            next = (rest < item.end()).then(|| table.overlapping(rest, item.end())).flatten();
+            next = table.next_before(id, end);
         }
-        let Entry { begin, end, .. } = table.entries[first];
-        let (mut rest, mut end) = (end, end.max(item.end()));
-        while let Some(id) = (rest < end).then(|| table.overlapping(rest, end)).flatten() {
-            let Entry { end: its_end, moved, .. } = table.entries[id];
-            (rest, end) = (its_end, end.max(its_end));
-            // Emptied now, and removed when the pass lays out its entries or is abandoned.
+        let Some(id) = mapping else { return Ok(None) };
+        let Entry { begin, end, name, .. } = table.entries[id];
+        let size = end - begin;
+        if !item.is(MapType::IMPLICIT) {
+            Err(Stop::Fail(error!(
+                InvalidArgument,
+                "{item} would extend the existing mapping of {name} ({size} bytes at {begin:#x}); \
+                 map the whole of it first, or unmap the part"
+            )))
+        } else if older > 1 && self.lifetime == Lifetime::Region {
+            Err(Stop::Fail(error!(
+                InvalidArgument,
+                "the region uses {item}, which is in {older} separate mappings such as {name} \
+                 ({size} bytes at {begin:#x}), and a kernel reaches only one; map them as one \
+                 section, or name the one that the region needs in a map clause"
+            )))
+        } else {
+            Ok(Some(id))
+        }
+    }
+
+    /// Makes one new entry for `bytes` and all the entries that have some of them. Those are this
+    /// construct's own, or are only for pointers.
+    fn merge(&mut self, table: &mut Table, mut new: Entry, bytes: Range<usize>) -> u32 {
+        let (mut counted, mut llvm_moves, mut parts) = ([false; 2], 0, 0);
+        while let Some(id) = table.overlapping(bytes.start, bytes.end) {
+            let Entry { begin, end, base, name, born, step, is_structure, .. } = table.entries[id];
+            if parts == 0 && begin <= new.begin && born == self.stamp {
+                new.name = name;
+            }
+            (new.begin, new.end) = (new.begin.min(begin), new.end.max(end));
+            (new.base, parts) = (new.base.min(base), parts + 1);
+            new.is_structure |= is_structure;
+            if let Some(step) = self.moves.get(step as usize) {
+                counted = [0, 1].map(|counter| counted[counter] || step.counted[counter]);
+                llvm_moves += step.llvm_moves;
+            }
+            // Emptied now, and removed when the pass lays out its entries or binds them.
             table.resize(id, 0, 0);
-            for counter in [Counter::Dynamic, Counter::Hold] {
-                if moved[counter as usize] {
-                    self.take_reference(table, first, counter);
-                }
+            self.replaced.extend((born != self.stamp).then_some((id, begin..end)));
+        }
+        let id = self.create(table, new);
+        self.move_of(&mut table.entries[id], id).llvm_moves = llvm_moves;
+        for counter in [Counter::Dynamic, Counter::Hold] {
+            if counted[counter as usize] {
+                self.take_reference(table, id, counter);
             }
         }
-        if item.begin < begin {
-            let entry = &mut table.entries[first];
-            (entry.base, entry.name) = (entry.base.min(item.begin), item.name);
-        }
-        table.resize(first, begin.min(item.begin), end);
-        Ok(first)
+        id
     }
 
     /// The entry that has the item's pointer, made if the pointer would otherwise have no storage.
     fn acquire_holder(&mut self, table: &mut Table, item: &Item) -> Result<u32, Stop> {
         let (begin, end) = (item.base, item.base.saturating_add(POINTER));
-        let counted = counts_its_pointer(item);
+        // A region gets such a pointer by value. A data construct has no parameters, and there the
+        // flag is how clang says that a clause names the pointer too.
+        let (is_named, in_region) =
+            (item.is(MapType::PARAMETER), self.lifetime == Lifetime::Region);
+        let is_lone = has_lone_pointer(item) && !(is_named && in_region);
         let id = match table.overlapping(begin, end) {
             Some(id) if table.entries[id].contains(begin, end) => id,
-            None if counted && !self.rules.zero_copy => {
-                let origin = Origin::Pointer;
-                self.create(table, Entry { begin, end, base: begin, origin, ..Entry::default() })
+            None if is_lone && (is_named || item.size > 0) && !self.rules.zero_copy => {
+                self.create(table, Entry { begin, end, base: begin, ..Entry::default() })
             }
             _ => return Ok(NONE),
         };
         self.visit(table, id)?;
-        if counted && table.entries[id].origin == Origin::Pointer {
+        let step = self.moves.get(table.entries[id].step as usize).copied().unwrap_or_default();
+        if is_lone && (is_named || in_region) {
             self.take_reference(table, id, counter_of(item));
+        } else if (is_lone || step.for_pointers)
+            && !step.is_named()
+            && !table.entries[id].is_permanent()
+        {
+            self.move_of(&mut table.entries[id], id);
+            let old = table.count_pointer(id, begin, |count| count + 1);
+            self.pointer_changes.push((begin, old));
         }
         Ok(id)
     }
 
     fn lay_out(&mut self, table: &mut Table, items: &[Item], reduction_bytes: usize) {
-        let pack = self.rules.pack;
+        let room = match self.lifetime {
+            Lifetime::Region => Room::for_region(self.rules.pack, self.rules.is_host),
+            Lifetime::Data => {
+                let packs =
+                    table.packed_bytes < MOST_PACKED_DATA || items.iter().any(|it| it.expanded);
+                Room::for_data(self.rules.pack && packs, self.rules.is_host)
+            }
+        };
         let emptied = |table: &Table, id: u32| table.entries[id].end == 0;
         self.moves.retain(|step| !emptied(table, step.entry));
         self.turnover.retain(|&id| !emptied(table, id) || table.remove(id).is_some());
         for &id in &self.turnover {
             let entry = &mut table.entries[id];
-            let shape = Shape::mirroring(entry.base, entry.begin, entry.end - entry.begin);
-            let (block, offset) = self.layout.place(shape, entry.name, pack);
+            let size = entry.end - entry.begin;
+            let shape = Shape::mirroring(entry.base, entry.begin, size, entry.is_structure);
+            let (block, offset) = self.layout.place(shape, entry.name, room);
             // The block's index in the plan; `bind` gives it one in the table.
             (entry.span, entry.device) = (block, offset);
         }
         for (index, item) in items.iter().enumerate() {
             let shape = match item.role() {
-                Role::Private => Shape::mirroring(item.base, item.begin, item.size.max(1)),
+                Role::Private => Shape::mirroring(item.base, item.begin, item.size.max(1), false),
                 Role::PrivatePointer => Shape::plain(item.size.max(POINTER)),
                 _ => continue,
             };
-            let (block, device) = self.layout.place(shape, item.name, pack);
+            let (block, device) = self.layout.place(shape, item.name, room);
             self.privates.push(Private { item: index, block, device });
         }
         if reduction_bytes > 0 {
-            let mut place = |size| self.layout.place(Shape::plain(size), Name::default(), pack);
+            let mut place = |size| self.layout.place(Shape::plain(size), Name::default(), room);
             self.reduction = Some([place(LAUNCH_ENVIRONMENT), place(reduction_bytes)]);
         }
     }
@@ -215,23 +306,9 @@ impl Plan {
 
 /// The entry that an item refers to without having to fit inside it.
 pub(super) fn find(table: &mut Table, item: &Item) -> Option<u32> {
-    let is_range = matches!(item.role(), Role::Storage | Role::Lookup) && item.size > 0;
-    match item.begin {
-        0 => None,
-        begin if is_range => table.overlapping(begin, item.end()),
-        begin => table.containing(begin, begin),
+    if matches!(item.role(), Role::Storage | Role::Lookup) && item.size > 0 {
+        table.overlapping(item.begin, item.end())
+    } else {
+        table.matching(item.begin)
     }
-}
-
-/// The entry that a pointer outside every mapping still belongs to.
-fn find_by_pointer(table: &Table, item: &Item) -> Option<u32> {
-    let is_pointer = item.begin != 0 && (item.size == 0 || item.role() != Role::Lookup);
-    is_pointer.then(|| table.extended_over(item.begin)).flatten()
-}
-
-/// Whether the item's pointer needs storage of its own: it is in no structure, and the kernel does
-/// not get its value as a parameter.
-pub(super) fn counts_its_pointer(item: &Item) -> bool {
-    let exempt = MapType::MEMBER | MapType::PARAMETER | MapType::LITERAL;
-    item.is(MapType::POINTER_AND_OBJECT) && !item.map_type.intersects(exempt) && item.size > 0
 }

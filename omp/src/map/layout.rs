@@ -3,14 +3,41 @@
 
 use alloc::vec::Vec;
 
-use offramp_core::Allocation;
 use offramp_core::hal::{ALLOCATION_ALIGNMENT, Address};
+use offramp_core::{Allocation, LARGEST_SHARED_ALLOCATION};
 
 use crate::Name;
 
 const LARGEST_PACKED: usize = 64 << 10;
 /// Also bounds what one long-lived item can keep from being reused.
 const LARGEST_BLOCK: usize = 512 << 10;
+/// The alignment of the widest vector that a compiler may load from an array or structure.
+const VECTOR: usize = 64;
+/// Aligning a large block beyond what the driver does can cost a whole further page of the
+/// driver's, so a region does it for this many blocks at most.
+const MOST_PADDED: usize = 8;
+
+/// How the items of one construct may be placed.
+#[derive(Clone, Copy)]
+pub(super) struct Room {
+    /// Items up to this size share blocks.
+    largest_packed: usize,
+    /// How many large items may be padded for their alignment. The others begin an allocation of
+    /// the driver's, as they do under LLVM's runtime.
+    most_padded: usize,
+}
+
+impl Room {
+    pub(super) fn for_region(pack: bool, is_host: bool) -> Self {
+        let most_padded = if is_host { usize::MAX } else { MOST_PADDED };
+        Self { largest_packed: if pack { LARGEST_PACKED } else { 0 }, most_padded }
+    }
+
+    pub(super) fn for_data(pack: bool, is_host: bool) -> Self {
+        let largest_packed = if pack { LARGEST_SHARED_ALLOCATION } else { 0 };
+        Self { largest_packed, most_padded: if is_host { usize::MAX } else { 0 } }
+    }
+}
 
 /// Room that is wanted: `size` bytes that start `phase` past a multiple of `align`.
 #[derive(Clone, Copy)]
@@ -18,21 +45,27 @@ pub(super) struct Shape {
     size: usize,
     align: usize,
     phase: usize,
+    /// The phase is needed for the members of a structure, and not just kept for speed.
+    is_structure: bool,
 }
 
 impl Shape {
     pub(super) fn plain(size: usize) -> Self {
         // Arrays start on a cache line whatever the host's allocator did.
-        Self { size, align: if size < 256 { 16 } else { ALLOCATION_ALIGNMENT }, phase: 0 }
+        let align = if size < 256 { 16 } else { ALLOCATION_ALIGNMENT };
+        Self { size, align, phase: 0, is_structure: false }
     }
 
-    /// Room for a copy of host bytes. Their type is unknown, but cannot need more alignment than
-    /// they and their base have, so the copy keeps both.
-    pub(super) fn mirroring(base: usize, begin: usize, size: usize) -> Self {
+    /// Room for a copy of host bytes. Their type is unknown, so the copy keeps all the alignment
+    /// that a type of their size could need at their address.
+    pub(super) fn mirroring(base: usize, begin: usize, size: usize, is_structure: bool) -> Self {
         let alignment = |number: usize| 1 << number.trailing_zeros().min(16);
-        // Alignment past a page is chance, unless the size is a multiple of it as a type's would be.
-        let kept: usize = alignment(base).max(alignment(begin)).min(alignment(size).max(4096));
-        Self { size, align: kept.max(Self::plain(size).align), phase: begin % kept }
+        // A type's size is a multiple of its alignment. Members of a structure are aligned from its
+        // base, and none of them is larger than all of them together.
+        let for_members = if is_structure { VECTOR.max(1 << size.ilog2().min(12)) } else { VECTOR };
+        let kept: usize =
+            alignment(begin).min(alignment(size)).max(alignment(base).min(for_members));
+        Self { size, align: kept.max(Self::plain(size).align), phase: begin % kept, is_structure }
     }
 }
 
@@ -50,14 +83,9 @@ pub(crate) struct NewBlock {
 }
 
 impl NewBlock {
-    /// The size and alignment to ask for. Greater alignment is found within a larger allocation.
+    /// The size and alignment to ask for.
     pub(crate) fn request(&self) -> (usize, usize) {
-        let align = self.align.min(ALLOCATION_ALIGNMENT);
-        (self.size.saturating_add(self.align - align), align)
-    }
-
-    pub(super) fn aligned(&self, address: Address) -> Address {
-        address.next_multiple_of(self.align as u64)
+        (self.size, self.align)
     }
 }
 
@@ -66,18 +94,19 @@ pub(crate) struct Layout {
     pub(crate) blocks: Vec<NewBlock>,
     /// The packed block that is being filled.
     open: Option<usize>,
+    padded: usize,
 }
 
 impl Layout {
     pub(super) fn clear(&mut self) {
         self.blocks.clear();
-        self.open = None;
+        (self.open, self.padded) = (None, 0);
     }
 
     /// Finds room, and returns its block and offset.
-    pub(super) fn place(&mut self, shape: Shape, name: Name, pack: bool) -> (u32, u64) {
-        let Shape { size, align, phase } = shape;
-        let packed = pack && size <= LARGEST_PACKED;
+    pub(super) fn place(&mut self, shape: Shape, name: Name, room: Room) -> (u32, u64) {
+        let Shape { size, mut align, mut phase, is_structure } = shape;
+        let packed = size <= room.largest_packed;
         if let Some(index) = self.open.filter(|_| packed) {
             let block = &mut self.blocks[index];
             let offset = block.size.saturating_sub(phase).next_multiple_of(align) + phase;
@@ -88,6 +117,13 @@ impl Layout {
         }
         if packed {
             self.open = Some(self.blocks.len());
+        } else if size > LARGEST_SHARED_ALLOCATION && (align > ALLOCATION_ALIGNMENT || phase > 0) {
+            if self.padded < room.most_padded {
+                self.padded += 1;
+            } else {
+                align = ALLOCATION_ALIGNMENT;
+                phase = if is_structure { phase % align } else { 0 };
+            }
         }
         let size = size.saturating_add(phase);
         self.blocks.push(NewBlock { size, align, packed, name, memory: None, id: 0, start: 0 });
@@ -99,24 +135,41 @@ impl Layout {
 mod tests {
     use super::*;
 
-    fn place(layout: &mut Layout, base: usize, begin: usize, size: usize) -> (u32, u64) {
-        layout.place(Shape::mirroring(base, begin, size), Name::default(), true)
+    fn place(
+        layout: &mut Layout,
+        room: Room,
+        base: usize,
+        begin: usize,
+        size: usize,
+    ) -> (u32, u64) {
+        layout.place(Shape::mirroring(base, begin, size, false), Name::default(), room)
     }
 
     #[test]
     fn small_items_share_a_block_and_large_ones_do_not() {
-        let mut layout = Layout::default();
-        assert_eq!(place(&mut layout, 0x1008, 0x1008, 8), (0, 0));
-        assert_eq!(place(&mut layout, 0x2010, 0x2010, 1 << 20), (1, 0));
-        assert_eq!(place(&mut layout, 0x3010, 0x3010, 1024), (0, 256));
+        let (mut layout, room) = (Layout::default(), Room::for_region(true, false));
+        assert_eq!(place(&mut layout, room, 0x1008, 0x1008, 8), (0, 0));
+        assert_eq!(place(&mut layout, room, 0x2010, 0x2010, 1 << 20), (1, 0));
+        assert_eq!(place(&mut layout, room, 0x3010, 0x3010, 1024), (0, 256));
         assert_eq!(layout.blocks[0].request(), (1280, 256));
     }
 
     #[test]
-    fn a_member_keeps_its_structures_alignment() {
-        let mut layout = Layout::default();
-        place(&mut layout, 0x1004, 0x1004, 20);
-        let (_, offset) = place(&mut layout, 0x7400, 0x7404, 12);
+    fn members_keep_their_alignment_within_their_structure() {
+        let (mut layout, room) = (Layout::default(), Room::for_region(true, false));
+        place(&mut layout, room, 0x1004, 0x1004, 20);
+        let members = Shape::mirroring(0x7400, 0x7404, 2044, true);
+        let (_, offset) = layout.place(members, Name::default(), room);
         assert_eq!((offset, layout.blocks[0].align), (1024 + 4, 1024));
+    }
+
+    #[test]
+    fn data_takes_its_own_size_whatever_its_address() {
+        let (mut layout, room) = (Layout::default(), Room::for_data(true, false));
+        assert_eq!(place(&mut layout, room, 0x10000, 0x10000, 64), (0, 0));
+        assert_eq!(place(&mut layout, room, 0x10000, 0x20000, 1 << 20), (1, 0));
+        assert_eq!(place(&mut layout, room, 0x10000, 0x10008, 9000), (2, 0));
+        let requests: Vec<_> = layout.blocks.iter().map(NewBlock::request).collect();
+        assert_eq!(requests, [(64, 64), (1 << 20, 256), (9000, 256)]);
     }
 }

@@ -12,14 +12,18 @@ mod exit;
 mod flight;
 mod layout;
 mod plan;
+mod pointers;
+mod section_text;
 mod strided;
 mod table;
 mod update;
+mod zero_copy;
 
+pub(crate) use copies::Careful;
 pub(crate) use flight::Flight;
-pub(crate) use plan::{Plan, Rules, Stop};
+pub(crate) use plan::{Lifetime, Plan, Rules, Stop};
 pub(crate) use strided::Section;
-pub(crate) use table::{Origin, Table};
+pub(crate) use table::{Exposure, Origin, Table};
 
 /// The size of a pointer, on the host and on every device.
 const POINTER: usize = 8;

@@ -5,11 +5,11 @@ use alloc::vec::Vec;
 
 use offramp_core::hal::{Address, Direction};
 use offramp_core::stream::Rect;
-use offramp_core::{Allocation, Error, error};
+use offramp_core::{Error, error};
 
 use super::copies::Copies;
 use super::layout::Layout;
-use super::table::{Counter, Entry};
+use super::table::{Block, Counter, Entry};
 use super::{Flight, NONE, Table};
 use crate::observe::{Event, Range};
 use crate::{Item, MapType};
@@ -32,11 +32,24 @@ impl From<Error> for Stop {
 pub(crate) struct Rules {
     /// Data that is not mapped is used where it is.
     pub(crate) zero_copy: bool,
+    /// Under `zero_copy`, data constructs still make their data present.
+    pub(crate) tracks_presence: bool,
+    /// No vendor's library can be given the device's memory, so nothing has to begin an allocation.
+    pub(crate) is_host: bool,
     pub(crate) attach_always: bool,
     /// Small items may share an allocation.
     pub(crate) pack: bool,
     /// Somebody wants [`Plan::events`].
     pub(crate) observed: bool,
+}
+
+/// How long what a construct maps is meant to stay.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Lifetime {
+    /// Until the end of its region.
+    Region,
+    /// Until another directive unmaps it.
+    Data,
 }
 
 /// The entries that one item has to do with.
@@ -47,13 +60,33 @@ pub(super) struct Place {
     pub(super) holder: u32,
 }
 
-/// One reference that the construct takes or gives up.
-#[derive(Clone, Copy)]
+/// What the construct does to the counts of one entry. The arrays are by [`Counter`].
+#[derive(Clone, Copy, Default)]
 pub(super) struct Move {
     pub(super) entry: u32,
-    pub(super) counter: Counter,
-    /// How far the count fell, once it has.
-    pub(super) fell_by: u32,
+    /// The references that it takes or gives up.
+    pub(super) counted: [bool; 2],
+    pub(super) deleted: [bool; 2],
+    /// How far each count fell, once it has.
+    pub(super) fell_by: [u32; 2],
+    /// The items for which LLVM's runtime would move the count.
+    pub(super) llvm_moves: i32,
+    /// An item is there only for pointers in the entry.
+    pub(super) for_pointers: bool,
+    /// The entry's data is due back on the host.
+    pub(super) ends: bool,
+}
+
+impl Move {
+    /// Whether a clause names the entry, and not just arrays that it points to.
+    pub(super) fn is_named(&self) -> bool {
+        self.counted != [false; 2]
+    }
+
+    /// How much further LLVM's runtime would move the dynamic count.
+    pub(super) fn llvm_surplus(&self) -> i32 {
+        (self.llvm_moves - i32::from(self.counted[Counter::Dynamic as usize])).max(0)
+    }
 }
 
 /// Device bytes that belong to the region alone.
@@ -72,11 +105,18 @@ pub(crate) struct Plan {
     pub(super) stamp: u64,
     /// The stamp of the pass that filled `places`.
     pub(super) placed: u64,
+    pub(super) lifetime: Lifetime,
     /// By item.
     pub(super) places: Vec<Place>,
     pub(super) moves: Vec<Move>,
     /// Entries that this construct makes, or is about to remove.
     pub(super) turnover: Vec<u32>,
+    /// The further entries of each item that spans several, with the item's index.
+    pub(super) parts: Vec<(usize, u32)>,
+    /// Entries for pointers that make way for a new one, with the bytes that they had.
+    pub(super) replaced: Vec<(u32, core::ops::Range<usize>)>,
+    /// Each pointer whose count has changed, with what it was.
+    pub(super) pointer_changes: Vec<(usize, u32)>,
     pub(super) privates: Vec<Private>,
     /// The launch environment and the reduction buffer, as block and offset.
     pub(super) reduction: Option<[(u32, u64); 2]>,
@@ -96,7 +136,9 @@ pub(crate) struct Plan {
     pub(crate) launch_environment: Option<Address>,
     /// The device address for each item that asked for it.
     pub(crate) returns: Vec<Address>,
-    pub(crate) freed: Vec<Allocation>,
+    /// An item that stays mapped, or was unmapped too soon, where LLVM's count of aliases differs.
+    pub(crate) miscounted: Option<Item>,
+    pub(crate) freed: Vec<Block>,
     pub(crate) events: Vec<Event<'static>>,
 }
 
@@ -116,9 +158,13 @@ impl Plan {
             rules: Rules::default(),
             stamp: 0,
             placed: 0,
+            lifetime: Lifetime::Data,
             places: Vec::new(),
             moves: Vec::new(),
             turnover: Vec::new(),
+            parts: Vec::new(),
+            replaced: Vec::new(),
+            pointer_changes: Vec::new(),
             privates: Vec::new(),
             reduction: None,
             layout: Layout::default(),
@@ -131,6 +177,7 @@ impl Plan {
             arguments: Vec::new(),
             launch_environment: None,
             returns: Vec::new(),
+            miscounted: None,
             freed: Vec::new(),
             events: Vec::new(),
         }
@@ -154,6 +201,8 @@ impl Plan {
         self.places.resize(items, Place { data: NONE, holder: NONE });
         self.moves.clear();
         self.turnover.clear();
+        self.parts.clear();
+        self.pointer_changes.clear();
         self.privates.clear();
         self.layout.clear();
         self.displaced.clear();
@@ -162,7 +211,6 @@ impl Plan {
         self.rects.clear();
         self.arguments.clear();
         self.returns.clear();
-        self.events.clear();
         (self.reduction, self.launch_environment, self.likely_results) = (None, None, 0..0);
     }
 
@@ -172,7 +220,7 @@ impl Plan {
             table.check_settled(id)?;
             let entry = &mut table.entries[id];
             (entry.visited, entry.flight, entry.span) = (self.stamp, NONE, NONE);
-            entry.moved = [false; 2];
+            (entry.step, entry.renewed) = (NONE, false);
         }
         Ok(())
     }
@@ -183,13 +231,13 @@ impl Plan {
         self.flight.take_off(self.stamp);
     }
 
-    /// Notes that the construct moves a counter of a visited entry. False if it does so already.
-    pub(super) fn add_move(&mut self, entry: &mut Entry, id: u32, counter: Counter) -> bool {
-        let first = !core::mem::replace(&mut entry.moved[counter as usize], true);
-        if first {
-            self.moves.push(Move { entry: id, counter, fell_by: 0 });
+    /// What the construct does to the counts of a visited entry.
+    pub(super) fn move_of(&mut self, entry: &mut Entry, id: u32) -> &mut Move {
+        if entry.step == NONE {
+            entry.step = self.moves.len() as u32;
+            self.moves.push(Move { entry: id, ..Move::default() });
         }
-        first
+        &mut self.moves[entry.step as usize]
     }
 
     /// An entry found by the first pass, unless it has been removed since.
@@ -218,4 +266,16 @@ impl Plan {
 
 pub(super) fn counter_of(item: &Item) -> Counter {
     if item.is(MapType::HOLD) { Counter::Hold } else { Counter::Dynamic }
+}
+
+/// Whether LLVM's runtime moves the dynamic count of the item's data.
+pub(super) fn llvm_counts(item: &Item) -> bool {
+    !item.is(MapType::HOLD) && (!item.is(MapType::MEMBER) || item.is(MapType::POINTER_AND_OBJECT))
+}
+
+/// Whether the item at `index` is one that the compiler adds to span the members that follow.
+pub(super) fn spans_members(items: &[Item], index: usize) -> bool {
+    let own = MapType::TO | MapType::FROM | MapType::POINTER_AND_OBJECT | MapType::IMPLICIT;
+    !items[index].map_type.intersects(own)
+        && items.get(index + 1).is_some_and(|next| next.is(MapType::MEMBER))
 }

@@ -2,80 +2,159 @@
 //!
 //! For each dimension clang gives the lower bound as an index, and the distance between chosen
 //! elements in bytes. It does not give the size of one index, which is the distance divided by the
-//! step. In the last dimension that is the element's size. Further out it has to be worked out:
-//! from the section's text if the program has it, and else as the smallest step that fits, with
-//! a warning if another fits too.
+//! step. In the last dimension that is the element's size. Further out it has to be worked out,
+//! from the section's text or by ruling out the other steps. If two remain, the update fails.
 
 use alloc::vec::Vec;
-use core::sync::atomic::{AtomicBool, Ordering};
+use core::ops::Range;
 
 use offramp_core::hal::{Address, Rows};
-use offramp_core::platform::{self, Level};
 use offramp_core::stream::Rect;
-use offramp_core::{Result, error};
+use offramp_core::{Error, Result, error};
 
-use crate::{Dimension, Item};
+use super::Table;
+use super::section_text::{Subscript, subscripts};
+use crate::{Dimension, Item, MapType};
 
-/// Steps beyond this are not tried.
-const LARGEST_GUESSED_STEP: usize = 1 << 12;
-/// Nor are more combinations of steps than this.
-const GUESSES: usize = 1 << 12;
+/// A search that tries more combinations of steps than this leaves the section undecided.
+const MOST_READINGS: usize = 1 << 16;
 
 /// A strided section of the array at `item.begin`, whose elements have `item.size` bytes.
 pub(crate) struct Section {
     pub(crate) item: Item,
     /// Outermost first.
     pub(crate) dimensions: Vec<Dimension>,
+    /// The user has declared that a step which is not known is 1.
+    pub(crate) unit_steps: bool,
+}
+
+fn undecided(item: &Item) -> Error {
+    let remedy = match item.name.expression() {
+        Some(_) => "write each step as a number",
+        None => "write each step as a number and build with -gline-tables-only",
+    };
+    error!(
+        InvalidArgument,
+        "clang does not say which elements the strided update of {} means; {remedy}, or set \
+         OFFRAMP_STRIDED_NO_OUTER_STEP=1 if only last dimensions have steps",
+        item.name
+    )
 }
 
 impl Section {
-    /// The host address of the first element, for the likeliest reading whose first and last byte
-    /// `fits` accepts.
-    pub(crate) fn first_byte(
-        &self,
-        mut fits: impl FnMut(usize, usize) -> bool,
-    ) -> Result<Option<usize>> {
-        static WARNED: AtomicBool = AtomicBool::new(false);
-        let Some(first) = self.likeliest(&mut fits)? else { return Ok(None) };
-        if !WARNED.load(Ordering::Relaxed)
-            && self.could_start_elsewhere(first, &mut fits)?
-            && !WARNED.swap(true, Ordering::Relaxed)
-        {
-            let message = format_args!(
-                "clang does not say whether an outer dimension of a strided update of {} has a \
-                 step, so the smallest that fits is taken, which is right if it has none. To be \
-                 sure, write any such step as a number and build with -gline-tables-only",
-                self.item.name
-            );
-            platform::current().log(Level::Warning, message);
+    /// The section that a contiguous `item` of an update is, if its text has a step that clang left
+    /// out of the call.
+    pub(crate) fn from_text(item: &Item) -> Result<Option<(Item, Vec<Dimension>)>> {
+        let has_step = |text: &&str| text.bytes().filter(|&byte| byte == b':').count() >= 2;
+        let Some(text) = item.name.expression().filter(has_step) else { return Ok(None) };
+        let written = subscripts(text);
+        let Some(&Subscript { first, count, step }) = written.last() else { return Ok(None) };
+        // Clang also gives the text to the item for the pointer that leads to the section.
+        let moves = item.map_type.intersects(MapType::TO | MapType::FROM);
+        if step == Some(1) || count == Some(1) || item.size == 0 || !moves {
+            return Ok(None);
         }
-        Ok(Some(first))
+        // The size of one index follows from the length, or from how far the section is from its base.
+        let is_direct = written.len() == 1
+            && !text.contains(['.', '>'])
+            && !item.is(MapType::POINTER_AND_OBJECT);
+        let by_bound =
+            || item.begin.checked_sub(item.base)?.checked_div(first.filter(|_| is_direct)?);
+        let unit = count.and_then(|count| item.size.checked_div(count)).or_else(by_bound);
+        let unit = unit.filter(|&unit| unit > 0 && item.size.is_multiple_of(unit));
+        let Some((unit, stride)) =
+            unit.zip(step).and_then(|(unit, step)| Some((unit, unit.checked_mul(step)?)))
+        else {
+            return Err(error!(
+                InvalidArgument,
+                "clang has dropped the step of the update of {}, and its text does not say enough; \
+                 write its step and length as numbers, or use omp_target_memcpy_rect",
+                item.name
+            ));
+        };
+        // As a member, it is known to start where the call says.
+        let map_type = (item.map_type - MapType::POINTER_AND_OBJECT) | MapType::MEMBER;
+        let dimensions = Vec::from([Dimension { first: 0, count: item.size / unit, stride }]);
+        Ok(Some((Item { base: item.begin, size: unit, map_type, ..*item }, dimensions)))
     }
 
-    fn could_start_elsewhere(
+    /// The host bytes from the first element to the end of the last, unless none of them is mapped.
+    pub(crate) fn locate(&self, table: &mut Table) -> Result<Option<Range<usize>>> {
+        let [whole, in_part] =
+            self.readings(|bytes| match table.overlapping(bytes.start, bytes.end) {
+                Some(id) if table.entries[id].contains(bytes.start, bytes.end) => Mapped::Wholly,
+                Some(_) => Mapped::Partly,
+                None => Mapped::Not,
+            })?;
+        // A reading that lies in one mapping rules out those that do not.
+        let bytes = match (&whole[..], &in_part[..]) {
+            ([], []) => None,
+            ([only], _) | ([], [only]) => Some(only.clone()),
+            _ => return Err(undecided(&self.item)),
+        };
+        self.check_leading_indices(table, bytes.as_ref()).map(|()| bytes)
+    }
+
+    /// Up to two different readings that are mapped as a whole, and up to two that are in part.
+    fn readings(
         &self,
-        first: usize,
-        fits: &mut dyn FnMut(usize, usize) -> bool,
-    ) -> Result<bool> {
-        // A step moves the start only along with a lower bound.
-        let has_outer_bound = self.dimensions.iter().rev().skip(1).any(|it| it.first != 0);
-        Ok(has_outer_bound
-            && self.likeliest(&mut |begin, end| begin != first && fits(begin, end))?.is_some())
-    }
-
-    fn likeliest(&self, fits: &mut dyn FnMut(usize, usize) -> bool) -> Result<Option<usize>> {
+        mut mapped: impl FnMut(&Range<usize>) -> Mapped,
+    ) -> Result<[Vec<Range<usize>>; 2]> {
         let extent = self.dimensions.iter().try_fold(self.item.size, |extent, dimension| {
             extent.checked_add(dimension.count.saturating_sub(1).checked_mul(dimension.stride)?)
         });
         let extent = extent.filter(|&extent| extent <= isize::MAX as usize).ok_or_else(|| {
             error!(InvalidArgument, "the strided section {} is larger than memory", self.item.name)
         })?;
-        let mut search = Search { section: self, steps: self.written_steps(), budget: GUESSES };
-        let mut accept = |offset: usize| {
-            let begin = self.item.begin.checked_add(offset)?;
-            fits(begin, begin.checked_add(extent)?).then_some(begin)
+        let written = self.written();
+        let mut search = Search { section: self, written: &written, budget: MOST_READINGS };
+        let (mut whole, mut in_part) = (Vec::new(), Vec::new());
+        let mut take = |offset: usize| {
+            let Some(begin) = self.item.begin.checked_add(offset) else { return };
+            let bytes = begin..begin.saturating_add(extent);
+            let list = match mapped(&bytes) {
+                Mapped::Wholly => &mut whole,
+                Mapped::Partly => &mut in_part,
+                Mapped::Not => return,
+            };
+            if list.len() < 2 && !list.contains(&bytes) {
+                list.push(bytes);
+            }
         };
-        Ok(search.resolve(self.dimensions.len(), self.item.size, self.item.size, 0, &mut accept))
+        search.resolve(self.dimensions.len(), self.item.size, self.item.size, 0, &mut take);
+        if search.budget == 0 { Err(undecided(&self.item)) } else { Ok([whole, in_part]) }
+    }
+
+    /// Fails if the text has an index in front of the section that the call may have left out. For
+    /// `a[i][0:n:2]`, clang passes the row if `a` holds pointers, and all of `a` if it holds arrays.
+    fn check_leading_indices(&self, table: &mut Table, bytes: Option<&Range<usize>>) -> Result<()> {
+        let (item, written) = (&self.item, self.written());
+        let leading = &written[..written.len().saturating_sub(self.dimensions.len())];
+        let Some(index) = leading.iter().map(|it| it.first.unwrap_or(1)).max().filter(|&it| it > 0)
+        else {
+            return Ok(());
+        };
+        // The least that an array of such rows would have to be mapped up to.
+        let has_later_rows = match bytes {
+            Some(bytes) => {
+                let size = (bytes.end - item.begin).saturating_mul(index.saturating_add(1));
+                table.containing(bytes.start, item.begin.saturating_add(size)).is_some()
+            }
+            None => table.matching(item.begin).is_some(),
+        };
+        if item.is(MapType::MEMBER) || !has_later_rows {
+            return Ok(());
+        }
+        Err(error!(
+            InvalidArgument,
+            "clang does not say which row the strided update of {} means; write the index as a \
+             section of length 1, such as a[i:1], or take a pointer to the row first",
+            item.name
+        ))
+    }
+
+    fn written(&self) -> Vec<Subscript> {
+        self.item.name.expression().map(subscripts).unwrap_or_default()
     }
 
     /// The section as a copy that starts at these addresses.
@@ -86,38 +165,17 @@ impl Section {
         }
         Ok(rect)
     }
+}
 
-    /// The step of each dimension, innermost first, where the text has a number or none at all.
-    fn written_steps(&self) -> Vec<Option<usize>> {
-        let mut steps = Vec::new();
-        let (mut depth, mut colons, mut step_from) = (0usize, 0, 0);
-        let text = self.item.name.expression().unwrap_or_default();
-        for (at, character) in text.char_indices() {
-            match character {
-                '[' | '(' => {
-                    colons = if depth == 0 { 0 } else { colons };
-                    depth += 1;
-                }
-                ':' if depth == 1 => (colons, step_from) = (colons + 1, at + 1),
-                ']' if depth == 1 => {
-                    let written = if colons == 2 { text[step_from..at].trim() } else { "" };
-                    let step = if written.is_empty() { Some(1) } else { written.parse().ok() };
-                    // `?:` or `::` in a bound would be counted too.
-                    steps.push(step.filter(|_| colons <= 2 && !text.contains('?')));
-                    depth = 0;
-                }
-                ']' | ')' => depth = depth.saturating_sub(1),
-                _ => {}
-            }
-        }
-        steps.reverse();
-        steps
-    }
+enum Mapped {
+    Not,
+    Partly,
+    Wholly,
 }
 
 struct Search<'a> {
     section: &'a Section,
-    steps: Vec<Option<usize>>,
+    written: &'a [Subscript],
     budget: usize,
 }
 
@@ -130,40 +188,43 @@ impl Search<'_> {
         inner_unit: usize,
         reach: usize,
         offset: usize,
-        accept: &mut dyn FnMut(usize) -> Option<usize>,
-    ) -> Option<usize> {
-        let Some(position) = left.checked_sub(1) else {
-            self.budget = self.budget.checked_sub(1)?;
-            return accept(offset);
-        };
+        take: &mut dyn FnMut(usize),
+    ) {
         let dimensions = &self.section.dimensions;
-        let Dimension { first, count, stride } = dimensions[position];
+        if self.budget == 0 {
+            return;
+        }
+        // A step moves the start only along with a lower bound.
+        if dimensions[..left].iter().all(|dimension| dimension.first == 0) {
+            self.budget -= 1;
+            return take(offset);
+        }
+        let Dimension { first, count, stride } = dimensions[left - 1];
         let from_inside = dimensions.len() - left;
-        let steps = match self.steps.get(from_inside).copied().flatten() {
-            _ if from_inside == 0 => {
-                let step = stride / inner_unit.max(1);
-                step..=step
+        let written = self.written.iter().rev().nth(from_inside).and_then(|it| it.step);
+        let units: Vec<usize> = match written.or(self.section.unit_steps.then_some(1)) {
+            _ if from_inside == 0 => Vec::from([inner_unit]),
+            Some(step) if step > 0 && stride.is_multiple_of(step) => Vec::from([stride / step]),
+            _ => {
+                let units = divisors(stride / inner_unit.max(1)).map(|rows| rows * inner_unit);
+                units.filter(|&unit| unit >= reach || unit == stride).collect()
             }
-            Some(step) if step > 0 && stride.is_multiple_of(step) => step..=step,
-            _ => 1..=(stride / reach.max(1)).clamp(1, LARGEST_GUESSED_STEP),
         };
-        let only = steps.start() == steps.end();
-        for step in steps {
-            let unit = if from_inside == 0 { inner_unit } else { stride / step };
-            if self.budget == 0
-                || !(only || unit * step == stride && unit.is_multiple_of(inner_unit))
+        for unit in units {
+            if let Some(start) = first.checked_mul(unit)
+                && let Some(reach) = start.checked_add(count.saturating_sub(1) * stride + unit)
+                && let Some(offset) = offset.checked_add(start)
             {
-                continue;
-            }
-            let start = first.checked_mul(unit)?;
-            let reach = start.checked_add(count.saturating_sub(1) * stride + unit)?;
-            let found = self.resolve(position, unit, reach, offset.checked_add(start)?, accept);
-            if found.is_some() {
-                return found;
+                self.resolve(left - 1, unit, reach, offset, take);
             }
         }
-        None
     }
+}
+
+/// The divisors of `number`, of which a square root may come twice.
+fn divisors(number: usize) -> impl Iterator<Item = usize> {
+    let small = (1..=number.isqrt()).filter(move |&divisor| number.is_multiple_of(divisor));
+    small.flat_map(move |divisor| [divisor, number / divisor])
 }
 
 #[cfg(test)]
@@ -171,54 +232,81 @@ mod tests {
     use core::ffi::CStr;
 
     use super::*;
-    use crate::{MapType, Name};
+    use crate::Name;
+    use crate::map::Origin;
+
+    fn item(text: Option<&'static CStr>, begin: usize, size: usize) -> Item {
+        let mut item = Item::new(1000, begin, size, MapType::TO);
+        // SAFETY: the text is static.
+        item.name = unsafe { Name::from_ptr(text.map_or(core::ptr::null(), CStr::as_ptr)) };
+        item
+    }
 
     /// A section of an `int[8][8]` at address 1000.
     fn section(text: Option<&'static CStr>, dimensions: [(usize, usize, usize); 2]) -> Section {
-        let mut item = Item::new(1000, 1000, 4, MapType::TO);
-        // SAFETY: the text is static.
-        item.name = unsafe { Name::from_ptr(text.map_or(core::ptr::null(), CStr::as_ptr)) };
         let dimensions =
             dimensions.map(|(first, count, stride)| Dimension { first, count, stride });
-        Section { item, dimensions: dimensions.into() }
+        Section { item: item(text, 1000, 4), dimensions: dimensions.into(), unit_steps: false }
     }
 
-    fn fits(_: usize, end: usize) -> bool {
-        end <= 1256
-    }
-
-    /// The offset of the first element.
-    fn first(text: Option<&'static CStr>, dimensions: [(usize, usize, usize); 2]) -> Option<usize> {
-        section(text, dimensions).likeliest(&mut fits).unwrap().map(|begin| begin - 1000)
+    /// The offset of the first element when the array is mapped, or `Err` if that is undecided.
+    fn first(section: Section) -> core::result::Result<Option<usize>, ()> {
+        let mut table = Table::default();
+        let array = crate::observe::Range::unnamed(1000, 0x8000, 256);
+        assert!(table.associate(array, Origin::Associated).is_ok());
+        section.locate(&mut table).map(|bytes| Some(bytes?.start - 1000)).map_err(drop)
     }
 
     #[test]
-    fn a_guess_is_told_from_a_certainty() {
-        let is_guess = |text, dimensions| {
-            let start = 1000 + first(text, dimensions).unwrap();
-            section(text, dimensions).could_start_elsewhere(start, &mut fits).unwrap()
-        };
-        assert!(is_guess(None, [(1, 2, 64), (0, 4, 4)]));
-        assert!(!is_guess(Some(c";a[1:2:2][0:4];a.c;1;1;;"), [(1, 2, 64), (0, 4, 4)]));
-        assert!(!is_guess(None, [(0, 2, 64), (0, 4, 4)]));
-        assert!(!is_guess(None, [(1, 2, 32), (1, 6, 4)]));
+    fn two_readings_are_never_chosen_between() {
+        assert_eq!(first(section(None, [(1, 2, 64), (0, 4, 4)])), Err(()));
+        assert_eq!(
+            first(section(Some(c";a[1:2:k][0:4];a.c;1;1;;"), [(1, 2, 64), (0, 4, 4)])),
+            Err(())
+        );
+        assert_eq!(first(section(None, [(0, 2, 64), (0, 4, 4)])), Ok(Some(0)));
+        let declared = Section { unit_steps: true, ..section(None, [(1, 2, 32), (0, 3, 4)]) };
+        assert_eq!(first(declared), Ok(Some(32)));
     }
 
     #[test]
     fn a_lower_bound_counts_elements_and_not_steps() {
-        assert_eq!(first(None, [(1, 2, 32), (2, 3, 8)]), Some(32 + 8));
+        assert_eq!(first(section(None, [(1, 2, 32), (2, 3, 8)])), Ok(Some(32 + 8)));
     }
 
     #[test]
     fn an_outer_step_is_found_when_only_it_fits() {
-        assert_eq!(first(None, [(3, 3, 64), (1, 7, 4)]), Some(3 * 32 + 4));
-        assert_eq!(first(None, [(9, 3, 32), (1, 7, 4)]), None);
+        assert_eq!(first(section(None, [(3, 3, 64), (1, 7, 4)])), Ok(Some(3 * 32 + 4)));
+        assert_eq!(first(section(None, [(9, 3, 32), (1, 7, 4)])), Ok(None));
     }
 
     #[test]
     fn the_text_settles_what_the_numbers_cannot() {
         let dimensions = [(1, 2, 64), (2, 3, 8)];
-        assert_eq!(first(Some(c";a[1:2:2][k[0]:3:2];a.c;1;1;;"), dimensions), Some(32 + 8));
-        assert_eq!(first(Some(c";a[1:2][2:3:2];a.c;1;1;;"), dimensions), Some(64 + 8));
+        assert_eq!(
+            first(section(Some(c";a[1:2:2][k[0]:3:2];a.c;1;1;;"), dimensions)),
+            Ok(Some(32 + 8))
+        );
+        assert_eq!(first(section(Some(c";a[1:2][2:3:2];a.c;1;1;;"), dimensions)), Ok(Some(64 + 8)));
+    }
+
+    #[test]
+    fn an_index_that_may_have_been_dropped_is_not_ignored() {
+        let rows = [(0, 2, 64), (0, 4, 4)];
+        assert_eq!(first(section(Some(c";a[i][0:2:2][0:4];a.c;1;1;;"), rows)), Err(()));
+        assert_eq!(first(section(Some(c";a[0][0:2:2][0:4];a.c;1;1;;"), rows)), Ok(Some(0)));
+        assert_eq!(first(section(Some(c";a[3][0:2:2][0:4];a.c;1;1;;"), rows)), Ok(Some(0)));
+    }
+
+    #[test]
+    fn a_dropped_step_comes_from_the_text_or_fails() {
+        let read = |text| {
+            let section = Section::from_text(&item(Some(text), 1016, 48)).map_err(drop)?;
+            Ok(section.map(|(item, dimensions)| (item.begin, item.size, dimensions[0].stride)))
+        };
+        assert_eq!(read(c";a[1:3:4];a.c;1;1;;"), Ok(Some((1016, 16, 64))));
+        assert_eq!([read(c";a[1:n:1];a.c;1;1;;"), read(c";a[1:3][0:4];a.c;1;1;;")], [Ok(None); 2]);
+        assert_eq!(read(c";a[2:n:3];a.c;1;1;;"), Ok(Some((1016, 8, 24))));
+        assert_eq!([read(c";a[1:3:k];a.c;1;1;;"), read(c";a[i:n:2];a.c;1;1;;")], [Err(()); 2]);
     }
 }

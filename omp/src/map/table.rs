@@ -1,5 +1,6 @@
 //! Which host bytes have a copy on one device, and where.
 
+use alloc::boxed::Box;
 use alloc::collections::BTreeMap;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
@@ -7,6 +8,8 @@ use alloc::vec::Vec;
 use offramp_core::hal::Address;
 use offramp_core::{Allocation, error};
 
+use super::pointers::PointerCounts;
+use super::zero_copy::SharedRanges;
 use super::{Flight, NONE, POINTER, Stop};
 use crate::Name;
 use crate::observe::{Mapping, Range};
@@ -18,8 +21,6 @@ pub(crate) enum Origin {
     /// A map clause.
     #[default]
     Clause,
-    /// A pointer that had to have storage to be attached. Only such attachments count it.
-    Pointer,
     /// `declare target`.
     Global,
     /// `omp_target_associate_ptr`.
@@ -46,12 +47,24 @@ pub(super) struct Entry {
     pub(super) born: u64,
     pub(super) visited: u64,
     pub(super) counts: [u32; 2],
+    /// The sum of the [counts](super::pointers) of the pointers in it.
+    pub(super) pointers: u32,
+    /// How much higher its count would be under LLVM's runtime, which counts other things.
+    pub(super) llvm_surplus: i32,
     pub(super) block: u32,
     /// The flight that claimed it, if the last visitor did.
     pub(super) flight: u32,
-    /// The last visitor's notes: its latest span of this entry, and the counters that it moved.
+    /// The last visitor's notes: its latest span of this entry, and its move of the counts.
     pub(super) span: u32,
-    pub(super) moved: [bool; 2],
+    pub(super) step: u32,
+    /// The last visitor found it to be [only for pointers](Self::is_only_for_pointers).
+    pub(super) renewed: bool,
+    /// It is some members of a structure, whose alignment it has to keep.
+    pub(super) is_structure: bool,
+    /// LLVM's runtime would have unmapped it by now, along with an array that it points to.
+    pub(super) lapsed: bool,
+    /// Several aliases of it have left in one directive, which LLVM's runtime counts one by one.
+    pub(super) aliases_left: bool,
     pub(super) origin: Origin,
     pub(super) has_attachments: bool,
 }
@@ -69,8 +82,18 @@ impl Entry {
         matches!(self.origin, Origin::Global | Origin::Associated)
     }
 
+    /// Whether OpenMP counts it as mapped.
+    pub(super) fn is_mapped(&self) -> bool {
+        self.counts != [0, 0] || self.is_permanent()
+    }
+
+    /// Whether it is there only so that [pointers in it](super::pointers) have storage.
+    pub(super) fn is_only_for_pointers(&self) -> bool {
+        !self.is_mapped() && self.pointers > 0
+    }
+
     pub(super) fn is_unreferenced(&self) -> bool {
-        self.counts == [0, 0] && !self.is_permanent()
+        !self.is_mapped() && self.pointers == 0
     }
 
     pub(super) fn range(&self) -> Range {
@@ -85,19 +108,54 @@ impl Entry {
 
 /// Device memory that the mappings and private data of one construct share.
 #[derive(Default)]
-pub(super) struct Block {
-    pub(super) memory: Option<Allocation>,
+pub(crate) struct Block {
+    pub(crate) memory: Option<Allocation>,
+    pub(crate) exposure: Exposure,
+    /// It was laid out for several small items.
+    pub(crate) is_packed: bool,
     pub(super) users: u32,
+    /// Its part of [`Table::packed_bytes`].
+    pub(super) packed_bytes: u32,
+}
+
+impl Block {
+    /// Memory that nothing was put in.
+    pub(super) fn unused(memory: Allocation) -> Self {
+        Self { memory: Some(memory), ..Self::default() }
+    }
+}
+
+/// Whether the program may know a block's address, and so may have queued work of its own on it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Exposure {
+    /// The block lasts for one region.
+    #[default]
+    None,
+    /// The block outlasts regions, any of which could have passed its address to the host.
+    Possible,
+    /// The program has asked for the address.
+    Certain,
 }
 
 #[derive(Default)]
 pub(crate) struct Table {
     /// Entries by their first byte. They never overlap.
-    index: BTreeMap<usize, u32>,
+    pub(super) index: BTreeMap<usize, u32>,
     pub(super) entries: Slab<Entry>,
     pub(super) blocks: Slab<Block>,
     /// The device's value of each attached pointer, by the pointer's host address.
     pub(super) attachments: BTreeMap<usize, Address>,
+    pub(super) pointer_counts: PointerCounts,
+    /// What was last sent to some entries that only pointers keep: see [`super::pointers`].
+    pub(super) baselines: BTreeMap<u32, (usize, Box<[u8]>)>,
+    /// What data constructs have mapped on a device that uses the host's memory in place.
+    pub(super) shared: SharedRanges,
+    /// Bytes in the blocks that several items of a data construct share.
+    pub(super) packed_bytes: usize,
+    /// An entry has been marked as [lapsed](Entry::lapsed) at some time.
+    pub(super) any_lapsed: bool,
+    /// The last mapping to end with no copy back that LLVM's runtime would have kept.
+    pub(super) ended_early: core::ops::Range<usize>,
     pub(super) flights: Vec<Arc<Flight>>,
     /// A deep copy keeps coming back to the array of structures between their payloads.
     recent: [u32; 2],
@@ -150,6 +208,18 @@ impl Table {
             .or(below.filter(|&id| pointer <= self.entries[id].base))
     }
 
+    /// The entry that a pointer matches.
+    pub(super) fn matching(&mut self, pointer: usize) -> Option<u32> {
+        let inside = (pointer != 0).then(|| self.containing(pointer, pointer))?;
+        inside.or_else(|| self.extended_over(pointer))
+    }
+
+    /// The next entry after `id` that has bytes below `end`.
+    pub(super) fn next_before(&self, id: u32, end: usize) -> Option<u32> {
+        let rest = self.entries[id].end;
+        self.index.range(rest..end.max(rest)).next().map(|(_, &id)| id)
+    }
+
     /// Fails with the flight to wait for, if another construct has claimed the entry.
     pub(super) fn check_settled(&self, id: u32) -> Result<(), Stop> {
         let entry = &self.entries[id];
@@ -179,8 +249,8 @@ impl Table {
         }
     }
 
-    /// Removes an entry, and returns its block's memory if nothing else uses that.
-    pub(super) fn remove(&mut self, id: u32) -> Option<Allocation> {
+    /// Removes an entry, and returns its block if nothing else uses that.
+    pub(super) fn remove(&mut self, id: u32) -> Option<Block> {
         let entry = self.entries.remove(id);
         if entry.begin < entry.end {
             self.index.remove(&entry.begin);
@@ -189,15 +259,29 @@ impl Table {
         if entry.has_attachments {
             self.attachments.extract_if(entry.begin..entry.end, |_, _| true).for_each(drop);
         }
+        if entry.pointers > 0 {
+            self.pointer_counts.forget(entry.begin..entry.end);
+        }
+        self.baselines.remove(&id);
         self.leave_block(entry.block)
     }
 
-    pub(super) fn leave_block(&mut self, block: u32) -> Option<Allocation> {
+    pub(super) fn leave_block(&mut self, block: u32) -> Option<Block> {
         if block == NONE {
             return None;
         }
         self.blocks[block].users -= 1;
-        if self.blocks[block].users == 0 { self.blocks.remove(block).memory } else { None }
+        let block = (self.blocks[block].users == 0).then(|| self.blocks.remove(block))?;
+        self.packed_bytes -= block.packed_bytes as usize;
+        Some(block)
+    }
+
+    /// Notes that the program may know the address of an entry.
+    pub(super) fn expose(&mut self, id: u32, exposure: Exposure) {
+        let block = self.entries[id].block;
+        if block != NONE {
+            self.blocks[block].exposure = self.blocks[block].exposure.max(exposure);
+        }
     }
 
     /// The attached pointers that have a byte in `begin..end`, with their device values.
@@ -209,11 +293,20 @@ impl Table {
         self.attachments.range(begin.saturating_sub(POINTER - 1)..end).map(|(&at, &to)| (at, to))
     }
 
-    /// The device address of a mapped host byte.
-    pub(crate) fn device_address(&mut self, host: usize) -> Result<Option<Address>, Stop> {
-        let Some(id) = self.containing(host, host) else { return Ok(None) };
+    /// The device address of a mapped host byte. `exposure` says whether the program will see it.
+    pub(crate) fn device_address(
+        &mut self,
+        host: usize,
+        exposure: Exposure,
+    ) -> Result<Option<Address>, Stop> {
+        let Some(id) = self.containing(host, host) else {
+            return Ok(self.shared.contains(host).then_some(host as Address));
+        };
         self.check_settled(id)?;
-        Ok(Some(self.entries[id].translate(host)))
+        self.expose(id, exposure);
+        let entry = &self.entries[id];
+        let is_there = entry.is_mapped() || self.pointer_counts.covers(host);
+        Ok(is_there.then(|| entry.translate(host)))
     }
 
     /// Maps bytes for good, to device memory that is not the table's. Doing so again with the same
@@ -255,14 +348,16 @@ impl Table {
         Ok(range)
     }
 
+    /// Has the `declare target` variable at `host` live at another device address.
+    pub(crate) fn move_global(&mut self, host: usize, device: Address) {
+        if let Some(&id) = self.index.get(&host) {
+            self.entries[id].device = device;
+        }
+    }
+
     /// Whether anything but `declare target` variables is mapped.
     pub(crate) fn has_mapped_data(&self) -> bool {
         self.index.len() > self.globals
-    }
-
-    /// Whether a `declare target` variable is.
-    pub(crate) fn has_globals(&self) -> bool {
-        self.globals > 0
     }
 
     pub(crate) fn snapshot(&self) -> Vec<Mapping> {

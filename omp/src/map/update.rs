@@ -3,7 +3,7 @@
 use offramp_core::hal::Direction;
 
 use super::enter::find;
-use super::plan::Place;
+use super::plan::{Place, spans_members};
 use super::{NONE, Plan, Section, Stop, Table};
 use crate::item::Role;
 use crate::observe::Range;
@@ -13,21 +13,17 @@ impl Plan {
     /// Plans the copies of an update. The caller runs them, then calls [`retire`](Self::retire).
     pub(crate) fn update(&mut self, table: &mut Table, list: &MapList) -> Result<(), Stop> {
         self.start(table, 0);
-        for item in &list.items {
-            let found = match item.role() {
-                Role::Storage => table.containing(item.begin, item.end()),
-                Role::Lookup if item.is(MapType::PRESENT) => find(table, item),
+        for (index, item) in list.items.iter().enumerate() {
+            let is_present = match item.role() {
+                Role::Storage if spans_members(&list.items, index) => continue,
+                Role::Storage => self.move_bytes(table, item, item.begin, item.size)?,
+                Role::ZeroLength | Role::Lookup if item.is(MapType::PRESENT) => {
+                    find(table, item).is_some()
+                }
                 _ => continue,
             };
-            match found {
-                None => self.check_absent(item)?,
-                Some(id) => {
-                    self.visit(table, id)?;
-                    self.places.push(Place { data: id, holder: NONE });
-                    if item.role() == Role::Storage {
-                        self.move_bytes(table, id, item, item.begin, item.size);
-                    }
-                }
+            if !is_present {
+                self.check_absent(item)?;
             }
         }
         list.sections.iter().try_for_each(|section| self.move_section(table, section))?;
@@ -43,15 +39,37 @@ impl Plan {
         Ok(())
     }
 
-    fn move_bytes(&mut self, table: &mut Table, id: u32, item: &Item, host: usize, size: usize) {
-        let (entry, range) =
-            (&mut table.entries[id], Range { host, device: 0, size, name: item.name });
-        if item.is(MapType::TO) {
-            self.uploads.add(entry, range, false, true);
+    /// Copies whatever is mapped of some bytes of an item, and says whether that is all of them.
+    fn move_bytes(
+        &mut self,
+        table: &mut Table,
+        item: &Item,
+        host: usize,
+        size: usize,
+    ) -> Result<bool, Stop> {
+        let (end, range) =
+            (host.saturating_add(size), Range { host, device: 0, size, name: item.name });
+        let (mut next, mut missing) = (table.overlapping(host, end), size);
+        while let Some(id) = next {
+            self.use_entry(table, id)?;
+            let entry = &mut table.entries[id];
+            missing -= entry.end.min(end) - entry.begin.max(host);
+            if item.is(MapType::TO) {
+                self.uploads.add(entry, range, false, true);
+            }
+            if item.is(MapType::FROM) && entry.is_mapped() {
+                self.downloads.add(entry, range, true, true);
+            }
+            next = (entry.end < end).then(|| table.next_before(id, end)).flatten();
         }
-        if item.is(MapType::FROM) {
-            self.downloads.add(entry, range, true, true);
+        Ok(missing == 0)
+    }
+
+    fn use_entry(&mut self, table: &mut Table, id: u32) -> Result<(), Stop> {
+        if self.places.last().is_none_or(|place| place.data != id) {
+            self.places.push(Place { data: id, holder: NONE });
         }
+        self.visit(table, id)
     }
 
     fn move_section(&mut self, table: &mut Table, section: &Section) -> Result<(), Stop> {
@@ -59,22 +77,25 @@ impl Plan {
         if section.dimensions.iter().any(|dimension| dimension.count == 0) {
             return Ok(());
         }
-        let first = section.first_byte(|begin, end| table.containing(begin, end).is_some())?;
-        let Some((host, id)) = first.and_then(|host| Some((host, table.containing(host, host)?)))
-        else {
-            return self.check_absent(item);
-        };
-        self.visit(table, id)?;
-        self.places.push(Place { data: id, holder: NONE });
-        let (entry, host_address) = (&table.entries[id], host as u64);
-        let device = entry.translate(host);
-        if entry.has_attachments {
-            let rect = section.rect(host_address, device)?;
-            return Ok(rect.for_each_row(|row, _| {
-                self.move_bytes(table, id, item, row as usize, rect.row_size());
+        let Some(bytes) = section.locate(table)? else { return self.check_absent(item) };
+        let (host, host_address) = (bytes.start, bytes.start as u64);
+        let whole =
+            table.containing(host, bytes.end).filter(|&id| !table.entries[id].has_attachments);
+        let Some(id) = whole else {
+            let rect = section.rect(host_address, host_address)?;
+            let mut moved = Ok(true);
+            rect.for_each_row(|row, _| {
+                if let Ok(all) = moved {
+                    moved = self
+                        .move_bytes(table, item, row as usize, rect.row_size())
+                        .map(|it| it && all);
+                }
                 Ok(())
-            })?);
-        }
+            })?;
+            return if moved? { Ok(()) } else { self.check_absent(item) };
+        };
+        self.use_entry(table, id)?;
+        let device = table.entries[id].translate(host);
         for (flag, direction, to, from) in [
             (MapType::TO, Direction::Upload, device, host_address),
             (MapType::FROM, Direction::Download, host_address, device),

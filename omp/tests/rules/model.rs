@@ -44,7 +44,18 @@ pub(crate) struct Mapping {
     /// The dynamic and the hold reference count.
     pub(crate) counts: [u32; 2],
     pub(crate) associated: bool,
-    only_for_pointer: bool,
+    /// How often each lone pointer in it has entered. These keep it, but do not make it mapped.
+    pointers: BTreeMap<usize, u32>,
+}
+
+impl Mapping {
+    fn is_mapped(&self) -> bool {
+        self.counts != [0, 0] || self.associated
+    }
+
+    fn is_kept(&self) -> bool {
+        self.is_mapped() || !self.pointers.is_empty()
+    }
 }
 
 /// Why a construct does not happen.
@@ -59,9 +70,15 @@ pub(crate) enum Refusal {
 /// What a construct refers to: for each item its mapping, and the counts that it moves.
 #[derive(Default)]
 pub(crate) struct References {
-    pub(crate) of_item: Vec<Option<usize>>,
+    pub(crate) of_item: Vec<Vec<usize>>,
     counts: BTreeSet<(usize, usize)>,
     deleted: BTreeSet<(usize, usize)>,
+}
+
+impl References {
+    fn names(&self, serial: usize) -> bool {
+        self.counts.iter().any(|&(named, _)| named == serial)
+    }
 }
 
 #[derive(Clone, Default)]
@@ -141,8 +158,17 @@ impl Model {
     }
 
     /// On a refusal the model is left part-way, and the caller goes back to an earlier copy.
-    pub(crate) fn enter(&mut self, items: &[ListItem]) -> Result<References, Refusal> {
+    pub(crate) fn enter(
+        &mut self,
+        items: &[ListItem],
+        is_region: bool,
+    ) -> Result<References, Refusal> {
         let (last_old, mut references) = (self.made, References::default());
+        // OpenMP has no storage that is only for pointers. The test programs cover mapping over it.
+        let mut overlapped = items.iter().flat_map(|item| self.overlapping(&item.words));
+        if overlapped.any(|serial| !self.mappings[&serial].is_mapped()) {
+            return Err(Refusal::Unspecified);
+        }
         let old: Result<Vec<_>, _> = items.iter().map(|item| self.corresponding(item)).collect();
         let absent: Vec<_> = items.iter().zip(old?).filter(|(_, old)| old.is_none()).collect();
         if absent.iter().any(|(item, _)| !self.overlapping(&item.words).is_empty()) {
@@ -159,16 +185,20 @@ impl Model {
         }
         for item in items {
             let serial = self.corresponding(item)?.unwrap();
-            references.of_item.push(Some(serial));
+            references.of_item.push(vec![serial]);
             references.counts.insert((serial, item.counter()));
         }
         for item in items {
             let Some((at, form)) = item.pointer else { continue };
-            if form == Attachment::Lone && self.containing(&(at..at + 1)).is_none() {
-                let holder = self.create(at..at + 1);
-                self.mapping(holder).only_for_pointer = true;
+            if form != Attachment::Lone {
+                continue;
             }
-            references.counts.extend(self.lone_holder(item).map(|it| (it, item.counter())));
+            let holder = self.containing(&(at..at + 1)).unwrap_or_else(|| self.create(at..at + 1));
+            if is_region {
+                references.counts.insert((holder, item.counter()));
+            } else if !references.names(holder) && !self.mappings[&holder].associated {
+                *self.mapping(holder).pointers.entry(at).or_default() += 1;
+            }
         }
         for (item, &data) in items.iter().zip(references.of_item.iter().flatten()) {
             if item.is(MapType::TO) && (data > last_old || item.is(MapType::ALWAYS)) {
@@ -190,50 +220,87 @@ impl Model {
         Ok(references)
     }
 
-    /// The storage that exists only for pointers such as this item's, and that they keep alive.
-    fn lone_holder(&self, item: &ListItem) -> Option<usize> {
-        let (at, _) = item.pointer.filter(|&(_, form)| form == Attachment::Lone)?;
-        self.containing(&(at..at + 1)).filter(|holder| self.mappings[holder].only_for_pointer)
+    /// Every mapping that has a part of an item that leaves or is updated.
+    fn parts(&self, item: &ListItem) -> Result<Vec<usize>, Refusal> {
+        let parts = self.overlapping(&item.words);
+        let mapped = parts.iter().map(|it| overlap(&self.mappings[it].words, &item.words).len());
+        match item.is(MapType::PRESENT) && mapped.sum::<usize>() < item.words.len() {
+            true => Err(Refusal::Error),
+            false => Ok(parts),
+        }
     }
 
     pub(crate) fn exit(&mut self, items: &[ListItem]) -> Result<(), Refusal> {
         let mut references = References::default();
         for item in items {
-            let data = self.corresponding(item)?;
-            references.of_item.push(data);
-            for serial in data.into_iter().chain(data.and(self.lone_holder(item))) {
+            if item.is(MapType::PRESENT) && self.containing(&item.words).is_none() {
+                return Err(Refusal::Error);
+            }
+            references.of_item.push(self.parts(item)?);
+            for serial in self.parts(item)? {
                 references.counts.insert((serial, item.counter()));
                 if item.is(MapType::DELETE) {
                     references.deleted.insert((serial, item.counter()));
                 }
             }
         }
-        self.leave(items, &references);
+        let fell = self.lower_counts(&references);
+        for (item, data) in items.iter().zip(&references.of_item).rev() {
+            if let Some((at, Attachment::Lone | Attachment::Member)) = item.pointer
+                && let Some(holder) = self.containing(&(at..at + 1))
+            {
+                let is_gone = data.first().is_none_or(|data| !self.mappings[data].is_kept());
+                let fall = if is_gone { u32::MAX } else { (!references.names(holder)).into() };
+                let pointers = &mut self.mapping(holder).pointers;
+                pointers.entry(at).and_modify(|count| *count = count.saturating_sub(fall));
+                pointers.retain(|_, count| *count > 0);
+            }
+        }
+        for moved @ &(serial, _) in &references.counts {
+            let is_final = !fell.contains(&serial) || references.deleted.contains(moved);
+            if is_final && !self.mappings[&serial].is_mapped() {
+                self.mapping(serial).pointers.clear();
+            }
+        }
+        self.copy_back(items, &references, &fell);
         Ok(())
     }
 
-    /// The end of a construct that has these references.
+    /// The end of a region that has these references.
     pub(crate) fn leave(&mut self, items: &[ListItem], references: &References) {
+        let fell = self.lower_counts(references);
+        self.copy_back(items, references, &fell);
+    }
+
+    /// Returns the mappings that had a reference to give up.
+    fn lower_counts(&mut self, references: &References) -> BTreeSet<usize> {
+        let mut fell = BTreeSet::new();
         for moved @ &(serial, counter) in &references.counts {
             let count = &mut self.mapping(serial).counts[counter];
+            fell.extend((*count > 0).then_some(serial));
             *count = if references.deleted.contains(moved) { 0 } else { count.saturating_sub(1) };
         }
-        let ends = |mapping: &Mapping| mapping.counts == [0, 0] && !mapping.associated;
-        for (item, &data) in items.iter().zip(&references.of_item) {
-            if let Some(data) = data
-                && item.is(MapType::FROM)
-                && (item.is(MapType::ALWAYS) || ends(&self.mappings[&data]))
-            {
-                self.copy(data, &item.words, MapType::FROM);
+        fell
+    }
+
+    fn copy_back(&mut self, items: &[ListItem], references: &References, fell: &BTreeSet<usize>) {
+        for (item, parts) in items.iter().zip(&references.of_item) {
+            for data in parts.iter().filter(|_| item.is(MapType::FROM)) {
+                let is_mapped = self.mappings[data].is_mapped();
+                if if is_mapped { item.is(MapType::ALWAYS) } else { fell.contains(data) } {
+                    self.copy(*data, &item.words, MapType::FROM);
+                }
             }
         }
-        self.mappings.retain(|_, mapping| !ends(mapping));
+        self.mappings.retain(|_, mapping| mapping.is_kept());
     }
 
     pub(crate) fn update(&mut self, items: &[ListItem]) -> Result<(), Refusal> {
         for item in items {
-            if let Some(data) = self.corresponding(item)? {
-                self.copy(data, &item.words, item.map_type & (MapType::TO | MapType::FROM));
+            for data in self.parts(item)? {
+                if item.is(MapType::TO) || self.mappings[&data].is_mapped() {
+                    self.copy(data, &item.words, item.map_type & (MapType::TO | MapType::FROM));
+                }
             }
         }
         Ok(())

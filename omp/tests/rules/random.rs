@@ -150,6 +150,8 @@ impl Trial {
                     item.base = self.address(at);
                     item.map_type |= MapType::POINTER_AND_OBJECT;
                     item.map_type.set(MapType::MEMBER, attachment == Attachment::Member);
+                    // An `alloc` item right before a member would be the span that clang adds.
+                    to.compiled.push(Compiled::Item(Item::new(0, 0, 0, MapType::LITERAL)));
                 }
             }
             Form::Mapper(ref motions) => {
@@ -190,17 +192,8 @@ impl Trial {
         };
         let starts: Vec<_> =
             offsets(0).flat_map(|row| offsets(1).map(move |it| array + row + it)).collect();
-        // All of the section has to be in one mapping, or none of it is moved.
-        let span = starts[0]..starts[starts.len() - 1] + unit;
-        let elements = match self.model.containing(&span) {
-            Some(_) => starts.iter().map(|&start| start..start + unit).collect(),
-            None => vec![span],
-        };
-        to.items.extend(elements.into_iter().map(|words| ListItem {
-            words,
-            map_type,
-            pointer: None,
-        }));
+        let elements = starts.iter().map(|&start| start..start + unit);
+        to.items.extend(elements.map(|words| ListItem { words, map_type, pointer: None }));
         let mut item = self.item(array, &(array..array + unit), map_type);
         // SAFETY: the text is static.
         item.name = unsafe { Name::from_ptr(TEXTS[shape[0][2] - 1].as_ptr()) };
@@ -226,7 +219,7 @@ impl Trial {
             let (mut base, holder) = (*base, self.model.containing(&(*base..*base + 1)));
             let through = matches!(kind, Reach::Pointer).then_some(0);
             let mapping = match (kind, holder) {
-                (Reach::Item(index), _) => references.of_item[*index],
+                (Reach::Item(index), _) => references.of_item[*index].first().copied(),
                 (Reach::Pointer, Some(holder)) => match *self.model.device_word(holder, base) {
                     Word::Attached { to, host } => {
                         base = (host as usize - origin) / WORD;
@@ -269,10 +262,10 @@ impl Trial {
         let (before, items) = (self.model.clone(), &directive.items);
         let (mut script, mut to_see) = (Script::default(), Vec::new());
         let expected = match verb {
-            Verb::Enter => self.model.enter(items).map(drop),
+            Verb::Enter => self.model.enter(items, false).map(drop),
             Verb::Exit => self.model.exit(items),
             Verb::Update => self.model.update(items),
-            Verb::Target => self.model.enter(items).map(|references| {
+            Verb::Target => self.model.enter(items, true).map(|references| {
                 (script, to_see) =
                     self.model_kernel(&directive.parameters, &references, &before.host);
                 self.model.leave(items, &references);
@@ -322,7 +315,9 @@ impl Trial {
         for words in
             directive.items.iter().map(|it| it.words.clone()).chain(pointers).chain(reached)
         {
-            self.model.host[words.clone()].fill(Word::Undefined);
+            // A strided section may run past the host's words.
+            let host = self.model.host.iter_mut().take(words.end).skip(words.start);
+            host.for_each(|word| *word = Word::Undefined);
             for serial in self.model.overlapping(&words) {
                 self.model.copy(serial, &words, MapType::TO);
             }
@@ -425,7 +420,7 @@ fn run(model: QueueModel, unit: usize, variables: &[(&str, &str)], steps: &[Step
         let section = Section { within: Some(0), skip: 0, length: UNITS };
         let exit = |map_type| Clause { section, map_type, lower_bound: 0, form: Form::Plain };
         trial.take(&match mapping.counts {
-            [0, 0] => Step::Disassociate(section),
+            [0, 0] if mapping.associated => Step::Disassociate(section),
             [_, 0] => Step::Construct(Verb::Exit, vec![exit(MapType::DELETE)], None),
             _ => Step::Construct(Verb::Exit, vec![exit(MapType::HOLD)], None),
         });

@@ -1,0 +1,206 @@
+//! Keeping one value for a `declare target` variable that several images define.
+//!
+//! The host has one such variable, as it has for an inline variable of a header, but each image has
+//! a copy on the device. The mapping table knows only the first. So whenever the device passes from
+//! one user to another, the bytes that have changed in any copy are written to the others. A user is
+//! one library's kernels, or the constructs and routines that go through the table.
+
+use alloc::collections::BTreeMap;
+use alloc::sync::Arc;
+use alloc::vec;
+use alloc::vec::Vec;
+use core::sync::atomic::{AtomicBool, Ordering};
+
+use offramp_core::hal::Address;
+use offramp_core::stream::Piece;
+use offramp_core::sync::Mutex;
+use offramp_core::{Context, Result};
+
+use crate::Item;
+use crate::observe::Range;
+
+/// Who reads and writes a copy.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum User {
+    /// Whatever reaches it by its host address.
+    Table,
+    /// The kernels of the library with this identity.
+    Library(usize),
+}
+
+struct Replica {
+    library: usize,
+    device: Address,
+    /// Its bytes when the copies were last brought together.
+    agreed: Vec<u8>,
+}
+
+#[derive(Default)]
+struct State {
+    /// The copies of each variable by its host address. The table's copy is first.
+    variables: BTreeMap<usize, Vec<Replica>>,
+    /// Those that may have changed a copy since they were last brought together.
+    writers: Vec<User>,
+}
+
+#[derive(Default)]
+pub(crate) struct Replicas {
+    /// Spares all other programs the lock.
+    any: AtomicBool,
+    state: Mutex<State>,
+}
+
+fn read(context: &Context, from: Address, size: usize) -> Result<Vec<u8>> {
+    let mut bytes = vec![0; size];
+    let mut stream = context.stream()?;
+    // SAFETY: the address is a loaded image's variable, and the stream is dropped before the bytes.
+    unsafe { stream.download(&[Piece::new(bytes.as_mut_ptr(), from, size)]) }?;
+    stream.synchronize().map(|()| bytes)
+}
+
+impl Replica {
+    /// Writes the bytes that `wanted` has a value for, where it differs from `now`.
+    fn write(&mut self, context: &Context, mut now: Vec<u8>, wanted: &[Option<u8>]) -> Result<()> {
+        let mut runs: Vec<core::ops::Range<usize>> = Vec::new();
+        for (at, byte) in wanted.iter().enumerate().filter_map(|(at, byte)| Some((at, (*byte)?))) {
+            if core::mem::replace(&mut now[at], byte) != byte {
+                match runs.last_mut() {
+                    Some(run) if run.end == at => run.end += 1,
+                    _ => runs.push(at..at + 1),
+                }
+            }
+        }
+        // A kernel may be writing the bytes between runs, so they go along only to spare many copies.
+        if runs.len() > 256 {
+            runs[0].end = runs[runs.len() - 1].end;
+            runs.truncate(1);
+        }
+        self.agreed = now;
+        let (start, mut stream) = (self.agreed.as_mut_ptr(), context.stream()?);
+        let piece = |run: core::ops::Range<usize>| {
+            Piece::new(start.wrapping_add(run.start), self.device + run.start as u64, run.len())
+        };
+        // SAFETY: each run is within the variable, and `agreed` outlives the stream.
+        unsafe { stream.upload(&runs.into_iter().map(piece).collect::<Vec<Piece>>()) }?;
+        stream.synchronize()
+    }
+}
+
+impl State {
+    fn bring_together(&mut self, context: &Context) -> Result<()> {
+        for copies in self.variables.values_mut() {
+            let size = copies[0].agreed.len();
+            let now = copies.iter().map(|copy| read(context, copy.device, size));
+            let now = now.collect::<Result<Vec<Vec<u8>>>>()?;
+            if copies.iter().zip(&now).all(|(copy, now)| copy.agreed == *now) {
+                continue;
+            }
+            let changed = |at: usize| {
+                copies
+                    .iter()
+                    .zip(&now)
+                    .find(|(copy, now)| copy.agreed[at] != now[at])
+                    .map(|it| it.1[at])
+            };
+            let wanted: Vec<Option<u8>> = (0..size).map(changed).collect();
+            copies
+                .iter_mut()
+                .zip(now)
+                .try_for_each(|(copy, now)| copy.write(context, now, &wanted))?;
+        }
+        self.writers.clear();
+        Ok(())
+    }
+}
+
+impl Replicas {
+    /// Adds the copy that `library` has of a variable, which `first` had before at `original`. If
+    /// that has `been_used`, the new copy takes its value.
+    pub(crate) fn add(
+        &self,
+        context: &Arc<Context>,
+        (first, original): (usize, Address),
+        (library, variable): (usize, &Range),
+        been_used: bool,
+    ) -> Result<()> {
+        let mut state = self.state.lock();
+        state.bring_together(context)?;
+        let (value, own) = (
+            read(context, original, variable.size)?,
+            read(context, variable.device, variable.size)?,
+        );
+        let mut replica = Replica { library, device: variable.device, agreed: own.clone() };
+        if been_used {
+            replica.write(
+                context,
+                own,
+                &value.iter().copied().map(Some).collect::<Vec<Option<u8>>>(),
+            )?;
+        }
+        let original = || vec![Replica { library: first, device: original, agreed: value }];
+        state.variables.entry(variable.host).or_insert_with(original).push(replica);
+        self.any.store(true, Ordering::Release);
+        Ok(())
+    }
+
+    /// Forgets the copies of a library that is being unloaded. Returns the variables whose first
+    /// copy that was, each with the library and the address of the next.
+    pub(crate) fn remove(&self, context: &Context, library: usize) -> Vec<(usize, usize, Address)> {
+        let (mut state, mut heirs) = (self.state.lock(), Vec::new());
+        // A device that cannot do this has lost its data anyway.
+        drop(state.bring_together(context));
+        state.variables.retain(|&host, copies| {
+            if let [first, next, ..] = &copies[..]
+                && first.library == library
+            {
+                heirs.push((host, next.library, next.device));
+            }
+            copies.retain(|copy| copy.library != library);
+            copies.len() > 1
+        });
+        self.any.store(!state.variables.is_empty(), Ordering::Release);
+        heirs
+    }
+
+    #[inline]
+    pub(crate) fn any(&self) -> bool {
+        self.any.load(Ordering::Acquire)
+    }
+
+    /// Whether an item has a byte of such a variable, or is reached through one.
+    #[inline]
+    pub(crate) fn are_named(&self, items: &[Item]) -> bool {
+        self.any() && {
+            let state = self.state.lock();
+            let overlaps = |begin: usize, size: usize| {
+                let below = state.variables.range(..begin.saturating_add(size.max(1))).next_back();
+                below.is_some_and(|(host, copies)| begin < host + copies[0].agreed.len())
+            };
+            items.iter().any(|item| overlaps(item.begin, item.size) || overlaps(item.base, 1))
+        }
+    }
+
+    /// Lets `user` see what all others have written and [noted](Self::note_written).
+    #[inline]
+    pub(crate) fn prepare_for(&self, context: &Context, user: User) -> Result<()> {
+        if !self.any() {
+            return Ok(());
+        }
+        let mut state = self.state.lock();
+        if state.writers.iter().any(|&writer| writer != user) {
+            state.bring_together(context)?;
+        }
+        Ok(())
+    }
+
+    /// Notes that finished work of `user` may have changed a copy.
+    #[inline]
+    pub(crate) fn note_written(&self, user: User) {
+        if self.any()
+            && let mut state = self.state.lock()
+            && !state.writers.contains(&user)
+        {
+            state.writers.push(user);
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! Checking the host's side of a construct's copies, so that a bad one gets a message and not a crash.
+
+use alloc::vec;
+
+use offramp_core::hal::{Device, Direction};
+use offramp_core::platform::{self, Access};
+use offramp_core::stream::{COMPARED_UP_TO, Piece};
+use offramp_core::{Result, Stream, error};
+
+use crate::map::Careful;
+use crate::observe::Range;
+
+const PAGE: usize = 4096;
+const REMEMBERED_PAGES: usize = 256;
+
+/// What a copy finds at the address that the program gave for the host's side.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum HostSide {
+    /// Memory that the copy can use.
+    Usable,
+    /// Memory that a download cannot write.
+    ReadOnly,
+    /// Device memory, which only a stream can reach.
+    OnDevice,
+}
+
+/// Pages that were found to be writable. Asking the platform costs a system call.
+pub(crate) struct WritablePages([usize; REMEMBERED_PAGES]);
+
+impl Default for WritablePages {
+    fn default() -> Self {
+        Self([usize::MAX; REMEMBERED_PAGES])
+    }
+}
+
+impl WritablePages {
+    /// Says what the host's side of a copy is, and fails if nothing is there.
+    #[inline]
+    pub(crate) fn classify(
+        &mut self,
+        device: &dyn Device,
+        way: Direction,
+        range: &Range,
+    ) -> Result<HostSide> {
+        let page = range.host / PAGE;
+        let known = &mut self.0[page % REMEMBERED_PAGES];
+        // A page may have become read-only since. A small download then still works if it changes
+        // nothing, and a large one is worth asking again.
+        if *known == page && (way == Direction::Upload || range.size <= COMPARED_UP_TO) {
+            return Ok(HostSide::Usable);
+        }
+        match platform::current().access(range.host) {
+            Access::Write => *known = page,
+            Access::Read if way == Direction::Upload => {}
+            Access::Read => return Ok(HostSide::ReadOnly),
+            Access::None if device.is_device_memory(range.host as u64) => {
+                return Ok(HostSide::OnDevice);
+            }
+            Access::None => {
+                let Range { name, size, host, .. } = range;
+                let cause = if *host < 1 << 24 { "is null" } else { "is null, freed or not set" };
+                return Err(error!(
+                    InvalidArgument,
+                    "cannot copy {name} ({size} bytes at {host:#x}), which is not in the host's \
+                     memory; its pointer probably {cause}, so set it first or give the section a \
+                     length of 0"
+                ));
+            }
+        }
+        Ok(HostSide::Usable)
+    }
+}
+
+pub(crate) fn read_only(range: &Range) -> offramp_core::Error {
+    let Range { name, size, host, .. } = range;
+    error!(
+        InvalidArgument,
+        "cannot copy {name} ({size} bytes at {host:#x}) back: it is in read-only memory, and the \
+         device's copy is different; map it with 'to', or make it writable"
+    )
+}
+
+/// Carries out a download that must not simply overwrite the host's bytes, and waits.
+///
+/// # Safety
+/// The range is valid on the device and readable on the host, and writable there if it was `sent`.
+#[cold]
+pub(crate) unsafe fn download_carefully(stream: &mut dyn Stream, copy: &Careful) -> Result<()> {
+    const STEP: usize = 16 << 20;
+    let Careful { range, sent, kept } = copy;
+    let mut buffer = vec![0u8; range.size.min(STEP)];
+    for start in (0..range.size).step_by(STEP) {
+        let (size, host) = (STEP.min(range.size - start), (range.host + start) as *mut u8);
+        let piece = Piece::new(buffer.as_mut_ptr(), range.device + start as u64, size);
+        // SAFETY: the caller vouches for the device's bytes, and the buffer outlives the wait.
+        let issued = unsafe { stream.download(&[piece]) };
+        if let Err(error) = issued.and_then(|()| stream.synchronize()) {
+            // A stream that has failed may still deliver.
+            core::mem::forget(buffer);
+            return Err(error);
+        }
+        let Some(sent) = sent else {
+            // SAFETY: the caller vouches for the host's bytes.
+            if unsafe { core::slice::from_raw_parts(host, size) } != &buffer[..size] {
+                return Err(read_only(range));
+            }
+            continue;
+        };
+        let is_kept = |at: usize| {
+            kept.get(kept.partition_point(|it| it.end <= at)).is_some_and(|it| it.contains(&at))
+        };
+        for (offset, (&new, &old)) in buffer[..size].iter().zip(&sent[start..]).enumerate() {
+            if new != old && !is_kept(start + offset) {
+                // SAFETY: the offset is within the range, which the caller vouches for.
+                unsafe { host.add(offset).write(new) };
+            }
+        }
+    }
+    Ok(())
+}
