@@ -57,6 +57,7 @@ pub struct RawMaps {
 /// `name` is null or the compiler's.
 unsafe fn item(base: usize, begin: usize, size: i64, bits: u64, name: *const c_char) -> Item {
     let mut map_type = MapType::from_bits_truncate(bits);
+    map_type.remove(MapType::POINTERS_ONLY);
     map_type.set(MapType::MEMBER, bits >> MEMBER_OF_SHIFT != 0);
     let mut item = Item::new(base, begin, size as usize, map_type);
     // SAFETY: the caller's promise.
@@ -102,28 +103,57 @@ impl RawMaps {
                     item.begin = (base as *const usize).read_unaligned();
                 }
                 let run = |mapper: Mapper, list: &mut MapList, item: &Item| {
-                    let (handle, bits) = (ptr::from_mut(list).cast(), bits & !NON_CONTIGUOUS);
+                    // A run of a strided section has its own address as its base.
+                    let indirect = MapType::POINTER_AND_OBJECT - item.map_type;
+                    let bits = bits & !(NON_CONTIGUOUS | indirect.bits());
+                    let handle = ptr::from_mut(list).cast();
                     mapper(handle, item.base, item.begin, item.size as i64, bits, name);
                 };
-                match (bits & NON_CONTIGUOUS != 0, mapper) {
-                    (false, None) => list.push(item),
-                    (false, Some(mapper)) => {
-                        list.push_mapped(item, |list| run(mapper, list, &item))
-                    }
-                    (true, None) => {
-                        let dimensions = self.section(count, index, &mut item)?;
-                        list.push_strided(item, dimensions);
-                    }
-                    (true, Some(mapper)) => {
-                        let dimensions = self.section(count, index, &mut item)?;
+                let strided = if bits & NON_CONTIGUOUS != 0 {
+                    let dimensions = self.section(count, index, &mut item)?;
+                    Some((item, dimensions))
+                } else {
+                    let only_pointers =
+                        mapper.is_none() && self.only_has_pointers(count, index, &item);
+                    item.map_type.set(MapType::POINTERS_ONLY, only_pointers);
+                    list.dropped_step(&item)?
+                };
+                match (strided, mapper) {
+                    (None, None) => list.push(item),
+                    (None, Some(mapper)) => list.push_mapped(item, |list| run(mapper, list, &item)),
+                    (Some((item, dimensions)), None) => list.push_strided(item, dimensions),
+                    (Some((item, dimensions)), Some(mapper)) => {
                         list.push_strided_mapped(item, dimensions, |list, row| {
                             run(mapper, list, row)
-                        })?;
+                        })?
                     }
                 }
             }
         }
         Ok(())
+    }
+
+    /// Whether the item at `index` is there only for the pointers that later items attach. Clang 16
+    /// to 21 add one for the structure, and one for each pointer on the way to an array.
+    ///
+    /// # Safety
+    /// As [`decode`](Self::decode).
+    unsafe fn only_has_pointers(&self, count: usize, index: usize, item: &Item) -> bool {
+        let named = MapType::TO | MapType::FROM | MapType::DELETE | MapType::RETURN;
+        let other = MapType::PARAMETER | MapType::LITERAL | MapType::PRIVATE | MapType::ATTACH;
+        if item.map_type.intersects(named | other) || index + 1 == count {
+            return false;
+        }
+        // SAFETY: the arrays have `count` items.
+        let later = |at: usize| unsafe { (*self.types.add(at), *self.bases.add(at)) };
+        let attaches = |bits: u64| bits & MapType::POINTER_AND_OBJECT.bits() != 0;
+        if item.map_type.contains(MapType::POINTER_AND_OBJECT) {
+            let (bits, base) = later(index + 1);
+            return item.size == size_of::<usize>() && attaches(bits) && base == item.begin;
+        }
+        let is_member = |bits: &u64| (bits >> MEMBER_OF_SHIFT) as usize == index + 1;
+        let mut members = (index + 1..count).map(|at| later(at).0).take_while(is_member).peekable();
+        members.peek().is_some() && members.all(attaches)
     }
 
     /// The dimensions of the strided item at `index`, which is made to describe its array.
@@ -226,7 +256,9 @@ unsafe fn read_section(item: &mut Item) -> Result<Vec<Dimension>> {
     if item.map_type.contains(MapType::POINTER_AND_OBJECT) {
         // SAFETY: the caller's promise; the base is the address of the array's pointer.
         item.base = unsafe { (item.base as *const usize).read_unaligned() };
+        // Like a member's, its place is then settled whatever indices come before the section.
         item.map_type.remove(MapType::POINTER_AND_OBJECT);
+        item.map_type.insert(MapType::MEMBER);
     }
     (item.begin, item.size) = (item.base, element_size);
     Ok((0..count - 1)

@@ -1,6 +1,7 @@
 //! What a program passes when it registers: its images and its table of entries.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ops::Range;
 
 use offramp_core::image::is_wrapper;
 use offramp_core::{Result, error};
@@ -82,7 +83,9 @@ impl BinaryDescriptor {
                     // arguments. The same release began to pass images without their wrapper.
                     let unwrapped = !images.iter().any(|image| is_wrapper(image));
                     entries.iter_mut().for_each(|entry| entry.takes_environment = unwrapped);
-                    Registration { library: Library::new(identity, images, entries), requirements }
+                    let library =
+                        Library::new(identity, images, entries).at(object_around(identity));
+                    Registration { library, requirements }
                 }
                 Err(why) => Registration {
                     library: Library::refused(identity, why),
@@ -91,6 +94,36 @@ impl BinaryDescriptor {
             }
         }
     }
+}
+
+/// The addresses of the executable or shared object that has `address`.
+fn object_around(address: usize) -> Range<usize> {
+    unsafe extern "C" fn visit(
+        object: *mut libc::dl_phdr_info,
+        _: usize,
+        found: *mut c_void,
+    ) -> c_int {
+        // SAFETY: the loader describes a loaded object, and `found` is the range below.
+        let (object, found) = unsafe { (&*object, &mut *found.cast::<Range<usize>>()) };
+        // SAFETY: the loader gives that many headers.
+        let headers =
+            unsafe { std::slice::from_raw_parts(object.dlpi_phdr, object.dlpi_phnum.into()) };
+        let segments =
+            headers.iter().filter(|header| header.p_type == libc::PT_LOAD).map(|header| {
+                let start = object.dlpi_addr.wrapping_add(header.p_vaddr) as usize;
+                start..start + header.p_memsz as usize
+            });
+        let whole = segments.reduce(|all, next| all.start.min(next.start)..all.end.max(next.end));
+        whole
+            .filter(|whole| whole.contains(&found.start))
+            .map(|whole| *found = whole)
+            .is_some()
+            .into()
+    }
+    let mut found = address..address;
+    // SAFETY: `visit` takes such a range, which outlives the call.
+    unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut found).cast()) };
+    found
 }
 
 const LINK: u32 = 0x1;

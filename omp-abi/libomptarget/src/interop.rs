@@ -1,6 +1,6 @@
 //! Interop objects: a device's native context, and a stream that foreign libraries can work on.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int};
 use std::ptr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -12,13 +12,38 @@ use offramp_omp::observe::Site;
 use offramp_omp_abi::Ident;
 use offramp_omp_abi::libomp::{Dependence, libomp};
 
+use crate::exit::Visit;
 use crate::memory::{FAILURE, SUCCESS};
 use crate::policy::{construct_device, fatal, routine_failed};
 
 type Callback = unsafe extern "C" fn(*const Interop, usize);
 
+/// The values of `omp_interop_fr_t` for NVIDIA's two interfaces, whose handles are the same.
+const CUDA: c_int = 1;
+const CUDA_DRIVER: c_int = 2;
+
+/// `interop_spec_t`: one item of a `prefer_type` clause.
+#[repr(C)]
+struct Preference {
+    runtime: c_int,
+    attributes: u32,
+    vendor_attributes: i64,
+}
+
+/// Whether the driver API comes before the CUDA runtime among a program's preferences.
+///
+/// # Safety
+/// `list` is null or has `count` items.
+unsafe fn prefers_driver(count: c_int, list: *const Preference) -> bool {
+    let count = if list.is_null() { 0 } else { count.max(0) as usize };
+    // SAFETY: the caller's promise.
+    let mut runtimes = (0..count).map(|index| unsafe { (*list.add(index)).runtime });
+    runtimes.find(|&runtime| matches!(runtime, CUDA | CUDA_DRIVER)) == Some(CUDA_DRIVER)
+}
+
 struct Interop {
     device: &'static Device,
+    prefers_driver: bool,
     handles: NativeHandles,
     /// Every object has a stream, since clang passes only `target` for `init(target, targetsync)`.
     native_stream: usize,
@@ -72,16 +97,18 @@ fn index_of(property: c_int) -> Option<usize> {
 }
 
 impl Interop {
-    fn new(device: &'static Device) -> Result<Box<Self>> {
+    fn new(device: &'static Device, prefers_driver: bool) -> Result<Box<Self>> {
         let context = device.context()?;
         let mut stream = context.stream()?;
         let (handles, native_stream) = (context.device().native(), stream.native());
         let (stream, callbacks) = (Mutex::new(stream), Mutex::default());
-        Ok(Box::new(Self { device, handles, native_stream, stream, callbacks }))
+        Ok(Box::new(Self { device, prefers_driver, handles, native_stream, stream, callbacks }))
     }
 
-    fn create(device: Option<&'static Device>) -> Option<Box<Self>> {
-        Self::new(device?).inspect_err(|error| routine_failed("interop init", error)).ok()
+    fn create(device: Option<&'static Device>, prefers_driver: bool) -> Option<Box<Self>> {
+        Self::new(device?, prefers_driver)
+            .inspect_err(|error| routine_failed("interop init", error))
+            .ok()
     }
 
     /// The values of [`PROPERTIES`]. The numbers are from OpenMP's additional definitions.
@@ -91,7 +118,12 @@ impl Interop {
         let NativeHandles { device, context, .. } = self.handles;
         let [id, name, vendor, vendor_name, device] = match self.device.info().target.machine {
             Machine::Nvptx => {
-                [Int(2), Text(c"cuda_driver"), Int(11), Text(c"nvidia"), Pointer(device)]
+                let (id, name) = if self.prefers_driver {
+                    (CUDA_DRIVER, c"cuda_driver")
+                } else {
+                    (CUDA, c"cuda")
+                };
+                [Int(id as isize), Text(name), Int(11), Text(c"nvidia"), Pointer(device)]
             }
             Machine::Amdgcn => [Int(7), Text(c"hsa"), Int(1), Text(c"amd"), handle(device)],
             _ => [Absent, Absent, Int(0), Text(c"unknown"), Absent],
@@ -112,6 +144,7 @@ impl Interop {
 
     /// Waits for the foreign work on the stream, and then runs the callbacks.
     fn complete(&self) {
+        let _visit = Visit::begin(false);
         if let Err(error) = lock(&self.stream).synchronize() {
             fatal(format_args!(
                 "work on an interop stream of device {} failed: {error}",
@@ -184,6 +217,7 @@ unsafe fn wait_for_pack(pack: Option<&DependencePack>) {
 /// # Safety
 /// `object` is null or a live object, which is not used again unless it is implicit.
 unsafe fn destroy(object: *mut Interop) -> c_int {
+    let _visit = Visit::begin(false);
     // SAFETY: the caller's promise.
     unsafe {
         let Some(live) = object.as_ref() else { return FAILURE };
@@ -202,8 +236,9 @@ export! {
     ) {
         // SAFETY: the compiler's list.
         unsafe { wait_for(count, dependences) };
+        let _visit = Visit::begin(false);
         let device = construct_device(device.into(), &Site::default());
-        *object = Interop::create(device).map_or(ptr::null_mut(), Box::into_raw);
+        *object = Interop::create(device, false).map_or(ptr::null_mut(), Box::into_raw);
     }
 
     fn __tgt_interop_use(
@@ -227,20 +262,25 @@ export! {
     }
 
     fn __tgt_interop_get(
-        _at: *const Ident, _kind: c_int, device: i64, _preference_count: c_int,
-        _preferences: *const c_void, request: &Request, dependences: Option<&DependencePack>,
+        _at: *const Ident, _kind: c_int, device: i64, preference_count: c_int,
+        preferences: *const Preference, request: &Request, dependences: Option<&DependencePack>,
     ) -> *const Interop {
-        // SAFETY: the compiler's pack.
-        unsafe { wait_for_pack(dependences) };
+        // SAFETY: the compiler's pack and list.
+        let driver = unsafe {
+            wait_for_pack(dependences);
+            prefers_driver(preference_count, preferences)
+        };
+        let _visit = Visit::begin(false);
         let device = construct_device(device, &Site::default());
         if request.flags & IMPLICIT_OBJECT == 0 {
-            return Interop::create(device).map_or(ptr::null(), |object| Box::leak(object));
+            return Interop::create(device, driver).map_or(ptr::null(), |object| Box::leak(object));
         }
         let known = lock(&IMPLICIT).iter().copied().find(|(thread, object)| {
-            *thread == request.thread && device.is_some_and(|device| ptr::eq(device, object.device))
+            (*thread, object.prefers_driver) == (request.thread, driver)
+                && device.is_some_and(|device| ptr::eq(device, object.device))
         });
         let made = || {
-            let entry = (request.thread, &*Box::leak(Interop::create(device)?));
+            let entry = (request.thread, &*Box::leak(Interop::create(device, driver)?));
             lock(&IMPLICIT).push(entry);
             Some(entry)
         };

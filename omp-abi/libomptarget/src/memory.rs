@@ -9,7 +9,7 @@ use offramp_omp::Device;
 use offramp_omp::observe::Site;
 
 use crate::exit::Visit;
-use crate::policy::{Memory, routine_device, routine_failed};
+use crate::policy::{Memory, device_count, routine_device, routine_failed};
 use crate::process::runtime;
 
 pub(crate) const SUCCESS: c_int = 0;
@@ -83,10 +83,8 @@ allocators! {
     Managed: llvm_omp_target_alloc_shared, llvm_omp_target_free_shared;
 }
 
-fn mapped(routine: &str, host: usize, number: c_int) -> Option<u64> {
-    let on_device = |device: &Device| device.mapped_address(host);
-    (host != 0).then(|| either(routine, number, || Some(host as u64), on_device))??
-}
+/// `omp_pause_resource_all` passes this in place of a device number.
+const ALL_DEVICES: c_int = -11;
 
 export! {
     /// Only device code has dynamic shared memory.
@@ -110,11 +108,23 @@ export! {
     }
 
     fn omp_target_is_present(host: usize, device: c_int) -> c_int {
-        mapped("omp_target_is_present", host, device).is_some().into()
+        let ask = |device: &Device| device.is_present(host);
+        (host != 0 && either("omp_target_is_present", device, || true, ask) == Some(true)).into()
     }
 
     fn omp_get_mapped_ptr(host: usize, device: c_int) -> u64 {
-        mapped("omp_get_mapped_ptr", host, device).unwrap_or(0)
+        let ask = |device: &Device| Ok(device.mapped_address(host)?.unwrap_or(0));
+        (host != 0).then(|| either("omp_get_mapped_ptr", device, || host as u64, ask)).flatten().unwrap_or(0)
+    }
+
+    /// libomp passes on `omp_pause_resource` for a device. Mapped data stays, whatever the kind.
+    fn tgt_pause_resource(_kind: c_int, number: c_int) -> c_int {
+        let _visit = Visit::begin(false);
+        let is_meant = |device: &&Device| number == ALL_DEVICES || number as usize == device.number();
+        let devices = runtime().known_devices().filter(is_meant);
+        devices.filter_map(Device::started_context).for_each(|context| _ = context.trim());
+        let exists = number == ALL_DEVICES || usize::try_from(number).is_ok_and(|it| it < device_count());
+        (!exists).into()
     }
 
     fn omp_target_is_accessible(host: usize, size: usize, device: c_int) -> c_int {

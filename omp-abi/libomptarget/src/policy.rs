@@ -155,7 +155,7 @@ pub(crate) fn construct_failed(device: &Device, site: &Site, error: &Error, begu
     let stranded =
         may_yield && !matches!(error.kind(), ErrorKind::InvalidArgument | ErrorKind::DeviceFault);
     let note = if stranded {
-        ". The host cannot take over, as data on the device would be lost"
+        ". The host cannot take over, as what is on the device would be lost"
     } else {
         ""
     };

@@ -1,8 +1,8 @@
 //! Kernels.
 
 use std::ffi::c_int;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, OnceLock};
 
 use offramp_core::hal::Address;
 use offramp_core::platform::{self, Level};
@@ -19,23 +19,17 @@ pub(crate) struct Kernel {
     name: Box<str>,
     /// A constructor or destructor, which one thread runs.
     is_routine: bool,
-    program: Arc<Program>,
-    /// Found at the first launch: a driver may load each kernel only when it is asked for.
-    region: OnceLock<Result<Region>>,
+    /// Found at once: a driver that loads a kernel when it is first asked for waits for running ones.
+    region: Result<Region>,
 }
 
 impl Kernel {
     pub(crate) fn new(program: &Arc<Program>, name: &str, is_routine: bool) -> Self {
-        Self {
-            name: name.into(),
-            is_routine,
-            program: Arc::clone(program),
-            region: OnceLock::new(),
-        }
+        Self { name: name.into(), is_routine, region: program.region(name) }
     }
 
     fn region(&self) -> Result<&Region> {
-        self.region.get_or_init(|| self.program.region(&self.name)).as_ref().map_err(Error::clone)
+        self.region.as_ref().map_err(Error::clone)
     }
 
     /// # Safety

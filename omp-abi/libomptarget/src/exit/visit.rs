@@ -13,6 +13,9 @@ use std::time::{Duration, Instant};
 
 use offramp_core::platform;
 use offramp_core::sync::Patience;
+use offramp_omp::Device;
+
+use crate::process::runtime;
 
 /// The time that threads get to leave. A kernel may run for much longer, and is not waited for.
 const TIME_TO_LEAVE: Duration = Duration::from_millis(100);
@@ -112,6 +115,10 @@ pub(super) fn close() {
     IS_WANTED.fetch_or(visits() > 0, SeqCst);
     let (own, mut patience) = (THREAD.with(|it| it.depth.get()), Patience::new(TIME_TO_LEAVE));
     while visits() > own && patience.spin() {}
+    // The threads that give unused memory back call the driver too.
+    for context in runtime().known_devices().filter_map(Device::started_context) {
+        while !context.stop_trimming() && patience.spin() {}
+    }
 }
 
 /// After [`close`], whether a thread is still at work. One that is between two calls gets a moment

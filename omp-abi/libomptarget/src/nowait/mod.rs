@@ -20,6 +20,10 @@ use crate::{exit, policy};
 /// Work that ends within this is cheaper to wait for than to have libomp queue the task again.
 const WORTH_WAITING: Duration = Duration::from_micros(24);
 
+/// Each suspended construct has a stream and its pinned buffer. Beyond this many, a construct keeps
+/// its thread, so that libomp starts no more. A GPU runs no more kernels at once to any advantage.
+const MOST_SUSPENDED: usize = 64;
+
 /// Handles that have been, or are about to be, left with libomp.
 static SUSPENDED: AtomicUsize = AtomicUsize::new(0);
 
@@ -88,8 +92,8 @@ pub(crate) fn finish_soon(construct: &mut Construct<'_>) -> Result<Option<Slot>>
             let libomp = libomp().filter(|_| came_with_the_program());
             if let Some(task) = libomp.and_then(|libomp| libomp.suspendable_task()) {
                 // Counted first: either the exit waits for this task, or the task sees the exit.
-                SUSPENDED.fetch_add(1, Ordering::SeqCst);
-                if !exit::has_begun() {
+                let others = SUSPENDED.fetch_add(1, Ordering::SeqCst);
+                if others < MOST_SUSPENDED && !exit::has_begun() {
                     return Ok(Some(Slot(task)));
                 }
                 SUSPENDED.fetch_sub(1, Ordering::SeqCst);

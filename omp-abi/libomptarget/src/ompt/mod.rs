@@ -98,4 +98,9 @@ impl Observer for Ompt {
     fn is_listening(&self) -> bool {
         Tool::get().is_some()
     }
+
+    /// A tool may read the data at the end of a transfer, and keep its state by thread.
+    fn wants_timing(&self) -> bool {
+        Tool::get().is_some()
+    }
 }
