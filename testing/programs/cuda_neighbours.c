@@ -3,12 +3,7 @@
 // devices: cuda
 // simulator: no
 // flags: -fopenmp-version=51
-#include "support/abi.h"
-
-static void *cuda;
-
-// Every argument that is used here fits a register, and 0 is success.
-#define CU(name, ...) CHECK(!((int (*)(void *, ...))dlsym(cuda, #name))((void *)__VA_ARGS__))
+#include "support/cuda.h"
 
 // Allocates, copies both ways and launches, often enough for graphs to come into use.
 static void offload(int length) {
@@ -75,7 +70,6 @@ static void own_memory(void) {
 
 int main(void) {
   require_device();
-  CHECK(cuda = dlopen("libcuda.so.1", RTLD_NOW));
   own_context();
   capture();
   own_pin();

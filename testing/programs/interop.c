@@ -1,7 +1,9 @@
 // Interop objects, through the construct and through the calls that release 22 added. On NVIDIA
-// they hold a real stream and the primary context. LLVM's host device offers no interop at all.
+// they hold a real stream and the primary context, and on AMD a queue. LLVM's host device offers no interop at all.
 // flags: -fopenmp-version=51
 #include "support/abi.h"
+
+#include <pthread.h>
 
 static int device;
 
@@ -62,7 +64,7 @@ static void cuda_handles_are_real(void) {
   void *stream = omp_get_interop_ptr(sync, omp_ipr_targetsync, NULL);
   void *context = omp_get_interop_ptr(target, omp_ipr_device_context, NULL);
   int runtime = omp_get_interop_int(sync, omp_ipr_fr_id, NULL);
-  CHECK(driver && stream && context && (runtime == omp_ifr_cuda || runtime == omp_ifr_cuda_driver));
+  CHECK(driver && stream && context && runtime == omp_ifr_cuda);
   DRIVER(cuDevicePrimaryCtxRetain, &primary, device);
   CHECK(context == primary);
   DRIVER(cuCtxSetCurrent, context);
@@ -78,6 +80,40 @@ static void cuda_handles_are_real(void) {
 #pragma omp interop destroy(sync)
   CHECK(pinned[N - 1] == 42);
 #pragma omp interop destroy(target)
+}
+
+struct hsa_queue { uint32_t type, features; uint64_t *ring, doorbell; uint32_t size; };
+#define HSA(result, name, ...) ((result(*)(uint64_t, ...))dlsym(dlopen("libhsa-runtime64.so.1", RTLD_NOW), #name))(__VA_ARGS__)
+
+static void *open_soon(void *gate) {
+  usleep(100000);
+  HSA(void, hsa_signal_store_screlease, (uint64_t)gate, 0l);
+  return NULL;
+}
+
+// `use` and `destroy` wait for the program's packets. Here that is a barrier that another thread ends.
+static void amd_packets_are_waited_for(void) {
+  enum { BARRIER_AND = 3 };
+  omp_interop_t object = omp_interop_none;
+#pragma omp interop init(targetsync : object)
+  struct hsa_queue *queue = omp_get_interop_ptr(object, omp_ipr_targetsync, NULL);
+  EACH(round, 2) {
+    uint64_t gate, done;
+    CHECK(!HSA(int, hsa_amd_signal_create, 1, 0, NULL, 0l, &gate) && !HSA(int, hsa_amd_signal_create, 1, 0, NULL, 0l, &done));
+    uint64_t index = HSA(uint64_t, hsa_queue_add_write_index_relaxed, (uint64_t)queue, 1l);
+    uint64_t *packet = queue->ring + index % queue->size * 8, rest[7] = {gate, [6] = done};
+    memcpy(packet + 1, rest, sizeof rest);
+    __atomic_store_n(packet, BARRIER_AND, __ATOMIC_RELEASE);
+    HSA(void, hsa_signal_store_screlease, queue->doorbell, index);
+    pthread_t thread;
+    CHECK(!pthread_create(&thread, NULL, open_soon, (void *)gate));
+    if (round == 0) {
+#pragma omp interop use(object)
+    } else {
+#pragma omp interop destroy(object)
+    }
+    CHECK(HSA(int64_t, hsa_signal_load_scacquire, done) == 0 && !pthread_join(thread, NULL));
+  }
 }
 
 struct context { uint32_t version, flags; int thread; };
@@ -110,12 +146,29 @@ static void release_22_calls(void) {
   CHECK(calls == 3);
 }
 
+static int runtime_for(int first, int second) {
+  struct { int runtime, attributes; int64_t vendor_attributes; } preferences[] = {{first}, {second}};
+  struct context context = {0, 0, __kmpc_global_thread_num(NULL)};
+  omp_interop_t object = EXPORT(__tgt_interop_get)(NULL, TARGETSYNC, device, 2, preferences, &context, NULL);
+  int runtime = omp_get_interop_int(object, omp_ipr_fr_id, NULL);
+  CHECK(!EXPORT(__tgt_interop_release)(NULL, object, &context, NULL));
+  return runtime;
+}
+
+static void cuda_follows_the_preference(void) {
+  CHECK(runtime_for(omp_ifr_hip, omp_ifr_cuda_driver) == omp_ifr_cuda_driver);
+  CHECK(runtime_for(omp_ifr_cuda, omp_ifr_cuda_driver) == omp_ifr_cuda);
+  CHECK(runtime_for(omp_ifr_hip, omp_ifr_sycl) == omp_ifr_cuda);
+}
+
 int main(void) {
   if (!on_offramp() && device_kind() == HOST_DEVICE) skip("LLVM's host device has no interop");
   device = omp_get_default_device();
   lifetime();
   waits_for_dependences();
   if (device_kind() == CUDA) cuda_handles_are_real();
+  if (on_offramp() && device_kind() == CUDA) cuda_follows_the_preference();
+  if (on_offramp() && device_kind() == AMDGPU) amd_packets_are_waited_for();
   if (runtime_has(22)) release_22_calls();
   return pass();
 }

@@ -52,11 +52,11 @@ static void limits_from_the_environment(void) {
 #pragma omp target teams distribute parallel for map(tofrom : teams, threads)
   EACH(i, n) if (i == 0) teams = omp_get_num_teams(), threads = omp_get_num_threads();
   CHECK(teams >= 1 && teams <= 3 && threads >= 1 && threads <= 64);
-  // On the host device libomp forms the teams, and lets a clause win.
+  // A clause outranks the variables. On the host device libomp may form fewer teams anyway.
   if (device_kind() == HOST_DEVICE) return;
 #pragma omp target teams distribute parallel for num_teams(9) thread_limit(256) map(tofrom : teams, threads)
   EACH(i, n) if (i == 0) teams = omp_get_num_teams(), threads = omp_get_num_threads();
-  CHECK(teams == 3 && threads == 64);
+  CHECK(teams == 9 && threads == 256);
 }
 
 static void limits_beyond_the_device(void) {

@@ -13,9 +13,6 @@ static void meet_on_the_device(volatile int *seats, int me, int count) {
 
 static void meeting_of(int regions) {
   volatile int *seats = pinned_ints(regions + 1);
-  // A driver may hold back a kernel's first launch until the device is idle.
-  meet_on_the_device(pinned_ints(1), 0, 1);
-#pragma omp taskwait
   EACH(me, regions) meet_on_the_device(seats, me, regions + 1);
   EACH(i, regions) while (!seats[i]) usleep(100);
   seats[regions] = 1;
@@ -23,6 +20,32 @@ static void meeting_of(int regions) {
 }
 
 static void three_regions_meet(void) { meeting_of(3); }
+
+// While one kernel runs, another is launched for the first time, and its data is updated.
+static void nothing_waits_for_a_running_kernel(void) {
+  volatile int *seats = pinned_ints(2);
+  int shared[1] = {1};
+#pragma omp target nowait is_device_ptr(seats) map(to : shared)
+  for (seats[0] = shared[0]; !seats[1];) {}
+  while (!seats[0]) usleep(100);
+#pragma omp target update to(shared)
+#pragma omp target is_device_ptr(seats)
+  seats[1] = 1;
+#pragma omp taskwait
+}
+
+// Far more regions are ready than the device can run. Their streams are counted at the end.
+static void many_regions_are_held_up(void) {
+  enum { REGIONS = 300 };
+  volatile int *gate = pinned_ints(1);
+  EACH(i, REGIONS) {
+#pragma omp target nowait is_device_ptr(gate)
+    while (!*gate) {}
+  }
+  usleep(300000);
+  *gate = 1;
+#pragma omp taskwait
+}
 
 static void diamond_of_dependences(void) {
   int a = 0, b = 0, c = 0, d = 0;
@@ -89,6 +112,12 @@ int main(int argc, char **argv) {
   firstprivate_is_taken_at_the_construct();
   deferred_regions_share_data();
   CHECK_SUCCEEDS(three_regions_meet);
+  if (on_offramp()) CHECK_SUCCEEDS(nothing_waits_for_a_running_kernel);
+  if (on_offramp() && simulated() && device_kind() == CUDA) {
+    struct child counted = RUN(many_regions_are_held_up, "OFFRAMP_SIM_COUNTS=/dev/stdout");
+    const char *streams = strstr(counted.out, "live_streams ");
+    CHECK_CHILD(counted, !counted.status && streams && atoi(strchr(streams, ' ')) < 120);
+  }
   // With fewer helper threads than regions, only libomp's asynchronous handle lets them meet.
   if (device_kind() != HOST_DEVICE) CHECK_SUCCEEDS(three_regions_meet, "LIBOMP_NUM_HIDDEN_HELPER_THREADS=2");
   return pass();

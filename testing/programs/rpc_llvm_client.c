@@ -115,6 +115,22 @@ static void allocates(void) {
   CHECK(right);
 }
 
+// With no size set, the heap grows for a kernel, and the memory goes back to the driver afterwards.
+static void outgrows_the_heap(void) {
+  use_client(22);
+  enum { LARGE = 600 * MIB };
+  int right = 0;
+#pragma omp target map(from : right)
+  {
+    uint64_t block = call(MALLOC, LARGE, 1);
+    if (block) ((volatile char *)block)[LARGE - 1] = 1, call(FREE, block, 1);
+    right = block != 0;
+  }
+  void *as_much = omp_target_alloc(LARGE, omp_get_default_device());
+  CHECK(right && as_much);
+  omp_target_free(as_much, omp_get_default_device());
+}
+
 static void exits(void) {
   use_client(22);
   printf("buffered");
@@ -140,6 +156,7 @@ int main(int argc, char **argv) {
   CHECK_SUCCEEDS(too_large, FEW_WAVES, "OFFRAMP_RPC_OVERSUBSCRIBE=1");
 
   CHECK_SUCCEEDS(allocates, "LIBOMPTARGET_HEAP_SIZE=1M");
+  CHECK_SUCCEEDS(outgrows_the_heap, "OFFRAMP_SIM_MEMORY=1G");
   child = RUN(exits);
   CHECK_CHILD(child, WEXITSTATUS(child.status) == 42 && !strcmp(child.out, "buffered"));
   child = RUN(calls_nonsense);

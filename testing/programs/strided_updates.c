@@ -2,7 +2,7 @@
 // runtime multiplies a lower bound by the stride, and so fails wherever both exceed their defaults.
 //
 // Only the innermost dimension has both here. For an outer one, clang 16 to 22 pass the bound as an
-// index and the stride in bytes, but not the size of a row, so no runtime can find the first element.
+// index and the stride in bytes, but not the size of a row. This program has no line tables to say more.
 #include "support/test.h"
 
 #define PRAGMA(...) _Pragma(#__VA_ARGS__)
@@ -124,15 +124,14 @@ static void attached_pointers_stay(void) {
 // Rows of half the length and a step of 2 would be passed in the same way.
 static void could_have_a_step(void) {
   static int v[8][8];
-  EACH(i, 2) CHECK_SECTION(v, v, v[1:2][0:3], {8, 1, 2, 1}, {8, 0, 3, 1});
+  CHECK_SECTION(v, v, v[1:2][0:3], {8, 1, 2, 1}, {8, 0, 3, 1});
 }
 
-static void a_guess_is_announced_once(void) {
-  struct child guessed = RUN(could_have_a_step), certain = RUN(several_in_one_construct);
-  const char *warning = strstr(guessed.err, "offramp: warning: ");
-  CHECK_CHILD(guessed, !guessed.status && warning && !strstr(warning + 1, "offramp: "));
-  CHECK_CHILD(guessed, said(guessed, "-gline-tables-only"));
-  CHECK_CHILD(certain, !certain.status && !*certain.err);
+static void two_readings_are_not_guessed_between(void) {
+  struct child undecided = RUN(could_have_a_step);
+  CHECK_CHILD(undecided, stopped(undecided) && said(undecided, "-gline-tables-only"));
+  CHECK_CHILD(undecided, said(undecided, "OFFRAMP_STRIDED_NO_OUTER_STEP=1"));
+  CHECK_SUCCEEDS(could_have_a_step, "OFFRAMP_STRIDED_NO_OUTER_STEP=1");
 }
 
 int main(int argc, char **argv) {
@@ -144,6 +143,6 @@ int main(int argc, char **argv) {
   member_of_a_struct();
   several_in_one_construct();
   attached_pointers_stay();
-  a_guess_is_announced_once();
+  two_readings_are_not_guessed_between();
   return pass();
 }

@@ -96,12 +96,20 @@ impl Stage<'_> {
         }
         launch.env.extend(source.env.clone());
         let (name, variant) = (source.name.clone(), self.builder.variant());
-        Case { name, variant, launch, expect: family.expect.clone(), gpu: None }
+        let runs_alone = source.needs_whole_device && !self.simulated;
+        Case { name, variant, launch, expect: family.expect.clone(), gpu: None, runs_alone }
     }
 }
 
 /// A run of the conformance binary, on a back end that is known to have a device.
 pub(crate) fn conformance(mut launch: Launch, variant: String) -> Case {
     launch.args = vec![launch.backend.name().into()];
-    Case { name: "conformance".into(), variant, launch, expect: Expect::NeverSkips, gpu: None }
+    Case {
+        name: "conformance".into(),
+        variant,
+        launch,
+        expect: Expect::NeverSkips,
+        gpu: None,
+        runs_alone: false,
+    }
 }

@@ -33,6 +33,8 @@ pub struct Case {
     pub expect: Expect,
     /// The architecture of the real GPU that it needs. It runs once on each such GPU.
     pub gpu: Option<String>,
+    /// It measures or fills a real GPU's memory, so no other test may run beside it.
+    pub runs_alone: bool,
 }
 
 /// What a program must do to pass.
@@ -103,7 +105,7 @@ impl Suite {
         let mut cases = self.for_this_machine()?;
         cases.retain(|case| options.selects(&case.name));
 
-        let verdicts = parallel::map(&cases, options.jobs, |case| {
+        let run = |case: &Case| {
             let verdict = case.run(root, Duration::from_secs(options.timeout));
             let label = format!("{} [{}]", case.name, case.variant);
             match &verdict {
@@ -113,7 +115,11 @@ impl Suite {
                 Verdict::Skipped(why) => println!("skip  {label}: {why}"),
             }
             verdict
-        });
+        };
+        let (alone, together): (Vec<Case>, Vec<Case>) =
+            cases.into_iter().partition(|case| case.runs_alone);
+        let mut verdicts = parallel::map(&together, options.jobs, run);
+        verdicts.extend(alone.iter().map(run));
         let mut tally = Tally::default();
         for verdict in verdicts {
             match verdict {

@@ -54,7 +54,7 @@ impl Mocks {
             launch.set(name, value);
         }
         let (name, variant) = ("mock".into(), "host".into());
-        let cases = vec![Case { name, variant, launch, expect, gpu: None }];
+        let cases = vec![Case { name, variant, launch, expect, gpu: None, runs_alone: false }];
         let mut runner = self.runner("test", &Suite { cases });
         let output = runner.args(env.contains("hang").then_some("--timeout=1")).output().unwrap();
         let printed = String::from_utf8(output.stdout).unwrap();
@@ -73,6 +73,7 @@ impl Mocks {
             backend: Backend::Host,
             simulated: false,
             gpu: None,
+            runs_alone: false,
             floor: None,
             offramp_path: vec![offramp.into()],
             plugin,

@@ -41,7 +41,14 @@ pub(super) fn check(arguments: &Arguments) -> Result<()> {
 }
 
 pub(crate) fn case(name: &str, launch: Launch, expect: Expect) -> Case {
-    Case { name: name.into(), variant: "Rust example".into(), launch, expect, gpu: None }
+    Case {
+        name: name.into(),
+        variant: "Rust example".into(),
+        launch,
+        expect,
+        gpu: None,
+        runs_alone: false,
+    }
 }
 
 /// Builds the example that has no `std`, and holds it to its size.

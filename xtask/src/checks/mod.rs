@@ -1,6 +1,7 @@
 //! `cargo xtask test`: every check that needs no GPU, as named steps.
 
 mod command;
+mod differential;
 pub(crate) mod examples;
 mod exports;
 mod faults;
@@ -39,6 +40,12 @@ pub(crate) struct Arguments {
     /// Fail every driver call in the `faults` step, and not every third
     #[arg(long)]
     every_fault: bool,
+    /// How many random sequences the `differential` step runs
+    #[arg(long, value_name = "N", default_value_t = 400)]
+    sequences: u64,
+    /// The seed of the first of them
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    first_seed: u64,
     /// In the `install` step, also try `cargo install --git` on the last commit
     #[arg(long)]
     from_git: bool,
@@ -84,6 +91,8 @@ enum Step {
     Control,
     /// The OpenMP tests, benchmarks and examples on those three devices
     Programs,
+    /// Random sequences of constructs give the same results as under LLVM's own runtimes 19 and 22
+    Differential,
     /// LLVM's own runtimes 16 and 18 run those programs through our plugins
     Plugins,
     /// Each call of the stand-in drivers fails in turn, with right results or one clear error
@@ -119,6 +128,7 @@ impl Step {
             Self::Examples => examples::check(arguments),
             Self::Control => programs::control(arguments),
             Self::Programs => programs::run(arguments),
+            Self::Differential => differential::check(arguments),
             Self::Plugins => plugins::check(arguments),
             Self::Mpi => mpi::check(),
             Self::Faults => faults::sweep(arguments),

@@ -42,7 +42,8 @@ pub(super) fn unit_tests(names: &[String]) -> Result<()> {
 /// The crates' tests compile kernels, and check the HSA bindings against AMD's headers and library
 /// and the RPC client against LLVM's server.
 fn set_up_for_tests() -> Result<()> {
-    Clang::main()?;
+    // Clang 19 cannot limit the threads of an AMD kernel that is written in plain C.
+    Clang::available(&[Clang::MAIN, 22])?;
     debian::install("libhsa-runtime-dev libllvmlibc-19-dev")
 }
 

@@ -24,6 +24,7 @@ pub(crate) struct Source {
     /// The shared libraries that it needs beside it.
     pub(crate) libraries: Vec<Source>,
     pub(crate) needs_real_device: bool,
+    pub(crate) needs_whole_device: bool,
     /// The folder, from the root, of a crate whose GPU image it embeds.
     pub(crate) rust_kernel: Option<PathBuf>,
 }
@@ -78,6 +79,10 @@ impl Source {
             "simulator" => {
                 ensure!(word == "no", "`simulator:` takes only `no`, not `{word}`");
                 self.needs_real_device = true;
+            }
+            "neighbours" => {
+                ensure!(word == "no", "`neighbours:` takes only `no`, not `{word}`");
+                self.needs_whole_device = true;
             }
             // Prose with a colon in it.
             _ => {}

@@ -19,6 +19,7 @@ const FAILING: &[Limit] = &[
     ("lookups", BOTH, "does not keep an unmatched pointer in use_device_ptr"),
     ("map_to_plus_from", BOTH, "counts a reference for each clause"),
     ("map_types", BOTH, "counts a reference for each clause"),
+    ("mapping_forms", BOTH, "does nothing for an item that is wider than its mapping"),
     ("mapper_no_leak", BOTH, "leaves mapped what a mapper mapped"),
     ("mappers", BOTH, "overwrites an attached pointer in an update through a mapper"),
     ("ompt_callbacks", &[18], "leaves OMPT's device callbacks to the plugin"),

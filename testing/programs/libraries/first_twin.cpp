@@ -1,0 +1,4 @@
+// A library of shared_definitions.cpp.
+#define NUMBER 1
+#define STEP first_step
+#include "twin.h"
