@@ -8,7 +8,7 @@ use core::sync::atomic::AtomicBool;
 use crate::Result;
 use crate::hal::Signal;
 use crate::stream::Plant;
-use crate::sync::Patience;
+use crate::sync::Backoff;
 
 /// A signal that may be reused once only one owner is left.
 #[cfg(not(loom))]
@@ -61,7 +61,7 @@ impl Event {
     /// Waits until it has.
     pub fn wait(&self) -> Result<()> {
         let Some((signal, plant)) = &self.0 else { return Ok(()) };
-        wait(&***signal, &mut Patience::new(plant.spin))
+        wait(&***signal, &mut Backoff::new(plant.spin))
     }
 }
 
@@ -75,11 +75,11 @@ impl Drop for Event {
     }
 }
 
-/// Polls for as long as `patience` lasts, then sleeps.
-pub(crate) fn wait(signal: &dyn Signal, patience: &mut Patience) -> Result<()> {
+/// Polls for as long as `backoff` lasts, then sleeps.
+pub(crate) fn wait(signal: &dyn Signal, backoff: &mut Backoff) -> Result<()> {
     let mut complete = signal.poll()?;
     while !complete {
-        complete = if patience.spin() { signal.poll()? } else { signal.sleep()? };
+        complete = if backoff.spin() { signal.poll()? } else { signal.sleep()? };
     }
     Ok(())
 }

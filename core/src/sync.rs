@@ -115,12 +115,12 @@ unsafe impl lock_api::RawMutex for RawLock {
 }
 
 /// Paces a polling loop: flat out at first, then yielding, and at last not at all.
-pub struct Patience {
+pub struct Backoff {
     limit: Duration,
     started: Option<Duration>,
 }
 
-impl Patience {
+impl Backoff {
     /// Most launches end within this; past it, threads that share a core get their turn.
     const BUSY: Duration = Duration::from_micros(25);
     const NAP: Duration = Duration::from_micros(50);

@@ -13,7 +13,7 @@ use core::time::Duration;
 use hsa_sys::{AgentInfo, DeviceType, PointerType};
 use offramp_core::hal::Address;
 use offramp_core::image::Feature;
-use offramp_core::sync::{Mutex, Patience};
+use offramp_core::sync::{Backoff, Mutex};
 use offramp_core::{Result, error};
 
 use crate::hsa::Hsa;
@@ -112,14 +112,14 @@ impl Pins {
         if host.is_null() || size == 0 {
             return Err(error!(InvalidArgument, "cannot pin {size} bytes at {host:p}"));
         }
-        let mut patience = Patience::new(Duration::ZERO);
+        let mut backoff = Backoff::new(Duration::ZERO);
         let mut record = loop {
             let record = RECORD.lock();
             if !record.overlaps_brief(host.addr(), size) {
                 break record;
             }
             drop(record);
-            patience.pause();
+            backoff.pause();
         };
         let pinned = match record.lasting.get_mut(&host.addr()) {
             Some(pin) => pin.window.share(size).inspect(|_| pin.users += 1),

@@ -10,7 +10,7 @@ use core::time::Duration;
 
 use hsa_sys::{Condition, WaitState};
 use offramp_core::hal::{Address, Signal};
-use offramp_core::sync::{Mutex, Patience};
+use offramp_core::sync::{Backoff, Mutex};
 use offramp_core::{Error, Result, error};
 
 use crate::fault::{self, Cause};
@@ -158,14 +158,14 @@ impl Tracker {
 
     /// Polls for room in a ring until `look` finds it, or the GPU fails.
     pub(crate) fn wait_until<T>(&self, mut look: impl FnMut() -> Option<T>) -> Result<T> {
-        let (mut patience, mut polls) = (Patience::new(ROOM_SPIN), 0);
+        let (mut backoff, mut polls) = (Backoff::new(ROOM_SPIN), 0);
         loop {
             if let Some(found) = look() {
                 return Ok(found);
             }
             polls = (polls + 1) % ROOM_POLLS_PER_SWEEP;
             if polls == 0 { self.sweep() } else { self.check() }?;
-            patience.pause();
+            backoff.pause();
         }
     }
 

@@ -7,7 +7,7 @@
 use core::sync::atomic::{AtomicU32, Ordering};
 use core::time::Duration;
 
-use offramp_core::sync::Patience;
+use offramp_core::sync::Backoff;
 
 /// Set while a thread relies on there being no kernel.
 const EXCLUSIVE: u32 = 1 << 31;
@@ -20,9 +20,9 @@ impl Activity {
     /// Counts a queue that is about to launch a kernel, once that is allowed.
     pub(crate) fn begin(&self) {
         let mut state = self.0.fetch_add(1, Ordering::Acquire);
-        let mut patience = Patience::new(Duration::from_micros(200));
+        let mut backoff = Backoff::new(Duration::from_micros(200));
         while state & EXCLUSIVE != 0 {
-            patience.pause();
+            backoff.pause();
             state = self.0.load(Ordering::Acquire);
         }
     }

@@ -194,7 +194,11 @@ impl RawMaps {
     ///
     /// # Safety
     /// As [`decode`](Self::decode).
-    pub unsafe fn give_back(&self, count: usize, addresses: impl Iterator<Item = u64>) {
+    pub unsafe fn write_device_addresses(
+        &self,
+        count: usize,
+        addresses: impl Iterator<Item = u64>,
+    ) {
         // SAFETY: the caller's promise.
         unsafe {
             let asks = |&index: &usize| *self.types.add(index) & MapType::RETURN.bits() != 0;

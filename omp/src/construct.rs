@@ -182,7 +182,7 @@ impl<'a> Construct<'a> {
             }
             stream.flush()
         });
-        issued.map_err(|error| self.blame(error))
+        issued.map_err(|error| self.add_kernel_name(error))
     }
 
     /// Whether the device has done its part, so that [`finish`](Self::finish) would not wait for it.
@@ -191,13 +191,13 @@ impl<'a> Construct<'a> {
         let waits = self.observers().any() && self.observers().want_timing();
         let stream = self.stream()?;
         let idle = if waits { stream.synchronize().map(|()| true) } else { stream.poll() };
-        idle.map_err(|error| self.blame(error))
+        idle.map_err(|error| self.add_kernel_name(error))
     }
 
     /// Waits for the device, and ends a target region by copying back and unmapping.
     pub fn finish(&mut self) -> Result<()> {
         let waited = self.stream()?.synchronize();
-        waited.map_err(|error| self.blame(error))?;
+        waited.map_err(|error| self.add_kernel_name(error))?;
         let Lane { plan, list, .. } = &mut **self.lane;
         plan.flight.land();
         let replicas = &self.device.replicas;
@@ -251,9 +251,9 @@ impl<'a> Construct<'a> {
         if self.names_replica { replicas.prepare_for(self.context, User::Table) } else { Ok(()) }
     }
 
-    fn blame(&self, error: Error) -> Error {
+    fn add_kernel_name(&self, error: Error) -> Error {
         match &self.stage {
-            Stage::Running(kernel, _) => kernel.region.blame(error),
+            Stage::Running(kernel, _) => kernel.region.add_kernel_name(error),
             _ => error,
         }
     }

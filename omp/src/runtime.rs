@@ -117,8 +117,8 @@ impl Runtime {
 
     /// Runs a library's device destructors and leaves it loaded. This is all that the end of a
     /// process needs, and threads that are still offloading can go on.
-    pub fn finish(&self, identity: usize) {
-        self.known_devices().for_each(|device| device.finish(identity));
+    pub fn run_destructors(&self, identity: usize) {
+        self.known_devices().for_each(|device| device.run_destructors(identity));
     }
 
     /// Runs a library's device destructors and unloads it, so that it would start afresh.

@@ -12,7 +12,7 @@ use crate::event::{self, SharedSignal};
 use crate::hal::{ALLOCATION_ALIGNMENT, Address, Command, Queue, Signal};
 use crate::pool::Allocation;
 use crate::queues::Loan;
-use crate::sync::Patience;
+use crate::sync::Backoff;
 use crate::{Error, ErrorKind, Result};
 
 /// The size of a stream's own staging buffer, which serves small copies without a lock.
@@ -199,7 +199,7 @@ impl Pipe {
         self.check()?;
         if self.arena_used + size > ARENA_SIZE {
             while self.staged_bytes + size > STAGED_LIMIT && !self.slots.is_empty() {
-                self.finish_oldest(plant, &mut Patience::new(plant.spin))?;
+                self.finish_oldest(plant, &mut Backoff::new(plant.spin))?;
             }
             match plant.staging.allocate(size, ALLOCATION_ALIGNMENT) {
                 Ok(buffer) => {
@@ -260,13 +260,13 @@ impl Pipe {
     }
 
     pub(super) fn synchronize(&mut self, plant: &Plant) -> Result<()> {
-        let mut patience = Patience::new(plant.spin);
+        let mut backoff = Backoff::new(plant.spin);
         // Taking pooled buffers one by one overlaps their delivery with the copies behind them.
         while self.staged_bytes > 0 && self.slots.len() > 1 {
-            self.finish_oldest(plant, &mut patience)?;
+            self.finish_oldest(plant, &mut backoff)?;
         }
         while !self.poll(plant)? {
-            if patience.spin() {
+            if backoff.spin() {
                 continue;
             }
             match &self.route {
@@ -274,7 +274,7 @@ impl Pipe {
                     let waited = queue.wait();
                     self.note(waited)?;
                 }
-                Route::Shared(_) => self.finish_oldest(plant, &mut patience)?,
+                Route::Shared(_) => self.finish_oldest(plant, &mut backoff)?,
             }
         }
         // No signal of the stream's covers the work that others have added to a shared queue.
@@ -285,9 +285,9 @@ impl Pipe {
         Ok(())
     }
 
-    fn finish_oldest(&mut self, plant: &Plant, patience: &mut Patience) -> Result<()> {
+    fn finish_oldest(&mut self, plant: &Plant, backoff: &mut Backoff) -> Result<()> {
         self.flush()?;
-        let waited = self.slots.front().map_or(Ok(()), |slot| event::wait(&**slot.done, patience));
+        let waited = self.slots.front().map_or(Ok(()), |slot| event::wait(&**slot.done, backoff));
         self.note(waited)?;
         self.retire_oldest(plant);
         Ok(())

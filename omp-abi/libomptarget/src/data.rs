@@ -29,7 +29,7 @@ unsafe fn data(
                 if !construct.returned().is_empty() {
                     // If the host has to take over, the program must still have its own addresses.
                     construct.finish()?;
-                    maps.give_back(count, construct.returned().iter().copied());
+                    maps.write_device_addresses(count, construct.returned().iter().copied());
                 }
                 Ok(())
             }),

@@ -99,7 +99,7 @@ pub(crate) fn construct_device(requested: i64, site: &Site) -> Option<&'static D
         _ => requested,
     };
     match usize::try_from(number).ok().filter(|&number| number < count) {
-        Some(number) => runtime().device(number).filter(|device| !device.is_given_up()),
+        Some(number) => runtime().device(number).filter(|device| !device.is_disabled()),
         None => {
             // With no device at all, the default device is the host too, and not by choice.
             if count == 0 || (number != MINUS_ONE && number != count as i64) {
@@ -145,7 +145,7 @@ pub(crate) fn construct_failed(device: &Device, site: &Site, error: &Error, begu
     crate::exit::stand_aside_if_too_late();
     let (place, number) = (Place(site), device.number());
     let may_yield = !begun && offload() != Offload::Mandatory;
-    if may_yield && device.yield_to_host(error) {
+    if may_yield && device.try_host_fallback(error) {
         return warn_once(
             error,
             format_args!("{place} runs on the host, as device {number} failed: {error}"),
@@ -178,7 +178,7 @@ pub(crate) fn routine_device(routine: &str, number: c_int) -> Option<Memory> {
     let device = usize::try_from(number).ok().filter(|&number| number < count);
     match device.and_then(|number| runtime().device(number)) {
         // Its regions run on the host, so their memory has to be there too.
-        Some(device) if device.is_given_up() => Some(Memory::Host),
+        Some(device) if device.is_disabled() => Some(Memory::Host),
         Some(device) => Some(Memory::Device(device)),
         None if number == INVALID_DEVICE.into() => {
             fatal(format_args!("{routine} was given omp_invalid_device"))

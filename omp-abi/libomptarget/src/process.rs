@@ -89,7 +89,7 @@ export! {
         let was_last = tools::library_went();
         if exit::has_begun() {
             if !exit::is_inside() {
-                runtime().finish(descriptor as usize);
+                runtime().run_destructors(descriptor as usize);
             }
             if was_last {
                 exit::last_library_went();

@@ -111,7 +111,7 @@ impl Loaded {
 /// Runs the destructors that LLVM leaves to the plugin, which are those of clang 18.
 pub(crate) extern "C" fn run_destructors() {
     let all = LOADED.lock().clone();
-    let failures = all.iter().rev().filter_map(|loaded| loaded.program.finish().err());
+    let failures = all.iter().rev().filter_map(|loaded| loaded.program.run_destructors().err());
     // The driver may have gone first.
     for error in failures.filter(|error| error.kind() != ErrorKind::Unavailable) {
         complain(format_args!("{error}"));

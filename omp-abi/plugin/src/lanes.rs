@@ -53,7 +53,7 @@ impl Work {
         let idle =
             if waits { self.stream.synchronize().map(|()| true) } else { self.stream.poll() };
         let idle = idle.map_err(|error| match self.kernel {
-            Some(kernel) => kernel.blame(error),
+            Some(kernel) => kernel.add_kernel_name(error),
             None => error,
         })?;
         if idle {

@@ -152,13 +152,13 @@ impl Device {
         self.replicas.add(context, (first.library, first.device), (library, variable), been_used)
     }
 
-    pub(crate) fn finish(&self, identity: usize) {
+    pub(crate) fn run_destructors(&self, identity: usize) {
         let libraries = self.libraries.lock();
         let resident = libraries.residents.iter().find(|it| it.library.identity == identity);
         let Some(Ok(program)) = resident.map(|resident| resident.program.clone()) else { return };
         drop(libraries);
         // At the end of a process the driver may have gone first.
-        if let Err(error) = program.finish()
+        if let Err(error) = program.run_destructors()
             && error.kind() != ErrorKind::Unavailable
         {
             let message = format_args!("device {}: {error}", self.number);
@@ -167,7 +167,7 @@ impl Device {
     }
 
     pub(crate) fn unload(&self, identity: usize) {
-        self.finish(identity);
+        self.run_destructors(identity);
         self.table.lock().forget_names();
         let context = self.started_context().filter(|_| self.replicas.any());
         let heirs = context.map(|context| self.replicas.remove(context, identity));

@@ -225,9 +225,9 @@ impl Device {
     /// the host instead. It may only if the device has never held or run anything, since the
     /// host would miss that.
     ///
-    /// Unless just one library's image was at fault, the device is [given up](Self::is_given_up)
+    /// Unless just one library's image was at fault, the device is [given up](Self::is_disabled)
     /// from then on, so that a variable's value cannot come to live in two places.
-    pub fn yield_to_host(&self, error: &Error) -> bool {
+    pub fn try_host_fallback(&self, error: &Error) -> bool {
         let one_image = match error.kind() {
             ErrorKind::InvalidArgument | ErrorKind::DeviceFault => return false,
             ErrorKind::InvalidImage | ErrorKind::IncompatibleImage => true,
@@ -244,7 +244,7 @@ impl Device {
     }
 
     /// Whether all its constructs now run on the host.
-    pub fn is_given_up(&self) -> bool {
+    pub fn is_disabled(&self) -> bool {
         self.given_up.load(Ordering::Relaxed)
     }
 }

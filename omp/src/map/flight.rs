@@ -13,7 +13,7 @@ use core::time::Duration;
 // `core/tests/loom.rs` includes this file.
 #[cfg(loom)]
 use loom::sync::atomic::AtomicU64;
-use offramp_core::sync::{Mutex, Patience};
+use offramp_core::sync::{Backoff, Mutex};
 use offramp_core::{Event, Result};
 
 #[derive(Default)]
@@ -50,14 +50,14 @@ impl Flight {
     }
 
     pub(crate) fn wait(&self, stamp: u64) -> Result<()> {
-        let mut patience = Patience::new(Duration::from_micros(500));
+        let mut backoff = Backoff::new(Duration::from_micros(500));
         while self.is_flying(stamp) {
             let arrival = self.arrival.lock().clone().filter(|(of, _)| *of == stamp);
             if let Some((_, event)) = arrival {
                 event.wait()?;
                 let _ = self.stamp.compare_exchange(stamp, 0, Ordering::Release, Ordering::Relaxed);
             } else {
-                patience.pause();
+                backoff.pause();
             }
         }
         Ok(())

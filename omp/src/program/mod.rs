@@ -138,7 +138,7 @@ impl Program {
     }
 
     /// Runs the image's destructors, the first time that it is called.
-    pub fn finish(&self) -> Result<()> {
+    pub fn run_destructors(&self) -> Result<()> {
         let Some(destructors) = self.destructors.lock().take() else { return Ok(()) };
         // SAFETY: `load` was promised that they are sound.
         unsafe { destructors.run(self) }.map_err(|error| error.context("in a device destructor"))

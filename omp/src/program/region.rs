@@ -55,7 +55,7 @@ impl Region {
 
     /// Names it in an error that came while it was under way, unless the back end has.
     #[cold]
-    pub fn blame(&self, error: Error) -> Error {
+    pub fn add_kernel_name(&self, error: Error) -> Error {
         if error.to_string().contains(self.name()) {
             return error;
         }

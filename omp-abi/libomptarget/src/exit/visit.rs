@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize};
 use std::time::{Duration, Instant};
 
 use offramp_core::platform;
-use offramp_core::sync::Patience;
+use offramp_core::sync::Backoff;
 use offramp_omp::Device;
 
 use crate::process::runtime;
@@ -113,11 +113,11 @@ pub(super) fn close() {
     EXITING_THREAD.store(unsafe { libc::gettid() }, SeqCst);
     let visits = || VISITS.iter().map(|count| count.0.load(SeqCst)).sum::<usize>();
     IS_WANTED.fetch_or(visits() > 0, SeqCst);
-    let (own, mut patience) = (THREAD.with(|it| it.depth.get()), Patience::new(TIME_TO_LEAVE));
-    while visits() > own && patience.spin() {}
+    let (own, mut backoff) = (THREAD.with(|it| it.depth.get()), Backoff::new(TIME_TO_LEAVE));
+    while visits() > own && backoff.spin() {}
     // The threads that give unused memory back call the driver too.
     for context in runtime().known_devices().filter_map(Device::started_context) {
-        while !context.stop_trimming() && patience.spin() {}
+        while !context.stop_trimming() && backoff.spin() {}
     }
 }
 

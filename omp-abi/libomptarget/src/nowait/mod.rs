@@ -8,7 +8,7 @@ mod lull;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use offramp_core::sync::Patience;
+use offramp_core::sync::Backoff;
 use offramp_core::{Result, platform};
 use offramp_omp::{Construct, Device};
 use offramp_omp_abi::libomp::{RunningTask, SuspendedTask, libomp};
@@ -30,8 +30,8 @@ static SUSPENDED: AtomicUsize = AtomicUsize::new(0);
 /// Gives suspended tasks a while to finish. libomp's helpers stop polling them when it shuts down,
 /// and it would then wait for them for ever.
 pub(crate) fn drain() {
-    let mut patience = Patience::new(Duration::from_secs(10));
-    while SUSPENDED.load(Ordering::SeqCst) > 0 && patience.spin() {}
+    let mut backoff = Backoff::new(Duration::from_secs(10));
+    while SUSPENDED.load(Ordering::SeqCst) > 0 && backoff.spin() {}
 }
 
 /// What a handle points to.
@@ -40,7 +40,7 @@ struct Pending {
     device: &'static Device,
     /// Until it has finished.
     construct: Option<Construct<'static>>,
-    patience: Patience,
+    backoff: Backoff,
     lull: Lull,
 }
 
@@ -52,7 +52,7 @@ impl Pending {
             let polled = construct.poll();
             if matches!(polled, Ok(false)) && !exit::has_begun() {
                 // libomp asks again at once, so a long kernel would burn a core.
-                if !self.patience.spin() {
+                if !self.backoff.spin() {
                     self.lull.rest_idle_helpers(SUSPENDED.load(Ordering::Relaxed));
                     platform::current().sleep(NAP);
                 }
@@ -74,8 +74,8 @@ pub(crate) struct Slot(RunningTask);
 impl Slot {
     pub(crate) fn leave(self, device: &'static Device, construct: Construct<'static>) {
         let spin = Duration::from_micros(runtime().settings().spin_microseconds.into());
-        let (construct, patience, lull) = (Some(construct), Patience::new(spin), Lull::default());
-        let handle = |task| Box::new(Pending { task, device, construct, patience, lull });
+        let (construct, backoff, lull) = (Some(construct), Backoff::new(spin), Lull::default());
+        let handle = |task| Box::new(Pending { task, device, construct, backoff, lull });
         // SAFETY: a slot cannot leave its thread, and is used within the construct that got it.
         unsafe { self.0.suspend(|task| Box::into_raw(handle(task)).cast()) };
     }
@@ -84,9 +84,9 @@ impl Slot {
 /// Finishes the construct, unless that would take a while and its task can be suspended.
 pub(crate) fn finish_soon(construct: &mut Construct<'_>) -> Result<Option<Slot>> {
     lull::interrupt();
-    let mut patience = Patience::new(WORTH_WAITING);
+    let mut backoff = Backoff::new(WORTH_WAITING);
     while !construct.poll()? {
-        if !patience.spin() {
+        if !backoff.spin() {
             // libomp looks the query function up once, when it starts. If this library came later,
             // libomp would crash on a handle, so the construct blocks its task instead.
             let libomp = libomp().filter(|_| came_with_the_program());

@@ -11,7 +11,7 @@ use core::sync::atomic::{AtomicUsize, Ordering};
 use core::time::Duration;
 
 use offramp_core::hal::{Address, Global};
-use offramp_core::sync::Patience;
+use offramp_core::sync::Backoff;
 use offramp_core::{Context, ErrorKind, Result, Watch, platform};
 
 use super::Heaps;
@@ -127,7 +127,7 @@ impl Tenant {
 
     #[cold]
     fn find_free_block(&self, blocks: &mut Vec<Block>) -> Result<usize> {
-        let (clock, mut patience) = (platform::current(), Patience::new(Duration::ZERO));
+        let (clock, mut backoff) = (platform::current(), Backoff::new(Duration::ZERO));
         let mut deadline = clock.now() + LONGEST_WAIT;
         loop {
             for (index, block) in blocks.iter_mut().enumerate() {
@@ -142,7 +142,7 @@ impl Tenant {
                     Err(_) => deadline = clock.now() + LONGEST_WAIT,
                 }
             }
-            patience.pause();
+            backoff.pause();
         }
     }
 }

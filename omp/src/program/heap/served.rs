@@ -11,7 +11,7 @@ use core::sync::atomic::{AtomicU64, Ordering};
 use core::time::Duration;
 
 use offramp_core::hal::{Address, MemoryKind};
-use offramp_core::sync::Patience;
+use offramp_core::sync::Backoff;
 use offramp_core::{Result, Settings, platform};
 use offramp_rpc::DeviceHeap;
 
@@ -100,9 +100,9 @@ impl Customer {
         let ask = move || _ = theirs.call_once(|| heaps.grow(bytes, owner));
         platform.spawn("offramp-heap", Box::new(ask)).ok()?;
         let (answer, deadline) = (self.growth.insert(answer), platform.now() + LONGEST_WAIT);
-        let mut patience = Patience::new(Duration::ZERO);
+        let mut backoff = Backoff::new(Duration::ZERO);
         while !answer.is_completed() && platform.now() < deadline {
-            patience.pause();
+            backoff.pause();
         }
         *answer.get()?
     }

@@ -7,7 +7,7 @@ use core::sync::atomic::{AtomicU64, Ordering};
 use core::time::Duration;
 
 use offramp_core::platform::{self, Level};
-use offramp_core::sync::{Mutex, Patience};
+use offramp_core::sync::{Backoff, Mutex};
 use offramp_core::{ErrorKind, Result, Settings, Stream, Watch, error};
 use offramp_rpc::{Fault, File, FileOp, Handlers, Host, PortState, Ports, StdioHost};
 
@@ -100,9 +100,9 @@ impl Server {
     fn wait_for_sweep(&self) {
         let Shared { sweeps, watch, .. } = &*self.shared;
         // The sweep under way may have passed a port already.
-        let (enough, mut patience) = (sweeps.load(Ordering::Acquire) + 2, Patience::new(self.spin));
+        let (enough, mut backoff) = (sweeps.load(Ordering::Acquire) + 2, Backoff::new(self.spin));
         while sweeps.load(Ordering::Acquire) < enough && !watch.is_closed() {
-            patience.pause();
+            backoff.pause();
         }
     }
 }
@@ -125,16 +125,16 @@ struct Worker {
 impl Worker {
     /// Serves until no kernel is in flight and no call is left.
     fn run(&mut self, shared: &Shared, spin: Duration) {
-        let mut patience = Patience::new(spin);
+        let mut backoff = Backoff::new(spin);
         loop {
             // Asked first, so that a whole sweep follows the last kernel's end.
             let busy = shared.watch.is_busy();
             let steps = self.sweep();
             shared.sweeps.fetch_add(1, Ordering::Release);
             match steps {
-                0 if busy => patience.pause(),
+                0 if busy => backoff.pause(),
                 0 => return,
-                _ => patience = Patience::new(spin),
+                _ => backoff = Backoff::new(spin),
             }
         }
     }
