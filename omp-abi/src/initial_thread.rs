@@ -16,14 +16,14 @@ use crate::libomp::{Libomp, libomp};
 
 /// The host back end, under OpenMP's rules if libomp is in the process.
 pub(crate) fn host_backend(settings: &Settings) -> Result<Host> {
-    Ok(Host::discover(settings)?.with_placement(OncePresent::default()))
+    Ok(Host::discover(settings)?.with_placement(OpenMpPlacement::default()))
 }
 
 /// Applies those rules once the process has libomp, which may come with a later library.
 #[derive(Default)]
-struct OncePresent(OnceLock<InitialThread>);
+struct OpenMpPlacement(OnceLock<InitialThread>);
 
-impl Placement for OncePresent {
+impl Placement for OpenMpPlacement {
     fn run(&self, kernel: &(dyn Fn() + Sync), workers: &Workers) -> Result<()> {
         let Some(libomp) = libomp() else {
             kernel();
@@ -55,13 +55,13 @@ impl InitialThread {
         })?;
         // Lowering a thread's count, there or back, lets threads of its team go.
         let lets_threads_go = initial.threads != current.threads;
-        let is_unsafe = lets_threads_go && self.libomp.mistakes_spare_threads_for_helpers();
+        let is_unsafe = lets_threads_go && self.libomp.reuses_team_threads_as_helpers();
         (initial.thread_limit == current.thread_limit && !is_unsafe).then_some(initial)
     }
 
     /// Whether libomp holds nothing for this thread, ICVs apart, that a region would meet. With a
     /// task team, the region's barriers and task waits would wait for the caller's tasks.
-    fn caller_is_fresh(&self) -> bool {
+    fn caller_is_like_initial_thread(&self) -> bool {
         let libomp = self.libomp;
         (libomp.level)() == 0
             && (libomp.num_teams)() == 1
@@ -96,7 +96,7 @@ impl InitialThread {
 
     fn run(&self, kernel: &(dyn Fn() + Sync), workers: &Workers) -> Result<()> {
         let libomp = self.libomp;
-        if self.caller_is_fresh() {
+        if self.caller_is_like_initial_thread() {
             let current = Icvs::read(libomp);
             if let Some(initial) = self.reachable_from(&current) {
                 self.with_icvs(&current, initial, kernel);

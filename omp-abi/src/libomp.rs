@@ -161,7 +161,7 @@ pub fn libomp() -> Option<&'static Libomp> {
 }
 
 /// A library has been loaded, and may have brought the libomp that the process lacked.
-pub fn look_again() {
+pub fn retry_lookup() {
     IS_ABSENT.store(false, Ordering::Relaxed);
 }
 
@@ -184,7 +184,7 @@ impl Libomp {
 
     /// Whether the helper threads are made of any threads that a team has let go. That is so before
     /// release 19, and an assertion fails when such a thread ends a task.
-    pub(crate) fn mistakes_spare_threads_for_helpers(&self) -> bool {
+    pub(crate) fn reuses_team_threads_as_helpers(&self) -> bool {
         self.dispatch_deinit.is_none()
     }
 

@@ -3,27 +3,27 @@
 
 use std::ffi::{c_int, c_void};
 
-type Visit = unsafe extern "C" fn(frame: *mut c_void, found: *mut usize) -> c_int;
+type FrameCallback = unsafe extern "C" fn(frame: *mut c_void, found: *mut usize) -> c_int;
 
 unsafe extern "C" {
     /// The linker puts these around this library's code.
     static __ehdr_start: u8;
     static _etext: u8;
 
-    fn _Unwind_Backtrace(visit: Visit, found: *mut usize) -> c_int;
+    fn _Unwind_Backtrace(visit: FrameCallback, found: *mut usize) -> c_int;
     fn _Unwind_GetIP(frame: *mut c_void) -> usize;
 }
 
 /// The innermost return address outside this library; zero if the stack cannot be walked.
 pub(crate) fn return_address() -> usize {
-    const GO_ON: c_int = 0;
+    const CONTINUE: c_int = 0;
     const STOP: c_int = 4;
     unsafe extern "C" fn visit(frame: *mut c_void, found: *mut usize) -> c_int {
         let ours = &raw const __ehdr_start as usize..=&raw const _etext as usize;
         // SAFETY: the unwinder passes a frame of its own.
         let address = unsafe { _Unwind_GetIP(frame) };
         if ours.contains(&address) {
-            return GO_ON;
+            return CONTINUE;
         }
         // SAFETY: the unwinder passes on the pointer that it was given.
         unsafe { *found = address };

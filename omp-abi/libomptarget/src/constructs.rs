@@ -18,7 +18,7 @@ pub(crate) unsafe fn offload(
     (maps, count): (RawMaps, usize),
     start: impl FnOnce(&mut Construct<'static>) -> Result<()>,
 ) -> bool {
-    let _visit = crate::exit::Visit::begin(site.nowait);
+    let _call = crate::exit::ActiveCall::begin(site.nowait);
     let Some(device) = policy::construct_device(device, &site) else { return false };
     let mut construct = match device.construct(site) {
         Ok(construct) => construct,
@@ -31,16 +31,16 @@ pub(crate) unsafe fn offload(
     let started =
         unsafe { maps.decode(count, construct.list()) }.and_then(|()| start(&mut construct));
     let finished = started.and_then(|()| match site.nowait {
-        true => nowait::finish_soon(&mut construct),
+        true => nowait::finish_or_suspend(&mut construct),
         false => construct.finish().map(|()| None),
     });
     match finished {
         Ok(None) => {}
-        Ok(Some(slot)) => slot.leave(device, construct),
+        Ok(Some(handle)) => handle.suspend(device, construct),
         Err(error) => {
-            let begun = construct.has_launched();
+            let has_launched = construct.has_launched();
             drop(construct);
-            policy::construct_failed(device, &site, &error, begun);
+            policy::construct_failed(device, &site, &error, has_launched);
             return false;
         }
     }

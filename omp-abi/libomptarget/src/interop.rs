@@ -12,7 +12,7 @@ use offramp_omp::observe::Site;
 use offramp_omp_abi::Ident;
 use offramp_omp_abi::libomp::{Dependence, libomp};
 
-use crate::exit::Visit;
+use crate::exit::ActiveCall;
 use crate::memory::{FAILURE, SUCCESS};
 use crate::policy::{construct_device, fatal, routine_failed};
 
@@ -144,7 +144,7 @@ impl Interop {
 
     /// Waits for the foreign work on the stream, and then runs the callbacks.
     fn complete(&self) {
-        let _visit = Visit::begin(false);
+        let _call = ActiveCall::begin(false);
         if let Err(error) = lock(&self.stream).synchronize() {
             fatal(format_args!(
                 "work on an interop stream of device {} failed: {error}",
@@ -217,7 +217,7 @@ unsafe fn wait_for_pack(pack: Option<&DependencePack>) {
 /// # Safety
 /// `object` is null or a live object, which is not used again unless it is implicit.
 unsafe fn destroy(object: *mut Interop) -> c_int {
-    let _visit = Visit::begin(false);
+    let _call = ActiveCall::begin(false);
     // SAFETY: the caller's promise.
     unsafe {
         let Some(live) = object.as_ref() else { return FAILURE };
@@ -236,7 +236,7 @@ export! {
     ) {
         // SAFETY: the compiler's list.
         unsafe { wait_for(count, dependences) };
-        let _visit = Visit::begin(false);
+        let _call = ActiveCall::begin(false);
         let device = construct_device(device.into(), &Site::default());
         *object = Interop::create(device, false).map_or(ptr::null_mut(), Box::into_raw);
     }
@@ -270,7 +270,7 @@ export! {
             wait_for_pack(dependences);
             prefers_driver(preference_count, preferences)
         };
-        let _visit = Visit::begin(false);
+        let _call = ActiveCall::begin(false);
         let device = construct_device(device, &Site::default());
         if request.flags & IMPLICIT_OBJECT == 0 {
             return Interop::create(device, driver).map_or(ptr::null(), |object| Box::leak(object));

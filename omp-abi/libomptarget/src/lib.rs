@@ -19,6 +19,6 @@ mod ompt;
 mod policy;
 mod process;
 mod profile;
-mod refused;
 mod tools;
 mod transfers;
+mod unsupported;

@@ -8,7 +8,7 @@ use offramp_core::hal::MemoryKind;
 use offramp_omp::Device;
 use offramp_omp::observe::Site;
 
-use crate::exit::Visit;
+use crate::exit::ActiveCall;
 use crate::policy::{Memory, device_count, routine_device, routine_failed};
 use crate::process::runtime;
 
@@ -16,13 +16,13 @@ pub(crate) const SUCCESS: c_int = 0;
 pub(crate) const FAILURE: c_int = -1;
 
 /// Does `on_device` for a device, or else `on_host`. `None` after a failure, which is reported.
-fn either<T>(
+fn on_host_or_device<T>(
     routine: &str,
     number: c_int,
     on_host: impl FnOnce() -> T,
     on_device: impl FnOnce(&Device) -> Result<T>,
 ) -> Option<T> {
-    let _visit = Visit::begin(false);
+    let _call = ActiveCall::begin(false);
     match routine_device(routine, number)? {
         Memory::Host => Some(on_host()),
         Memory::Device(device) => {
@@ -37,7 +37,7 @@ fn allocate(routine: &str, kind: MemoryKind, size: usize, number: c_int) -> *mut
     }
     // SAFETY: any size may be asked for.
     let on_host = || unsafe { libc::malloc(size) };
-    let memory = either(routine, number, on_host, |device| {
+    let memory = on_host_or_device(routine, number, on_host, |device| {
         let address = device.allocate(&Site::default(), kind, size);
         Ok(address.map_err(|e| e.context(format_args!("cannot allocate {size} bytes")))? as _)
     });
@@ -50,7 +50,7 @@ unsafe fn free(routine: &str, pointer: *mut c_void, number: c_int) {
     if pointer.is_null() {
         return;
     }
-    let _visit = Visit::begin(false);
+    let _call = ActiveCall::begin(false);
     // libomp's allocators free on whatever the default device is by then, so each is asked.
     let owner = runtime().known_devices().find(|device| device.owns(pointer as u64));
     // SAFETY: the caller's promise.
@@ -58,7 +58,7 @@ unsafe fn free(routine: &str, pointer: *mut c_void, number: c_int) {
         let free = |device: &Device| device.free(&Site::default(), pointer as u64);
         match owner {
             Some(device) => _ = free(device).inspect_err(|error| routine_failed(routine, error)),
-            None => _ = either(routine, number, || libc::free(pointer), free),
+            None => _ = on_host_or_device(routine, number, || libc::free(pointer), free),
         }
     }
 }
@@ -96,7 +96,7 @@ export! {
         // SAFETY: the routine's contract.
         let pin = |device: &Device| unsafe { device.pin(host, size) };
         let wanted = host != 0 && size > 0;
-        wanted.then(|| either("llvm_omp_target_lock_mem", device, || host as u64, pin)).flatten().unwrap_or(0)
+        wanted.then(|| on_host_or_device("llvm_omp_target_lock_mem", device, || host as u64, pin)).flatten().unwrap_or(0)
     }
 
     fn llvm_omp_target_unlock_mem(host: usize, device: c_int) {
@@ -104,22 +104,22 @@ export! {
         let unpin = |device: &Device| unsafe { device.unpin(host) };
         // A device may have been given up since it pinned the range.
         let on_host = || drop(runtime().known_devices().nth(device as usize).map(unpin));
-        either("llvm_omp_target_unlock_mem", device, on_host, unpin);
+        on_host_or_device("llvm_omp_target_unlock_mem", device, on_host, unpin);
     }
 
     fn omp_target_is_present(host: usize, device: c_int) -> c_int {
         let ask = |device: &Device| device.is_present(host);
-        (host != 0 && either("omp_target_is_present", device, || true, ask) == Some(true)).into()
+        (host != 0 && on_host_or_device("omp_target_is_present", device, || true, ask) == Some(true)).into()
     }
 
     fn omp_get_mapped_ptr(host: usize, device: c_int) -> u64 {
         let ask = |device: &Device| Ok(device.mapped_address(host)?.unwrap_or(0));
-        (host != 0).then(|| either("omp_get_mapped_ptr", device, || host as u64, ask)).flatten().unwrap_or(0)
+        (host != 0).then(|| on_host_or_device("omp_get_mapped_ptr", device, || host as u64, ask)).flatten().unwrap_or(0)
     }
 
     /// libomp passes on `omp_pause_resource` for a device. Mapped data stays, whatever the kind.
     fn tgt_pause_resource(_kind: c_int, number: c_int) -> c_int {
-        let _visit = Visit::begin(false);
+        let _call = ActiveCall::begin(false);
         let is_meant = |device: &&Device| number == ALL_DEVICES || number as usize == device.number();
         let devices = runtime().known_devices().filter(is_meant);
         devices.filter_map(Device::started_context).for_each(|context| _ = context.trim());
@@ -129,7 +129,7 @@ export! {
 
     fn omp_target_is_accessible(host: usize, size: usize, device: c_int) -> c_int {
         let ask = |device: &Device| device.can_access(host, size);
-        (host != 0 && either("omp_target_is_accessible", device, || true, ask) == Some(true)).into()
+        (host != 0 && on_host_or_device("omp_target_is_accessible", device, || true, ask) == Some(true)).into()
     }
 
     fn omp_target_associate_ptr(host: usize, copy: u64, size: usize, offset: usize, device: c_int) -> c_int {
@@ -137,7 +137,7 @@ export! {
             return FAILURE;
         }
         let copy = copy.wrapping_add(offset as u64);
-        either("omp_target_associate_ptr", device, || FAILURE, |device| {
+        on_host_or_device("omp_target_associate_ptr", device, || FAILURE, |device| {
             // SAFETY: the routine's contract.
             unsafe { device.associate(&Site::default(), host, copy, size) }.map(|()| SUCCESS)
         })
@@ -145,7 +145,7 @@ export! {
     }
 
     fn omp_target_disassociate_ptr(host: usize, device: c_int) -> c_int {
-        either("omp_target_disassociate_ptr", device, || FAILURE, |device| {
+        on_host_or_device("omp_target_disassociate_ptr", device, || FAILURE, |device| {
             device.disassociate(&Site::default(), host).map(|()| SUCCESS)
         })
         .unwrap_or(FAILURE)

@@ -20,23 +20,23 @@ pub(crate) const INVALID_DEVICE: c_int = -2;
 
 /// `OMP_TARGET_OFFLOAD`.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Offload {
+enum OffloadPolicy {
     Disabled,
     Default,
     Mandatory,
 }
 
-fn offload() -> Offload {
-    static POLICY: OnceLock<Offload> = OnceLock::new();
+fn offload() -> OffloadPolicy {
+    static POLICY: OnceLock<OffloadPolicy> = OnceLock::new();
     POLICY.get().copied().unwrap_or_else(|| {
         let from_env =
             || std::env::var("OMP_TARGET_OFFLOAD").unwrap_or_default().to_ascii_lowercase();
         let policy = match libomp().map(|libomp| (libomp.target_offload)()) {
-            Some(0) => Offload::Disabled,
-            Some(2) => Offload::Mandatory,
-            None if from_env().trim() == "disabled" => Offload::Disabled,
-            None if from_env().trim() == "mandatory" => Offload::Mandatory,
-            _ => Offload::Default,
+            Some(0) => OffloadPolicy::Disabled,
+            Some(2) => OffloadPolicy::Mandatory,
+            None if from_env().trim() == "disabled" => OffloadPolicy::Disabled,
+            None if from_env().trim() == "mandatory" => OffloadPolicy::Mandatory,
+            _ => OffloadPolicy::Default,
         };
         *POLICY.get_or_init(|| policy)
     })
@@ -45,17 +45,17 @@ fn offload() -> Offload {
 /// How many devices there are, which is also the host's number.
 #[inline]
 pub(crate) fn device_count() -> usize {
-    if offload() == Offload::Disabled {
+    if offload() == OffloadPolicy::Disabled {
         return 0;
     }
-    crate::exit::watch();
+    crate::exit::ensure_exit_hook();
     runtime().device_count()
 }
 
 /// Prints one message and ends the process, without the exit handlers that might offload again.
 pub(crate) fn fatal(message: fmt::Arguments<'_>) -> ! {
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-    crate::exit::stand_aside_if_too_late();
+    crate::exit::block_if_shut_down();
     let _held_for_good = ONE_AT_A_TIME.lock();
     // SAFETY: a null stream flushes them all.
     unsafe { libc::fflush(std::ptr::null_mut()) };
@@ -75,9 +75,9 @@ pub(crate) fn warn_once(cause: &Error, message: fmt::Arguments<'_>) {
 }
 
 /// Names a construct for a message.
-struct Place<'a>(&'a Site);
+struct SiteText<'a>(&'a Site);
 
-impl fmt::Display for Place<'_> {
+impl fmt::Display for SiteText<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let what = match self.0.activity {
             Activity::Target => "the target region",
@@ -122,44 +122,47 @@ fn no_such_device(number: i64, count: usize) -> Error {
 fn missing_device(number: i64, count: usize, site: &Site) {
     let policy = offload();
     if number == INVALID_DEVICE.into() || count > 0 {
-        fatal(format_args!("{} failed: {}", Place(site), no_such_device(number, count)));
+        fatal(format_args!("{} failed: {}", SiteText(site), no_such_device(number, count)));
     }
-    if policy == Offload::Disabled {
+    if policy == OffloadPolicy::Disabled {
         return;
     }
     let why = runtime().why_no_device().unwrap_or_else(|| {
         error!(Unavailable, "the program has no device image; build it with --offload-arch")
     });
-    if policy == Offload::Mandatory {
-        fatal(format_args!("{} failed, and OMP_TARGET_OFFLOAD is mandatory: {why}", Place(site)));
+    if policy == OffloadPolicy::Mandatory {
+        fatal(format_args!(
+            "{} failed, and OMP_TARGET_OFFLOAD is mandatory: {why}",
+            SiteText(site)
+        ));
     }
     if why.kind() != ErrorKind::Unavailable {
-        warn_once(&why, format_args!("{} runs on the host: {why}", Place(site)));
+        warn_once(&why, format_args!("{} runs on the host: {why}", SiteText(site)));
     }
 }
 
 /// Returns only if the construct that failed may run on the host. `begun` says that the device may
 /// have done some of its work.
 #[cold]
-pub(crate) fn construct_failed(device: &Device, site: &Site, error: &Error, begun: bool) {
-    crate::exit::stand_aside_if_too_late();
-    let (place, number) = (Place(site), device.number());
-    let may_yield = !begun && offload() != Offload::Mandatory;
-    if may_yield && device.try_host_fallback(error) {
+pub(crate) fn construct_failed(device: &Device, site: &Site, error: &Error, has_launched: bool) {
+    crate::exit::block_if_shut_down();
+    let (site_text, number) = (SiteText(site), device.number());
+    let may_fall_back = !has_launched && offload() != OffloadPolicy::Mandatory;
+    if may_fall_back && device.try_host_fallback(error) {
         return warn_once(
             error,
-            format_args!("{place} runs on the host, as device {number} failed: {error}"),
+            format_args!("{site_text} runs on the host, as device {number} failed: {error}"),
         );
     }
     device.report_table(site);
-    let stranded =
-        may_yield && !matches!(error.kind(), ErrorKind::InvalidArgument | ErrorKind::DeviceFault);
+    let stranded = may_fall_back
+        && !matches!(error.kind(), ErrorKind::InvalidArgument | ErrorKind::DeviceFault);
     let note = if stranded {
         ". The host cannot take over, as what is on the device would be lost"
     } else {
         ""
     };
-    fatal(format_args!("{place} failed on device {number}: {error}{note}"))
+    fatal(format_args!("{site_text} failed on device {number}: {error}{note}"))
 }
 
 /// Where a device memory routine is to work.

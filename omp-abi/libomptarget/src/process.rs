@@ -26,10 +26,9 @@ pub(crate) fn runtime() -> &'static Runtime {
         let settings = Settings::from_env_with(|warning| platform.log(Level::Warning, warning));
         let observers = tools::observers(&settings);
         let discover: Discover = |machine, settings| {
-            let found =
-                exit::outlasting_the_program(|| offramp_omp_abi::discover(machine, settings));
-            if found.is_ok() && machine != Machine::X86_64 && !came_with_the_program() {
-                exit::precede_the_driver();
+            let found = exit::defer_exit_handlers(|| offramp_omp_abi::discover(machine, settings));
+            if found.is_ok() && machine != Machine::X86_64 && !was_loaded_at_start() {
+                exit::close_before_driver_shutdown();
             }
             found
         };
@@ -37,11 +36,11 @@ pub(crate) fn runtime() -> &'static Runtime {
     })
 }
 
-static CAME_WITH_THE_PROGRAM: AtomicBool = AtomicBool::new(false);
+static LOADED_AT_START: AtomicBool = AtomicBool::new(false);
 
 /// Whether this library was loaded at the start, and not by `dlopen`.
-pub(crate) fn came_with_the_program() -> bool {
-    CAME_WITH_THE_PROGRAM.load(Ordering::Relaxed)
+pub(crate) fn was_loaded_at_start() -> bool {
+    LOADED_AT_START.load(Ordering::Relaxed)
 }
 
 /// Called by the first library to register, which is when a `dlopen` would still be under way.
@@ -52,7 +51,7 @@ fn note_how_this_library_came() {
         let program = libc::dlopen(ptr::null(), libc::RTLD_LAZY);
         libc::dlsym(program, c"__tgt_target_nowait_query".as_ptr())
     };
-    CAME_WITH_THE_PROGRAM.store(!found.is_null(), Ordering::Relaxed);
+    LOADED_AT_START.store(!found.is_null(), Ordering::Relaxed);
 }
 
 /// Makes the default device the one that belongs to this process's rank on its node.
@@ -68,31 +67,31 @@ export! {
         static FIRST: Once = Once::new();
         // SAFETY: the compiler's descriptor, which lives as long as its library.
         let Some(registration) = (unsafe { descriptor.as_ref().map(|it| it.decode()) }) else { return };
-        libomp::look_again();
+        libomp::retry_lookup();
         runtime().require(registration.requirements);
         runtime().register(registration.library);
-        tools::library_came();
+        tools::on_register();
         FIRST.call_once(|| {
-            exit::keep_a_place_for_drivers();
+            exit::register_driver_shutdown();
             note_how_this_library_came();
             runtime().settings().local_rank.inspect(|&rank| bind_to_rank(rank));
         });
         // After a `dlopen`, a driver's exit handlers cannot be held back. So the driver starts now,
         // before the library makes objects whose destructors may offload.
-        if !came_with_the_program() {
+        if !was_loaded_at_start() {
             policy::device_count();
         }
-        exit::library_came();
+        exit::on_register();
     }
 
     fn __tgt_unregister_lib(descriptor: *const BinaryDescriptor) {
-        let was_last = tools::library_went();
+        let was_last = tools::on_unregister();
         if exit::has_begun() {
             if !exit::is_inside() {
                 runtime().run_destructors(descriptor as usize);
             }
             if was_last {
-                exit::last_library_went();
+                exit::on_last_unregister();
             }
             tools::exiting();
         } else {

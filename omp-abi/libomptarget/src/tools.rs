@@ -14,12 +14,12 @@ pub(crate) fn observers(settings: &Settings) -> Vec<&'static dyn Observer> {
     [&ompt::Ompt as _].into_iter().chain(profile::start(settings)).collect()
 }
 
-pub(crate) fn library_came() {
+pub(crate) fn on_register() {
     LIBRARIES.fetch_add(1, Ordering::SeqCst);
 }
 
 /// Returns whether it was the last.
-pub(crate) fn library_went() -> bool {
+pub(crate) fn on_unregister() -> bool {
     profile::forget_addresses();
     LIBRARIES.try_update(Ordering::SeqCst, Ordering::SeqCst, |count| count.checked_sub(1)) == Ok(1)
 }

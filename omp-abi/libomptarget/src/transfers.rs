@@ -9,7 +9,7 @@ use offramp_core::{Result, error};
 use offramp_omp::observe::Site;
 use offramp_omp_abi::libomp::{Dependence, libomp};
 
-use crate::exit::Visit;
+use crate::exit::ActiveCall;
 use crate::memory::{FAILURE, SUCCESS};
 use crate::policy::{Memory, fatal, routine_device, routine_failed};
 
@@ -25,7 +25,7 @@ unsafe fn perform(
     depends: Option<Depends>,
     work: impl FnOnce() -> Result<()> + 'static,
 ) -> c_int {
-    let _visit = Visit::begin(false);
+    let _call = ActiveCall::begin(false);
     let Some((count, objects)) = depends else {
         return work()
             .inspect_err(|error| routine_failed(routine, error))
@@ -33,7 +33,7 @@ unsafe fn perform(
     };
     // By the time it fails, the program has been told that it would not.
     let job = move || {
-        let _visit = Visit::begin(true);
+        let _call = ActiveCall::begin(true);
         work().unwrap_or_else(|error| fatal(format_args!("{routine} failed: {error}")));
     };
     match libomp() {

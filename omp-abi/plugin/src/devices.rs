@@ -7,7 +7,7 @@ use offramp_core::settings::Info;
 use offramp_omp::Requirements;
 use offramp_omp_abi::{describe, export};
 
-use crate::plugin::{SUCCESS, on_device, plugin, status};
+use crate::state::{SUCCESS, on_device, plugin, status};
 
 export! {
     /// Having no device is not a failure.

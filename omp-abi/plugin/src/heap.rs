@@ -9,7 +9,7 @@
 static HEAP: dlmalloc::GlobalDlmalloc = dlmalloc::GlobalDlmalloc;
 
 /// Keeps another thread from holding the heap's lock when the process forks.
-pub(crate) fn survive_forks() {
+pub(crate) fn make_fork_safe() {
     // SAFETY: the plugin starts once, and is never unloaded.
     unsafe { dlmalloc::enable_alloc_after_fork() };
 }

@@ -14,16 +14,16 @@ use offramp_omp::{Device, Entry, EntryKind, LoadOptions, Program};
 use offramp_omp_abi::{DeviceImage, export};
 
 use crate::launch::Kernel;
-use crate::plugin::{FAILURE, Plugin, SUCCESS, complain, on_device, plugin};
+use crate::state::{FAILURE, Plugin, SUCCESS, log_error, on_device, plugin};
 
 /// An image on one device.
-struct Loaded {
+struct LoadedImage {
     program: Arc<Program>,
     entries: Vec<Entry>,
     kernels: BTreeMap<Box<str>, Kernel>,
 }
 
-static LOADED: Mutex<Vec<&Loaded>> = Mutex::new(Vec::new());
+static LOADED: Mutex<Vec<&LoadedImage>> = Mutex::new(Vec::new());
 
 /// `__tgt_offload_entry`.
 #[repr(C)]
@@ -41,7 +41,7 @@ struct Table {
     end: *const TableEntry,
 }
 
-impl Loaded {
+impl LoadedImage {
     /// # Safety
     /// The image is the compiler's, and its library is loaded.
     unsafe fn new(plugin: &Plugin, device: &Device, image: &DeviceImage) -> Result<&'static Self> {
@@ -57,11 +57,12 @@ impl Loaded {
             ));
         }
         // LLVM launches the constructors and destructors in the table itself, like any kernel.
-        let is_routine = |kind| matches!(kind, EntryKind::Constructor | EntryKind::Destructor);
+        let is_constructor_or_destructor =
+            |kind| matches!(kind, EntryKind::Constructor | EntryKind::Destructor);
         let mut listed = entries.clone();
         for entry in &mut listed {
-            entry.takes_environment = plugin.serves_18() && entry.kind == EntryKind::Kernel;
-            if is_routine(entry.kind) {
+            entry.takes_environment = plugin.is_llvm_18() && entry.kind == EntryKind::Kernel;
+            if is_constructor_or_destructor(entry.kind) {
                 entry.kind = EntryKind::Kernel;
             }
         }
@@ -77,7 +78,8 @@ impl Loaded {
         let program = unsafe { Program::load(context, settings, &image, &listed, &options) }?;
         let mut kernels = BTreeMap::new();
         for entry in entries.iter().filter(|entry| entry.size == 0) {
-            let kernel = Kernel::new(&program, &entry.name, is_routine(entry.kind));
+            let kernel =
+                Kernel::new(&program, &entry.name, is_constructor_or_destructor(entry.kind));
             kernels.insert(entry.name.clone(), kernel);
         }
         let loaded = Box::leak(Box::new(Self { program, entries, kernels }));
@@ -114,7 +116,7 @@ pub(crate) extern "C" fn run_destructors() {
     let failures = all.iter().rev().filter_map(|loaded| loaded.program.run_destructors().err());
     // The driver may have gone first.
     for error in failures.filter(|error| error.kind() != ErrorKind::Unavailable) {
-        complain(format_args!("{error}"));
+        log_error(format_args!("{error}"));
     }
 }
 
@@ -127,7 +129,7 @@ unsafe fn fits_a_device(image: &DeviceImage) -> bool {
     match Image::parse(unsafe { image.bytes() }) {
         Ok(image) => plugin.runtime.known_devices().any(|it| it.info().target.runs(image.target())),
         Err(error) => {
-            TOLD.call_once(|| complain(format_args!("{error}")));
+            TOLD.call_once(|| log_error(format_args!("{error}")));
             false
         }
     }
@@ -143,7 +145,7 @@ unsafe fn look_up(
     // SAFETY: the caller's promise.
     let address = find(&unsafe { CStr::from_ptr(name) }.to_string_lossy());
     // LLVM goes on after a failure, and would take the host's address for the device's.
-    *found = address.inspect_err(|error| complain(format_args!("{error}"))).unwrap_or(0);
+    *found = address.inspect_err(|error| log_error(format_args!("{error}"))).unwrap_or(0);
     if *found == 0 { FAILURE } else { SUCCESS }
 }
 
@@ -165,28 +167,28 @@ export! {
 
     /// For LLVM 18 this fills `handle` and returns a status. Earlier releases pass no such
     /// argument, and get a table or null.
-    fn __tgt_rtl_load_binary(id: c_int, image: &DeviceImage, handle: *mut &Loaded) -> isize {
-        let serves_18 = plugin().is_some_and(Plugin::serves_18);
+    fn __tgt_rtl_load_binary(id: c_int, image: &DeviceImage, handle: *mut &LoadedImage) -> isize {
+        let is_llvm_18 = plugin().is_some_and(Plugin::is_llvm_18);
         let result = on_device(id, |plugin, device| {
             // SAFETY: LLVM passes on the compiler's image, and release 18 a place for the handle.
             unsafe {
-                let loaded = Loaded::new(plugin, device, image)?;
-                if !serves_18 {
+                let loaded = LoadedImage::new(plugin, device, image)?;
+                if !is_llvm_18 {
                     return Ok(ptr::from_ref(loaded.table()?) as isize);
                 }
                 handle.write(loaded);
             }
             Ok(SUCCESS as isize)
         });
-        result.unwrap_or(if serves_18 { FAILURE as isize } else { 0 })
+        result.unwrap_or(if is_llvm_18 { FAILURE as isize } else { 0 })
     }
 
-    fn __tgt_rtl_get_global(loaded: &Loaded, size: usize, name: *const c_char, found: &mut Address) -> c_int {
+    fn __tgt_rtl_get_global(loaded: &LoadedImage, size: usize, name: *const c_char, found: &mut Address) -> c_int {
         // SAFETY: the name is an entry's.
         unsafe { look_up(name, found, |name| loaded.variable(name, size)) }
     }
 
-    fn __tgt_rtl_get_function(loaded: &Loaded, name: *const c_char, found: &mut Address) -> c_int {
+    fn __tgt_rtl_get_function(loaded: &LoadedImage, name: *const c_char, found: &mut Address) -> c_int {
         // SAFETY: the name is an entry's.
         unsafe { look_up(name, found, |name| loaded.kernel(name)) }
     }

@@ -11,21 +11,25 @@ use offramp_core::{Context, Error, Result, error};
 use offramp_omp::{Program, Region, Request};
 use offramp_omp_abi::{KernelArgs, export};
 
-use crate::lanes::{AsyncInfo, Work};
-use crate::plugin::status;
+use crate::queue::{AsyncInfo, Work};
+use crate::state::status;
 
 /// What LLVM holds as a kernel's address on the device.
 pub(crate) struct Kernel {
     name: Box<str>,
     /// A constructor or destructor, which one thread runs.
-    is_routine: bool,
+    is_constructor_or_destructor: bool,
     /// Found at once: a driver that loads a kernel when it is first asked for waits for running ones.
     region: Result<Region>,
 }
 
 impl Kernel {
-    pub(crate) fn new(program: &Arc<Program>, name: &str, is_routine: bool) -> Self {
-        Self { name: name.into(), is_routine, region: program.region(name) }
+    pub(crate) fn new(
+        program: &Arc<Program>,
+        name: &str,
+        is_constructor_or_destructor: bool,
+    ) -> Self {
+        Self { name: name.into(), is_constructor_or_destructor, region: program.region(name) }
     }
 
     fn region(&self) -> Result<&Region> {
@@ -35,7 +39,7 @@ impl Kernel {
     /// # Safety
     /// The arguments are LLVM's.
     unsafe fn request(&self, arguments: *const KernelArgs) -> Result<Request> {
-        if self.is_routine {
+        if self.is_constructor_or_destructor {
             let mut request = Request::default();
             (request.teams, request.threads) = ([1; 3], [1; 3]);
             return Ok(request);
@@ -77,7 +81,7 @@ export! {
                 let line = format_args!("device {number}: launching kernel {name} with {geometry} in {mode} mode");
                 platform::current().log(Level::Info, line);
             }
-            plugin.issue(device, info, |lane, work| {
+            plugin.issue(device, info, |queue, work| {
                 work.arguments.clear();
                 if region.takes_environment(&request) {
                     let address = environment(device.context()?, work, region.reduction_bytes())?;
@@ -89,7 +93,7 @@ export! {
                 unsafe {
                     let word = |index| (*addresses.add(index)).wrapping_add_signed(*offsets.add(index));
                     work.arguments.extend((0..count).map(word));
-                    lane.operands.lock().extend((0..count).map(|index| *addresses.add(index)));
+                    queue.kernel_addresses.lock().extend((0..count).map(|index| *addresses.add(index)));
                     region.launch(&mut *work.stream, &geometry, &work.arguments)
                 }
             })

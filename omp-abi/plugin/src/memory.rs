@@ -8,9 +8,9 @@ use offramp_core::stream::{Piece, Rect};
 use offramp_omp::observe::Site;
 use offramp_omp_abi::export;
 
-use crate::lanes::{AsyncInfo, Download};
 use crate::placement::start_of;
-use crate::plugin::{SUCCESS, on_device, status};
+use crate::queue::{AsyncInfo, Download};
+use crate::state::{SUCCESS, on_device, status};
 
 /// `TargetAllocTy`, whose other values both mean the device's own memory.
 const HOST: c_int = 1;
@@ -29,10 +29,10 @@ unsafe fn upload(id: c_int, piece: Piece, info: Option<&mut AsyncInfo>) -> c_int
 /// As [`upload`].
 unsafe fn download(id: c_int, piece: Piece, info: Option<&mut AsyncInfo>) -> c_int {
     status(id, |plugin, device| {
-        plugin.issue(device, info, |lane, work| {
+        plugin.issue(device, info, |queue, work| {
             let bytes = piece.device..piece.device + piece.size as Address;
-            let overtaken = plugin.lanes(device).kernels_using(bytes, lane);
-            work.last_download = Some(Download { piece, overtaken });
+            let unfinished_kernels = plugin.queues(device).kernels_using(bytes, queue);
+            work.last_download = Some(Download { piece, unfinished_kernels });
             // SAFETY: the caller's promise.
             unsafe { work.stream.download(&[piece]) }
         })

@@ -4,7 +4,7 @@
 //! down before the destructors of the program's older objects, which may still offload. Their
 //! handlers are therefore held back to where they would be had they started with the program.
 
-mod visit;
+mod gate;
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use offramp_core::sync::Mutex;
 
-pub(crate) use self::visit::{Visit, is_inside, stand_aside_if_too_late};
+pub(crate) use self::gate::{ActiveCall, block_if_shut_down, is_inside};
 use crate::{nowait, tools};
 
 type Handler = unsafe extern "C" fn(usize);
@@ -52,13 +52,13 @@ unsafe extern "C" fn __cxa_atexit(handler: Handler, data: usize, owner: *const c
 
 /// Called before the program's own constructors, so that what it registers runs after their
 /// destructors.
-pub(crate) fn keep_a_place_for_drivers() {
+pub(crate) fn register_driver_shutdown() {
     extern "C" fn shut_drivers_down() {
         HAS_PLACE.store(false, Ordering::Relaxed);
         let handlers = std::mem::take(&mut *DRIVER_HANDLERS.lock());
-        visit::close();
+        gate::close();
         // A thread that is still at work may be inside a driver, or be let in again.
-        if handlers.is_empty() || visit::is_wanted() {
+        if handlers.is_empty() || gate::is_wanted() {
             return;
         }
         // SAFETY: each was registered to be called so, and drivers are never unloaded.
@@ -69,7 +69,7 @@ pub(crate) fn keep_a_place_for_drivers() {
 }
 
 /// Runs `start`, holding back the exit handlers that it registers.
-pub(crate) fn outlasting_the_program<T>(start: impl FnOnce() -> T) -> T {
+pub(crate) fn defer_exit_handlers<T>(start: impl FnOnce() -> T) -> T {
     STARTING_A_DRIVER.set(HAS_PLACE.load(Ordering::Relaxed));
     let started = start();
     STARTING_A_DRIVER.set(false);
@@ -77,19 +77,19 @@ pub(crate) fn outlasting_the_program<T>(start: impl FnOnce() -> T) -> T {
 }
 
 /// For a driver whose handlers could not be held back: other threads leave before those run.
-pub(crate) fn precede_the_driver() {
+pub(crate) fn close_before_driver_shutdown() {
     extern "C" fn empty_the_runtime() {
         EXITING.store(true, Ordering::SeqCst);
         nowait::drain();
-        visit::close();
+        gate::close();
     }
     // SAFETY: the function stays loaded.
     unsafe { libc::atexit(empty_the_runtime) };
 }
 
 /// The exit has unregistered the last library, and libomp's destructor may be the next to run.
-pub(crate) fn last_library_went() {
-    visit::close();
+pub(crate) fn on_last_unregister() {
+    gate::close();
 }
 
 static EXITING: AtomicBool = AtomicBool::new(false);
@@ -101,14 +101,14 @@ pub(crate) fn has_begun() -> bool {
 }
 
 /// A library has registered, and is about to add the handler that unregisters it.
-pub(crate) fn library_came() {
+pub(crate) fn on_register() {
     WATCHING.store(false, Ordering::Relaxed);
 }
 
 /// Comes before each use of a device. After a registration, it moves the handler that notes the
 /// exit behind those of all libraries so far.
 #[inline]
-pub(crate) fn watch() {
+pub(crate) fn ensure_exit_hook() {
     static MOVING: AtomicBool = AtomicBool::new(false);
     extern "C" fn note_exit(_: usize) {
         if !MOVING.load(Ordering::SeqCst) {
@@ -120,7 +120,7 @@ pub(crate) fn watch() {
     if WATCHING.load(Ordering::Relaxed) {
         return;
     }
-    if visit::is_closed() || MOVING.swap(true, Ordering::SeqCst) {
+    if gate::is_closed() || MOVING.swap(true, Ordering::SeqCst) {
         return;
     }
     WATCHING.store(true, Ordering::Relaxed);

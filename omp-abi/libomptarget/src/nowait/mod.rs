@@ -3,7 +3,7 @@
 //! The task leaves a handle behind. libomp then calls `__tgt_target_nowait_query` in place of the
 //! task's body until the handle is gone, and only then counts the task as done.
 
-mod lull;
+mod idle_helpers;
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
@@ -13,8 +13,8 @@ use offramp_core::{Result, platform};
 use offramp_omp::{Construct, Device};
 use offramp_omp_abi::libomp::{RunningTask, SuspendedTask, libomp};
 
-use self::lull::Lull;
-use crate::process::{came_with_the_program, runtime};
+use self::idle_helpers::IdleHelpers;
+use crate::process::{runtime, was_loaded_at_start};
 use crate::{exit, policy};
 
 /// Work that ends within this is cheaper to wait for than to have libomp queue the task again.
@@ -35,66 +35,68 @@ pub(crate) fn drain() {
 }
 
 /// What a handle points to.
-struct Pending {
+struct SuspendedConstruct {
     task: SuspendedTask,
     device: &'static Device,
     /// Until it has finished.
     construct: Option<Construct<'static>>,
     backoff: Backoff,
-    lull: Lull,
+    idle_helpers: IdleHelpers,
 }
 
-impl Pending {
+impl SuspendedConstruct {
     /// Whether the task may end.
     fn poll(&mut self) -> bool {
-        const NAP: Duration = Duration::from_micros(20);
+        const POLL_INTERVAL: Duration = Duration::from_micros(20);
         if let Some(construct) = &mut self.construct {
             let polled = construct.poll();
             if matches!(polled, Ok(false)) && !exit::has_begun() {
                 // libomp asks again at once, so a long kernel would burn a core.
                 if !self.backoff.spin() {
-                    self.lull.rest_idle_helpers(SUSPENDED.load(Ordering::Relaxed));
-                    platform::current().sleep(NAP);
+                    self.idle_helpers.put_to_sleep(SUSPENDED.load(Ordering::Relaxed));
+                    platform::current().sleep(POLL_INTERVAL);
                 }
                 return false;
             }
-            lull::interrupt();
+            idle_helpers::note_activity();
             if let Err(error) = polled.and_then(|_| construct.finish()) {
                 policy::construct_failed(self.device, construct.site(), &error, true);
             }
             self.construct = None;
         }
-        !self.lull.has_naps()
+        !self.idle_helpers.has_sleep_tasks()
     }
 }
 
 /// The running task's place for a handle.
-pub(crate) struct Slot(RunningTask);
+pub(crate) struct TaskHandle(RunningTask);
 
-impl Slot {
-    pub(crate) fn leave(self, device: &'static Device, construct: Construct<'static>) {
+impl TaskHandle {
+    pub(crate) fn suspend(self, device: &'static Device, construct: Construct<'static>) {
         let spin = Duration::from_micros(runtime().settings().spin_microseconds.into());
-        let (construct, backoff, lull) = (Some(construct), Backoff::new(spin), Lull::default());
-        let handle = |task| Box::new(Pending { task, device, construct, backoff, lull });
+        let (construct, backoff, idle_helpers) =
+            (Some(construct), Backoff::new(spin), IdleHelpers::default());
+        let handle =
+            |task| Box::new(SuspendedConstruct { task, device, construct, backoff, idle_helpers });
         // SAFETY: a slot cannot leave its thread, and is used within the construct that got it.
         unsafe { self.0.suspend(|task| Box::into_raw(handle(task)).cast()) };
     }
 }
 
 /// Finishes the construct, unless that would take a while and its task can be suspended.
-pub(crate) fn finish_soon(construct: &mut Construct<'_>) -> Result<Option<Slot>> {
-    lull::interrupt();
+pub(crate) fn finish_or_suspend(construct: &mut Construct<'_>) -> Result<Option<TaskHandle>> {
+    idle_helpers::note_activity();
     let mut backoff = Backoff::new(WORTH_WAITING);
     while !construct.poll()? {
         if !backoff.spin() {
             // libomp looks the query function up once, when it starts. If this library came later,
             // libomp would crash on a handle, so the construct blocks its task instead.
-            let libomp = libomp().filter(|_| came_with_the_program());
+            let libomp = libomp().filter(|_| was_loaded_at_start());
             if let Some(task) = libomp.and_then(|libomp| libomp.suspendable_task()) {
                 // Counted first: either the exit waits for this task, or the task sees the exit.
                 let others = SUSPENDED.fetch_add(1, Ordering::SeqCst);
                 if others < MOST_SUSPENDED && !exit::has_begun() {
-                    return Ok(Some(Slot(task)));
+                    return Ok(Some(TaskHandle(task)));
                 }
                 SUSPENDED.fetch_sub(1, Ordering::SeqCst);
             }
@@ -105,8 +107,8 @@ pub(crate) fn finish_soon(construct: &mut Construct<'_>) -> Result<Option<Slot>>
 }
 
 export! {
-    fn __tgt_target_nowait_query(slot: *mut *mut Pending) {
-        let _visit = exit::Visit::begin(true);
+    fn __tgt_target_nowait_query(slot: *mut *mut SuspendedConstruct) {
+        let _call = exit::ActiveCall::begin(true);
         // SAFETY: the slot is null or in the running task.
         let Some(&pending) = unsafe { slot.as_ref() }.filter(|it| !it.is_null()) else {
             policy::fatal(format_args!("__tgt_target_nowait_query was given no handle"));

@@ -82,10 +82,11 @@ static ENDED: AtomicBool = AtomicBool::new(false);
 impl Tool {
     /// Asks libomp for its tool, which starts libomp. Asking twice does no harm.
     pub(super) fn connect() {
-        static US: Client = Client { initialize: Some(adopt), finalize: Some(leave), data: 0 };
+        static CLIENT: Client =
+            Client { initialize: Some(on_tool_start), finalize: Some(on_tool_end), data: 0 };
         // SAFETY: the function's type in every release. It only reads its argument.
         let connect = unsafe { function::<extern "C" fn(&'static Client)>(c"ompt_libomp_connect") };
-        connect.inspect(|connect| connect(&US));
+        connect.inspect(|connect| connect(&CLIENT));
     }
 
     /// The tool, from its connection to its end.
@@ -118,13 +119,13 @@ impl Tool {
 }
 
 /// libomp calls this only if it has a tool.
-unsafe extern "C" fn adopt(lookup: Lookup, _host: c_int, _data: Data) -> c_int {
+unsafe extern "C" fn on_tool_start(lookup: Lookup, _host: c_int, _data: Data) -> c_int {
     // SAFETY: libomp's own lookup.
     unsafe { Tool::find(lookup) }.map(|tool| TOOL.set(tool)).is_some().into()
 }
 
 /// libomp calls this after it has finalized the tool, so it is too late for any callback.
-unsafe extern "C" fn leave(_data: Data) {
+unsafe extern "C" fn on_tool_end(_data: Data) {
     Tool::end();
 }
 

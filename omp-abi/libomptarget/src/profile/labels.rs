@@ -12,17 +12,17 @@ use offramp_omp_abi::{KernelSymbol, libomp};
 use crate::caller;
 
 /// Text that is kept for good, once however often it is seen. Empty means unknown.
-pub(super) type Label = &'static str;
+pub(super) type Interned = &'static str;
 
 /// A program that keeps compiling new libraries has no end of texts.
 const MOST_TEXT_BYTES: usize = 4 << 20;
 
 /// A construct of the program's source.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(super) struct Place {
-    location: Label,
-    function: Label,
-    construct: Label,
+pub(super) struct ConstructLabel {
+    location: Interned,
+    function: Interned,
+    kind: Interned,
     has_line: bool,
 }
 
@@ -32,13 +32,13 @@ enum Key {
     Source(Source),
     Name(Name),
     Caller(usize),
-    Kernel(Label),
+    Kernel(Interned),
 }
 
 struct Labels {
-    texts: BTreeSet<Label>,
+    texts: BTreeSet<Interned>,
     text_bytes: usize,
-    known: BTreeMap<Key, [Label; 2]>,
+    known: BTreeMap<Key, [Interned; 2]>,
 }
 
 fn labels() -> MutexGuard<'static, Labels> {
@@ -47,7 +47,7 @@ fn labels() -> MutexGuard<'static, Labels> {
     LABELS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn keep(text: &str) -> Label {
+fn intern(text: &str) -> Interned {
     let mut labels = labels();
     if let Some(label) = labels.texts.get(text) {
         return label;
@@ -62,10 +62,10 @@ fn keep(text: &str) -> Label {
 }
 
 /// `read` runs with no lock held, since it may wait for the dynamic loader.
-fn cached(key: Key, read: impl FnOnce() -> [String; 2]) -> [Label; 2] {
+fn cached(key: Key, read: impl FnOnce() -> [String; 2]) -> [Interned; 2] {
     let known = labels().known.get(&key).copied();
     known.unwrap_or_else(|| {
-        let pair = read().map(|text| keep(&text));
+        let pair = read().map(|text| intern(&text));
         labels().known.insert(key, pair);
         pair
     })
@@ -76,14 +76,14 @@ pub(crate) fn forget_addresses() {
     labels().known.clear();
 }
 
-pub(super) fn variable(name: Name) -> Label {
+pub(super) fn variable(name: Name) -> Interned {
     cached(Key::Name(name), || [name.expression().unwrap_or_default().into(), String::new()])[0]
 }
 
-impl Place {
+impl ConstructLabel {
     /// The site's line, or without one its call's address. The program has to be on the stack.
     pub(super) fn of(site: &Site) -> Self {
-        let construct = match site.activity {
+        let kind = match site.activity {
             Activity::Target => "target",
             Activity::Enter => "enter data",
             Activity::Exit => "exit data",
@@ -99,19 +99,19 @@ impl Place {
                 _ => Default::default(),
             });
         if !location.is_empty() {
-            return Self { location, function, construct, has_line: true };
+            return Self { location, function, kind, has_line: true };
         }
         // The byte before a return address is in the call, and so on its line.
         let call = caller::return_address().saturating_sub(1);
         let [location, function] =
             cached(Key::Caller(call), || [describe_code(call), String::new()]);
-        Self { location, function, construct, has_line: false }
+        Self { location, function, kind, has_line: false }
     }
 
     /// A kernel's symbol has its line even without `-g`, and tells a template's instances apart.
     pub(super) fn with_kernel(self, symbol: &str) -> Self {
         let [line, function] =
-            cached(Key::Kernel(keep(symbol)), || match KernelSymbol::parse(symbol) {
+            cached(Key::Kernel(intern(symbol)), || match KernelSymbol::parse(symbol) {
                 Some(kernel) => [format!("line {}", kernel.line), demangled(kernel.function)],
                 None => [String::new(), symbol.into()],
             });
@@ -121,13 +121,13 @@ impl Place {
 
     /// Whether `-g` would have said more.
     pub(super) fn lacks_line(&self) -> bool {
-        !self.has_line && self.construct != "memcpy"
+        !self.has_line && self.kind != "memcpy"
     }
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for ConstructLabel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} at {}", self.construct, self.location)?;
+        write!(f, "{} at {}", self.kind, self.location)?;
         if self.function.is_empty() { Ok(()) } else { write!(f, " in {}", self.function) }
     }
 }

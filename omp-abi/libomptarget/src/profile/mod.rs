@@ -2,12 +2,12 @@
 //!
 //! Labels and hashes are worked out here, outside the recording's lock and the times that it takes.
 
+mod bounded_map;
 mod identity;
 mod labels;
-mod ledger;
-mod recent;
 mod recording;
 mod report;
+mod totals;
 mod trace;
 mod trace_file;
 
@@ -23,11 +23,11 @@ use offramp_omp::observe::{Activity, Edge, Event, Observer, Range, Site};
 use xxhash_rust::xxh3::xxh3_64;
 
 use self::identity::Identity;
-use self::labels::Place;
+use self::labels::ConstructLabel;
 pub(crate) use self::labels::forget_addresses;
-use self::ledger::LARGEST_SCALAR;
-use self::recording::{Moved, Recording, now};
+use self::recording::{CopiedRange, Recording, now};
 use self::report::{Printable, Report, live_mappings};
+use self::totals::LARGEST_SCALAR;
 use self::trace::{Destination, Trace};
 use crate::exit;
 use crate::process::runtime;
@@ -79,14 +79,14 @@ impl Profiler {
     }
 
     fn begin(&self, site: &Site, items: &[Item]) {
-        let (place, process) = (Place::of(site), process::id());
+        let (construct, process) = (ConstructLabel::of(site), process::id());
         let mut recording = self.recording();
         if self.owner.swap(process, Ordering::Relaxed) != process {
             let trace =
                 self.destination.as_ref().and_then(|to| Trace::open(to, None, &self.identity));
             *recording = Recording::new(trace);
         }
-        recording.begin(site, place, items);
+        recording.begin(site, construct, items);
     }
 
     /// A routine is a construct with nothing but its copy.
@@ -108,7 +108,7 @@ impl Profiler {
                 // SAFETY: the construct has just copied these bytes, and still holds them.
                 xxh3_64(unsafe { slice::from_raw_parts(range.host as *const u8, range.size) })
             });
-            Moved { range, name: labels::variable(range.name), hash }
+            CopiedRange { range, name: labels::variable(range.name), hash }
         };
         let moved = Vec::from_iter(ranges.iter().map(describe));
         let mut recording = self.recording();
@@ -122,14 +122,14 @@ impl Profiler {
         if self.owner.load(Ordering::Relaxed) != process::id() {
             return;
         }
-        let Recording { ledger, trace, .. } = &mut *self.recording();
+        let Recording { totals, trace, .. } = &mut *self.recording();
         trace.iter_mut().for_each(Trace::flush);
         if self.reports {
             let title = format!("offramp: profile of {}", Printable(&self.identity));
             // A construct that `exit` has interrupted may hold its table's lock.
             let devices = runtime().known_devices().filter(|_| !exit::is_inside());
-            let live = live_mappings(ledger, devices);
-            let mut text = Report { title, ledger, live }.to_string();
+            let live = live_mappings(totals, devices);
+            let mut text = Report { title, totals, live }.to_string();
             if let Some(trace) = trace {
                 text += &format!("\nThe timeline is in {}\n", Printable(trace.path().display()));
             }
@@ -145,9 +145,9 @@ impl Profiler {
             Event::Construct(Edge::Begin, items) => self.begin(site, items),
             Event::Construct(Edge::End, _) => self.recording().end(site, now()),
             Event::Launch(Edge::Begin, kernel) => {
-                let place = self.recording().place(site);
-                let place = place.with_kernel(kernel.name);
-                self.recording().begin_step(site, Some(place));
+                let construct = self.recording().label(site);
+                let construct = construct.with_kernel(kernel.name);
+                self.recording().begin_step(site, Some(construct));
             }
             Event::Launch(Edge::End, kernel) => {
                 let ended = now();

@@ -8,8 +8,8 @@ use offramp_core::hal::Direction;
 use offramp_omp::Item;
 use offramp_omp::observe::{Activity, Launched, Range, Site};
 
-use super::labels::{Label, Place};
-use super::ledger::{Account, Extent, Ledger, Variable};
+use super::labels::{ConstructLabel, Interned};
+use super::totals::{ConstructRecord, Extent, Totals, Variable};
 use super::trace::{Span, Trace, Track};
 
 /// Copies that travel together are named in the trace by this many of their variables.
@@ -37,16 +37,16 @@ fn track_of(site: &Site) -> Track {
 }
 
 /// A range that has been copied.
-pub(super) struct Moved {
+pub(super) struct CopiedRange {
     pub(super) range: Range,
-    pub(super) name: Label,
+    pub(super) name: Interned,
     /// Of the host's bytes, if they can count as waste.
     pub(super) hash: Option<u64>,
 }
 
 /// A construct or routine under way.
-struct Flight {
-    account: Account,
+struct OpenConstruct {
+    record: ConstructRecord,
     thread: Track,
     began: Duration,
     step_began: Duration,
@@ -55,27 +55,28 @@ struct Flight {
 }
 
 pub(super) struct Recording {
-    flights: HashMap<Track, Flight>,
-    pub(super) ledger: Ledger,
+    open_constructs: HashMap<Track, OpenConstruct>,
+    pub(super) totals: Totals,
     pub(super) trace: Option<Trace>,
 }
 
 impl Recording {
     pub(super) fn new(trace: Option<Trace>) -> Self {
-        Self { flights: HashMap::new(), ledger: Ledger::default(), trace }
+        Self { open_constructs: HashMap::new(), totals: Totals::default(), trace }
     }
 
-    pub(super) fn begin(&mut self, site: &Site, place: Place, items: &[Item]) {
+    pub(super) fn begin(&mut self, site: &Site, construct: ConstructLabel, items: &[Item]) {
         let updated = if site.activity == Activity::Update { items } else { &[] };
         let contiguous =
             updated.iter().map(|it| it.begin..it.begin.saturating_add(it.size)).collect();
-        let (account, thread, began) = (Account::at(place), this_thread(), now());
-        let flight = Flight { account, thread, began, step_began: began, contiguous };
-        self.flights.insert(track_of(site), flight);
+        let (record, thread, began) = (ConstructRecord::at(construct), this_thread(), now());
+        let open = OpenConstruct { record, thread, began, step_began: began, contiguous };
+        self.open_constructs.insert(track_of(site), open);
     }
 
     pub(super) fn end(&mut self, site: &Site, ended: Duration) {
-        let Some(Flight { account, thread, began, .. }) = self.flights.remove(&track_of(site))
+        let Some(OpenConstruct { record, thread, began, .. }) =
+            self.open_constructs.remove(&track_of(site))
         else {
             return;
         };
@@ -83,44 +84,52 @@ impl Recording {
             trace.add(&Span {
                 track: thread,
                 category: "construct",
-                name: &account.place,
+                name: &record.construct,
                 time: [began, ended],
                 numbers: &[("device", site.device as u64), ("stream", site.stream.into())],
                 texts: &[],
             });
         }
-        self.ledger.close(account);
+        self.totals.close(record);
     }
 
-    pub(super) fn place(&self, site: &Site) -> Place {
-        self.flights.get(&track_of(site)).map(|flight| flight.account.place).unwrap_or_default()
+    pub(super) fn label(&self, site: &Site) -> ConstructLabel {
+        self.open_constructs
+            .get(&track_of(site))
+            .map(|open| open.record.construct)
+            .unwrap_or_default()
     }
 
     /// Whether the site's copy of `range` is known to be of adjacent bytes.
     pub(super) fn is_contiguous(&self, site: &Site, range: &Range) -> bool {
-        let listed = |flight: &Flight| flight.contiguous.iter().any(|it| it.contains(&range.host));
-        site.activity != Activity::Update || self.flights.get(&track_of(site)).is_some_and(listed)
+        let listed =
+            |open: &OpenConstruct| open.contiguous.iter().any(|it| it.contains(&range.host));
+        site.activity != Activity::Update
+            || self.open_constructs.get(&track_of(site)).is_some_and(listed)
     }
 
     /// A copy or a kernel is about to be issued.
-    pub(super) fn begin_step(&mut self, site: &Site, better_place: Option<Place>) {
-        if let Some(flight) = self.flights.get_mut(&track_of(site)) {
-            flight.account.place = better_place.unwrap_or(flight.account.place);
-            flight.step_began = now();
+    pub(super) fn begin_step(&mut self, site: &Site, with_kernel: Option<ConstructLabel>) {
+        if let Some(open) = self.open_constructs.get_mut(&track_of(site)) {
+            open.record.construct = with_kernel.unwrap_or(open.record.construct);
+            open.step_began = now();
         }
     }
 
     pub(super) fn ran(&mut self, site: &Site, kernel: &Launched<'_>, ended: Duration) {
         let track = track_of(site);
-        let Some(Flight { account, step_began, .. }) = self.flights.get_mut(&track) else { return };
-        account.cost.kernel_time += ended.saturating_sub(*step_began);
+        let Some(OpenConstruct { record, step_began, .. }) = self.open_constructs.get_mut(&track)
+        else {
+            return;
+        };
+        record.cost.kernel_time += ended.saturating_sub(*step_began);
         if let Some(trace) = &mut self.trace {
             let count = |shape: [u32; 3]| shape.into_iter().map(u64::from).product();
             let (teams, threads) = (count(kernel.geometry.teams), count(kernel.geometry.threads));
             trace.add(&Span {
                 track,
                 category: "kernel",
-                name: &account.place,
+                name: &record.construct,
                 time: [*step_began, ended],
                 numbers: &[("teams", teams), ("threads", threads)],
                 texts: &[("symbol", &kernel.name), ("mode", &kernel.mode)],
@@ -132,24 +141,27 @@ impl Recording {
         &mut self,
         site: &Site,
         direction: Direction,
-        moved: &[Moved],
+        moved: &[CopiedRange],
         ended: Duration,
     ) {
         let track = track_of(site);
-        let Some(Flight { account, step_began, .. }) = self.flights.get_mut(&track) else { return };
+        let Some(OpenConstruct { record, step_began, .. }) = self.open_constructs.get_mut(&track)
+        else {
+            return;
+        };
         let bytes = moved.iter().map(|it| it.range.size as u64).sum();
         let (total, name) = match direction {
-            Direction::Upload => (&mut account.cost.bytes_to, "to device"),
-            Direction::Download => (&mut account.cost.bytes_from, "from device"),
-            _ => (&mut account.cost.bytes_to, "device to device"),
+            Direction::Upload => (&mut record.cost.bytes_to, "to device"),
+            Direction::Download => (&mut record.cost.bytes_from, "from device"),
+            _ => (&mut record.cost.bytes_to, "device to device"),
         };
         *total += bytes;
-        account.cost.copy_time += ended.saturating_sub(*step_began);
-        for Moved { range, name, hash } in moved {
+        record.cost.copy_time += ended.saturating_sub(*step_began);
+        for CopiedRange { range, name, hash } in moved {
             if let Some(hash) = *hash {
                 let (extent, variable) =
                     (Extent::new(site.device, range), Variable::new(name, range.size));
-                self.ledger.moved(account, direction, (extent, variable, hash));
+                self.totals.moved(record, direction, (extent, variable, hash));
             }
         }
         if let Some(trace) = &mut self.trace {
@@ -170,10 +182,10 @@ impl Recording {
         }
     }
 
-    pub(super) fn mapped(&mut self, site: &Site, range: &Range, name: Label) {
-        if let Some(Flight { account, .. }) = self.flights.get_mut(&track_of(site)) {
-            self.ledger.mapped(
-                account,
+    pub(super) fn mapped(&mut self, site: &Site, range: &Range, name: Interned) {
+        if let Some(OpenConstruct { record, .. }) = self.open_constructs.get_mut(&track_of(site)) {
+            self.totals.mapped(
+                record,
                 Extent::new(site.device, range),
                 Variable::new(name, range.size),
             );
@@ -181,6 +193,6 @@ impl Recording {
     }
 
     pub(super) fn unmapped(&mut self, site: &Site, range: &Range) {
-        self.ledger.origins.remove(&Extent::new(site.device, range));
+        self.totals.origins.remove(&Extent::new(site.device, range));
     }
 }

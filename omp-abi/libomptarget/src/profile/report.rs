@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use offramp_omp::Device;
 
-use super::labels::{self, Place};
-use super::ledger::{Cost, Extent, Findings, Ledger, Variable};
+use super::labels::{self, ConstructLabel};
+use super::totals::{Cost, Extent, Findings, Totals, Variable};
 
 const MOST_COSTS: usize = 50;
 const MOST_FINDINGS: usize = 10;
@@ -16,14 +16,14 @@ const FEWEST_REMAPPINGS: u64 = 2;
 
 pub(super) struct Report<'a> {
     pub(super) title: String,
-    pub(super) ledger: &'a Ledger,
+    pub(super) totals: &'a Totals,
     pub(super) live: Findings,
 }
 
 /// The mappings that constructs made and did not end. `declare target` variables and associated
 /// pointers have no count, and are meant to stay.
 pub(super) fn live_mappings<'a>(
-    ledger: &Ledger,
+    totals: &Totals,
     devices: impl Iterator<Item = &'a Device>,
 ) -> Findings {
     let mut live = Findings::default();
@@ -31,11 +31,11 @@ pub(super) fn live_mappings<'a>(
         for range in
             device.mappings().iter().filter(|it| it.references.is_some()).map(|it| it.range)
         {
-            let origin = ledger.origins.get(&Extent::new(device.number(), &range)).copied();
-            let (place, variable) = origin.unwrap_or_else(|| {
-                (Place::default(), Variable::new(labels::variable(range.name), range.size))
+            let origin = totals.origins.get(&Extent::new(device.number(), &range)).copied();
+            let (construct, variable) = origin.unwrap_or_else(|| {
+                (ConstructLabel::default(), Variable::new(labels::variable(range.name), range.size))
             });
-            live.add(place, variable, range.size);
+            live.add(construct, variable, range.size);
         }
     }
     live
@@ -43,21 +43,23 @@ pub(super) fn live_mappings<'a>(
 
 impl Display for Report<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let Ledger { costs, resent, remapped, .. } = self.ledger;
+        let Totals { costs, resent, remapped, .. } = self.totals;
         if costs.is_empty() {
             return writeln!(f, "{}: no construct ran on a device", self.title);
         }
         writeln!(f, "{}\n", self.title)?;
         writeln!(f, "    calls  device time   in kernels    to device  from device  construct")?;
         let mut rows = Vec::from_iter(costs);
-        rows.sort_by_key(|&(place, cost)| (Reverse(cost.device_time()), place));
-        let sum = |rows: &[(&Place, &Cost)]| {
+        rows.sort_by_key(|&(construct, cost)| (Reverse(cost.device_time()), construct));
+        let sum = |rows: &[(&ConstructLabel, &Cost)]| {
             let mut sum = Cost::default();
             rows.iter().for_each(|&(_, &cost)| sum += cost);
             sum
         };
         let (shown, rest) = rows.split_at(rows.len().min(MOST_COSTS));
-        shown.iter().try_for_each(|(place, cost)| write_cost(f, cost, &Printable(place)))?;
+        shown
+            .iter()
+            .try_for_each(|(construct, cost)| write_cost(f, cost, &Printable(construct)))?;
         if !rest.is_empty() {
             write_cost(f, &sum(rest), &format_args!("{} more constructs", rest.len()))?;
         }
@@ -68,7 +70,7 @@ impl Display for Report<'_> {
         let heading = "The same data was mapped afresh in a loop. Map it once, around the loop, with target data:";
         write_findings(f, heading, "repeats", remapped, FEWEST_REMAPPINGS)?;
         write_findings(f, "Still mapped at exit:", "mappings", &self.live, 1)?;
-        if costs.keys().any(Place::lacks_line) {
+        if costs.keys().any(ConstructLabel::lacks_line) {
             writeln!(
                 f,
                 "\nBuild with -g or -gline-tables-only to see files and variables by name."
@@ -91,20 +93,21 @@ fn write_findings(
     findings: &Findings,
     fewest: u64,
 ) -> fmt::Result {
-    let mut rows = Vec::from_iter(findings.0.iter().filter(|(_, tally)| tally.times >= fewest));
+    let mut rows =
+        Vec::from_iter(findings.0.iter().filter(|(_, occurrences)| occurrences.times >= fewest));
     if rows.is_empty() {
         return Ok(());
     }
-    rows.sort_by_key(|&(key, tally)| (Reverse(tally.bytes), key));
+    rows.sort_by_key(|&(key, occurrences)| (Reverse(occurrences.bytes), key));
     writeln!(f, "\n{heading}\n{counted:>9}        bytes  variable")?;
-    for ((place, variable), tally) in rows.iter().take(MOST_FINDINGS) {
-        write!(f, "{:>9} {:>12}  ", tally.times, size(tally.bytes))?;
+    for ((construct, variable), occurrences) in rows.iter().take(MOST_FINDINGS) {
+        write!(f, "{:>9} {:>12}  ", occurrences.times, size(occurrences.bytes))?;
         match variable {
             Variable::Named(name) => write!(f, "{}", Printable(name))?,
             Variable::Unnamed(bytes) => write!(f, "an item of {bytes} bytes")?,
         }
-        if *place != Place::default() {
-            write!(f, ", {}", Printable(place))?;
+        if *construct != ConstructLabel::default() {
+            write!(f, ", {}", Printable(construct))?;
         }
         writeln!(f)?;
     }

@@ -7,8 +7,8 @@ use std::{io, process};
 
 use offramp_core::platform::{self, Level};
 
+use super::bounded_map::BoundedMap;
 use super::identity::Identity;
-use super::recent::Recent;
 use super::trace_file::{TraceFile, tagged};
 
 /// Events wait in memory until there are this many bytes, or until one comes this much later.
@@ -82,7 +82,7 @@ pub(super) struct Trace {
     pending: String,
     flushed_at: Duration,
     process: u32,
-    named: Recent<Track, ()>,
+    named: BoundedMap<Track, ()>,
 }
 
 fn warn(path: &Path, problem: &dyn Display) {
@@ -108,7 +108,7 @@ impl Trace {
             r#"{{"ph":"M","pid":{process},"name":"process_name","args":{{"name":{name}}}}}"#
         );
         let (pending, flushed_at, named) =
-            (format!("\n{event}"), Duration::ZERO, Recent::default());
+            (format!("\n{event}"), Duration::ZERO, BoundedMap::default());
         Some(Self { file, limit: *limit, stopped: false, pending, flushed_at, process, named })
     }
 

@@ -4,15 +4,15 @@ use std::collections::HashMap;
 use std::hash::Hash;
 
 /// Forgets half of its entries whenever it is full.
-pub(super) struct Recent<K, V>(HashMap<K, V>);
+pub(super) struct BoundedMap<K, V>(HashMap<K, V>);
 
-impl<K, V> Default for Recent<K, V> {
+impl<K, V> Default for BoundedMap<K, V> {
     fn default() -> Self {
         Self(HashMap::new())
     }
 }
 
-impl<K: Hash + Eq, V> Recent<K, V> {
+impl<K: Hash + Eq, V> BoundedMap<K, V> {
     const CAPACITY: usize = 1 << 15;
 
     /// Returns what the key had, if that is still known.

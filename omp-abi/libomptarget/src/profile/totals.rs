@@ -7,8 +7,8 @@ use std::time::Duration;
 use offramp_core::hal::Direction;
 use offramp_omp::observe::Range;
 
-use super::labels::{Label, Place};
-use super::recent::Recent;
+use super::bounded_map::BoundedMap;
+use super::labels::{ConstructLabel, Interned};
 
 /// Scalars are no waste: reductions and flags have to be mapped and sent again and again.
 pub(super) const LARGEST_SCALAR: usize = 16;
@@ -56,91 +56,96 @@ impl Extent {
 /// A list item: its name, or in a program that has none, its size.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) enum Variable {
-    Named(Label),
+    Named(Interned),
     Unnamed(usize),
 }
 
 impl Variable {
-    pub(super) fn new(name: Label, size: usize) -> Self {
+    pub(super) fn new(name: Interned, size: usize) -> Self {
         if name.is_empty() { Self::Unnamed(size) } else { Self::Named(name) }
     }
 }
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Tally {
+pub(super) struct Occurrences {
     pub(super) times: u64,
     pub(super) bytes: u64,
 }
 
 /// How often something happened to each variable at each place.
 #[derive(Default)]
-pub(super) struct Findings(pub(super) HashMap<(Place, Variable), Tally>);
+pub(super) struct Findings(pub(super) HashMap<(ConstructLabel, Variable), Occurrences>);
 
 impl Findings {
-    pub(super) fn add(&mut self, place: Place, variable: Variable, bytes: usize) {
-        if self.0.len() < MOST_FINDINGS || self.0.contains_key(&(place, variable)) {
-            let tally = self.0.entry((place, variable)).or_default();
-            tally.times += 1;
-            tally.bytes += bytes as u64;
+    pub(super) fn add(&mut self, construct: ConstructLabel, variable: Variable, bytes: usize) {
+        if self.0.len() < MOST_FINDINGS || self.0.contains_key(&(construct, variable)) {
+            let occurrences = self.0.entry((construct, variable)).or_default();
+            occurrences.times += 1;
+            occurrences.bytes += bytes as u64;
         }
     }
 }
 
 /// What one construct has done so far. Its place is not final until its kernel is known.
 #[derive(Default)]
-pub(super) struct Account {
-    pub(super) place: Place,
+pub(super) struct ConstructRecord {
+    pub(super) construct: ConstructLabel,
     pub(super) cost: Cost,
     resent: Vec<(Variable, usize)>,
     mapped: Vec<(Variable, Extent)>,
 }
 
-impl Account {
-    pub(super) fn at(place: Place) -> Self {
-        Self { place, ..Self::default() }
+impl ConstructRecord {
+    pub(super) fn at(construct: ConstructLabel) -> Self {
+        Self { construct, ..Self::default() }
     }
 }
 
 #[derive(Default)]
-pub(super) struct Ledger {
-    pub(super) costs: HashMap<Place, Cost>,
+pub(super) struct Totals {
+    pub(super) costs: HashMap<ConstructLabel, Cost>,
     pub(super) resent: Findings,
     pub(super) remapped: Findings,
     /// Where each live mapping was made.
-    pub(super) origins: HashMap<Extent, (Place, Variable)>,
+    pub(super) origins: HashMap<Extent, (ConstructLabel, Variable)>,
     /// A hash of the bytes that last travelled, either way.
-    contents: Recent<Extent, u64>,
-    mapped_before: Recent<(Place, Extent), ()>,
+    contents: BoundedMap<Extent, u64>,
+    mapped_before: BoundedMap<(ConstructLabel, Extent), ()>,
 }
 
-impl Ledger {
-    pub(super) fn mapped(&mut self, account: &mut Account, extent: Extent, variable: Variable) {
-        self.origins.insert(extent, (account.place, variable));
+impl Totals {
+    pub(super) fn mapped(
+        &mut self,
+        record: &mut ConstructRecord,
+        extent: Extent,
+        variable: Variable,
+    ) {
+        self.origins.insert(extent, (record.construct, variable));
         if extent.size > LARGEST_SCALAR {
-            account.mapped.push((variable, extent));
+            record.mapped.push((variable, extent));
         }
     }
 
     pub(super) fn moved(
         &mut self,
-        account: &mut Account,
+        record: &mut ConstructRecord,
         direction: Direction,
         (extent, variable, hash): (Extent, Variable, u64),
     ) {
         if self.contents.replace(extent, hash) == Some(hash) && direction == Direction::Upload {
-            account.resent.push((variable, extent.size));
+            record.resent.push((variable, extent.size));
         }
     }
 
-    pub(super) fn close(&mut self, account: Account) {
-        let Account { place, cost, resent, mapped } = account;
-        *self.costs.entry(place).or_default() += Cost { calls: 1, ..cost };
+    pub(super) fn close(&mut self, record: ConstructRecord) {
+        let ConstructRecord { construct, cost, resent, mapped } = record;
+        *self.costs.entry(construct).or_default() += Cost { calls: 1, ..cost };
         for (variable, bytes) in resent {
-            self.resent.add(place, variable, bytes);
+            self.resent.add(construct, variable, bytes);
         }
         for (variable, extent) in mapped {
-            if self.mapped_before.replace((place, extent), ()).is_some() {
-                self.remapped.add(place, variable, extent.size);
+            if self.mapped_before.replace((construct, extent), ()).is_some() {
+                self.remapped.add(construct, variable, extent.size);
             }
         }
     }

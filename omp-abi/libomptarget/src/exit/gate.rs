@@ -60,12 +60,12 @@ impl Thread {
 }
 
 /// This thread's stay in the runtime, for one construct or routine.
-pub(crate) struct Visit {
+pub(crate) struct ActiveCall {
     was_exempt: bool,
     _stays_on_its_thread: PhantomData<*const ()>,
 }
 
-impl Visit {
+impl ActiveCall {
     /// Returns once this thread may use libomp and the devices.
     #[inline]
     pub(crate) fn begin(is_deferred: bool) -> Self {
@@ -85,7 +85,7 @@ impl Visit {
     }
 }
 
-impl Drop for Visit {
+impl Drop for ActiveCall {
     #[inline]
     fn drop(&mut self) {
         THREAD.with(|thread| {
@@ -143,7 +143,7 @@ static AT_UNLOAD: extern "C" fn() = {
 
 /// Comes before a failure stops the program. Once another thread is ending the process, the failure
 /// may be no more than a result of that. So this returns only if that thread waits for this one.
-pub(crate) fn stand_aside_if_too_late() {
+pub(crate) fn block_if_shut_down() {
     if is_closed() && !THREAD.with(|thread| thread.is_exempt.get()) {
         hold(|_| false);
     }

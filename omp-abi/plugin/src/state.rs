@@ -14,8 +14,8 @@ use offramp_core::{ErrorKind, Result, Settings, error};
 use offramp_omp::{Device, Requirements, Runtime};
 use offramp_omp_abi::discover;
 
-use crate::lanes::Lanes;
 use crate::placement::Placements;
+use crate::queue::QueuePool;
 use crate::{heap, images};
 
 pub(crate) const SUCCESS: c_int = 0;
@@ -24,7 +24,7 @@ pub(crate) const FAILURE: c_int = -1;
 pub(crate) struct Plugin {
     pub(crate) runtime: Runtime,
     /// By device.
-    parts: Vec<(Lanes, Placements)>,
+    parts: Vec<(QueuePool, Placements)>,
     /// LLVM's number for our first device. Only release 18 gives it.
     pub(crate) first_number: OnceLock<usize>,
     /// The program requires `unified_shared_memory`.
@@ -37,14 +37,14 @@ pub(crate) fn plugin() -> Option<&'static Plugin> {
     static PLUGIN: OnceLock<Option<Plugin>> = OnceLock::new();
     let start = || match Plugin::start() {
         Err(error) if error.kind() == ErrorKind::Unavailable => None,
-        started => started.inspect_err(|error| complain(format_args!("{error}"))).ok(),
+        started => started.inspect_err(|error| log_error(format_args!("{error}"))).ok(),
     };
     PLUGIN.get_or_init(start).as_ref()
 }
 
 impl Plugin {
     fn start() -> Result<Self> {
-        heap::survive_forks();
+        heap::make_fork_safe();
         // The platform notes the process's CPUs now, before libomp binds this thread to one.
         let platform = platform::current();
         let mut settings = Settings::from_env_with(|warning| {
@@ -71,7 +71,7 @@ impl Plugin {
     }
 
     /// Whether the caller is LLVM 18, which loads images and passes kernel arguments its own way.
-    pub(crate) fn serves_18(&self) -> bool {
+    pub(crate) fn is_llvm_18(&self) -> bool {
         self.first_number.get().is_some()
     }
 
@@ -80,7 +80,7 @@ impl Plugin {
         self.first_number.get().unwrap_or(&0) + device.number()
     }
 
-    pub(crate) fn lanes(&self, device: &Device) -> &Lanes {
+    pub(crate) fn queues(&self, device: &Device) -> &QueuePool {
         &self.parts[device.number()].0
     }
 
@@ -139,7 +139,7 @@ fn own_machine() -> Result<Machine> {
     })
 }
 
-pub(crate) fn complain(message: fmt::Arguments<'_>) {
+pub(crate) fn log_error(message: fmt::Arguments<'_>) {
     platform::current().log(Level::Error, message);
 }
 
@@ -152,7 +152,7 @@ pub(crate) fn on_device<T>(
 ) -> Option<T> {
     let plugin = plugin()?;
     let result = plugin.device(id).and_then(|device| work(plugin, device));
-    result.inspect_err(|error| complain(format_args!("device {id}: {error}"))).ok()
+    result.inspect_err(|error| log_error(format_args!("device {id}: {error}"))).ok()
 }
 
 /// As [`on_device`], for the calls that return a status.

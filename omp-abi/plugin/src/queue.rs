@@ -12,29 +12,29 @@ use offramp_omp::{Device, Region};
 use offramp_omp_abi::export;
 
 use crate::events::Mark;
-use crate::plugin::{Plugin, status};
+use crate::state::{Plugin, status};
 
 /// The start of `__tgt_async_info`. LLVM takes a null queue to mean that all work has finished.
 #[repr(C)]
 pub(crate) struct AsyncInfo {
-    pub(crate) queue: Option<&'static Lane>,
+    pub(crate) queue: Option<&'static AsyncQueue>,
 }
 
 /// A stream that lasts for good, so that an event can name it.
-pub(crate) struct Lane {
+pub(crate) struct AsyncQueue {
     /// Only another construct's wait for an event ever contends for this.
     pub(crate) work: Mutex<Work>,
     /// How often its work has finished.
-    pub(crate) laps: AtomicU64,
+    pub(crate) times_finished: AtomicU64,
     /// The addresses that its unfinished kernels were given. Apart from `work`, which a wait holds.
-    pub(crate) operands: Mutex<Vec<Address>>,
+    pub(crate) kernel_addresses: Mutex<Vec<Address>>,
 }
 
 /// A copy that has yet to reach the host's memory.
 pub(crate) struct Download {
     pub(crate) piece: Piece,
     /// The kernels of other lanes that were still using its bytes when it was issued.
-    pub(crate) overtaken: Vec<Mark>,
+    pub(crate) unfinished_kernels: Vec<Mark>,
 }
 
 pub(crate) struct Work {
@@ -65,55 +65,67 @@ impl Work {
 
 /// The lanes of one device.
 #[derive(Default)]
-pub(crate) struct Lanes {
-    idle: Mutex<Vec<&'static Lane>>,
-    all: Mutex<Vec<&'static Lane>>,
+pub(crate) struct QueuePool {
+    idle: Mutex<Vec<&'static AsyncQueue>>,
+    all: Mutex<Vec<&'static AsyncQueue>>,
     shared: AtomicBool,
 }
 
-impl Lanes {
-    fn take(&self, context: &Context) -> Result<&'static Lane> {
-        if let Some(lane) = self.idle.lock().pop() {
-            return Ok(lane);
+impl QueuePool {
+    fn take(&self, context: &Context) -> Result<&'static AsyncQueue> {
+        if let Some(queue) = self.idle.lock().pop() {
+            return Ok(queue);
         }
         let (stream, (arguments, environments)) = (context.stream()?, Default::default());
         let work = Work { stream, last_download: None, kernel: None, arguments, environments };
-        let (laps, operands) = Default::default();
-        let lane = Box::leak(Box::new(Lane { work: Mutex::new(work), laps, operands }));
+        let (times_finished, kernel_addresses) = Default::default();
+        let queue = Box::leak(Box::new(AsyncQueue {
+            work: Mutex::new(work),
+            times_finished,
+            kernel_addresses,
+        }));
         let mut all = self.all.lock();
-        all.push(lane);
+        all.push(queue);
         self.shared.store(all.len() > 1, Ordering::Relaxed);
-        Ok(lane)
+        Ok(queue)
     }
 
     /// Whether two constructs have ever been under way at once.
-    pub(crate) fn are_shared(&self) -> bool {
+    pub(crate) fn has_had_concurrent_use(&self) -> bool {
         self.shared.load(Ordering::Relaxed)
     }
 
     /// The unfinished kernels, outside `own`, that were given an address among `bytes`.
-    pub(crate) fn kernels_using(&self, bytes: Range<Address>, own: &Lane) -> Vec<Mark> {
-        let mark = |&lane: &&'static Lane| {
-            let operands = lane.operands.lock();
-            operands.iter().any(|address| bytes.contains(address)).then(|| Mark::end_of(lane))
+    pub(crate) fn kernels_using(&self, bytes: Range<Address>, own: &AsyncQueue) -> Vec<Mark> {
+        let mark = |&queue: &&'static AsyncQueue| {
+            let kernel_addresses = queue.kernel_addresses.lock();
+            kernel_addresses
+                .iter()
+                .any(|address| bytes.contains(address))
+                .then(|| Mark::end_of(queue))
         };
-        self.all.lock().iter().filter(|lane| !std::ptr::eq(**lane, own)).filter_map(mark).collect()
+        self.all
+            .lock()
+            .iter()
+            .filter(|queue| !std::ptr::eq(**queue, own))
+            .filter_map(mark)
+            .collect()
     }
 
     /// Takes back the lane in `info` if its work has finished. One that failed is not used again.
-    fn settle(&self, context: &Context, info: &mut AsyncInfo, waits: bool) -> Result<()> {
-        let Some(lane) = info.queue.take() else { return Ok(()) };
-        let mut work = lane.work.lock();
+    fn return_if_idle(&self, context: &Context, info: &mut AsyncInfo, waits: bool) -> Result<()> {
+        let Some(queue) = info.queue.take() else { return Ok(()) };
+        let mut work = queue.work.lock();
         if !work.advance(waits)? {
-            info.queue = Some(lane);
+            info.queue = Some(queue);
             return Ok(());
         }
-        lane.operands.lock().clear();
-        lane.laps.fetch_add(1, Ordering::Release);
+        queue.kernel_addresses.lock().clear();
+        queue.times_finished.fetch_add(1, Ordering::Release);
         // SAFETY: the work that used it has finished.
         work.environments.drain(..).for_each(|(memory, _)| unsafe { context.release(memory) });
         drop(work);
-        self.idle.lock().push(lane);
+        self.idle.lock().push(queue);
         Ok(())
     }
 }
@@ -125,20 +137,20 @@ impl Plugin {
         &self,
         device: &Device,
         info: Option<&mut AsyncInfo>,
-        add: impl FnOnce(&Lane, &mut Work) -> Result<()>,
+        add: impl FnOnce(&AsyncQueue, &mut Work) -> Result<()>,
     ) -> Result<()> {
-        let (context, lanes) = (device.context()?, self.lanes(device));
+        let (context, queues) = (device.context()?, self.queues(device));
         let waits = info.is_none() || context.info().queues == QueueModel::Immediate;
         let mut own = AsyncInfo { queue: None };
         let info = info.unwrap_or(&mut own);
-        let lane = *info.queue.insert(info.queue.map_or_else(|| lanes.take(context), Ok)?);
-        let added = add(lane, &mut lane.work.lock());
-        if waits { added.and(lanes.settle(context, info, true)) } else { added }
+        let queue = *info.queue.insert(info.queue.map_or_else(|| queues.take(context), Ok)?);
+        let added = add(queue, &mut queue.work.lock());
+        if waits { added.and(queues.return_if_idle(context, info, true)) } else { added }
     }
 
     /// Waits for the construct's work.
     pub(crate) fn finish(&self, device: &Device, info: &mut AsyncInfo) -> Result<()> {
-        self.lanes(device).settle(device.context()?, info, true)
+        self.queues(device).return_if_idle(device.context()?, info, true)
     }
 }
 
@@ -148,6 +160,6 @@ export! {
     }
 
     fn __tgt_rtl_query_async(id: c_int, info: &mut AsyncInfo) -> c_int {
-        status(id, |plugin, device| plugin.lanes(device).settle(device.context()?, info, false))
+        status(id, |plugin, device| plugin.queues(device).return_if_idle(device.context()?, info, false))
     }
 }

@@ -16,66 +16,66 @@ use offramp_omp_abi::libomp::libomp;
 use crate::ompt::Ompt;
 
 /// Waking the helpers takes under a hundredth of this.
-const SHORTEST_LULL: Duration = Duration::from_millis(16);
+const SHORTEST_QUIET: Duration = Duration::from_millis(16);
 /// A nap is this many times shorter than the lull so far.
-const LULL_PER_NAP: u32 = 32;
-const LONGEST_NAP: Duration = Duration::from_millis(1);
+const QUIET_PER_SLEEP: u32 = 32;
+const LONGEST_SLEEP: Duration = Duration::from_millis(1);
 
-static INTERRUPTIONS: AtomicU64 = AtomicU64::new(0);
+static ACTIVITY: AtomicU64 = AtomicU64::new(0);
 /// Naps that are queued or under way.
-static NAPS: AtomicUsize = AtomicUsize::new(0);
-static SLEEPERS: Mutex<()> = Mutex::new(());
-static ALARM: Condvar = Condvar::new();
+static SLEEP_TASKS: AtomicUsize = AtomicUsize::new(0);
+static SLEEP_LOCK: Mutex<()> = Mutex::new(());
+static WAKE_UP: Condvar = Condvar::new();
 
 /// A `nowait` construct has begun or ended, so others may be about to.
-pub(super) fn interrupt() {
-    INTERRUPTIONS.fetch_add(1, SeqCst);
-    if NAPS.load(SeqCst) > 0 {
-        drop(SLEEPERS.lock());
-        ALARM.notify_all();
+pub(super) fn note_activity() {
+    ACTIVITY.fetch_add(1, SeqCst);
+    if SLEEP_TASKS.load(SeqCst) > 0 {
+        drop(SLEEP_LOCK.lock());
+        WAKE_UP.notify_all();
     }
 }
 
-fn nap(until: Instant, interruptions: u64) {
-    if let Ok(sleepers) = SLEEPERS.lock() {
+fn sleep_task(until: Instant, activity: u64) {
+    if let Ok(sleepers) = SLEEP_LOCK.lock() {
         let left = until.saturating_duration_since(Instant::now());
-        let is_quiet = |(): &mut ()| INTERRUPTIONS.load(SeqCst) == interruptions;
-        drop(ALARM.wait_timeout_while(sleepers, left, is_quiet));
+        let is_quiet = |(): &mut ()| ACTIVITY.load(SeqCst) == activity;
+        drop(WAKE_UP.wait_timeout_while(sleepers, left, is_quiet));
     }
-    NAPS.fetch_sub(1, SeqCst);
+    SLEEP_TASKS.fetch_sub(1, SeqCst);
 }
 
 /// One suspended task's view of the quiet.
 #[derive(Default)]
-pub(super) struct Lull {
+pub(super) struct IdleHelpers {
     /// The count of interruptions, and when the task first saw it.
     began: Option<(u64, Instant)>,
     /// Shared with each nap that is a child of the task.
     parent: Option<Arc<()>>,
 }
 
-impl Lull {
+impl IdleHelpers {
     /// Called from within the task, while `busy` helpers have tasks to poll.
-    pub(super) fn rest_idle_helpers(&mut self, busy: usize) {
-        let (interruptions, now) = (INTERRUPTIONS.load(SeqCst), Instant::now());
-        let began = self.began.filter(|&(seen, _)| seen == interruptions);
-        let (_, since) = *self.began.insert(began.unwrap_or((interruptions, now)));
+    pub(super) fn put_to_sleep(&mut self, busy: usize) {
+        let (activity, now) = (ACTIVITY.load(SeqCst), Instant::now());
+        let began = self.began.filter(|&(seen, _)| seen == activity);
+        let (_, since) = *self.began.insert(began.unwrap_or((activity, now)));
         let quiet = now - since;
         // A tool would take the naps for the program's own tasks.
-        if quiet < SHORTEST_LULL || Ompt.is_listening() {
+        if quiet < SHORTEST_QUIET || Ompt.is_listening() {
             return;
         }
         let Some(libomp) = libomp() else { return };
         let idle = libomp.helper_count().unwrap_or(0).saturating_sub(busy);
         // One round at a time: between two, every helper looks for real work.
-        if NAPS.compare_exchange(0, idle, SeqCst, SeqCst).is_err() {
+        if SLEEP_TASKS.compare_exchange(0, idle, SeqCst, SeqCst).is_err() {
             return;
         }
-        let until = now + LONGEST_NAP.min(quiet / LULL_PER_NAP);
+        let until = now + LONGEST_SLEEP.min(quiet / QUIET_PER_SLEEP);
         for _ in 0..idle {
             let parent = Arc::clone(self.parent.get_or_insert_default());
             let job = move || {
-                nap(until, interruptions);
+                sleep_task(until, activity);
                 drop(parent);
             };
             // SAFETY: there are no depend objects, and any thread can nap.
@@ -85,7 +85,7 @@ impl Lull {
 
     /// The task must outlast its naps. No barrier waits for them, and libomp visits a task's
     /// ancestors when it ends.
-    pub(super) fn has_naps(&self) -> bool {
+    pub(super) fn has_sleep_tasks(&self) -> bool {
         self.parent.as_ref().is_some_and(|parent| Arc::strong_count(parent) > 1)
     }
 }
