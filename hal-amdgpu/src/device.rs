@@ -34,13 +34,13 @@ pub(crate) struct AmdDevice {
 /// The size that HSA takes which is nearest to the setting.
 fn queue_size(gpu: &Gpu, settings: &Settings) -> u32 {
     static WARNING: spin::Once = spin::Once::new();
-    let (wanted, least, most) =
+    let (wanted, min, max) =
         (settings.amdgpu_queue_size, *gpu.queue_sizes.start(), *gpu.queue_sizes.end());
-    let size = wanted.checked_next_power_of_two().unwrap_or(most).max(least).min(most);
+    let size = wanted.checked_next_power_of_two().unwrap_or(max).max(min).min(max);
     if size != wanted {
         let message = format_args!(
-            "LIBOMPTARGET_AMDGPU_HSA_QUEUE_SIZE={wanted} is not a power of two from {least} to \
-             {most}; using {size}"
+            "LIBOMPTARGET_AMDGPU_HSA_QUEUE_SIZE={wanted} is not a power of two from {min} to \
+             {max}; using {size}"
         );
         WARNING.call_once(|| platform::current().log(Level::Warning, message));
     }
@@ -54,7 +54,7 @@ impl AmdDevice {
         info: DeviceInfo,
         settings: &Settings,
     ) -> Result<Self> {
-        fault::watch(system)?;
+        fault::register_event_handler(system)?;
         let tracker = Arc::new(Tracker::new(system, gpu));
         tracker.check()?;
         let memory = Memory::new(system, gpu)?;
@@ -66,17 +66,21 @@ impl AmdDevice {
     }
 
     /// `device`, if it is an AMD GPU whose memory `agent` can use.
-    fn open_to(device: &dyn Device, agent: Agent) -> Option<&Self> {
-        (device as &dyn Any).downcast_ref::<Self>().filter(|it| it.memory.can_open_to(agent))
+    fn if_reachable_by(device: &dyn Device, agent: Agent) -> Option<&Self> {
+        (device as &dyn Any).downcast_ref::<Self>().filter(|it| it.memory.is_reachable_by(agent))
     }
 
     /// Lets `agent` read `owner`'s memory at `address`.
-    pub(crate) fn lend(owner: &dyn Device, address: Address, agent: Agent) -> Result<()> {
-        let owner = Self::open_to(owner, agent).ok_or_else(|| {
+    pub(crate) fn grant_peer_access(
+        owner: &dyn Device,
+        address: Address,
+        agent: Agent,
+    ) -> Result<()> {
+        let owner = Self::if_reachable_by(owner, agent).ok_or_else(|| {
             error!(Unsupported, "this GPU cannot reach the memory of {}", owner.info().name)
         })?;
         owner.tracker.check()?;
-        owner.memory.open_to_peers(address)
+        owner.memory.grant_to_peers(address)
     }
 }
 
@@ -144,7 +148,7 @@ impl Device for AmdDevice {
     }
 
     fn reaches(&self, peer: &dyn Device) -> bool {
-        Self::open_to(peer, self.tracker.gpu.agent).is_some()
+        Self::if_reachable_by(peer, self.tracker.gpu.agent).is_some()
     }
 
     fn native(&self) -> NativeHandles {

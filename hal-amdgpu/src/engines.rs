@@ -13,33 +13,33 @@ use offramp_core::Result;
 use offramp_core::hal::Direction;
 use offramp_core::sync::Mutex;
 
-use crate::signal::{CopyTicket, Tracker};
+use crate::signal::{CopyHandle, Tracker};
 
 /// The latest copies of one direction, oldest first. All earlier ones have finished.
-type Recent = Mutex<VecDeque<CopyTicket>>;
+type RecentCopies = Mutex<VecDeque<CopyHandle>>;
 
 #[derive(Default)]
-pub(crate) struct Engines {
-    uploads: Recent,
-    downloads: Recent,
-    within: Recent,
+pub(crate) struct CopyEngines {
+    uploads: RecentCopies,
+    downloads: RecentCopies,
+    within: RecentCopies,
 }
 
-impl Engines {
+impl CopyEngines {
     /// Calls `submit` once there is room for its copy.
-    pub(crate) fn admit(
+    pub(crate) fn submit_when_room(
         &self,
         tracker: &Tracker,
         direction: Direction,
-        submit: impl FnOnce() -> Result<CopyTicket>,
+        submit: impl FnOnce() -> Result<CopyHandle>,
     ) -> Result<()> {
-        let (mut recent, most) = match direction {
+        let (mut recent, limit) = match direction {
             Direction::Upload => (self.uploads.lock(), 30),
             Direction::Download => (self.downloads.lock(), 24),
             Direction::Within => (self.within.lock(), 6),
         };
-        shorten(&mut recent, most - 1, tracker)?;
-        submit().map(|ticket| recent.push_back(ticket))
+        wait_until_at_most(&mut recent, limit - 1, tracker)?;
+        submit().map(|copy_handle| recent.push_back(copy_handle))
     }
 
     /// Calls `load` while no copy within the GPU is unfinished, since ROCr's loader would wait
@@ -50,12 +50,16 @@ impl Engines {
         load: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
         let mut recent = self.within.lock();
-        shorten(&mut recent, 0, tracker).and_then(|()| load())
+        wait_until_at_most(&mut recent, 0, tracker).and_then(|()| load())
     }
 }
 
 /// Waits for all but the last `length` copies. Fails once the GPU has.
-fn shorten(recent: &mut VecDeque<CopyTicket>, length: usize, tracker: &Tracker) -> Result<()> {
+fn wait_until_at_most(
+    recent: &mut VecDeque<CopyHandle>,
+    length: usize,
+    tracker: &Tracker,
+) -> Result<()> {
     while recent.len() > length {
         tracker.wait_until(|| recent[0].has_finished(tracker).then_some(()))?;
         recent.pop_front();

@@ -1,6 +1,6 @@
 //! How a GPU's failure becomes known.
 //!
-//! The runtime's callbacks only raise an [`Alarm`]; every wait is short and looks at it. An alarm
+//! The runtime's callbacks only raise an [`FaultState`]; every wait is short and looks at it. An alarm
 //! stands for the rest of the process, because the copy engines and the other queues may be stuck
 //! behind a signal that will never complete.
 
@@ -18,7 +18,7 @@ use crate::hsa::Hsa;
 use crate::topology::{Gpu, System};
 
 #[derive(Clone, Copy)]
-pub(crate) enum Cause {
+pub(crate) enum FaultCause {
     /// A trap or a bad packet stopped the queue at this address.
     Queue {
         queue: usize,
@@ -30,7 +30,7 @@ pub(crate) enum Cause {
     },
     /// The runtime reports only a process's first memory fault and its first reset, so a second on
     /// any other GPU would be a hang.
-    Elsewhere,
+    OtherGpu,
     Reset,
     Copy {
         size: usize,
@@ -68,25 +68,25 @@ fn forked() -> Error {
 }
 
 #[derive(Default)]
-pub(crate) struct Alarm {
-    cause: spin::Once<Cause>,
+pub(crate) struct FaultState {
+    cause: spin::Once<FaultCause>,
     /// The GPU's commands that the host has not yet seen finish.
     pub(crate) unfinished: AtomicUsize,
 }
 
-impl Alarm {
+impl FaultState {
     /// Keeps the first cause.
-    pub(crate) fn raise(&self, cause: Cause) {
+    pub(crate) fn record(&self, cause: FaultCause) {
         self.cause.call_once(|| cause);
     }
 
     #[inline]
-    pub(crate) fn cause(&self) -> Option<&Cause> {
-        if is_forked() { Some(&Cause::Forked) } else { self.cause.get() }
+    pub(crate) fn cause(&self) -> Option<&FaultCause> {
+        if is_forked() { Some(&FaultCause::Forked) } else { self.cause.get() }
     }
 }
 
-impl Cause {
+impl FaultCause {
     /// The error for this cause, given the kernels that may be behind it.
     pub(crate) fn error(self, hsa: &Hsa, kernels: &[&str]) -> Error {
         let who = match kernels {
@@ -115,7 +115,7 @@ impl Cause {
                 "{who} made a memory fault at {address:#x}{}; check that what it uses is mapped",
                 describe_reasons(reasons)
             ),
-            Self::Elsewhere => {
+            Self::OtherGpu => {
                 error!(DeviceFault, "another GPU of this process had a memory fault or was reset")
             }
             Self::Reset => error!(DeviceFault, "{who} was stopped by a hardware reset"),
@@ -141,7 +141,7 @@ fn describe_reasons(mask: u32) -> String {
 }
 
 /// Takes over the reporting of memory faults, on which the runtime would abort.
-pub(crate) fn watch(system: &'static System) -> Result<()> {
+pub(crate) fn register_event_handler(system: &'static System) -> Result<()> {
     static REGISTERED: Mutex<bool> = Mutex::new(false);
     check_not_forked()?;
     let mut registered = REGISTERED.lock();
@@ -157,34 +157,35 @@ pub(crate) fn watch(system: &'static System) -> Result<()> {
 /// Declines an event on a GPU that has none of our work, since no wait of ours would report it. The
 /// runtime then aborts the process, unless another library takes the event.
 unsafe extern "C" fn on_event(event: *const Event, system: *mut c_void) -> Status {
-    // SAFETY: this is the data that `watch` registered. Only the fields that the event's type has
+    // SAFETY: this is the data that `register_event_handler` registered. Only the fields that the event's type has
     // are read from the union.
     let (system, agent, cause) = unsafe {
         let fault = &raw const (*event).memory_fault;
         let cause = match (*event).event_type {
-            EventType::MEMORY_FAULT_EVENT => Cause::Memory {
+            EventType::MEMORY_FAULT_EVENT => FaultCause::Memory {
                 address: (*fault).virtual_address,
                 reasons: (*fault).fault_reason_mask,
             },
-            EventType::HW_EXCEPTION_EVENT => Cause::Reset,
+            EventType::HW_EXCEPTION_EVENT => FaultCause::Reset,
             _ => return Status::ERROR,
         };
         (&*system.cast::<System>(), (*fault).agent, cause)
     };
     let is_ours =
-        |gpu: &&Gpu| gpu.agent == agent && gpu.alarm.unfinished.load(Ordering::Acquire) > 0;
-    let ours = system.gpus.iter().find(is_ours).inspect(|gpu| gpu.alarm.raise(cause));
-    system.gpus.iter().for_each(|other| other.alarm.raise(Cause::Elsewhere));
+        |gpu: &&Gpu| gpu.agent == agent && gpu.fault_state.unfinished.load(Ordering::Acquire) > 0;
+    let ours = system.gpus.iter().find(is_ours).inspect(|gpu| gpu.fault_state.record(cause));
+    system.gpus.iter().for_each(|other| other.fault_state.record(FaultCause::OtherGpu));
     if ours.is_some() { Status::SUCCESS } else { Status::ERROR }
 }
 
 /// # Safety
-/// `alarm` points to an [`Alarm`].
+/// `fault_state` points to an [`FaultState`].
 pub(crate) unsafe extern "C" fn on_queue_error(
     status: Status,
     queue: *mut hsa_sys::Queue,
-    alarm: *mut c_void,
+    fault_state: *mut c_void,
 ) {
     // SAFETY: the caller's promise.
-    unsafe { &*alarm.cast::<Alarm>() }.raise(Cause::Queue { queue: queue.addr(), status });
+    unsafe { &*fault_state.cast::<FaultState>() }
+        .record(FaultCause::Queue { queue: queue.addr(), status });
 }

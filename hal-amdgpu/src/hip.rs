@@ -28,9 +28,10 @@ pub(crate) struct HipWork {
 }
 
 impl HipWork {
-    /// For the GPU in this PCI domain whose bus, device and function HSA packs into `place`.
-    pub(crate) fn new(domain: u32, place: u32) -> Self {
-        let pci_slot = format!("{domain:04x}:{:02x}:{:02x}.", place >> 8 & 0xff, place >> 3 & 0x1f);
+    /// For the GPU in this PCI domain whose bus, device and function HSA packs into `bdf_id`.
+    pub(crate) fn new(domain: u32, bdf_id: u32) -> Self {
+        let pci_slot =
+            format!("{domain:04x}:{:02x}:{:02x}.", bdf_id >> 8 & 0xff, bdf_id >> 3 & 0x1f);
         Self { pci_slot, absent_at: AtomicU64::new(0), found: Mutex::default() }
     }
 

@@ -37,11 +37,11 @@ plain!(u8, u32, u64, [u32; 3], [u8; 64]);
 
 /// Has `ask` fill room for the longest attribute, so that a wrong `T` cannot overrun anything.
 pub(crate) fn query<T: Plain>(ask: impl FnOnce(*mut c_void) -> Result<()>) -> Result<T> {
-    let mut room = [0u64; 8];
+    let mut buffer = [0u64; 8];
     const { assert!(size_of::<T>() <= size_of::<[u64; 8]>()) };
-    ask(room.as_mut_ptr().cast())?;
+    ask(buffer.as_mut_ptr().cast())?;
     // SAFETY: the bytes are initialised, and there are enough of them.
-    Ok(unsafe { room.as_ptr().cast::<T>().read_unaligned() })
+    Ok(unsafe { buffer.as_ptr().cast::<T>().read_unaligned() })
 }
 
 /// The items that `iterate` shows to its visitor.
@@ -103,11 +103,11 @@ impl Hsa {
     }
 
     pub(crate) fn describe(&self, status: Status) -> String {
-        let mut words = ptr::null();
+        let mut message = ptr::null();
         // SAFETY: the call needs no started runtime, and gives a static C string if it succeeds.
         unsafe {
-            if (self.api.hsa_status_string)(status, &mut words) == Status::SUCCESS {
-                return text(CStr::from_ptr(words).to_bytes()).trim_end_matches('.').into();
+            if (self.api.hsa_status_string)(status, &mut message) == Status::SUCCESS {
+                return text(CStr::from_ptr(message).to_bytes()).trim_end_matches('.').into();
             }
         }
         format!("HSA status {:#x}", status.0)
@@ -120,7 +120,7 @@ impl Hsa {
 
     pub(crate) fn agent_info<T: Plain>(&self, agent: Agent, what: AgentInfo) -> Result<T> {
         // SAFETY: there is room for any attribute of an agent.
-        query(|room| unsafe { call!(self, hsa_agent_get_info(agent, what, room)) })
+        query(|buffer| unsafe { call!(self, hsa_agent_get_info(agent, what, buffer)) })
     }
 
     pub(crate) fn agent_text(&self, agent: Agent, what: AgentInfo) -> Result<String> {
@@ -135,8 +135,9 @@ impl Hsa {
     pub(crate) fn isa_name(&self, isa: Isa) -> Result<String> {
         // SAFETY: each call has room for its answer, whether or not the length counts the NUL.
         unsafe {
-            let length: u32 =
-                query(|room| call!(self, hsa_isa_get_info_alt(isa, IsaInfo::NAME_LENGTH, room)))?;
+            let length: u32 = query(|buffer| {
+                call!(self, hsa_isa_get_info_alt(isa, IsaInfo::NAME_LENGTH, buffer))
+            })?;
             let mut name = vec![0u8; length as usize + 1];
             call!(self, hsa_isa_get_info_alt(isa, IsaInfo::NAME, name.as_mut_ptr().cast()))?;
             Ok(text(&name))
@@ -152,16 +153,16 @@ impl Hsa {
 
     pub(crate) fn pool_info<T: Plain>(&self, pool: MemoryPool, what: PoolInfo) -> Result<T> {
         // SAFETY: there is room for any attribute of a pool.
-        query(|room| unsafe { call!(self, hsa_amd_memory_pool_get_info(pool, what, room)) })
+        query(|buffer| unsafe { call!(self, hsa_amd_memory_pool_get_info(pool, what, buffer)) })
     }
 
     /// Whether `agent` can use memory from `pool`, if need be after a grant.
     pub(crate) fn may_access(&self, agent: Agent, pool: MemoryPool) -> Result<bool> {
         // SAFETY: there is room for the attribute.
-        let access = query(|room| unsafe {
+        let access = query(|buffer| unsafe {
             call!(
                 self,
-                hsa_amd_agent_memory_pool_get_info(agent, pool, AgentPoolInfo::ACCESS, room)
+                hsa_amd_agent_memory_pool_get_info(agent, pool, AgentPoolInfo::ACCESS, buffer)
             )
         })?;
         Ok(PoolAccess(access) != PoolAccess::NEVER_ALLOWED)

@@ -9,11 +9,11 @@ use offramp_core::Result;
 use offramp_core::hal::Address;
 
 use crate::hsa::Hsa;
-use crate::memory::Source;
+use crate::memory::PoolAllocator;
 use crate::topology::Gpu;
 
 /// Holds the hidden arguments and 32 parameters. Also the alignment of every buffer.
-const SMALLEST: usize = 512;
+const MIN_BUFFER: usize = 512;
 const BLOCK: usize = 64 << 10;
 
 #[derive(Clone, Copy, Default)]
@@ -24,27 +24,33 @@ pub(crate) struct Buffer {
 
 /// Cuts buffers from larger blocks. One that is outgrown is not taken back: sizes double, so that
 /// wastes less than is in use.
-pub(crate) struct Kernargs {
+pub(crate) struct KernargAllocator {
     hsa: &'static Hsa,
-    source: Source,
+    pool: PoolAllocator,
     blocks: Vec<Address>,
-    uncut: Buffer,
+    remaining: Buffer,
 }
 
-impl Kernargs {
+impl KernargAllocator {
     pub(crate) fn new(hsa: &'static Hsa, gpu: &Gpu) -> Self {
-        Self { hsa, source: Source::kernargs(gpu), blocks: Vec::new(), uncut: Buffer::default() }
+        Self {
+            hsa,
+            pool: PoolAllocator::kernargs(gpu),
+            blocks: Vec::new(),
+            remaining: Buffer::default(),
+        }
     }
 
-    pub(crate) fn cut(&mut self, size: usize) -> Result<Buffer> {
-        let size = size.next_power_of_two().max(SMALLEST);
-        if self.uncut.size < size {
+    pub(crate) fn allocate(&mut self, size: usize) -> Result<Buffer> {
+        let size = size.next_power_of_two().max(MIN_BUFFER);
+        if self.remaining.size < size {
             let size = size.max(BLOCK);
-            self.uncut = Buffer { address: self.source.allocate(self.hsa, size)?, size };
-            self.blocks.push(self.uncut.address);
+            self.remaining = Buffer { address: self.pool.allocate(self.hsa, size)?, size };
+            self.blocks.push(self.remaining.address);
         }
-        let address = self.uncut.address;
-        self.uncut = Buffer { address: address + size as u64, size: self.uncut.size - size };
+        let address = self.remaining.address;
+        self.remaining =
+            Buffer { address: address + size as u64, size: self.remaining.size - size };
         Ok(Buffer { address, size })
     }
 

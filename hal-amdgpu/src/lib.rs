@@ -19,7 +19,6 @@ extern crate std;
 #[macro_use]
 mod hsa;
 
-mod absence;
 mod backend;
 mod code;
 #[cfg(test)]
@@ -31,6 +30,7 @@ mod fault;
 mod hip;
 mod kernarg;
 mod memory;
+mod no_gpu;
 mod packet;
 mod pins;
 mod pointer;

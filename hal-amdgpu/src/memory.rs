@@ -16,7 +16,7 @@ use crate::pointer::inspect;
 use crate::topology::{Gpu, System};
 
 /// A pool, and the GPUs to which its allocations are opened.
-pub(crate) struct Source {
+pub(crate) struct PoolAllocator {
     pool: MemoryPool,
     users: Vec<Agent>,
     /// Its only user owns it.
@@ -24,7 +24,7 @@ pub(crate) struct Source {
     name: &'static str,
 }
 
-impl Source {
+impl PoolAllocator {
     pub(crate) fn kernargs(gpu: &Gpu) -> Self {
         let (pool, users) = (gpu.host.kernarg_pool, vec![gpu.agent]);
         Self { pool, users, private: false, name: "kernel argument" }
@@ -38,28 +38,28 @@ impl Source {
     pub(crate) fn allocate(&self, hsa: &Hsa, size: usize) -> Result<Address> {
         let mut start = null_mut();
         // SAFETY: the pool is the runtime's own.
-        let made =
+        let allocated =
             unsafe { call!(hsa, hsa_amd_memory_pool_allocate(self.pool, size, 0, &mut start)) };
-        let opened = made.and_then(|()| {
-            self.open(hsa, start).inspect_err(|_| {
+        let granted = allocated.and_then(|()| {
+            self.grant_access(hsa, start).inspect_err(|_| {
                 // SAFETY: nothing has seen the allocation.
                 unsafe { (hsa.api.hsa_amd_memory_pool_free)(start) };
             })
         });
-        opened.map(|()| start as Address).map_err(|cause| {
-            let doing = format!("cannot allocate {size} bytes of {} memory", self.name);
+        granted.map(|()| start as Address).map_err(|cause| {
+            let action = format!("cannot allocate {size} bytes of {} memory", self.name);
             match status_of(&cause) {
                 // The second is the answer to a size beyond the whole pool.
                 Some(Status::ERROR_OUT_OF_RESOURCES | Status::ERROR_INVALID_ALLOCATION) => {
-                    explain(&cause, ErrorKind::OutOfMemory, &format!("{doing}: out of memory"))
+                    explain(&cause, ErrorKind::OutOfMemory, &format!("{action}: out of memory"))
                 }
-                _ => cause.context(doing),
+                _ => cause.context(action),
             }
         })
     }
 
     /// A grant replaces the one before, so it always names every user.
-    fn open(&self, hsa: &Hsa, start: *const c_void) -> Result<()> {
+    fn grant_access(&self, hsa: &Hsa, start: *const c_void) -> Result<()> {
         if self.private {
             return Ok(());
         }
@@ -72,8 +72,8 @@ impl Source {
 pub(crate) struct Memory {
     hsa: &'static Hsa,
     gpu: &'static Gpu,
-    device: Source,
-    host: Source,
+    device: PoolAllocator,
+    host: PoolAllocator,
     /// The sizes of device allocations, by their start.
     allocations: Mutex<BTreeMap<Address, usize>>,
 }
@@ -83,8 +83,8 @@ impl Memory {
         Ok(Self {
             hsa: &system.hsa,
             gpu,
-            device: Source::shared(system, gpu, gpu.pool, "device")?,
-            host: Source::shared(system, gpu, gpu.host.fine_pool, "pinned host")?,
+            device: PoolAllocator::shared(system, gpu, gpu.pool, "device")?,
+            host: PoolAllocator::shared(system, gpu, gpu.host.fine_pool, "pinned host")?,
             allocations: Mutex::default(),
         })
     }
@@ -107,22 +107,22 @@ impl Memory {
         unsafe { call!(self.hsa, hsa_amd_memory_pool_free(start as _)) }
     }
 
-    pub(crate) fn can_open_to(&self, agent: Agent) -> bool {
+    pub(crate) fn is_reachable_by(&self, agent: Agent) -> bool {
         self.device.users.contains(&agent)
     }
 
     /// Opens the device memory at `address` to this GPU's peers. Allocations are open from the
     /// start; a module's variables and other libraries' memory are not.
-    pub(crate) fn open_to_peers(&self, address: Address) -> Result<()> {
+    pub(crate) fn grant_to_peers(&self, address: Address) -> Result<()> {
         let below = self.allocations.lock().range(..=address).next_back().map(|(&a, &b)| (a, b));
         if below.is_some_and(|(start, size)| address - start < size as u64) {
             return Ok(());
         }
         let (info, users) = inspect(self.hsa, address as _)?;
-        let is_open = self.device.users.iter().all(|user| users.contains(user));
-        if info.kind != PointerType::HSA || info.owner != self.gpu.agent || is_open {
+        let is_granted = self.device.users.iter().all(|user| users.contains(user));
+        if info.kind != PointerType::HSA || info.owner != self.gpu.agent || is_granted {
             return Ok(());
         }
-        self.device.open(self.hsa, info.agent_base)
+        self.device.grant_access(self.hsa, info.agent_base)
     }
 }

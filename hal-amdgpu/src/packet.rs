@@ -5,7 +5,7 @@ use core::mem::transmute;
 use hsa_sys::{BarrierAndPacket, DispatchPacket, FenceScope, HeaderField, PacketType, Signal};
 use offramp_core::hal::Address;
 
-use crate::code::Shape;
+use crate::code::DispatchShape;
 use crate::signal::Dependencies;
 
 /// The 64 bytes of a packet. The first word holds the header, which publishes the rest.
@@ -21,7 +21,12 @@ fn header(kind: PacketType, fences: FenceScope) -> u16 {
 
 impl Packet {
     /// Runs a kernel, with fences that let the host and the copy engines share its memory.
-    pub(crate) fn dispatch(kernel: u64, shape: &Shape, arguments: Address, done: Signal) -> Self {
+    pub(crate) fn dispatch(
+        kernel: u64,
+        shape: &DispatchShape,
+        arguments: Address,
+        done: Signal,
+    ) -> Self {
         let packet = DispatchPacket {
             header: header(PacketType::KERNEL_DISPATCH, FenceScope::SYSTEM),
             setup: shape.dimensions,

@@ -21,21 +21,24 @@ use crate::pointer::inspect;
 use crate::topology::Gpu;
 
 /// Below this, pinning costs more than staging, whatever the settings call a large copy.
-const WORTH_PINNING: usize = 1 << 20;
+const MIN_TEMPORARY_PIN: usize = 1 << 20;
 
-static RECORD: Mutex<Record> = Mutex::new(Record { lasting: BTreeMap::new(), brief: Vec::new() });
+static RECORD: Mutex<Record> =
+    Mutex::new(Record { lasting: BTreeMap::new(), temporary: Vec::new() });
 
 /// What is pinned, through any device and for all of them.
 struct Record {
     /// By host address.
     lasting: BTreeMap<usize, Pin>,
     /// Pinned for one copy. Nothing else may rely on one, or start where it does.
-    brief: Vec<Range<usize>>,
+    temporary: Vec<Range<usize>>,
 }
 
 impl Record {
-    fn overlaps_brief(&self, start: usize, size: usize) -> bool {
-        self.brief.iter().any(|range| range.start < start.saturating_add(size) && start < range.end)
+    fn overlaps_temporary(&self, start: usize, size: usize) -> bool {
+        self.temporary
+            .iter()
+            .any(|range| range.start < start.saturating_add(size) && start < range.end)
     }
 
     fn translate(&self, host: usize, size: usize) -> Option<Address> {
@@ -99,7 +102,7 @@ impl Pins {
     /// # Safety
     /// No unfinished work uses the range.
     unsafe fn unlock(&self, host: *mut u8) -> Result<()> {
-        if self.gpu.alarm.cause().is_some() {
+        if self.gpu.fault_state.cause().is_some() {
             return Ok(());
         }
         // SAFETY: the caller's promise.
@@ -115,7 +118,7 @@ impl Pins {
         let mut backoff = Backoff::new(Duration::ZERO);
         let mut record = loop {
             let record = RECORD.lock();
-            if !record.overlaps_brief(host.addr(), size) {
+            if !record.overlaps_temporary(host.addr(), size) {
                 break record;
             }
             drop(record);
@@ -166,7 +169,7 @@ impl Pins {
     pub(crate) fn pinned_address(&self, host: *const u8, size: usize) -> Option<Address> {
         let (start, record) = (host.addr(), RECORD.lock());
         match record.translate(start, size) {
-            None if !record.overlaps_brief(start, 1) => {
+            None if !record.overlaps_temporary(start, 1) => {
                 self.reported_window(host)?.0.translate(start, size)
             }
             own => own,
@@ -198,22 +201,22 @@ impl Pins {
     ) -> Option<Result<()>> {
         // A lock makes shared virtual memory coarse-grained, and no unlock undoes that. Kernels
         // that use those pages directly would stop being coherent with the host.
-        if size < WORTH_PINNING || self.gpu.target.xnack == Feature::On {
+        if size < MIN_TEMPORARY_PIN || self.gpu.target.xnack == Feature::On {
             return None;
         }
         let (start, mut record) = (host.addr(), RECORD.lock());
-        if record.overlaps_brief(start, size)
+        if record.overlaps_temporary(start, size)
             || record.translate(start, 1).is_some()
             || inspect(self.hsa, host.cast()).ok()?.0.kind != PointerType::UNKNOWN
         {
             return None;
         }
-        record.brief.push(start..start + size);
+        record.temporary.push(start..start + size);
         drop(record);
         // SAFETY: the caller's promise.
         let copied =
             unsafe { self.lock(host, size).ok().map(|at| copy(at).and(self.unlock(host))) };
-        RECORD.lock().brief.retain(|range| range.start != start);
+        RECORD.lock().temporary.retain(|range| range.start != start);
         copied
     }
 }

@@ -16,7 +16,7 @@ use crate::code::AmdKernel;
 use crate::device::AmdDevice;
 use crate::packet::Packet;
 use crate::ring::Ring;
-use crate::signal::{AmdSignal, Dependencies, Tracker, Work};
+use crate::signal::{AmdSignal, Dependencies, PendingWork, Tracker};
 
 pub(crate) struct AmdQueue {
     producer: Mutex<Producer>,
@@ -34,13 +34,13 @@ struct Producer {
 
 /// The signals that a command still has to wait for.
 #[derive(Default)]
-struct Pending<'a> {
+struct WaitList<'a> {
     handles: Dependencies,
     last: Option<&'a AmdSignal>,
 }
 
-impl<'a> Pending<'a> {
-    fn among(signals: &[&'a dyn Signal]) -> Result<Self> {
+impl<'a> WaitList<'a> {
+    fn of_pending(signals: &[&'a dyn Signal]) -> Result<Self> {
         let mut pending = Self::default();
         for &signal in signals {
             let signal = AmdSignal::of(signal)?;
@@ -76,7 +76,7 @@ impl AmdQueue {
     unsafe fn launch(
         &self,
         launch: &Launch<'_>,
-        after: Pending<'_>,
+        after: WaitList<'_>,
         done: &AmdSignal,
     ) -> Result<()> {
         let kernel = AmdKernel::of(launch.kernel, self.tracker.gpu)?;
@@ -93,7 +93,9 @@ impl AmdQueue {
         // The barrier bit is cheaper than a barrier packet, but also waits for other streams'
         // kernels. It is used when there are none.
         let extends_chain = *is_one_chain
-            && after.only().is_some_and(|signal| signal.is_at(|place| ring.ends_with(place)));
+            && after
+                .only()
+                .is_some_and(|signal| signal.position_matches(|position| ring.ends_with(position)));
         *is_one_chain = extends_chain || ring.is_idle();
         let packets: &[Packet] = if extends_chain {
             &[dispatch.after_all_earlier()]
@@ -103,14 +105,18 @@ impl AmdQueue {
             &[Packet::barrier(&after.handles, None), dispatch]
         };
         let kernel = Some(Arc::clone(kernel.layout.name()));
-        done.arm(Work::Packet { place: ring.next_place(), kernel, after: after.handles });
+        done.mark_pending(PendingWork::Packet {
+            position: ring.next_position(),
+            kernel,
+            after: after.handles,
+        });
         // SAFETY: the caller's promise.
         unsafe { ring.push(packets) }
     }
 
-    unsafe fn mark(&self, after: Pending<'_>, done: &AmdSignal) -> Result<()> {
+    unsafe fn submit_marker(&self, after: WaitList<'_>, done: &AmdSignal) -> Result<()> {
         if after.handles.is_empty() {
-            done.settle();
+            done.mark_complete();
             return Ok(());
         }
         let barrier = Packet::barrier(&after.handles, Some(done.handle()));
@@ -127,7 +133,11 @@ impl AmdQueue {
         let mut producer = self.producer.lock();
         let Producer { ring, is_one_chain } = &mut *producer;
         *is_one_chain = ring.is_idle();
-        done.arm(Work::Packet { place: ring.next_place(), kernel: None, after });
+        done.mark_pending(PendingWork::Packet {
+            position: ring.next_position(),
+            kernel: None,
+            after,
+        });
         // SAFETY: the caller's promise.
         unsafe { ring.push(&[barrier]) }
     }
@@ -137,13 +147,13 @@ impl AmdQueue {
         direction: Direction,
         [to, from]: [Address; 2],
         size: usize,
-        after: Pending<'_>,
+        after: WaitList<'_>,
         done: &AmdSignal,
     ) -> Result<()> {
         // The runtime would accept it and never complete the signal.
         if size == 0 {
             // SAFETY: the caller's promise.
-            return unsafe { self.mark(after, done) };
+            return unsafe { self.submit_marker(after, done) };
         }
         let count = after.handles.len() as u32;
         let list = if count == 0 { null() } else { after.handles.as_ptr() };
@@ -155,8 +165,8 @@ impl AmdQueue {
             Direction::Download => (gpu.host.agent, gpu.agent),
             Direction::Within => (gpu.agent, gpu.agent),
         };
-        gpu.engines.admit(&self.tracker, direction, || {
-            done.arm(Work::Copy { size });
+        gpu.engines.submit_when_room(&self.tracker, direction, || {
+            done.mark_pending(PendingWork::Copy { size });
             // SAFETY: the caller's promise.
             let submitted = unsafe {
                 call!(
@@ -166,8 +176,8 @@ impl AmdQueue {
                     )
                 )
             };
-            submitted.map(|()| done.ticket()).map_err(|cause| {
-                done.disarm();
+            submitted.map(|()| done.copy_handle()).map_err(|cause| {
+                done.cancel();
                 cause.context(format_args!("cannot copy {size} bytes"))
             })
         })
@@ -185,17 +195,17 @@ impl Queue for AmdQueue {
         let done = done
             .ok_or_else(|| error!(InvalidArgument, "a command on a shared queue needs a signal"))
             .and_then(AmdSignal::of)?;
-        let after = Pending::among(after)?;
+        let after = WaitList::of_pending(after)?;
         // SAFETY: the caller's promise.
         unsafe {
             match *command {
-                Command::Marker => self.mark(after, done),
+                Command::Marker => self.submit_marker(after, done),
                 Command::Launch(launch) => self.launch(launch, after, done),
                 Command::Copy { direction, to, from, size } => {
                     self.copy(direction, [to, from], size, after, done)
                 }
                 Command::CopyFromPeer { to, peer, from, size } => {
-                    AmdDevice::lend(peer, from, self.tracker.gpu.agent)?;
+                    AmdDevice::grant_peer_access(peer, from, self.tracker.gpu.agent)?;
                     // Naming the peer would use its engines, and one GPU's fault would then stall
                     // the other's copies with nothing to report it.
                     self.copy(Direction::Within, [to, from], size, after, done)

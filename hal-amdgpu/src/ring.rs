@@ -14,12 +14,12 @@ use crate::packet::Packet;
 use crate::signal::Tracker;
 
 /// Where an unfinished packet is. Its ring counts these to know when it is idle.
-pub(crate) struct Place {
+pub(crate) struct PacketPosition {
     queue: Arc<usize>,
     serial: u64,
 }
 
-impl Place {
+impl PacketPosition {
     /// The address of the HSA queue.
     pub(crate) fn queue(&self) -> usize {
         *self.queue
@@ -29,7 +29,7 @@ impl Place {
 /// An HSA queue. None is ever destroyed: ROCr 6.1 and 6.2 go on listing it, and use the freed
 /// memory when an allocation fails.
 #[derive(Clone, Copy)]
-struct Hardware {
+struct HsaQueue {
     queue: NonNull<hsa_sys::Queue>,
     size: u32,
     /// The packets that rings have pushed. Any others are the program's.
@@ -37,30 +37,39 @@ struct Hardware {
 }
 
 // SAFETY: HSA queues may be used from any thread.
-unsafe impl Send for Hardware {}
+unsafe impl Send for HsaQueue {}
 
 /// A GPU's queues that no ring is using.
 #[derive(Default)]
-pub(crate) struct SpareQueues(Mutex<Vec<Hardware>>);
+pub(crate) struct SpareQueues(Mutex<Vec<HsaQueue>>);
 
-impl Hardware {
+impl HsaQueue {
     fn take_or_create(tracker: &Tracker, size: u32) -> Result<Self> {
         const NO_HINT: u32 = u32::MAX;
         let (gpu, mut queue) = (tracker.gpu, null_mut());
         // Held throughout, since ROCr adds a new queue to a list of the GPU's that it does not lock.
         let mut spare = gpu.spare_queues.0.lock();
-        if let Some(place) = spare.iter().position(|it| it.size == size) {
-            return Ok(spare.swap_remove(place));
+        if let Some(position) = spare.iter().position(|it| it.size == size) {
+            return Ok(spare.swap_remove(position));
         }
-        let (on_error, alarm) =
-            (fault::on_queue_error, ptr::from_ref(&gpu.alarm).cast_mut().cast());
+        let (on_error, fault_state) =
+            (fault::on_queue_error, ptr::from_ref(&gpu.fault_state).cast_mut().cast());
         // SAFETY: the callback takes an alarm, which lives for ever, and success gives a queue.
         // It has several producers, since interoperating code may add packets too.
         unsafe {
             let (agent, kind, on_error) = (gpu.agent, QueueType::MULTI, Some(on_error as _));
             call!(
                 tracker.hsa,
-                hsa_queue_create(agent, size, kind, on_error, alarm, NO_HINT, NO_HINT, &mut queue)
+                hsa_queue_create(
+                    agent,
+                    size,
+                    kind,
+                    on_error,
+                    fault_state,
+                    NO_HINT,
+                    NO_HINT,
+                    &mut queue
+                )
             )
             .map_err(|cause| {
                 cause.context(format_args!("cannot make a queue of {size} packets"))
@@ -72,8 +81,8 @@ impl Hardware {
 
 pub(crate) struct Ring {
     tracker: Arc<Tracker>,
-    hardware: Hardware,
-    /// Shared with each [`Place`].
+    hsa_queue: HsaQueue,
+    /// Shared with each [`PacketPosition`].
     token: Arc<usize>,
     last_serial: u64,
     /// Slots below this index are known to be free, so the runtime need not be asked.
@@ -82,9 +91,9 @@ pub(crate) struct Ring {
 
 impl Ring {
     pub(crate) fn new(tracker: Arc<Tracker>, size: u32) -> Result<Self> {
-        let hardware = Hardware::take_or_create(&tracker, size)?;
-        let token = Arc::new(hardware.queue.addr().get());
-        Ok(Self { tracker, hardware, token, last_serial: 0, free_until: 0 })
+        let hsa_queue = HsaQueue::take_or_create(&tracker, size)?;
+        let token = Arc::new(hsa_queue.queue.addr().get());
+        Ok(Self { tracker, hsa_queue, token, last_serial: 0, free_until: 0 })
     }
 
     /// The address of the HSA queue.
@@ -98,20 +107,20 @@ impl Ring {
     }
 
     /// The place of the packet that is about to be pushed.
-    pub(crate) fn next_place(&mut self) -> Place {
+    pub(crate) fn next_position(&mut self) -> PacketPosition {
         self.last_serial += 1;
-        Place { queue: Arc::clone(&self.token), serial: self.last_serial }
+        PacketPosition { queue: Arc::clone(&self.token), serial: self.last_serial }
     }
 
-    pub(crate) fn ends_with(&self, place: &Place) -> bool {
-        Arc::ptr_eq(&place.queue, &self.token) && place.serial == self.last_serial
+    pub(crate) fn ends_with(&self, position: &PacketPosition) -> bool {
+        Arc::ptr_eq(&position.queue, &self.token) && position.serial == self.last_serial
     }
 
     /// How many packets the program has added through the queue's address.
     pub(crate) fn foreign_packets(&self) -> u64 {
         let reserve = self.tracker.hsa.api.hsa_queue_add_write_index_relaxed;
         // SAFETY: the queue is alive, and reserving no slot only reads its write index.
-        unsafe { reserve(self.hardware.queue.as_ptr(), 0) }.wrapping_sub(self.hardware.pushed)
+        unsafe { reserve(self.hsa_queue.queue.as_ptr(), 0) }.wrapping_sub(self.hsa_queue.pushed)
     }
 
     /// Adds a few packets and rings the doorbell once. Fails only if the GPU has, when it no
@@ -125,10 +134,10 @@ impl Ring {
         // once it is both reserved and free, and the GPU reads it only after its header.
         unsafe {
             let hsa_sys::Queue { base_address, doorbell_signal, size, .. } =
-                self.hardware.queue.read();
+                self.hsa_queue.queue.read();
             let first =
-                (api.hsa_queue_add_write_index_relaxed)(self.hardware.queue.as_ptr(), count);
-            self.hardware.pushed += count;
+                (api.hsa_queue_add_write_index_relaxed)(self.hsa_queue.queue.as_ptr(), count);
+            self.hsa_queue.pushed += count;
             let last = first + count - 1;
             if last >= self.free_until {
                 self.free_until = self.wait_for_slot(last, size.into())?;
@@ -152,7 +161,7 @@ impl Ring {
         let read_index = self.tracker.hsa.api.hsa_queue_load_read_index_scacquire;
         self.tracker.wait_until(|| {
             // SAFETY: the queue is alive.
-            let free_until = unsafe { read_index(self.hardware.queue.as_ptr()) } + size;
+            let free_until = unsafe { read_index(self.hsa_queue.queue.as_ptr()) } + size;
             (index < free_until).then_some(free_until)
         })
     }
@@ -160,6 +169,6 @@ impl Ring {
 
 impl Drop for Ring {
     fn drop(&mut self) {
-        self.tracker.gpu.spare_queues.0.lock().push(self.hardware);
+        self.tracker.gpu.spare_queues.0.lock().push(self.hsa_queue);
     }
 }

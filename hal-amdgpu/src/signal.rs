@@ -13,33 +13,33 @@ use offramp_core::hal::{Address, Signal};
 use offramp_core::sync::{Backoff, Mutex};
 use offramp_core::{Error, Result, error};
 
-use crate::fault::{self, Cause};
+use crate::fault::{self, FaultCause};
 use crate::hsa::Hsa;
-use crate::kernarg::{Buffer, Kernargs};
-use crate::ring::Place;
+use crate::kernarg::{Buffer, KernargAllocator};
+use crate::ring::PacketPosition;
 use crate::topology::{Gpu, System};
 
 /// A sleeper wakes this often to look for a fault, which completes no signal.
 const WAKES_PER_SECOND: u64 = 50;
 /// A signal that is polled in vain this often has the other signals checked for a failed copy.
-const POLLS_PER_SWEEP: u32 = 1 << 14;
+const POLLS_PER_COPY_CHECK: u32 = 1 << 14;
 /// How long a wait for room polls before the polls are spaced out.
-const ROOM_SPIN: Duration = Duration::from_micros(200);
-const ROOM_POLLS_PER_SWEEP: u32 = 256;
+const RING_SPIN: Duration = Duration::from_micros(200);
+const RING_POLLS_PER_COPY_CHECK: u32 = 256;
 
 /// The dependencies of a command that were pending when it was submitted: one barrier's worth.
 pub(crate) type Dependencies = heapless::Vec<hsa_sys::Signal, 5>;
 
 /// What a signal is pending for.
 #[derive(Default)]
-pub(crate) enum Work {
+pub(crate) enum PendingWork {
     #[default]
     None,
     Copy {
         size: usize,
     },
     Packet {
-        place: Place,
+        position: PacketPosition,
         /// None for a marker.
         kernel: Option<Arc<str>>,
         after: Dependencies,
@@ -47,33 +47,35 @@ pub(crate) enum Work {
 }
 
 /// An HSA signal, which is 1 while pending, 0 once complete and negative if its copy failed.
-struct Cell {
+struct SignalState {
     handle: hsa_sys::Signal,
     /// Cleared once the host has seen the 0, which saves asking again.
     pending: AtomicBool,
     polls: AtomicU32,
-    work: Mutex<Work>,
+    work: Mutex<PendingWork>,
     /// How often it has been armed. Changes only under the lock of `work`.
-    uses: AtomicU64,
+    generation: AtomicU64,
     arguments: Mutex<Buffer>,
 }
 
 /// Lets any thread ask after a copy, even once its signal has been reused or destroyed.
-pub(crate) struct CopyTicket {
-    cell: Arc<Cell>,
-    uses: u64,
+pub(crate) struct CopyHandle {
+    state: Arc<SignalState>,
+    generation: u64,
 }
 
-impl CopyTicket {
+impl CopyHandle {
     /// `tracker` is any of the copy's GPU.
     pub(crate) fn has_finished(&self, tracker: &Tracker) -> bool {
         // While it is held, the signal cannot be settled, and so not reused or destroyed.
-        let work = self.cell.work.lock();
+        let work = self.state.work.lock();
         match *work {
-            Work::Copy { size } if self.cell.uses.load(Ordering::Relaxed) == self.uses => {
-                let value = tracker.value(&self.cell);
+            PendingWork::Copy { size }
+                if self.state.generation.load(Ordering::Relaxed) == self.generation =>
+            {
+                let value = tracker.value(&self.state);
                 if value < 0 {
-                    tracker.gpu.alarm.raise(Cause::Copy { size });
+                    tracker.gpu.fault_state.record(FaultCause::Copy { size });
                 }
                 value == 0
             }
@@ -83,9 +85,9 @@ impl CopyTicket {
 }
 
 #[derive(Default)]
-struct Cells {
-    all: Vec<Arc<Cell>>,
-    spare: Vec<Arc<Cell>>,
+struct SignalLists {
+    all: Vec<Arc<SignalState>>,
+    spare: Vec<Arc<SignalState>>,
 }
 
 /// The signals of one device, through which it knows what is unfinished.
@@ -93,8 +95,8 @@ pub(crate) struct Tracker {
     pub(crate) hsa: &'static Hsa,
     pub(crate) gpu: &'static Gpu,
     sleep_ticks: u64,
-    cells: Mutex<Cells>,
-    kernargs: Mutex<Kernargs>,
+    signals: Mutex<SignalLists>,
+    kernargs: Mutex<KernargAllocator>,
     /// Worded once, so that every waiter reports the same.
     failure: Mutex<Option<Error>>,
 }
@@ -105,106 +107,108 @@ impl Tracker {
             hsa: &system.hsa,
             gpu,
             sleep_ticks: system.ticks_per_second / WAKES_PER_SECOND,
-            cells: Mutex::default(),
-            kernargs: Mutex::new(Kernargs::new(&system.hsa, gpu)),
+            signals: Mutex::default(),
+            kernargs: Mutex::new(KernargAllocator::new(&system.hsa, gpu)),
             failure: Mutex::default(),
         }
     }
 
     pub(crate) fn signal(self: &Arc<Self>) -> Result<AmdSignal> {
-        let spare = self.cells.lock().spare.pop();
-        Ok(AmdSignal { cell: spare.map_or_else(|| self.create(), Ok)?, tracker: Arc::clone(self) })
+        let spare = self.signals.lock().spare.pop();
+        Ok(AmdSignal { state: spare.map_or_else(|| self.create(), Ok)?, tracker: Arc::clone(self) })
     }
 
-    fn create(&self) -> Result<Arc<Cell>> {
+    fn create(&self) -> Result<Arc<SignalState>> {
         fault::check_not_forked()?;
         let mut handle = hsa_sys::Signal::default();
         // SAFETY: an empty list of consumers means any.
         unsafe { call!(self.hsa, hsa_amd_signal_create(0, 0, null(), 0, &mut handle)) }?;
-        let cell = Arc::new(Cell {
+        let state = Arc::new(SignalState {
             handle,
             pending: AtomicBool::new(false),
             polls: AtomicU32::new(0),
             work: Mutex::default(),
-            uses: AtomicU64::new(0),
+            generation: AtomicU64::new(0),
             arguments: Mutex::default(),
         });
-        self.cells.lock().all.push(Arc::clone(&cell));
-        Ok(cell)
+        self.signals.lock().all.push(Arc::clone(&state));
+        Ok(state)
     }
 
     /// After a fault nothing says that the GPU has let go of anything, and the runtime may block
     /// on a stopped queue, so nothing is given back to it.
     pub(crate) fn has_failed(&self) -> bool {
-        self.gpu.alarm.cause().is_some()
+        self.gpu.fault_state.cause().is_some()
     }
 
     /// Fails once the GPU has.
     #[inline]
     pub(crate) fn check(&self) -> Result<()> {
-        self.gpu.alarm.cause().map_or(Ok(()), |&cause| Err(self.failure(cause)))
+        self.gpu.fault_state.cause().map_or(Ok(()), |&cause| Err(self.failure(cause)))
     }
 
     /// As [`check`](Self::check), after looking for a failed copy. No callback reports one, and it
     /// stalls whatever shares a queue or an engine with its dependents, in any stream.
-    fn sweep(&self) -> Result<()> {
-        for cell in self.cells.lock().all.iter().filter(|it| it.pending.load(Ordering::Acquire)) {
-            if matches!(*cell.work.lock(), Work::Copy { .. }) && self.value(cell) < 0 {
-                self.raise_failed_copy(cell);
+    fn check_failed_copies(&self) -> Result<()> {
+        for state in self.signals.lock().all.iter().filter(|it| it.pending.load(Ordering::Acquire))
+        {
+            if matches!(*state.work.lock(), PendingWork::Copy { .. }) && self.value(state) < 0 {
+                self.record_failed_copy(state);
             }
         }
         self.check()
     }
 
-    /// Polls for room in a ring until `look` finds it, or the GPU fails.
-    pub(crate) fn wait_until<T>(&self, mut look: impl FnMut() -> Option<T>) -> Result<T> {
-        let (mut backoff, mut polls) = (Backoff::new(ROOM_SPIN), 0);
+    /// Polls for room in a ring until `poll` finds it, or the GPU fails.
+    pub(crate) fn wait_until<T>(&self, mut poll: impl FnMut() -> Option<T>) -> Result<T> {
+        let (mut backoff, mut polls) = (Backoff::new(RING_SPIN), 0);
         loop {
-            if let Some(found) = look() {
+            if let Some(found) = poll() {
                 return Ok(found);
             }
-            polls = (polls + 1) % ROOM_POLLS_PER_SWEEP;
-            if polls == 0 { self.sweep() } else { self.check() }?;
+            polls = (polls + 1) % RING_POLLS_PER_COPY_CHECK;
+            if polls == 0 { self.check_failed_copies() } else { self.check() }?;
             backoff.pause();
         }
     }
 
-    fn value(&self, cell: &Cell) -> i64 {
+    fn value(&self, state: &SignalState) -> i64 {
         // SAFETY: signals live as long as the tracker.
-        unsafe { (self.hsa.api.hsa_signal_load_scacquire)(cell.handle) }
+        unsafe { (self.hsa.api.hsa_signal_load_scacquire)(state.handle) }
     }
 
     #[cold]
-    fn raise_failed_copy(&self, cell: &Cell) {
-        let size = if let Work::Copy { size } = *cell.work.lock() { size } else { 0 };
-        self.gpu.alarm.raise(Cause::Copy { size });
+    fn record_failed_copy(&self, state: &SignalState) {
+        let size = if let PendingWork::Copy { size } = *state.work.lock() { size } else { 0 };
+        self.gpu.fault_state.record(FaultCause::Copy { size });
     }
 
     #[cold]
-    fn failure(&self, cause: Cause) -> Error {
-        if let Cause::Forked = cause {
+    fn failure(&self, cause: FaultCause) -> Error {
+        if let FaultCause::Forked = cause {
             return cause.error(self.hsa, &[]);
         }
-        let word = || {
-            let queue = if let Cause::Queue { queue, .. } = cause { Some(queue) } else { None };
+        let describe = || {
+            let queue =
+                if let FaultCause::Queue { queue, .. } = cause { Some(queue) } else { None };
             let kernels = self.running_kernels(queue);
             cause.error(self.hsa, &kernels.iter().map(String::as_str).collect::<Vec<_>>())
         };
-        self.failure.lock().get_or_insert_with(word).clone()
+        self.failure.lock().get_or_insert_with(describe).clone()
     }
 
     /// The unfinished kernels whose dependencies have finished, on one queue or on all.
     fn running_kernels(&self, queue: Option<usize>) -> Vec<String> {
-        let cells = self.cells.lock();
-        let unfinished = cells.all.iter().filter(|cell| cell.pending.load(Ordering::Acquire));
-        let mut unfinished: Vec<_> = unfinished.filter(|cell| self.value(cell) != 0).collect();
-        unfinished.sort_unstable_by_key(|cell| cell.handle.handle);
+        let signals = self.signals.lock();
+        let unfinished = signals.all.iter().filter(|state| state.pending.load(Ordering::Acquire));
+        let mut unfinished: Vec<_> = unfinished.filter(|state| self.value(state) != 0).collect();
+        unfinished.sort_unstable_by_key(|state| state.handle.handle);
         let is_unfinished = |signal: &hsa_sys::Signal| {
-            unfinished.binary_search_by_key(&signal.handle, |cell| cell.handle.handle).is_ok()
+            unfinished.binary_search_by_key(&signal.handle, |state| state.handle.handle).is_ok()
         };
-        let name_if_running = |cell: &&Arc<Cell>| match &*cell.work.lock() {
-            Work::Packet { place, kernel: Some(name), after }
-                if queue.is_none_or(|queue| queue == place.queue())
+        let name_if_running = |state: &&Arc<SignalState>| match &*state.work.lock() {
+            PendingWork::Packet { position, kernel: Some(name), after }
+                if queue.is_none_or(|queue| queue == position.queue())
                     && !after.iter().any(is_unfinished) =>
             {
                 Some(String::from(&**name))
@@ -225,8 +229,8 @@ impl Drop for Tracker {
         }
         // SAFETY: every signal has been dropped, which its owner does once its work has finished.
         unsafe {
-            for cell in &self.cells.get_mut().all {
-                (self.hsa.api.hsa_signal_destroy)(cell.handle);
+            for state in &self.signals.get_mut().all {
+                (self.hsa.api.hsa_signal_destroy)(state.handle);
             }
             self.kernargs.get_mut().free();
         }
@@ -234,7 +238,7 @@ impl Drop for Tracker {
 }
 
 pub(crate) struct AmdSignal {
-    cell: Arc<Cell>,
+    state: Arc<SignalState>,
     tracker: Arc<Tracker>,
 }
 
@@ -246,69 +250,74 @@ impl AmdSignal {
     }
 
     pub(crate) fn handle(&self) -> hsa_sys::Signal {
-        self.cell.handle
+        self.state.handle
     }
 
     /// At least `size` bytes for the arguments of the launch that this signal will track.
     pub(crate) fn argument_buffer(&self, size: usize) -> Result<Address> {
-        let mut buffer = self.cell.arguments.lock();
+        let mut buffer = self.state.arguments.lock();
         if buffer.size < size.max(1) {
-            *buffer = self.tracker.kernargs.lock().cut(size)?;
+            *buffer = self.tracker.kernargs.lock().allocate(size)?;
         }
         Ok(buffer.address)
     }
 
     /// Makes it pending for `work`, which the caller then submits.
-    pub(crate) fn arm(&self, work: Work) {
-        let mut current = self.cell.work.lock();
+    pub(crate) fn mark_pending(&self, work: PendingWork) {
+        let mut current = self.state.work.lock();
         *current = work;
-        self.cell.uses.store(self.cell.uses.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
+        self.state
+            .generation
+            .store(self.state.generation.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
         drop(current);
         self.store(1);
-        if !self.cell.pending.swap(true, Ordering::AcqRel) {
-            self.tracker.gpu.alarm.unfinished.fetch_add(1, Ordering::Release);
+        if !self.state.pending.swap(true, Ordering::AcqRel) {
+            self.tracker.gpu.fault_state.unfinished.fetch_add(1, Ordering::Release);
         }
     }
 
     /// For the copy that it was last armed with.
-    pub(crate) fn ticket(&self) -> CopyTicket {
-        CopyTicket { cell: Arc::clone(&self.cell), uses: self.cell.uses.load(Ordering::Relaxed) }
+    pub(crate) fn copy_handle(&self) -> CopyHandle {
+        CopyHandle {
+            state: Arc::clone(&self.state),
+            generation: self.state.generation.load(Ordering::Relaxed),
+        }
     }
 
     /// Makes it complete again when its work could not be submitted.
-    pub(crate) fn disarm(&self) {
+    pub(crate) fn cancel(&self) {
         self.store(0);
-        self.settle();
+        self.mark_complete();
     }
 
     fn store(&self, value: i64) {
         // SAFETY: the signal is alive. Submitting its work orders this before the GPU's use.
-        unsafe { (self.tracker.hsa.api.hsa_signal_store_relaxed)(self.cell.handle, value) }
+        unsafe { (self.tracker.hsa.api.hsa_signal_store_relaxed)(self.state.handle, value) }
     }
 
     /// Records that its work has finished.
-    pub(crate) fn settle(&self) {
-        *self.cell.work.lock() = Work::None;
-        if self.cell.pending.swap(false, Ordering::AcqRel) {
-            self.tracker.gpu.alarm.unfinished.fetch_sub(1, Ordering::Release);
+    pub(crate) fn mark_complete(&self) {
+        *self.state.work.lock() = PendingWork::None;
+        if self.state.pending.swap(false, Ordering::AcqRel) {
+            self.tracker.gpu.fault_state.unfinished.fetch_sub(1, Ordering::Release);
         }
     }
 
     /// Whether it is pending for a packet whose place satisfies `test`.
-    pub(crate) fn is_at(&self, test: impl FnOnce(&Place) -> bool) -> bool {
-        matches!(&*self.cell.work.lock(), Work::Packet { place, .. } if test(place))
+    pub(crate) fn position_matches(&self, test: impl FnOnce(&PacketPosition) -> bool) -> bool {
+        matches!(&*self.state.work.lock(), PendingWork::Packet { position, .. } if test(position))
     }
 
     /// Whether it has completed. `read` is asked for its value only if that is not known.
     fn observe(&self, read: impl FnOnce() -> i64) -> Result<bool> {
-        let mut complete = !self.cell.pending.load(Ordering::Acquire);
+        let mut complete = !self.state.pending.load(Ordering::Acquire);
         if !complete && !fault::is_forked() {
             match read() {
                 0 => {
-                    self.settle();
+                    self.mark_complete();
                     complete = true;
                 }
-                ..0 => self.tracker.raise_failed_copy(&self.cell),
+                ..0 => self.tracker.record_failed_copy(&self.state),
                 1.. => {}
             }
         }
@@ -319,10 +328,10 @@ impl AmdSignal {
 
 impl Signal for AmdSignal {
     fn poll(&self) -> Result<bool> {
-        let complete = self.observe(|| self.tracker.value(&self.cell))?;
-        if !complete && self.cell.polls.fetch_add(1, Ordering::Relaxed) >= POLLS_PER_SWEEP {
-            self.cell.polls.store(0, Ordering::Relaxed);
-            self.tracker.sweep()?;
+        let complete = self.observe(|| self.tracker.value(&self.state))?;
+        if !complete && self.state.polls.fetch_add(1, Ordering::Relaxed) >= POLLS_PER_COPY_CHECK {
+            self.state.polls.store(0, Ordering::Relaxed);
+            self.tracker.check_failed_copies()?;
         }
         Ok(complete)
     }
@@ -332,10 +341,10 @@ impl Signal for AmdSignal {
         let wait = hsa.api.hsa_signal_wait_scacquire;
         // SAFETY: the signal is alive.
         let complete = self.observe(|| unsafe {
-            wait(self.cell.handle, Condition::LT, 1, sleep_ticks, WaitState::BLOCKED)
+            wait(self.state.handle, Condition::LT, 1, sleep_ticks, WaitState::BLOCKED)
         })?;
         if !complete {
-            self.tracker.sweep()?;
+            self.tracker.check_failed_copies()?;
         }
         Ok(complete)
     }
@@ -347,7 +356,7 @@ impl Drop for AmdSignal {
         if self.tracker.has_failed() || self.poll().is_ok_and(|complete| !complete) {
             core::mem::forget(Arc::clone(&self.tracker));
         } else {
-            self.tracker.cells.lock().spare.push(Arc::clone(&self.cell));
+            self.tracker.signals.lock().spare.push(Arc::clone(&self.state));
         }
     }
 }

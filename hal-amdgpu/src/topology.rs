@@ -14,10 +14,10 @@ use offramp_core::image::Target;
 use offramp_core::sync::Mutex;
 use offramp_core::{Error, Result, error, platform};
 
-use crate::absence;
-use crate::engines::Engines;
-use crate::fault::{self, Alarm};
+use crate::engines::CopyEngines;
+use crate::fault::{self, FaultState};
 use crate::hsa::{Hsa, explain, query};
+use crate::no_gpu;
 use crate::ring::SpareQueues;
 
 /// The one APU that some runtimes know without reporting it as one.
@@ -34,7 +34,7 @@ pub(crate) struct System {
 
 /// A NUMA node that has memory.
 #[derive(Clone, Copy)]
-pub(crate) struct Host {
+pub(crate) struct NumaNode {
     pub(crate) agent: Agent,
     /// Coherent while a kernel runs.
     pub(crate) fine_pool: MemoryPool,
@@ -48,33 +48,33 @@ pub(crate) struct Gpu {
     pub(crate) target: Target,
     pub(crate) is_apu: bool,
     /// The nearest node.
-    pub(crate) host: Host,
+    pub(crate) host: NumaNode,
     pub(crate) pool: MemoryPool,
     pub(crate) memory_bytes: u64,
     pub(crate) compute_units: u32,
     pub(crate) waves_per_unit: u32,
     pub(crate) wave_size: u32,
     pub(crate) clock_hz: u64,
-    pub(crate) limits: Limits,
+    pub(crate) limits: DispatchLimits,
     /// The work-items along the first axis that ROCr reports as the most.
     pub(crate) reported_width: u32,
     pub(crate) max_queues: u32,
     pub(crate) queue_sizes: RangeInclusive<u32>,
     pub(crate) spare_queues: SpareQueues,
-    pub(crate) engines: Engines,
-    pub(crate) alarm: Alarm,
+    pub(crate) engines: CopyEngines,
+    pub(crate) fault_state: FaultState,
 }
 
 /// What a dispatch may ask for.
 #[derive(Clone, Copy)]
-pub(crate) struct Limits {
+pub(crate) struct DispatchLimits {
     pub(crate) threads: u32,
     /// How many groups the hardware can number along each axis.
     groups: [u32; 3],
     pub(crate) lds_bytes: u32,
 }
 
-impl Limits {
+impl DispatchLimits {
     /// The most groups of this shape along each axis. A packet counts work-items in 32 bits.
     ///
     /// The grid that ROCr reports plays no part. From release 7 on it repeats HIP's limits on
@@ -90,7 +90,7 @@ impl Limits {
 }
 
 /// From gfx12 on, a wave gets its group's second and third index in the halves of one register.
-fn numbered_groups(processor: &str) -> [u32; 3] {
+fn hardware_group_limits(processor: &str) -> [u32; 3] {
     let version = processor.strip_prefix("gfx").and_then(|number| number.parse::<u32>().ok());
     let across = if version >= Some(1200) { u16::MAX.into() } else { u32::MAX };
     [u32::MAX, across, across]
@@ -110,12 +110,12 @@ impl System {
         let hsa = Hsa::load()?;
         // SAFETY: the call has no precondition.
         unsafe { call!(hsa, hsa_init()) }.map_err(|cause| {
-            let (kind, why) = absence::explain();
+            let (kind, why) = no_gpu::explain();
             explain(&cause, kind, &format!("the HSA runtime did not start: {why}"))
         })?;
         // SAFETY: there is room for the attribute.
-        let frequency = query(|room| unsafe {
-            call!(hsa, hsa_system_get_info(SystemInfo::TIMESTAMP_FREQUENCY, room))
+        let frequency = query(|buffer| unsafe {
+            call!(hsa, hsa_system_get_info(SystemInfo::TIMESTAMP_FREQUENCY, buffer))
         });
         let found = frequency.and_then(|frequency| Ok((frequency, find_gpus(&hsa)?)));
         let watched = |found| platform::current().on_fork(fault::on_fork).map(|()| found);
@@ -140,7 +140,7 @@ fn find_gpus(hsa: &Hsa) -> Result<Vec<Gpu>> {
     let (mut hosts, mut gpus) = (Vec::new(), Vec::new());
     for agent in hsa.agents()? {
         match DeviceType(hsa.agent_info(agent, AgentInfo::DEVICE)?) {
-            DeviceType::CPU => hosts.extend(Host::describe(hsa, agent)?),
+            DeviceType::CPU => hosts.extend(NumaNode::describe(hsa, agent)?),
             DeviceType::GPU => {
                 let features: u32 = hsa.agent_info(agent, AgentInfo::FEATURE)?;
                 gpus.extend((features & AgentFeature::KERNEL_DISPATCH.0 != 0).then_some(agent));
@@ -149,7 +149,7 @@ fn find_gpus(hsa: &Hsa) -> Result<Vec<Gpu>> {
         }
     }
     if gpus.is_empty() {
-        let (kind, why) = absence::explain();
+        let (kind, why) = no_gpu::explain();
         return Err(Error::new(kind, format_args!("the HSA runtime sees no GPU: {why}")));
     }
     gpus.into_iter().map(|agent| Gpu::describe(hsa, agent, &hosts)).collect()
@@ -188,7 +188,7 @@ impl Pools {
     }
 }
 
-impl Host {
+impl NumaNode {
     fn describe(hsa: &Hsa, agent: Agent) -> Result<Option<Self>> {
         let Pools { fine, kernarg, .. } = Pools::of(hsa, agent)?;
         // The kernarg pool is fine-grained too.
@@ -197,7 +197,7 @@ impl Host {
 }
 
 impl Gpu {
-    fn describe(hsa: &Hsa, agent: Agent, hosts: &[Host]) -> Result<Self> {
+    fn describe(hsa: &Hsa, agent: Agent, hosts: &[NumaNode]) -> Result<Self> {
         let number = |what| hsa.agent_info::<u32>(agent, what);
         // Older runtimes answer these with an error.
         let optional = |what| hsa.agent_info::<u64>(agent, what).ok();
@@ -234,10 +234,10 @@ impl Gpu {
             clock_hz: optional(AgentInfo::TIMESTAMP_FREQUENCY)
                 .filter(|&rate| rate > 0)
                 .unwrap_or_else(|| usual_clock_hz(&target.processor)),
-            limits: Limits {
+            limits: DispatchLimits {
                 // A packet holds the size in 16 bits.
                 threads: number(AgentInfo::WORKGROUP_MAX_SIZE)?.clamp(1, u16::MAX.into()),
-                groups: numbered_groups(&target.processor),
+                groups: hardware_group_limits(&target.processor),
                 lds_bytes: hsa.pool_info::<u64>(lds, PoolInfo::SIZE)? as u32,
             },
             reported_width: hsa.agent_info::<[u32; 3]>(agent, AgentInfo::GRID_MAX_DIM)?[0],
@@ -245,8 +245,8 @@ impl Gpu {
             queue_sizes: number(AgentInfo::QUEUE_MIN_SIZE)?..=number(AgentInfo::QUEUE_MAX_SIZE)?,
             target,
             spare_queues: SpareQueues::default(),
-            engines: Engines::default(),
-            alarm: Alarm::default(),
+            engines: CopyEngines::default(),
+            fault_state: FaultState::default(),
         })
     }
 }
@@ -274,7 +274,11 @@ mod tests {
     #[test]
     fn only_gfx12_and_later_number_few_groups_across() {
         for (processor, most) in [("gfx90a", 1 << 26), ("gfx1100", 1 << 26), ("gfx1201", 1 << 16)] {
-            let limits = Limits { threads: 1024, groups: numbered_groups(processor), lds_bytes: 0 };
+            let limits = DispatchLimits {
+                threads: 1024,
+                groups: hardware_group_limits(processor),
+                lds_bytes: 0,
+            };
             assert_eq!(limits.max_groups([1, 64, 64]), [u32::MAX, most - 1, most - 1]);
         }
     }

@@ -47,7 +47,7 @@ KERNEL await(volatile word *flag) {
   while (!*flag) __builtin_amdgcn_s_sleep(1);
 }
 
-KERNEL doomed(volatile word *flag) {
+KERNEL trap_later(volatile word *flag) {
   while (!*flag) __builtin_amdgcn_s_sleep(1);
   __builtin_trap();
 }

@@ -12,23 +12,27 @@ use offramp_core::image::Image;
 use offramp_core::sync::Mutex;
 use offramp_core::{Result, Settings, error, platform};
 
-use crate::context::Context;
+use crate::context::PrimaryContext;
 use crate::driver::call;
 use crate::event::CudaEvent;
 use crate::module::CudaModule;
 use crate::pins::{Pins, is_pinned};
-use crate::queue::SharedQueue;
+use crate::queue::CudaQueue;
 use crate::sys;
 
 pub(crate) struct CudaDevice {
-    pub(crate) context: Arc<Context>,
+    pub(crate) context: Arc<PrimaryContext>,
     pins: Arc<Pins>,
     /// One byte that keeps a page of the driver's in use, so that another comes and goes cheaply.
-    anchor: Mutex<Option<Address>>,
+    keepalive: Mutex<Option<Address>>,
 }
 
 impl CudaDevice {
-    pub(crate) fn new(context: Context, pins: Arc<Pins>, settings: &Settings) -> Result<Self> {
+    pub(crate) fn new(
+        context: PrimaryContext,
+        pins: Arc<Pins>,
+        settings: &Settings,
+    ) -> Result<Self> {
         const SMALLER: &str = "try a smaller size";
         const EARLIER: &str = "try a smaller size, or offload before any CUDA kernel calls malloc";
         for (limit, bytes, variable, remedy) in [
@@ -43,7 +47,7 @@ impl CudaDevice {
                 platform::current().log(platform::Level::Warning, text);
             }
         }
-        Ok(Self { context: Arc::new(context), pins, anchor: Mutex::default() })
+        Ok(Self { context: Arc::new(context), pins, keepalive: Mutex::default() })
     }
 }
 
@@ -92,7 +96,7 @@ impl Device for CudaDevice {
     }
 
     fn create_queue(&self) -> Result<Box<dyn Queue>> {
-        Ok(Box::new(SharedQueue::new(&self.context)?))
+        Ok(Box::new(CudaQueue::new(&self.context)?))
     }
 
     fn create_signal(&self) -> Result<Box<dyn Signal>> {
@@ -136,19 +140,19 @@ impl Device for CudaDevice {
             let status = unsafe { (driver.cuMemAlloc_v2)(&mut address, 1) };
             driver.check("cuMemAlloc_v2", status).map(|()| address)
         };
-        let mut anchor = self.anchor.lock();
-        if anchor.is_none() {
-            *anchor = byte().ok();
+        let mut keepalive = self.keepalive.lock();
+        if keepalive.is_none() {
+            *keepalive = byte().ok();
         }
         // On a full device the anchor itself is freed.
-        let spare = byte().or_else(|error| anchor.take().ok_or(error))?;
-        drop(anchor);
+        let spare = byte().or_else(|error| keepalive.take().ok_or(error))?;
+        drop(keepalive);
         // SAFETY: nothing else knows the byte.
         driver.check("cuMemFree_v2", unsafe { (driver.cuMemFree_v2)(spare) })
     }
 
     fn while_idle(&self, work: &mut dyn FnMut()) {
-        self.context.activity.while_alone(0, work);
+        self.context.active_queues.run_exclusive(0, work);
     }
 
     fn has_other_users(&self) -> bool {
@@ -172,15 +176,15 @@ impl Device for CudaDevice {
 
 impl Drop for CudaDevice {
     fn drop(&mut self) {
-        if let Some(anchor) = self.anchor.get_mut().take() {
+        if let Some(keepalive) = self.keepalive.get_mut().take() {
             // SAFETY: nothing else knows the byte.
-            self.context.attempt(|driver| unsafe { (driver.cuMemFree_v2)(anchor) });
+            self.context.best_effort(|driver| unsafe { (driver.cuMemFree_v2)(keepalive) });
         }
     }
 }
 
 /// The concrete type behind something that this back end made.
-pub(crate) fn ours<T: Any>(object: &dyn Any) -> Result<&T> {
+pub(crate) fn downcast<T: Any>(object: &dyn Any) -> Result<&T> {
     object
         .downcast_ref()
         .ok_or_else(|| error!(InvalidArgument, "an object is not the CUDA back end's"))

@@ -45,7 +45,7 @@ fn find(library: &dyn Library, name: &str) -> Result<NonNull<c_void>> {
     })
 }
 
-functions!(Required {
+functions!(RequiredFunctions {
     cuInit(c_uint);
     cuGetErrorName(Status, *mut *const c_char);
     cuDeviceGetCount(*mut c_int);
@@ -100,7 +100,7 @@ functions!(Required {
     );
 });
 
-functions!(Graphs {
+functions!(GraphFunctions {
     cuGraphCreate(*mut Handle, c_uint);
     cuGraphDestroy(Handle);
     cuGraphAddKernelNode(*mut Handle, Handle, *const Handle, usize, *const KernelNode);
@@ -112,7 +112,7 @@ functions!(Graphs {
     cuGraphLaunch(Handle, Handle);
 });
 
-functions!(Instances {
+functions!(MigFunctions {
     cuDeviceGetUuid_v2(*mut [u8; 16], Device);
 });
 
@@ -120,19 +120,19 @@ functions!(Instances {
 type FreeUnused = Arc<dyn Fn() -> bool + Send + Sync>;
 
 pub(crate) struct Driver {
-    required: Required,
+    required: RequiredFunctions,
     /// Absent before CUDA 11.4.
-    pub(crate) graphs: Option<Graphs>,
+    pub(crate) graphs: Option<GraphFunctions>,
     /// Absent before CUDA 11.4.
-    pub(crate) instances: Option<Instances>,
+    pub(crate) mig: Option<MigFunctions>,
     /// The context and the pool of each open device.
     pub(crate) pools: Mutex<Vec<(Handle, FreeUnused)>>,
 }
 
 impl Deref for Driver {
-    type Target = Required;
+    type Target = RequiredFunctions;
 
-    fn deref(&self) -> &Required {
+    fn deref(&self) -> &RequiredFunctions {
         &self.required
     }
 }
@@ -150,9 +150,9 @@ impl Driver {
     pub(crate) fn load() -> Result<Self> {
         let library = platform::current().open_library(c"libcuda.so.1")?;
         Ok(Self {
-            required: Required::load(&*library)?,
-            graphs: Graphs::load(&*library).ok(),
-            instances: Instances::load(&*library).ok(),
+            required: RequiredFunctions::load(&*library)?,
+            graphs: GraphFunctions::load(&*library).ok(),
+            mig: MigFunctions::load(&*library).ok(),
             pools: Mutex::default(),
         })
     }
@@ -173,12 +173,12 @@ impl Driver {
     /// Lets this thread allocate, query and wait while the program captures some stream into a
     /// graph. Otherwise such a call fails, and spoils the capture.
     #[inline]
-    pub(crate) fn relax(&self) -> Relaxed<'_> {
+    pub(crate) fn relax_capture_mode(&self) -> RelaxedCapture<'_> {
         let mut mode = sys::CAPTURE_RELAXED;
         // SAFETY: the pointer is to a local of the right type.
         let status = unsafe { (self.cuThreadExchangeStreamCaptureMode)(&mut mode) };
         let changed = status == sys::SUCCESS && mode != sys::CAPTURE_RELAXED;
-        Relaxed { driver: self, previous: changed.then_some(mode) }
+        RelaxedCapture { driver: self, previous: changed.then_some(mode) }
     }
 
     #[inline]
@@ -237,12 +237,12 @@ impl Driver {
 
 /// Gives the thread its own capture mode back when dropped.
 #[must_use]
-pub(crate) struct Relaxed<'a> {
+pub(crate) struct RelaxedCapture<'a> {
     driver: &'a Driver,
     previous: Option<c_int>,
 }
 
-impl Drop for Relaxed<'_> {
+impl Drop for RelaxedCapture<'_> {
     #[inline]
     fn drop(&mut self) {
         if let Some(mode) = &mut self.previous {

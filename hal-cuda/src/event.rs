@@ -7,27 +7,27 @@ use offramp_core::hal::Signal;
 use offramp_core::sync::Mutex;
 use offramp_core::{Error, Result, error};
 
-use crate::context::Context;
+use crate::context::PrimaryContext;
 use crate::driver::call;
 use crate::sys::Handle;
 
 /// A queue that may hold back the recording of an event.
-pub(crate) trait Recorder: Send + Sync {
+pub(crate) trait EventRecorder: Send + Sync {
     fn record_now(&self);
 }
 
 /// How far an event's latest use has come. Until it is issued, the driver answers for the one before.
 #[derive(Clone, Default)]
 pub(crate) enum Recording {
-    Held(Weak<dyn Recorder>),
+    Deferred(Weak<dyn EventRecorder>),
     #[default]
     Issued,
-    Lost(Error),
+    Failed(Error),
 }
 
 /// An event, shared with the queue that holds back its recording and the graphs that record it.
 pub(crate) struct EventState {
-    context: Arc<Context>,
+    context: Arc<PrimaryContext>,
     pub(crate) handle: Handle,
     pub(crate) recording: Mutex<Recording>,
 }
@@ -35,7 +35,7 @@ pub(crate) struct EventState {
 pub(crate) struct CudaEvent(pub(crate) Arc<EventState>);
 
 impl CudaEvent {
-    pub(crate) fn new(context: &Arc<Context>, flags: c_uint) -> Result<Self> {
+    pub(crate) fn new(context: &Arc<PrimaryContext>, flags: c_uint) -> Result<Self> {
         let (driver, mut handle) = (context.enter()?, Handle::default());
         // SAFETY: the pointer is to a local of the right type.
         unsafe { call!(driver.cuEventCreate(&mut handle, flags)) }?;
@@ -44,13 +44,13 @@ impl CudaEvent {
     }
 
     /// The driver's handle, once the driver knows of the event's latest use.
-    pub(crate) fn recorded(&self) -> Result<Handle> {
+    pub(crate) fn recorded_handle(&self) -> Result<Handle> {
         loop {
             let recording = self.0.recording.lock().clone();
             match recording {
                 Recording::Issued => return Ok(self.0.handle),
-                Recording::Lost(error) => return Err(error),
-                Recording::Held(queue) => match queue.upgrade() {
+                Recording::Failed(error) => return Err(error),
+                Recording::Deferred(queue) => match queue.upgrade() {
                     Some(queue) => queue.record_now(),
                     None => return Err(error!(Driver, "the event's queue ended before it ran")),
                 },
@@ -61,8 +61,8 @@ impl CudaEvent {
 
 impl Signal for CudaEvent {
     fn poll(&self) -> Result<bool> {
-        let (driver, handle) = (&self.0.context.driver, self.recorded()?);
-        let _relaxed = driver.relax();
+        let (driver, handle) = (&self.0.context.driver, self.recorded_handle()?);
+        let _relaxed = driver.relax_capture_mode();
         // SAFETY: the event is alive, and supplies its own context.
         driver.check_ready("cuEventQuery", unsafe { (driver.cuEventQuery)(handle) })
     }
@@ -71,6 +71,6 @@ impl Signal for CudaEvent {
 impl Drop for EventState {
     fn drop(&mut self) {
         // SAFETY: the handle is not used again.
-        self.context.attempt(|driver| unsafe { (driver.cuEventDestroy_v2)(self.handle) });
+        self.context.best_effort(|driver| unsafe { (driver.cuEventDestroy_v2)(self.handle) });
     }
 }

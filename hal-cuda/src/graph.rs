@@ -12,19 +12,19 @@ use offramp_core::Result;
 use offramp_core::hal::Address;
 use offramp_core::sync::Mutex;
 
-use crate::context::Context;
-use crate::copier::Copier;
-use crate::driver::Graphs;
+use crate::context::PrimaryContext;
+use crate::copy_kernel::CopyKernel;
+use crate::driver::GraphFunctions;
 use crate::event::EventState;
 use crate::sys::{self, Handle, KernelNode};
 
 /// Sightings after which a kernel is hot, and then after which a sequence gets its graph.
 const HOT: u32 = 16;
-const SLOTS: usize = 8;
+const CACHE_ENTRIES: usize = 8;
 /// Bytes from which a sequence copies by kernel, and the replays after which it is worth having the
 /// driver compile that kernel.
-const COPIER_FROM: usize = 2 << 10;
-const REPLAYS_FOR_COPIER: u32 = 1024;
+const COPY_KERNEL_MIN_BYTES: usize = 2 << 10;
+const COPY_KERNEL_MIN_REPLAYS: u32 = 1024;
 
 /// A copy between pinned and device memory.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -81,23 +81,23 @@ pub(crate) struct Replay<'a> {
 
 /// The graphs of one kernel.
 #[derive(Default)]
-pub(crate) struct Replays {
+pub(crate) struct GraphCache {
     launches: AtomicU32,
-    slots: [Mutex<Slot>; SLOTS],
+    entries: [Mutex<GraphCacheEntry>; CACHE_ENTRIES],
 }
 
 #[derive(Default)]
-struct Slot {
+struct GraphCacheEntry {
     sequence: Sequence,
     /// Rises when the sequence comes and falls when another does, which takes over at zero.
-    credit: u32,
+    score: u32,
     replays: u32,
     /// The context's count of removed memory when the slot was filled.
-    frees: u64,
+    removals: u64,
     graph: Option<Box<Graph>>,
 }
 
-impl Replays {
+impl GraphCache {
     /// Counts a launch, and says whether the kernel has had enough to try graphs.
     pub(crate) fn is_hot(&self) -> bool {
         self.launches.load(Ordering::Relaxed) >= HOT
@@ -110,51 +110,59 @@ impl Replays {
     /// The context is current, and the work is sound to run.
     pub(crate) unsafe fn replay(
         &self,
-        context: &Arc<Context>,
-        graphs: &Graphs,
+        context: &Arc<PrimaryContext>,
+        graphs: &GraphFunctions,
         replay: &Replay<'_>,
     ) -> Result<bool> {
         let &Replay { ref sequence, parameters, node, .. } = replay;
-        let places = [sequence.upload, sequence.download].map(|t| t.map_or(0, |t| t.device));
-        let mixed = (sequence.stream.0 as u64 ^ places[0] ^ places[1].rotate_left(17))
+        let addresses = [sequence.upload, sequence.download].map(|t| t.map_or(0, |t| t.device));
+        let hash = (sequence.stream.0 as u64 ^ addresses[0] ^ addresses[1].rotate_left(17))
             .wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        let Some(mut slot) = self.slots[(mixed >> 32) as usize % SLOTS].try_lock() else {
+        let Some(mut entry) = self.entries[(hash >> 32) as usize % CACHE_ENTRIES].try_lock() else {
             return Ok(false);
         };
-        let frees = if places == [0, 0] { 0 } else { context.memory.removals() };
-        if slot.frees != frees {
-            *slot = Slot { sequence: *sequence, frees, ..Slot::default() };
+        let removals = if addresses == [0, 0] { 0 } else { context.memory.removals() };
+        if entry.removals != removals {
+            *entry =
+                GraphCacheEntry { sequence: *sequence, removals, ..GraphCacheEntry::default() };
         }
-        if slot.sequence == *sequence {
-            slot.credit = (slot.credit + 1).min(2 * HOT);
+        if entry.sequence == *sequence {
+            entry.score = (entry.score + 1).min(2 * HOT);
         } else {
-            match slot.credit.checked_sub(1) {
-                Some(credit) => slot.credit = credit,
-                None => *slot = Slot { sequence: *sequence, frees, ..Slot::default() },
+            match entry.score.checked_sub(1) {
+                Some(score) => entry.score = score,
+                None => {
+                    *entry = GraphCacheEntry {
+                        sequence: *sequence,
+                        removals,
+                        ..GraphCacheEntry::default()
+                    }
+                }
             }
             return Ok(false);
         }
-        slot.replays = slot.replays.saturating_add(1);
-        let wants_copier = sequence.copies().map(|copy| copy.size).sum::<usize>() >= COPIER_FROM;
-        let mut earned_copier = wants_copier && slot.replays == REPLAYS_FOR_COPIER;
-        if earned_copier && context.copier(false).is_none() {
-            let load = || context.activity.while_alone(1, || context.copier(true));
+        entry.replays = entry.replays.saturating_add(1);
+        let wants_copy_kernel =
+            sequence.copies().map(|copy| copy.size).sum::<usize>() >= COPY_KERNEL_MIN_BYTES;
+        let mut use_copy_kernel_now = wants_copy_kernel && entry.replays == COPY_KERNEL_MIN_REPLAYS;
+        if use_copy_kernel_now && context.copy_kernel(false).is_none() {
+            let load = || context.active_queues.run_exclusive(1, || context.copy_kernel(true));
             // Loading would wait for running kernels, so it is tried again with the next replay.
-            earned_copier = replay.was_idle.then(load).flatten().is_some();
-            slot.replays -= u32::from(!earned_copier);
+            use_copy_kernel_now = replay.was_idle.then(load).flatten().is_some();
+            entry.replays -= u32::from(!use_copy_kernel_now);
         }
-        if earned_copier || (slot.graph.is_none() && slot.credit == HOT) {
-            let copier = wants_copier.then(|| context.copier(false)).flatten();
+        if use_copy_kernel_now || (entry.graph.is_none() && entry.score == HOT) {
+            let copy_kernel = wants_copy_kernel.then(|| context.copy_kernel(false)).flatten();
             // SAFETY: the caller's promise.
-            slot.graph = unsafe { Graph::build(context, graphs, replay, copier) };
+            entry.graph = unsafe { Graph::build(context, graphs, replay, copy_kernel) };
         }
-        let Some(graph) = &mut slot.graph else { return Ok(false) };
+        let Some(graph) = &mut entry.graph else { return Ok(false) };
         // SAFETY: the graph is alive, and the caller vouches for the work.
         unsafe {
             if graph.parameters != *parameters {
                 let update = graphs.cuGraphExecKernelNodeSetParams;
                 if update(graph.executable, graph.kernel_node, node) != sys::SUCCESS {
-                    slot.graph = None;
+                    entry.graph = None;
                     return Ok(false);
                 }
                 graph.parameters.copy_from(parameters);
@@ -166,7 +174,7 @@ impl Replays {
 }
 
 struct Graph {
-    context: Arc<Context>,
+    context: Arc<PrimaryContext>,
     /// Kept because `kernel_node` belongs to it.
     definition: Handle,
     executable: Handle,
@@ -180,19 +188,19 @@ impl Graph {
     /// `None` if the driver refuses or the memory is not ours, which only costs speed.
     ///
     /// # Safety
-    /// As [`Replays::replay`].
+    /// As [`GraphCache::replay`].
     unsafe fn build(
-        context: &Arc<Context>,
-        graphs: &Graphs,
+        context: &Arc<PrimaryContext>,
+        graphs: &GraphFunctions,
         replay: &Replay<'_>,
-        copier: Option<Copier>,
+        copy_kernel: Option<CopyKernel>,
     ) -> Option<Box<Self>> {
         let &Replay { ref sequence, node: kernel, .. } = replay;
         let mut addresses = sequence.copies().flat_map(|copy| [copy.host, copy.device]);
-        if !addresses.all(|at| context.memory.holds(at)) {
+        if !addresses.all(|at| context.memory.contains(at)) {
             return None;
         }
-        let _entered = context.enter().ok()?;
+        let _guard = context.enter().ok()?;
         let ok = |status: sys::Status| (status == sys::SUCCESS).then_some(());
         let none = Handle::default();
         let mut graph = Box::new(Self {
@@ -215,10 +223,10 @@ impl Graph {
             };
             let add_copy = |after: Handle, from: sys::Side3d, to: sys::Side3d, size: usize| {
                 let [source, target] = [&from, &to].map(|side| side.host | side.device);
-                let by_kernel = |copier: Copier| {
-                    copier.with_node(target, source, size, |kernel| add_kernel(after, kernel))
+                let by_kernel = |copy_kernel: CopyKernel| {
+                    copy_kernel.with_node(target, source, size, |kernel| add_kernel(after, kernel))
                 };
-                copier.and_then(by_kernel).unwrap_or_else(|| {
+                copy_kernel.and_then(by_kernel).unwrap_or_else(|| {
                     let (mut node, count) = (none, usize::from(after != none));
                     let copy = sys::Copy3d { from, to, extent: [size, 1, 1] };
                     let add = graphs.cuGraphAddMemcpyNode;
@@ -256,7 +264,7 @@ fn sides(Transfer { host, device, size }: Transfer) -> (sys::Side3d, sys::Side3d
 
 impl Drop for Graph {
     fn drop(&mut self) {
-        self.context.attempt(|driver| {
+        self.context.best_effort(|driver| {
             let Some(graphs) = &driver.graphs else { return };
             for (destroy, handle) in [
                 (graphs.cuGraphExecDestroy, self.executable),

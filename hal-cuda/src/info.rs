@@ -52,9 +52,9 @@ fn uid(driver: &Driver, device: sys::Device) -> Result<String> {
     unsafe { call!(driver.cuDeviceGetUuid(&mut whole, device)) }?;
     // Only the later form tells one MIG instance of a GPU from another.
     let mut bytes = whole;
-    if let Some(instances) = &driver.instances {
+    if let Some(mig) = &driver.mig {
         // SAFETY: as above.
-        let status = unsafe { (instances.cuDeviceGetUuid_v2)(&mut bytes, device) };
+        let status = unsafe { (mig.cuDeviceGetUuid_v2)(&mut bytes, device) };
         driver.check("cuDeviceGetUuid_v2", status)?;
     }
     let mut text = String::from(if bytes == whole { "GPU" } else { "MIG" });

@@ -8,9 +8,9 @@
 
 extern crate alloc;
 
-mod activity;
+mod active_queues;
 mod context;
-mod copier;
+mod copy_kernel;
 mod device;
 mod driver;
 mod event;
@@ -30,7 +30,7 @@ use core::sync::atomic::{AtomicUsize, Ordering};
 use offramp_core::hal::{Backend, Device, DeviceInfo};
 use offramp_core::{Result, Settings, error};
 
-use crate::context::{Context, Opened};
+use crate::context::{OpenedContexts, PrimaryContext};
 use crate::device::CudaDevice;
 use crate::driver::{Driver, call};
 use crate::pins::Pins;
@@ -40,7 +40,7 @@ pub struct Cuda {
     driver: Arc<Driver>,
     handles: Vec<sys::Device>,
     devices: Vec<DeviceInfo>,
-    opened: Opened,
+    opened: OpenedContexts,
     pins: Arc<Pins>,
     settings: Settings,
 }
@@ -94,7 +94,7 @@ impl Backend for Cuda {
             return Err(error!(InvalidArgument, "there is no CUDA device {index}"));
         };
         let Self { driver, opened, pins, settings, .. } = self;
-        let context = Context::retain(driver, handle, info.clone(), opened, settings)?;
+        let context = PrimaryContext::retain(driver, handle, info.clone(), opened, settings)?;
         opened[index].store(context.handle.0, Ordering::Relaxed);
         Ok(Box::new(CudaDevice::new(context, Arc::clone(pins), settings)?))
     }

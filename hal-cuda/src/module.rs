@@ -14,13 +14,13 @@ use offramp_core::image::Image;
 use offramp_core::sync::Mutex;
 use offramp_core::{Result, error};
 
-use crate::context::Context;
+use crate::context::PrimaryContext;
 use crate::driver::call;
-use crate::graph::Replays;
+use crate::graph::GraphCache;
 use crate::sys::{self, Handle};
 
-struct Loaded {
-    context: Arc<Context>,
+struct LoadedModule {
+    context: Arc<PrimaryContext>,
     handle: Handle,
     /// Its code may call `printf` or `assert`.
     prints: bool,
@@ -28,18 +28,18 @@ struct Loaded {
     variables: Mutex<Vec<Address>>,
 }
 
-impl Drop for Loaded {
+impl Drop for LoadedModule {
     fn drop(&mut self) {
         self.variables.get_mut().iter().for_each(|&start| self.context.memory.remove(start));
         // SAFETY: its kernels are gone, and their work has finished.
-        self.context.attempt(|driver| unsafe { (driver.cuModuleUnload)(self.handle) });
+        self.context.best_effort(|driver| unsafe { (driver.cuModuleUnload)(self.handle) });
     }
 }
 
-pub(crate) struct CudaModule(Arc<Loaded>);
+pub(crate) struct CudaModule(Arc<LoadedModule>);
 
 impl CudaModule {
-    pub(crate) fn load(context: &Arc<Context>, image: &Image<'_>) -> Result<Self> {
+    pub(crate) fn load(context: &Arc<PrimaryContext>, image: &Image<'_>) -> Result<Self> {
         let (device, code) = (&context.info.target, image.target());
         if !device.runs(code) {
             return Err(error!(IncompatibleImage, "an image for {code} cannot run on {device}"));
@@ -57,7 +57,7 @@ impl CudaModule {
         let mentions = |name: &[u8]| names.windows(name.len()).any(|window| window == name);
         let prints = mentions(b"vprintf") || mentions(b"__assertfail");
         let (context, variables) = (Arc::clone(context), Mutex::default());
-        Ok(Self(Arc::new(Loaded { context, handle, prints, variables })))
+        Ok(Self(Arc::new(LoadedModule { context, handle, prints, variables })))
     }
 }
 
@@ -81,12 +81,12 @@ impl Module for CudaModule {
         };
         let static_shared = attribute(sys::FUNCTION_SHARED_BYTES)?;
         Ok(Box::new(CudaKernel {
-            replays: Replays::default(),
+            graph_cache: GraphCache::default(),
             module: Arc::clone(&self.0),
             function,
             max_threads: attribute(sys::FUNCTION_MAX_THREADS)?,
             static_shared,
-            allowed_shared: AtomicU32::new(SHARED_WITHOUT_ASKING.saturating_sub(static_shared)),
+            allowed_shared: AtomicU32::new(DEFAULT_SHARED_LIMIT.saturating_sub(static_shared)),
             raising_shared: Mutex::new(()),
         }))
     }
@@ -105,7 +105,7 @@ impl Module for CudaModule {
         }
         .map_err(|error| error.context(format_args!("variable {name}")))?;
         let mut variables = self.0.variables.lock();
-        if !self.0.context.memory.holds(address) && size > 0 {
+        if !self.0.context.memory.contains(address) && size > 0 {
             self.0.context.memory.add(address, size);
             variables.push(address);
         }
@@ -114,12 +114,12 @@ impl Module for CudaModule {
 }
 
 /// A kernel has to ask for more shared memory than this.
-const SHARED_WITHOUT_ASKING: u32 = 48 << 10;
+const DEFAULT_SHARED_LIMIT: u32 = 48 << 10;
 
 pub(crate) struct CudaKernel {
     /// Before `module`, so that graphs are destroyed while their function still exists.
-    pub(crate) replays: Replays,
-    module: Arc<Loaded>,
+    pub(crate) graph_cache: GraphCache,
+    module: Arc<LoadedModule>,
     pub(crate) function: Handle,
     max_threads: u32,
     static_shared: u32,
@@ -134,19 +134,19 @@ impl CudaKernel {
 
     /// Refuses a shape that the driver would, with a better message, and makes room for its
     /// shared memory.
-    pub(crate) fn admit(&self, launch: &Launch<'_>) -> Result<()> {
+    pub(crate) fn prepare_launch(&self, launch: &Launch<'_>) -> Result<()> {
         let Launch { groups, threads, shared_bytes, .. } = *launch;
-        let (context, most) = (&self.module.context, self.max_threads);
+        let (context, max_group_size) = (&self.module.context, self.max_threads);
         let group_size = threads.iter().fold(1, |size: u32, &threads| size.saturating_mul(threads));
-        let (most_groups, most_threads) = (context.info.max_groups, context.max_threads);
+        let (max_groups, max_threads) = (context.info.max_groups, context.max_threads);
         let fits = |shape: [u32; 3], limits: [u32; 3]| {
             shape.iter().zip(limits).all(|(count, limit)| (1..=limit).contains(count))
         };
-        if group_size > most || !fits(groups, most_groups) || !fits(threads, most_threads) {
+        if group_size > max_group_size || !fits(groups, max_groups) || !fits(threads, max_threads) {
             return Err(error!(
                 InvalidArgument,
                 "{groups:?} groups of {threads:?} threads do not fit; this kernel takes up to \
-                 {most_groups:?} groups of {most} threads, at most {most_threads:?} by dimension"
+                 {max_groups:?} groups of {max_group_size} threads, at most {max_threads:?} by dimension"
             ));
         }
         self.allow_shared(shared_bytes)
@@ -158,12 +158,12 @@ impl CudaKernel {
             return Ok(());
         }
         let context = &self.module.context;
-        let room = context.info.max_shared_bytes.saturating_sub(self.static_shared);
-        if shared_bytes > room {
+        let available = context.info.max_shared_bytes.saturating_sub(self.static_shared);
+        if shared_bytes > available {
             return Err(error!(
                 InvalidArgument,
                 "{shared_bytes} bytes of dynamic shared memory do not fit; this kernel has room \
-                 for {room}"
+                 for {available}"
             ));
         }
         let (_one_at_a_time, driver) = (self.raising_shared.lock(), context.enter()?);

@@ -13,7 +13,7 @@ use offramp_core::hal::Address;
 use offramp_core::sync::Mutex;
 use offramp_core::{Result, error};
 
-use crate::context::Context;
+use crate::context::PrimaryContext;
 use crate::driver::call;
 use crate::sys;
 
@@ -32,7 +32,7 @@ struct Tables {
 
 struct Registration {
     /// The registration would end with it.
-    context: Arc<Context>,
+    context: Arc<PrimaryContext>,
     range: Range<usize>,
 }
 
@@ -41,7 +41,7 @@ impl Pins {
     /// The range stays allocated until it is removed.
     pub(crate) unsafe fn add(
         &self,
-        context: &Arc<Context>,
+        context: &Arc<PrimaryContext>,
         host: *mut u8,
         size: usize,
     ) -> Result<Address> {
@@ -70,7 +70,7 @@ impl Pins {
 
     /// # Safety
     /// No unfinished work of this context uses the range.
-    pub(crate) unsafe fn remove(&self, context: &Context, host: *mut u8) -> Result<()> {
+    pub(crate) unsafe fn remove(&self, context: &PrimaryContext, host: *mut u8) -> Result<()> {
         let (mut tables, key) = (self.0.lock(), (host as usize, context.handle.0));
         let pins = tables.pins.get_mut(&key);
         let pins = pins.ok_or_else(|| error!(InvalidArgument, "{host:p} is not pinned"))?;
@@ -88,7 +88,7 @@ impl Pins {
 
 /// Whether a range is pinned as a whole, by anyone, and has one address for copies and kernels.
 /// Write-combined or registered memory may have two.
-pub(crate) fn is_pinned(context: &Context, host: *const u8, size: usize) -> bool {
+pub(crate) fn is_pinned(context: &PrimaryContext, host: *const u8, size: usize) -> bool {
     let Ok(driver) = context.make_current() else { return false };
     let address = host as Address;
     let (mut memory, mut length): (c_uint, usize) = (0, 0);

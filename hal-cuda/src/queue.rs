@@ -9,20 +9,20 @@ use offramp_core::hal::{Address, Command, Direction, Queue, Rows, Signal};
 use offramp_core::sync::Mutex;
 use offramp_core::{Error, ErrorKind, Result, error};
 
-use crate::context::Context;
-use crate::device::{CudaDevice, ours};
+use crate::context::PrimaryContext;
+use crate::device::{CudaDevice, downcast};
 use crate::driver::{Driver, call};
-use crate::event::{CudaEvent, EventState, Recorder, Recording};
+use crate::event::{CudaEvent, EventRecorder, EventState, Recording};
 use crate::graph::{Parameters, Replay, Sequence, Transfer};
 use crate::module::CudaKernel;
 use crate::sys::{self, Handle, KernelNode};
 
 /// Copies below this are worth putting in a graph.
-const REPLAYED_BELOW: usize = 32 << 10;
+const GRAPH_COPY_LIMIT: usize = 32 << 10;
 
 /// An upload, an event, a launch and a download, in that order, that may yet go as one graph.
 #[derive(Default)]
-struct Held {
+struct PendingBatch {
     upload: Option<Transfer>,
     event: Option<Arc<EventState>>,
     kernel: Option<NonNull<CudaKernel>>,
@@ -33,30 +33,30 @@ struct Held {
     /// The queue counts in the context's activity.
     is_active: bool,
     /// Commands that had been accepted were lost to this failure, and the owner has yet to hear.
-    lost: Option<Error>,
+    unreported_error: Option<Error>,
     /// The address of each argument, which is how the driver takes them.
     pointers: Vec<*mut c_void>,
 }
 
 // SAFETY: kernels are `Sync`, and the pointers are only into `parameters`.
-unsafe impl Send for Held {}
+unsafe impl Send for PendingBatch {}
 
-impl Held {
+impl PendingBatch {
     fn is_empty(&self) -> bool {
         self.upload.is_none() && self.kernel.is_none()
     }
 
     /// Takes `command` if it can be the next step of the sequence.
-    fn take(&mut self, command: &Command<'_>) -> Result<bool> {
+    fn try_add(&mut self, command: &Command<'_>) -> Result<bool> {
         match *command {
             Command::Copy { direction: Direction::Upload, to, from, size }
-                if size < REPLAYED_BELOW && self.is_empty() =>
+                if size < GRAPH_COPY_LIMIT && self.is_empty() =>
             {
                 self.upload = Some(Transfer { host: from, device: to, size });
             }
             Command::Launch(launch) if self.kernel.is_none() => {
-                let kernel: &CudaKernel = ours(launch.kernel)?;
-                kernel.admit(launch)?;
+                let kernel: &CudaKernel = downcast(launch.kernel)?;
+                kernel.prepare_launch(launch)?;
                 let Parameters { arguments, groups, threads, shared_bytes } = &mut self.parameters;
                 arguments.clear();
                 arguments.extend_from_slice(launch.arguments);
@@ -66,7 +66,7 @@ impl Held {
                 self.may_have_printed |= kernel.prints();
             }
             Command::Copy { direction: Direction::Download, to, from, size }
-                if size < REPLAYED_BELOW && self.kernel.is_some() =>
+                if size < GRAPH_COPY_LIMIT && self.kernel.is_some() =>
             {
                 self.download = Some(Transfer { host: to, device: from, size });
             }
@@ -77,62 +77,66 @@ impl Held {
 }
 
 /// A queue that its held event can find.
-pub(crate) struct SharedQueue(Arc<CudaQueue>);
+pub(crate) struct CudaQueue(Arc<QueueState>);
 
-pub(crate) struct CudaQueue {
+pub(crate) struct QueueState {
     this: Weak<Self>,
-    context: Arc<Context>,
+    context: Arc<PrimaryContext>,
     stream: Handle,
-    held: Mutex<Held>,
+    batch: Mutex<PendingBatch>,
     /// Wakes a sleeping waiter. The context's own way of waiting is not ours to set.
-    alarm: Mutex<Option<CudaEvent>>,
+    wake_event: Mutex<Option<CudaEvent>>,
 }
 
 /// The private unsafe methods need work that is sound to run, and with a `driver` a current context.
-impl CudaQueue {
+impl QueueState {
     /// Issues whatever is held. A failure loses commands, so it stays until it has been reported.
-    fn release(&self, held: &mut Held) -> Result<()> {
-        if let Some(error) = &held.lost {
+    fn issue_batch(&self, batch: &mut PendingBatch) -> Result<()> {
+        if let Some(error) = &batch.unreported_error {
             return Err(error.clone());
         }
-        if held.is_empty() {
+        if batch.is_empty() {
             return Ok(());
         }
-        let event = held.event.take();
-        let issued = self.issue_held(held, event.as_ref());
-        held.lost = issued.clone().err();
+        let event = batch.event.take();
+        let issued = self.issue_commands(batch, event.as_ref());
+        batch.unreported_error = issued.clone().err();
         if let Some(event) = event {
             *event.recording.lock() =
-                issued.clone().map_or_else(Recording::Lost, |()| Recording::Issued);
+                issued.clone().map_or_else(Recording::Failed, |()| Recording::Issued);
         }
         issued
     }
 
-    /// As [`release`](Self::release), for the owner of the queue.
-    fn release_and_report(&self, held: &mut Held) -> Result<()> {
-        self.release(held).inspect_err(|_| held.lost = None)
+    /// As [`issue_batch`](Self::issue_batch), for the owner of the queue.
+    fn issue_batch_and_report(&self, batch: &mut PendingBatch) -> Result<()> {
+        self.issue_batch(batch).inspect_err(|_| batch.unreported_error = None)
     }
 
-    fn issue_held(&self, held: &mut Held, event: Option<&Arc<EventState>>) -> Result<()> {
+    fn issue_commands(
+        &self,
+        batch: &mut PendingBatch,
+        event: Option<&Arc<EventState>>,
+    ) -> Result<()> {
         let (upload, kernel, download) =
-            (held.upload.take(), held.kernel.take(), held.download.take());
+            (batch.upload.take(), batch.kernel.take(), batch.download.take());
         let driver = &*self.context.make_current()?;
-        let was_idle = kernel.is_some() && !core::mem::replace(&mut held.is_active, true);
+        let was_idle = kernel.is_some() && !core::mem::replace(&mut batch.is_active, true);
         if was_idle {
-            self.context.activity.begin();
+            self.context.active_queues.begin();
         }
         // SAFETY: `submit` was promised that kernels and memory outlive their commands.
         unsafe {
             let launch = kernel.map(|kernel| {
-                let Parameters { arguments, groups, threads, shared_bytes } = &mut held.parameters;
-                held.pointers.clear();
-                held.pointers.extend(arguments.iter_mut().map(|word| ptr::from_mut(word).cast()));
+                let Parameters { arguments, groups, threads, shared_bytes } = &mut batch.parameters;
+                batch.pointers.clear();
+                batch.pointers.extend(arguments.iter_mut().map(|word| ptr::from_mut(word).cast()));
                 let node = KernelNode {
                     function: kernel.as_ref().function,
                     groups: *groups,
                     threads: *threads,
                     shared_bytes: *shared_bytes,
-                    parameters: held.pointers.as_mut_ptr(),
+                    parameters: batch.pointers.as_mut_ptr(),
                     extra: ptr::null_mut(),
                 };
                 // The driver reads no argument of a kernel that has none, but checks the pointer.
@@ -141,13 +145,13 @@ impl CudaQueue {
             });
             if let (Some((kernel, node)), Some(graphs)) = (&launch, &driver.graphs)
                 && self.context.use_graphs
-                && kernel.replays.is_hot()
+                && kernel.graph_cache.is_hot()
             {
                 let handle = event.map(|event| event.handle);
                 let sequence = Sequence { stream: self.stream, upload, event: handle, download };
                 let replay =
-                    Replay { sequence, event, parameters: &held.parameters, node, was_idle };
-                if kernel.replays.replay(&self.context, graphs, &replay)? {
+                    Replay { sequence, event, parameters: &batch.parameters, node, was_idle };
+                if kernel.graph_cache.replay(&self.context, graphs, &replay)? {
                     return Ok(());
                 }
             }
@@ -249,7 +253,7 @@ impl CudaQueue {
     }
 
     /// Hands the driver a command that is not to be held.
-    unsafe fn issue(&self, command: &Command<'_>) -> Result<()> {
+    unsafe fn issue_directly(&self, command: &Command<'_>) -> Result<()> {
         if matches!(command, Command::Marker) {
             return Ok(());
         }
@@ -264,8 +268,8 @@ impl CudaQueue {
                     self.copy_rows(driver, direction, [to, from], size, rows)
                 }
                 Command::CopyFromPeer { to, peer, from, size } => {
-                    let (here, there) = (&self.context, &ours::<CudaDevice>(peer)?.context);
-                    here.befriend(there);
+                    let (here, there) = (&self.context, &downcast::<CudaDevice>(peer)?.context);
+                    here.enable_peer_access(there);
                     let stream = self.stream;
                     call!(driver.cuMemcpyPeerAsync(
                         to,
@@ -285,7 +289,7 @@ impl CudaQueue {
     }
 }
 
-impl Queue for SharedQueue {
+impl Queue for CudaQueue {
     unsafe fn submit(
         &self,
         command: &Command<'_>,
@@ -294,32 +298,32 @@ impl Queue for SharedQueue {
     ) -> Result<()> {
         let queue = &*self.0;
         for &signal in after {
-            let event = ours::<CudaEvent>(signal)?.recorded()?;
-            queue.release(&mut queue.held.lock())?;
+            let event = downcast::<CudaEvent>(signal)?.recorded_handle()?;
+            queue.issue_batch(&mut queue.batch.lock())?;
             let driver = queue.context.make_current()?;
             // SAFETY: the stream and the event are alive.
             unsafe { call!(driver.cuStreamWaitEvent(queue.stream, event, 0)) }?;
         }
-        let held = &mut *queue.held.lock();
-        let done = done.map(|done| ours::<CudaEvent>(done)).transpose()?;
+        let batch = &mut *queue.batch.lock();
+        let done = done.map(|done| downcast::<CudaEvent>(done)).transpose()?;
         if let (Command::Marker, Some(CudaEvent(event))) = (command, done)
-            && held.upload.is_some()
-            && held.event.is_none()
-            && held.kernel.is_none()
+            && batch.upload.is_some()
+            && batch.event.is_none()
+            && batch.kernel.is_none()
         {
-            *event.recording.lock() = Recording::Held(queue.this.clone());
-            held.event = Some(Arc::clone(event));
+            *event.recording.lock() = Recording::Deferred(queue.this.clone());
+            batch.event = Some(Arc::clone(event));
             return Ok(());
         }
-        if held.lost.is_some() || !held.take(command)? {
-            queue.release(held)?;
-            if !held.take(command)? {
+        if batch.unreported_error.is_some() || !batch.try_add(command)? {
+            queue.issue_batch(batch)?;
+            if !batch.try_add(command)? {
                 // SAFETY: the caller's promise.
-                unsafe { queue.issue(command) }?;
+                unsafe { queue.issue_directly(command) }?;
             }
         }
-        if held.download.is_some() || done.is_some() {
-            queue.release(held)?;
+        if batch.download.is_some() || done.is_some() {
+            queue.issue_batch(batch)?;
         }
         let Some(CudaEvent(event)) = done else { return Ok(()) };
         let driver = queue.context.make_current()?;
@@ -329,22 +333,22 @@ impl Queue for SharedQueue {
     }
 
     fn flush(&self) -> Result<()> {
-        self.0.release_and_report(&mut self.0.held.lock())
+        self.0.issue_batch_and_report(&mut self.0.batch.lock())
     }
 
     fn poll(&self) -> Result<bool> {
-        let CudaQueue { context, stream, held, .. } = &*self.0;
-        let (driver, held) = (&context.driver, &mut *held.lock());
-        self.0.release_and_report(held)?;
-        let _relaxed = driver.relax();
+        let QueueState { context, stream, batch, .. } = &*self.0;
+        let (driver, batch) = (&context.driver, &mut *batch.lock());
+        self.0.issue_batch_and_report(batch)?;
+        let _relaxed = driver.relax_capture_mode();
         // SAFETY: the stream is alive, and supplies its own context.
         unsafe {
             let idle = driver.check_ready("cuStreamQuery", (driver.cuStreamQuery)(*stream))?;
-            if idle && core::mem::take(&mut held.is_active) {
-                context.activity.end();
+            if idle && core::mem::take(&mut batch.is_active) {
+                context.active_queues.end();
             }
             // The driver promises to write a kernel's output on a synchronization, not a query.
-            if idle && core::mem::take(&mut held.may_have_printed) {
+            if idle && core::mem::take(&mut batch.may_have_printed) {
                 call!(driver.cuStreamSynchronize(*stream))?;
             }
             Ok(idle)
@@ -353,17 +357,17 @@ impl Queue for SharedQueue {
 
     fn wait(&self) -> Result<()> {
         self.flush()?;
-        let CudaQueue { context, stream, alarm, .. } = &*self.0;
-        let (driver, mut alarm) = (context.enter()?, alarm.lock());
+        let QueueState { context, stream, wake_event, .. } = &*self.0;
+        let (driver, mut wake_event) = (context.enter()?, wake_event.lock());
         let flags = sys::EVENT_BLOCKING_SYNC | sys::EVENT_DISABLE_TIMING;
-        let CudaEvent(alarm) = match &*alarm {
-            Some(alarm) => alarm,
-            None => alarm.insert(CudaEvent::new(context, flags)?),
+        let CudaEvent(wake_event) = match &*wake_event {
+            Some(wake_event) => wake_event,
+            None => wake_event.insert(CudaEvent::new(context, flags)?),
         };
         // SAFETY: the stream and the event are alive, and their context is current.
         unsafe {
-            call!(driver.cuEventRecord(alarm.handle, *stream))?;
-            call!(driver.cuEventSynchronize(alarm.handle))
+            call!(driver.cuEventRecord(wake_event.handle, *stream))?;
+            call!(driver.cuEventSynchronize(wake_event.handle))
         }
     }
 
@@ -372,35 +376,36 @@ impl Queue for SharedQueue {
     }
 }
 
-impl SharedQueue {
-    pub(crate) fn new(context: &Arc<Context>) -> Result<Self> {
+impl CudaQueue {
+    pub(crate) fn new(context: &Arc<PrimaryContext>) -> Result<Self> {
         let (driver, mut stream) = (context.enter()?, Handle::default());
         // SAFETY: the pointer is to a local of the right type.
         unsafe { call!(driver.cuStreamCreate(&mut stream, sys::STREAM_NON_BLOCKING)) }?;
-        let (context, held, alarm) = (Arc::clone(context), Mutex::default(), Mutex::default());
-        Ok(Self(Arc::new_cyclic(|this| CudaQueue {
+        let (context, batch, wake_event) =
+            (Arc::clone(context), Mutex::default(), Mutex::default());
+        Ok(Self(Arc::new_cyclic(|this| QueueState {
             this: this.clone(),
             context,
             stream,
-            held,
-            alarm,
+            batch,
+            wake_event,
         })))
     }
 }
 
-impl Recorder for CudaQueue {
+impl EventRecorder for QueueState {
     fn record_now(&self) {
         // The event and the queue's owner each learn of a failure.
-        let _ = self.release(&mut self.held.lock());
+        let _ = self.issue_batch(&mut self.batch.lock());
     }
 }
 
-impl Drop for CudaQueue {
+impl Drop for QueueState {
     fn drop(&mut self) {
-        if self.held.get_mut().is_active {
-            self.context.activity.end();
+        if self.batch.get_mut().is_active {
+            self.context.active_queues.end();
         }
         // SAFETY: the handle is not used again; the driver lets queued work finish.
-        self.context.attempt(|driver| unsafe { (driver.cuStreamDestroy_v2)(self.stream) });
+        self.context.best_effort(|driver| unsafe { (driver.cuStreamDestroy_v2)(self.stream) });
     }
 }

@@ -6,10 +6,10 @@ use crate::sys::{self, Status};
 
 /// The kind of a failure, and its cause and remedy.
 pub(crate) fn explain(status: Status) -> (ErrorKind, &'static str) {
-    if let Some(cause) = fault(status) {
+    if let Some(cause) = fault_cause(status) {
         return (DeviceFault, cause);
     }
-    if let Some(cause) = obstacle(status) {
+    if let Some(cause) = unusable_gpu_cause(status) {
         return (Driver, cause);
     }
     match status {
@@ -49,7 +49,7 @@ pub(crate) fn explain(status: Status) -> (ErrorKind, &'static str) {
 }
 
 /// The statuses after which the context's memory is lost or cannot be trusted.
-fn fault(status: Status) -> Option<&'static str> {
+fn fault_cause(status: Status) -> Option<&'static str> {
     Some(match status {
         sys::ILLEGAL_ADDRESS => {
             "illegal address on the device; likely a pointer to data that is not mapped, an index \
@@ -78,7 +78,7 @@ fn fault(status: Status) -> Option<&'static str> {
 }
 
 /// The statuses of a GPU that is there but cannot be used. Unlike an absent one, it is reported.
-fn obstacle(status: Status) -> Option<&'static str> {
+fn unusable_gpu_cause(status: Status) -> Option<&'static str> {
     Some(match status {
         sys::NOT_INITIALIZED => {
             "the CUDA driver cannot start here; a forked child cannot use its parent's GPU"

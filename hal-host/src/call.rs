@@ -16,12 +16,12 @@ pub(crate) unsafe fn call(function: usize, arguments: &[u64]) {
         arguments
     };
     // SAFETY: there are enough words, and a function ignores registers that it does not take.
-    unsafe { spread(function, words.as_ptr(), words.len()) }
+    unsafe { call_with_words(function, words.as_ptr(), words.len()) }
 }
 
 /// Passes the first six of `count` words in registers and the rest on the stack.
 #[unsafe(naked)]
-unsafe extern "sysv64" fn spread(function: usize, words: *const u64, count: usize) {
+unsafe extern "sysv64" fn call_with_words(function: usize, words: *const u64, count: usize) {
     naked_asm!(
         // The frame is described so that debuggers and profilers see past a kernel.
         ".cfi_startproc",

@@ -15,12 +15,12 @@ use crate::{Placement, Workers, call, memory};
 
 pub(crate) struct HostDevice {
     info: DeviceInfo,
-    launcher: Launcher,
+    queue: HostQueue,
 }
 
 impl HostDevice {
-    pub(crate) fn new(info: DeviceInfo, launcher: Launcher) -> Self {
-        Self { info, launcher }
+    pub(crate) fn new(info: DeviceInfo, queue: HostQueue) -> Self {
+        Self { info, queue }
     }
 }
 
@@ -56,11 +56,11 @@ impl Device for HostDevice {
     }
 
     fn create_queue(&self) -> Result<Box<dyn Queue>> {
-        Ok(Box::new(self.launcher.clone()))
+        Ok(Box::new(self.queue.clone()))
     }
 
     fn create_signal(&self) -> Result<Box<dyn Signal>> {
-        Ok(Box::new(Complete))
+        Ok(Box::new(AlwaysComplete))
     }
 
     unsafe fn pin(&self, host: *mut u8, _: usize) -> Result<Address> {
@@ -81,9 +81,9 @@ impl Device for HostDevice {
 }
 
 /// Nobody can see a host command unfinished.
-struct Complete;
+struct AlwaysComplete;
 
-impl Signal for Complete {
+impl Signal for AlwaysComplete {
     fn poll(&self) -> Result<bool> {
         Ok(true)
     }
@@ -91,12 +91,12 @@ impl Signal for Complete {
 
 /// The queue. It keeps no state of its own, so any number of threads can be inside it.
 #[derive(Clone)]
-pub(crate) struct Launcher {
+pub(crate) struct HostQueue {
     pub(crate) workers: Arc<Workers>,
     pub(crate) placement: Option<Arc<dyn Placement>>,
 }
 
-impl Launcher {
+impl HostQueue {
     /// # Safety
     /// The kernel is sound with the arguments given.
     unsafe fn launch(&self, launch: &Launch<'_>) -> Result<()> {
@@ -116,7 +116,7 @@ impl Launcher {
     }
 }
 
-impl Queue for Launcher {
+impl Queue for HostQueue {
     unsafe fn submit(
         &self,
         command: &Command<'_>,

@@ -4,11 +4,11 @@
 //! launch calls it once, whatever its geometry: the kernel makes its own threads.
 
 mod call;
+mod call_graph;
 mod device;
 mod library;
 mod memory;
 mod module;
-mod reach;
 mod stack;
 mod workers;
 
@@ -18,11 +18,11 @@ use offramp_core::hal::{Backend, Device, DeviceInfo, QueueModel};
 use offramp_core::image::{Machine, Target};
 use offramp_core::{Result, Settings, error};
 
-use crate::device::{HostDevice, Launcher};
+use crate::device::{HostDevice, HostQueue};
 pub use crate::workers::Workers;
 
 /// Each device costs memory even when unused, so a slip of the keyboard must not make billions.
-const MOST_DEVICES: u32 = 1024;
+const MAX_DEVICES: u32 = 1024;
 
 /// Chooses the thread for a kernel, on behalf of a runtime that keeps state in each thread.
 ///
@@ -36,7 +36,7 @@ pub trait Placement: Send + Sync {
 /// The back end named `host`.
 pub struct Host {
     devices: Vec<DeviceInfo>,
-    launcher: Launcher,
+    queue: HostQueue,
 }
 
 impl Host {
@@ -44,21 +44,21 @@ impl Host {
     /// launches them.
     pub fn discover(settings: &Settings) -> Result<Self> {
         let count = settings.host_devices;
-        if count > MOST_DEVICES {
+        if count > MAX_DEVICES {
             return Err(error!(
                 InvalidSetting,
-                "OFFRAMP_HOST_DEVICES={count} is too many: give at most {MOST_DEVICES}"
+                "OFFRAMP_HOST_DEVICES={count} is too many: give at most {MAX_DEVICES}"
             ));
         }
         let workers = Arc::new(Workers::new(settings));
         let devices = (0..count).map(|index| describe(index, workers.cpu_count())).collect();
-        Ok(Self { devices, launcher: Launcher { workers, placement: None } })
+        Ok(Self { devices, queue: HostQueue { workers, placement: None } })
     }
 
     /// Lets `placement` choose the thread for each kernel of the devices opened from now on.
     #[must_use]
     pub fn with_placement(mut self, placement: impl Placement + 'static) -> Self {
-        self.launcher.placement = Some(Arc::new(placement));
+        self.queue.placement = Some(Arc::new(placement));
         self
     }
 }
@@ -76,7 +76,7 @@ impl Backend for Host {
         let info = self.devices.get(index).ok_or_else(|| {
             error!(Unavailable, "there is no host device {index}; OFFRAMP_HOST_DEVICES adds more")
         })?;
-        Ok(Box::new(HostDevice::new(info.clone(), self.launcher.clone())))
+        Ok(Box::new(HostDevice::new(info.clone(), self.queue.clone())))
     }
 }
 
@@ -86,8 +86,8 @@ fn describe(index: u32, cpus: u32) -> DeviceInfo {
     info.uid = format!("host-{index}");
     info.memory_bytes = memory::installed();
     info.compute_units = cpus;
-    info.max_threads = module::ANY_SIZE;
-    info.max_groups = [module::ANY_SIZE; 3];
+    info.max_threads = module::MAX_LAUNCH_SIZE;
+    info.max_groups = [module::MAX_LAUNCH_SIZE; 3];
     info.unified_memory = true;
     info
 }

@@ -31,10 +31,10 @@ struct KeptFile {
 static KEPT_FILES: AtomicUsize = AtomicUsize::new(0);
 
 impl KeptFile {
-    const MOST: usize = 16;
+    const LIMIT: usize = 16;
 
     fn new(file: File) -> Option<Self> {
-        let one_more = |kept| (kept < Self::MOST).then_some(kept + 1);
+        let one_more = |kept| (kept < Self::LIMIT).then_some(kept + 1);
         let counted = KEPT_FILES.try_update(Ordering::Relaxed, Ordering::Relaxed, one_more);
         counted.ok().map(|_| Self { _file: file })
     }
@@ -105,7 +105,7 @@ impl Library {
     }
 
     /// Where an address within the image is in the process.
-    pub(crate) fn locate(&self, address: u64) -> usize {
+    pub(crate) fn runtime_address(&self, address: u64) -> usize {
         self.base.wrapping_add(address as usize)
     }
 }
@@ -113,7 +113,7 @@ impl Library {
 impl Drop for Library {
     fn drop(&mut self) {
         let Destructors { address, count } = self.destructors;
-        let array = self.locate(address as u64) as *const unsafe extern "C" fn();
+        let array = self.runtime_address(address as u64) as *const unsafe extern "C" fn();
         // SAFETY: this is what the loader would do. Nothing uses the image any more.
         unsafe {
             (0..count).rev().for_each(|index| (*array.add(index))());

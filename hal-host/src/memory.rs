@@ -10,7 +10,7 @@ use offramp_core::hal::{ALLOCATION_ALIGNMENT, Address};
 const PAGE: usize = 4 << 10;
 const HUGE_PAGE: usize = 2 << 20;
 /// Smaller blocks are often slabs that stay mostly untouched, which a huge page would fill.
-const MAPPED_FROM: usize = 2 * HUGE_PAGE;
+const MMAP_THRESHOLD: usize = 2 * HUGE_PAGE;
 
 /// The machine's memory in bytes.
 pub(crate) fn installed() -> u64 {
@@ -20,7 +20,7 @@ pub(crate) fn installed() -> u64 {
 }
 
 pub(crate) fn allocate(size: usize) -> Option<Address> {
-    if size >= MAPPED_FROM {
+    if size >= MMAP_THRESHOLD {
         return map(size);
     }
     // SAFETY: the layout is not empty.
@@ -28,7 +28,7 @@ pub(crate) fn allocate(size: usize) -> Option<Address> {
     (!block.is_null()).then_some(block as Address)
 }
 
-/// The layout of a block that is smaller than [`MAPPED_FROM`].
+/// The layout of a block that is smaller than [`MMAP_THRESHOLD`].
 fn layout(size: usize) -> Layout {
     Layout::from_size_align(size.max(1), ALLOCATION_ALIGNMENT).expect("the size is small")
 }
@@ -39,7 +39,7 @@ pub(crate) unsafe fn free(address: Address, size: usize) {
     let address = address as usize;
     // SAFETY: the caller's promise; a mapped block's pages start at the huge page before it.
     unsafe {
-        if size >= MAPPED_FROM {
+        if size >= MMAP_THRESHOLD {
             unmap(address - address % HUGE_PAGE, (address + size).next_multiple_of(PAGE));
         } else {
             alloc::dealloc(address as *mut u8, layout(size));
@@ -48,13 +48,13 @@ pub(crate) unsafe fn free(address: Address, size: usize) {
 }
 
 /// Arrays that all start on a huge page would fight for the same cache sets in a loop over them.
-fn stagger() -> usize {
-    static TURN: AtomicUsize = AtomicUsize::new(0);
-    TURN.fetch_add(1, Ordering::Relaxed) % 16 * (PAGE + ALLOCATION_ALIGNMENT)
+fn next_cache_offset() -> usize {
+    static COUNTER: AtomicUsize = AtomicUsize::new(0);
+    COUNTER.fetch_add(1, Ordering::Relaxed) % 16 * (PAGE + ALLOCATION_ALIGNMENT)
 }
 
 fn map(size: usize) -> Option<Address> {
-    let offset = stagger();
+    let offset = next_cache_offset();
     let used = size.checked_add(offset)?.checked_next_multiple_of(PAGE)?;
     let length = used.checked_add(HUGE_PAGE)?;
     let access = libc::PROT_READ | libc::PROT_WRITE;

@@ -7,11 +7,11 @@ use offramp_core::hal::{Address, Global, Kernel, Module};
 use offramp_core::image::{Image, SymbolKind};
 use offramp_core::{Result, error};
 
+use crate::call_graph::CallGraph;
 use crate::library::Library;
-use crate::reach::Code;
 
 /// The limit on groups and on threads. A launch ignores both; OpenMP counts them in an `int`.
-pub(crate) const ANY_SIZE: u32 = i32::MAX as u32;
+pub(crate) const MAX_LAUNCH_SIZE: u32 = i32::MAX as u32;
 
 /// Names come from the image's own tables: `dlsym` would also find those of the libraries that it
 /// needs, and would wait for the loader's lock.
@@ -19,7 +19,7 @@ pub(crate) struct HostModule {
     library: Arc<Library>,
     functions: HashMap<Box<str>, u64>,
     variables: HashMap<Box<str>, Global>,
-    code: Code,
+    call_graph: CallGraph,
 }
 
 impl HostModule {
@@ -31,12 +31,12 @@ impl HostModule {
             if symbol.kind == SymbolKind::Function {
                 functions.insert(symbol.name.into(), symbol.value);
             } else {
-                let address = library.locate(symbol.value) as Address;
+                let address = library.runtime_address(symbol.value) as Address;
                 variables
                     .insert(symbol.name.into(), Global { address, size: symbol.size as usize });
             }
         }
-        Ok(Self { library, functions, variables, code: Code::new(image, &symbols) })
+        Ok(Self { library, functions, variables, call_graph: CallGraph::new(image, &symbols) })
     }
 }
 
@@ -47,8 +47,8 @@ impl Module for HostModule {
             .get(name)
             .ok_or_else(|| error!(NotFound, "the device image has no kernel {name}"))?;
         Ok(Box::new(HostKernel {
-            entry: self.library.locate(start),
-            self_contained: self.code.is_self_contained(start),
+            entry: self.library.runtime_address(start),
+            self_contained: self.call_graph.is_self_contained(start),
             _library: Arc::clone(&self.library),
         }))
     }
@@ -68,6 +68,6 @@ pub(crate) struct HostKernel {
 
 impl Kernel for HostKernel {
     fn max_threads(&self) -> u32 {
-        ANY_SIZE
+        MAX_LAUNCH_SIZE
     }
 }

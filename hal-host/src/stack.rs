@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use crate::memory;
 
 /// The usual `ulimit -s`, for a thread whose stack cannot be measured.
-const USUAL: usize = 8 << 20;
+const DEFAULT_SIZE: usize = 8 << 20;
 
 /// The size of this thread's stack in bytes.
 pub(crate) fn size() -> usize {
@@ -16,8 +16,8 @@ pub(crate) fn size() -> usize {
     if SIZE.get() == 0 {
         // SAFETY: neither call takes anything.
         let is_main = unsafe { libc::gettid() == libc::getpid() };
-        let size = measure().unwrap_or(USUAL);
-        SIZE.set(if is_main { size.min(most_to_reserve()) } else { size });
+        let size = measure().unwrap_or(DEFAULT_SIZE);
+        SIZE.set(if is_main { size.min(max_reservable()) } else { size });
     }
     SIZE.get()
 }
@@ -37,7 +37,7 @@ fn measure() -> Option<usize> {
 
 /// The main thread's stack grows on demand, and may have no limit. Another thread's is reserved
 /// whole, which Linux refuses beyond the machine's memory and beyond `ulimit -v`.
-fn most_to_reserve() -> usize {
+fn max_reservable() -> usize {
     let mut space = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
     // SAFETY: writes the one value.
     unsafe { libc::getrlimit(libc::RLIMIT_AS, &mut space) };

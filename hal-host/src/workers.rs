@@ -28,7 +28,7 @@ type Job<'a> = &'a (dyn Fn() + Sync);
 /// that it knows as its cue to shut down, as libomp does with its helper threads.
 pub struct Workers {
     idle: Mutex<Vec<&'static Worker>>,
-    least_stack: usize,
+    min_stack: usize,
     /// Read early: OpenMP may later bind the caller to one core, and a new thread inherits that.
     cpus: Option<libc::cpu_set_t>,
 }
@@ -39,8 +39,8 @@ struct Worker {
     stack_size: usize,
     cpus: Option<libc::cpu_set_t>,
     job: AtomicPtr<c_void>,
-    posted: Baton,
-    finished: Baton,
+    posted: Handoff,
+    finished: Handoff,
 }
 
 impl Workers {
@@ -51,7 +51,7 @@ impl Workers {
             (libc::sched_getaffinity(libc::getpid(), size_of_val(&cpus), &mut cpus) == 0)
                 .then_some(cpus)
         };
-        Self { idle: Mutex::default(), least_stack: settings.stack_size.unwrap_or(0), cpus }
+        Self { idle: Mutex::default(), min_stack: settings.stack_size.unwrap_or(0), cpus }
     }
 
     pub(crate) fn cpu_count(&self) -> u32 {
@@ -68,29 +68,29 @@ impl Workers {
 
     /// As [`run`](Self::run), and the thread also has at least `bytes` of stack.
     pub fn run_with_stack(&self, bytes: usize, job: &(dyn Fn() + Sync)) -> Result<()> {
-        let (bytes, process) = (bytes.max(self.least_stack).max(stack::size()), std::process::id());
+        let (bytes, process) = (bytes.max(self.min_stack).max(stack::size()), std::process::id());
         let fits = |worker: &&Worker| worker.stack_size >= bytes && worker.process == process;
         let mut idle = self.idle.lock();
         let fitting = idle.iter().rposition(fits).map(|position| idle.remove(position));
         drop(idle);
-        let worker = fitting.map_or_else(|| self.hire(bytes), Ok)?;
+        let worker = fitting.map_or_else(|| self.start_worker(bytes), Ok)?;
         worker.job.store((&raw const job).cast_mut().cast(), Ordering::Relaxed);
-        worker.posted.pass();
-        worker.finished.take();
+        worker.posted.send();
+        worker.finished.receive();
         self.idle.lock().push(worker);
         Ok(())
     }
 
     #[cold]
-    fn hire(&self, bytes: usize) -> Result<&'static Worker> {
+    fn start_worker(&self, bytes: usize) -> Result<&'static Worker> {
         let stack_size = bytes.div_ceil(STACK_UNIT).saturating_mul(STACK_UNIT);
         let worker = Box::into_raw(Box::new(Worker {
             process: std::process::id(),
             stack_size,
             cpus: self.cpus,
             job: AtomicPtr::default(),
-            posted: Baton::default(),
-            finished: Baton::default(),
+            posted: Handoff::default(),
+            finished: Handoff::default(),
         }));
         let (mut attributes, mut thread) = (MaybeUninit::uninit(), MaybeUninit::uninit());
         let attributes = attributes.as_mut_ptr();
@@ -100,7 +100,7 @@ impl Workers {
             libc::pthread_attr_setstacksize(attributes, stack_size);
             libc::pthread_attr_setdetachstate(attributes, libc::PTHREAD_CREATE_DETACHED);
             let status = platform::without_signals(|| {
-                libc::pthread_create(thread.as_mut_ptr(), attributes, serve, worker.cast())
+                libc::pthread_create(thread.as_mut_ptr(), attributes, worker_loop, worker.cast())
             });
             libc::pthread_attr_destroy(attributes);
             if status == 0 {
@@ -118,8 +118,8 @@ impl Workers {
     }
 }
 
-extern "C" fn serve(worker: *mut c_void) -> *mut c_void {
-    // SAFETY: `hire` gave this thread a worker that is never freed.
+extern "C" fn worker_loop(worker: *mut c_void) -> *mut c_void {
+    // SAFETY: `start_worker` gave this thread a worker that is never freed.
     let worker = unsafe { &*worker.cast::<Worker>() };
     // SAFETY: the name is short and ends in a NUL, and the set's size is given.
     unsafe {
@@ -129,40 +129,40 @@ extern "C" fn serve(worker: *mut c_void) -> *mut c_void {
         }
     }
     loop {
-        worker.posted.take();
+        worker.posted.receive();
         // SAFETY: `run` keeps the job alive until it has taken `finished`.
         let job = unsafe { *worker.job.load(Ordering::Relaxed).cast::<Job<'_>>() };
         job();
-        worker.finished.pass();
+        worker.finished.send();
     }
 }
 
 /// Passed from one thread to one other, along with all that the first has written.
 #[derive(Default)]
-struct Baton(AtomicU32);
+struct Handoff(AtomicU32);
 
-impl Baton {
-    const ABSENT: u32 = 0;
-    const AWAITED: u32 = 1;
-    const PASSED: u32 = 2;
+impl Handoff {
+    const EMPTY: u32 = 0;
+    const RECEIVER_ASLEEP: u32 = 1;
+    const SENT: u32 = 2;
 
-    fn pass(&self) {
-        if self.0.swap(Self::PASSED, Ordering::Release) == Self::AWAITED {
+    fn send(&self) {
+        if self.0.swap(Self::SENT, Ordering::Release) == Self::RECEIVER_ASLEEP {
             platform::current().wake(&self.0);
         }
     }
 
-    fn take(&self) {
+    fn receive(&self) {
         let platform = platform::current();
-        let give_up = platform.now() + SPIN;
+        let deadline = platform.now() + SPIN;
         // Yielding, since a caller inside a parallel region often leaves the other side no core.
-        while self.0.load(Ordering::Relaxed) != Self::PASSED && platform.now() < give_up {
+        while self.0.load(Ordering::Relaxed) != Self::SENT && platform.now() < deadline {
             platform.yield_now();
         }
-        while self.0.swap(Self::AWAITED, Ordering::Acquire) != Self::PASSED {
-            platform.wait(&self.0, Self::AWAITED);
+        while self.0.swap(Self::RECEIVER_ASLEEP, Ordering::Acquire) != Self::SENT {
+            platform.wait(&self.0, Self::RECEIVER_ASLEEP);
         }
-        self.0.store(Self::ABSENT, Ordering::Relaxed);
+        self.0.store(Self::EMPTY, Ordering::Relaxed);
     }
 }
 
@@ -178,10 +178,10 @@ mod tests {
     fn one_caller_reuses_one_other_thread_asleep_or_not() {
         let (workers, seen) = (Workers::new(&Settings::default()), Mutex::new(Vec::new()));
         for round in 0..200 {
-            let nap = || thread::sleep(if round % 10 == 0 { SPIN * 4 } else { Duration::ZERO });
-            nap();
+            let pause = || thread::sleep(if round % 10 == 0 { SPIN * 4 } else { Duration::ZERO });
+            pause();
             let job = || {
-                nap();
+                pause();
                 seen.lock().push(thread::current().id());
             };
             workers.run(&job).unwrap();

@@ -12,10 +12,10 @@ use offramp_core::{Context, ErrorKind, Result, Settings};
 use offramp_hal_host::{Host, Placement, Workers};
 
 const COUNTER: &str = "
-    long counter, *grave;
-    __attribute__((constructor)) static void born(void) { counter = 41; }
-    __attribute__((destructor)) static void dead(void) { if (grave) ++*grave; }
-    void bump(long *where) { counter++; grave = where; }
+    long counter, *destructor_calls;
+    __attribute__((constructor)) static void construct(void) { counter = 41; }
+    __attribute__((destructor)) static void destroy(void) { if (destructor_calls) ++*destructor_calls; }
+    void bump(long *where) { counter++; destructor_calls = where; }
     void leave(void (*callback)(void)) { callback(); }";
 
 fn compile(name: &str, source: &str, flags: &[&str]) -> Vec<u8> {
@@ -48,13 +48,13 @@ fn launch(context: &Context, kernel: &dyn Kernel, argument: u64) {
 }
 
 /// Loads the counter, bumps it and unloads it: it must start fresh and be destroyed once.
-fn live_and_die(context: &Context, bytes: &[u8]) {
-    let (module, deaths) = (load(context, bytes).unwrap(), AtomicU64::new(0));
-    launch(context, &*module.kernel("bump").unwrap(), deaths.as_ptr() as u64);
+fn load_run_and_unload(context: &Context, bytes: &[u8]) {
+    let (module, destructor_calls) = (load(context, bytes).unwrap(), AtomicU64::new(0));
+    launch(context, &*module.kernel("bump").unwrap(), destructor_calls.as_ptr() as u64);
     // SAFETY: the variable is a `long` of a loaded module.
     assert_eq!(unsafe { *(module.global("counter").unwrap().address as *const u64) }, 42);
     drop(module);
-    assert_eq!(deaths.load(Ordering::Relaxed), 1);
+    assert_eq!(destructor_calls.load(Ordering::Relaxed), 1);
 }
 
 #[test]
@@ -68,14 +68,14 @@ fn a_thousand_rounds_leave_no_file_and_no_mapping() {
     let (module, before) = (load(&context, &bytes).unwrap(), files());
     assert!(mapped());
     drop(module);
-    (0..1000).for_each(|_| live_and_die(&context, &bytes));
+    (0..1000).for_each(|_| load_run_and_unload(&context, &bytes));
     assert!(!mapped() && files() == before - 1);
 }
 
 #[test]
 fn a_reload_is_fresh_though_the_loader_keeps_the_old_object() {
     let (context, bytes) = (open(&host()), compile("kept", COUNTER, &["-Wl,-z,nodelete"]));
-    (0..5).for_each(|_| live_and_die(&context, &bytes));
+    (0..5).for_each(|_| load_run_and_unload(&context, &bytes));
 }
 
 /// Whether this test has the process to itself. If not, it is run in a child, which must succeed.
@@ -92,9 +92,9 @@ fn is_alone() -> bool {
 }
 
 /// Sends every kernel that it is asked about to a worker, and counts them.
-struct Elsewhere(Arc<AtomicU64>);
+struct AlwaysOnWorker(Arc<AtomicU64>);
 
-impl Placement for Elsewhere {
+impl Placement for AlwaysOnWorker {
     fn run(&self, kernel: &(dyn Fn() + Sync), workers: &Workers) -> Result<()> {
         self.0.fetch_add(1, Ordering::Relaxed);
         workers.run(kernel)
@@ -106,7 +106,7 @@ extern "C" fn nothing() {}
 #[test]
 fn only_kernels_that_can_leave_their_image_are_placed() {
     let placed = Arc::new(AtomicU64::new(0));
-    let context = open(&host().with_placement(Elsewhere(Arc::clone(&placed))));
+    let context = open(&host().with_placement(AlwaysOnWorker(Arc::clone(&placed))));
     let source = "
         int getpid(void);
         void stay(long *x) { ++*x; }
@@ -126,9 +126,9 @@ fn only_kernels_that_can_leave_their_image_are_placed() {
 fn modules_and_workers_start_inside_dlopen_and_dlclose() {
     static ROUNDS: AtomicU64 = AtomicU64::new(0);
     extern "C" fn work() {
-        let context = open(&host().with_placement(Elsewhere(Arc::default())));
+        let context = open(&host().with_placement(AlwaysOnWorker(Arc::default())));
         let bytes = compile("inner", COUNTER, &[]);
-        (0..3).for_each(|_| live_and_die(&context, &bytes));
+        (0..3).for_each(|_| load_run_and_unload(&context, &bytes));
         let leave = load(&context, &bytes).unwrap().kernel("leave").unwrap();
         launch(&context, &*leave, nothing as *const () as u64);
         ROUNDS.fetch_add(1, Ordering::Relaxed);
@@ -154,7 +154,8 @@ fn modules_and_workers_start_inside_dlopen_and_dlclose() {
 #[test]
 fn exit_does_not_destroy_a_module_that_is_still_in_use() {
     if is_alone() {
-        let source = "void _exit(int); __attribute__((destructor)) void dead(void) { _exit(3); }";
+        let source =
+            "void _exit(int); __attribute__((destructor)) void destroy(void) { _exit(3); }";
         std::mem::forget(load(&open(&host()), &compile("exit", source, &[])).unwrap());
     }
 }

@@ -7,8 +7,8 @@ use offramp_core::hal::Launch;
 use offramp_core::platform::{self, Level};
 use offramp_core::{Error, Result, error};
 
-use super::metadata::{Argument, KernelMetadata, Role, Stack};
-use crate::topology::Limits;
+use super::metadata::{Argument, ArgumentKind, KernelMetadata, Stack};
+use crate::topology::DispatchLimits;
 
 const DEFAULT_STACK: usize = 16 << 10;
 /// The most private memory that ROCr gives one wave.
@@ -16,7 +16,7 @@ const MAX_WAVE_SCRATCH: u32 = 8_387_584;
 
 /// A launch as a dispatch packet states it.
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Shape {
+pub(crate) struct DispatchShape {
     pub(crate) dimensions: u16,
     pub(crate) threads: [u16; 3],
     /// In work-items.
@@ -25,7 +25,7 @@ pub(crate) struct Shape {
     pub(crate) private_bytes: u32,
 }
 
-pub(crate) struct Layout {
+pub(crate) struct KernelLayout {
     name: Arc<str>,
     arguments: Vec<Argument>,
     argument_bytes: usize,
@@ -33,17 +33,17 @@ pub(crate) struct Layout {
     lds_bytes: u32,
     private_bytes: u32,
     /// The GPU's, narrowed to the kernel's.
-    limits: Limits,
+    limits: DispatchLimits,
 }
 
-impl Layout {
+impl KernelLayout {
     pub(super) fn new(
         name: &str,
         kernel: &KernelMetadata,
-        limits: Limits,
+        limits: DispatchLimits,
         stack_size: Option<usize>,
     ) -> Result<Self> {
-        let parameters = kernel.arguments.iter().filter(|it| it.role == Role::Parameter);
+        let parameters = kernel.arguments.iter().filter(|it| it.kind == ArgumentKind::Parameter);
         if let Some(wide) = kernel.arguments.iter().find(|it| it.bytes.len() > size_of::<u64>()) {
             return Err(error!(
                 Unsupported,
@@ -66,7 +66,7 @@ impl Layout {
         &self.name
     }
 
-    pub(crate) fn limits(&self) -> &Limits {
+    pub(crate) fn limits(&self) -> &DispatchLimits {
         &self.limits
     }
 
@@ -75,9 +75,9 @@ impl Layout {
     }
 
     /// Checks a launch, since a packet that is beyond the hardware stops its queue for good.
-    pub(crate) fn shape(&self, launch: &Launch<'_>) -> Result<Shape> {
+    pub(crate) fn shape(&self, launch: &Launch<'_>) -> Result<DispatchShape> {
         let Launch { groups, threads, shared_bytes, .. } = *launch;
-        let Limits { threads: max_threads, lds_bytes: max_lds, .. } = self.limits;
+        let DispatchLimits { threads: max_threads, lds_bytes: max_lds, .. } = self.limits;
         if launch.arguments.len() < self.parameters {
             let (given, wanted) = (launch.arguments.len(), self.parameters);
             return Err(self.refuse(format_args!("{given} arguments: it takes {wanted}")));
@@ -87,7 +87,7 @@ impl Layout {
             return Err(self.refuse(why));
         }
         let max_groups = self.limits.max_groups(threads);
-        if groups.iter().zip(max_groups).any(|(count, most)| !(1..=most).contains(count)) {
+        if groups.iter().zip(max_groups).any(|(count, limit)| !(1..=limit).contains(count)) {
             return Err(self.refuse(format_args!(
                 "{groups:?} groups of {threads:?} threads: the GPU takes from 1 to {max_groups:?} \
                  such groups along the axes; split the work over several launches"
@@ -102,7 +102,7 @@ impl Layout {
                 self.lds_bytes
             )));
         }
-        Ok(Shape {
+        Ok(DispatchShape {
             dimensions: grid.iter().rposition(|&items| items > 1).map_or(1, |axis| axis as u16 + 1),
             threads: threads.map(|count| count as u16),
             grid,
@@ -121,19 +121,19 @@ impl Layout {
         &self,
         segment: &mut [u8],
         launch: &Launch<'_>,
-        shape: &Shape,
+        shape: &DispatchShape,
         queue: u64,
     ) {
         segment.fill(0);
         let mut parameters = launch.arguments.iter().copied();
-        for Argument { role, bytes } in &self.arguments {
-            let value: u64 = match *role {
-                Role::Parameter => parameters.next().unwrap_or_default(),
-                Role::Groups(axis) => launch.groups[axis].into(),
-                Role::Threads(axis) => launch.threads[axis].into(),
-                Role::Dimensions => shape.dimensions.into(),
-                Role::DynamicLds => launch.shared_bytes.into(),
-                Role::Queue => queue,
+        for Argument { kind, bytes } in &self.arguments {
+            let value: u64 = match *kind {
+                ArgumentKind::Parameter => parameters.next().unwrap_or_default(),
+                ArgumentKind::Groups(axis) => launch.groups[axis].into(),
+                ArgumentKind::Threads(axis) => launch.threads[axis].into(),
+                ArgumentKind::Dimensions => shape.dimensions.into(),
+                ArgumentKind::DynamicLds => launch.shared_bytes.into(),
+                ArgumentKind::Queue => queue,
             };
             segment[bytes.clone()].copy_from_slice(&value.to_le_bytes()[..bytes.len()]);
         }
@@ -142,28 +142,28 @@ impl Layout {
 
 /// Each thread's private memory, with room for a stack whose depth the compiler could not tell.
 fn private_bytes(name: &str, kernel: &KernelMetadata, stack_size: Option<usize>) -> Result<u32> {
-    let (fixed, most) = (kernel.private_bytes as usize, MAX_WAVE_SCRATCH / kernel.wave_size);
+    let (fixed, limit) = (kernel.private_bytes as usize, MAX_WAVE_SCRATCH / kernel.wave_size);
     let stack = stack_size.unwrap_or(DEFAULT_STACK);
-    let room = stack.checked_next_multiple_of(16).unwrap_or(usize::MAX);
+    let stack_bytes = stack.checked_next_multiple_of(16).unwrap_or(usize::MAX);
     let wanted = match kernel.stack {
-        Stack::Whole => fixed,
-        Stack::Guessed => fixed.max(room),
-        Stack::Dynamic => fixed.saturating_add(room),
+        Stack::Fixed => fixed,
+        Stack::Guessed => fixed.max(stack_bytes),
+        Stack::Dynamic => fixed.saturating_add(stack_bytes),
     };
     match u32::try_from(wanted) {
-        Ok(wanted) if wanted <= most => Ok(wanted),
-        _ if fixed > most as usize => Err(error!(
+        Ok(wanted) if wanted <= limit => Ok(wanted),
+        _ if fixed > limit as usize => Err(error!(
             Unsupported,
-            "kernel {name} has {fixed} bytes of local variables, and a thread gets at most {most}"
+            "kernel {name} has {fixed} bytes of local variables, and a thread gets at most {limit}"
         )),
         _ => {
             static WARNING: spin::Once = spin::Once::new();
             let message = format_args!(
                 "LIBOMPTARGET_STACK_SIZE={stack} is more than a thread can have; kernel {name} \
-                 gets {most} bytes in all"
+                 gets {limit} bytes in all"
             );
             WARNING.call_once(|| platform::current().log(Level::Warning, message));
-            Ok(most)
+            Ok(limit)
         }
     }
 }

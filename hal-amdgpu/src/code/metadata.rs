@@ -19,7 +19,7 @@ const GUESSED_STACK: u32 = 16 << 10;
 
 /// What an argument holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Role {
+pub(super) enum ArgumentKind {
     Parameter,
     /// Groups along an axis.
     Groups(usize),
@@ -32,7 +32,7 @@ pub(super) enum Role {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Argument {
-    pub(super) role: Role,
+    pub(super) kind: ArgumentKind,
     /// Within the argument segment.
     pub(super) bytes: Range<usize>,
 }
@@ -40,7 +40,7 @@ pub(super) struct Argument {
 /// How much of a kernel's stack its private size covers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Stack {
-    Whole,
+    Fixed,
     /// It may include the compiler's guess at a dynamic part.
     Guessed,
     /// Only the fixed part.
@@ -73,10 +73,10 @@ fn kernels(mut notes: &[u8], version: u32) -> Option<BTreeMap<String, KernelMeta
     // Linking keeps each object's note.
     while !notes.is_empty() {
         let mut word = || Some(u32::from_le_bytes(notes.split_off(..4)?.try_into().ok()?) as usize);
-        let (owner_size, size, kind) = (word()?, word()?, word()?);
+        let (owner_size, size, note_type) = (word()?, word()?, word()?);
         let owner = notes.split_off(..owner_size.next_multiple_of(4))?;
         let body = notes.split_off(..size.next_multiple_of(4))?;
-        if kind == NOTE_METADATA && owner.starts_with(NOTE_OWNER) {
+        if note_type == NOTE_METADATA && owner.starts_with(NOTE_OWNER) {
             for entry in Value::parse(body)?.get("amdhsa.kernels")?.elements()? {
                 kernels.insert(entry.get(".name")?.text()?.into(), kernel(entry, version)?);
             }
@@ -92,9 +92,9 @@ fn kernel(entry: Value<'_>, version: u32) -> Option<KernelMetadata> {
     for argument in entry.get(".args").and_then(Value::elements).into_iter().flatten() {
         let start = argument.get(".offset")?.number()? as usize;
         let bytes = start..start + argument.get(".size")?.number()? as usize;
-        match role(argument.get(".value_kind")?.text()?) {
-            Some(role) if bytes.end <= argument_bytes => arguments.push(Argument { role, bytes }),
-            Some(Role::Parameter) => return None,
+        match kind(argument.get(".value_kind")?.text()?) {
+            Some(kind) if bytes.end <= argument_bytes => arguments.push(Argument { kind, bytes }),
+            Some(ArgumentKind::Parameter) => return None,
             // The segment ends after the last hidden argument that the kernel reads.
             _ => {}
         }
@@ -111,7 +111,7 @@ fn kernel(entry: Value<'_>, version: u32) -> Option<KernelMetadata> {
         } else if entry.get(".uses_dynamic_stack").is_some_and(Value::is_true) {
             Stack::Dynamic
         } else {
-            Stack::Whole
+            Stack::Fixed
         },
         wave_size: number(".wavefront_size").filter(|size| matches!(size, 32 | 64))?,
         max_threads: number(".max_flat_workgroup_size").filter(|&threads| threads > 0)?,
@@ -119,15 +119,17 @@ fn kernel(entry: Value<'_>, version: u32) -> Option<KernelMetadata> {
 }
 
 /// None for a hidden argument that stays zero: an offset, a remainder or another runtime's service.
-fn role(kind: &str) -> Option<Role> {
-    let Some(hidden) = kind.strip_prefix("hidden_") else { return Some(Role::Parameter) };
+fn kind(value_kind: &str) -> Option<ArgumentKind> {
+    let Some(hidden) = value_kind.strip_prefix("hidden_") else {
+        return Some(ArgumentKind::Parameter);
+    };
     let axis = |name: &str| ["x", "y", "z"].iter().position(|&axis| axis == name);
     match hidden.rsplit_once('_')? {
-        ("block_count", name) => axis(name).map(Role::Groups),
-        ("group_size", name) => axis(name).map(Role::Threads),
-        ("grid", "dims") => Some(Role::Dimensions),
-        ("dynamic_lds", "size") => Some(Role::DynamicLds),
-        ("queue", "ptr") => Some(Role::Queue),
+        ("block_count", name) => axis(name).map(ArgumentKind::Groups),
+        ("group_size", name) => axis(name).map(ArgumentKind::Threads),
+        ("grid", "dims") => Some(ArgumentKind::Dimensions),
+        ("dynamic_lds", "size") => Some(ArgumentKind::DynamicLds),
+        ("queue", "ptr") => Some(ArgumentKind::Queue),
         _ => None,
     }
 }
@@ -150,19 +152,19 @@ mod tests {
             assert_eq!(kernels["recurse"].wave_size, size);
             assert_eq!(
                 (kernels["recurse"].stack, kernels["add"].stack),
-                (Stack::Dynamic, Stack::Whole)
+                (Stack::Dynamic, Stack::Fixed)
             );
         }
     }
 
     #[test]
     fn damage_never_puts_an_argument_outside_its_segment() {
-        let sound = notes("gfx90a");
+        let intact = notes("gfx90a");
         let mut refused = 0;
-        for place in (0..1500).step_by(3) {
-            assert!(read(Some(&sound[..=place]), 5).is_err());
-            let mut notes = sound.clone();
-            notes[place] ^= 1 << (place % 8);
+        for index in (0..1500).step_by(3) {
+            assert!(read(Some(&intact[..=index]), 5).is_err());
+            let mut notes = intact.clone();
+            notes[index] ^= 1 << (index % 8);
             let kernels = read(Some(&notes), 5).inspect_err(|_| refused += 1).unwrap_or_default();
             for kernel in kernels.values() {
                 assert!(kernel.arguments.iter().all(|it| it.bytes.end <= kernel.argument_bytes));

@@ -19,8 +19,8 @@ use offramp_core::hal::{Global, Kernel, Module};
 use offramp_core::image::{Image, SymbolKind};
 use offramp_core::{Error, ErrorKind, Result, error};
 
-use self::layout::Layout;
-pub(crate) use self::layout::Shape;
+pub(crate) use self::layout::DispatchShape;
+use self::layout::KernelLayout;
 use self::metadata::KernelMetadata;
 use crate::fault;
 use crate::hsa::{explain, query, status_of};
@@ -81,7 +81,7 @@ impl Executable {
                 hsa_executable_get_symbol_by_name(self.handle, c_name.as_ptr(), agent, &mut symbol)
             )
             .and_then(|()| {
-                query(|room| call!(hsa, hsa_executable_symbol_get_info(symbol, what, room)))
+                query(|buffer| call!(hsa, hsa_executable_symbol_get_info(symbol, what, buffer)))
             })
         };
         address.map_err(|cause| match status_of(&cause) {
@@ -199,7 +199,7 @@ impl Module for AmdModule {
         let metadata = self.kernels.get(name).ok_or_else(|| not_found("kernel", name))?;
         let limits = self.executable.tracker.gpu.limits;
         Ok(Box::new(AmdKernel {
-            layout: Layout::new(name, metadata, limits, self.stack_size)?,
+            layout: KernelLayout::new(name, metadata, limits, self.stack_size)?,
             object: self.executable.address(&metadata.symbol, SymbolInfo::KERNEL_OBJECT)?,
             executable: Arc::clone(&self.executable),
         }))
@@ -214,7 +214,7 @@ impl Module for AmdModule {
 pub(crate) struct AmdKernel {
     /// The address of its descriptor.
     pub(crate) object: u64,
-    pub(crate) layout: Layout,
+    pub(crate) layout: KernelLayout,
     executable: Arc<Executable>,
 }
 

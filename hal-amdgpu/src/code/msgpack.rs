@@ -47,9 +47,9 @@ impl<'a> Value<'a> {
 
     /// Counts instead of recursing, so that deep nesting cannot overflow the stack.
     fn take_value(&mut self) -> Option<Self> {
-        let (start, mut due) = (*self, 1u64);
-        while due > 0 {
-            due = (due - 1).checked_add(match self.take_head()? {
+        let (start, mut remaining) = (*self, 1u64);
+        while remaining > 0 {
+            remaining = (remaining - 1).checked_add(match self.take_head()? {
                 Head::Array(count) => count,
                 Head::Map(count) => 2 * count,
                 _ => 0,

@@ -6,7 +6,7 @@ use std::cell::Cell;
 use offramp_core::hal::{Direction, Rows};
 use offramp_core::stream::{Piece, Rect};
 
-use crate::rig::{Rig, given, launch, simulate};
+use crate::fixture::{Fixture, env_number, launch, simulate};
 
 thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
 
@@ -32,17 +32,17 @@ static ALLOCATOR: Counting = Counting;
 #[test]
 fn a_warm_launch_is_three_calls_one_packet_and_no_allocation() {
     let counts = simulate(&["LAUNCHES=100", "LAUNCHES=200"], || {
-        let (rig, launches) = (Rig::new(), given("LAUNCHES").unwrap());
-        let (add, mut stream) = (rig.kernel("add"), rig.stream());
+        let (fixture, launches) = (Fixture::new(), env_number("LAUNCHES").unwrap());
+        let (add, mut stream) = (fixture.kernel("add"), fixture.stream());
         let mut once = || {
-            launch(&mut *stream, &*add, &[rig.shared, 1])
+            launch(&mut *stream, &*add, &[fixture.shared, 1])
                 .and_then(|()| stream.synchronize())
                 .unwrap();
             ALLOCATIONS.get()
         };
         let warm = once();
         (1..launches).for_each(|_| assert_eq!(once(), warm));
-        assert_eq!(rig.words()[0], launches);
+        assert_eq!(fixture.words()[0], launches);
     });
     let Some([fewer, more]) = counts.as_deref() else { return };
     assert_eq!(["calls", "packets"].map(|name| more[name] - fewer[name]), [300, 100]);
@@ -51,14 +51,15 @@ fn a_warm_launch_is_three_calls_one_packet_and_no_allocation() {
 #[test]
 fn a_chain_of_kernels_needs_no_barrier_packet() {
     let counts = simulate(&[""], || {
-        let rig = Rig::new();
-        let (gate, add, mut stream) = (rig.kernel("await"), rig.kernel("add"), rig.stream());
-        launch(&mut *stream, &*gate, &[rig.shared]).unwrap();
-        (0..20).for_each(|_| launch(&mut *stream, &*add, &[rig.shared + 8, 1]).unwrap());
-        assert_eq!(rig.words()[1], 0);
-        rig.set(0, 1);
+        let fixture = Fixture::new();
+        let (gate, add, mut stream) =
+            (fixture.kernel("await"), fixture.kernel("add"), fixture.stream());
+        launch(&mut *stream, &*gate, &[fixture.shared]).unwrap();
+        (0..20).for_each(|_| launch(&mut *stream, &*add, &[fixture.shared + 8, 1]).unwrap());
+        assert_eq!(fixture.words()[1], 0);
+        fixture.set(0, 1);
         stream.synchronize().unwrap();
-        assert_eq!(rig.words()[1], 20);
+        assert_eq!(fixture.words()[1], 20);
     });
     let Some([counts]) = counts.as_deref() else { return };
     assert_eq!((counts["dispatches"], counts["barriers"]), (21, 0));
@@ -67,16 +68,16 @@ fn a_chain_of_kernels_needs_no_barrier_packet() {
 #[test]
 fn a_chain_does_not_wait_for_another_streams_kernel_in_its_queue() {
     simulate(&["LIBOMPTARGET_AMDGPU_NUM_HSA_QUEUES=1"], || {
-        let rig = Rig::new();
-        let (gate, add) = (rig.kernel("await"), rig.kernel("add"));
-        let (mut waiter, mut opener) = (rig.stream(), rig.stream());
-        launch(&mut *waiter, &*gate, &[rig.shared]).unwrap();
-        launch(&mut *opener, &*gate, &[rig.shared + 8]).unwrap();
-        launch(&mut *opener, &*add, &[rig.shared, 1]).unwrap();
-        rig.set(1, 1);
+        let fixture = Fixture::new();
+        let (gate, add) = (fixture.kernel("await"), fixture.kernel("add"));
+        let (mut waiter, mut opener) = (fixture.stream(), fixture.stream());
+        launch(&mut *waiter, &*gate, &[fixture.shared]).unwrap();
+        launch(&mut *opener, &*gate, &[fixture.shared + 8]).unwrap();
+        launch(&mut *opener, &*add, &[fixture.shared, 1]).unwrap();
+        fixture.set(1, 1);
         waiter.synchronize().unwrap();
         opener.synchronize().unwrap();
-        assert_eq!(rig.words()[0], 1);
+        assert_eq!(fixture.words()[0], 1);
     });
 }
 
@@ -84,9 +85,10 @@ fn a_chain_does_not_wait_for_another_streams_kernel_in_its_queue() {
 fn a_strided_copy_does_not_keep_a_signal_for_each_row() {
     const ROWS: usize = 2000;
     let counts = simulate(&[""], || {
-        let rig = Rig::new();
+        let fixture = Fixture::new();
         let (sent, mut back) = (Vec::from_iter(0..ROWS as u64), vec![0u64; 2 * ROWS]);
-        let (device, mut stream) = (rig.context.allocate(16 * ROWS, 8).unwrap(), rig.stream());
+        let (device, mut stream) =
+            (fixture.context.allocate(16 * ROWS, 8).unwrap(), fixture.stream());
         let mut rect = Rect::new(device.address(), sent.as_ptr() as u64, 8);
         rect.repeat(Rows { count: ROWS, to_pitch: 16, from_pitch: 8 }).unwrap();
         // SAFETY: all of the memory outlives the wait.
@@ -97,7 +99,7 @@ fn a_strided_copy_does_not_keep_a_signal_for_each_row() {
         }
         assert!(back.iter().step_by(2).eq(&sent));
         // The signals are counted at exit.
-        std::mem::forget((stream, rig));
+        std::mem::forget((stream, fixture));
     });
     let Some([counts]) = counts.as_deref() else { return };
     assert!((1..100).contains(&counts["live_signals"]), "{counts:?}");

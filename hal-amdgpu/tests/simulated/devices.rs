@@ -4,16 +4,16 @@ use offramp_core::ErrorKind::{OutOfMemory, Unsupported};
 use offramp_core::hal::{Launch, MemoryKind, QueueModel};
 use offramp_core::stream::Piece;
 
-use crate::rig::{Rig, assert_fails, given, open, simulate};
+use crate::fixture::{Fixture, assert_fails, env_number, open, simulate};
 
 #[test]
 fn a_queue_size_that_hsa_would_reject_gives_way_to_the_nearest() {
     let runs = [4, 100, 1 << 18].map(|size| format!("LIBOMPTARGET_AMDGPU_HSA_QUEUE_SIZE={size}"));
     simulate(&runs, || {
-        let rig = Rig::new();
+        let fixture = Fixture::new();
         // SAFETY: the handle is an HSA queue's address, and no queue is ever destroyed.
-        let size = unsafe { (*(rig.stream().native() as *const hsa_sys::Queue)).size };
-        let wanted = given("LIBOMPTARGET_AMDGPU_HSA_QUEUE_SIZE").unwrap();
+        let size = unsafe { (*(fixture.stream().native() as *const hsa_sys::Queue)).size };
+        let wanted = env_number("LIBOMPTARGET_AMDGPU_HSA_QUEUE_SIZE").unwrap();
         assert!([(4, 64), (100, 128), (1 << 18, 1 << 17)].contains(&(wanted, size)));
     });
 }
@@ -46,29 +46,33 @@ fn zero_copy_needs_xnack_and_an_apu_or_the_users_word() {
     ];
     simulate(&runs, || {
         let info = open(0).unwrap().info().clone();
-        assert_eq!(info.unified_memory, given("UNIFIED").is_some());
-        assert_eq!(info.prefers_zero_copy, given("ZERO_COPY").is_some());
+        assert_eq!(info.unified_memory, env_number("UNIFIED").is_some());
+        assert_eq!(info.prefers_zero_copy, env_number("ZERO_COPY").is_some());
     });
 }
 
 #[test]
 fn a_peers_variables_can_be_copied_and_its_allocations_used() {
     simulate(&["", "OFFRAMP_SIM_PEERS=0"], || {
-        let (rig, peer) = (Rig::new(), Rig::start(1).unwrap());
+        let (fixture, peer) = (Fixture::new(), Fixture::start(1).unwrap());
         let (table, far) = (peer.module.global("table").unwrap(), peer.context.device());
-        let (near, mut stream) = (rig.context.allocate(32, 8).unwrap().address(), rig.stream());
+        let (near, mut stream) =
+            (fixture.context.allocate(32, 8).unwrap().address(), fixture.stream());
         // SAFETY: both ranges outlive the stream.
         let copied = unsafe { stream.copy_from_peer(near, far, table.address, 32) };
-        assert_eq!(rig.context.device().reaches(far), given("OFFRAMP_SIM_PEERS").is_none());
-        if !rig.context.device().reaches(far) {
+        assert_eq!(
+            fixture.context.device().reaches(far),
+            env_number("OFFRAMP_SIM_PEERS").is_none()
+        );
+        if !fixture.context.device().reaches(far) {
             return assert_fails(copied, Unsupported, "cannot reach");
         }
         copied.and_then(|()| stream.synchronize()).unwrap();
         peer.run(&Launch::new(&*peer.kernel("add"), &[near, 5], 1, 1)).unwrap();
         // SAFETY: as above.
-        unsafe { stream.download(&[Piece::new(rig.shared as _, near, 32)]) }.unwrap();
+        unsafe { stream.download(&[Piece::new(fixture.shared as _, near, 32)]) }.unwrap();
         stream.synchronize().unwrap();
-        assert_eq!(rig.words()[..4], [15, 20, 30, 40]);
+        assert_eq!(fixture.words()[..4], [15, 20, 30, 40]);
     });
 }
 
@@ -89,8 +93,9 @@ fn exhaustion_is_out_of_memory() {
 fn a_device_that_is_started_again_gets_its_old_queue() {
     let counts = simulate(&[""], || {
         for _ in 0..3 {
-            let rig = Rig::new();
-            let words = rig.run(&Launch::new(&*rig.kernel("add"), &[rig.shared, 5], 1, 1));
+            let fixture = Fixture::new();
+            let words =
+                fixture.run(&Launch::new(&*fixture.kernel("add"), &[fixture.shared, 5], 1, 1));
             assert_eq!(words.unwrap()[0], 5);
         }
     });
@@ -102,6 +107,6 @@ fn a_device_that_is_started_again_gets_its_old_queue() {
 fn the_clock_has_its_rate_even_where_the_runtime_does_not_say() {
     let runs = ["MHZ=25", "MHZ=25 OFFRAMP_SIM_ROCR=5.2", "MHZ=100 OFFRAMP_SIM_ARCH=gfx942"];
     simulate(&runs, || {
-        assert_eq!(open(0).unwrap().info().clock_hz, given("MHZ").unwrap() * 1_000_000);
+        assert_eq!(open(0).unwrap().info().clock_hz, env_number("MHZ").unwrap() * 1_000_000);
     });
 }

@@ -9,34 +9,35 @@ use offramp_core::hal::Launch;
 use offramp_core::image::Image;
 use offramp_core::stream::Piece;
 
-use crate::rig::{Rig, assert_fails, given, image, launch, simulate};
+use crate::fixture::{Fixture, assert_fails, env_number, image, launch, simulate};
 
 const ONE_SMALL_QUEUE: &str =
     "LIBOMPTARGET_AMDGPU_NUM_HSA_QUEUES=1 LIBOMPTARGET_AMDGPU_HSA_QUEUE_SIZE=64";
 
-/// Lets the kernel `doomed` trap while `blocked` runs.
-fn assert_freed_by_trap<T>(rig: &Rig, blocked: impl FnOnce() -> Result<T>) {
+/// Lets the kernel `trap_later` trap while `blocked` runs.
+fn assert_freed_by_trap<T>(fixture: &Fixture, blocked: impl FnOnce() -> Result<T>) {
     thread::scope(|scope| {
         scope.spawn(|| {
             thread::sleep(Duration::from_millis(100));
-            rig.set(0, 1);
+            fixture.set(0, 1);
         });
-        assert_fails(blocked(), DeviceFault, "kernel doomed trapped");
+        assert_fails(blocked(), DeviceFault, "kernel trap_later trapped");
     });
 }
 
 #[test]
 fn a_trap_names_its_kernel_and_frees_a_producer_from_a_full_queue() {
     simulate(&[ONE_SMALL_QUEUE], || {
-        let (rig, other) = (Rig::new(), Rig::start(1).unwrap());
-        let (doomed, add, mut stream) = (rig.kernel("doomed"), rig.kernel("add"), rig.stream());
-        launch(&mut *stream, &*add, &[rig.shared + 8, 1]).unwrap();
-        launch(&mut *stream, &*doomed, &[rig.shared]).unwrap();
-        assert_freed_by_trap(&rig, || {
-            (0..200).try_for_each(|_| launch(&mut *stream, &*add, &[rig.shared + 8, 1]))
+        let (fixture, other) = (Fixture::new(), Fixture::start(1).unwrap());
+        let (trap_later, add, mut stream) =
+            (fixture.kernel("trap_later"), fixture.kernel("add"), fixture.stream());
+        launch(&mut *stream, &*add, &[fixture.shared + 8, 1]).unwrap();
+        launch(&mut *stream, &*trap_later, &[fixture.shared]).unwrap();
+        assert_freed_by_trap(&fixture, || {
+            (0..200).try_for_each(|_| launch(&mut *stream, &*add, &[fixture.shared + 8, 1]))
         });
-        assert_fails(stream.synchronize(), DeviceFault, "kernel doomed trapped");
-        assert_eq!(rig.words()[1], 1);
+        assert_fails(stream.synchronize(), DeviceFault, "kernel trap_later trapped");
+        assert_eq!(fixture.words()[1], 1);
         let words = other.run(&Launch::new(&*other.kernel("add"), &[other.shared, 3], 1, 1));
         assert_eq!(words.unwrap()[0], 3);
     });
@@ -47,40 +48,41 @@ fn a_trap_frees_a_producer_from_the_copies_behind_it() {
     let runs = ["UP=1", "DOWN=1", "WITHIN=8", "DOWN=4 WITHIN=8"];
     let runs = runs.map(|copies| format!("HSA_ENABLE_SDMA=0 {copies}"));
     simulate(&[&runs[..], &["WITHIN=1048576".into()]].concat(), || {
-        let rig = Rig::new();
-        let (doomed, mut stream) = (rig.kernel("doomed"), rig.stream());
-        let device = rig.context.allocate(2 << 20, 8).unwrap().address();
-        let piece = [Piece::new((rig.shared + 8) as _, device, 8)];
-        let times = |name| 0..given(name).unwrap_or(0);
-        launch(&mut *stream, &*doomed, &[rig.shared]).unwrap();
+        let fixture = Fixture::new();
+        let (trap_later, mut stream) = (fixture.kernel("trap_later"), fixture.stream());
+        let device = fixture.context.allocate(2 << 20, 8).unwrap().address();
+        let piece = [Piece::new((fixture.shared + 8) as _, device, 8)];
+        let times = |name| 0..env_number(name).unwrap_or(0);
+        launch(&mut *stream, &*trap_later, &[fixture.shared]).unwrap();
         // SAFETY: the ranges outlive the stream.
         let round = |_| unsafe {
             times("UP").try_for_each(|_| stream.upload(&piece))?;
             times("DOWN").try_for_each(|_| stream.download(&piece))?;
-            given("WITHIN").map_or(Ok(()), |size| stream.copy(device + size, device, size as usize))
+            env_number("WITHIN")
+                .map_or(Ok(()), |size| stream.copy(device + size, device, size as usize))
         };
-        assert_freed_by_trap(&rig, || (0..100).try_for_each(round));
+        assert_freed_by_trap(&fixture, || (0..100).try_for_each(round));
     });
 }
 
 #[test]
 fn a_trap_frees_a_load_from_the_copy_before_it() {
     simulate(&[""], || {
-        let (rig, image) = (Rig::new(), image());
-        let (doomed, mut stream) = (rig.kernel("doomed"), rig.stream());
-        let device = rig.context.allocate(2 << 20, 8).unwrap().address();
-        launch(&mut *stream, &*doomed, &[rig.shared]).unwrap();
+        let (fixture, image) = (Fixture::new(), image());
+        let (trap_later, mut stream) = (fixture.kernel("trap_later"), fixture.stream());
+        let device = fixture.context.allocate(2 << 20, 8).unwrap().address();
+        launch(&mut *stream, &*trap_later, &[fixture.shared]).unwrap();
         // SAFETY: the range outlives the stream.
         unsafe { stream.copy(device + (1 << 20), device, 1 << 20) }.unwrap();
-        assert_freed_by_trap(&rig, || rig.context.device().load(&Image::parse(&image)?));
+        assert_freed_by_trap(&fixture, || fixture.context.device().load(&Image::parse(&image)?));
     });
 }
 
 #[test]
 fn a_memory_fault_names_its_kernel_and_address() {
     simulate(&[""], || {
-        let (rig, other) = (Rig::new(), Rig::start(1).unwrap());
-        let faulted = rig.run(&Launch::new(&*rig.kernel("add"), &[0x5000, 1], 1, 1));
+        let (fixture, other) = (Fixture::new(), Fixture::start(1).unwrap());
+        let faulted = fixture.run(&Launch::new(&*fixture.kernel("add"), &[0x5000, 1], 1, 1));
         assert_fails(faulted, DeviceFault, "kernel add made a memory fault at 0x5000");
         assert_fails(other.context.allocate(8, 8), DeviceFault, "another GPU");
     });
@@ -89,8 +91,8 @@ fn a_memory_fault_names_its_kernel_and_address() {
 #[test]
 fn a_wild_pointer_is_a_memory_fault_of_one_gpu() {
     simulate(&[""], || {
-        let (rig, other) = (Rig::new(), Rig::start(1).unwrap());
-        let faulted = rig.run(&Launch::new(&*rig.kernel("add"), &[0xbad << 52, 1], 1, 1));
+        let (fixture, other) = (Fixture::new(), Fixture::start(1).unwrap());
+        let faulted = fixture.run(&Launch::new(&*fixture.kernel("add"), &[0xbad << 52, 1], 1, 1));
         assert_fails(faulted, DeviceFault, "kernel add made a memory fault beyond");
         assert!(other.context.allocate(8, 8).is_ok());
     });
@@ -101,18 +103,18 @@ fn a_wild_pointer_is_a_memory_fault_of_one_gpu() {
 fn a_failed_copy_wakes_a_stream_that_only_shares_its_queue() {
     let runs = ["", "POLL=1"].map(|how| format!("{ONE_SMALL_QUEUE} OFFRAMP_SIM_FAIL_COPY=1 {how}"));
     simulate(&runs, || {
-        let rig = Rig::new();
-        let (gate, add) = (rig.kernel("await"), rig.kernel("add"));
-        let (mut copier, mut bystander) = (rig.stream(), rig.stream());
-        let device = rig.context.allocate(8, 8).unwrap().address();
-        launch(&mut *copier, &*gate, &[rig.shared]).unwrap();
+        let fixture = Fixture::new();
+        let (gate, add) = (fixture.kernel("await"), fixture.kernel("add"));
+        let (mut copier, mut bystander) = (fixture.stream(), fixture.stream());
+        let device = fixture.context.allocate(8, 8).unwrap().address();
+        launch(&mut *copier, &*gate, &[fixture.shared]).unwrap();
         // SAFETY: both ranges outlive the stream.
-        unsafe { copier.upload(&[Piece::new((rig.shared + 8) as _, device, 8)]) }.unwrap();
+        unsafe { copier.upload(&[Piece::new((fixture.shared + 8) as _, device, 8)]) }.unwrap();
         launch(&mut *copier, &*add, &[device, 1]).unwrap();
-        launch(&mut *bystander, &*add, &[rig.shared + 16, 1]).unwrap();
-        rig.set(0, 1);
+        launch(&mut *bystander, &*add, &[fixture.shared + 16, 1]).unwrap();
+        fixture.set(0, 1);
         let mut wait = || {
-            while given("POLL").is_some() && !bystander.poll()? {}
+            while env_number("POLL").is_some() && !bystander.poll()? {}
             bystander.synchronize()
         };
         assert_fails(wait(), DeviceFault, "a copy of 8 bytes failed");
@@ -120,10 +122,10 @@ fn a_failed_copy_wakes_a_stream_that_only_shares_its_queue() {
 }
 
 fn start_copy_and_launch() -> Result<()> {
-    let (rig, mut value) = (Rig::start(0)?, 4u64);
-    let (add, device) = (rig.module.kernel("add")?, rig.context.allocate(8, 8)?);
+    let (fixture, mut value) = (Fixture::start(0)?, 4u64);
+    let (add, device) = (fixture.module.kernel("add")?, fixture.context.allocate(8, 8)?);
     let piece = Piece::new((&raw mut value).cast(), device.address(), 8);
-    let mut stream = rig.context.stream()?;
+    let mut stream = fixture.context.stream()?;
     // SAFETY: the value and the allocation outlive the stream's work.
     let submitted = unsafe {
         (stream.upload(&[piece]))
@@ -132,13 +134,13 @@ fn start_copy_and_launch() -> Result<()> {
     };
     stream.synchronize()?;
     // SAFETY: the stream has finished.
-    unsafe { rig.context.release(device) };
+    unsafe { fixture.context.release(device) };
     submitted.map(|()| assert_eq!(value, 7))
 }
 
 #[test]
 fn any_call_may_fail_and_nothing_is_left_behind() {
-    let body = || match (start_copy_and_launch(), given("OFFRAMP_SIM_FAIL")) {
+    let body = || match (start_copy_and_launch(), env_number("OFFRAMP_SIM_FAIL")) {
         // The pools ask again for memory that was refused.
         (Ok(()), _) => {}
         (Err(error), Some(_)) => assert!(error.call().is_some_and(|it| it.starts_with("hsa_"))),

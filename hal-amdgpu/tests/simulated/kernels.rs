@@ -6,20 +6,21 @@ use offramp_core::image::Image;
 use offramp_core::typed::{Buffer, Grid, Module};
 
 use crate::compile;
-use crate::rig::{Rig, assert_fails, given, image, open, simulate};
+use crate::fixture::{Fixture, assert_fails, env_number, image, open, simulate};
 
 #[test]
 fn narrow_and_hidden_arguments_arrive_in_every_version() {
     simulate(&["VERSION=4", "VERSION=5", "VERSION=6", "VERSION=4 OFFRAMP_SIM_ROCR=5.2"], || {
-        let rig = Rig::new();
-        let arguments = [rig.shared, !0xfe, !0xffff_fffd, !0xfffc, u64::MAX];
-        let words = rig.run(&Launch::new(&*rig.kernel("narrow"), &arguments, 1, 1)).unwrap();
+        let fixture = Fixture::new();
+        let arguments = [fixture.shared, !0xfe, !0xffff_fffd, !0xfffc, u64::MAX];
+        let words =
+            fixture.run(&Launch::new(&*fixture.kernel("narrow"), &arguments, 1, 1)).unwrap();
         assert_eq!(words[..4], [1, 2, 3, u64::MAX]);
 
-        let kernel = rig.kernel("shape");
+        let kernel = fixture.kernel("shape");
         let mut launch = Launch::new(&*kernel, &arguments[..1], 1, 1);
         (launch.groups, launch.threads) = ([3, 1, 2], [5, 4, 3]);
-        assert_eq!(rig.run(&launch).unwrap()[..6], [5, 4, 3, 15, 4, 6]);
+        assert_eq!(fixture.run(&launch).unwrap()[..6], [5, 4, 3, 15, 4, 6]);
     });
 }
 
@@ -35,8 +36,9 @@ fn a_recursive_kernel_gets_a_stack() {
         "DEPTH=400 LIBOMPTARGET_STACK_SIZE=200000",
     ];
     simulate(&runs, || {
-        let (rig, depth) = (Rig::new(), given("DEPTH").unwrap());
-        let words = rig.run(&Launch::new(&*rig.kernel("recurse"), &[rig.shared, depth], 1, 1));
+        let (fixture, depth) = (Fixture::new(), env_number("DEPTH").unwrap());
+        let words =
+            fixture.run(&Launch::new(&*fixture.kernel("recurse"), &[fixture.shared, depth], 1, 1));
         assert_eq!(words.unwrap()[0], depth * (depth + 1) / 2);
     });
 }
@@ -44,20 +46,20 @@ fn a_recursive_kernel_gets_a_stack() {
 #[test]
 fn a_launch_beyond_the_limits_is_refused_and_harms_nothing() {
     simulate(&["", "OFFRAMP_SIM_ROCR=7"], || {
-        let (rig, other) = (Rig::new(), Rig::start(1).unwrap());
-        let (small, arguments) = (rig.kernel("small"), [rig.shared]);
+        let (fixture, other) = (Fixture::new(), Fixture::start(1).unwrap());
+        let (small, arguments) = (fixture.kernel("small"), [fixture.shared]);
         assert_eq!(small.max_threads(), 128);
         let launch = |groups, threads| Launch::new(&*small, &arguments, groups, threads);
         for (groups, threads) in [(1, 129), (1, 0), (0, 1), (1 << 25, 128)] {
-            assert_fails(rig.run(&launch(groups, threads)), InvalidArgument, "kernel small");
+            assert_fails(fixture.run(&launch(groups, threads)), InvalidArgument, "kernel small");
         }
-        let mut greedy = launch(1, 1);
-        greedy.shared_bytes = rig.context.info().max_shared_bytes + 1;
-        assert_fails(rig.run(&greedy), InvalidArgument, "shared memory");
-        assert_fails(rig.run(&Launch::new(&*small, &[], 1, 1)), InvalidArgument, "0 arguments");
+        let mut oversized = launch(1, 1);
+        oversized.shared_bytes = fixture.context.info().max_shared_bytes + 1;
+        assert_fails(fixture.run(&oversized), InvalidArgument, "shared memory");
+        assert_fails(fixture.run(&Launch::new(&*small, &[], 1, 1)), InvalidArgument, "0 arguments");
         assert_fails(other.run(&launch(1, 1)), InvalidArgument, "another device");
-        greedy.shared_bytes -= 1;
-        assert_eq!(rig.run(&greedy).unwrap()[0], 1);
+        oversized.shared_bytes -= 1;
+        assert_eq!(fixture.run(&oversized).unwrap()[0], 1);
     });
 }
 
@@ -83,17 +85,17 @@ fn a_tall_grid_runs_whatever_the_runtime_reports() {
 #[test]
 fn what_cannot_be_loaded_or_found_says_why() {
     simulate(&["OFFRAMP_SIM_ROCR=5.2"], || {
-        let rig = Rig::new();
+        let fixture = Fixture::new();
         let load = |processor, version| {
-            rig.context.device().load(&Image::parse(&compile::kernels(processor, version))?)
+            fixture.context.device().load(&Image::parse(&compile::kernels(processor, version))?)
         };
         assert_fails(load("gfx90a", 6), IncompatibleImage, "-mcode-object-version=5");
         assert_fails(load("gfx942", 5), IncompatibleImage, "--offload-arch=gfx90a");
         assert_fails(load("gfx90a:xnack+", 5), IncompatibleImage, "xnack-");
-        assert_fails(rig.module.kernel("wide"), Unsupported, "16 bytes");
-        assert_fails(rig.module.kernel("table"), NotFound, "table");
-        assert_fails(rig.module.global("add"), NotFound, "add");
-        assert_fails(rig.module.global("add.kd"), NotFound, "add.kd");
-        assert_eq!(rig.module.global("table").unwrap().size, 32);
+        assert_fails(fixture.module.kernel("wide"), Unsupported, "16 bytes");
+        assert_fails(fixture.module.kernel("table"), NotFound, "table");
+        assert_fails(fixture.module.global("add"), NotFound, "add");
+        assert_fails(fixture.module.global("add.kd"), NotFound, "add.kd");
+        assert_eq!(fixture.module.global("table").unwrap().size, 32);
     });
 }

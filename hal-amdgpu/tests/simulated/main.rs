@@ -8,7 +8,7 @@ mod compile;
 mod cost;
 mod devices;
 mod faults;
+mod fixture;
 mod images;
 mod kernels;
 mod pins;
-mod rig;

@@ -8,7 +8,7 @@ use offramp_core::hal::MemoryKind;
 use offramp_core::platform;
 use offramp_core::stream::Piece;
 
-use crate::rig::{assert_fails, given, open, simulate};
+use crate::fixture::{assert_fails, env_number, open, simulate};
 
 #[test]
 fn pins_are_seen_by_every_device_until_undone() {
@@ -108,6 +108,6 @@ fn no_copy_locks_memory_that_kernels_can_use_directly() {
         let (host, size) = (bytes.as_mut_ptr(), bytes.len());
         // SAFETY: the bytes are allocated, and no work uses them.
         let pinned = unsafe { context.device().while_pinned(host, size, &mut |_| Ok(())) };
-        assert_eq!(pinned.is_none(), given("HSA_XNACK").is_some());
+        assert_eq!(pinned.is_none(), env_number("HSA_XNACK").is_some());
     });
 }

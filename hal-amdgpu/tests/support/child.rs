@@ -7,14 +7,14 @@ use std::{env, thread};
 
 const ROLE: &str = "AMDGPU_TEST_CHILD";
 /// A wait that has not ended by now never will.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Whether this process was started by [`rerun`].
 pub(crate) fn is_child() -> bool {
     let is_child = env::var_os(ROLE).is_some();
     if is_child {
         thread::spawn(|| {
-            thread::sleep(PATIENCE);
+            thread::sleep(TIMEOUT);
             eprintln!("the test hangs");
             std::process::abort();
         });
@@ -35,10 +35,10 @@ pub(crate) fn rerun(settings: &str, prepare: impl FnOnce(&mut Command)) -> Outpu
     command.envs(settings.split_whitespace().map(|word| word.split_once('=').unwrap()));
     prepare(&mut command);
     let output = command.output().unwrap();
-    let [said, complained] = [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
+    let [stdout, stderr] = [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
     assert!(
-        output.status.success() && said.contains(" 1 passed"),
-        "{settings}\n{said}{complained}"
+        output.status.success() && stdout.contains(" 1 passed"),
+        "{settings}\n{stdout}{stderr}"
     );
     output
 }

@@ -13,10 +13,10 @@
 //! ```
 
 mod checks;
-mod lane;
+mod fixture;
 mod memory;
 mod report;
-mod rig;
+mod stream;
 
 use std::panic::{self, AssertUnwindSafe};
 use std::ptr;
@@ -26,9 +26,9 @@ use offramp_core::image::Image;
 use offramp_core::{Context, ErrorKind, Settings};
 
 use crate::checks::Check;
+use crate::fixture::Fixture;
+use crate::report::{CheckResult, Stop};
 pub use crate::report::{Outcome, Report};
-use crate::report::{Stop, Verdict};
-use crate::rig::Rig;
 
 /// The suite's kernels for the CPU, NVIDIA GPUs and, if clang was there to build them, AMD GPUs.
 pub const IMAGES: &[&[u8]] = include!(concat!(env!("OUT_DIR"), "/images.rs"));
@@ -70,14 +70,16 @@ pub fn run(backend: &dyn Backend, images: &[&[u8]], options: &Options) -> Report
                 let name = format!("{device} {name}{variant}");
                 if options.selects(&name) {
                     report.record(&name, || {
-                        judge(|| match Rig::new(backend, index, context.as_ref()?, image, images) {
-                            Err(error)
-                                if error.kind() == ErrorKind::IncompatibleImage
-                                    && !ptr::eq(image, first) =>
-                            {
-                                Err(Stop::Skip("the driver is too old for this image"))
+                        outcome_of(|| {
+                            match Fixture::new(backend, index, context.as_ref()?, image, images) {
+                                Err(error)
+                                    if error.kind() == ErrorKind::IncompatibleImage
+                                        && !ptr::eq(image, first) =>
+                                {
+                                    Err(Stop::Skip("the driver is too old for this image"))
+                                }
+                                fixture => check(&fixture?),
                             }
-                            rig => check(&rig?),
                         })
                     });
                 }
@@ -108,9 +110,9 @@ pub fn run_fault(
 ) -> Outcome {
     let info = &backend.devices()[index];
     let Some(image) = fitting(info, images).into_iter().next() else { return no_kernels(info) };
-    judge(|| {
+    outcome_of(|| {
         let context = open(backend, index, &options.settings)?;
-        checks::fault(&Rig::new(backend, index, &context, &image, images)?)
+        checks::fault(&Fixture::new(backend, index, &context, &image, images)?)
     })
 }
 
@@ -141,7 +143,7 @@ fn starved(settings: &Settings) -> Settings {
     settings
 }
 
-fn judge(check: impl FnOnce() -> Verdict) -> Outcome {
+fn outcome_of(check: impl FnOnce() -> CheckResult) -> Outcome {
     match panic::catch_unwind(AssertUnwindSafe(check)) {
         Ok(Ok(())) => Outcome::Passed,
         Ok(Err(Stop::Skip(why))) => Outcome::Skipped(why.into()),

@@ -13,7 +13,7 @@ const SKIP: u8 = 77;
 /// Followed by a device's index, it makes this process the child that runs the faulting kernel.
 const FAULT_FLAG: &str = "--fault-child";
 /// A waiter that a fault has not woken by now never will be.
-const FAULT_PATIENCE: Duration = Duration::from_secs(60);
+const FAULT_TIMEOUT: Duration = Duration::from_secs(60);
 
 fn discover(name: &str, settings: &Settings) -> Result<Box<dyn Backend>> {
     let backend: Box<dyn Backend> = match name {
@@ -32,17 +32,17 @@ fn fault_in_child(backend: &str, index: usize) -> io::Result<Outcome> {
     let mut child = Command::new(env::current_exe()?);
     child.args([backend, FAULT_FLAG, &index.to_string()]).stderr(Stdio::inherit());
     let output = child.output()?;
-    let said = String::from_utf8_lossy(&output.stdout).trim().to_owned();
+    let stdout = String::from_utf8_lossy(&output.stdout).trim().to_owned();
     Ok(match output.status.code() {
         Some(0) => Outcome::Passed,
-        Some(code) if code == SKIP.into() => Outcome::Skipped(said),
-        _ => Outcome::Failed(format!("{said} ({})", output.status)),
+        Some(code) if code == SKIP.into() => Outcome::Skipped(stdout),
+        _ => Outcome::Failed(format!("{stdout} ({})", output.status)),
     })
 }
 
-fn be_fault_child(backend: &dyn Backend, index: usize, options: &Options) -> ExitCode {
+fn run_fault_child(backend: &dyn Backend, index: usize, options: &Options) -> ExitCode {
     thread::spawn(|| {
-        thread::sleep(FAULT_PATIENCE);
+        thread::sleep(FAULT_TIMEOUT);
         println!("a waiter never woke");
         std::process::abort();
     });
@@ -65,7 +65,7 @@ fn check(name: &str, rest: &[String]) -> Result<ExitCode> {
     {
         let index = index.parse().ok().filter(|index| devices.contains(index));
         let index = index.ok_or_else(|| error!(InvalidArgument, "{USAGE}"))?;
-        return Ok(be_fault_child(&*backend, index, &options));
+        return Ok(run_fault_child(&*backend, index, &options));
     }
     for (index, info) in backend.devices().iter().enumerate() {
         println!("{name}:{index} is {} ({})", info.name, info.target);

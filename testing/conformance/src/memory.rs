@@ -1,6 +1,6 @@
 //! Handles to a check's memory, and the data that goes in it.
 //!
-//! The [`Rig`](crate::rig::Rig) owns all memory and outlives every stream, so a handle is valid for
+//! The [`Fixture`](crate::fixture::Fixture) owns all memory and outlives every stream, so a handle is valid for
 //! as long as any work can use it.
 
 use std::marker::PhantomData;

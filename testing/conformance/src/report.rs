@@ -86,7 +86,7 @@ pub(crate) enum Stop {
     Skip(&'static str),
 }
 
-pub(crate) type Verdict<T = ()> = Result<T, Stop>;
+pub(crate) type CheckResult<T = ()> = Result<T, Stop>;
 
 impl From<&Error> for Stop {
     fn from(error: &Error) -> Self {
@@ -110,11 +110,11 @@ macro_rules! ensure {
 pub(crate) use ensure;
 
 /// Fails at the first element that differs.
-pub(crate) fn same<T: PartialEq + fmt::LowerHex>(
+pub(crate) fn ensure_equal<T: PartialEq + fmt::LowerHex>(
     what: impl fmt::Display,
     found: &[T],
     expected: &[T],
-) -> Verdict {
+) -> CheckResult {
     if found == expected {
         return Ok(());
     }
@@ -127,14 +127,18 @@ pub(crate) fn same<T: PartialEq + fmt::LowerHex>(
 }
 
 /// Fails unless `result` is an error of this kind.
-pub(crate) fn refused<T>(what: &str, result: Result<T, Error>, kind: ErrorKind) -> Verdict {
+pub(crate) fn ensure_error<T>(
+    what: &str,
+    result: Result<T, Error>,
+    kind: ErrorKind,
+) -> CheckResult {
     let Err(error) = result else { return Err(Stop::Fail(format!("{what} succeeded"))) };
     ensure!(error.kind() == kind, "{what} gave {:?}, not {kind:?}: {error}", error.kind());
     Ok(())
 }
 
 /// Turns the lack of an optional ability into a skip.
-pub(crate) fn optional<T>(result: Result<T, Error>, lack: &'static str) -> Verdict<T> {
+pub(crate) fn optional<T>(result: Result<T, Error>, lack: &'static str) -> CheckResult<T> {
     result.map_err(|error| match error.kind() {
         ErrorKind::Unsupported => Stop::Skip(lack),
         _ => error.into(),

@@ -2,10 +2,10 @@
 
 use offramp_core::{Context, Settings};
 
-use crate::lane::Pair;
+use crate::fixture::{Fixture, HostKind};
 use crate::memory::Random;
-use crate::report::{Stop, Verdict, same};
-use crate::rig::{HostKind, Rig};
+use crate::report::{CheckResult, Stop, ensure_equal};
+use crate::stream::Pair;
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -27,100 +27,108 @@ fn placements() -> impl Iterator<Item = (usize, usize, usize, usize)> {
     })
 }
 
-pub(super) fn sizes(rig: &Rig<'_>, kind: HostKind) -> Verdict {
+pub(super) fn sizes(fixture: &Fixture<'_>, kind: HostKind) -> CheckResult {
     let (mut random, blank) = (Random(2), vec![0; LARGEST + MARGIN]);
-    let (host, device) = (rig.shared(kind, &blank)?.0, rig.device(&blank)?);
-    let mut lane = rig.lane()?;
+    let (host, device) = (fixture.shared(kind, &blank)?.0, fixture.device(&blank)?);
+    let mut stream = fixture.stream()?;
     for (size, room, to, from) in placements() {
         let (host, device) = (host.part(0, room), device.part(0, room));
         let (mut on_host, mut on_device) = (random.bytes(room), random.bytes(room));
         host.write(&on_host);
-        rig.store(device, &on_device)?;
+        fixture.store(device, &on_device)?;
 
-        lane.upload(device.part(to, size), host.part(from, size))?;
-        lane.stream.synchronize()?;
+        stream.upload(device.part(to, size), host.part(from, size))?;
+        stream.inner.synchronize()?;
         on_device[to..][..size].copy_from_slice(&on_host[from..][..size]);
-        same(format_args!("{size} bytes up, {from} to {to}"), &rig.fetch(device)?, &on_device)?;
+        ensure_equal(
+            format_args!("{size} bytes up, {from} to {to}"),
+            &fixture.fetch(device)?,
+            &on_device,
+        )?;
 
         on_host = random.bytes(room);
         host.write(&on_host);
-        lane.download(host.part(to, size), device.part(from, size))?;
-        lane.stream.synchronize()?;
+        stream.download(host.part(to, size), device.part(from, size))?;
+        stream.inner.synchronize()?;
         on_host[to..][..size].copy_from_slice(&on_device[from..][..size]);
-        same(format_args!("{size} bytes down, {from} to {to}"), &host.read(), &on_host)?;
+        ensure_equal(format_args!("{size} bytes down, {from} to {to}"), &host.read(), &on_host)?;
     }
     Ok(())
 }
 
-/// Copies from the memory of `source`, which is `rig` itself or a peer.
-fn between(rig: &Rig<'_>, source: &Rig<'_>) -> Verdict {
+/// Copies from the memory of `source`, which is `fixture` itself or a peer.
+fn between(fixture: &Fixture<'_>, source: &Fixture<'_>) -> CheckResult {
     let mut random = Random(3);
     let bytes = random.bytes(LARGEST + MARGIN);
-    let (origin, target) = (source.device(&bytes)?, rig.device(&bytes)?);
-    let mut lane = rig.lane()?;
+    let (origin, target) = (source.device(&bytes)?, fixture.device(&bytes)?);
+    let mut stream = fixture.stream()?;
     for (size, room, to, from) in placements() {
         let mut expected = random.bytes(room);
-        rig.store(target.part(0, room), &expected)?;
-        if source.index == rig.index {
-            lane.copy(target.part(to, size), origin.part(from, size))?;
+        fixture.store(target.part(0, room), &expected)?;
+        if source.index == fixture.index {
+            stream.copy(target.part(to, size), origin.part(from, size))?;
         } else {
             let peer = source.context.device();
-            lane.copy_from_peer(target.part(to, size), peer, origin.part(from, size))?;
+            stream.copy_from_peer(target.part(to, size), peer, origin.part(from, size))?;
         }
-        lane.stream.synchronize()?;
+        stream.inner.synchronize()?;
         expected[to..][..size].copy_from_slice(&bytes[from..][..size]);
-        let found = rig.fetch(target.part(0, room))?;
-        same(format_args!("{size} bytes, {from} to {to}"), &found, &expected)?;
+        let found = fixture.fetch(target.part(0, room))?;
+        ensure_equal(format_args!("{size} bytes, {from} to {to}"), &found, &expected)?;
     }
     Ok(())
 }
 
-pub(super) fn within(rig: &Rig<'_>) -> Verdict {
-    between(rig, rig)
+pub(super) fn within(fixture: &Fixture<'_>) -> CheckResult {
+    between(fixture, fixture)
 }
 
-pub(super) fn from_peer(rig: &Rig<'_>) -> Verdict {
-    let devices = rig.backend.devices();
-    let others = (1..devices.len()).map(|step| (rig.index + step) % devices.len());
-    for index in others.filter(|&index| devices[index].target.runs(rig.image.target())) {
-        let peer = Context::new(rig.backend.open(index)?, &Settings::default())?;
-        if rig.context.device().reaches(peer.device()) {
-            return between(rig, &Rig::new(rig.backend, index, &peer, rig.image, &[])?);
+pub(super) fn from_peer(fixture: &Fixture<'_>) -> CheckResult {
+    let devices = fixture.backend.devices();
+    let others = (1..devices.len()).map(|step| (fixture.index + step) % devices.len());
+    for index in others.filter(|&index| devices[index].target.runs(fixture.image.target())) {
+        let peer = Context::new(fixture.backend.open(index)?, &Settings::default())?;
+        if fixture.context.device().reaches(peer.device()) {
+            return between(
+                fixture,
+                &Fixture::new(fixture.backend, index, &peer, fixture.image, &[])?,
+            );
         }
     }
     Err(Stop::Skip("it reaches no other device"))
 }
 
 /// Enough copies before one wait to fill the stream's own buffer and its share of the pool.
-pub(super) fn unfinished(rig: &Rig<'_>) -> Verdict {
+pub(super) fn unfinished(fixture: &Fixture<'_>) -> CheckResult {
     let mut random = Random(4);
     let sizes: Vec<_> = (0..300).map(|i| 1 + random.below([100, 9000, 200_000][i % 3])).collect();
     let bytes = random.bytes(sizes.iter().sum());
     let blank = vec![0; bytes.len()];
-    let (from, device, to) = (rig.pageable(&bytes), rig.device(&blank)?, rig.pageable(&blank));
+    let (from, device, to) =
+        (fixture.pageable(&bytes), fixture.device(&blank)?, fixture.pageable(&blank));
     let parts =
         sizes.iter().scan(0, |end, &size| Some((std::mem::replace(end, *end + size), size)));
-    let mut lane = rig.lane()?;
+    let mut stream = fixture.stream()?;
     for (offset, size) in parts.clone() {
-        lane.upload(device.part(offset, size), from.part(offset, size))?;
+        stream.upload(device.part(offset, size), from.part(offset, size))?;
     }
     for (offset, size) in parts {
-        lane.download(to.part(offset, size), device.part(offset, size))?;
+        stream.download(to.part(offset, size), device.part(offset, size))?;
     }
-    lane.stream.synchronize()?;
-    same("there and back", &to.read(), &bytes)
+    stream.inner.synchronize()?;
+    ensure_equal("there and back", &to.read(), &bytes)
 }
 
-pub(super) fn joined(rig: &Rig<'_>) -> Verdict {
-    pieces(rig, true)
+pub(super) fn joined(fixture: &Fixture<'_>) -> CheckResult {
+    pieces(fixture, true)
 }
 
-pub(super) fn separate(rig: &Rig<'_>) -> Verdict {
-    pieces(rig, false)
+pub(super) fn separate(fixture: &Fixture<'_>) -> CheckResult {
+    pieces(fixture, false)
 }
 
 /// One list of pieces, mostly small and near, that rise on the device and fall on the host.
-fn pieces(rig: &Rig<'_>, joined: bool) -> Verdict {
+fn pieces(fixture: &Fixture<'_>, joined: bool) -> CheckResult {
     let (mut random, mut places, mut end) = (Random(5), Vec::new(), 0);
     for index in 0..600 {
         let gap = if index % 97 == 0 { 20 * KIB } else { random.below(3) * random.below(40) };
@@ -134,42 +142,46 @@ fn pieces(rig: &Rig<'_>, joined: bool) -> Verdict {
     }
     let mirrored = |offset: usize, size: usize| end - offset - size;
     let (on_host, before) = (random.bytes(end), random.bytes(end));
-    let (host, device) = (rig.pageable(&on_host), rig.device(&before)?);
+    let (host, device) = (fixture.pageable(&on_host), fixture.device(&before)?);
     let pair = |&(at, size)| (host.part(mirrored(at, size), size), device.part(at, size), joined);
     let pairs: Vec<Pair<'_>> = places.iter().map(pair).collect();
-    let mut lane = rig.lane()?;
+    let mut stream = fixture.stream()?;
 
-    lane.upload_all(&pairs)?;
-    lane.stream.synchronize()?;
-    let found = rig.fetch(device)?;
+    stream.upload_all(&pairs)?;
+    stream.inner.synchronize()?;
+    let found = fixture.fetch(device)?;
     // An upload may overwrite the gaps between joined pieces.
     let mut on_device = if joined { found.clone() } else { before };
     for &(at, size) in &places {
         on_device[at..][..size].copy_from_slice(&on_host[mirrored(at, size)..][..size]);
     }
-    same("up", &found, &on_device)?;
+    ensure_equal("up", &found, &on_device)?;
 
     let mut on_host = random.bytes(end);
     host.write(&on_host);
-    lane.download_all(&pairs)?;
-    lane.stream.synchronize()?;
+    stream.download_all(&pairs)?;
+    stream.inner.synchronize()?;
     for &(at, size) in &places {
         on_host[mirrored(at, size)..][..size].copy_from_slice(&on_device[at..][..size]);
     }
-    same("down", &host.read(), &on_host)
+    ensure_equal("down", &host.read(), &on_host)
 }
 
-pub(super) fn fills(rig: &Rig<'_>) -> Verdict {
+pub(super) fn fills(fixture: &Fixture<'_>) -> CheckResult {
     let mut random = Random(6);
-    let device = rig.device(&vec![0; LARGEST + MARGIN])?;
-    let mut lane = rig.lane()?;
+    let device = fixture.device(&vec![0; LARGEST + MARGIN])?;
+    let mut stream = fixture.stream()?;
     for (size, room, to, _) in placements() {
         let (mut expected, value) = (random.bytes(room), random.word() as u8);
-        rig.store(device.part(0, room), &expected)?;
-        lane.fill(device.part(to, size), value)?;
-        lane.stream.synchronize()?;
+        fixture.store(device.part(0, room), &expected)?;
+        stream.fill(device.part(to, size), value)?;
+        stream.inner.synchronize()?;
         expected[to..][..size].copy_from_slice(&vec![value; size]);
-        same(format_args!("{size} bytes at {to}"), &rig.fetch(device.part(0, room))?, &expected)?;
+        ensure_equal(
+            format_args!("{size} bytes at {to}"),
+            &fixture.fetch(device.part(0, room))?,
+            &expected,
+        )?;
     }
     Ok(())
 }

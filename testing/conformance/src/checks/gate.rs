@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use offramp_core::hal::Launch;
 
-use crate::lane::Lane;
-use crate::report::Verdict;
-use crate::rig::{HostKind, Rig};
+use crate::fixture::{Fixture, HostKind};
+use crate::report::CheckResult;
+use crate::stream::TestStream;
 
 /// The gate opens by the clock, since a stream may block its caller whenever it likes. No verdict
 /// depends on the time: a slow machine only makes a check see less.
@@ -24,20 +24,20 @@ impl Gate<'_> {
 
 /// Calls `check` with a stream whose first kernel waits for a flag in pinned memory.
 pub(super) fn gated<'a>(
-    rig: &'a Rig<'_>,
-    check: impl FnOnce(&mut Lane<'a>, &Gate<'_>) -> Verdict,
-) -> Verdict {
-    let (host, device) = rig.shared(HostKind::Pinned, &[0; 8])?;
+    fixture: &'a Fixture<'_>,
+    check: impl FnOnce(&mut TestStream<'a>, &Gate<'_>) -> CheckResult,
+) -> CheckResult {
+    let (host, device) = fixture.shared(HostKind::Pinned, &[0; 8])?;
     // SAFETY: the word is aligned and the rig's, and the device only reads it.
     let flag = unsafe { AtomicU64::from_ptr(host.address as *mut u64) };
-    let kernel = rig.module.kernel("await")?;
-    let mut lane = rig.lane()?;
+    let kernel = fixture.module.kernel("await")?;
+    let mut stream = fixture.stream()?;
     thread::scope(|scope| {
         scope.spawn(|| {
             thread::sleep(CLOSED_FOR);
             flag.store(1, Ordering::SeqCst);
         });
-        lane.launch(&Launch::new(&*kernel, &[device.address], 1, 1))?;
-        check(&mut lane, &Gate(flag))
+        stream.launch(&Launch::new(&*kernel, &[device.address], 1, 1))?;
+        check(&mut stream, &Gate(flag))
     })
 }

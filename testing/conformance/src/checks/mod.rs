@@ -12,10 +12,10 @@ mod typed;
 
 pub(crate) use fault::fault;
 
-use crate::report::Verdict;
-use crate::rig::{HostKind, Rig};
+use crate::fixture::{Fixture, HostKind};
+use crate::report::CheckResult;
 
-pub(crate) type Check = (&'static str, fn(&Rig<'_>) -> Verdict);
+pub(crate) type Check = (&'static str, fn(&Fixture<'_>) -> CheckResult);
 
 pub(crate) const DEVICE: &[Check] = &[
     ("description", device::description),
@@ -23,27 +23,27 @@ pub(crate) const DEVICE: &[Check] = &[
     ("exhaustion", device::exhaustion),
     ("damaged image", device::damaged_image),
     ("foreign images", device::foreign_images),
-    ("kernel on pinned memory", |rig| device::kernel_on(rig, HostKind::Pinned)),
-    ("kernel on locked memory", |rig| device::kernel_on(rig, HostKind::Locked)),
-    ("kernel on managed memory", |rig| device::kernel_on(rig, HostKind::Managed)),
-    ("kernel on pageable memory", |rig| device::kernel_on(rig, HostKind::Pageable)),
+    ("kernel on pinned memory", |fixture| device::kernel_on(fixture, HostKind::Pinned)),
+    ("kernel on locked memory", |fixture| device::kernel_on(fixture, HostKind::Locked)),
+    ("kernel on managed memory", |fixture| device::kernel_on(fixture, HostKind::Managed)),
+    ("kernel on pageable memory", |fixture| device::kernel_on(fixture, HostKind::Pageable)),
     ("peer copies", copies::from_peer),
     ("repeated launches", replay::repeated),
     ("repeated launches across frees", replay::across_frees),
 ];
 
 pub(crate) const COPIES: &[Check] = &[
-    ("copies of pageable memory", |rig| copies::sizes(rig, HostKind::Pageable)),
-    ("copies of pinned memory", |rig| copies::sizes(rig, HostKind::Pinned)),
-    ("copies of locked memory", |rig| copies::sizes(rig, HostKind::Locked)),
-    ("copies of managed memory", |rig| copies::sizes(rig, HostKind::Managed)),
+    ("copies of pageable memory", |fixture| copies::sizes(fixture, HostKind::Pageable)),
+    ("copies of pinned memory", |fixture| copies::sizes(fixture, HostKind::Pinned)),
+    ("copies of locked memory", |fixture| copies::sizes(fixture, HostKind::Locked)),
+    ("copies of managed memory", |fixture| copies::sizes(fixture, HostKind::Managed)),
     ("copies within the device", copies::within),
     ("many unfinished copies", copies::unfinished),
     ("joined pieces", copies::joined),
     ("separate pieces", copies::separate),
     ("fills", copies::fills),
-    ("rects of pageable memory", |rig| rects::transfers(rig, HostKind::Pageable)),
-    ("rects of pinned memory", |rig| rects::transfers(rig, HostKind::Pinned)),
+    ("rects of pageable memory", |fixture| rects::transfers(fixture, HostKind::Pageable)),
+    ("rects of pinned memory", |fixture| rects::transfers(fixture, HostKind::Pinned)),
     ("rects within the device", rects::within),
 ];
 

@@ -2,10 +2,10 @@
 
 use offramp_core::hal::{Direction, Rows};
 
-use crate::lane::Shape;
+use crate::fixture::{Fixture, HostKind};
 use crate::memory::Random;
-use crate::report::{Verdict, same};
-use crate::rig::{HostKind, Rig};
+use crate::report::{CheckResult, ensure_equal};
+use crate::stream::Shape;
 
 const fn rows(count: usize, to_pitch: usize, from_pitch: usize) -> Rows {
     Rows { count, to_pitch, from_pitch }
@@ -36,7 +36,7 @@ const TO: usize = 5;
 const FROM: usize = 3;
 
 /// Random contents for a destination and a source, and the destination after the copy.
-fn scene(random: &mut Random, shape: &Shape<'_>) -> [Vec<u8>; 3] {
+fn make_buffers(random: &mut Random, shape: &Shape<'_>) -> [Vec<u8>; 3] {
     fn apply(to: &mut [u8], from: &[u8], row: usize, dimensions: &[Rows]) {
         let Some((outer, inner)) = dimensions.split_last() else {
             return to[..row].copy_from_slice(&from[..row]);
@@ -52,32 +52,34 @@ fn scene(random: &mut Random, shape: &Shape<'_>) -> [Vec<u8>; 3] {
     [before, source, after]
 }
 
-pub(super) fn transfers(rig: &Rig<'_>, kind: HostKind) -> Verdict {
-    let (mut random, mut lane) = (Random(7), rig.lane()?);
+pub(super) fn transfers(fixture: &Fixture<'_>, kind: HostKind) -> CheckResult {
+    let (mut random, mut stream) = (Random(7), fixture.stream()?);
     for &shape in SHAPES {
-        let ([before, source, after], (to, from)) = (scene(&mut random, &shape), shape.extents());
+        let ([before, source, after], (to, from)) =
+            (make_buffers(&mut random, &shape), shape.extents());
 
-        let (device, host) = (rig.device(&before)?, rig.shared(kind, &source)?.0);
-        lane.copy_rect(Direction::Upload, device.part(TO, to), host.part(FROM, from), shape)?;
-        lane.stream.synchronize()?;
-        same(format_args!("up, {shape:?}"), &rig.fetch(device)?, &after)?;
+        let (device, host) = (fixture.device(&before)?, fixture.shared(kind, &source)?.0);
+        stream.copy_rect(Direction::Upload, device.part(TO, to), host.part(FROM, from), shape)?;
+        stream.inner.synchronize()?;
+        ensure_equal(format_args!("up, {shape:?}"), &fixture.fetch(device)?, &after)?;
 
-        let (host, device) = (rig.shared(kind, &before)?.0, rig.device(&source)?);
-        lane.copy_rect(Direction::Download, host.part(TO, to), device.part(FROM, from), shape)?;
-        lane.stream.synchronize()?;
-        same(format_args!("down, {shape:?}"), &host.read(), &after)?;
+        let (host, device) = (fixture.shared(kind, &before)?.0, fixture.device(&source)?);
+        stream.copy_rect(Direction::Download, host.part(TO, to), device.part(FROM, from), shape)?;
+        stream.inner.synchronize()?;
+        ensure_equal(format_args!("down, {shape:?}"), &host.read(), &after)?;
     }
     Ok(())
 }
 
-pub(super) fn within(rig: &Rig<'_>) -> Verdict {
-    let (mut random, mut lane) = (Random(8), rig.lane()?);
+pub(super) fn within(fixture: &Fixture<'_>) -> CheckResult {
+    let (mut random, mut stream) = (Random(8), fixture.stream()?);
     for &shape in SHAPES {
-        let ([before, source, after], (to, from)) = (scene(&mut random, &shape), shape.extents());
-        let (target, origin) = (rig.device(&before)?, rig.device(&source)?);
-        lane.copy_rect(Direction::Within, target.part(TO, to), origin.part(FROM, from), shape)?;
-        lane.stream.synchronize()?;
-        same(format_args!("{shape:?}"), &rig.fetch(target)?, &after)?;
+        let ([before, source, after], (to, from)) =
+            (make_buffers(&mut random, &shape), shape.extents());
+        let (target, origin) = (fixture.device(&before)?, fixture.device(&source)?);
+        stream.copy_rect(Direction::Within, target.part(TO, to), origin.part(FROM, from), shape)?;
+        stream.inner.synchronize()?;
+        ensure_equal(format_args!("{shape:?}"), &fixture.fetch(target)?, &after)?;
     }
     Ok(())
 }

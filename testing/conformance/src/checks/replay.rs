@@ -2,10 +2,10 @@
 
 use offramp_core::hal::MemoryKind;
 
-use crate::lane::Lane;
+use crate::fixture::Fixture;
 use crate::memory::{OnDevice, OnHost, Random, Span, WORD, to_bytes, transformed};
-use crate::report::{Verdict, same};
-use crate::rig::Rig;
+use crate::report::{CheckResult, ensure_equal};
+use crate::stream::TestStream;
 
 const WORDS: usize = 64;
 
@@ -50,7 +50,7 @@ const CHANGES: [Change; 9] = [
     |round, random| (round.upload.1, round.download.1, round.addend) = (0, 0, random.word()),
 ];
 
-struct Player<'a> {
+struct Repeater<'a> {
     device: Span<'a, OnDevice>,
     input: Span<'a, OnHost>,
     output: Span<'a, OnHost>,
@@ -58,40 +58,40 @@ struct Player<'a> {
     random: Random,
 }
 
-impl<'a> Player<'a> {
-    fn new(rig: &'a Rig<'_>, device: Span<'a, OnDevice>, seed: u64) -> Verdict<Self> {
+impl<'a> Repeater<'a> {
+    fn new(fixture: &'a Fixture<'_>, device: Span<'a, OnDevice>, seed: u64) -> CheckResult<Self> {
         let mut random = Random(seed);
         let model = random.words(WORDS);
-        rig.store(device, &to_bytes(&model))?;
-        let [input, output] = [(); 2].map(|()| rig.pageable(&[0; WORDS * WORD]));
+        fixture.store(device, &to_bytes(&model))?;
+        let [input, output] = [(); 2].map(|()| fixture.pageable(&[0; WORDS * WORD]));
         Ok(Self { device, input, output, model, random })
     }
 
-    fn launch(&mut self, lane: &mut Lane<'a>, round: &Round) -> Verdict {
+    fn launch(&mut self, stream: &mut TestStream<'a>, round: &Round) -> CheckResult {
         let Round { compute: (first, count), addend, groups, threads, .. } = *round;
         let data = self.device.words(first, count);
         self.model[first..][..count].iter_mut().for_each(|it| *it = transformed(*it, addend));
-        Ok(lane.transform_on(data, data, addend, groups, threads)?)
+        Ok(stream.transform_on(data, data, addend, groups, threads)?)
     }
 
-    fn play(&mut self, lane: &mut Lane<'a>, round: &Round) -> Verdict {
+    fn run_round(&mut self, stream: &mut TestStream<'a>, round: &Round) -> CheckResult {
         let (first, count) = round.upload;
         let (fresh, input) = (self.random.words(count), self.input.words(0, count));
         input.write(&to_bytes(&fresh));
         self.model[first..][..count].copy_from_slice(&fresh);
-        lane.upload(self.device.words(first, count), input)?;
-        self.launch(lane, round)?;
+        stream.upload(self.device.words(first, count), input)?;
+        self.launch(stream, round)?;
         let (first, count) = round.download;
         let output = self.output.words(0, count);
-        lane.download(output, self.device.words(first, count))?;
-        lane.stream.synchronize()?;
-        same(format_args!("{round:?}"), &output.read_words(), &self.model[first..][..count])
+        stream.download(output, self.device.words(first, count))?;
+        stream.inner.synchronize()?;
+        ensure_equal(format_args!("{round:?}"), &output.read_words(), &self.model[first..][..count])
     }
 }
 
-pub(super) fn repeated(rig: &Rig<'_>) -> Verdict {
-    let mut player = Player::new(rig, rig.device(&[0; WORDS * WORD])?, 13)?;
-    let (mut lanes, mut random) = ([rig.lane()?, rig.lane()?], Random(14));
+pub(super) fn repeated(fixture: &Fixture<'_>) -> CheckResult {
+    let mut repeater = Repeater::new(fixture, fixture.device(&[0; WORDS * WORD])?, 13)?;
+    let (mut streams, mut random) = ([fixture.stream()?, fixture.stream()?], Random(14));
     for (phase, change) in CHANGES.iter().enumerate() {
         let mut round = Round::PLAIN;
         // The same for long enough to be recorded, then changing each time, then now and then.
@@ -99,35 +99,40 @@ pub(super) fn repeated(rig: &Rig<'_>) -> Verdict {
             if (100..200).contains(&step) || (step > 200 && step % 20 == 0) {
                 change(&mut round, &mut random);
             }
-            player.play(&mut lanes[usize::from(step > 250) * (step % 2)], &round)?;
+            repeater.run_round(&mut streams[usize::from(step > 250) * (step % 2)], &round)?;
         }
         // Launches still in flight keep their own arguments.
         for _ in 0..50 {
             change(&mut round, &mut random);
-            player.launch(&mut lanes[0], &round)?;
+            repeater.launch(&mut streams[0], &round)?;
         }
-        lanes[0].stream.synchronize()?;
-        same(format_args!("after phase {phase}"), &rig.fetch_words(player.device)?, &player.model)?;
+        streams[0].inner.synchronize()?;
+        ensure_equal(
+            format_args!("after phase {phase}"),
+            &fixture.fetch_words(repeater.device)?,
+            &repeater.model,
+        )?;
     }
     Ok(())
 }
 
 /// The driver is likely to give the same address again, for other memory.
-pub(super) fn across_frees(rig: &Rig<'_>) -> Verdict {
+pub(super) fn across_frees(fixture: &Fixture<'_>) -> CheckResult {
     const SIZE: usize = 4 << 20;
-    let device = rig.context.device();
+    let device = fixture.context.device();
     for seed in 0..5 {
         let address = device.allocate(MemoryKind::Device, SIZE)?;
-        let play = || {
+        let run_round = || {
             // SAFETY: it is freed after the lane is gone.
-            let mut player = Player::new(rig, unsafe { Span::new(address, WORDS * WORD) }, seed)?;
-            let mut lane = rig.lane()?;
-            (0..100).try_for_each(|_| player.play(&mut lane, &Round::PLAIN))
+            let mut repeater =
+                Repeater::new(fixture, unsafe { Span::new(address, WORDS * WORD) }, seed)?;
+            let mut stream = fixture.stream()?;
+            (0..100).try_for_each(|_| repeater.run_round(&mut stream, &Round::PLAIN))
         };
-        let verdict = play();
+        let result = run_round();
         // SAFETY: it was allocated so, and its work has finished.
         unsafe { device.free(MemoryKind::Device, address, SIZE) }?;
-        verdict?;
+        result?;
     }
     Ok(())
 }

@@ -2,15 +2,15 @@
 
 use offramp_core::typed::{Buffer, Module};
 
+use crate::fixture::Fixture;
 use crate::memory::{Random, transformed};
-use crate::report::{Verdict, same};
-use crate::rig::Rig;
+use crate::report::{CheckResult, ensure_equal};
 
 /// One stream runs a kernel on part of a buffer, and another waits for it and fetches the whole.
-pub(super) fn round_trip(rig: &Rig<'_>) -> Verdict {
+pub(super) fn round_trip(fixture: &Fixture<'_>) -> CheckResult {
     const COUNT: usize = 3000;
-    let (context, words) = (rig.context, Random(13).words(COUNT));
-    let kernel = Module::load(context, &[rig.image.bytes()])?.kernel("transform")?;
+    let (context, words) = (fixture.context, Random(13).words(COUNT));
+    let kernel = Module::load(context, &[fixture.image.bytes()])?.kernel("transform")?;
     let (from, to) = (Buffer::from_slice(context, &words)?, Buffer::zeroed(context, COUNT + 2)?);
     let mut result = vec![1u64; COUNT + 2];
     context.scope(|first| {
@@ -24,5 +24,9 @@ pub(super) fn round_trip(rig: &Rig<'_>) -> Verdict {
         })
     })?;
     let inside = words.iter().map(|&word| transformed(word, 7));
-    same("the result", &result, &[0].into_iter().chain(inside).chain([0]).collect::<Vec<_>>())
+    ensure_equal(
+        "the result",
+        &result,
+        &[0].into_iter().chain(inside).chain([0]).collect::<Vec<_>>(),
+    )
 }

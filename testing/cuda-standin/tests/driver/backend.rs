@@ -91,7 +91,7 @@ const INCREMENT: &str = ".version 6.0\n.target sm_35\n.address_size 64
 
 /// Rounds after which a sequence is replayed as a graph, and then copies by kernel.
 const UNTIL_GRAPH: u32 = 40;
-const UNTIL_COPIER: u32 = 1100;
+const UNTIL_COPY_KERNEL: u32 = 1100;
 const AT_ONCE: (&str, &str) = ("OFFRAMP_SIM_DELAY", "0");
 const COUNTED: (&str, &str) = ("OFFRAMP_SIM_COUNTS", "/dev/stdout");
 
@@ -131,7 +131,7 @@ impl Gpu {
     /// Allocates, launches, replays, waits in each way, and frees.
     fn work(&self) {
         let (device, at) = (self.context.device(), self.allocate(2048));
-        self.count(at, 512, UNTIL_COPIER);
+        self.count(at, 512, UNTIL_COPY_KERNEL);
         let (queue, done) = (device.create_queue().unwrap(), device.create_signal().unwrap());
         // SAFETY: the memory is freed once the queue is idle.
         unsafe {

@@ -14,9 +14,9 @@ const EXCLUSIVE: u32 = 1 << 31;
 
 /// The number of queues that have a kernel under way.
 #[derive(Default)]
-pub(crate) struct Activity(AtomicU32);
+pub(crate) struct ActiveQueues(AtomicU32);
 
-impl Activity {
+impl ActiveQueues {
     /// Counts a queue that is about to launch a kernel, once that is allowed.
     pub(crate) fn begin(&self) {
         let mut state = self.0.fetch_add(1, Ordering::Acquire);
@@ -32,7 +32,7 @@ impl Activity {
     }
 
     /// Calls `work` if no more than `own` queues are counted, and lets no other begin meanwhile.
-    pub(crate) fn while_alone<T>(&self, own: u32, work: impl FnOnce() -> T) -> Option<T> {
+    pub(crate) fn run_exclusive<T>(&self, own: u32, work: impl FnOnce() -> T) -> Option<T> {
         self.0.compare_exchange(own, own | EXCLUSIVE, Ordering::Acquire, Ordering::Relaxed).ok()?;
         let result = work();
         self.0.fetch_and(!EXCLUSIVE, Ordering::Release);

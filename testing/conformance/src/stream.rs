@@ -6,12 +6,12 @@ use offramp_core::{Result, Stream};
 
 use crate::memory::{OnDevice, OnHost, Span, WORD};
 
-type Near<'a> = Span<'a, OnHost>;
-type Far<'a> = Span<'a, OnDevice>;
+type HostSpan<'a> = Span<'a, OnHost>;
+type DeviceSpan<'a> = Span<'a, OnDevice>;
 
 /// Dropping it waits for its work, and all that it is given outlives it.
-pub(crate) struct Lane<'a> {
-    pub(crate) stream: Box<dyn Stream>,
+pub(crate) struct TestStream<'a> {
+    pub(crate) inner: Box<dyn Stream>,
     transform: &'a dyn Kernel,
 }
 
@@ -32,7 +32,7 @@ impl Shape<'_> {
 }
 
 /// Host bytes, their place on the device, and whether they are joined to the pair before.
-pub(crate) type Pair<'a> = (Near<'a>, Far<'a>, bool);
+pub(crate) type Pair<'a> = (HostSpan<'a>, DeviceSpan<'a>, bool);
 
 fn piece(&(host, device, joined): &Pair<'_>) -> Piece {
     assert_eq!(host.size, device.size);
@@ -41,44 +41,44 @@ fn piece(&(host, device, joined): &Pair<'_>) -> Piece {
     piece
 }
 
-impl<'a> Lane<'a> {
-    pub(crate) fn new(stream: Box<dyn Stream>, transform: &'a dyn Kernel) -> Self {
-        Self { stream, transform }
+impl<'a> TestStream<'a> {
+    pub(crate) fn new(inner: Box<dyn Stream>, transform: &'a dyn Kernel) -> Self {
+        Self { inner, transform }
     }
 
-    pub(crate) fn upload(&mut self, to: Far<'a>, from: Near<'a>) -> Result<()> {
+    pub(crate) fn upload(&mut self, to: DeviceSpan<'a>, from: HostSpan<'a>) -> Result<()> {
         self.upload_all(&[(from, to, false)])
     }
 
-    pub(crate) fn download(&mut self, to: Near<'a>, from: Far<'a>) -> Result<()> {
+    pub(crate) fn download(&mut self, to: HostSpan<'a>, from: DeviceSpan<'a>) -> Result<()> {
         self.download_all(&[(to, from, false)])
     }
 
     pub(crate) fn upload_all(&mut self, pairs: &[Pair<'a>]) -> Result<()> {
         // SAFETY: the spans outlive the stream.
-        unsafe { self.stream.upload(&pairs.iter().map(piece).collect::<Vec<_>>()) }
+        unsafe { self.inner.upload(&pairs.iter().map(piece).collect::<Vec<_>>()) }
     }
 
     pub(crate) fn download_all(&mut self, pairs: &[Pair<'a>]) -> Result<()> {
         // SAFETY: as above.
-        unsafe { self.stream.download(&pairs.iter().map(piece).collect::<Vec<_>>()) }
+        unsafe { self.inner.download(&pairs.iter().map(piece).collect::<Vec<_>>()) }
     }
 
-    pub(crate) fn copy(&mut self, to: Far<'a>, from: Far<'a>) -> Result<()> {
+    pub(crate) fn copy(&mut self, to: DeviceSpan<'a>, from: DeviceSpan<'a>) -> Result<()> {
         assert_eq!(to.size, from.size);
         // SAFETY: as above.
-        unsafe { self.stream.copy(to.address, from.address, to.size) }
+        unsafe { self.inner.copy(to.address, from.address, to.size) }
     }
 
     pub(crate) fn copy_from_peer(
         &mut self,
-        to: Far<'a>,
+        to: DeviceSpan<'a>,
         peer: &dyn Device,
-        from: Far<'a>,
+        from: DeviceSpan<'a>,
     ) -> Result<()> {
         assert_eq!(to.size, from.size);
         // SAFETY: as above.
-        unsafe { self.stream.copy_from_peer(to.address, peer, from.address, to.size) }
+        unsafe { self.inner.copy_from_peer(to.address, peer, from.address, to.size) }
     }
 
     pub(crate) fn copy_rect<To, From>(
@@ -92,30 +92,35 @@ impl<'a> Lane<'a> {
         let mut rect = Rect::new(to.address, from.address, shape.row);
         shape.dimensions.iter().try_for_each(|&rows| rect.repeat(rows))?;
         // SAFETY: every row lies within spans that outlive the stream.
-        unsafe { self.stream.copy_rect(direction, &rect) }
+        unsafe { self.inner.copy_rect(direction, &rect) }
     }
 
-    pub(crate) fn fill(&mut self, to: Far<'a>, value: u8) -> Result<()> {
+    pub(crate) fn fill(&mut self, to: DeviceSpan<'a>, value: u8) -> Result<()> {
         // SAFETY: the span outlives the stream.
-        unsafe { self.stream.fill(to.address, value, to.size) }
+        unsafe { self.inner.fill(to.address, value, to.size) }
     }
 
     /// Runs one of the suite's kernels, with the arguments that it is documented to take.
     pub(crate) fn launch(&mut self, launch: &Launch<'_>) -> Result<()> {
         // SAFETY: checks pass spans, and keep each kernel until they have synchronized.
-        unsafe { self.stream.launch(launch) }
+        unsafe { self.inner.launch(launch) }
     }
 
     /// Sets each word of `to` to [`transformed`](crate::memory::transformed) of that of `from`.
-    pub(crate) fn transform(&mut self, to: Far<'a>, from: Far<'a>, addend: u64) -> Result<()> {
+    pub(crate) fn transform(
+        &mut self,
+        to: DeviceSpan<'a>,
+        from: DeviceSpan<'a>,
+        addend: u64,
+    ) -> Result<()> {
         let words = to.size / WORD;
         self.transform_on(to, from, addend, words.div_ceil(64).clamp(1, 4), words.clamp(1, 64))
     }
 
     pub(crate) fn transform_on(
         &mut self,
-        to: Far<'a>,
-        from: Far<'a>,
+        to: DeviceSpan<'a>,
+        from: DeviceSpan<'a>,
         addend: u64,
         groups: usize,
         threads: usize,

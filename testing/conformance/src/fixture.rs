@@ -7,9 +7,9 @@ use offramp_core::image::{Image, Machine};
 use offramp_core::sync::Mutex;
 use offramp_core::{Allocation, Context, Result};
 
-use crate::lane::Lane;
 use crate::memory::{OnDevice, OnHost, Span, to_words};
-use crate::report::{Verdict, optional};
+use crate::report::{CheckResult, optional};
+use crate::stream::TestStream;
 
 const PAGE: usize = 4096;
 
@@ -30,7 +30,7 @@ enum Owned {
     Lock(Address),
 }
 
-pub(crate) struct Rig<'a> {
+pub(crate) struct Fixture<'a> {
     pub(crate) backend: &'a dyn Backend,
     pub(crate) index: usize,
     pub(crate) context: &'a Context,
@@ -42,7 +42,7 @@ pub(crate) struct Rig<'a> {
     owned: Mutex<Vec<Owned>>,
 }
 
-impl<'a> Rig<'a> {
+impl<'a> Fixture<'a> {
     pub(crate) fn new(
         backend: &'a dyn Backend,
         index: usize,
@@ -60,8 +60,8 @@ impl<'a> Rig<'a> {
         self.context.info().target.machine == Machine::X86_64
     }
 
-    pub(crate) fn lane(&self) -> Result<Lane<'_>> {
-        Ok(Lane::new(self.context.stream()?, &*self.transform))
+    pub(crate) fn stream(&self) -> Result<TestStream<'_>> {
+        Ok(TestStream::new(self.context.stream()?, &*self.transform))
     }
 
     /// Device memory that holds `bytes`.
@@ -95,7 +95,7 @@ impl<'a> Rig<'a> {
         &self,
         kind: HostKind,
         bytes: &[u8],
-    ) -> Verdict<(Span<'_, OnHost>, Span<'_, OnDevice>)> {
+    ) -> CheckResult<(Span<'_, OnHost>, Span<'_, OnDevice>)> {
         let (device, size) = (self.context.device(), bytes.len());
         let from_driver = |kind| {
             let address = device.allocate(kind, size)?;
@@ -133,9 +133,9 @@ impl<'a> Rig<'a> {
     pub(crate) fn store(&self, to: Span<'_, OnDevice>, bytes: &[u8]) -> Result<()> {
         // SAFETY: an upload only reads the bytes, which outlive the lane.
         let from = unsafe { Span::new(bytes.as_ptr() as Address, bytes.len()) };
-        let mut lane = self.lane()?;
-        lane.upload(to, from)?;
-        lane.stream.synchronize()
+        let mut stream = self.stream()?;
+        stream.upload(to, from)?;
+        stream.inner.synchronize()
     }
 
     /// Reads device memory in the same way.
@@ -143,9 +143,9 @@ impl<'a> Rig<'a> {
         let mut bytes = vec![0; from.size];
         // SAFETY: the bytes outlive the lane.
         let to = unsafe { Span::new(bytes.as_mut_ptr() as Address, bytes.len()) };
-        let mut lane = self.lane()?;
-        lane.download(to, from)?;
-        lane.stream.synchronize()?;
+        let mut stream = self.stream()?;
+        stream.download(to, from)?;
+        stream.inner.synchronize()?;
         Ok(bytes)
     }
 
@@ -154,7 +154,7 @@ impl<'a> Rig<'a> {
     }
 }
 
-impl Drop for Rig<'_> {
+impl Drop for Fixture<'_> {
     fn drop(&mut self) {
         let device = self.context.device();
         for owned in self.owned.get_mut().drain(..).rev() {

@@ -47,13 +47,13 @@ pub(crate) fn simulate<S: AsRef<str>>(runs: &[S], body: impl FnOnce()) -> Option
 }
 
 /// A number that the test gave this run.
-pub(crate) fn given(name: &str) -> Option<u64> {
+pub(crate) fn env_number(name: &str) -> Option<u64> {
     env::var(name).ok().map(|number| number.parse().unwrap())
 }
 
 /// The test kernels, as a code object of version `VERSION`, or else 5.
 pub(crate) fn image() -> Vec<u8> {
-    match given("VERSION") {
+    match env_number("VERSION") {
         Some(version) => compile::kernels("gfx90a", version as u32),
         None => fs::read(env::var_os("IMAGE").unwrap()).unwrap(),
     }
@@ -70,21 +70,21 @@ pub(crate) fn assert_fails<T>(result: Result<T>, kind: ErrorKind, words: &str) {
     assert!(error.kind() == kind && error.to_string().contains(words), "{error:?}");
 }
 
-pub(crate) struct Rig {
+pub(crate) struct Fixture {
     pub(crate) module: Box<dyn Module>,
     pub(crate) context: Context,
     /// Eight words of pinned memory.
     pub(crate) shared: Address,
 }
 
-impl Rig {
+impl Fixture {
     pub(crate) fn start(index: usize) -> Result<Self> {
         let context = open(index)?;
         let module = context.device().load(&Image::parse(&image())?)?;
         let shared = context.device().allocate(MemoryKind::Pinned, 64)?;
-        let rig = Self { module, context, shared };
-        (0..8).for_each(|index| rig.set(index, 0));
-        Ok(rig)
+        let fixture = Self { module, context, shared };
+        (0..8).for_each(|index| fixture.set(index, 0));
+        Ok(fixture)
     }
 
     pub(crate) fn new() -> Self {
@@ -120,7 +120,7 @@ impl Rig {
     }
 }
 
-impl Drop for Rig {
+impl Drop for Fixture {
     fn drop(&mut self) {
         // SAFETY: the tests drop their streams first.
         unsafe { self.context.device().free(MemoryKind::Pinned, self.shared, 64) }.unwrap();

@@ -21,16 +21,16 @@ pub(crate) fn explain() -> (ErrorKind, &'static str) {
         Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => Access::Denied,
         Err(_) => Access::Absent,
     };
-    judge(access, std::env::var("ROCR_VISIBLE_DEVICES").ok().as_deref())
+    diagnose(access, std::env::var("ROCR_VISIBLE_DEVICES").ok().as_deref())
 }
 
 /// Without files to look at, there is taken to be no driver.
 #[cfg(not(feature = "std"))]
 pub(crate) fn explain() -> (ErrorKind, &'static str) {
-    judge(Access::Absent, None)
+    diagnose(Access::Absent, None)
 }
 
-fn judge(access: Access, visible_devices: Option<&str>) -> (ErrorKind, &'static str) {
+fn diagnose(access: Access, visible_devices: Option<&str>) -> (ErrorKind, &'static str) {
     // ROCr stops reading the list at the first item that is neither a number nor a GPU's UUID.
     let names_a_gpu = |list: &str| {
         list.starts_with(|first: char| first.is_ascii_digit()) || list.starts_with("GPU-")
@@ -61,11 +61,11 @@ mod tests {
     fn only_a_gpu_that_is_absent_or_hidden_on_purpose_is_unavailable() {
         for access in [Access::Denied, Access::Granted] {
             for list in [None, Some("0,1"), Some("GPU-4e")] {
-                assert_eq!(judge(access, list).0, Driver);
-                assert_eq!(judge(Access::Absent, list).0, Unavailable);
+                assert_eq!(diagnose(access, list).0, Driver);
+                assert_eq!(diagnose(Access::Absent, list).0, Unavailable);
             }
             for list in ["", "-1", "NoDevFiles"] {
-                assert_eq!(judge(access, Some(list)).0, Unavailable);
+                assert_eq!(diagnose(access, Some(list)).0, Unavailable);
             }
         }
     }

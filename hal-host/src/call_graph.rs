@@ -8,13 +8,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use offramp_core::image::{Image, SymbolKind, Symbols};
 
 /// What an image's functions branch to.
-pub(crate) struct Code {
+pub(crate) struct CallGraph {
     /// By start address, those that branch only to the starts of functions, and which ones.
     callees: BTreeMap<u64, Vec<u64>>,
 }
 
 /// An image's functions, by start address.
-struct Layout<'a> {
+struct Functions<'a> {
     functions: BTreeMap<u64, &'a [u8]>,
     /// No code of the image lies at or past this address.
     end: u64,
@@ -22,7 +22,7 @@ struct Layout<'a> {
     stripped: bool,
 }
 
-impl Code {
+impl CallGraph {
     pub(crate) fn new(image: &Image<'_>, symbols: &Symbols<'_>) -> Self {
         let functions = symbols
             .iter()
@@ -32,7 +32,7 @@ impl Code {
         // All code comes from the file, but padding may move it up, by less than this.
         let last = symbols.iter().map(|symbol| symbol.value).max().unwrap_or_default();
         let end = last.saturating_add(image.bytes().len() as u64 + (4 << 20));
-        Layout { functions, end, stripped: image.section(".symtab").is_none() }.scan()
+        Functions { functions, end, stripped: image.section(".symtab").is_none() }.scan()
     }
 
     /// Whether the function at `start`, and all that it calls, stay within the image.
@@ -46,10 +46,10 @@ impl Code {
     }
 }
 
-impl Layout<'_> {
-    fn scan(&self) -> Code {
+impl Functions<'_> {
+    fn scan(&self) -> CallGraph {
         let known = |(&start, bytes): (&u64, &&[u8])| Some((start, self.callees(start, bytes)?));
-        Code { callees: self.functions.iter().filter_map(known).collect() }
+        CallGraph { callees: self.functions.iter().filter_map(known).collect() }
     }
 
     /// The functions that this one may branch to, unless it may branch elsewhere too.
@@ -92,7 +92,7 @@ mod tests {
     /// Judges `bytes` at 0x1000, with a leaf at 0x1040 and an indirect jump at 0x1050.
     fn contained(bytes: &[u8], stripped: bool) -> bool {
         let functions = [(0x1000, bytes), (0x1040, LEAF), (0x1050, INDIRECT)].into();
-        Layout { functions, end: 0x2000, stripped }.scan().is_self_contained(0x1000)
+        Functions { functions, end: 0x2000, stripped }.scan().is_self_contained(0x1000)
     }
 
     #[test]

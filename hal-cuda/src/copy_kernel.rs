@@ -7,7 +7,7 @@ use core::ptr;
 use offramp_core::Result;
 use offramp_core::hal::Address;
 
-use crate::context::Entered;
+use crate::context::ContextGuard;
 use crate::driver::call;
 use crate::sys::{Handle, KernelNode};
 
@@ -40,14 +40,14 @@ const CODE: &CStr = c"
 }";
 
 #[derive(Clone, Copy)]
-pub(crate) struct Copier {
+pub(crate) struct CopyKernel {
     pub(crate) module: Handle,
     function: Handle,
 }
 
-impl Copier {
+impl CopyKernel {
     /// Has the driver compile it, which is slow until the driver's cache on disk has it.
-    pub(crate) fn load(driver: &Entered<'_>) -> Result<Self> {
+    pub(crate) fn load(driver: &ContextGuard<'_>) -> Result<Self> {
         let (mut module, mut function) = (Handle::default(), Handle::default());
         // SAFETY: the texts end in a NUL, and the pointers are to locals of the right type.
         unsafe {
