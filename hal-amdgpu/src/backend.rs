@@ -4,12 +4,19 @@ use alloc::boxed::Box;
 use alloc::vec::Vec;
 use core::time::Duration;
 
-use offramp_core::hal::{Backend, Device, DeviceInfo, QueueModel};
-use offramp_core::image::Feature;
+use offramp_core::hal::{
+    Address, Backend, Device, DeviceInfo, MemoryKind, Module, NativeHandles, Queue, QueueModel,
+    Signal,
+};
+use offramp_core::image::{Feature, Image};
 use offramp_core::{Result, Settings, error};
 
+use crate::code::AmdModule;
 use crate::device::AmdDevice;
-use crate::topology::{Gpu, System};
+use crate::queue::AmdQueue;
+use crate::signal::AmdSignal;
+use crate::system::System;
+use crate::topology::Gpu;
 
 const DEFAULT_THREADS: u32 = 256;
 
@@ -28,7 +35,7 @@ impl Amdgpu {
     /// but cannot be used, for lack of rights or of a recent ROCm, gives an error of another kind.
     pub fn discover(settings: &Settings) -> Result<Self> {
         let system = System::get()?;
-        let devices = system.gpus.iter().map(|gpu| describe(gpu, settings)).collect();
+        let devices = system.gpus.iter().map(|state| describe(&state.gpu, settings)).collect();
         Ok(Self { system, devices, settings: settings.clone() })
     }
 }
@@ -44,9 +51,83 @@ impl Backend for Amdgpu {
 
     fn open(&self, index: usize) -> Result<Box<dyn Device>> {
         let count = self.devices.len();
-        let (gpu, info) = (self.system.gpus.get(index).zip(self.devices.get(index)))
+        let (state, info) = (self.system.gpus.get(index).zip(self.devices.get(index)))
             .ok_or_else(|| error!(InvalidArgument, "there is no AMD GPU {index}, only {count}"))?;
-        Ok(Box::new(AmdDevice::open(self.system, gpu, info.clone(), &self.settings)?))
+        Ok(Box::new(AmdDevice::open(self.system, state, info.clone(), &self.settings)?))
+    }
+}
+
+impl Device for AmdDevice {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn allocate(&self, kind: MemoryKind, size: usize) -> Result<Address> {
+        self.tracker.check()?;
+        self.memory.allocate(kind, size)
+    }
+
+    unsafe fn free(&self, _: MemoryKind, address: Address, _: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        if self.tracker.has_failed() { Ok(()) } else { unsafe { self.memory.free(address) } }
+    }
+
+    fn load(&self, image: &Image<'_>) -> Result<Box<dyn Module>> {
+        Ok(Box::new(AmdModule::load(&self.tracker, &self.state.engines, image, self.stack_size)?))
+    }
+
+    fn create_queue(&self) -> Result<Box<dyn Queue>> {
+        self.tracker.check()?;
+        Ok(Box::new(AmdQueue::new(&self.tracker, self.state, self.queue_size)?))
+    }
+
+    fn create_signal(&self) -> Result<Box<dyn Signal>> {
+        Ok(Box::new(AmdSignal::new(&self.tracker)?))
+    }
+
+    unsafe fn pin(&self, host: *mut u8, size: usize) -> Result<Address> {
+        self.tracker.check()?;
+        // SAFETY: the caller's promise.
+        unsafe { self.pins.pin(host, size) }
+    }
+
+    unsafe fn unpin(&self, host: *mut u8) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.pins.unpin(host) }
+    }
+
+    fn pinned_address(&self, host: *const u8, size: usize) -> Option<Address> {
+        self.pins.pinned_address(host, size)
+    }
+
+    unsafe fn while_pinned(
+        &self,
+        host: *mut u8,
+        size: usize,
+        copy: &mut dyn FnMut(Address) -> Result<()>,
+    ) -> Option<Result<()>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.pins.while_pinned(host, size, copy) }
+    }
+
+    fn may_have_foreign_work(&self) -> bool {
+        !matches!(self.hip.runtime(), Ok(None))
+    }
+
+    fn wait_for_foreign_work(&self) -> Result<()> {
+        // After a fault HIP's work may never finish.
+        self.tracker.check()?;
+        self.hip.wait()
+    }
+
+    fn reaches(&self, peer: &dyn Device) -> bool {
+        Self::if_reachable_by(peer, self.tracker.gpu.agent).is_some()
+    }
+
+    fn native(&self) -> NativeHandles {
+        let mut handles = NativeHandles::default();
+        handles.device = self.tracker.gpu.agent.handle as usize;
+        handles
     }
 }
 

@@ -1,34 +1,30 @@
 //! A started GPU.
 
-use alloc::boxed::Box;
 use alloc::sync::Arc;
 use core::any::Any;
 
 use hsa_sys::{Agent, AgentInfo};
-use offramp_core::hal::{
-    Address, Device, DeviceInfo, MemoryKind, Module, NativeHandles, Queue, Signal,
-};
-use offramp_core::image::Image;
+use offramp_core::hal::{Address, Device, DeviceInfo};
 use offramp_core::platform::{self, Level};
 use offramp_core::{Result, Settings, error};
 
-use crate::code::AmdModule;
-use crate::fault;
 use crate::hip::HipWork;
 use crate::memory::Memory;
 use crate::pins::Pins;
-use crate::queue::AmdQueue;
-use crate::signal::Tracker;
-use crate::topology::{Gpu, System};
+use crate::system::{GpuState, System};
+use crate::topology::Gpu;
+use crate::tracker::Tracker;
 
 pub(crate) struct AmdDevice {
-    info: DeviceInfo,
-    memory: Memory,
-    pins: Pins,
-    hip: HipWork,
-    tracker: Arc<Tracker>,
-    queue_size: u32,
-    stack_size: Option<usize>,
+    pub(crate) state: &'static GpuState,
+    pub(crate) info: DeviceInfo,
+    pub(crate) memory: Memory,
+    pub(crate) pins: Pins,
+    pub(crate) hip: HipWork,
+    pub(crate) tracker: Arc<Tracker>,
+    /// The number of packets that each queue holds.
+    pub(crate) queue_size: u32,
+    pub(crate) stack_size: Option<usize>,
 }
 
 /// The size that HSA takes which is nearest to the setting.
@@ -50,23 +46,30 @@ fn queue_size(gpu: &Gpu, settings: &Settings) -> u32 {
 impl AmdDevice {
     pub(crate) fn open(
         system: &'static System,
-        gpu: &'static Gpu,
+        state: &'static GpuState,
         info: DeviceInfo,
         settings: &Settings,
     ) -> Result<Self> {
-        fault::register_event_handler(system)?;
-        let tracker = Arc::new(Tracker::new(system, gpu));
+        let GpuState { gpu, faults, .. } = state;
+        let hsa = &system.hsa;
+        system.register_event_handler()?;
+        let tracker = Arc::new(Tracker::new(hsa, gpu, faults, system.ticks_per_second));
         tracker.check()?;
-        let memory = Memory::new(system, gpu)?;
-        let pins = Pins::new(&system.hsa, gpu);
-        let number = |what| system.hsa.agent_info(gpu.agent, what);
-        let hip = HipWork::new(number(AgentInfo::DOMAIN)?, number(AgentInfo::BDFID)?);
-        let (queue_size, stack_size) = (queue_size(gpu, settings), settings.stack_size);
-        Ok(Self { info, memory, pins, hip, tracker, queue_size, stack_size })
+        let number = |what| hsa.agent_info(gpu.agent, what);
+        Ok(Self {
+            state,
+            info,
+            memory: Memory::new(hsa, gpu, &system.agents())?,
+            pins: Pins::new(hsa, gpu, faults),
+            hip: HipWork::new(number(AgentInfo::DOMAIN)?, number(AgentInfo::BDFID)?),
+            tracker,
+            queue_size: queue_size(gpu, settings),
+            stack_size: settings.stack_size,
+        })
     }
 
     /// `device`, if it is an AMD GPU whose memory `agent` can use.
-    fn if_reachable_by(device: &dyn Device, agent: Agent) -> Option<&Self> {
+    pub(crate) fn if_reachable_by(device: &dyn Device, agent: Agent) -> Option<&Self> {
         (device as &dyn Any).downcast_ref::<Self>().filter(|it| it.memory.is_reachable_by(agent))
     }
 
@@ -81,79 +84,5 @@ impl AmdDevice {
         })?;
         owner.tracker.check()?;
         owner.memory.grant_to_peers(address)
-    }
-}
-
-impl Device for AmdDevice {
-    fn info(&self) -> &DeviceInfo {
-        &self.info
-    }
-
-    fn allocate(&self, kind: MemoryKind, size: usize) -> Result<Address> {
-        self.tracker.check()?;
-        self.memory.allocate(kind, size)
-    }
-
-    unsafe fn free(&self, _: MemoryKind, address: Address, _: usize) -> Result<()> {
-        // SAFETY: the caller's promise.
-        if self.tracker.has_failed() { Ok(()) } else { unsafe { self.memory.free(address) } }
-    }
-
-    fn load(&self, image: &Image<'_>) -> Result<Box<dyn Module>> {
-        Ok(Box::new(AmdModule::load(&self.tracker, image, self.stack_size)?))
-    }
-
-    fn create_queue(&self) -> Result<Box<dyn Queue>> {
-        self.tracker.check()?;
-        Ok(Box::new(AmdQueue::new(&self.tracker, self.queue_size)?))
-    }
-
-    fn create_signal(&self) -> Result<Box<dyn Signal>> {
-        Ok(Box::new(self.tracker.signal()?))
-    }
-
-    unsafe fn pin(&self, host: *mut u8, size: usize) -> Result<Address> {
-        self.tracker.check()?;
-        // SAFETY: the caller's promise.
-        unsafe { self.pins.pin(host, size) }
-    }
-
-    unsafe fn unpin(&self, host: *mut u8) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.pins.unpin(host) }
-    }
-
-    fn pinned_address(&self, host: *const u8, size: usize) -> Option<Address> {
-        self.pins.pinned_address(host, size)
-    }
-
-    unsafe fn while_pinned(
-        &self,
-        host: *mut u8,
-        size: usize,
-        copy: &mut dyn FnMut(Address) -> Result<()>,
-    ) -> Option<Result<()>> {
-        // SAFETY: the caller's promise.
-        unsafe { self.pins.while_pinned(host, size, copy) }
-    }
-
-    fn may_have_foreign_work(&self) -> bool {
-        !matches!(self.hip.runtime(), Ok(None))
-    }
-
-    fn wait_for_foreign_work(&self) -> Result<()> {
-        // After a fault HIP's work may never finish.
-        self.tracker.check()?;
-        self.hip.wait()
-    }
-
-    fn reaches(&self, peer: &dyn Device) -> bool {
-        Self::if_reachable_by(peer, self.tracker.gpu.agent).is_some()
-    }
-
-    fn native(&self) -> NativeHandles {
-        let mut handles = NativeHandles::default();
-        handles.device = self.tracker.gpu.agent.handle as usize;
-        handles
     }
 }

@@ -13,7 +13,7 @@ use offramp_core::Result;
 use offramp_core::hal::Direction;
 use offramp_core::sync::Mutex;
 
-use crate::signal::{CopyHandle, Tracker};
+use crate::tracker::{CopyHandle, Tracker};
 
 /// The latest copies of one direction, oldest first. All earlier ones have finished.
 type RecentCopies = Mutex<VecDeque<CopyHandle>>;

@@ -7,15 +7,12 @@
 use alloc::format;
 use alloc::string::String;
 use core::ffi::c_void;
-use core::ptr;
 use core::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
-use hsa_sys::{Event, EventType, FaultReason, Status};
-use offramp_core::sync::Mutex;
+use hsa_sys::{FaultReason, Status};
 use offramp_core::{Error, Result, error};
 
 use crate::hsa::Hsa;
-use crate::topology::{Gpu, System};
 
 #[derive(Clone, Copy)]
 pub(crate) enum FaultCause {
@@ -138,44 +135,6 @@ fn describe_reasons(mask: u32) -> String {
     ];
     let given = REASONS.iter().filter(|(reason, _)| mask & reason.0 != 0);
     given.map(|(_, words)| format!(" ({words})")).collect()
-}
-
-/// Takes over the reporting of memory faults, on which the runtime would abort.
-pub(crate) fn register_event_handler(system: &'static System) -> Result<()> {
-    static REGISTERED: Mutex<bool> = Mutex::new(false);
-    check_not_forked()?;
-    let mut registered = REGISTERED.lock();
-    if !*registered {
-        let data = ptr::from_ref(system).cast_mut().cast();
-        // SAFETY: the handler takes a system, which lives for ever.
-        unsafe { call!(system.hsa, hsa_amd_register_system_event_handler(on_event, data)) }?;
-        *registered = true;
-    }
-    Ok(())
-}
-
-/// Declines an event on a GPU that has none of our work, since no wait of ours would report it. The
-/// runtime then aborts the process, unless another library takes the event.
-unsafe extern "C" fn on_event(event: *const Event, system: *mut c_void) -> Status {
-    // SAFETY: this is the data that `register_event_handler` registered. Only the fields that the event's type has
-    // are read from the union.
-    let (system, agent, cause) = unsafe {
-        let fault = &raw const (*event).memory_fault;
-        let cause = match (*event).event_type {
-            EventType::MEMORY_FAULT_EVENT => FaultCause::Memory {
-                address: (*fault).virtual_address,
-                reasons: (*fault).fault_reason_mask,
-            },
-            EventType::HW_EXCEPTION_EVENT => FaultCause::Reset,
-            _ => return Status::ERROR,
-        };
-        (&*system.cast::<System>(), (*fault).agent, cause)
-    };
-    let is_ours =
-        |gpu: &&Gpu| gpu.agent == agent && gpu.fault_state.unfinished.load(Ordering::Acquire) > 0;
-    let ours = system.gpus.iter().find(is_ours).inspect(|gpu| gpu.fault_state.record(cause));
-    system.gpus.iter().for_each(|other| other.fault_state.record(FaultCause::OtherGpu));
-    if ours.is_some() { Status::SUCCESS } else { Status::ERROR }
 }
 
 /// # Safety

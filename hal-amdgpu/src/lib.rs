@@ -37,6 +37,8 @@ mod pointer;
 mod queue;
 mod ring;
 mod signal;
+mod system;
 mod topology;
+mod tracker;
 
 pub use backend::Amdgpu;

@@ -13,7 +13,7 @@ use offramp_core::{ErrorKind, Result, error};
 
 use crate::hsa::{Hsa, explain, status_of};
 use crate::pointer::inspect;
-use crate::topology::{Gpu, System};
+use crate::topology::Gpu;
 
 /// A pool, and the GPUs to which its allocations are opened.
 pub(crate) struct PoolAllocator {
@@ -30,8 +30,17 @@ impl PoolAllocator {
         Self { pool, users, private: false, name: "kernel argument" }
     }
 
-    fn shared(system: &System, gpu: &Gpu, pool: MemoryPool, name: &'static str) -> Result<Self> {
-        let users = system.gpus_for(pool)?;
+    /// An allocator whose memory is granted to each of `gpus` that can use `pool`.
+    fn shared(
+        hsa: &Hsa,
+        gpu: &Gpu,
+        gpus: &[Agent],
+        pool: MemoryPool,
+        name: &'static str,
+    ) -> Result<Self> {
+        let allowed =
+            |&agent| hsa.may_access(agent, pool).map(|may| may.then_some(agent)).transpose();
+        let users: Vec<_> = gpus.iter().filter_map(allowed).collect::<Result<_>>()?;
         Ok(Self { pool, private: pool != gpu.host.fine_pool && users.len() == 1, users, name })
     }
 
@@ -79,12 +88,12 @@ pub(crate) struct Memory {
 }
 
 impl Memory {
-    pub(crate) fn new(system: &'static System, gpu: &'static Gpu) -> Result<Self> {
+    pub(crate) fn new(hsa: &'static Hsa, gpu: &'static Gpu, gpus: &[Agent]) -> Result<Self> {
         Ok(Self {
-            hsa: &system.hsa,
+            hsa,
             gpu,
-            device: PoolAllocator::shared(system, gpu, gpu.pool, "device")?,
-            host: PoolAllocator::shared(system, gpu, gpu.host.fine_pool, "pinned host")?,
+            device: PoolAllocator::shared(hsa, gpu, gpus, gpu.pool, "device")?,
+            host: PoolAllocator::shared(hsa, gpu, gpus, gpu.host.fine_pool, "pinned host")?,
             allocations: Mutex::default(),
         })
     }

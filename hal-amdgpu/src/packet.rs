@@ -1,12 +1,37 @@
 //! AQL packets.
 
+use alloc::sync::Arc;
 use core::mem::transmute;
 
 use hsa_sys::{BarrierAndPacket, DispatchPacket, FenceScope, HeaderField, PacketType, Signal};
 use offramp_core::hal::Address;
 
-use crate::code::DispatchShape;
-use crate::signal::Dependencies;
+/// The dependencies of a command that were pending when it was submitted: one barrier's worth.
+pub(crate) type Dependencies = heapless::Vec<hsa_sys::Signal, 5>;
+
+/// A launch as a dispatch packet states it.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct DispatchShape {
+    pub(crate) dimensions: u16,
+    pub(crate) threads: [u16; 3],
+    /// In work-items.
+    pub(crate) grid: [u32; 3],
+    pub(crate) lds_bytes: u32,
+    pub(crate) private_bytes: u32,
+}
+
+/// Where an unfinished packet is. Its ring counts these to know when it is idle.
+pub(crate) struct PacketPosition {
+    pub(crate) queue: Arc<usize>,
+    pub(crate) serial: u64,
+}
+
+impl PacketPosition {
+    /// The address of the HSA queue.
+    pub(crate) fn queue(&self) -> usize {
+        *self.queue
+    }
+}
 
 /// The 64 bytes of a packet. The first word holds the header, which publishes the rest.
 #[derive(Clone, Copy)]

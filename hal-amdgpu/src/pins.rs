@@ -16,6 +16,7 @@ use offramp_core::image::Feature;
 use offramp_core::sync::{Backoff, Mutex};
 use offramp_core::{Result, error};
 
+use crate::fault::FaultState;
 use crate::hsa::Hsa;
 use crate::pointer::inspect;
 use crate::topology::Gpu;
@@ -79,11 +80,12 @@ impl Window {
 pub(crate) struct Pins {
     hsa: &'static Hsa,
     gpu: &'static Gpu,
+    faults: &'static FaultState,
 }
 
 impl Pins {
-    pub(crate) fn new(hsa: &'static Hsa, gpu: &'static Gpu) -> Self {
-        Self { hsa, gpu }
+    pub(crate) fn new(hsa: &'static Hsa, gpu: &'static Gpu, faults: &'static FaultState) -> Self {
+        Self { hsa, gpu, faults }
     }
 
     /// # Safety
@@ -102,7 +104,7 @@ impl Pins {
     /// # Safety
     /// No unfinished work uses the range.
     unsafe fn unlock(&self, host: *mut u8) -> Result<()> {
-        if self.gpu.fault_state.cause().is_some() {
+        if self.faults.cause().is_some() {
             return Ok(());
         }
         // SAFETY: the caller's promise.

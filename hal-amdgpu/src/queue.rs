@@ -14,9 +14,12 @@ use offramp_core::{Result, error};
 
 use crate::code::AmdKernel;
 use crate::device::AmdDevice;
-use crate::packet::Packet;
+use crate::engines::CopyEngines;
+use crate::packet::{Dependencies, Packet};
 use crate::ring::Ring;
-use crate::signal::{AmdSignal, Dependencies, PendingWork, Tracker};
+use crate::signal::AmdSignal;
+use crate::system::GpuState;
+use crate::tracker::{PendingWork, Tracker};
 
 pub(crate) struct AmdQueue {
     producer: Mutex<Producer>,
@@ -24,6 +27,7 @@ pub(crate) struct AmdQueue {
     /// How many of the program's own packets are known to have finished.
     foreign_finished: AtomicU64,
     tracker: Arc<Tracker>,
+    engines: &'static CopyEngines,
 }
 
 struct Producer {
@@ -63,13 +67,14 @@ impl<'a> WaitList<'a> {
 
 /// The private unsafe methods share the contract of [`Queue::submit`].
 impl AmdQueue {
-    pub(crate) fn new(tracker: &Arc<Tracker>, size: u32) -> Result<Self> {
-        let ring = Ring::new(Arc::clone(tracker), size)?;
+    pub(crate) fn new(tracker: &Arc<Tracker>, state: &'static GpuState, size: u32) -> Result<Self> {
+        let ring = Ring::new(Arc::clone(tracker), &state.spare_queues, size)?;
         Ok(Self {
             address: ring.address(),
             foreign_finished: AtomicU64::new(0),
             producer: Mutex::new(Producer { ring, is_one_chain: true }),
             tracker: Arc::clone(tracker),
+            engines: &state.engines,
         })
     }
 
@@ -165,7 +170,7 @@ impl AmdQueue {
             Direction::Download => (gpu.host.agent, gpu.agent),
             Direction::Within => (gpu.agent, gpu.agent),
         };
-        gpu.engines.submit_when_room(&self.tracker, direction, || {
+        self.engines.submit_when_room(&self.tracker, direction, || {
             done.mark_pending(PendingWork::Copy { size });
             // SAFETY: the caller's promise.
             let submitted = unsafe {
@@ -223,7 +228,7 @@ impl Queue for AmdQueue {
         if added <= self.foreign_finished.load(Ordering::Acquire) {
             return Ok(());
         }
-        let (done, after) = (self.tracker.signal()?, Dependencies::new());
+        let (done, after) = (AmdSignal::new(&self.tracker)?, Dependencies::new());
         let barrier = Packet::barrier(&after, Some(done.handle())).after_all_earlier();
         // SAFETY: the packet names only `done`, which is not reused while it is pending.
         unsafe { self.push_barrier(barrier, after, &done) }?;

@@ -10,21 +10,8 @@ use offramp_core::Result;
 use offramp_core::sync::Mutex;
 
 use crate::fault;
-use crate::packet::Packet;
-use crate::signal::Tracker;
-
-/// Where an unfinished packet is. Its ring counts these to know when it is idle.
-pub(crate) struct PacketPosition {
-    queue: Arc<usize>,
-    serial: u64,
-}
-
-impl PacketPosition {
-    /// The address of the HSA queue.
-    pub(crate) fn queue(&self) -> usize {
-        *self.queue
-    }
-}
+use crate::packet::{Packet, PacketPosition};
+use crate::tracker::Tracker;
 
 /// An HSA queue. None is ever destroyed: ROCr 6.1 and 6.2 go on listing it, and use the freed
 /// memory when an allocation fails.
@@ -44,16 +31,16 @@ unsafe impl Send for HsaQueue {}
 pub(crate) struct SpareQueues(Mutex<Vec<HsaQueue>>);
 
 impl HsaQueue {
-    fn take_or_create(tracker: &Tracker, size: u32) -> Result<Self> {
+    fn take_or_create(tracker: &Tracker, spare: &SpareQueues, size: u32) -> Result<Self> {
         const NO_HINT: u32 = u32::MAX;
         let (gpu, mut queue) = (tracker.gpu, null_mut());
         // Held throughout, since ROCr adds a new queue to a list of the GPU's that it does not lock.
-        let mut spare = gpu.spare_queues.0.lock();
+        let mut spare = spare.0.lock();
         if let Some(position) = spare.iter().position(|it| it.size == size) {
             return Ok(spare.swap_remove(position));
         }
         let (on_error, fault_state) =
-            (fault::on_queue_error, ptr::from_ref(&gpu.fault_state).cast_mut().cast());
+            (fault::on_queue_error, ptr::from_ref(tracker.faults).cast_mut().cast());
         // SAFETY: the callback takes an alarm, which lives for ever, and success gives a queue.
         // It has several producers, since interoperating code may add packets too.
         unsafe {
@@ -82,6 +69,8 @@ impl HsaQueue {
 pub(crate) struct Ring {
     tracker: Arc<Tracker>,
     hsa_queue: HsaQueue,
+    /// Where the HSA queue goes when the ring is dropped.
+    spare: &'static SpareQueues,
     /// Shared with each [`PacketPosition`].
     token: Arc<usize>,
     last_serial: u64,
@@ -90,10 +79,14 @@ pub(crate) struct Ring {
 }
 
 impl Ring {
-    pub(crate) fn new(tracker: Arc<Tracker>, size: u32) -> Result<Self> {
-        let hsa_queue = HsaQueue::take_or_create(&tracker, size)?;
+    pub(crate) fn new(
+        tracker: Arc<Tracker>,
+        spare: &'static SpareQueues,
+        size: u32,
+    ) -> Result<Self> {
+        let hsa_queue = HsaQueue::take_or_create(&tracker, spare, size)?;
         let token = Arc::new(hsa_queue.queue.addr().get());
-        Ok(Self { tracker, hsa_queue, token, last_serial: 0, free_until: 0 })
+        Ok(Self { tracker, hsa_queue, spare, token, last_serial: 0, free_until: 0 })
     }
 
     /// The address of the HSA queue.
@@ -169,6 +162,6 @@ impl Ring {
 
 impl Drop for Ring {
     fn drop(&mut self) {
-        self.tracker.gpu.spare_queues.0.lock().push(self.hsa_queue);
+        self.spare.0.lock().push(self.hsa_queue);
     }
 }

@@ -1,6 +1,5 @@
 //! The GPUs of this process and their memory pools, found once.
 
-use alloc::boxed::Box;
 use alloc::format;
 use alloc::string::String;
 use alloc::vec::Vec;
@@ -8,29 +7,16 @@ use core::ops::RangeInclusive;
 
 use hsa_sys::{
     Agent, AgentFeature, AgentInfo, DeviceType, MemoryPool, MemoryProperty, PoolFlag, PoolInfo,
-    Segment, SystemInfo,
+    Segment,
 };
 use offramp_core::image::Target;
-use offramp_core::sync::Mutex;
-use offramp_core::{Error, Result, error, platform};
+use offramp_core::{Error, Result, error};
 
-use crate::engines::CopyEngines;
-use crate::fault::{self, FaultState};
-use crate::hsa::{Hsa, explain, query};
+use crate::hsa::Hsa;
 use crate::no_gpu;
-use crate::ring::SpareQueues;
 
 /// The one APU that some runtimes know without reporting it as one.
 const MI300A: u32 = 0x74A0;
-
-/// The started runtime. It is never shut down: its event handlers cannot be removed, and programs
-/// offload from their last destructors.
-pub(crate) struct System {
-    pub(crate) hsa: Hsa,
-    pub(crate) gpus: Vec<Gpu>,
-    /// The rate of the clock in which timeouts are given.
-    pub(crate) ticks_per_second: u64,
-}
 
 /// A NUMA node that has memory.
 #[derive(Clone, Copy)]
@@ -60,9 +46,6 @@ pub(crate) struct Gpu {
     pub(crate) reported_width: u32,
     pub(crate) max_queues: u32,
     pub(crate) queue_sizes: RangeInclusive<u32>,
-    pub(crate) spare_queues: SpareQueues,
-    pub(crate) engines: CopyEngines,
-    pub(crate) fault_state: FaultState,
 }
 
 /// What a dispatch may ask for.
@@ -96,47 +79,7 @@ fn hardware_group_limits(processor: &str) -> [u32; 3] {
     [u32::MAX, across, across]
 }
 
-impl System {
-    pub(crate) fn get() -> Result<&'static Self> {
-        static STARTED: Mutex<Option<&'static System>> = Mutex::new(None);
-        let mut started = STARTED.lock();
-        match *started {
-            Some(system) => Ok(system),
-            None => Ok(started.insert(Box::leak(Box::new(Self::start()?)))),
-        }
-    }
-
-    fn start() -> Result<Self> {
-        let hsa = Hsa::load()?;
-        // SAFETY: the call has no precondition.
-        unsafe { call!(hsa, hsa_init()) }.map_err(|cause| {
-            let (kind, why) = no_gpu::explain();
-            explain(&cause, kind, &format!("the HSA runtime did not start: {why}"))
-        })?;
-        // SAFETY: there is room for the attribute.
-        let frequency = query(|buffer| unsafe {
-            call!(hsa, hsa_system_get_info(SystemInfo::TIMESTAMP_FREQUENCY, buffer))
-        });
-        let found = frequency.and_then(|frequency| Ok((frequency, find_gpus(&hsa)?)));
-        let watched = |found| platform::current().on_fork(fault::on_fork).map(|()| found);
-        match found.and_then(watched) {
-            Ok((ticks_per_second, gpus)) => Ok(Self { hsa, gpus, ticks_per_second }),
-            Err(error) => {
-                // SAFETY: undoes the start above, and nothing of the runtime's is kept.
-                unsafe { (hsa.api.hsa_shut_down)() };
-                Err(error)
-            }
-        }
-    }
-
-    /// The GPUs that can be given access to memory from `pool`.
-    pub(crate) fn gpus_for(&self, pool: MemoryPool) -> Result<Vec<Agent>> {
-        let allowed = |agent| self.hsa.may_access(agent, pool).map(|may| may.then_some(agent));
-        self.gpus.iter().filter_map(|gpu| allowed(gpu.agent).transpose()).collect()
-    }
-}
-
-fn find_gpus(hsa: &Hsa) -> Result<Vec<Gpu>> {
+pub(crate) fn find_gpus(hsa: &Hsa) -> Result<Vec<Gpu>> {
     let (mut hosts, mut gpus) = (Vec::new(), Vec::new());
     for agent in hsa.agents()? {
         match DeviceType(hsa.agent_info(agent, AgentInfo::DEVICE)?) {
@@ -244,9 +187,6 @@ impl Gpu {
             max_queues: number(AgentInfo::QUEUES_MAX)?,
             queue_sizes: number(AgentInfo::QUEUE_MIN_SIZE)?..=number(AgentInfo::QUEUE_MAX_SIZE)?,
             target,
-            spare_queues: SpareQueues::default(),
-            engines: CopyEngines::default(),
-            fault_state: FaultState::default(),
         })
     }
 }

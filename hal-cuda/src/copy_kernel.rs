@@ -7,8 +7,7 @@ use core::ptr;
 use offramp_core::Result;
 use offramp_core::hal::Address;
 
-use crate::context::ContextGuard;
-use crate::driver::call;
+use crate::driver::{Driver, call};
 use crate::sys::{Handle, KernelNode};
 
 const WORD: usize = 4;
@@ -47,7 +46,7 @@ pub(crate) struct CopyKernel {
 
 impl CopyKernel {
     /// Has the driver compile it, which is slow until the driver's cache on disk has it.
-    pub(crate) fn load(driver: &ContextGuard<'_>) -> Result<Self> {
+    pub(crate) fn load(driver: &Driver) -> Result<Self> {
         let (mut module, mut function) = (Handle::default(), Handle::default());
         // SAFETY: the texts end in a NUL, and the pointers are to locals of the right type.
         unsafe {

@@ -8,22 +8,12 @@ use offramp_core::platform::{self, Level};
 use offramp_core::{Error, Result, error};
 
 use super::metadata::{Argument, ArgumentKind, KernelMetadata, Stack};
+use crate::packet::DispatchShape;
 use crate::topology::DispatchLimits;
 
 const DEFAULT_STACK: usize = 16 << 10;
 /// The most private memory that ROCr gives one wave.
 const MAX_WAVE_SCRATCH: u32 = 8_387_584;
-
-/// A launch as a dispatch packet states it.
-#[derive(Debug, PartialEq, Eq)]
-pub(crate) struct DispatchShape {
-    pub(crate) dimensions: u16,
-    pub(crate) threads: [u16; 3],
-    /// In work-items.
-    pub(crate) grid: [u32; 3],
-    pub(crate) lds_bytes: u32,
-    pub(crate) private_bytes: u32,
-}
 
 pub(crate) struct KernelLayout {
     name: Arc<str>,

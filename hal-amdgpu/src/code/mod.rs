@@ -19,13 +19,13 @@ use offramp_core::hal::{Global, Kernel, Module};
 use offramp_core::image::{Image, SymbolKind};
 use offramp_core::{Error, ErrorKind, Result, error};
 
-pub(crate) use self::layout::DispatchShape;
 use self::layout::KernelLayout;
 use self::metadata::KernelMetadata;
+use crate::engines::CopyEngines;
 use crate::fault;
 use crate::hsa::{explain, query, status_of};
-use crate::signal::Tracker;
 use crate::topology::Gpu;
+use crate::tracker::Tracker;
 
 const OLDEST_VERSION: u32 = 4;
 /// The newest version that every supported runtime loads.
@@ -41,7 +41,7 @@ struct Executable {
 }
 
 impl Executable {
-    fn load(tracker: &Arc<Tracker>, image: &[u8]) -> Result<Self> {
+    fn load(tracker: &Arc<Tracker>, engines: &CopyEngines, image: &[u8]) -> Result<Self> {
         let mut bytes = alloc::vec![0u64; image.len().div_ceil(8)];
         let (hsa, agent, start) = (tracker.hsa, tracker.gpu.agent, bytes.as_mut_ptr());
         let (handle, reader) = Default::default();
@@ -63,7 +63,7 @@ impl Executable {
                 hsa_executable_load_agent_code_object(*handle, agent, *reader, null(), null_mut())
             )?;
             let freeze = || call!(hsa, hsa_executable_freeze(*handle, null()));
-            tracker.gpu.engines.while_loading(tracker, freeze)?;
+            engines.while_loading(tracker, freeze)?;
         }
         Ok(this)
     }
@@ -163,6 +163,7 @@ pub(crate) struct AmdModule {
 impl AmdModule {
     pub(crate) fn load(
         tracker: &Arc<Tracker>,
+        engines: &CopyEngines,
         image: &Image<'_>,
         stack_size: Option<usize>,
     ) -> Result<Self> {
@@ -188,7 +189,7 @@ impl AmdModule {
             .filter(|symbol| symbol.kind == SymbolKind::Data && !symbol.name.ends_with(".kd"))
             .map(|symbol| (symbol.name.into(), symbol.size as usize))
             .collect();
-        let executable = Executable::load(tracker, image.bytes())
+        let executable = Executable::load(tracker, engines, image.bytes())
             .map_err(|cause| explain_refusal(cause, version))?;
         Ok(Self { executable: Arc::new(executable), kernels, variables, stack_size })
     }

@@ -1,0 +1,243 @@
+//! Signals, and the record of unfinished work that they keep.
+
+use alloc::string::String;
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+use core::ptr::null;
+use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use core::time::Duration;
+
+use offramp_core::sync::{Backoff, Mutex};
+use offramp_core::{Error, Result};
+
+use crate::fault::{self, FaultCause, FaultState};
+use crate::hsa::Hsa;
+use crate::kernarg::{Buffer, KernargAllocator};
+use crate::packet::{Dependencies, PacketPosition};
+use crate::topology::Gpu;
+
+/// A sleeper wakes this often to look for a fault, which completes no signal.
+const WAKES_PER_SECOND: u64 = 50;
+/// How long a wait for room polls before the polls are spaced out.
+const RING_SPIN: Duration = Duration::from_micros(200);
+const RING_POLLS_PER_COPY_CHECK: u32 = 256;
+
+/// What a signal is pending for.
+#[derive(Default)]
+pub(crate) enum PendingWork {
+    #[default]
+    None,
+    Copy {
+        size: usize,
+    },
+    Packet {
+        position: PacketPosition,
+        /// None for a marker.
+        kernel: Option<Arc<str>>,
+        after: Dependencies,
+    },
+}
+
+/// An HSA signal, which is 1 while pending, 0 once complete and negative if its copy failed.
+pub(crate) struct SignalState {
+    pub(crate) handle: hsa_sys::Signal,
+    /// Cleared once the host has seen the 0, which saves asking again.
+    pub(crate) pending: AtomicBool,
+    pub(crate) polls: AtomicU32,
+    pub(crate) work: Mutex<PendingWork>,
+    /// How often it has been armed. Changes only under the lock of `work`.
+    pub(crate) generation: AtomicU64,
+    pub(crate) arguments: Mutex<Buffer>,
+}
+
+/// Lets any thread ask after a copy, even once its signal has been reused or destroyed.
+pub(crate) struct CopyHandle {
+    pub(crate) state: Arc<SignalState>,
+    pub(crate) generation: u64,
+}
+
+impl CopyHandle {
+    /// `tracker` is any of the copy's GPU.
+    pub(crate) fn has_finished(&self, tracker: &Tracker) -> bool {
+        // While it is held, the signal cannot be settled, and so not reused or destroyed.
+        let work = self.state.work.lock();
+        match *work {
+            PendingWork::Copy { size }
+                if self.state.generation.load(Ordering::Relaxed) == self.generation =>
+            {
+                let value = tracker.value(&self.state);
+                if value < 0 {
+                    tracker.faults.record(FaultCause::Copy { size });
+                }
+                value == 0
+            }
+            _ => true,
+        }
+    }
+}
+
+#[derive(Default)]
+struct SignalLists {
+    all: Vec<Arc<SignalState>>,
+    spare: Vec<Arc<SignalState>>,
+}
+
+/// The signals of one device, through which it knows what is unfinished.
+pub(crate) struct Tracker {
+    pub(crate) hsa: &'static Hsa,
+    pub(crate) gpu: &'static Gpu,
+    pub(crate) faults: &'static FaultState,
+    pub(crate) sleep_ticks: u64,
+    signals: Mutex<SignalLists>,
+    pub(crate) kernargs: Mutex<KernargAllocator>,
+    /// Worded once, so that every waiter reports the same.
+    failure: Mutex<Option<Error>>,
+}
+
+impl Tracker {
+    pub(crate) fn new(
+        hsa: &'static Hsa,
+        gpu: &'static Gpu,
+        faults: &'static FaultState,
+        ticks_per_second: u64,
+    ) -> Self {
+        Self {
+            hsa,
+            gpu,
+            faults,
+            sleep_ticks: ticks_per_second / WAKES_PER_SECOND,
+            signals: Mutex::default(),
+            kernargs: Mutex::new(KernargAllocator::new(hsa, gpu)),
+            failure: Mutex::default(),
+        }
+    }
+
+    /// Takes a spare signal, or creates one. It is complete.
+    pub(crate) fn take_signal(&self) -> Result<Arc<SignalState>> {
+        let spare = self.signals.lock().spare.pop();
+        spare.map_or_else(|| self.create(), Ok)
+    }
+
+    /// Keeps a signal that has completed, for reuse.
+    pub(crate) fn return_signal(&self, state: Arc<SignalState>) {
+        self.signals.lock().spare.push(state);
+    }
+
+    fn create(&self) -> Result<Arc<SignalState>> {
+        fault::check_not_forked()?;
+        let mut handle = hsa_sys::Signal::default();
+        // SAFETY: an empty list of consumers means any.
+        unsafe { call!(self.hsa, hsa_amd_signal_create(0, 0, null(), 0, &mut handle)) }?;
+        let state = Arc::new(SignalState {
+            handle,
+            pending: AtomicBool::new(false),
+            polls: AtomicU32::new(0),
+            work: Mutex::default(),
+            generation: AtomicU64::new(0),
+            arguments: Mutex::default(),
+        });
+        self.signals.lock().all.push(Arc::clone(&state));
+        Ok(state)
+    }
+
+    /// After a fault nothing says that the GPU has let go of anything, and the runtime may block
+    /// on a stopped queue, so nothing is given back to it.
+    pub(crate) fn has_failed(&self) -> bool {
+        self.faults.cause().is_some()
+    }
+
+    /// Fails once the GPU has.
+    #[inline]
+    pub(crate) fn check(&self) -> Result<()> {
+        self.faults.cause().map_or(Ok(()), |&cause| Err(self.failure(cause)))
+    }
+
+    /// As [`check`](Self::check), after looking for a failed copy. No callback reports one, and it
+    /// stalls whatever shares a queue or an engine with its dependents, in any stream.
+    pub(crate) fn check_failed_copies(&self) -> Result<()> {
+        for state in self.signals.lock().all.iter().filter(|it| it.pending.load(Ordering::Acquire))
+        {
+            if matches!(*state.work.lock(), PendingWork::Copy { .. }) && self.value(state) < 0 {
+                self.record_failed_copy(state);
+            }
+        }
+        self.check()
+    }
+
+    /// Polls for room in a ring until `poll` finds it, or the GPU fails.
+    pub(crate) fn wait_until<T>(&self, mut poll: impl FnMut() -> Option<T>) -> Result<T> {
+        let (mut backoff, mut polls) = (Backoff::new(RING_SPIN), 0);
+        loop {
+            if let Some(found) = poll() {
+                return Ok(found);
+            }
+            polls = (polls + 1) % RING_POLLS_PER_COPY_CHECK;
+            if polls == 0 { self.check_failed_copies() } else { self.check() }?;
+            backoff.pause();
+        }
+    }
+
+    pub(crate) fn value(&self, state: &SignalState) -> i64 {
+        // SAFETY: signals live as long as the tracker.
+        unsafe { (self.hsa.api.hsa_signal_load_scacquire)(state.handle) }
+    }
+
+    #[cold]
+    pub(crate) fn record_failed_copy(&self, state: &SignalState) {
+        let size = if let PendingWork::Copy { size } = *state.work.lock() { size } else { 0 };
+        self.faults.record(FaultCause::Copy { size });
+    }
+
+    #[cold]
+    fn failure(&self, cause: FaultCause) -> Error {
+        if let FaultCause::Forked = cause {
+            return cause.error(self.hsa, &[]);
+        }
+        let describe = || {
+            let queue =
+                if let FaultCause::Queue { queue, .. } = cause { Some(queue) } else { None };
+            let kernels = self.running_kernels(queue);
+            cause.error(self.hsa, &kernels.iter().map(String::as_str).collect::<Vec<_>>())
+        };
+        self.failure.lock().get_or_insert_with(describe).clone()
+    }
+
+    /// The unfinished kernels whose dependencies have finished, on one queue or on all.
+    fn running_kernels(&self, queue: Option<usize>) -> Vec<String> {
+        let signals = self.signals.lock();
+        let unfinished = signals.all.iter().filter(|state| state.pending.load(Ordering::Acquire));
+        let mut unfinished: Vec<_> = unfinished.filter(|state| self.value(state) != 0).collect();
+        unfinished.sort_unstable_by_key(|state| state.handle.handle);
+        let is_unfinished = |signal: &hsa_sys::Signal| {
+            unfinished.binary_search_by_key(&signal.handle, |state| state.handle.handle).is_ok()
+        };
+        let name_if_running = |state: &&Arc<SignalState>| match &*state.work.lock() {
+            PendingWork::Packet { position, kernel: Some(name), after }
+                if queue.is_none_or(|queue| queue == position.queue())
+                    && !after.iter().any(is_unfinished) =>
+            {
+                Some(String::from(&**name))
+            }
+            _ => None,
+        };
+        let mut names: Vec<String> = unfinished.iter().filter_map(name_if_running).collect();
+        names.sort_unstable();
+        names.dedup();
+        names
+    }
+}
+
+impl Drop for Tracker {
+    fn drop(&mut self) {
+        if self.has_failed() {
+            return;
+        }
+        // SAFETY: every signal has been dropped, which its owner does once its work has finished.
+        unsafe {
+            for state in &self.signals.get_mut().all {
+                (self.hsa.api.hsa_signal_destroy)(state.handle);
+            }
+            self.kernargs.get_mut().free();
+        }
+    }
+}

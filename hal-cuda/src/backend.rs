@@ -1,0 +1,211 @@
+//! The back end's entry points: listing the GPUs, opening one, and all that `core` asks of it.
+
+use alloc::boxed::Box;
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+use core::any::Any;
+use core::ffi::c_uint;
+use core::sync::atomic::{AtomicUsize, Ordering};
+
+use offramp_core::hal::{
+    Address, Backend, Device, DeviceInfo, MemoryKind, Module, NativeHandles, Queue, Signal,
+};
+use offramp_core::image::Image;
+use offramp_core::{Result, Settings, error};
+
+use crate::context::{OpenedContexts, PrimaryContext};
+use crate::device::CudaDevice;
+use crate::driver::{Driver, call};
+use crate::event::CudaEvent;
+use crate::module::CudaModule;
+use crate::pins::{Pins, is_pinned};
+use crate::queue::CudaQueue;
+use crate::{info, sys};
+
+/// The CUDA driver and its devices.
+pub struct Cuda {
+    driver: Arc<Driver>,
+    handles: Vec<sys::Device>,
+    devices: Vec<DeviceInfo>,
+    opened: OpenedContexts,
+    pins: Arc<Pins>,
+    settings: Settings,
+}
+
+impl Cuda {
+    /// Loads and starts the driver, and lists its devices without starting any.
+    ///
+    /// With no driver or no GPU the error is [`Unavailable`](offramp_core::ErrorKind::Unavailable).
+    pub fn discover(settings: &Settings) -> Result<Self> {
+        let driver = Arc::new(Driver::load()?);
+        let mut count = 0;
+        // SAFETY: the pointer is to a local of the right type.
+        unsafe {
+            call!(driver.cuInit(0))?;
+            call!(driver.cuDeviceGetCount(&mut count))?;
+        }
+        if count == 0 {
+            return Err(error!(Unavailable, "the CUDA driver reports no GPU"));
+        }
+        let (mut handles, mut devices) = (Vec::new(), Vec::new());
+        for ordinal in 0..count {
+            let mut handle = 0;
+            // SAFETY: as above.
+            unsafe { call!(driver.cuDeviceGet(&mut handle, ordinal)) }?;
+            devices.push(info::describe(&driver, handle)?);
+            handles.push(handle);
+        }
+        let opened = handles.iter().map(|_| AtomicUsize::new(0)).collect();
+        Ok(Self {
+            driver,
+            handles,
+            devices,
+            opened,
+            pins: Arc::default(),
+            settings: settings.clone(),
+        })
+    }
+}
+
+impl Backend for Cuda {
+    fn name(&self) -> &'static str {
+        "cuda"
+    }
+
+    fn devices(&self) -> &[DeviceInfo] {
+        &self.devices
+    }
+
+    fn open(&self, index: usize) -> Result<Box<dyn Device>> {
+        let (Some(&handle), Some(info)) = (self.handles.get(index), self.devices.get(index)) else {
+            return Err(error!(InvalidArgument, "there is no CUDA device {index}"));
+        };
+        let Self { driver, opened, pins, settings, .. } = self;
+        let context = PrimaryContext::retain(driver, handle, info.clone(), opened, settings)?;
+        opened[index].store(context.handle.0, Ordering::Relaxed);
+        Ok(Box::new(CudaDevice::new(context, Arc::clone(pins), settings)?))
+    }
+}
+
+impl Device for CudaDevice {
+    fn info(&self) -> &DeviceInfo {
+        &self.context.info
+    }
+
+    fn allocate(&self, kind: MemoryKind, size: usize) -> Result<Address> {
+        let (driver, mut address) = (self.context.enter()?, 0);
+        // The driver calls some absurd sizes invalid, and takes others as managed memory.
+        if size > isize::MAX as usize >> 16 {
+            return Err(error!(OutOfMemory, "out of memory"));
+        }
+        // SAFETY: the pointer is to a local of the right type.
+        unsafe {
+            match kind {
+                MemoryKind::Device => call!(driver.cuMemAlloc_v2(&mut address, size)),
+                MemoryKind::Pinned => {
+                    call!(driver.cuMemHostAlloc(&mut address, size, sys::HOST_PORTABLE_AND_MAPPED))
+                }
+                MemoryKind::Managed => {
+                    call!(driver.cuMemAllocManaged(&mut address, size, sys::ATTACH_GLOBAL))
+                }
+                _ => Err(error!(Unsupported, "CUDA has no {kind:?} memory")),
+            }
+        }?;
+        self.context.memory.add(address, size);
+        Ok(address)
+    }
+
+    unsafe fn free(&self, kind: MemoryKind, address: Address, _size: usize) -> Result<()> {
+        let driver = self.context.enter()?;
+        self.context.memory.remove(address);
+        // SAFETY: the caller's promise.
+        unsafe {
+            match kind {
+                MemoryKind::Pinned => call!(driver.cuMemFreeHost(address)),
+                _ => call!(driver.cuMemFree_v2(address)),
+            }
+        }
+    }
+
+    fn load(&self, image: &Image<'_>) -> Result<Box<dyn Module>> {
+        Ok(Box::new(CudaModule::load(&self.context, image)?))
+    }
+
+    fn create_queue(&self) -> Result<Box<dyn Queue>> {
+        Ok(Box::new(CudaQueue::new(&self.context)?))
+    }
+
+    fn create_signal(&self) -> Result<Box<dyn Signal>> {
+        Ok(Box::new(CudaEvent::new(&self.context, sys::EVENT_DISABLE_TIMING)?))
+    }
+
+    unsafe fn pin(&self, host: *mut u8, size: usize) -> Result<Address> {
+        // SAFETY: the caller's promise.
+        unsafe { self.pins.add(&self.context, host, size) }
+    }
+
+    unsafe fn unpin(&self, host: *mut u8) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.pins.remove(&self.context, host) }
+    }
+
+    fn pinned_address(&self, host: *const u8, size: usize) -> Option<Address> {
+        is_pinned(&self.context, host, size).then_some(host as Address)
+    }
+
+    fn is_device_memory(&self, address: Address) -> bool {
+        let (driver, mut memory): (_, c_uint) = (&self.context.driver, 0);
+        let (which, mut answer) = (sys::POINTER_MEMORY_TYPE, (&raw mut memory).cast());
+        // SAFETY: the answer has the type that the attribute is documented with.
+        let status = unsafe { (driver.cuPointerGetAttributes)(1, &which, &mut answer, address) };
+        status == sys::SUCCESS && memory == sys::MEMORY_DEVICE
+    }
+
+    fn may_have_foreign_work(&self) -> bool {
+        true
+    }
+
+    /// `cuCtxSynchronize` and `cuCtxRecordEvent` would spoil any stream capture that the program has
+    /// under way. Freeing a byte waits for the same work, and does not.
+    fn wait_for_foreign_work(&self) -> Result<()> {
+        let driver = self.context.enter()?;
+        // Not through `call!`, since emptying the pool is what may have led here.
+        let byte = || {
+            let mut address = 0;
+            // SAFETY: the pointer is to a local of the right type.
+            let status = unsafe { (driver.cuMemAlloc_v2)(&mut address, 1) };
+            driver.check("cuMemAlloc_v2", status).map(|()| address)
+        };
+        let mut keepalive = self.keepalive.lock();
+        if keepalive.is_none() {
+            *keepalive = byte().ok();
+        }
+        // On a full device the anchor itself is freed.
+        let spare = byte().or_else(|error| keepalive.take().ok_or(error))?;
+        drop(keepalive);
+        // SAFETY: nothing else knows the byte.
+        driver.check("cuMemFree_v2", unsafe { (driver.cuMemFree_v2)(spare) })
+    }
+
+    fn while_idle(&self, work: &mut dyn FnMut()) {
+        self.context.active_queues.run_exclusive(0, work);
+    }
+
+    fn has_other_users(&self) -> bool {
+        self.context.was_active
+    }
+
+    fn on_exhaustion(&self, free_unused: Arc<dyn Fn() -> bool + Send + Sync>) {
+        self.context.driver.pools.lock().push((self.context.handle, free_unused));
+    }
+
+    fn reaches(&self, peer: &dyn Device) -> bool {
+        (peer as &dyn Any).is::<Self>()
+    }
+
+    fn native(&self) -> NativeHandles {
+        let mut handles = NativeHandles::default();
+        (handles.device, handles.context) = (self.context.device as usize, self.context.handle.0);
+        handles
+    }
+}
