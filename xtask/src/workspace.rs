@@ -59,6 +59,13 @@ pub(crate) struct Package {
     manifest_path: PathBuf,
     pub(crate) dependencies: Vec<Dependency>,
     pub(crate) features: serde_json::Map<String, serde_json::Value>,
+    targets: Vec<Target>,
+}
+
+#[derive(Deserialize)]
+struct Target {
+    kind: Vec<String>,
+    src_path: PathBuf,
 }
 
 #[derive(Deserialize)]
@@ -72,6 +79,13 @@ pub(crate) struct Dependency {
 impl Package {
     pub(crate) fn folder(&self) -> &Path {
         self.manifest_path.parent().unwrap_or(root())
+    }
+
+    /// The root source files of its library and its programs.
+    pub(crate) fn root_files(&self) -> impl Iterator<Item = &Path> {
+        let is_product = |kind: &String| kind == "bin" || kind.ends_with("lib");
+        let targets = self.targets.iter().filter(move |it| it.kind.iter().any(is_product));
+        targets.map(|target| &*target.src_path)
     }
 }
 

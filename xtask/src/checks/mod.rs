@@ -69,7 +69,7 @@ enum Device {
 enum Step {
     /// rustfmt has nothing to change
     Fmt,
-    /// Dependencies point down, and the product links no test crate
+    /// Dependencies point down, the product links no test crate, and no modules form a cycle
     Layering,
     /// clippy has no warning
     Clippy,

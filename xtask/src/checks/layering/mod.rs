@@ -1,17 +1,23 @@
-//! Dependencies point down the layers, and nothing made for testing is linked into the product.
+//! Dependencies point down the layers, nothing made for testing is linked into the product, and
+//! no modules of a product crate import each other in a cycle.
 
-use std::path::Path;
+mod cycles;
+mod modules;
+
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 
-use crate::workspace;
+use crate::shell;
+use crate::workspace::{self, Package};
 
 /// The product's folders, from the bottom. Those in one layer do not know each other.
-const LAYERS: [&[&str]; 7] = [
+const LAYERS: [&[&str]; 8] = [
     &["core", "hal-amdgpu/hsa-sys"],
     &["rpc"],
     &["hal-cuda", "hal-amdgpu", "hal-host"],
     &["omp"],
+    &["omp/process"],
     &["omp-abi"],
     // The shared libraries.
     &["omp-abi/*", "cli/preload"],
@@ -28,25 +34,45 @@ fn layer(folder: &Path) -> Option<usize> {
     LAYERS.iter().position(|patterns| patterns.iter().any(matches))
 }
 
+fn is_outside(folder: &Path) -> bool {
+    OUTSIDE.iter().any(|outside| folder.starts_with(outside))
+}
+
 fn may_link(user: &Path, used: &Path) -> bool {
-    let is_outside = OUTSIDE.iter().any(|folder| user.starts_with(folder));
-    is_outside || layer(user).zip(layer(used)).is_some_and(|(user, used)| used < user)
+    is_outside(user) || layer(user).zip(layer(used)).is_some_and(|(user, used)| used < user)
+}
+
+fn relative(path: &Path) -> PathBuf {
+    path.strip_prefix(workspace::root()).unwrap_or(path).to_owned()
 }
 
 pub(super) fn check() -> Result<()> {
-    let relative = |path: &Path| path.strip_prefix(workspace::root()).unwrap_or(path).to_owned();
     let mut faults = String::new();
     for package in workspace::packages()? {
         let user = relative(package.folder());
         let linked = package.dependencies.iter().filter(|it| it.kind.as_deref() != Some("dev"));
         for used in linked.filter_map(|dependency| dependency.path.as_deref()).map(relative) {
             if !may_link(&user, &used) {
-                faults += &format!("\n  {} depends on {}", user.display(), used.display());
+                faults += &format!("\n  {} may not depend on {}", user.display(), used.display());
+            }
+        }
+        if !is_outside(&user) {
+            for cycle in import_cycles(&package)? {
+                faults += &format!("\n  {} has an import cycle: {cycle}", user.display());
             }
         }
     }
-    ensure!(faults.is_empty(), "these go against the layers in {}:{faults}", file!());
+    ensure!(faults.is_empty(), "these go against the rules in {}:{faults}", file!());
     Ok(())
+}
+
+fn import_cycles(package: &Package) -> Result<Vec<String>> {
+    let read = |file: &Path| shell::read_text(&workspace::root().join(file));
+    let mut found = Vec::new();
+    for root in package.root_files() {
+        found.extend(cycles::find(&modules::parse(&relative(root), &read)?));
+    }
+    Ok(found)
 }
 
 #[cfg(test)]
