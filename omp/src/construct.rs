@@ -15,6 +15,7 @@ use crate::host_memory::{HostSide, download_carefully, read_only};
 use crate::lane::{Lane, stream_of};
 use crate::map::{Lifetime, Plan};
 use crate::observe::{Edge, Event, Launched, Observers, Range, Site};
+use crate::scratch::Scratch;
 use crate::{Device, Item, MapList, Request};
 
 /// What is left to do once the stream is idle, or to undo if it fails.
@@ -84,7 +85,7 @@ impl<'a> Construct<'a> {
     pub unsafe fn enter(&mut self) -> Result<()> {
         self.announce()?;
         // SAFETY: the caller's promise.
-        unsafe { self.map(Lifetime::Data, 0) }?;
+        unsafe { self.map(Lifetime::Data, None) }?;
         self.stream()?.flush()
     }
 
@@ -135,10 +136,9 @@ impl<'a> Construct<'a> {
         let kernel = self.device.kernel(identity, self.site.source)?;
         let region = &kernel.region;
         self.announce()?;
-        let takes_environment = region.takes_environment(request);
-        let reduction_bytes = if takes_environment { region.reduction_bytes() } else { 0 };
+        let geometry = region.geometry(request, &self.device.shared.settings);
         // SAFETY: the caller's promise.
-        unsafe { self.map(Lifetime::Region, reduction_bytes) }?;
+        unsafe { self.map(Lifetime::Region, region.scratch(request, &geometry)) }?;
         if self.names_replica {
             self.stream()?.synchronize()?;
             self.device.replicas.note_written(User::Table);
@@ -149,15 +149,13 @@ impl<'a> Construct<'a> {
             self.device.report_table(&self.site);
         }
 
-        let geometry = region.geometry(request, &self.device.shared.settings);
         let (name, mode, requested_teams) = (region.name(), region.mode(), request.teams[0]);
         let launched = Launched { name, mode, requested_teams, geometry };
         let (site, context) = (self.site, self.context);
         let Lane { stream, plan, read_ahead, arguments, .. } = &mut **self.lane;
         let stream = stream_of(stream, context)?;
-        arguments.clear();
-        arguments.extend(takes_environment.then(|| plan.launch_environment.unwrap_or(!0)));
-        arguments.extend_from_slice(&plan.arguments);
+        let parameters = plan.arguments.iter().copied();
+        region.build_arguments(request, plan.scratch_header(), parameters, arguments);
         let results = plan.likely_results.clone();
         let reads_ahead = !results.is_empty() && context.info().queues != QueueModel::Immediate;
         (self.stage, self.launched) = (Stage::Running(Arc::clone(&kernel), reads_ahead), true);
@@ -264,11 +262,10 @@ impl<'a> Construct<'a> {
     }
 
     /// Takes references, allocates what is new, and issues the uploads.
-    unsafe fn map(&mut self, lifetime: Lifetime, reduction_bytes: usize) -> Result<()> {
+    unsafe fn map(&mut self, lifetime: Lifetime, scratch: Option<Scratch>) -> Result<()> {
         let Lane { plan, list, .. } = &mut **self.lane;
         // SAFETY: the caller's promise.
-        let enter =
-            |table: &mut _| unsafe { plan.enter(table, &list.items, lifetime, reduction_bytes) };
+        let enter = |table: &mut _| unsafe { plan.enter(table, &list.items, lifetime, scratch) };
         let ((), mut table) = self.device.settled(enter)?;
         self.stage = Stage::Entering;
         if !plan.layout.blocks.is_empty() {

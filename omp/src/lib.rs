@@ -23,10 +23,11 @@ mod map;
 pub mod observe;
 mod program;
 mod runtime;
+mod scratch;
 mod slab;
 
 pub use construct::Construct;
-pub use device::Device;
+pub use device::{Device, Fallback};
 pub use discovery::Discover;
 pub use geometry::{Geometry, Mode, Request};
 pub use item::{Dimension, Item, MapList, MapType};
@@ -36,3 +37,5 @@ pub use library::{Entry, EntryKind, Library, Requirements};
 pub use program::rpc_handlers;
 pub use program::{LoadOptions, Program, Region, rpc_layout};
 pub use runtime::Runtime;
+#[doc(hidden)]
+pub use scratch::Scratch;

@@ -7,8 +7,8 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 
 use offramp_core::platform::{self, Level};
 use offramp_core::{Error, ErrorKind, error};
-use offramp_omp::Device;
 use offramp_omp::observe::{Activity, Site};
+use offramp_omp::{Device, Fallback};
 use offramp_omp_abi::libomp::libomp;
 
 use crate::process::runtime;
@@ -148,16 +148,15 @@ pub(crate) fn construct_failed(device: &Device, site: &Site, error: &Error, has_
     crate::exit::block_if_shut_down();
     let (site_text, number) = (SiteText(site), device.number());
     let may_fall_back = !has_launched && offload() != OffloadPolicy::Mandatory;
-    if may_fall_back && device.try_host_fallback(error) {
+    let fallback = may_fall_back.then(|| device.try_host_fallback(error));
+    if fallback == Some(Fallback::Allowed) {
         return warn_once(
             error,
             format_args!("{site_text} runs on the host, as device {number} failed: {error}"),
         );
     }
     device.report_table(site);
-    let stranded = may_fall_back
-        && !matches!(error.kind(), ErrorKind::InvalidArgument | ErrorKind::DeviceFault);
-    let note = if stranded {
+    let note = if fallback == Some(Fallback::RefusedForData) {
         ". The host cannot take over, as what is on the device would be lost"
     } else {
         ""

@@ -8,7 +8,7 @@ use offramp_core::hal::Address;
 use offramp_core::platform::{self, Level};
 use offramp_core::stream::Piece;
 use offramp_core::{Context, Error, Result, error};
-use offramp_omp::{Program, Region, Request};
+use offramp_omp::{Program, Region, Request, Scratch};
 use offramp_omp_abi::{KernelArgs, export};
 
 use crate::queue::{AsyncInfo, Work};
@@ -49,19 +49,16 @@ impl Kernel {
     }
 }
 
-/// The launch environment of clang 18: two counters, and the address of the buffer for a reduction
-/// across teams. All ones stands for none.
-fn environment(context: &Context, work: &mut Work, reduction_bytes: usize) -> Result<Address> {
-    const BUFFER_OFFSET: usize = 256;
-    if reduction_bytes == 0 {
-        return Ok(!0);
-    }
-    let memory = context.allocate(BUFFER_OFFSET + reduction_bytes, BUFFER_OFFSET)?;
+/// Allocates a launch's scratch memory, uploads its header, and returns the header's address.
+fn add_scratch(context: &Context, work: &mut Work, scratch: Scratch) -> Result<Address> {
+    const ALIGNMENT: usize = 256;
+    let buffer_offset = scratch.header_size().next_multiple_of(ALIGNMENT);
+    let memory = context.allocate(buffer_offset + scratch.buffer_size, ALIGNMENT)?;
     let address = memory.address();
-    let mut words = Box::new([0, address + BUFFER_OFFSET as u64]);
+    let mut words: Vec<u64> = scratch.header(address + buffer_offset as u64).collect();
     let piece = Piece::new(words.as_mut_ptr().cast(), address, size_of_val(&*words));
     work.environments.push((memory, words));
-    // SAFETY: the lane keeps both sides until its work has finished.
+    // SAFETY: the queue keeps both sides until its work has finished.
     unsafe { work.stream.upload(&[piece]) }.map(|()| address)
 }
 
@@ -82,17 +79,14 @@ export! {
                 platform::current().log(Level::Info, line);
             }
             plugin.issue(device, info, |queue, work| {
-                work.arguments.clear();
-                if region.takes_environment(&request) {
-                    let address = environment(device.context()?, work, region.reduction_bytes())?;
-                    work.arguments.push(address);
-                }
+                let scratch = region.scratch(&request, &geometry);
+                let header = scratch.map(|it| add_scratch(device.context()?, work, it)).transpose()?;
                 work.kernel = Some(region);
                 // SAFETY: both arrays have an element for each of the kernel's other parameters,
                 // and its image is never unloaded.
                 unsafe {
                     let word = |index| (*addresses.add(index)).wrapping_add_signed(*offsets.add(index));
-                    work.arguments.extend((0..count).map(word));
+                    region.build_arguments(&request, header, (0..count).map(word), &mut work.arguments);
                     queue.kernel_addresses.lock().extend((0..count).map(|index| *addresses.add(index)));
                     region.launch(&mut *work.stream, &geometry, &work.arguments)
                 }

@@ -44,7 +44,7 @@ pub(crate) struct Work {
     pub(crate) kernel: Option<&'static Region>,
     pub(crate) arguments: Vec<u64>,
     /// The launch environments of unfinished kernels, on the device and on the host.
-    pub(crate) environments: Vec<(Allocation, Box<[u64; 2]>)>,
+    pub(crate) environments: Vec<(Allocation, Vec<u64>)>,
 }
 
 impl Work {

@@ -29,6 +29,17 @@ use crate::{Construct, MapList, Requirements};
 /// Idle lanes beyond this many give their streams back.
 const IDLE_STREAMS: usize = 80;
 
+/// Whether a construct that failed on a device may run on the host instead.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fallback {
+    /// It may.
+    Allowed,
+    /// The error is a mistake in the program or a fault in a kernel, which the host would only hide.
+    RefusedForError,
+    /// The device has held or run something, so the host may be missing data.
+    RefusedForData,
+}
+
 /// A device that OpenMP knows by number. It starts when it is first used.
 pub struct Device {
     pub(crate) shared: Arc<Shared>,
@@ -222,14 +233,16 @@ impl Device {
     }
 
     /// Decides whether a construct that failed with `error`, before any of its code ran, may run on
-    /// the host instead. It may only if the device has never held or run anything, since the
-    /// host would miss that.
+    /// the host instead.
     ///
-    /// Unless just one library's image was at fault, the device is [given up](Self::is_disabled)
-    /// from then on, so that a variable's value cannot come to live in two places.
-    pub fn try_host_fallback(&self, error: &Error) -> bool {
+    /// If it may, the device is [disabled](Self::is_disabled) from then on, so that a variable's
+    /// value cannot come to live in two places. The exception is an error that concerns only one
+    /// library's image: other libraries go on using the device.
+    pub fn try_host_fallback(&self, error: &Error) -> Fallback {
         let one_image = match error.kind() {
-            ErrorKind::InvalidArgument | ErrorKind::DeviceFault => return false,
+            ErrorKind::InvalidArgument | ErrorKind::DeviceFault => {
+                return Fallback::RefusedForError;
+            }
             ErrorKind::InvalidImage | ErrorKind::IncompatibleImage => true,
             _ => false,
         };
@@ -237,10 +250,10 @@ impl Device {
         let is_shared = self.started_context().is_some_and(|it| it.device().has_other_users());
         let table = self.table.lock();
         if table.has_mapped_data() || self.used.load(Ordering::Relaxed) || is_shared {
-            return false;
+            return Fallback::RefusedForData;
         }
         self.given_up.fetch_or(!one_image, Ordering::Relaxed);
-        true
+        Fallback::Allowed
     }
 
     /// Whether all its constructs now run on the host.

@@ -3,7 +3,7 @@
 use offramp_core::hal::{Address, Direction};
 use offramp_core::stream::Piece;
 
-use super::plan::{Lifetime, Place};
+use super::plan::{Lifetime, Place, PlacedScratch};
 use super::table::Block;
 use super::{Exposure, NONE, POINTER, Plan, Stop, Table};
 use crate::item::Role;
@@ -120,8 +120,9 @@ impl Plan {
         for private in &mut self.privates {
             bind_scratch(&mut private.block, &mut private.device);
         }
-        for (block, device) in self.reduction.iter_mut().flatten() {
-            bind_scratch(block, device);
+        if let Some(PlacedScratch { header, buffer, .. }) = &mut self.scratch {
+            bind_scratch(&mut header.0, &mut header.1);
+            bind_scratch(&mut buffer.0, &mut buffer.1);
         }
     }
 
@@ -215,10 +216,10 @@ impl Plan {
                 self.uploads.add_private(range, private.block);
             }
         }
-        if let Some([(block, environment), (_, buffer)]) = self.reduction {
-            self.uploads.add_word(environment, 0, block);
-            self.uploads.add_word(environment + POINTER as u64, buffer, block);
-            self.launch_environment = Some(environment);
+        if let Some(PlacedScratch { contents, header, buffer }) = &self.scratch {
+            for (word, address) in contents.header(buffer.1).zip((header.1..).step_by(POINTER)) {
+                self.uploads.add_word(address, word, header.0);
+            }
         }
     }
 

@@ -5,15 +5,14 @@ use core::ops::Range;
 use offramp_core::error;
 
 use super::layout::{Room, Shape};
-use super::plan::{Lifetime, Private, counter_of, llvm_counts, spans_members};
+use super::plan::{Lifetime, PlacedScratch, Private, counter_of, llvm_counts, spans_members};
 use super::pointers::has_lone_pointer;
 use super::table::{Counter, Entry};
 use super::{NONE, POINTER, Plan, Stop, Table};
 use crate::item::Role;
+use crate::scratch::Scratch;
 use crate::{Item, MapType, Name};
 
-/// Two counters and the address of the reduction buffer.
-const LAUNCH_ENVIRONMENT: usize = 16;
 /// One item of a block can keep the rest from being reused. So data constructs stop packing their
 /// items once the blocks that they have packed come to this size.
 const MOST_PACKED_DATA: usize = 16 << 20;
@@ -29,7 +28,7 @@ impl Plan {
         table: &mut Table,
         items: &[Item],
         lifetime: Lifetime,
-        reduction_bytes: usize,
+        scratch: Option<Scratch>,
     ) -> Result<(), Stop> {
         self.start(table, items.len());
         self.lifetime = lifetime;
@@ -43,7 +42,7 @@ impl Plan {
             self.flight.land();
             return Err(stop);
         }
-        self.lay_out(table, items, reduction_bytes);
+        self.lay_out(table, items, scratch);
         Ok(())
     }
 
@@ -268,7 +267,7 @@ impl Plan {
         Ok(id)
     }
 
-    fn lay_out(&mut self, table: &mut Table, items: &[Item], reduction_bytes: usize) {
+    fn lay_out(&mut self, table: &mut Table, items: &[Item], scratch: Option<Scratch>) {
         let room = match self.lifetime {
             Lifetime::Region => Room::for_region(self.rules.pack, self.rules.is_host),
             Lifetime::Data => {
@@ -297,9 +296,11 @@ impl Plan {
             let (block, device) = self.layout.place(shape, item.name, room);
             self.privates.push(Private { item: index, block, device });
         }
-        if reduction_bytes > 0 {
+        if let Some(contents) = scratch {
             let mut place = |size| self.layout.place(Shape::plain(size), Name::default(), room);
-            self.reduction = Some([place(LAUNCH_ENVIRONMENT), place(reduction_bytes)]);
+            let header = place(contents.header_size());
+            let buffer = place(contents.buffer_size);
+            self.scratch = Some(PlacedScratch { contents, header, buffer });
         }
     }
 }

@@ -12,6 +12,7 @@ use super::layout::Layout;
 use super::table::{Block, Counter, Entry};
 use super::{Flight, NONE, Table};
 use crate::observe::{Event, Range};
+use crate::scratch::Scratch;
 use crate::{Item, MapType};
 
 /// Why planning did not finish. The table is as it was.
@@ -98,6 +99,14 @@ pub(super) struct Private {
     pub(super) device: Address,
 }
 
+/// A launch's scratch memory, with the block and offset of each of its parts.
+#[derive(Clone, Copy)]
+pub(super) struct PlacedScratch {
+    pub(super) contents: Scratch,
+    pub(super) header: (u32, Address),
+    pub(super) buffer: (u32, Address),
+}
+
 pub(crate) struct Plan {
     pub(crate) flight: Arc<Flight>,
     pub(super) flight_index: u32,
@@ -118,8 +127,7 @@ pub(crate) struct Plan {
     /// Each pointer whose count has changed, with what it was.
     pub(super) pointer_changes: Vec<(usize, u32)>,
     pub(super) privates: Vec<Private>,
-    /// The launch environment and the reduction buffer, as block and offset.
-    pub(super) reduction: Option<[(u32, u64); 2]>,
+    pub(super) scratch: Option<PlacedScratch>,
     pub(crate) layout: Layout,
     /// Blocks, in the table, that hold private data or data that is being updated.
     pub(super) scratch_blocks: Vec<u32>,
@@ -131,9 +139,8 @@ pub(crate) struct Plan {
     pub(crate) rects: Vec<(Direction, Rect, Range)>,
     /// Device bytes that the end of the region will probably copy back.
     pub(crate) likely_results: core::ops::Range<Address>,
-    /// The kernel's arguments, without a launch environment.
+    /// The kernel's arguments.
     pub(crate) arguments: Vec<u64>,
-    pub(crate) launch_environment: Option<Address>,
     /// The device address for each item that asked for it.
     pub(crate) returns: Vec<Address>,
     /// An item that stays mapped, or was unmapped too soon, where LLVM's count of aliases differs.
@@ -166,7 +173,7 @@ impl Plan {
             replaced: Vec::new(),
             pointer_changes: Vec::new(),
             privates: Vec::new(),
-            reduction: None,
+            scratch: None,
             layout: Layout::default(),
             scratch_blocks: Vec::new(),
             displaced: Vec::new(),
@@ -175,7 +182,6 @@ impl Plan {
             rects: Vec::new(),
             likely_results: 0..0,
             arguments: Vec::new(),
-            launch_environment: None,
             returns: Vec::new(),
             miscounted: None,
             freed: Vec::new(),
@@ -186,6 +192,11 @@ impl Plan {
     /// Its number among the device's plans.
     pub(crate) fn index(&self) -> u32 {
         self.flight_index
+    }
+
+    /// The device address of the header of the launch's scratch memory, if it has any.
+    pub(crate) fn scratch_header(&self) -> Option<Address> {
+        self.scratch.as_ref().map(|scratch| scratch.header.1)
     }
 
     /// Gives back the memory of its lists.
@@ -211,7 +222,8 @@ impl Plan {
         self.rects.clear();
         self.arguments.clear();
         self.returns.clear();
-        (self.reduction, self.launch_environment, self.likely_results) = (None, None, 0..0);
+        self.scratch = None;
+        self.likely_results = 0..0;
     }
 
     /// Looks at an entry in this pass, unless another construct has claimed it.

@@ -4,6 +4,7 @@ mod environment;
 mod heap;
 mod host;
 mod lifecycle;
+mod llvm;
 mod region;
 mod rpc;
 

@@ -3,13 +3,16 @@
 use alloc::boxed::Box;
 use alloc::string::ToString;
 use alloc::sync::Arc;
+use alloc::vec::Vec;
 use core::sync::atomic::{AtomicU64, Ordering};
 
-use offramp_core::hal::{DeviceInfo, Kernel, Launch};
+use offramp_core::hal::{Address, DeviceInfo, Kernel, Launch};
 use offramp_core::{Error, Result, Settings, Stream, error};
 
 use super::Program;
+use super::llvm::launch;
 use crate::geometry::{self, Geometry, Mode, Request, Traits};
+use crate::scratch::Scratch;
 
 impl Program {
     /// The kernel of one of the entries that the image was loaded with.
@@ -62,14 +65,24 @@ impl Region {
         error.context(format_args!("kernel {}", self.name))
     }
 
-    /// Whether its first parameter is a launch environment, when launched with `request`.
-    pub fn takes_environment(&self, request: &Request) -> bool {
-        request.takes_environment.unwrap_or(self.traits.takes_environment)
+    /// The scratch memory that a launch of this shape needs, if any.
+    #[inline]
+    pub fn scratch(&self, request: &Request, _geometry: &Geometry) -> Option<Scratch> {
+        launch::scratch(&self.traits, request)
     }
 
-    /// Bytes of device memory that a launch needs for a reduction across teams.
-    pub fn reduction_bytes(&self) -> usize {
-        self.traits.reduction_bytes
+    /// Fills `arguments` with the list that [`launch`](Self::launch) takes: the region's own
+    /// `parameters`, and whatever hidden ones the compiler has added. `scratch_header` is the device
+    /// address of the header of the launch's [scratch memory](Self::scratch), if it has any.
+    #[inline]
+    pub fn build_arguments(
+        &self,
+        request: &Request,
+        scratch_header: Option<Address>,
+        parameters: impl Iterator<Item = u64>,
+        arguments: &mut Vec<u64>,
+    ) {
+        launch::build_arguments(&self.traits, request, scratch_header, parameters, arguments);
     }
 
     /// The teams and threads that `request` gets.
