@@ -4,7 +4,7 @@ use alloc::boxed::Box;
 use alloc::sync::Arc;
 
 use crate::hal::{Device, DeviceInfo, QueueModel};
-use crate::pool::{Allocation, Pool};
+use crate::memory::pool::{Allocation, Pool};
 use crate::stream::{DirectStream, Plant, Stream};
 use crate::{Result, Settings, error};
 

@@ -7,6 +7,7 @@
 //!
 //! [`Context`]: crate::Context
 
+pub mod check;
 mod command;
 mod info;
 

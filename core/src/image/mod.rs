@@ -106,10 +106,10 @@ impl<'a> Image<'a> {
     ///
     /// `None` means that any function may, which is the answer for all but a GPU's machine code.
     pub fn users(&self, is_target: impl Fn(&str) -> bool) -> Option<BTreeSet<&'a str>> {
-        match (self.format, self.target.machine) {
-            (Format::Ptx, _) | (_, Machine::X86_64) => None,
-            (Format::Elf, machine) => references::users(self.bytes, machine, &is_target),
+        if self.format == Format::Ptx || self.target.machine.is_cpu() {
+            return None;
         }
+        references::users(self.bytes, self.target.machine, &is_target)
     }
 
     /// The contents of the ELF section with this name.

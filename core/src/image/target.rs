@@ -19,6 +19,13 @@ pub enum Machine {
     Amdgcn,
 }
 
+impl Machine {
+    /// Whether this is the CPU that the process runs on, and not a GPU.
+    pub fn is_cpu(self) -> bool {
+        self == Self::X86_64
+    }
+}
+
 /// An AMD mode that code and device must agree on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Feature {

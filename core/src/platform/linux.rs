@@ -5,10 +5,11 @@ use alloc::ffi::CString;
 use alloc::format;
 use core::ffi::{CStr, c_void};
 use core::fmt;
+use core::mem::MaybeUninit;
 use core::ptr::{self, NonNull};
 use core::sync::atomic::AtomicU32;
 use core::time::Duration;
-use std::io::Write;
+use std::io::{self, Write};
 use std::thread;
 use std::time::Instant;
 
@@ -18,27 +19,80 @@ use crate::{Result, error};
 
 pub(super) struct Linux {
     started: Instant,
-    /// The CPUs that the process was given. Read early, since OpenMP later binds each thread to
-    /// one core and a new thread would inherit that.
-    cpus: Option<libc::cpu_set_t>,
     crew: Crew,
 }
 
 impl Linux {
     pub(super) fn new() -> Self {
-        // SAFETY: all zeros is an empty set, and the call is told its size.
-        let cpus = unsafe {
-            let mut cpus: libc::cpu_set_t = core::mem::zeroed();
-            (libc::sched_getaffinity(libc::getpid(), size_of_val(&cpus), &mut cpus) == 0)
-                .then_some(cpus)
-        };
-        Self { started: Instant::now(), cpus, crew: Crew::default() }
+        process_cpus();
+        Self { started: Instant::now(), crew: Crew::default() }
     }
+}
 
-    fn cpu_count(&self) -> usize {
-        // SAFETY: counts the bits of an initialised set.
-        self.cpus.map_or(1, |cpus| unsafe { libc::CPU_COUNT(&cpus) } as usize)
+/// The CPUs that the process was given.
+///
+/// They are read once, as early as possible. OpenMP may later bind each of its threads to one core,
+/// and a thread that we start would inherit that binding.
+fn process_cpus() -> Option<&'static libc::cpu_set_t> {
+    static CPUS: spin::Once<Option<libc::cpu_set_t>> = spin::Once::new();
+    // SAFETY: all zeros is an empty set, and the call is told the set's size.
+    let read = || unsafe {
+        let mut cpus: libc::cpu_set_t = core::mem::zeroed();
+        (libc::sched_getaffinity(libc::getpid(), size_of_val(&cpus), &mut cpus) == 0)
+            .then_some(cpus)
+    };
+    CPUS.call_once(read).as_ref()
+}
+
+/// How many CPUs the process was given.
+pub fn cpu_count() -> usize {
+    // SAFETY: the set is initialised, and the call only counts its bits.
+    process_cpus().map_or(1, |cpus| unsafe { libc::CPU_COUNT(cpus) } as usize)
+}
+
+/// Starts a detached thread that may run on all the process's CPUs and takes no asynchronous signal.
+/// A panic in `job` aborts the process.
+///
+/// The thread is a plain pthread. A `std::thread` begins by taking the dynamic loader's lock, so it
+/// could not start while a library's constructor or destructor waits for it.
+pub fn spawn(
+    name: &str,
+    stack_size: Option<usize>,
+    job: Box<dyn FnOnce() + Send>,
+) -> io::Result<()> {
+    type Start = (CString, Box<dyn FnOnce() + Send>);
+    extern "C" fn run(start: *mut c_void) -> *mut c_void {
+        // SAFETY: `spawn` made this box and gave it to this thread alone.
+        let (name, job) = *unsafe { Box::from_raw(start.cast::<Start>()) };
+        // SAFETY: the name ends in a NUL.
+        unsafe { libc::prctl(libc::PR_SET_NAME, name.as_ptr()) };
+        if let Some(cpus) = process_cpus() {
+            // SAFETY: the call is told the set's size. A refusal only costs speed.
+            unsafe { libc::sched_setaffinity(0, size_of_val(cpus), cpus) };
+        }
+        job();
+        ptr::null_mut()
     }
+    let start = Box::into_raw(Box::<Start>::new((CString::new(name).unwrap_or_default(), job)));
+    let mut attributes = MaybeUninit::uninit();
+    let attributes = attributes.as_mut_ptr();
+    // The new thread inherits this thread's mask of signals.
+    let _blocked = BlockedSignals::new();
+    // SAFETY: the attributes are initialised before use. The box is freed only if no thread got it.
+    unsafe {
+        libc::pthread_attr_init(attributes);
+        libc::pthread_attr_setdetachstate(attributes, libc::PTHREAD_CREATE_DETACHED);
+        if let Some(size) = stack_size {
+            libc::pthread_attr_setstacksize(attributes, size);
+        }
+        let status = libc::pthread_create(&mut 0, attributes, run, start.cast());
+        libc::pthread_attr_destroy(attributes);
+        if status != 0 {
+            drop(Box::from_raw(start));
+            return Err(io::Error::from_raw_os_error(status));
+        }
+    }
+    Ok(())
 }
 
 fn futex(word: &AtomicU32, operation: i32, value: u32) {
@@ -98,7 +152,7 @@ impl Platform for Linux {
     }
 
     fn parallel(&self, threads: usize, job: &(dyn Fn() + Sync)) {
-        self.crew.run(threads.min(self.cpu_count()).saturating_sub(1), job);
+        self.crew.run(threads.min(cpu_count()).saturating_sub(1), job);
     }
 
     fn access(&self, address: usize) -> super::Access {
@@ -119,39 +173,8 @@ impl Platform for Linux {
     }
 
     fn spawn(&self, name: &str, job: Box<dyn FnOnce() + Send>) -> Result<()> {
-        type Job = Box<dyn FnOnce() + Send>;
-        extern "C" fn start(job: *mut c_void) -> *mut c_void {
-            // SAFETY: the box below, which is this thread's alone.
-            (unsafe { Box::from_raw(job.cast::<Job>()) })();
-            ptr::null_mut()
-        }
-        let (cpus, label) = (self.cpus, CString::new(name).unwrap_or_default());
-        let body = move || {
-            // SAFETY: the name ends in a NUL.
-            unsafe { libc::prctl(libc::PR_SET_NAME, label.as_ptr()) };
-            if let Some(cpus) = cpus {
-                // SAFETY: the call is told the set's size. A refusal only costs speed.
-                unsafe { libc::sched_setaffinity(0, size_of_val(&cpus), &cpus) };
-            }
-            job();
-        };
-        // A thread of `std`'s begins by taking the dynamic loader's lock, so it could not help a
-        // library's constructor or destructor.
-        let (job, mut thread) = (Box::into_raw(Box::<Job>::new(Box::new(body))), 0);
-        // The new thread inherits the mask.
-        let _blocked = BlockedSignals::new();
-        // SAFETY: the box goes to the new thread, and is taken back only if there is none.
-        unsafe {
-            match libc::pthread_create(&mut thread, ptr::null(), start, job.cast()) {
-                0 => _ = libc::pthread_detach(thread),
-                status => {
-                    drop(Box::from_raw(job));
-                    let cause = std::io::Error::from_raw_os_error(status);
-                    return Err(error!(Unavailable, "cannot start the thread {name}: {cause}"));
-                }
-            }
-        }
-        Ok(())
+        spawn(name, None, job)
+            .map_err(|cause| error!(Unavailable, "cannot start the thread {name}: {cause}"))
     }
 
     fn open_library(&self, name: &CStr) -> Result<Box<dyn Library>> {
@@ -198,7 +221,7 @@ impl Platform for Linux {
             Level::Info => "info",
         };
         // One write, so that lines from several threads or ranks stay whole.
-        let _ = std::io::stderr().write_all(format!("offramp: {label}: {message}\n").as_bytes());
+        let _ = io::stderr().write_all(format!("offramp: {label}: {message}\n").as_bytes());
     }
 }
 
@@ -232,5 +255,21 @@ impl Library for Loaded {
     fn symbol(&self, name: &CStr) -> Option<NonNull<c_void>> {
         // SAFETY: the handle is never closed and `name` ends in a NUL.
         NonNull::new(unsafe { libc::dlsym(self.0.as_ptr(), name.as_ptr()) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use super::*;
+
+    #[test]
+    fn a_thread_gets_its_name_and_a_stack_that_can_be_had() {
+        let (sender, receiver) = mpsc::channel();
+        let report = move || _ = sender.send(std::fs::read_to_string("/proc/thread-self/comm"));
+        spawn("named", Some(1 << 20), Box::new(report)).unwrap();
+        assert_eq!(receiver.recv().unwrap().unwrap(), "named\n");
+        assert!(spawn("huge", Some(1 << 60), Box::new(|| ())).is_err());
     }
 }

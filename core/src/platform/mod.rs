@@ -8,7 +8,8 @@ mod access;
 #[cfg(feature = "std")]
 mod crew;
 #[cfg(feature = "std")]
-mod linux;
+#[doc(hidden)]
+pub mod linux;
 
 use alloc::boxed::Box;
 use core::ffi::{CStr, c_void};

@@ -10,7 +10,7 @@ use core::sync::atomic::Ordering;
 use super::Plant;
 use crate::event::{self, SharedSignal};
 use crate::hal::{ALLOCATION_ALIGNMENT, Address, Command, Queue, Signal};
-use crate::pool::Allocation;
+use crate::memory::pool::Allocation;
 use crate::queues::Loan;
 use crate::sync::Backoff;
 use crate::{Error, ErrorKind, Result};

@@ -8,7 +8,7 @@ use super::pipe::Pipe;
 use super::staged::StagedStream;
 use crate::event::{SharedSignal, TrackedSignal};
 use crate::hal::{Device, MemoryKind, Queue, QueueModel};
-use crate::pool::{Limits, SlabPool};
+use crate::memory::pool::{Limits, SlabPool};
 use crate::queues::QueueSet;
 use crate::sync::Mutex;
 use crate::{Result, Settings};

@@ -2,8 +2,8 @@
 
 use alloc::boxed::Box;
 
-use crate::image::Image;
-use crate::{Context, Result, error, hal};
+use crate::hal::check::{self, LaunchLimits};
+use crate::{Context, Result, hal};
 
 /// An image that is loaded on a device.
 pub struct Module<'context> {
@@ -12,18 +12,13 @@ pub struct Module<'context> {
 }
 
 impl<'context> Module<'context> {
-    /// Loads the first of `images` that the device runs. Each is an ELF file or PTX text.
+    /// Loads whichever of `images` [suits the device best](check::best_image).
+    /// Each is an ELF file or PTX text.
     ///
     /// An image is trusted as a linked library is: on the CPU, loading runs its constructors.
     pub fn load(context: &'context Context, images: &[&[u8]]) -> Result<Self> {
-        let target = &context.info().target;
-        for bytes in images {
-            let image = Image::parse(bytes)?;
-            if target.runs(image.target()) {
-                return Ok(Self { context, raw: context.device().load(&image)? });
-            }
-        }
-        Err(error!(IncompatibleImage, "no image fits the device; add one built for {target}"))
+        let image = check::best_image(context.info(), images.iter().copied())?;
+        Ok(Self { context, raw: context.device().load(&image)? })
     }
 
     /// Finds a kernel, which keeps the module loaded.
@@ -53,24 +48,15 @@ impl Kernel<'_> {
         self.raw.max_groups(threads).unwrap_or(self.context.info().max_groups)
     }
 
-    /// Refuses a grid that is empty or too large.
-    pub(super) fn check(&self, grid: Grid) -> Result<()> {
-        let Grid { groups, threads, shared_bytes } = grid;
-        let (info, most) = (self.context.info(), self.raw.max_threads());
-        let max_groups = self.max_groups(threads);
-        let in_group = threads.into_iter().try_fold(1, u32::checked_mul);
-        if in_group.is_some_and(|count| (1..=most).contains(&count))
-            && groups.iter().zip(max_groups).all(|(count, most)| (1..=most).contains(count))
-            && shared_bytes <= info.max_shared_bytes
-        {
-            return Ok(());
+    /// The largest launch of this kernel whose groups have the shape `threads`, as far as the HAL
+    /// tells. The back end may know of tighter limits.
+    pub(super) fn limits(&self, threads: [u32; 3]) -> LaunchLimits {
+        LaunchLimits {
+            groups: self.max_groups(threads),
+            threads: self.raw.max_threads(),
+            threads_by_dimension: [u32::MAX; 3],
+            shared_bytes: self.context.info().max_shared_bytes,
         }
-        Err(error!(
-            InvalidArgument,
-            "{grid:?} does not fit; give 1 to {max_groups:?} groups of 1 to {most} threads, with at \
-             most {} shared bytes",
-            info.max_shared_bytes
-        ))
     }
 }
 

@@ -6,7 +6,7 @@ use core::marker::PhantomData;
 use core::ptr::{self, NonNull};
 
 use super::{Arguments, Grid, Kernel, Plain, Slice, require_same};
-use crate::hal::Launch;
+use crate::hal::{Launch, check};
 use crate::stream::Piece;
 use crate::{Context, Event, Result, error};
 
@@ -118,11 +118,11 @@ impl<'scope> Stream<'scope, '_> {
         arguments: impl Arguments<'scope>,
     ) -> Result<()> {
         require_same(self.context, kernel.context, "kernel")?;
-        kernel.check(grid)?;
-        let (words, Grid { groups, threads, shared_bytes }) =
-            (arguments.words(self.context)?, grid);
-        let (kernel, arguments) = (&*kernel.raw, words.as_ref());
-        let launch = Launch { kernel, arguments, groups, threads, shared_bytes };
+        let words = arguments.words(self.context)?;
+        let Grid { groups, threads, shared_bytes } = grid;
+        let arguments = words.as_ref();
+        let launch = Launch { kernel: &*kernel.raw, arguments, groups, threads, shared_bytes };
+        check::launch(&launch, &kernel.limits(threads))?;
         // SAFETY: the caller's promise. The kernel is this device's, and is borrowed until the
         // stream has finished.
         unsafe { self.raw.borrow_mut().launch(&launch) }
