@@ -1,7 +1,7 @@
 //! AQL packets.
 
-use alloc::sync::Arc;
 use core::mem::transmute;
+use core::sync::atomic::{AtomicUsize, Ordering};
 
 use hsa_sys::{BarrierAndPacket, DispatchPacket, FenceScope, HeaderField, PacketType, Signal};
 use offramp_core::hal::Address;
@@ -20,16 +20,46 @@ pub(crate) struct DispatchShape {
     pub(crate) private_bytes: u32,
 }
 
-/// Where an unfinished packet is. Its ring counts these to know when it is idle.
+/// Counts the packets of one HSA queue that the host has not yet seen finish.
+pub(crate) struct PacketCount {
+    /// The address of the HSA queue.
+    queue: usize,
+    unfinished: AtomicUsize,
+}
+
+impl PacketCount {
+    pub(crate) fn new(queue: usize) -> Self {
+        Self { queue, unfinished: AtomicUsize::new(0) }
+    }
+
+    pub(crate) fn is_zero(&self) -> bool {
+        self.unfinished.load(Ordering::Acquire) == 0
+    }
+
+    /// Counts the packet with this serial number, until the returned position is dropped.
+    pub(crate) fn add(&'static self, serial: u64) -> PacketPosition {
+        self.unfinished.fetch_add(1, Ordering::Relaxed);
+        PacketPosition { count: self, serial }
+    }
+}
+
+/// Which queue an unfinished packet is in, and where. It is dropped when the packet has finished.
 pub(crate) struct PacketPosition {
-    pub(crate) queue: Arc<usize>,
+    count: &'static PacketCount,
+    /// Rises by one for each command that we add to the queue.
     pub(crate) serial: u64,
 }
 
 impl PacketPosition {
     /// The address of the HSA queue.
     pub(crate) fn queue(&self) -> usize {
-        *self.queue
+        self.count.queue
+    }
+}
+
+impl Drop for PacketPosition {
+    fn drop(&mut self) {
+        self.count.unfinished.fetch_sub(1, Ordering::Release);
     }
 }
 

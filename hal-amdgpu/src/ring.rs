@@ -1,5 +1,6 @@
 //! An HSA queue's ring of packets.
 
+use alloc::boxed::Box;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::ptr::{self, NonNull, null_mut};
@@ -10,7 +11,7 @@ use offramp_core::Result;
 use offramp_core::sync::Mutex;
 
 use crate::fault;
-use crate::packet::{Packet, PacketPosition};
+use crate::packet::{Packet, PacketCount, PacketPosition};
 use crate::tracker::Tracker;
 
 /// An HSA queue. None is ever destroyed: ROCr 6.1 and 6.2 go on listing it, and use the freed
@@ -21,6 +22,10 @@ struct HsaQueue {
     size: u32,
     /// The packets that rings have pushed. Any others are the program's.
     pushed: u64,
+    /// The serial number of our latest command.
+    last_serial: u64,
+    /// Never freed, like the queue itself.
+    unfinished: &'static PacketCount,
 }
 
 // SAFETY: HSA queues may be used from any thread.
@@ -61,7 +66,14 @@ impl HsaQueue {
             .map_err(|cause| {
                 cause.context(format_args!("cannot make a queue of {size} packets"))
             })?;
-            Ok(Self { queue: NonNull::new_unchecked(queue), size, pushed: 0 })
+            let unfinished = Box::leak(Box::new(PacketCount::new(queue.addr())));
+            Ok(Self {
+                queue: NonNull::new_unchecked(queue),
+                size,
+                pushed: 0,
+                last_serial: 0,
+                unfinished,
+            })
         }
     }
 }
@@ -71,9 +83,6 @@ pub(crate) struct Ring {
     hsa_queue: HsaQueue,
     /// Where the HSA queue goes when the ring is dropped.
     spare: &'static SpareQueues,
-    /// Shared with each [`PacketPosition`].
-    token: Arc<usize>,
-    last_serial: u64,
     /// Slots below this index are known to be free, so the runtime need not be asked.
     free_until: u64,
 }
@@ -85,28 +94,27 @@ impl Ring {
         size: u32,
     ) -> Result<Self> {
         let hsa_queue = HsaQueue::take_or_create(&tracker, spare, size)?;
-        let token = Arc::new(hsa_queue.queue.addr().get());
-        Ok(Self { tracker, hsa_queue, spare, token, last_serial: 0, free_until: 0 })
+        Ok(Self { tracker, hsa_queue, spare, free_until: 0 })
     }
 
     /// The address of the HSA queue.
     pub(crate) fn address(&self) -> usize {
-        *self.token
+        self.hsa_queue.queue.addr().get()
     }
 
     /// Whether the host has seen every packet that has a place finish.
     pub(crate) fn is_idle(&self) -> bool {
-        Arc::strong_count(&self.token) == 1
+        self.hsa_queue.unfinished.is_zero()
     }
 
     /// The place of the packet that is about to be pushed.
     pub(crate) fn next_position(&mut self) -> PacketPosition {
-        self.last_serial += 1;
-        PacketPosition { queue: Arc::clone(&self.token), serial: self.last_serial }
+        self.hsa_queue.last_serial += 1;
+        self.hsa_queue.unfinished.add(self.hsa_queue.last_serial)
     }
 
     pub(crate) fn ends_with(&self, position: &PacketPosition) -> bool {
-        Arc::ptr_eq(&position.queue, &self.token) && position.serial == self.last_serial
+        position.queue() == self.address() && position.serial == self.hsa_queue.last_serial
     }
 
     /// How many packets the program has added through the queue's address.
