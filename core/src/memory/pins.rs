@@ -35,9 +35,13 @@ struct PinKey {
 
 /// The pins of all the devices of one driver.
 ///
-/// There is one rule for overlaps. A range that lies wholly inside a lock shares that lock. Any
-/// other range needs a lock of its own, which the driver may refuse if it overlaps another. A lock
-/// ends when the last pin that shares it is undone.
+/// The rule for overlaps is that of LLVM's runtime:
+///
+/// - A range that lies wholly inside a lock shares that lock.
+/// - A range that begins inside a lock of the same device, and runs past its end, is refused.
+/// - Any other range gets a lock of its own. CUDA's driver refuses that if it overlaps another.
+///
+/// A lock ends when the last pin that shares it is undone.
 pub struct PinTable<T> {
     /// How many there are of each pin.
     pins: BTreeMap<PinKey, usize>,
@@ -63,7 +67,7 @@ impl<T> PinTable<T> {
     /// Counts a pin by the device `owner`, and returns the device address of `host`.
     ///
     /// If no lock holds the whole range, `lock` is called to make one that does. It is told the
-    /// size of a shorter lock that also begins at `host`, since not every driver can tell two such
+    /// size of another device's shorter lock that also begins at `host`, since not every driver can tell two such
     /// locks apart. If `lock` fails, the table stays as it was.
     pub fn pin(
         &mut self,
@@ -77,6 +81,9 @@ impl<T> PinTable<T> {
         };
         let key = match self.outermost.covering(host..end) {
             Some((shared, _)) => (shared.start, shared.end),
+            None if self.find(owner, host).is_some() => {
+                return Err(error!(InvalidArgument, "{size} bytes at {host:#x} are partly pinned"));
+            }
             None => {
                 let shorter = self.locks.range((host, 0)..(host + 1, 0)).next_back();
                 let mut new = lock(shorter.map(|(_, (lock, _))| lock.host.len()))?;
@@ -190,8 +197,9 @@ mod tests {
         let mut table = PinTable::new();
         pin(&mut table, 0, 10..50);
         let refuse = |shorter| Err(error!(InvalidArgument, "{shorter:?}"));
-        let refused = table.pin(0, 10, 41, refuse).unwrap_err();
+        let refused = table.pin(1, 10, 41, refuse).unwrap_err();
         assert_eq!(alloc::format!("{refused}"), "Some(40)");
+        assert!(table.pin(0, 49, 2, |_| unreachable!()).is_err());
         assert!(table.pin(0, 10, usize::MAX, |_| unreachable!()).is_err());
         assert_eq!(unpin(&mut table, 0, 10), Some(10..50));
     }
