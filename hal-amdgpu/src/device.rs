@@ -30,8 +30,9 @@ pub(crate) struct AmdDevice {
 /// The size that HSA takes which is nearest to the setting.
 fn queue_size(gpu: &Gpu, settings: &Settings) -> u32 {
     static WARNING: spin::Once = spin::Once::new();
-    let (wanted, min, max) =
-        (settings.amdgpu_queue_size, *gpu.queue_sizes.start(), *gpu.queue_sizes.end());
+    let wanted = settings.amdgpu_queue_size;
+    let min = *gpu.queue_sizes.start();
+    let max = *gpu.queue_sizes.end();
     let size = wanted.checked_next_power_of_two().unwrap_or(max).max(min).min(max);
     if size != wanted {
         let message = format_args!(

@@ -145,7 +145,8 @@ mod tests {
 
     #[test]
     fn only_this_gpus_work_is_waited_for_once_the_program_has_loaded_hip() {
-        let (folder, work) = (tempfile::tempdir().unwrap(), HipWork::new(0, 0xc1 << 8 | 3 << 3));
+        let folder = tempfile::tempdir().unwrap();
+        let work = HipWork::new(0, 0xc1 << 8 | 3 << 3);
         let file = folder.path().join("libamdhip64.so.6");
         let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/hip.c");
         let built = Command::new("cc").args(["-shared", "-fPIC", source, "-o"]).arg(&file).status();

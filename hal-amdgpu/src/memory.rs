@@ -26,7 +26,8 @@ pub(crate) struct PoolAllocator {
 
 impl PoolAllocator {
     pub(crate) fn kernargs(gpu: &Gpu) -> Self {
-        let (pool, users) = (gpu.host.kernarg_pool, vec![gpu.agent]);
+        let pool = gpu.host.kernarg_pool;
+        let users = vec![gpu.agent];
         Self { pool, users, private: false, name: "kernel argument" }
     }
 
@@ -72,7 +73,8 @@ impl PoolAllocator {
         if self.private {
             return Ok(());
         }
-        let (count, users) = (self.users.len() as u32, self.users.as_ptr());
+        let count = self.users.len() as u32;
+        let users = self.users.as_ptr();
         // SAFETY: the list has that many agents, and the runtime checks the address.
         unsafe { call!(hsa, hsa_amd_agents_allow_access(count, users, null(), start)) }
     }

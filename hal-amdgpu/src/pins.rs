@@ -138,7 +138,8 @@ impl Pins {
     /// # Safety
     /// As [`pin`](Self::pin).
     unsafe fn first_pin(&self, host: *mut u8, mut size: usize) -> Result<Pin> {
-        let (start, mut pooled) = (host.addr(), None);
+        let start = host.addr();
+        let mut pooled = None;
         match self.reported_window(host) {
             Some((window, PointerType::HSA)) => pooled = window.translate(start, size),
             // The runtime counts another library's lock and this one only if they are alike.
@@ -169,7 +170,8 @@ impl Pins {
     }
 
     pub(crate) fn pinned_address(&self, host: *const u8, size: usize) -> Option<Address> {
-        let (start, record) = (host.addr(), RECORD.lock());
+        let start = host.addr();
+        let record = RECORD.lock();
         match record.translate(start, size) {
             None if !record.overlaps_temporary(start, 1) => {
                 self.reported_window(host)?.0.translate(start, size)
@@ -186,7 +188,8 @@ impl Pins {
             && users.contains(&self.gpu.agent)
             && DeviceType(self.hsa.agent_info(info.owner, AgentInfo::DEVICE).ok()?)
                 == DeviceType::CPU;
-        let (host, device) = (info.host_base.addr(), info.agent_base as Address);
+        let host = info.host_base.addr();
+        let device = info.agent_base as Address;
         usable.then_some((Window { host, size: info.bytes, device }, info.kind))
     }
 
@@ -206,7 +209,8 @@ impl Pins {
         if size < MIN_TEMPORARY_PIN || self.gpu.target.xnack == Feature::On {
             return None;
         }
-        let (start, mut record) = (host.addr(), RECORD.lock());
+        let start = host.addr();
+        let mut record = RECORD.lock();
         if record.overlaps_temporary(start, size)
             || record.translate(start, 1).is_some()
             || inspect(self.hsa, host.cast()).ok()?.0.kind != PointerType::UNKNOWN

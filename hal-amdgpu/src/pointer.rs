@@ -16,7 +16,8 @@ use crate::hsa::Hsa;
 pub(crate) fn inspect(hsa: &Hsa, address: *const c_void) -> Result<(PointerInfo, Vec<Agent>)> {
     fault::check_not_forked()?;
     let mut info = PointerInfo { size: size_of::<PointerInfo>() as u32, ..Default::default() };
-    let (mut count, mut list) = (0, null_mut());
+    let mut count = 0;
+    let mut list = null_mut();
     // SAFETY: the structure states its size, and a list comes from `allocate_list`.
     unsafe {
         let allocator = Some(allocate_list as _);

@@ -162,7 +162,9 @@ impl AmdQueue {
         }
         let count = after.handles.len() as u32;
         let list = if count == 0 { null() } else { after.handles.as_ptr() };
-        let (to, from, signal) = (to as _, from as _, done.handle());
+        let to = to as _;
+        let from = from as _;
+        let signal = done.handle();
         let Tracker { hsa, gpu, .. } = *self.tracker;
         // The agents choose the engine.
         let (to_agent, from_agent) = match direction {
@@ -228,7 +230,8 @@ impl Queue for AmdQueue {
         if added <= self.foreign_finished.load(Ordering::Acquire) {
             return Ok(());
         }
-        let (done, after) = (AmdSignal::new(&self.tracker)?, Dependencies::new());
+        let done = AmdSignal::new(&self.tracker)?;
+        let after = Dependencies::new();
         let barrier = Packet::barrier(&after, Some(done.handle())).after_all_earlier();
         // SAFETY: the packet names only `done`, which is not reused while it is pending.
         unsafe { self.push_barrier(barrier, after, &done) }?;

@@ -38,18 +38,21 @@ pub(crate) struct SpareQueues(Mutex<Vec<HsaQueue>>);
 impl HsaQueue {
     fn take_or_create(tracker: &Tracker, spare: &SpareQueues, size: u32) -> Result<Self> {
         const NO_HINT: u32 = u32::MAX;
-        let (gpu, mut queue) = (tracker.gpu, null_mut());
+        let gpu = tracker.gpu;
+        let mut queue = null_mut();
         // Held throughout, since ROCr adds a new queue to a list of the GPU's that it does not lock.
         let mut spare = spare.0.lock();
         if let Some(position) = spare.iter().position(|it| it.size == size) {
             return Ok(spare.swap_remove(position));
         }
-        let (on_error, fault_state) =
-            (fault::on_queue_error, ptr::from_ref(tracker.faults).cast_mut().cast());
+        let on_error = fault::on_queue_error;
+        let fault_state = ptr::from_ref(tracker.faults).cast_mut().cast();
         // SAFETY: the callback takes an alarm, which lives for ever, and success gives a queue.
         // It has several producers, since interoperating code may add packets too.
         unsafe {
-            let (agent, kind, on_error) = (gpu.agent, QueueType::MULTI, Some(on_error as _));
+            let agent = gpu.agent;
+            let kind = QueueType::MULTI;
+            let on_error = Some(on_error as _);
             call!(
                 tracker.hsa,
                 hsa_queue_create(
@@ -130,7 +133,8 @@ impl Ring {
     /// # Safety
     /// The packets are sound, and what they name lives until they have finished.
     pub(crate) unsafe fn push(&mut self, packets: &[Packet]) -> Result<()> {
-        let (api, count) = (&self.tracker.hsa.api, packets.len() as u64);
+        let api = &self.tracker.hsa.api;
+        let count = packets.len() as u64;
         // SAFETY: the queue is alive and its description never changes. A slot is written only
         // once it is both reserved and free, and the GPU reads it only after its header.
         unsafe {

@@ -80,7 +80,8 @@ fn hardware_group_limits(processor: &str) -> [u32; 3] {
 }
 
 pub(crate) fn find_gpus(hsa: &Hsa) -> Result<Vec<Gpu>> {
-    let (mut hosts, mut gpus) = (Vec::new(), Vec::new());
+    let mut hosts = Vec::new();
+    let mut gpus = Vec::new();
     for agent in hsa.agents()? {
         match DeviceType(hsa.agent_info(agent, AgentInfo::DEVICE)?) {
             DeviceType::CPU => hosts.extend(NumaNode::describe(hsa, agent)?),

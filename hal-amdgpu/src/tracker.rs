@@ -166,7 +166,8 @@ impl Tracker {
 
     /// Polls for room in a ring until `poll` finds it, or the GPU fails.
     pub(crate) fn wait_until<T>(&self, mut poll: impl FnMut() -> Option<T>) -> Result<T> {
-        let (mut backoff, mut polls) = (Backoff::new(RING_SPIN), 0);
+        let mut backoff = Backoff::new(RING_SPIN);
+        let mut polls = 0;
         loop {
             if let Some(found) = poll() {
                 return Ok(found);

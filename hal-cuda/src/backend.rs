@@ -47,7 +47,8 @@ impl Cuda {
         if count == 0 {
             return Err(error!(Unavailable, "the CUDA driver reports no GPU"));
         }
-        let (mut handles, mut devices) = (Vec::new(), Vec::new());
+        let mut handles = Vec::new();
+        let mut devices = Vec::new();
         for ordinal in 0..count {
             let mut handle = 0;
             // SAFETY: as above.
@@ -93,7 +94,8 @@ impl Device for CudaDevice {
     }
 
     fn allocate(&self, kind: MemoryKind, size: usize) -> Result<Address> {
-        let (driver, mut address) = (self.context.enter()?, 0);
+        let driver = self.context.enter()?;
+        let mut address = 0;
         // The driver calls some absurd sizes invalid, and takes others as managed memory.
         if size > isize::MAX as usize >> 16 {
             return Err(error!(OutOfMemory, "out of memory"));
@@ -154,8 +156,10 @@ impl Device for CudaDevice {
     }
 
     fn is_device_memory(&self, address: Address) -> bool {
-        let (driver, mut memory): (_, c_uint) = (&self.context.driver, 0);
-        let (which, mut answer) = (sys::POINTER_MEMORY_TYPE, (&raw mut memory).cast());
+        let driver = &self.context.driver;
+        let mut memory: c_uint = 0;
+        let which = sys::POINTER_MEMORY_TYPE;
+        let mut answer = (&raw mut memory).cast();
         // SAFETY: the answer has the type that the attribute is documented with.
         let status = unsafe { (driver.cuPointerGetAttributes)(1, &which, &mut answer, address) };
         status == sys::SUCCESS && memory == sys::MEMORY_DEVICE
@@ -205,7 +209,8 @@ impl Device for CudaDevice {
 
     fn native(&self) -> NativeHandles {
         let mut handles = NativeHandles::default();
-        (handles.device, handles.context) = (self.context.device as usize, self.context.handle.0);
+        handles.device = self.context.device as usize;
+        handles.context = self.context.handle.0;
         handles
     }
 }

@@ -47,8 +47,10 @@ impl PrimaryContext {
         settings: &Settings,
     ) -> Result<Self> {
         let max_threads = driver.dimensions(device, sys::MAX_BLOCK_DIM)?;
-        let (_relaxed, mut handle) = (driver.relax_capture_mode(), Handle::default());
-        let (mut flags, mut active) = (0, 0);
+        let _relaxed = driver.relax_capture_mode();
+        let mut handle = Handle::default();
+        let mut flags = 0;
+        let mut active = 0;
         // SAFETY: the pointers are to locals of the right types.
         unsafe { call!(driver.cuDevicePrimaryCtxGetState(device, &mut flags, &mut active)) }?;
         // SAFETY: the pointer is to a local of the right type.
@@ -83,7 +85,8 @@ impl PrimaryContext {
     /// thread that keeps to one GPU never switches.
     #[inline]
     pub(crate) fn make_current(&self) -> Result<ContextGuard<'_>> {
-        let (driver, mut current) = (&*self.driver, Handle::default());
+        let driver = &*self.driver;
+        let mut current = Handle::default();
         let mut to_restore = None;
         // SAFETY: the pointer is to a local of the right type, and the context is retained.
         unsafe {

@@ -47,7 +47,8 @@ pub(crate) struct CopyKernel {
 impl CopyKernel {
     /// Has the driver compile it, which is slow until the driver's cache on disk has it.
     pub(crate) fn load(driver: &Driver) -> Result<Self> {
-        let (mut module, mut function) = (Handle::default(), Handle::default());
+        let mut module = Handle::default();
+        let mut function = Handle::default();
         // SAFETY: the texts end in a NUL, and the pointers are to locals of the right type.
         unsafe {
             call!(driver.cuModuleLoadData(&mut module, CODE.as_ptr().cast()))?;

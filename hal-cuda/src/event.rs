@@ -36,10 +36,12 @@ pub(crate) struct CudaEvent(pub(crate) Arc<EventState>);
 
 impl CudaEvent {
     pub(crate) fn new(context: &Arc<PrimaryContext>, flags: c_uint) -> Result<Self> {
-        let (driver, mut handle) = (context.enter()?, Handle::default());
+        let driver = context.enter()?;
+        let mut handle = Handle::default();
         // SAFETY: the pointer is to a local of the right type.
         unsafe { call!(driver.cuEventCreate(&mut handle, flags)) }?;
-        let (context, recording) = (Arc::clone(context), Mutex::default());
+        let context = Arc::clone(context);
+        let recording = Mutex::default();
         Ok(Self(Arc::new(EventState { context, handle, recording })))
     }
 
@@ -61,7 +63,8 @@ impl CudaEvent {
 
 impl Signal for CudaEvent {
     fn poll(&self) -> Result<bool> {
-        let (driver, handle) = (&self.0.context.driver, self.recorded_handle()?);
+        let driver = &self.0.context.driver;
+        let handle = self.recorded_handle()?;
         let _relaxed = driver.relax_capture_mode();
         // SAFETY: the event is alive, and supplies its own context.
         driver.check_ready("cuEventQuery", unsafe { (driver.cuEventQuery)(handle) })

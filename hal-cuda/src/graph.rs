@@ -63,7 +63,8 @@ pub(crate) struct Parameters {
 impl Parameters {
     fn copy_from(&mut self, other: &Self) {
         self.arguments.clone_from(&other.arguments);
-        (self.groups, self.threads) = (other.groups, other.threads);
+        self.groups = other.groups;
+        self.threads = other.threads;
         self.shared_bytes = other.shared_bytes;
     }
 }
@@ -217,7 +218,8 @@ impl Graph {
             ok((graphs.cuGraphCreate)(&mut graph.definition, 0))?;
             let definition = graph.definition;
             let add_kernel = |after: Handle, kernel: &KernelNode| {
-                let (mut node, count) = (none, usize::from(after != none));
+                let mut node = none;
+                let count = usize::from(after != none);
                 let add = graphs.cuGraphAddKernelNode;
                 ok(add(&mut node, definition, &after, count, kernel)).map(|()| node)
             };
@@ -227,7 +229,8 @@ impl Graph {
                     copy_kernel.with_node(target, source, size, |kernel| add_kernel(after, kernel))
                 };
                 copy_kernel.and_then(by_kernel).unwrap_or_else(|| {
-                    let (mut node, count) = (none, usize::from(after != none));
+                    let mut node = none;
+                    let count = usize::from(after != none);
                     let copy = sys::Copy3d { from, to, extent: [size, 1, 1] };
                     let add = graphs.cuGraphAddMemcpyNode;
                     ok(add(&mut node, definition, &after, count, &copy, context.handle))
@@ -239,7 +242,8 @@ impl Graph {
                 None => none,
             };
             if let Some(event) = sequence.event {
-                let (upload, add) = (first, graphs.cuGraphAddEventRecordNode);
+                let upload = first;
+                let add = graphs.cuGraphAddEventRecordNode;
                 ok(add(&mut first, definition, &upload, 1, event))?;
             }
             graph.kernel_node = add_kernel(first, kernel)?;

@@ -16,7 +16,8 @@ const DEFAULT_THREADS: u32 = 128;
 
 pub(crate) fn describe(driver: &Driver, device: sys::Device) -> Result<DeviceInfo> {
     let attribute = |which| driver.attribute(device, which);
-    let (mut name, mut memory_bytes) = ([0u8; 256], 0);
+    let mut name = [0u8; 256];
+    let mut memory_bytes = 0;
     // SAFETY: the pointers are to locals of the right types, and the name's last byte stays a NUL.
     unsafe {
         call!(driver.cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;

@@ -40,14 +40,16 @@ pub(crate) struct CudaModule(Arc<LoadedModule>);
 
 impl CudaModule {
     pub(crate) fn load(context: &Arc<PrimaryContext>, image: &Image<'_>) -> Result<Self> {
-        let (device, code) = (&context.info.target, image.target());
+        let device = &context.info.target;
+        let code = image.target();
         if !device.runs(code) {
             return Err(error!(IncompatibleImage, "an image for {code} cannot run on {device}"));
         }
         // The driver wants ELF aligned and PTX ended by a NUL. It keeps its own copy.
         let bytes = image.bytes();
         let mut copy = vec![0u64; bytes.len() / 8 + 1];
-        let (driver, mut handle) = (context.enter()?, Handle::default());
+        let driver = context.enter()?;
+        let mut handle = Handle::default();
         // SAFETY: `copy` is longer than the image, whose tables all lie within it.
         unsafe {
             ptr::copy_nonoverlapping(bytes.as_ptr(), copy.as_mut_ptr().cast(), bytes.len());
@@ -56,7 +58,8 @@ impl CudaModule {
         let names = image.section(".strtab").unwrap_or(bytes);
         let mentions = |name: &[u8]| names.windows(name.len()).any(|window| window == name);
         let prints = mentions(b"vprintf") || mentions(b"__assertfail");
-        let (context, variables) = (Arc::clone(context), Mutex::default());
+        let context = Arc::clone(context);
+        let variables = Mutex::default();
         Ok(Self(Arc::new(LoadedModule { context, handle, prints, variables })))
     }
 }
@@ -68,7 +71,8 @@ fn c_name(name: &str) -> Result<CString> {
 
 impl Module for CudaModule {
     fn kernel(&self, name: &str) -> Result<Box<dyn Kernel>> {
-        let (driver, symbol) = (self.0.context.enter()?, c_name(name)?);
+        let driver = self.0.context.enter()?;
+        let symbol = c_name(name)?;
         let mut function = Handle::default();
         // SAFETY: the module is loaded, and the pointer is to a local of the right type.
         unsafe { call!(driver.cuModuleGetFunction(&mut function, self.0.handle, symbol.as_ptr())) }
@@ -92,8 +96,10 @@ impl Module for CudaModule {
     }
 
     fn global(&self, name: &str) -> Result<Global> {
-        let (driver, symbol) = (self.0.context.enter()?, c_name(name)?);
-        let (mut address, mut size) = (0, 0);
+        let driver = self.0.context.enter()?;
+        let symbol = c_name(name)?;
+        let mut address = 0;
+        let mut size = 0;
         // SAFETY: as above.
         unsafe {
             call!(driver.cuModuleGetGlobal_v2(
@@ -136,9 +142,11 @@ impl CudaKernel {
     /// shared memory.
     pub(crate) fn prepare_launch(&self, launch: &Launch<'_>) -> Result<()> {
         let Launch { groups, threads, shared_bytes, .. } = *launch;
-        let (context, max_group_size) = (&self.module.context, self.max_threads);
+        let context = &self.module.context;
+        let max_group_size = self.max_threads;
         let group_size = threads.iter().fold(1, |size: u32, &threads| size.saturating_mul(threads));
-        let (max_groups, max_threads) = (context.info.max_groups, context.max_threads);
+        let max_groups = context.info.max_groups;
+        let max_threads = context.max_threads;
         let fits = |shape: [u32; 3], limits: [u32; 3]| {
             shape.iter().zip(limits).all(|(count, limit)| (1..=limit).contains(count))
         };
@@ -166,7 +174,8 @@ impl CudaKernel {
                  for {available}"
             ));
         }
-        let (_one_at_a_time, driver) = (self.raising_shared.lock(), context.enter()?);
+        let _one_at_a_time = self.raising_shared.lock();
+        let driver = context.enter()?;
         let wanted = shared_bytes.max(self.allowed_shared.load(Ordering::Acquire));
         let attribute = sys::FUNCTION_MAX_DYNAMIC_SHARED_BYTES;
         // SAFETY: the function's module is loaded.
@@ -182,7 +191,8 @@ impl Kernel for CudaKernel {
     }
 
     fn resident_groups(&self, threads: u32, shared_bytes: u32) -> Option<u32> {
-        let (context, mut per_unit) = (&self.module.context, 0);
+        let context = &self.module.context;
+        let mut per_unit = 0;
         // The driver finds room for no group that has more than the kernel has asked for.
         self.allow_shared(shared_bytes).ok()?;
         let driver = context.enter().ok()?;

@@ -45,13 +45,15 @@ impl Pins {
         host: *mut u8,
         size: usize,
     ) -> Result<Address> {
-        let (mut tables, driver) = (self.0.lock(), context.enter()?);
+        let mut tables = self.0.lock();
+        let driver = context.enter()?;
         let range = host as usize..(host as usize).saturating_add(size);
         let below = tables.registrations.range(..=range.start).next_back();
         let mut registration = below
             .and_then(|(_, registration)| registration.upgrade())
             .filter(|it| it.range.contains(&range.start) && range.end <= it.range.end);
-        let (is_new, mut address) = (registration.is_none() && !is_pinned(context, host, size), 0);
+        let is_new = registration.is_none() && !is_pinned(context, host, size);
+        let mut address = 0;
         // SAFETY: the caller keeps the range allocated, and the other pointer is to a local.
         unsafe {
             if is_new {
@@ -71,7 +73,8 @@ impl Pins {
     /// # Safety
     /// No unfinished work of this context uses the range.
     pub(crate) unsafe fn remove(&self, context: &PrimaryContext, host: *mut u8) -> Result<()> {
-        let (mut tables, key) = (self.0.lock(), (host as usize, context.handle.0));
+        let mut tables = self.0.lock();
+        let key = (host as usize, context.handle.0);
         let pins = tables.pins.get_mut(&key);
         let pins = pins.ok_or_else(|| error!(InvalidArgument, "{host:p} is not pinned"))?;
         let registration = pins.pop().flatten();
@@ -91,8 +94,10 @@ impl Pins {
 pub(crate) fn is_pinned(context: &PrimaryContext, host: *const u8, size: usize) -> bool {
     let Ok(driver) = context.make_current() else { return false };
     let address = host as Address;
-    let (mut memory, mut length): (c_uint, usize) = (0, 0);
-    let (mut on_device, mut start): (Address, Address) = (0, 0);
+    let mut memory: c_uint = 0;
+    let mut length: usize = 0;
+    let mut on_device: Address = 0;
+    let mut start: Address = 0;
     let which = [
         sys::POINTER_MEMORY_TYPE,
         sys::POINTER_ON_DEVICE,

@@ -60,7 +60,8 @@ impl PendingBatch {
                 let Parameters { arguments, groups, threads, shared_bytes } = &mut self.parameters;
                 arguments.clear();
                 arguments.extend_from_slice(launch.arguments);
-                (*groups, *threads) = (launch.groups, launch.threads);
+                *groups = launch.groups;
+                *threads = launch.threads;
                 *shared_bytes = launch.shared_bytes;
                 self.kernel = Some(kernel.into());
                 self.may_have_printed |= kernel.prints();
@@ -118,8 +119,9 @@ impl QueueState {
         batch: &mut PendingBatch,
         event: Option<&Arc<EventState>>,
     ) -> Result<()> {
-        let (upload, kernel, download) =
-            (batch.upload.take(), batch.kernel.take(), batch.download.take());
+        let upload = batch.upload.take();
+        let kernel = batch.kernel.take();
+        let download = batch.download.take();
         let driver = &*self.context.make_current()?;
         let was_idle = kernel.is_some() && !core::mem::replace(&mut batch.is_active, true);
         if was_idle {
@@ -162,7 +164,8 @@ impl QueueState {
                 call!(driver.cuEventRecord(event.handle, self.stream))?;
             }
             if let Some((_, node)) = launch {
-                let ([x, y, z], [tx, ty, tz]) = (node.groups, node.threads);
+                let [x, y, z] = node.groups;
+                let [tx, ty, tz] = node.threads;
                 let KernelNode { function, shared_bytes, parameters, extra, .. } = node;
                 call!(driver.cuLaunchKernel(
                     function,
@@ -268,7 +271,8 @@ impl QueueState {
                     self.copy_rows(driver, direction, [to, from], size, rows)
                 }
                 Command::CopyFromPeer { to, peer, from, size } => {
-                    let (here, there) = (&self.context, &downcast::<CudaDevice>(peer)?.context);
+                    let here = &self.context;
+                    let there = &downcast::<CudaDevice>(peer)?.context;
                     here.enable_peer_access(there);
                     let stream = self.stream;
                     call!(driver.cuMemcpyPeerAsync(
@@ -338,7 +342,8 @@ impl Queue for CudaQueue {
 
     fn poll(&self) -> Result<bool> {
         let QueueState { context, stream, batch, .. } = &*self.0;
-        let (driver, batch) = (&context.driver, &mut *batch.lock());
+        let driver = &context.driver;
+        let batch = &mut *batch.lock();
         self.0.issue_batch_and_report(batch)?;
         let _relaxed = driver.relax_capture_mode();
         // SAFETY: the stream is alive, and supplies its own context.
@@ -358,7 +363,8 @@ impl Queue for CudaQueue {
     fn wait(&self) -> Result<()> {
         self.flush()?;
         let QueueState { context, stream, wake_event, .. } = &*self.0;
-        let (driver, mut wake_event) = (context.enter()?, wake_event.lock());
+        let driver = context.enter()?;
+        let mut wake_event = wake_event.lock();
         let flags = sys::EVENT_BLOCKING_SYNC | sys::EVENT_DISABLE_TIMING;
         let CudaEvent(wake_event) = match &*wake_event {
             Some(wake_event) => wake_event,
@@ -378,11 +384,13 @@ impl Queue for CudaQueue {
 
 impl CudaQueue {
     pub(crate) fn new(context: &Arc<PrimaryContext>) -> Result<Self> {
-        let (driver, mut stream) = (context.enter()?, Handle::default());
+        let driver = context.enter()?;
+        let mut stream = Handle::default();
         // SAFETY: the pointer is to a local of the right type.
         unsafe { call!(driver.cuStreamCreate(&mut stream, sys::STREAM_NON_BLOCKING)) }?;
-        let (context, batch, wake_event) =
-            (Arc::clone(context), Mutex::default(), Mutex::default());
+        let context = Arc::clone(context);
+        let batch = Mutex::default();
+        let wake_event = Mutex::default();
         Ok(Self(Arc::new_cyclic(|this| QueueState {
             this: this.clone(),
             context,

@@ -37,7 +37,8 @@ impl CallGraph {
 
     /// Whether the function at `start`, and all that it calls, stay within the image.
     pub(crate) fn is_self_contained(&self, start: u64) -> bool {
-        let (mut seen, mut pending) = (BTreeSet::from([start]), vec![start]);
+        let mut seen = BTreeSet::from([start]);
+        let mut pending = vec![start];
         while let Some(function) = pending.pop() {
             let Some(callees) = self.callees.get(&function) else { return false };
             pending.extend(callees.iter().filter(|&&callee| seen.insert(callee)));

@@ -44,7 +44,8 @@ impl Device for HostDevice {
     }
 
     fn load(&self, image: &Image<'_>) -> Result<Box<dyn Module>> {
-        let (ours, its) = (&self.info.target, image.target());
+        let ours = &self.info.target;
+        let its = image.target();
         if !ours.runs(its) {
             return Err(error!(
                 IncompatibleImage,
@@ -103,7 +104,8 @@ impl HostQueue {
         let kernel: &HostKernel = (launch.kernel as &dyn Any)
             .downcast_ref()
             .ok_or_else(|| error!(InvalidArgument, "the kernel is not one of a host device"))?;
-        let (entry, arguments) = (kernel.entry, launch.arguments);
+        let entry = kernel.entry;
+        let arguments = launch.arguments;
         // SAFETY: the caller's promise, and the kernel keeps its image loaded.
         let run = || unsafe { call::call(entry, arguments) };
         match &self.placement {

@@ -26,7 +26,8 @@ impl HostModule {
     pub(crate) fn load(image: &Image<'_>) -> Result<Self> {
         let symbols = image.symbols()?;
         let library = Arc::new(Library::open(image)?);
-        let (mut functions, mut variables) = (HashMap::new(), HashMap::new());
+        let mut functions = HashMap::new();
+        let mut variables = HashMap::new();
         for symbol in symbols.iter() {
             if symbol.kind == SymbolKind::Function {
                 functions.insert(symbol.name.into(), symbol.value);

@@ -23,7 +23,8 @@ pub(crate) fn size() -> usize {
 }
 
 fn measure() -> Option<usize> {
-    let (mut attributes, mut size) = (MaybeUninit::uninit(), 0);
+    let mut attributes = MaybeUninit::uninit();
+    let mut size = 0;
     // SAFETY: the attributes are read and destroyed only if the first call has filled them in.
     unsafe {
         if libc::pthread_getattr_np(libc::pthread_self(), attributes.as_mut_ptr()) != 0 {

@@ -68,7 +68,8 @@ impl Workers {
 
     /// As [`run`](Self::run), and the thread also has at least `bytes` of stack.
     pub fn run_with_stack(&self, bytes: usize, job: &(dyn Fn() + Sync)) -> Result<()> {
-        let (bytes, process) = (bytes.max(self.min_stack).max(stack::size()), std::process::id());
+        let bytes = bytes.max(self.min_stack).max(stack::size());
+        let process = std::process::id();
         let fits = |worker: &&Worker| worker.stack_size >= bytes && worker.process == process;
         let mut idle = self.idle.lock();
         let fitting = idle.iter().rposition(fits).map(|position| idle.remove(position));
@@ -92,7 +93,8 @@ impl Workers {
             posted: Handoff::default(),
             finished: Handoff::default(),
         }));
-        let (mut attributes, mut thread) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+        let mut attributes = MaybeUninit::uninit();
+        let mut thread = MaybeUninit::uninit();
         let attributes = attributes.as_mut_ptr();
         // SAFETY: the attributes are initialised first. The worker is freed only if no thread has it.
         unsafe {
@@ -176,7 +178,8 @@ mod tests {
 
     #[test]
     fn one_caller_reuses_one_other_thread_asleep_or_not() {
-        let (workers, seen) = (Workers::new(&Settings::default()), Mutex::new(Vec::new()));
+        let workers = Workers::new(&Settings::default());
+        let seen = Mutex::new(Vec::new());
         for round in 0..200 {
             let pause = || thread::sleep(if round % 10 == 0 { SPIN * 4 } else { Duration::ZERO });
             pause();
@@ -193,7 +196,8 @@ mod tests {
 
     #[test]
     fn jobs_that_wait_for_each_other_each_get_a_thread() {
-        let (workers, all) = (Workers::new(&Settings::default()), Barrier::new(8));
+        let workers = Workers::new(&Settings::default());
+        let all = Barrier::new(8);
         thread::scope(|scope| {
             for _ in 0..8 {
                 scope.spawn(|| workers.run(&|| _ = all.wait()).unwrap());

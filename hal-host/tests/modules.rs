@@ -49,7 +49,8 @@ fn launch(context: &Context, kernel: &dyn Kernel, argument: u64) {
 
 /// Loads the counter, bumps it and unloads it: it must start fresh and be destroyed once.
 fn load_run_and_unload(context: &Context, bytes: &[u8]) {
-    let (module, destructor_calls) = (load(context, bytes).unwrap(), AtomicU64::new(0));
+    let module = load(context, bytes).unwrap();
+    let destructor_calls = AtomicU64::new(0);
     launch(context, &*module.kernel("bump").unwrap(), destructor_calls.as_ptr() as u64);
     // SAFETY: the variable is a `long` of a loaded module.
     assert_eq!(unsafe { *(module.global("counter").unwrap().address as *const u64) }, 42);
@@ -62,10 +63,12 @@ fn a_thousand_rounds_leave_no_file_and_no_mapping() {
     if !is_alone() {
         return;
     }
-    let (context, bytes) = (open(&host()), compile("rounds", COUNTER, &[]));
+    let context = open(&host());
+    let bytes = compile("rounds", COUNTER, &[]);
     let mapped = || fs::read_to_string("/proc/self/maps").unwrap().contains("offramp-image");
     let files = || fs::read_dir("/proc/self/fd").unwrap().count();
-    let (module, before) = (load(&context, &bytes).unwrap(), files());
+    let module = load(&context, &bytes).unwrap();
+    let before = files();
     assert!(mapped());
     drop(module);
     (0..1000).for_each(|_| load_run_and_unload(&context, &bytes));
@@ -74,7 +77,8 @@ fn a_thousand_rounds_leave_no_file_and_no_mapping() {
 
 #[test]
 fn a_reload_is_fresh_though_the_loader_keeps_the_old_object() {
-    let (context, bytes) = (open(&host()), compile("kept", COUNTER, &["-Wl,-z,nodelete"]));
+    let context = open(&host());
+    let bytes = compile("kept", COUNTER, &["-Wl,-z,nodelete"]);
     (0..5).for_each(|_| load_run_and_unload(&context, &bytes));
 }
 
@@ -112,9 +116,10 @@ fn only_kernels_that_can_leave_their_image_are_placed() {
         void stay(long *x) { ++*x; }
         void call(long *x) { *x = getpid(); }
         void jump(void (*callback)(void)) { callback(); }";
-    let (module, word) =
-        (load(&context, &compile("placed", source, &[])).unwrap(), AtomicU64::new(0));
-    let (x, callback) = (word.as_ptr() as u64, nothing as *const () as u64);
+    let module = load(&context, &compile("placed", source, &[])).unwrap();
+    let word = AtomicU64::new(0);
+    let x = word.as_ptr() as u64;
+    let callback = nothing as *const () as u64;
     for (name, argument, total) in [("stay", x, 0), ("call", x, 1), ("jump", callback, 2)] {
         launch(&context, &*module.kernel(name).unwrap(), argument);
         assert_eq!(placed.load(Ordering::Relaxed), total, "{name}");

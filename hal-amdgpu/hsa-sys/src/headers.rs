@@ -69,7 +69,9 @@ impl Claims {
     }
 
     pub(crate) fn layout<T: CType>(&mut self) {
-        let (name, size, align) = (T::c_type(), size_of::<T>(), align_of::<T>());
+        let name = T::c_type();
+        let size = size_of::<T>();
+        let align = align_of::<T>();
         self.claim(&format!("sizeof({name}) == {size} && _Alignof({name}) == {align}"));
     }
 

@@ -69,7 +69,8 @@ impl KernelLayout {
         let Launch { groups, threads, shared_bytes, .. } = *launch;
         let DispatchLimits { threads: max_threads, lds_bytes: max_lds, .. } = self.limits;
         if launch.arguments.len() < self.parameters {
-            let (given, wanted) = (launch.arguments.len(), self.parameters);
+            let given = launch.arguments.len();
+            let wanted = self.parameters;
             return Err(self.refuse(format_args!("{given} arguments: it takes {wanted}")));
         }
         if !(1..=max_threads).contains(&threads.into_iter().fold(1, u32::saturating_mul)) {
@@ -132,7 +133,8 @@ impl KernelLayout {
 
 /// Each thread's private memory, with room for a stack whose depth the compiler could not tell.
 fn private_bytes(name: &str, kernel: &KernelMetadata, stack_size: Option<usize>) -> Result<u32> {
-    let (fixed, limit) = (kernel.private_bytes as usize, MAX_WAVE_SCRATCH / kernel.wave_size);
+    let fixed = kernel.private_bytes as usize;
+    let limit = MAX_WAVE_SCRATCH / kernel.wave_size;
     let stack = stack_size.unwrap_or(DEFAULT_STACK);
     let stack_bytes = stack.checked_next_multiple_of(16).unwrap_or(usize::MAX);
     let wanted = match kernel.stack {

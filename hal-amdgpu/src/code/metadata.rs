@@ -73,7 +73,9 @@ fn kernels(mut notes: &[u8], version: u32) -> Option<BTreeMap<String, KernelMeta
     // Linking keeps each object's note.
     while !notes.is_empty() {
         let mut word = || Some(u32::from_le_bytes(notes.split_off(..4)?.try_into().ok()?) as usize);
-        let (owner_size, size, note_type) = (word()?, word()?, word()?);
+        let owner_size = word()?;
+        let size = word()?;
+        let note_type = word()?;
         let owner = notes.split_off(..owner_size.next_multiple_of(4))?;
         let body = notes.split_off(..size.next_multiple_of(4))?;
         if note_type == NOTE_METADATA && owner.starts_with(NOTE_OWNER) {

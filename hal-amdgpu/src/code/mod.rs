@@ -43,7 +43,9 @@ struct Executable {
 impl Executable {
     fn load(tracker: &Arc<Tracker>, engines: &CopyEngines, image: &[u8]) -> Result<Self> {
         let mut bytes = alloc::vec![0u64; image.len().div_ceil(8)];
-        let (hsa, agent, start) = (tracker.hsa, tracker.gpu.agent, bytes.as_mut_ptr());
+        let hsa = tracker.hsa;
+        let agent = tracker.gpu.agent;
+        let start = bytes.as_mut_ptr();
         let (handle, reader) = Default::default();
         let mut this = Self { tracker: Arc::clone(tracker), handle, reader, bytes };
         let Self { handle, reader, .. } = &mut this;
@@ -71,7 +73,8 @@ impl Executable {
     /// The address of the symbol `name`, as the attribute `what` gives it.
     fn address(&self, name: &str, what: SymbolInfo) -> Result<u64> {
         fault::check_not_forked()?;
-        let (hsa, agent) = (self.tracker.hsa, &self.tracker.gpu.agent);
+        let hsa = self.tracker.hsa;
+        let agent = &self.tracker.gpu.agent;
         let c_name = CString::new(name).map_err(|_| not_found("symbol", name))?;
         let mut symbol = hsa_sys::Symbol::default();
         // SAFETY: the executable is frozen, and there is room for the attribute.
@@ -168,7 +171,8 @@ impl AmdModule {
         stack_size: Option<usize>,
     ) -> Result<Self> {
         tracker.check()?;
-        let (ours, its) = (&tracker.gpu.target, image.target());
+        let ours = &tracker.gpu.target;
+        let its = image.target();
         if !ours.runs(its) {
             let flag = ours.build_flag();
             return Err(error!(

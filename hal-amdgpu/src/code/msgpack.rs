@@ -47,7 +47,8 @@ impl<'a> Value<'a> {
 
     /// Counts instead of recursing, so that deep nesting cannot overflow the stack.
     fn take_value(&mut self) -> Option<Self> {
-        let (start, mut remaining) = (*self, 1u64);
+        let start = *self;
+        let mut remaining = 1u64;
         while remaining > 0 {
             remaining = (remaining - 1).checked_add(match self.take_head()? {
                 Head::Array(count) => count,

@@ -32,8 +32,10 @@ static ALLOCATOR: Counting = Counting;
 #[test]
 fn a_warm_launch_is_three_calls_one_packet_and_no_allocation() {
     let counts = simulate(&["LAUNCHES=100", "LAUNCHES=200"], || {
-        let (fixture, launches) = (Fixture::new(), env_number("LAUNCHES").unwrap());
-        let (add, mut stream) = (fixture.kernel("add"), fixture.stream());
+        let fixture = Fixture::new();
+        let launches = env_number("LAUNCHES").unwrap();
+        let add = fixture.kernel("add");
+        let mut stream = fixture.stream();
         let mut once = || {
             launch(&mut *stream, &*add, &[fixture.shared, 1])
                 .and_then(|()| stream.synchronize())
@@ -52,8 +54,9 @@ fn a_warm_launch_is_three_calls_one_packet_and_no_allocation() {
 fn a_chain_of_kernels_needs_no_barrier_packet() {
     let counts = simulate(&[""], || {
         let fixture = Fixture::new();
-        let (gate, add, mut stream) =
-            (fixture.kernel("await"), fixture.kernel("add"), fixture.stream());
+        let gate = fixture.kernel("await");
+        let add = fixture.kernel("add");
+        let mut stream = fixture.stream();
         launch(&mut *stream, &*gate, &[fixture.shared]).unwrap();
         (0..20).for_each(|_| launch(&mut *stream, &*add, &[fixture.shared + 8, 1]).unwrap());
         assert_eq!(fixture.words()[1], 0);
@@ -69,8 +72,10 @@ fn a_chain_of_kernels_needs_no_barrier_packet() {
 fn a_chain_does_not_wait_for_another_streams_kernel_in_its_queue() {
     simulate(&["LIBOMPTARGET_AMDGPU_NUM_HSA_QUEUES=1"], || {
         let fixture = Fixture::new();
-        let (gate, add) = (fixture.kernel("await"), fixture.kernel("add"));
-        let (mut waiter, mut opener) = (fixture.stream(), fixture.stream());
+        let gate = fixture.kernel("await");
+        let add = fixture.kernel("add");
+        let mut waiter = fixture.stream();
+        let mut opener = fixture.stream();
         launch(&mut *waiter, &*gate, &[fixture.shared]).unwrap();
         launch(&mut *opener, &*gate, &[fixture.shared + 8]).unwrap();
         launch(&mut *opener, &*add, &[fixture.shared, 1]).unwrap();
@@ -86,9 +91,10 @@ fn a_strided_copy_does_not_keep_a_signal_for_each_row() {
     const ROWS: usize = 2000;
     let counts = simulate(&[""], || {
         let fixture = Fixture::new();
-        let (sent, mut back) = (Vec::from_iter(0..ROWS as u64), vec![0u64; 2 * ROWS]);
-        let (device, mut stream) =
-            (fixture.context.allocate(16 * ROWS, 8).unwrap(), fixture.stream());
+        let sent = Vec::from_iter(0..ROWS as u64);
+        let mut back = vec![0u64; 2 * ROWS];
+        let device = fixture.context.allocate(16 * ROWS, 8).unwrap();
+        let mut stream = fixture.stream();
         let mut rect = Rect::new(device.address(), sent.as_ptr() as u64, 8);
         rect.repeat(Rows { count: ROWS, to_pitch: 16, from_pitch: 8 }).unwrap();
         // SAFETY: all of the memory outlives the wait.

@@ -54,10 +54,12 @@ fn zero_copy_needs_xnack_and_an_apu_or_the_users_word() {
 #[test]
 fn a_peers_variables_can_be_copied_and_its_allocations_used() {
     simulate(&["", "OFFRAMP_SIM_PEERS=0"], || {
-        let (fixture, peer) = (Fixture::new(), Fixture::start(1).unwrap());
-        let (table, far) = (peer.module.global("table").unwrap(), peer.context.device());
-        let (near, mut stream) =
-            (fixture.context.allocate(32, 8).unwrap().address(), fixture.stream());
+        let fixture = Fixture::new();
+        let peer = Fixture::start(1).unwrap();
+        let table = peer.module.global("table").unwrap();
+        let far = peer.context.device();
+        let near = fixture.context.allocate(32, 8).unwrap().address();
+        let mut stream = fixture.stream();
         // SAFETY: both ranges outlive the stream.
         let copied = unsafe { stream.copy_from_peer(near, far, table.address, 32) };
         assert_eq!(

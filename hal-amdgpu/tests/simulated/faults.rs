@@ -28,9 +28,11 @@ fn assert_freed_by_trap<T>(fixture: &Fixture, blocked: impl FnOnce() -> Result<T
 #[test]
 fn a_trap_names_its_kernel_and_frees_a_producer_from_a_full_queue() {
     simulate(&[ONE_SMALL_QUEUE], || {
-        let (fixture, other) = (Fixture::new(), Fixture::start(1).unwrap());
-        let (trap_later, add, mut stream) =
-            (fixture.kernel("trap_later"), fixture.kernel("add"), fixture.stream());
+        let fixture = Fixture::new();
+        let other = Fixture::start(1).unwrap();
+        let trap_later = fixture.kernel("trap_later");
+        let add = fixture.kernel("add");
+        let mut stream = fixture.stream();
         launch(&mut *stream, &*add, &[fixture.shared + 8, 1]).unwrap();
         launch(&mut *stream, &*trap_later, &[fixture.shared]).unwrap();
         assert_freed_by_trap(&fixture, || {
@@ -49,7 +51,8 @@ fn a_trap_frees_a_producer_from_the_copies_behind_it() {
     let runs = runs.map(|copies| format!("HSA_ENABLE_SDMA=0 {copies}"));
     simulate(&[&runs[..], &["WITHIN=1048576".into()]].concat(), || {
         let fixture = Fixture::new();
-        let (trap_later, mut stream) = (fixture.kernel("trap_later"), fixture.stream());
+        let trap_later = fixture.kernel("trap_later");
+        let mut stream = fixture.stream();
         let device = fixture.context.allocate(2 << 20, 8).unwrap().address();
         let piece = [Piece::new((fixture.shared + 8) as _, device, 8)];
         let times = |name| 0..env_number(name).unwrap_or(0);
@@ -68,8 +71,10 @@ fn a_trap_frees_a_producer_from_the_copies_behind_it() {
 #[test]
 fn a_trap_frees_a_load_from_the_copy_before_it() {
     simulate(&[""], || {
-        let (fixture, image) = (Fixture::new(), image());
-        let (trap_later, mut stream) = (fixture.kernel("trap_later"), fixture.stream());
+        let fixture = Fixture::new();
+        let image = image();
+        let trap_later = fixture.kernel("trap_later");
+        let mut stream = fixture.stream();
         let device = fixture.context.allocate(2 << 20, 8).unwrap().address();
         launch(&mut *stream, &*trap_later, &[fixture.shared]).unwrap();
         // SAFETY: the range outlives the stream.
@@ -81,7 +86,8 @@ fn a_trap_frees_a_load_from_the_copy_before_it() {
 #[test]
 fn a_memory_fault_names_its_kernel_and_address() {
     simulate(&[""], || {
-        let (fixture, other) = (Fixture::new(), Fixture::start(1).unwrap());
+        let fixture = Fixture::new();
+        let other = Fixture::start(1).unwrap();
         let faulted = fixture.run(&Launch::new(&*fixture.kernel("add"), &[0x5000, 1], 1, 1));
         assert_fails(faulted, DeviceFault, "kernel add made a memory fault at 0x5000");
         assert_fails(other.context.allocate(8, 8), DeviceFault, "another GPU");
@@ -91,7 +97,8 @@ fn a_memory_fault_names_its_kernel_and_address() {
 #[test]
 fn a_wild_pointer_is_a_memory_fault_of_one_gpu() {
     simulate(&[""], || {
-        let (fixture, other) = (Fixture::new(), Fixture::start(1).unwrap());
+        let fixture = Fixture::new();
+        let other = Fixture::start(1).unwrap();
         let faulted = fixture.run(&Launch::new(&*fixture.kernel("add"), &[0xbad << 52, 1], 1, 1));
         assert_fails(faulted, DeviceFault, "kernel add made a memory fault beyond");
         assert!(other.context.allocate(8, 8).is_ok());
@@ -104,8 +111,10 @@ fn a_failed_copy_wakes_a_stream_that_only_shares_its_queue() {
     let runs = ["", "POLL=1"].map(|how| format!("{ONE_SMALL_QUEUE} OFFRAMP_SIM_FAIL_COPY=1 {how}"));
     simulate(&runs, || {
         let fixture = Fixture::new();
-        let (gate, add) = (fixture.kernel("await"), fixture.kernel("add"));
-        let (mut copier, mut bystander) = (fixture.stream(), fixture.stream());
+        let gate = fixture.kernel("await");
+        let add = fixture.kernel("add");
+        let mut copier = fixture.stream();
+        let mut bystander = fixture.stream();
         let device = fixture.context.allocate(8, 8).unwrap().address();
         launch(&mut *copier, &*gate, &[fixture.shared]).unwrap();
         // SAFETY: both ranges outlive the stream.
@@ -122,8 +131,10 @@ fn a_failed_copy_wakes_a_stream_that_only_shares_its_queue() {
 }
 
 fn start_copy_and_launch() -> Result<()> {
-    let (fixture, mut value) = (Fixture::start(0)?, 4u64);
-    let (add, device) = (fixture.module.kernel("add")?, fixture.context.allocate(8, 8)?);
+    let fixture = Fixture::start(0)?;
+    let mut value = 4u64;
+    let add = fixture.module.kernel("add")?;
+    let device = fixture.context.allocate(8, 8)?;
     let piece = Piece::new((&raw mut value).cast(), device.address(), 8);
     let mut stream = fixture.context.stream()?;
     // SAFETY: the value and the allocation outlive the stream's work.

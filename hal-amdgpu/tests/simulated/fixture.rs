@@ -29,7 +29,8 @@ pub(crate) fn simulate<S: AsRef<str>>(runs: &[S], body: impl FnOnce()) -> Option
         return None;
     }
     let folder = tempfile::tempdir().unwrap();
-    let (image, counts) = (folder.path().join("image"), folder.path().join("counts"));
+    let image = folder.path().join("image");
+    let counts = folder.path().join("counts");
     fs::write(&image, compile::kernels("gfx90a", 5)).unwrap();
     let run = |settings: &S| {
         fs::write(&counts, "").unwrap();

@@ -22,7 +22,8 @@ fn the_users_of_a_symbol_and_the_wave_size_come_from_the_image() {
 
 #[test]
 fn no_damage_makes_the_search_for_users_panic() {
-    let (intact, mut refused) = (compile::kernels("gfx90a", 5), 0);
+    let intact = compile::kernels("gfx90a", 5);
+    let mut refused = 0;
     // The symbols and the section headers come last.
     for place in (intact.len() - 2500..intact.len()).step_by(3) {
         let mut bytes = intact.clone();

@@ -19,7 +19,8 @@ fn narrow_and_hidden_arguments_arrive_in_every_version() {
 
         let kernel = fixture.kernel("shape");
         let mut launch = Launch::new(&*kernel, &arguments[..1], 1, 1);
-        (launch.groups, launch.threads) = ([3, 1, 2], [5, 4, 3]);
+        launch.groups = [3, 1, 2];
+        launch.threads = [5, 4, 3];
         assert_eq!(fixture.run(&launch).unwrap()[..6], [5, 4, 3, 15, 4, 6]);
     });
 }
@@ -36,7 +37,8 @@ fn a_recursive_kernel_gets_a_stack() {
         "DEPTH=400 LIBOMPTARGET_STACK_SIZE=200000",
     ];
     simulate(&runs, || {
-        let (fixture, depth) = (Fixture::new(), env_number("DEPTH").unwrap());
+        let fixture = Fixture::new();
+        let depth = env_number("DEPTH").unwrap();
         let words =
             fixture.run(&Launch::new(&*fixture.kernel("recurse"), &[fixture.shared, depth], 1, 1));
         assert_eq!(words.unwrap()[0], depth * (depth + 1) / 2);
@@ -46,8 +48,10 @@ fn a_recursive_kernel_gets_a_stack() {
 #[test]
 fn a_launch_beyond_the_limits_is_refused_and_harms_nothing() {
     simulate(&["", "OFFRAMP_SIM_ROCR=7"], || {
-        let (fixture, other) = (Fixture::new(), Fixture::start(1).unwrap());
-        let (small, arguments) = (fixture.kernel("small"), [fixture.shared]);
+        let fixture = Fixture::new();
+        let other = Fixture::start(1).unwrap();
+        let small = fixture.kernel("small");
+        let arguments = [fixture.shared];
         assert_eq!(small.max_threads(), 128);
         let launch = |groups, threads| Launch::new(&*small, &arguments, groups, threads);
         for (groups, threads) in [(1, 129), (1, 0), (0, 1), (1 << 25, 128)] {
@@ -66,11 +70,14 @@ fn a_launch_beyond_the_limits_is_refused_and_harms_nothing() {
 #[test]
 fn a_tall_grid_runs_whatever_the_runtime_reports() {
     simulate(&["OFFRAMP_SIM_ROCR=7"], || {
-        let (context, image) = (open(0).unwrap(), image());
+        let context = open(0).unwrap();
+        let image = image();
         let corner = Module::load(&context, &[&image]).unwrap().kernel("corner").unwrap();
         let run = |groups, threads| {
-            let (last, mut grid) = (Buffer::from_slice(&context, &[0u64; 2])?, Grid::new(1, 1));
-            (grid.groups, grid.threads) = (groups, threads);
+            let last = Buffer::from_slice(&context, &[0u64; 2])?;
+            let mut grid = Grid::new(1, 1);
+            grid.groups = groups;
+            grid.threads = threads;
             // SAFETY: the kernel writes two words.
             context.scope(|stream| unsafe { stream.launch(&corner, grid, (&last,)) })?;
             last.to_vec()

@@ -13,8 +13,10 @@ use crate::fixture::{assert_fails, env_number, open, simulate};
 #[test]
 fn pins_are_seen_by_every_device_until_undone() {
     simulate(&["", "OFFRAMP_SIM_ROCR=5.2", "HSA_USE_SVM=1"], || {
-        let (contexts, mut bytes) = ([0, 1].map(|index| open(index).unwrap()), vec![0u8; 10_000]);
-        let (device, host) = (contexts[0].device(), bytes.as_mut_ptr());
+        let contexts = [0, 1].map(|index| open(index).unwrap());
+        let mut bytes = vec![0u8; 10_000];
+        let device = contexts[0].device();
+        let host = bytes.as_mut_ptr();
         let seen = |size| contexts.each_ref().map(|it| it.device().pinned_address(&bytes[8], size));
         // SAFETY: the bytes outlive the pins, and no work uses them.
         unsafe {
@@ -36,8 +38,10 @@ fn a_large_copy_is_pinned_in_place_and_nobody_else_sees_the_pin() {
     let counts = simulate(&[""], || {
         const SIZE: usize = 3 << 20;
         let [near, far] = [0, 1].map(|index| open(index).unwrap());
-        let (mut bytes, mut back) = (vec![7u8; SIZE], vec![0u8; SIZE]);
-        let (host, device) = (bytes.as_mut_ptr(), near.allocate(SIZE, 8).unwrap().address());
+        let mut bytes = vec![7u8; SIZE];
+        let mut back = vec![0u8; SIZE];
+        let host = bytes.as_mut_ptr();
+        let device = near.allocate(SIZE, 8).unwrap().address();
         let mut stream = near.stream().unwrap();
         // SAFETY: the memory outlives the stream, and both copies are synchronous.
         unsafe {
@@ -62,8 +66,10 @@ fn a_large_copy_is_pinned_in_place_and_nobody_else_sees_the_pin() {
 #[test]
 fn pins_that_start_at_one_address_are_all_undone() {
     let counts = simulate(&[""], || {
-        let (contexts, mut bytes) = ([0, 1].map(|index| open(index).unwrap()), vec![0u8; 10_000]);
-        let ([near, far], host) = (contexts.each_ref().map(|it| it.device()), bytes.as_mut_ptr());
+        let contexts = [0, 1].map(|index| open(index).unwrap());
+        let mut bytes = vec![0u8; 10_000];
+        let [near, far] = contexts.each_ref().map(|it| it.device());
+        let host = bytes.as_mut_ptr();
         // SAFETY: the bytes outlive the pins, no work uses them, and the library is HSA's.
         unsafe {
             let address = near.pin(host, 9000).unwrap();
@@ -73,7 +79,8 @@ fn pins_that_start_at_one_address_are_all_undone() {
 
             // Now another library is first.
             let library = platform::current().open_library(hsa_sys::SONAME).unwrap();
-            let (api, mut theirs) = (Api::load(|name| library.symbol(name)).unwrap(), null_mut());
+            let api = Api::load(|name| library.symbol(name)).unwrap();
+            let mut theirs = null_mut();
             let locked = (api.hsa_amd_memory_lock)(host.cast(), 5000, null_mut(), 0, &mut theirs);
             assert_eq!(locked, Status::SUCCESS);
             assert_fails(near.pin(host, 5001), InvalidArgument, "only the first 5000");
@@ -104,8 +111,10 @@ fn memory_that_was_allocated_pinned_can_be_pinned() {
 #[test]
 fn no_copy_locks_memory_that_kernels_can_use_directly() {
     simulate(&["", "HSA_XNACK=1"], || {
-        let (context, mut bytes) = (open(0).unwrap(), vec![0u8; 1 << 20]);
-        let (host, size) = (bytes.as_mut_ptr(), bytes.len());
+        let context = open(0).unwrap();
+        let mut bytes = vec![0u8; 1 << 20];
+        let host = bytes.as_mut_ptr();
+        let size = bytes.len();
         // SAFETY: the bytes are allocated, and no work uses them.
         let pinned = unsafe { context.device().while_pinned(host, size, &mut |_| Ok(())) };
         assert_eq!(pinned.is_none(), env_number("HSA_XNACK").is_some());

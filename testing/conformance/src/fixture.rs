@@ -51,7 +51,8 @@ impl<'a> Fixture<'a> {
         all_images: &'a [&'a [u8]],
     ) -> Result<Self> {
         let module = context.device().load(image)?;
-        let (transform, owned) = (module.kernel("transform")?, Mutex::default());
+        let transform = module.kernel("transform")?;
+        let owned = Mutex::default();
         Ok(Self { backend, index, context, image, all_images, module, transform, owned })
     }
 
@@ -96,7 +97,8 @@ impl<'a> Fixture<'a> {
         kind: HostKind,
         bytes: &[u8],
     ) -> CheckResult<(Span<'_, OnHost>, Span<'_, OnDevice>)> {
-        let (device, size) = (self.context.device(), bytes.len());
+        let device = self.context.device();
+        let size = bytes.len();
         let from_driver = |kind| {
             let address = device.allocate(kind, size)?;
             self.owned.lock().push(Owned::FromDriver(kind, address, size));

@@ -70,7 +70,8 @@ fn check(name: &str, rest: &[String]) -> Result<ExitCode> {
     for (index, info) in backend.devices().iter().enumerate() {
         println!("{name}:{index} is {} ({})", info.name, info.target);
     }
-    (options.names, options.echo) = (rest.into(), true);
+    options.names = rest.into();
+    options.echo = true;
     let mut report = run(&*backend, IMAGES, &options);
     for index in devices {
         let check = format!("{name}:{index} faulting kernel");

@@ -74,7 +74,8 @@ impl Report {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.failures().try_for_each(|(name, outcome)| writeln!(f, "{name} {outcome}"))?;
-        let (passed, failed) = (self.passed(), self.failures().count());
+        let passed = self.passed();
+        let failed = self.failures().count();
         let skipped = self.outcomes.len() - passed - failed;
         write!(f, "{passed} passed, {failed} failed, {skipped} skipped")
     }

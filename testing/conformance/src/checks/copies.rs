@@ -28,12 +28,16 @@ fn placements() -> impl Iterator<Item = (usize, usize, usize, usize)> {
 }
 
 pub(super) fn sizes(fixture: &Fixture<'_>, kind: HostKind) -> CheckResult {
-    let (mut random, blank) = (Random(2), vec![0; LARGEST + MARGIN]);
-    let (host, device) = (fixture.shared(kind, &blank)?.0, fixture.device(&blank)?);
+    let mut random = Random(2);
+    let blank = vec![0; LARGEST + MARGIN];
+    let host = fixture.shared(kind, &blank)?.0;
+    let device = fixture.device(&blank)?;
     let mut stream = fixture.stream()?;
     for (size, room, to, from) in placements() {
-        let (host, device) = (host.part(0, room), device.part(0, room));
-        let (mut on_host, mut on_device) = (random.bytes(room), random.bytes(room));
+        let host = host.part(0, room);
+        let device = device.part(0, room);
+        let mut on_host = random.bytes(room);
+        let mut on_device = random.bytes(room);
         host.write(&on_host);
         fixture.store(device, &on_device)?;
 
@@ -60,7 +64,8 @@ pub(super) fn sizes(fixture: &Fixture<'_>, kind: HostKind) -> CheckResult {
 fn between(fixture: &Fixture<'_>, source: &Fixture<'_>) -> CheckResult {
     let mut random = Random(3);
     let bytes = random.bytes(LARGEST + MARGIN);
-    let (origin, target) = (source.device(&bytes)?, fixture.device(&bytes)?);
+    let origin = source.device(&bytes)?;
+    let target = fixture.device(&bytes)?;
     let mut stream = fixture.stream()?;
     for (size, room, to, from) in placements() {
         let mut expected = random.bytes(room);
@@ -104,8 +109,9 @@ pub(super) fn unfinished(fixture: &Fixture<'_>) -> CheckResult {
     let sizes: Vec<_> = (0..300).map(|i| 1 + random.below([100, 9000, 200_000][i % 3])).collect();
     let bytes = random.bytes(sizes.iter().sum());
     let blank = vec![0; bytes.len()];
-    let (from, device, to) =
-        (fixture.pageable(&bytes), fixture.device(&blank)?, fixture.pageable(&blank));
+    let from = fixture.pageable(&bytes);
+    let device = fixture.device(&blank)?;
+    let to = fixture.pageable(&blank);
     let parts =
         sizes.iter().scan(0, |end, &size| Some((std::mem::replace(end, *end + size), size)));
     let mut stream = fixture.stream()?;
@@ -129,7 +135,9 @@ pub(super) fn separate(fixture: &Fixture<'_>) -> CheckResult {
 
 /// One list of pieces, mostly small and near, that rise on the device and fall on the host.
 fn pieces(fixture: &Fixture<'_>, joined: bool) -> CheckResult {
-    let (mut random, mut places, mut end) = (Random(5), Vec::new(), 0);
+    let mut random = Random(5);
+    let mut places = Vec::new();
+    let mut end = 0;
     for index in 0..600 {
         let gap = if index % 97 == 0 { 20 * KIB } else { random.below(3) * random.below(40) };
         let size = match index {
@@ -141,8 +149,10 @@ fn pieces(fixture: &Fixture<'_>, joined: bool) -> CheckResult {
         end += gap + size;
     }
     let mirrored = |offset: usize, size: usize| end - offset - size;
-    let (on_host, before) = (random.bytes(end), random.bytes(end));
-    let (host, device) = (fixture.pageable(&on_host), fixture.device(&before)?);
+    let on_host = random.bytes(end);
+    let before = random.bytes(end);
+    let host = fixture.pageable(&on_host);
+    let device = fixture.device(&before)?;
     let pair = |&(at, size)| (host.part(mirrored(at, size), size), device.part(at, size), joined);
     let pairs: Vec<Pair<'_>> = places.iter().map(pair).collect();
     let mut stream = fixture.stream()?;
@@ -172,7 +182,8 @@ pub(super) fn fills(fixture: &Fixture<'_>) -> CheckResult {
     let device = fixture.device(&vec![0; LARGEST + MARGIN])?;
     let mut stream = fixture.stream()?;
     for (size, room, to, _) in placements() {
-        let (mut expected, value) = (random.bytes(room), random.word() as u8);
+        let mut expected = random.bytes(room);
+        let value = random.word() as u8;
         fixture.store(device.part(0, room), &expected)?;
         stream.fill(device.part(to, size), value)?;
         stream.inner.synchronize()?;

@@ -16,7 +16,8 @@ fn still_works(fixture: &Fixture<'_>) -> CheckResult {
 }
 
 pub(super) fn description(fixture: &Fixture<'_>) -> CheckResult {
-    let (info, all) = (fixture.context.info(), fixture.backend.devices());
+    let info = fixture.context.info();
+    let all = fixture.backend.devices();
     ensure!(!info.name.is_empty(), "it has no name");
     ensure!(info.uid == all[fixture.index].uid, "it is not the device that was listed");
     ensure!(all.iter().filter(|it| it.uid == info.uid).count() == 1, "{} repeats", info.uid);

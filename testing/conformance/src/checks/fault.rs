@@ -14,8 +14,10 @@ pub(crate) fn fault(fixture: &Fixture<'_>) -> CheckResult {
     if fixture.is_cpu() {
         return Err(Stop::Skip("a fault on the CPU is the process's own"));
     }
-    let (data, host) = (fixture.device(&[1; WORD])?, fixture.pageable(&[0; WORD]));
-    let (mut sleeper, mut poller) = (fixture.stream()?, fixture.stream()?);
+    let data = fixture.device(&[1; WORD])?;
+    let host = fixture.pageable(&[0; WORD]);
+    let mut sleeper = fixture.stream()?;
+    let mut poller = fixture.stream()?;
     let faulted = |who, result: Result<()>| ensure_error(who, result, ErrorKind::DeviceFault);
     gated(fixture, |stream, _| {
         let nowhere = WORD as u64;

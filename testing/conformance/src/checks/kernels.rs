@@ -30,7 +30,8 @@ pub(super) fn geometry(fixture: &Fixture<'_>) -> CheckResult {
     if fixture.is_cpu() {
         let kernel = fixture.module.kernel("bump")?;
         let mut launch = Launch::new(&*kernel, &[], 1, 1);
-        (launch.groups, launch.threads) = ([3, 2, 4], [5, 3, 2]);
+        launch.groups = [3, 2, 4];
+        launch.threads = [5, 3, 2];
         finish(fixture, &launch)?;
         return ensure_equal(
             "a CPU kernel is called once",
@@ -54,7 +55,8 @@ pub(super) fn geometry(fixture: &Fixture<'_>) -> CheckResult {
         let to = fixture.device(&vec![0; expected.len() * WORD])?;
         let arguments = [to.address];
         let mut launch = Launch::new(&*kernel, &arguments, 1, 1);
-        (launch.groups, launch.threads) = (groups, threads);
+        launch.groups = groups;
+        launch.threads = threads;
         finish(fixture, &launch)?;
         ensure_equal(
             format_args!("{groups:?} groups of {threads:?}"),
@@ -81,7 +83,8 @@ pub(super) fn shared_memory(fixture: &Fixture<'_>) -> CheckResult {
     if most == 0 {
         return Err(Stop::Skip("no shared memory"));
     }
-    let (kernel, mut random) = (fixture.module.kernel("reverse")?, Random(11));
+    let kernel = fixture.module.kernel("reverse")?;
+    let mut random = Random(11);
     for count in [1, 100, most / WORD, 300] {
         let mut words = random.words(count);
         let data = fixture.device(&to_bytes(&words))?;
@@ -99,9 +102,11 @@ pub(super) fn shared_memory(fixture: &Fixture<'_>) -> CheckResult {
 pub(super) fn many_arguments(fixture: &Fixture<'_>) -> CheckResult {
     const COUNT: usize = 40;
     const LAUNCHES: usize = 50;
-    let (kernel, words) = (fixture.module.kernel("spread")?, Random(12).words(COUNT * LAUNCHES));
+    let kernel = fixture.module.kernel("spread")?;
+    let words = Random(12).words(COUNT * LAUNCHES);
     let to = fixture.device(&[0; COUNT * LAUNCHES * WORD])?;
-    let (mut arguments, mut stream) = ([0; 1 + COUNT], fixture.stream()?);
+    let mut arguments = [0; 1 + COUNT];
+    let mut stream = fixture.stream()?;
     for (index, words) in words.chunks(COUNT).enumerate() {
         arguments[0] = to.words(index * COUNT, COUNT).address;
         arguments[1..].copy_from_slice(words);
@@ -113,7 +118,8 @@ pub(super) fn many_arguments(fixture: &Fixture<'_>) -> CheckResult {
 }
 
 pub(super) fn globals(fixture: &Fixture<'_>) -> CheckResult {
-    let (module, kernel) = (&*fixture.module, fixture.module.kernel("bump")?);
+    let module = &*fixture.module;
+    let kernel = fixture.module.kernel("bump")?;
     let zeros = Fixture::global(module, "zeros")?;
     ensure_equal("`zeros` at first", &fixture.fetch_words(zeros)?, &[0; 4])?;
     ensure_equal("`counter` at first", &counter(fixture, module)?, &[41])?;

@@ -11,16 +11,20 @@ use crate::report::{CheckResult, Stop, ensure, ensure_equal};
 fn against_model(fixture: &Fixture<'_>, seed: u64, steps: usize) -> CheckResult {
     const HALF: usize = 32;
     let mut random = Random(seed);
-    let (mut model, inputs) = (random.words(2 * HALF), random.words(2 * HALF));
-    let (device, input) =
-        (fixture.device(&to_bytes(&model))?, fixture.pageable(&to_bytes(&inputs)));
+    let mut model = random.words(2 * HALF);
+    let inputs = random.words(2 * HALF);
+    let device = fixture.device(&to_bytes(&model))?;
+    let input = fixture.pageable(&to_bytes(&inputs));
     let output = fixture.pageable(&vec![0; steps * HALF * WORD]);
-    let (mut expected, mut stream) = (Vec::new(), fixture.stream()?);
+    let mut expected = Vec::new();
+    let mut stream = fixture.stream()?;
     for _ in 0..steps {
         // Two ranges, one in each half.
-        let (count, half) = (1 + random.below(HALF), random.below(2));
+        let count = 1 + random.below(HALF);
+        let half = random.below(2);
         let [to, from] = [half, 1 - half].map(|half| half * HALF + random.below(HALF - count + 1));
-        let (target, origin) = (device.words(to, count), device.words(from, count));
+        let target = device.words(to, count);
+        let origin = device.words(from, count);
         let value = random.word();
         match random.below(24) {
             0..4 => {
@@ -47,7 +51,8 @@ fn against_model(fixture: &Fixture<'_>, seed: u64, steps: usize) -> CheckResult 
             22 => stream.inner.flush()?,
             _ => {
                 // Go on in another stream.
-                let (event, mut next) = (stream.inner.record()?, fixture.stream()?);
+                let event = stream.inner.record()?;
+                let mut next = fixture.stream()?;
                 stream.inner.flush()?;
                 next.inner.wait_for(&event)?;
                 std::mem::swap(&mut stream, &mut next);
@@ -83,9 +88,12 @@ pub(super) fn through_host(fixture: &Fixture<'_>) -> CheckResult {
     let mut random = Random(9);
     for kind in [HostKind::Pageable, HostKind::Pinned] {
         for size in [8, 40_000, 3 << 20] {
-            let (bytes, blank) = (random.bytes(size), vec![0; size]);
-            let (first, second) = (fixture.device(&bytes)?, fixture.device(&blank)?);
-            let (host, mut stream) = (fixture.shared(kind, &blank)?.0, fixture.stream()?);
+            let bytes = random.bytes(size);
+            let blank = vec![0; size];
+            let first = fixture.device(&bytes)?;
+            let second = fixture.device(&blank)?;
+            let host = fixture.shared(kind, &blank)?.0;
+            let mut stream = fixture.stream()?;
             stream.download(host, first)?;
             stream.upload(second, host)?;
             stream.inner.synchronize()?;
@@ -93,10 +101,12 @@ pub(super) fn through_host(fixture: &Fixture<'_>) -> CheckResult {
         }
     }
     // The later of two downloads wins, though only the earlier may need staging.
-    let (small, large) = (random.bytes(64), random.bytes(40_000));
-    let (first, second) = (fixture.device(&small)?, fixture.device(&large)?);
-    let (host, mut stream) =
-        (fixture.shared(HostKind::Pinned, &vec![0; large.len()])?.0, fixture.stream()?);
+    let small = random.bytes(64);
+    let large = random.bytes(40_000);
+    let first = fixture.device(&small)?;
+    let second = fixture.device(&large)?;
+    let host = fixture.shared(HostKind::Pinned, &vec![0; large.len()])?.0;
+    let mut stream = fixture.stream()?;
     stream.download(host.part(0, small.len()), first)?;
     stream.download(host, second)?;
     stream.inner.synchronize()?;
@@ -106,9 +116,11 @@ pub(super) fn through_host(fixture: &Fixture<'_>) -> CheckResult {
 /// More unfinished operations than a stream or a queue starts with room for.
 pub(super) fn growth(fixture: &Fixture<'_>) -> CheckResult {
     const STEPS: usize = 700;
-    let (data, history) = (fixture.device(&to_bytes(&[1]))?, fixture.pageable(&[0; STEPS * WORD]));
+    let data = fixture.device(&to_bytes(&[1]))?;
+    let history = fixture.pageable(&[0; STEPS * WORD]);
     gated(fixture, |stream, _| {
-        let (mut value, mut expected) = (1, Vec::new());
+        let mut value = 1;
+        let mut expected = Vec::new();
         for step in 0..STEPS {
             stream.transform(data, data, step as u64)?;
             stream.download(history.words(step, 1), data)?;
@@ -127,7 +139,8 @@ pub(super) fn events(fixture: &Fixture<'_>) -> CheckResult {
     ensure!(streams[0].inner.record()?.poll()?, "the event of an idle stream is pending");
     gated(fixture, |first, gate| {
         first.transform(data, data, 100)?;
-        let (mut event, mut value) = (first.inner.record()?, transformed(1, 100));
+        let mut event = first.inner.record()?;
+        let mut value = transformed(1, 100);
         let oldest = event.clone();
         first.inner.flush()?;
         for step in 0..2 * streams.len() {
@@ -135,7 +148,8 @@ pub(super) fn events(fixture: &Fixture<'_>) -> CheckResult {
             let stream = &mut streams[turn];
             stream.inner.wait_for(&event)?;
             stream.transform(data, data, step as u64)?;
-            (event, value) = (stream.inner.record()?, transformed(value, step as u64));
+            event = stream.inner.record()?;
+            value = transformed(value, step as u64);
             stream.inner.flush()?;
         }
         ensure!(!event.poll()? || gate.is_open(), "an event completed before the one it follows");
@@ -152,7 +166,8 @@ pub(super) fn events(fixture: &Fixture<'_>) -> CheckResult {
 }
 
 pub(super) fn polling_and_dropping(fixture: &Fixture<'_>) -> CheckResult {
-    let (data, host) = (fixture.device(&to_bytes(&[1]))?, fixture.pageable(&[0; WORD]));
+    let data = fixture.device(&to_bytes(&[1]))?;
+    let host = fixture.pageable(&[0; WORD]);
     ensure!(fixture.stream()?.inner.poll()?, "a new stream is busy");
     gated(fixture, |stream, gate| {
         stream.transform(data, data, 2)?;

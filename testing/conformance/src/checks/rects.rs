@@ -46,24 +46,28 @@ fn make_buffers(random: &mut Random, shape: &Shape<'_>) -> [Vec<u8>; 3] {
         }
     }
     let (to, from) = shape.extents();
-    let (before, source) = (random.bytes(TO + to + 64), random.bytes(FROM + from));
+    let before = random.bytes(TO + to + 64);
+    let source = random.bytes(FROM + from);
     let mut after = before.clone();
     apply(&mut after[TO..], &source[FROM..], shape.row, shape.dimensions);
     [before, source, after]
 }
 
 pub(super) fn transfers(fixture: &Fixture<'_>, kind: HostKind) -> CheckResult {
-    let (mut random, mut stream) = (Random(7), fixture.stream()?);
+    let mut random = Random(7);
+    let mut stream = fixture.stream()?;
     for &shape in SHAPES {
-        let ([before, source, after], (to, from)) =
-            (make_buffers(&mut random, &shape), shape.extents());
+        let [before, source, after] = make_buffers(&mut random, &shape);
+        let (to, from) = shape.extents();
 
-        let (device, host) = (fixture.device(&before)?, fixture.shared(kind, &source)?.0);
+        let device = fixture.device(&before)?;
+        let host = fixture.shared(kind, &source)?.0;
         stream.copy_rect(Direction::Upload, device.part(TO, to), host.part(FROM, from), shape)?;
         stream.inner.synchronize()?;
         ensure_equal(format_args!("up, {shape:?}"), &fixture.fetch(device)?, &after)?;
 
-        let (host, device) = (fixture.shared(kind, &before)?.0, fixture.device(&source)?);
+        let host = fixture.shared(kind, &before)?.0;
+        let device = fixture.device(&source)?;
         stream.copy_rect(Direction::Download, host.part(TO, to), device.part(FROM, from), shape)?;
         stream.inner.synchronize()?;
         ensure_equal(format_args!("down, {shape:?}"), &host.read(), &after)?;
@@ -72,11 +76,13 @@ pub(super) fn transfers(fixture: &Fixture<'_>, kind: HostKind) -> CheckResult {
 }
 
 pub(super) fn within(fixture: &Fixture<'_>) -> CheckResult {
-    let (mut random, mut stream) = (Random(8), fixture.stream()?);
+    let mut random = Random(8);
+    let mut stream = fixture.stream()?;
     for &shape in SHAPES {
-        let ([before, source, after], (to, from)) =
-            (make_buffers(&mut random, &shape), shape.extents());
-        let (target, origin) = (fixture.device(&before)?, fixture.device(&source)?);
+        let [before, source, after] = make_buffers(&mut random, &shape);
+        let (to, from) = shape.extents();
+        let target = fixture.device(&before)?;
+        let origin = fixture.device(&source)?;
         stream.copy_rect(Direction::Within, target.part(TO, to), origin.part(FROM, from), shape)?;
         stream.inner.synchronize()?;
         ensure_equal(format_args!("{shape:?}"), &fixture.fetch(target)?, &after)?;

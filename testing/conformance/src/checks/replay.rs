@@ -76,7 +76,8 @@ impl<'a> Repeater<'a> {
 
     fn run_round(&mut self, stream: &mut TestStream<'a>, round: &Round) -> CheckResult {
         let (first, count) = round.upload;
-        let (fresh, input) = (self.random.words(count), self.input.words(0, count));
+        let fresh = self.random.words(count);
+        let input = self.input.words(0, count);
         input.write(&to_bytes(&fresh));
         self.model[first..][..count].copy_from_slice(&fresh);
         stream.upload(self.device.words(first, count), input)?;
@@ -91,7 +92,8 @@ impl<'a> Repeater<'a> {
 
 pub(super) fn repeated(fixture: &Fixture<'_>) -> CheckResult {
     let mut repeater = Repeater::new(fixture, fixture.device(&[0; WORDS * WORD])?, 13)?;
-    let (mut streams, mut random) = ([fixture.stream()?, fixture.stream()?], Random(14));
+    let mut streams = [fixture.stream()?, fixture.stream()?];
+    let mut random = Random(14);
     for (phase, change) in CHANGES.iter().enumerate() {
         let mut round = Round::PLAIN;
         // The same for long enough to be recorded, then changing each time, then now and then.

@@ -9,9 +9,11 @@ use crate::report::{CheckResult, ensure_equal};
 /// One stream runs a kernel on part of a buffer, and another waits for it and fetches the whole.
 pub(super) fn round_trip(fixture: &Fixture<'_>) -> CheckResult {
     const COUNT: usize = 3000;
-    let (context, words) = (fixture.context, Random(13).words(COUNT));
+    let context = fixture.context;
+    let words = Random(13).words(COUNT);
     let kernel = Module::load(context, &[fixture.image.bytes()])?.kernel("transform")?;
-    let (from, to) = (Buffer::from_slice(context, &words)?, Buffer::zeroed(context, COUNT + 2)?);
+    let from = Buffer::from_slice(context, &words)?;
+    let to = Buffer::zeroed(context, COUNT + 2)?;
     let mut result = vec![1u64; COUNT + 2];
     context.scope(|first| {
         let arguments = (to.slice(1..COUNT + 1)?, &from, COUNT, 7u64);
