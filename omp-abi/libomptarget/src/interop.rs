@@ -1,6 +1,6 @@
 //! Interop objects: a device's native context, and a stream that foreign libraries can work on.
 
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{CStr, c_int};
 use std::ptr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -8,40 +8,17 @@ use offramp_core::hal::NativeHandles;
 use offramp_core::image::Machine;
 use offramp_core::{Result, Stream};
 use offramp_omp::Device;
-use offramp_omp::observe::Site;
-use offramp_omp_abi::Ident;
-use offramp_omp_abi::libomp::{Dependence, libomp};
+use offramp_omp_process::Caller;
 
-use crate::exit::ActiveCall;
-use crate::memory::{FAILURE, SUCCESS};
-use crate::policy::{construct_device, fatal, routine_failed};
+use crate::state::PROCESS;
 
-type Callback = unsafe extern "C" fn(*const Interop, usize);
+pub(crate) type Callback = unsafe extern "C" fn(*const Interop, usize);
 
 /// The values of `omp_interop_fr_t` for NVIDIA's two interfaces, whose handles are the same.
-const CUDA: c_int = 1;
-const CUDA_DRIVER: c_int = 2;
+pub(crate) const CUDA: c_int = 1;
+pub(crate) const CUDA_DRIVER: c_int = 2;
 
-/// `interop_spec_t`: one item of a `prefer_type` clause.
-#[repr(C)]
-struct Preference {
-    runtime: c_int,
-    attributes: u32,
-    vendor_attributes: i64,
-}
-
-/// Whether the driver API comes before the CUDA runtime among a program's preferences.
-///
-/// # Safety
-/// `list` is null or has `count` items.
-unsafe fn prefers_driver(count: c_int, list: *const Preference) -> bool {
-    let count = if list.is_null() { 0 } else { count.max(0) as usize };
-    // SAFETY: the caller's promise.
-    let mut runtimes = (0..count).map(|index| unsafe { (*list.add(index)).runtime });
-    runtimes.find(|&runtime| matches!(runtime, CUDA | CUDA_DRIVER)) == Some(CUDA_DRIVER)
-}
-
-struct Interop {
+pub(crate) struct Interop {
     device: &'static Device,
     prefers_driver: bool,
     handles: NativeHandles,
@@ -59,7 +36,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 #[derive(Clone, Copy)]
-enum Value {
+pub(crate) enum Value {
     Int(isize),
     Pointer(usize),
     Text(&'static CStr),
@@ -67,7 +44,7 @@ enum Value {
 }
 
 /// The name and C type of the properties from -1 down.
-const PROPERTIES: [(&CStr, &CStr); 9] = [
+pub(crate) const PROPERTIES: [(&CStr, &CStr); 9] = [
     (c"fr_id", c"omp_interop_fr_t"),
     (c"fr_name", c"const char *"),
     (c"vendor", c"int"),
@@ -81,7 +58,7 @@ const PROPERTIES: [(&CStr, &CStr); 9] = [
 
 /// `omp_interop_rc_t`.
 #[derive(Clone, Copy)]
-enum Code {
+pub(crate) enum Code {
     NoValue = 1,
     Success = 0,
     Empty = -1,
@@ -92,7 +69,7 @@ enum Code {
     Other = -6,
 }
 
-fn index_of(property: c_int) -> Option<usize> {
+pub(crate) fn index_of(property: c_int) -> Option<usize> {
     usize::try_from(!property).ok().filter(|&index| index < PROPERTIES.len())
 }
 
@@ -105,10 +82,62 @@ impl Interop {
         Ok(Box::new(Self { device, prefers_driver, handles, native_stream, stream, callbacks }))
     }
 
-    fn create(device: Option<&'static Device>, prefers_driver: bool) -> Option<Box<Self>> {
-        Self::new(device?, prefers_driver)
-            .inspect_err(|error| routine_failed("interop init", error))
+    /// A new object. If that fails, this prints a warning and returns `None`.
+    pub(crate) fn create(device: &'static Device, prefers_driver: bool) -> Option<Box<Self>> {
+        Self::new(device, prefers_driver)
+            .inspect_err(|error| PROCESS.routine_failed("interop init", error))
             .ok()
+    }
+
+    /// The implicit object of a thread for a device, which is created on first use.
+    pub(crate) fn implicit(
+        thread: c_int,
+        device: &'static Device,
+        prefers_driver: bool,
+    ) -> Option<&'static Self> {
+        let known = lock(&IMPLICIT).iter().copied().find(|&(owner, object)| {
+            owner == thread
+                && object.prefers_driver == prefers_driver
+                && ptr::eq(device, object.device)
+        });
+        known.map(|(_, object)| object).or_else(|| {
+            let object = &*Box::leak(Self::create(device, prefers_driver)?);
+            lock(&IMPLICIT).push((thread, object));
+            Some(object)
+        })
+    }
+
+    /// [Completes](Self::complete) each of a thread's implicit objects.
+    pub(crate) fn complete_implicit(thread: c_int) {
+        // The list is copied, since its lock must not be held while the streams are waited for.
+        let owned: Vec<_> =
+            lock(&IMPLICIT).iter().copied().filter(|(owner, _)| *owner == thread).collect();
+        owned.into_iter().for_each(|(_, object)| object.complete());
+    }
+
+    /// Completes an object, and frees it unless it is implicit. Returns false for null.
+    ///
+    /// # Safety
+    /// `object` is null or a live object. Unless it is implicit, it is not used again.
+    pub(crate) unsafe fn destroy(object: *mut Self) -> bool {
+        let _call = PROCESS.enter(Caller::Program);
+        // SAFETY: a live object came from a `Box`, and only an implicit one has another user.
+        unsafe {
+            let Some(live) = object.as_ref() else { return false };
+            live.complete();
+            if !lock(&IMPLICIT).iter().any(|(_, implicit)| ptr::eq(*implicit, object)) {
+                drop(Box::from_raw(object));
+            }
+        }
+        true
+    }
+
+    /// Has the next [`complete`](Self::complete) call `callback` with `data`.
+    ///
+    /// # Safety
+    /// That call is sound.
+    pub(crate) unsafe fn add_callback(&self, callback: Callback, data: usize) {
+        lock(&self.callbacks).push((callback, data));
     }
 
     /// The values of [`PROPERTIES`]. The numbers are from OpenMP's additional definitions.
@@ -143,10 +172,10 @@ impl Interop {
     }
 
     /// Waits for the foreign work on the stream, and then runs the callbacks.
-    fn complete(&self) {
-        let _call = ActiveCall::begin(false);
+    pub(crate) fn complete(&self) {
+        let _call = PROCESS.enter(Caller::Program);
         if let Err(error) = lock(&self.stream).synchronize() {
-            fatal(format_args!(
+            PROCESS.fatal(format_args!(
                 "work on an interop stream of device {} failed: {error}",
                 self.device.number()
             ));
@@ -158,7 +187,7 @@ impl Interop {
 }
 
 /// A property, if `pick` accepts its type. `code` is told how it went.
-fn property<T: Default>(
+pub(crate) fn property<T: Default>(
     object: Option<&Interop>,
     property: c_int,
     code: Option<&mut c_int>,
@@ -177,167 +206,4 @@ fn property<T: Default>(
         *code = value.as_ref().err().copied().unwrap_or(Code::Success) as c_int;
     }
     value.unwrap_or_default()
-}
-
-/// `interop_ctx_t`.
-#[repr(C)]
-struct Request {
-    version: u32,
-    flags: u32,
-    thread: c_int,
-}
-
-const IMPLICIT_OBJECT: u32 = 1;
-
-/// `dep_pack_t`.
-#[repr(C)]
-struct DependencePack {
-    counts: [c_int; 2],
-    lists: [*mut Dependence; 2],
-}
-
-/// # Safety
-/// `list` has `count` dependences.
-unsafe fn wait_for(count: c_int, list: *mut Dependence) {
-    if let Some(libomp) = libomp().filter(|_| count > 0) {
-        // SAFETY: the caller's promise.
-        unsafe { libomp.wait_for(count, list) };
-    }
-}
-
-/// # Safety
-/// The pack is the compiler's.
-unsafe fn wait_for_pack(pack: Option<&DependencePack>) {
-    for (&count, &list) in pack.into_iter().flat_map(|pack| pack.counts.iter().zip(&pack.lists)) {
-        // SAFETY: the caller's promise.
-        unsafe { wait_for(count, list) };
-    }
-}
-
-/// # Safety
-/// `object` is null or a live object, which is not used again unless it is implicit.
-unsafe fn destroy(object: *mut Interop) -> c_int {
-    let _call = ActiveCall::begin(false);
-    // SAFETY: the caller's promise.
-    unsafe {
-        let Some(live) = object.as_ref() else { return FAILURE };
-        live.complete();
-        if !lock(&IMPLICIT).iter().any(|(_, implicit)| ptr::eq(*implicit, object)) {
-            drop(Box::from_raw(object));
-        }
-    }
-    SUCCESS
-}
-
-export! {
-    fn __tgt_interop_init(
-        _at: *const Ident, _thread: c_int, object: &mut *mut Interop, _kind: c_int, device: c_int,
-        count: c_int, dependences: *mut Dependence,
-    ) {
-        // SAFETY: the compiler's list.
-        unsafe { wait_for(count, dependences) };
-        let _call = ActiveCall::begin(false);
-        let device = construct_device(device.into(), &Site::default());
-        *object = Interop::create(device, false).map_or(ptr::null_mut(), Box::into_raw);
-    }
-
-    fn __tgt_interop_use(
-        _at: *const Ident, _thread: c_int, object: &Option<&Interop>, _device: c_int,
-        count: c_int, dependences: *mut Dependence,
-    ) {
-        // SAFETY: the compiler's list.
-        unsafe { wait_for(count, dependences) };
-        object.inspect(|object| object.complete());
-    }
-
-    fn __tgt_interop_destroy(
-        _at: *const Ident, _thread: c_int, object: &mut *mut Interop, _device: c_int,
-        count: c_int, dependences: *mut Dependence,
-    ) {
-        // SAFETY: the compiler's list and the program's object.
-        unsafe {
-            wait_for(count, dependences);
-            destroy(std::mem::take(object));
-        }
-    }
-
-    fn __tgt_interop_get(
-        _at: *const Ident, _kind: c_int, device: i64, preference_count: c_int,
-        preferences: *const Preference, request: &Request, dependences: Option<&DependencePack>,
-    ) -> *const Interop {
-        // SAFETY: the compiler's pack and list.
-        let driver = unsafe {
-            wait_for_pack(dependences);
-            prefers_driver(preference_count, preferences)
-        };
-        let _call = ActiveCall::begin(false);
-        let device = construct_device(device, &Site::default());
-        if request.flags & IMPLICIT_OBJECT == 0 {
-            return Interop::create(device, driver).map_or(ptr::null(), |object| Box::leak(object));
-        }
-        let known = lock(&IMPLICIT).iter().copied().find(|(thread, object)| {
-            (*thread, object.prefers_driver) == (request.thread, driver)
-                && device.is_some_and(|device| ptr::eq(device, object.device))
-        });
-        let made = || {
-            let entry = (request.thread, &*Box::leak(Interop::create(device, driver)?));
-            lock(&IMPLICIT).push(entry);
-            Some(entry)
-        };
-        known.or_else(made).map_or(ptr::null(), |(_, object)| object)
-    }
-
-    fn __tgt_interop_use60(
-        _at: *const Ident, object: Option<&Interop>, _request: *const Request,
-        dependences: Option<&DependencePack>,
-    ) -> c_int {
-        // SAFETY: the compiler's pack.
-        unsafe { wait_for_pack(dependences) };
-        object.inspect(|object| object.complete()).map_or(FAILURE, |_| SUCCESS)
-    }
-
-    fn __tgt_interop_release(
-        _at: *const Ident, object: *mut Interop, _request: *const Request,
-        dependences: Option<&DependencePack>,
-    ) -> c_int {
-        // SAFETY: the compiler's pack and the program's object.
-        unsafe {
-            wait_for_pack(dependences);
-            destroy(object)
-        }
-    }
-
-    /// libomp calls this at a thread's barriers and task waits.
-    fn __tgt_target_sync(_at: *const Ident, thread: c_int) {
-        let owned: Vec<_> = lock(&IMPLICIT).iter().copied().filter(|(owner, _)| *owner == thread).collect();
-        owned.into_iter().for_each(|(_, object)| object.complete());
-    }
-
-    fn ompx_interop_add_completion_callback(
-        object: Option<&Interop>, callback: Option<Callback>, data: usize,
-    ) -> c_int {
-        let Some((object, callback)) = object.zip(callback) else { return Code::Other as c_int };
-        lock(&object.callbacks).push((callback, data));
-        Code::Success as c_int
-    }
-
-    fn omp_get_interop_int(object: Option<&Interop>, id: c_int, code: Option<&mut c_int>) -> isize {
-        property(object, id, code, |value| if let Value::Int(int) = value { Some(int) } else { None })
-    }
-
-    fn omp_get_interop_ptr(object: Option<&Interop>, id: c_int, code: Option<&mut c_int>) -> usize {
-        property(object, id, code, |value| if let Value::Pointer(it) = value { Some(it) } else { None })
-    }
-
-    fn omp_get_interop_str(object: Option<&Interop>, id: c_int, code: Option<&mut c_int>) -> *const c_char {
-        property(object, id, code, |value| if let Value::Text(it) = value { Some(it.as_ptr()) } else { None })
-    }
-
-    fn omp_get_interop_name(object: Option<&Interop>, id: c_int) -> *const c_char {
-        object.and(index_of(id)).map_or(ptr::null(), |index| PROPERTIES[index].0.as_ptr())
-    }
-
-    fn omp_get_interop_type_desc(object: Option<&Interop>, id: c_int) -> *const c_char {
-        object.and(index_of(id)).map_or(ptr::null(), |index| PROPERTIES[index].1.as_ptr())
-    }
 }

@@ -1,24 +1,19 @@
 //! offramp as `libomptarget.so`.
 //!
-//! Each export turns its C arguments into one call of `offramp-omp`. A panic cannot unwind out of
-//! an `extern "C"` function: it ends the process with its message.
+//! Every C entry point is in `exports`, and turns its arguments into calls of `offramp-omp` and
+//! `offramp-omp-process`. The other modules hold what depends on libomp: `nowait` tasks, OMPT, and
+//! the answers that the process asks of its front end.
+//!
+//! A panic cannot unwind out of an `extern "C"` function. It ends the process with its message.
 
 #[macro_use(export)]
 extern crate offramp_omp_abi;
 
-mod caller;
-mod constructs;
-mod data;
-mod devices;
-mod exit;
+mod construct;
+mod exit_handlers;
+mod exports;
+mod front_end;
 mod interop;
-mod kernels;
-mod memory;
 mod nowait;
 mod ompt;
-mod policy;
-mod process;
-mod profile;
-mod tools;
-mod transfers;
-mod unsupported;
+mod state;

@@ -14,8 +14,7 @@ use offramp_omp::{Construct, Device};
 use offramp_omp_abi::libomp::{RunningTask, SuspendedTask, libomp};
 
 use self::idle_helpers::IdleHelpers;
-use crate::process::{runtime, was_loaded_at_start};
-use crate::{exit, policy};
+use crate::state::PROCESS;
 
 /// Work that ends within this is cheaper to wait for than to have libomp queue the task again.
 const WORTH_WAITING: Duration = Duration::from_micros(24);
@@ -29,13 +28,13 @@ static SUSPENDED: AtomicUsize = AtomicUsize::new(0);
 
 /// Gives suspended tasks a while to finish. libomp's helpers stop polling them when it shuts down,
 /// and it would then wait for them for ever.
-pub(crate) fn drain() {
+pub(crate) fn wait_for_suspended_tasks() {
     let mut backoff = Backoff::new(Duration::from_secs(10));
     while SUSPENDED.load(Ordering::SeqCst) > 0 && backoff.spin() {}
 }
 
 /// What a handle points to.
-struct SuspendedConstruct {
+pub(crate) struct SuspendedConstruct {
     task: SuspendedTask,
     device: &'static Device,
     /// Until it has finished.
@@ -45,12 +44,26 @@ struct SuspendedConstruct {
 }
 
 impl SuspendedConstruct {
+    /// Polls the construct. Once it has finished, this frees it and lets its task end.
+    ///
+    /// # Safety
+    /// `this` is the handle that [`TaskHandle::suspend`] left in the task that this thread is polling.
+    pub(crate) unsafe fn resume(this: *mut Self) {
+        // SAFETY: the handle came from `Box::into_raw`, and only this thread has the task.
+        unsafe {
+            if (*this).poll() {
+                Box::from_raw(this).task.release();
+                SUSPENDED.fetch_sub(1, Ordering::SeqCst);
+            }
+        }
+    }
+
     /// Whether the task may end.
     fn poll(&mut self) -> bool {
         const POLL_INTERVAL: Duration = Duration::from_micros(20);
         if let Some(construct) = &mut self.construct {
             let polled = construct.poll();
-            if matches!(polled, Ok(false)) && !exit::has_begun() {
+            if matches!(polled, Ok(false)) && !PROCESS.is_exiting() {
                 // libomp asks again at once, so a long kernel would burn a core.
                 if !self.backoff.spin() {
                     self.idle_helpers.put_to_sleep(SUSPENDED.load(Ordering::Relaxed));
@@ -60,7 +73,7 @@ impl SuspendedConstruct {
             }
             idle_helpers::note_activity();
             if let Err(error) = polled.and_then(|_| construct.finish()) {
-                policy::construct_failed(self.device, construct.site(), &error, true);
+                PROCESS.construct_failed(self.device, construct.site(), &error, true);
             }
             self.construct = None;
         }
@@ -73,7 +86,7 @@ pub(crate) struct TaskHandle(RunningTask);
 
 impl TaskHandle {
     pub(crate) fn suspend(self, device: &'static Device, construct: Construct<'static>) {
-        let spin = Duration::from_micros(runtime().settings().spin_microseconds.into());
+        let spin = Duration::from_micros(PROCESS.runtime().settings().spin_microseconds.into());
         let (construct, backoff, idle_helpers) =
             (Some(construct), Backoff::new(spin), IdleHelpers::default());
         let handle =
@@ -91,11 +104,11 @@ pub(crate) fn finish_or_suspend(construct: &mut Construct<'_>) -> Result<Option<
         if !backoff.spin() {
             // libomp looks the query function up once, when it starts. If this library came later,
             // libomp would crash on a handle, so the construct blocks its task instead.
-            let libomp = libomp().filter(|_| was_loaded_at_start());
+            let libomp = libomp().filter(|_| PROCESS.was_loaded_at_start());
             if let Some(task) = libomp.and_then(|libomp| libomp.suspendable_task()) {
                 // Counted first: either the exit waits for this task, or the task sees the exit.
                 let others = SUSPENDED.fetch_add(1, Ordering::SeqCst);
-                if others < MOST_SUSPENDED && !exit::has_begun() {
+                if others < MOST_SUSPENDED && !PROCESS.is_exiting() {
                     return Ok(Some(TaskHandle(task)));
                 }
                 SUSPENDED.fetch_sub(1, Ordering::SeqCst);
@@ -104,22 +117,4 @@ pub(crate) fn finish_or_suspend(construct: &mut Construct<'_>) -> Result<Option<
         }
     }
     construct.finish().map(|()| None)
-}
-
-export! {
-    fn __tgt_target_nowait_query(slot: *mut *mut SuspendedConstruct) {
-        let _call = exit::ActiveCall::begin(true);
-        // SAFETY: the slot is null or in the running task.
-        let Some(&pending) = unsafe { slot.as_ref() }.filter(|it| !it.is_null()) else {
-            policy::fatal(format_args!("__tgt_target_nowait_query was given no handle"));
-        };
-        // SAFETY: libomp passes back the handle that `leave` made, on one thread at a time, and
-        // not again once the task is released.
-        unsafe {
-            if (*pending).poll() {
-                Box::from_raw(pending).task.release();
-                SUSPENDED.fetch_sub(1, Ordering::SeqCst);
-            }
-        }
-    }
 }

@@ -14,8 +14,9 @@ use offramp_omp::observe::{Activity, Edge, Event, Observer, Range, Site};
 
 pub(crate) use self::devices::finalize_devices;
 use self::scope::{Scope, Transfer};
+pub(crate) use self::tool::{Client, connect_plugin};
 use self::tool::{Endpoint, Operation, Tool};
-use crate::policy;
+use crate::state::PROCESS;
 
 pub(crate) struct Ompt;
 
@@ -55,7 +56,7 @@ impl Observer for Ompt {
         let Some(tool) = Tool::get() else { return };
         let device = site.device as c_int;
         let with_host =
-            |operation, range: &_| transfer(site, operation, range, policy::device_count());
+            |operation, range: &_| transfer(site, operation, range, PROCESS.device_count());
         let instant = |operation, range| {
             let transfers = [with_host(operation, &range)];
             report(tool, site, Edge::Begin, &transfers);

@@ -7,9 +7,9 @@ use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
 use std::sync::{Mutex, PoisonError};
 
 use offramp_omp::observe::{Activity, Site};
+use offramp_omp_process::return_address;
 
 use super::tool::{Data, Endpoint, Operation, Tool};
-use crate::caller;
 
 /// One data operation. Each end is an address and a device number.
 #[derive(Clone, Copy)]
@@ -79,7 +79,7 @@ impl Scope {
     /// Unwinds only for a tool that has a callback to receive the result.
     fn return_address(&self) -> usize {
         if self.return_address.load(Relaxed) == 0 {
-            self.return_address.store(caller::return_address(), Relaxed);
+            self.return_address.store(return_address(), Relaxed);
         }
         self.return_address.load(Relaxed)
     }

@@ -14,7 +14,7 @@ pub(super) type Lookup = unsafe extern "C" fn(*const c_char) -> *mut c_void;
 
 /// `ompt_start_tool_result_t`, by which libomp also talks to an offload runtime.
 #[repr(C)]
-struct Client {
+pub(crate) struct Client {
     initialize: Option<unsafe extern "C" fn(Lookup, c_int, Data) -> c_int>,
     finalize: Option<unsafe extern "C" fn(Data)>,
     data: u64,
@@ -129,17 +129,18 @@ unsafe extern "C" fn on_tool_end(_data: Data) {
     Tool::end();
 }
 
-export! {
-    /// Lets a plugin of LLVM's reach the tool's callbacks.
-    fn ompt_libomptarget_connect(plugin: *mut Client) {
-        Tool::connect();
-        // SAFETY: the plugin passes null or its own description, to be started as libomp starts ours.
-        unsafe {
-            if let Some(tool) = Tool::get()
-                && let Some(Client { initialize: Some(initialize), data, .. }) = plugin.as_mut()
-            {
-                initialize(tool.lookup, 0, data);
-            }
+/// Gives one of LLVM's plugins access to the tool's callbacks, as libomp does for this library.
+///
+/// # Safety
+/// `plugin` is null, or valid with an `initialize` that expects libomp's lookup function.
+pub(crate) unsafe fn connect_plugin(plugin: *mut Client) {
+    Tool::connect();
+    // SAFETY: the caller vouches for `plugin`, and `tool.lookup` is libomp's lookup function.
+    unsafe {
+        if let Some(tool) = Tool::get()
+            && let Some(Client { initialize: Some(initialize), data, .. }) = plugin.as_mut()
+        {
+            initialize(tool.lookup, 0, data);
         }
     }
 }

@@ -7,8 +7,8 @@ use std::ptr;
 use offramp_omp::observe::{Activity, Site};
 use offramp_omp_abi::{Ident, KernelArgs, Mapper, RawMaps};
 
-use crate::constructs::offload;
-use crate::policy;
+use crate::construct::offload;
+use crate::state::PROCESS;
 
 const RAN_ON_DEVICE: c_int = 0;
 const RUN_ON_HOST: c_int = -1;
@@ -38,8 +38,8 @@ unsafe fn launch(
                 request
             }
             Err(error) => {
-                if let Some(device) = policy::construct_device(device, &site) {
-                    policy::construct_failed(device, &site, &error, false);
+                if let Some(device) = PROCESS.construct_device(device, &site) {
+                    PROCESS.construct_failed(device, &site, &error, false);
                 }
                 return RUN_ON_HOST;
             }

@@ -15,7 +15,7 @@ unsafe extern "C" {
 }
 
 /// The innermost return address outside this library; zero if the stack cannot be walked.
-pub(crate) fn return_address() -> usize {
+pub fn return_address() -> usize {
     const CONTINUE: c_int = 0;
     const STOP: c_int = 4;
     unsafe extern "C" fn visit(frame: *mut c_void, found: *mut usize) -> c_int {

@@ -7,16 +7,18 @@ use std::ptr;
 use std::sync::{Mutex, PoisonError};
 
 use offramp_omp_abi::describe;
+use offramp_omp_process::{INVALID_DEVICE, Memory};
 
-use crate::policy::{INVALID_DEVICE, Memory, device_count, routine_device};
-use crate::process::runtime;
+use crate::state::PROCESS;
 
 const HOST_UID: &str = "HOST";
 
 /// The uid of the device or host with this number.
 fn uid(number: usize) -> Option<&'static str> {
-    match number.cmp(&device_count()) {
-        std::cmp::Ordering::Less => runtime().device(number).map(|device| &*device.info().uid),
+    match number.cmp(&PROCESS.device_count()) {
+        std::cmp::Ordering::Less => {
+            PROCESS.runtime().device(number).map(|device| &*device.info().uid)
+        }
         std::cmp::Ordering::Equal => Some(HOST_UID),
         std::cmp::Ordering::Greater => None,
     }
@@ -40,37 +42,37 @@ fn print(text: String) {
 
 export! {
     fn omp_get_num_devices() -> c_int {
-        device_count() as c_int
+        PROCESS.device_count() as c_int
     }
 
     /// libomp looks for this name first, on each call of its own `omp_get_num_devices`.
     fn __tgt_get_num_devices() -> c_int {
-        device_count() as c_int
+        PROCESS.device_count() as c_int
     }
 
     fn omp_get_initial_device() -> c_int {
-        device_count() as c_int
+        PROCESS.device_count() as c_int
     }
 
     fn omp_get_device_num() -> c_int {
-        device_count() as c_int
+        PROCESS.device_count() as c_int
     }
 
     fn omp_get_uid_from_device(number: c_int) -> *const c_char {
-        let number = if number == -1 { Some(device_count()) } else { number.try_into().ok() };
+        let number = if number == -1 { Some(PROCESS.device_count()) } else { number.try_into().ok() };
         number.and_then(uid).map_or(ptr::null(), interned)
     }
 
     fn omp_get_device_from_uid(wanted: *const c_char) -> c_int {
         // SAFETY: the program passes null or a C string.
         let wanted = (!wanted.is_null()).then(|| unsafe { CStr::from_ptr(wanted) }.to_bytes());
-        let found = (0..=device_count()).find(|&number| uid(number).map(str::as_bytes) == wanted);
+        let found = (0..=PROCESS.device_count()).find(|&number| uid(number).map(str::as_bytes) == wanted);
         found.map_or(INVALID_DEVICE, |number| number as c_int)
     }
 
     /// Returns whether there was such a device.
     fn __tgt_print_device_info(number: i64) -> c_int {
-        let Some(Memory::Device(device)) = routine_device("__tgt_print_device_info", number as c_int)
+        let Some(Memory::Device(device)) = PROCESS.routine_device("__tgt_print_device_info", number as c_int)
         else {
             return 0;
         };
@@ -79,7 +81,7 @@ export! {
     }
 
     fn ompx_dump_mapping_tables() {
-        for device in runtime().known_devices() {
+        for device in PROCESS.runtime().known_devices() {
             let mappings = device.mappings();
             let mut text = format!("Device {} has {} mappings\n", device.number(), mappings.len());
             mappings.iter().for_each(|mapping| _ = writeln!(text, "    {mapping}"));

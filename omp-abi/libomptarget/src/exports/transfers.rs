@@ -8,10 +8,10 @@ use offramp_core::stream::Rect;
 use offramp_core::{Result, error};
 use offramp_omp::observe::Site;
 use offramp_omp_abi::libomp::{Dependence, libomp};
+use offramp_omp_process::{Caller, Memory};
 
-use crate::exit::ActiveCall;
-use crate::memory::{FAILURE, SUCCESS};
-use crate::policy::{Memory, fatal, routine_device, routine_failed};
+use super::{FAILURE, SUCCESS};
+use crate::state::PROCESS;
 
 /// The depend objects of an asynchronous routine.
 type Depends = (c_int, *const *const Dependence);
@@ -25,16 +25,16 @@ unsafe fn perform(
     depends: Option<Depends>,
     work: impl FnOnce() -> Result<()> + 'static,
 ) -> c_int {
-    let _call = ActiveCall::begin(false);
+    let _call = PROCESS.enter(Caller::Program);
     let Some((count, objects)) = depends else {
         return work()
-            .inspect_err(|error| routine_failed(routine, error))
+            .inspect_err(|error| PROCESS.routine_failed(routine, error))
             .map_or(FAILURE, |()| SUCCESS);
     };
     // By the time it fails, the program has been told that it would not.
     let job = move || {
-        let _call = ActiveCall::begin(true);
-        work().unwrap_or_else(|error| fatal(format_args!("{routine} failed: {error}")));
+        let _call = PROCESS.enter(Caller::DeferredTask);
+        work().unwrap_or_else(|error| PROCESS.fatal(format_args!("{routine} failed: {error}")));
     };
     match libomp() {
         // SAFETY: the caller's promise.
@@ -52,8 +52,9 @@ unsafe fn copy(
     devices: [c_int; 2],
     depends: Option<Depends>,
 ) -> c_int {
-    let rect = rect.inspect_err(|error| routine_failed(routine, error));
-    let (Ok(rect), [Some(to), Some(from)]) = (rect, devices.map(|it| routine_device(routine, it)))
+    let rect = rect.inspect_err(|error| PROCESS.routine_failed(routine, error));
+    let (Ok(rect), [Some(to), Some(from)]) =
+        (rect, devices.map(|it| PROCESS.routine_device(routine, it)))
     else {
         return FAILURE;
     };
@@ -171,7 +172,7 @@ unsafe fn set(
     device: c_int,
     depends: Option<Depends>,
 ) -> Address {
-    let Some(memory) = routine_device(routine, device) else { return 0 };
+    let Some(memory) = PROCESS.routine_device(routine, device) else { return 0 };
     // SAFETY: the caller's promise.
     let status = unsafe {
         perform(routine, depends, move || match memory {

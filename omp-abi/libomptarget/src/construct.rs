@@ -4,8 +4,10 @@ use offramp_core::Result;
 use offramp_omp::Construct;
 use offramp_omp::observe::Site;
 use offramp_omp_abi::RawMaps;
+use offramp_omp_process::Caller;
 
-use crate::{nowait, policy};
+use crate::nowait;
+use crate::state::PROCESS;
 
 /// Carries out a construct whose particular step is `start`. False means that the host has to.
 ///
@@ -18,12 +20,12 @@ pub(crate) unsafe fn offload(
     (maps, count): (RawMaps, usize),
     start: impl FnOnce(&mut Construct<'static>) -> Result<()>,
 ) -> bool {
-    let _call = crate::exit::ActiveCall::begin(site.nowait);
-    let Some(device) = policy::construct_device(device, &site) else { return false };
+    let _call = PROCESS.enter(if site.nowait { Caller::DeferredTask } else { Caller::Program });
+    let Some(device) = PROCESS.construct_device(device, &site) else { return false };
     let mut construct = match device.construct(site) {
         Ok(construct) => construct,
         Err(error) => {
-            policy::construct_failed(device, &site, &error, false);
+            PROCESS.construct_failed(device, &site, &error, false);
             return false;
         }
     };
@@ -40,7 +42,7 @@ pub(crate) unsafe fn offload(
         Err(error) => {
             let has_launched = construct.has_launched();
             drop(construct);
-            policy::construct_failed(device, &site, &error, has_launched);
+            PROCESS.construct_failed(device, &site, &error, has_launched);
             return false;
         }
     }

@@ -1,18 +1,20 @@
 //! Copies of the program's names and lines, which would vanish with a library that is closed.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::{CStr, CString, c_char, c_int};
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{fmt, mem, ptr};
 
 use offramp_omp::observe::{Activity, Site};
 use offramp_omp::{Name, Source};
-use offramp_omp_abi::{KernelSymbol, libomp};
 
 use crate::caller;
 
 /// Text that is kept for good, once however often it is seen. Empty means unknown.
 pub(super) type Interned = &'static str;
+
+/// Reads the function and the line out of a kernel's symbol.
+pub(super) type ParseKernel = fn(&str) -> Option<(&str, u32)>;
 
 /// A program that keeps compiling new libraries has no end of texts.
 const MOST_TEXT_BYTES: usize = 4 << 20;
@@ -109,12 +111,11 @@ impl ConstructLabel {
     }
 
     /// A kernel's symbol has its line even without `-g`, and tells a template's instances apart.
-    pub(super) fn with_kernel(self, symbol: &str) -> Self {
-        let [line, function] =
-            cached(Key::Kernel(intern(symbol)), || match KernelSymbol::parse(symbol) {
-                Some(kernel) => [format!("line {}", kernel.line), demangled(kernel.function)],
-                None => [String::new(), symbol.into()],
-            });
+    pub(super) fn with_kernel(self, symbol: &str, parse: ParseKernel) -> Self {
+        let [line, function] = cached(Key::Kernel(intern(symbol)), || match parse(symbol) {
+            Some((function, line)) => [format!("line {line}"), demangled(function)],
+            None => [String::new(), symbol.into()],
+        });
         let location = if self.has_line || line.is_empty() { self.location } else { line };
         Self { location, function, ..self }
     }
@@ -137,7 +138,8 @@ fn demangled(function: &str) -> String {
     type Demangle = unsafe extern "C" fn(*const c_char, usize, usize, *mut c_int) -> *mut c_char;
     // SAFETY: the C++ ABI's function, which returns null or a string from `malloc`.
     let demangle = |mangled: CString| unsafe {
-        let demangle = libomp::function::<Demangle>(c"__cxa_demangle")?;
+        let address = libc::dlsym(libc::RTLD_DEFAULT, c"__cxa_demangle".as_ptr());
+        let demangle = mem::transmute::<*mut c_void, Option<Demangle>>(address)?;
         let text = ptr::NonNull::new(demangle(mangled.as_ptr(), 0, 0, &mut 0))?.as_ptr();
         let copy = CStr::from_ptr(text).to_string_lossy().into_owned();
         libc::free(text.cast());

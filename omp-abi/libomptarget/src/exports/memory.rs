@@ -7,13 +7,10 @@ use offramp_core::Result;
 use offramp_core::hal::MemoryKind;
 use offramp_omp::Device;
 use offramp_omp::observe::Site;
+use offramp_omp_process::{Caller, Memory};
 
-use crate::exit::ActiveCall;
-use crate::policy::{Memory, device_count, routine_device, routine_failed};
-use crate::process::runtime;
-
-pub(crate) const SUCCESS: c_int = 0;
-pub(crate) const FAILURE: c_int = -1;
+use super::{FAILURE, SUCCESS};
+use crate::state::PROCESS;
 
 /// Does `on_device` for a device, or else `on_host`. `None` after a failure, which is reported.
 fn on_host_or_device<T>(
@@ -22,11 +19,11 @@ fn on_host_or_device<T>(
     on_host: impl FnOnce() -> T,
     on_device: impl FnOnce(&Device) -> Result<T>,
 ) -> Option<T> {
-    let _call = ActiveCall::begin(false);
-    match routine_device(routine, number)? {
+    let _call = PROCESS.enter(Caller::Program);
+    match PROCESS.routine_device(routine, number)? {
         Memory::Host => Some(on_host()),
         Memory::Device(device) => {
-            on_device(device).inspect_err(|e| routine_failed(routine, e)).ok()
+            on_device(device).inspect_err(|e| PROCESS.routine_failed(routine, e)).ok()
         }
     }
 }
@@ -50,14 +47,16 @@ unsafe fn free(routine: &str, pointer: *mut c_void, number: c_int) {
     if pointer.is_null() {
         return;
     }
-    let _call = ActiveCall::begin(false);
+    let _call = PROCESS.enter(Caller::Program);
     // libomp's allocators free on whatever the default device is by then, so each is asked.
-    let owner = runtime().known_devices().find(|device| device.owns(pointer as u64));
+    let owner = PROCESS.runtime().known_devices().find(|device| device.owns(pointer as u64));
     // SAFETY: the caller's promise.
     unsafe {
         let free = |device: &Device| device.free(&Site::default(), pointer as u64);
         match owner {
-            Some(device) => _ = free(device).inspect_err(|error| routine_failed(routine, error)),
+            Some(device) => {
+                _ = free(device).inspect_err(|error| PROCESS.routine_failed(routine, error))
+            }
             None => _ = on_host_or_device(routine, number, || libc::free(pointer), free),
         }
     }
@@ -103,7 +102,7 @@ export! {
         // SAFETY: the routine's contract.
         let unpin = |device: &Device| unsafe { device.unpin(host) };
         // A device may have been given up since it pinned the range.
-        let on_host = || drop(runtime().known_devices().nth(device as usize).map(unpin));
+        let on_host = || drop(PROCESS.runtime().known_devices().nth(device as usize).map(unpin));
         on_host_or_device("llvm_omp_target_unlock_mem", device, on_host, unpin);
     }
 
@@ -119,11 +118,11 @@ export! {
 
     /// libomp passes on `omp_pause_resource` for a device. Mapped data stays, whatever the kind.
     fn tgt_pause_resource(_kind: c_int, number: c_int) -> c_int {
-        let _call = ActiveCall::begin(false);
+        let _call = PROCESS.enter(Caller::Program);
         let is_meant = |device: &&Device| number == ALL_DEVICES || number as usize == device.number();
-        let devices = runtime().known_devices().filter(is_meant);
+        let devices = PROCESS.runtime().known_devices().filter(is_meant);
         devices.filter_map(Device::started_context).for_each(|context| _ = context.trim());
-        let exists = number == ALL_DEVICES || usize::try_from(number).is_ok_and(|it| it < device_count());
+        let exists = number == ALL_DEVICES || usize::try_from(number).is_ok_and(|it| it < PROCESS.device_count());
         (!exists).into()
     }
 

@@ -11,6 +11,7 @@ use offramp_omp::observe::{Activity, Launched, Range, Site};
 use super::labels::{ConstructLabel, Interned};
 use super::totals::{ConstructRecord, Extent, Totals, Variable};
 use super::trace::{Span, Trace, Track};
+use crate::thread;
 
 /// Copies that travel together are named in the trace by this many of their variables.
 const NAMES_SHOWN: usize = 8;
@@ -24,8 +25,7 @@ pub(super) fn now() -> Duration {
 }
 
 fn this_thread() -> Track {
-    // SAFETY: it has no conditions.
-    Track::Thread(unsafe { libc::gettid() } as u32)
+    Track::Thread(thread::current_id() as u32)
 }
 
 /// Where the site's copies and kernels are drawn. One construct or routine has a track at a time.

@@ -7,7 +7,7 @@ use offramp_omp::MapList;
 use offramp_omp::observe::{Activity, Site};
 use offramp_omp_abi::{Ident, Mapper, RawMaps, push_component};
 
-use crate::constructs::offload;
+use crate::construct::offload;
 
 /// # Safety
 /// The arguments are the compiler's.

@@ -2,14 +2,15 @@
 
 use std::ffi::c_int;
 
-use crate::policy::fatal;
+use crate::state::PROCESS;
 
 fn no_replay() -> ! {
-    fatal(format_args!("offramp cannot record or replay kernels; use LLVM's runtime for that"))
+    PROCESS
+        .fatal(format_args!("offramp cannot record or replay kernels; use LLVM's runtime for that"))
 }
 
 fn no_cuda_language() -> ! {
-    fatal(format_args!(
+    PROCESS.fatal(format_args!(
         "offramp does not launch CUDA-language kernels; build without -foffload-via-llvm, or use \
          LLVM's runtime"
     ))

@@ -13,28 +13,25 @@ mod trace_file;
 
 use std::io::Write;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{io, process, slice};
 
 use offramp_core::hal::Direction;
 use offramp_core::{Settings, platform};
-use offramp_omp::Item;
 use offramp_omp::observe::{Activity, Edge, Event, Observer, Range, Site};
+use offramp_omp::{Device, Item};
 use xxhash_rust::xxh3::xxh3_64;
 
 use self::identity::Identity;
-use self::labels::ConstructLabel;
 pub(crate) use self::labels::forget_addresses;
+use self::labels::{ConstructLabel, ParseKernel};
 use self::recording::{CopiedRange, Recording, now};
 use self::report::{Printable, Report, live_mappings};
 use self::totals::LARGEST_SCALAR;
 use self::trace::{Destination, Trace};
-use crate::exit;
-use crate::process::runtime;
 
-static PROFILER: OnceLock<Profiler> = OnceLock::new();
-
-struct Profiler {
+pub(crate) struct Profiler {
+    parse_kernel: ParseKernel,
     reports: bool,
     destination: Option<Destination>,
     identity: Identity,
@@ -43,24 +40,8 @@ struct Profiler {
     recording: Mutex<Recording>,
 }
 
-/// The profiler, if the settings ask for it.
-pub(crate) fn start(settings: &Settings) -> Option<&'static dyn Observer> {
-    (settings.profile || settings.trace.is_some())
-        .then(|| PROFILER.get_or_init(|| Profiler::new(settings)) as _)
-}
-
-/// Runs after the destructors of all that links this library, which may still offload or unmap.
-#[used]
-#[unsafe(link_section = ".fini_array")]
-static AT_EXIT: extern "C" fn() = {
-    extern "C" fn at_exit() {
-        PROFILER.get().inspect(|profiler| profiler.finish());
-    }
-    at_exit
-};
-
 impl Profiler {
-    fn new(settings: &Settings) -> Self {
+    pub(crate) fn new(settings: &Settings, parse_kernel: ParseKernel) -> Self {
         const NOBODY: u32 = 0;
         let identity = Identity::new(settings.trace_run.as_deref());
         let path = settings.trace.as_deref();
@@ -70,8 +51,15 @@ impl Profiler {
         let reserve = |to: &Destination| Trace::open(to, Some(to.reserve()?), &identity);
         let trace = destination.as_ref().and_then(reserve);
         let owner = if destination.is_some() && trace.is_none() { NOBODY } else { process::id() };
-        let (owner, recording) = (owner.into(), Recording::new(trace).into());
-        Self { reports: settings.profile, destination, identity, owner, recording }
+        let recording = Recording::new(trace).into();
+        Self {
+            parse_kernel,
+            reports: settings.profile,
+            destination,
+            identity,
+            owner: owner.into(),
+            recording,
+        }
     }
 
     fn recording(&self) -> MutexGuard<'_, Recording> {
@@ -118,7 +106,7 @@ impl Profiler {
         }
     }
 
-    fn finish(&self) {
+    pub(crate) fn finish<'a>(&self, devices: impl Iterator<Item = &'a Device>) {
         if self.owner.load(Ordering::Relaxed) != process::id() {
             return;
         }
@@ -126,8 +114,6 @@ impl Profiler {
         trace.iter_mut().for_each(Trace::flush);
         if self.reports {
             let title = format!("offramp: profile of {}", Printable(&self.identity));
-            // A construct that `exit` has interrupted may hold its table's lock.
-            let devices = runtime().known_devices().filter(|_| !exit::is_inside());
             let live = live_mappings(totals, devices);
             let mut text = Report { title, totals, live }.to_string();
             if let Some(trace) = trace {
@@ -146,7 +132,7 @@ impl Profiler {
             Event::Construct(Edge::End, _) => self.recording().end(site, now()),
             Event::Launch(Edge::Begin, kernel) => {
                 let construct = self.recording().label(site);
-                let construct = construct.with_kernel(kernel.name);
+                let construct = construct.with_kernel(kernel.name, self.parse_kernel);
                 self.recording().begin_step(site, Some(construct));
             }
             Event::Launch(Edge::End, kernel) => {

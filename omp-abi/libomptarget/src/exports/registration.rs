@@ -1,0 +1,49 @@
+//! Registering a program's libraries, and the other calls that set the runtime up.
+
+use std::ffi::c_char;
+
+use offramp_core::settings::Info;
+use offramp_omp::Requirements;
+use offramp_omp_abi::{BinaryDescriptor, libomp};
+
+use crate::state::PROCESS;
+
+export! {
+    fn __tgt_register_lib(descriptor: *const BinaryDescriptor) {
+        // SAFETY: the descriptor is null or the compiler's, and lives as long as its library.
+        let Some(registration) = (unsafe { descriptor.as_ref().map(|it| it.decode()) }) else { return };
+        libomp::retry_lookup();
+        PROCESS.on_register(registration.library, registration.requirements);
+    }
+
+    fn __tgt_unregister_lib(descriptor: *const BinaryDescriptor) {
+        PROCESS.on_unregister(descriptor as usize);
+    }
+
+    fn __tgt_register_requires(flags: i64) {
+        PROCESS.runtime().require(Requirements::from_bits_truncate(flags as u32));
+    }
+
+    /// Starts every device now, for programs that want that cost out of their timings.
+    fn __tgt_init_all_rtls() {
+        for device in (0..PROCESS.device_count()).filter_map(|it| PROCESS.runtime().device(it)) {
+            // A failure is reported when the device is used.
+            let _ = device.context();
+        }
+    }
+
+    fn __tgt_rtl_init() {
+        PROCESS.runtime();
+    }
+
+    /// Does nothing, because the runtime is never torn down.
+    fn __tgt_rtl_deinit() {}
+
+    fn __tgt_set_info_flag(bits: u32) {
+        PROCESS.runtime().set_info(Info::from_bits_truncate(bits));
+    }
+
+    fn offramp_version() -> *const c_char {
+        concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
+    }
+}

@@ -1,0 +1,23 @@
+//! What an OpenMP offload runtime does once for each process, whichever C interface it offers.
+//!
+//! A [`Process`] owns the one [`Runtime`](offramp_omp::Runtime). It says what a device number
+//! means, chooses between stopping the program and falling back to the host, orders the steps of
+//! the exit, and runs the profiler.
+//!
+//! This crate exports no C symbol and knows no libomp. A [`FrontEnd`], such as `libomptarget.so`,
+//! supplies whatever depends on those.
+
+mod caller;
+mod exit;
+mod front_end;
+mod gate;
+mod policy;
+mod profile;
+mod state;
+mod thread;
+
+pub use caller::return_address;
+pub use front_end::{ExitHandler, ExitStep, FrontEnd, OffloadPolicy};
+pub use gate::{ActiveCall, Caller};
+pub use policy::{INVALID_DEVICE, Memory};
+pub use state::Process;
