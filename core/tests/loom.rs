@@ -4,7 +4,7 @@
 //! Run with `RUSTFLAGS="--cfg loom" cargo test -p offramp-core --test loom`.
 #![cfg(loom)]
 
-#[path = "../../omp/src/map/flight.rs"]
+#[path = "../../omp/src/map/claim.rs"]
 mod flight;
 #[path = "core/mock.rs"]
 mod mock;
@@ -12,7 +12,7 @@ mod mock;
 use std::sync::Arc;
 use std::time::Duration;
 
-use flight::Flight;
+use flight::Claim as Flight;
 use loom::cell::UnsafeCell;
 use loom::thread;
 use mock::{MODELS, Mock, SHARED};
@@ -171,7 +171,7 @@ fn a_signal_is_reused_only_once_its_last_waiter_is_done() {
 fn a_landing_publishes_what_the_flight_wrote() {
     model(4, || {
         let shared = Arc::new((Flight::default(), Watched::default()));
-        shared.0.take_off(1);
+        shared.0.begin(1);
         together(2, move |number| {
             let (flight, data) = &*shared;
             if number == 1 {
@@ -179,7 +179,7 @@ fn a_landing_publishes_what_the_flight_wrote() {
             }
             assert_eq!(data.increment(), number);
             if number == 0 {
-                flight.land();
+                flight.release();
             }
         });
     });
@@ -194,18 +194,18 @@ fn a_waiter_sees_the_upload_arrive_and_lands_no_later_flight() {
             let (theirs, address) = (Arc::clone(&flight), memory.address());
             upload(&mut *other, address, 0);
             other.synchronize().unwrap();
-            flight.take_off(1);
+            flight.begin(1);
             upload(&mut *owner, address, 7);
             let waiter = thread::spawn(move || {
                 theirs.wait(1).unwrap();
                 assert_eq!(download(&mut *other, address), 7);
             });
-            flight.lands_with(owner.record().unwrap());
+            flight.release_after(owner.record().unwrap());
             owner.synchronize().unwrap();
-            flight.land();
-            flight.take_off(2);
+            flight.release();
+            flight.begin(2);
             waiter.join().unwrap();
-            assert!(flight.is_airborne());
+            assert!(flight.is_held());
             // SAFETY: both streams are idle.
             unsafe { context.release(memory) };
         });

@@ -11,11 +11,11 @@ use offramp_core::stream::{Piece, write_back};
 use offramp_core::{Context, Error, ErrorKind, Result, Stream};
 
 use crate::device::{Kernel, User};
-use crate::host_memory::{HostSide, download_carefully, read_only};
-use crate::lane::{Lane, stream_of};
+use crate::host_memory::{HostSide, download_through_buffer, read_only_error};
 use crate::map::{Lifetime, Plan};
 use crate::observe::{Edge, Event, Launched, Observers, Range, Site};
 use crate::scratch::Scratch;
+use crate::workspace::{Workspace, stream_or_new};
 use crate::{Device, Item, MapList, Request};
 
 /// What is left to do once the stream is idle, or to undo if it fails.
@@ -39,38 +39,38 @@ enum Stage {
 pub struct Construct<'a> {
     device: &'a Device,
     context: &'a Context,
-    lane: ManuallyDrop<Box<Lane>>,
+    workspace: ManuallyDrop<Box<Workspace>>,
     site: Site,
     stage: Stage,
-    announced: bool,
+    has_begun: bool,
     launched: bool,
     /// An item is a variable that several images define.
-    names_replica: bool,
+    touches_replica: bool,
 }
 
 impl<'a> Construct<'a> {
     pub(crate) fn new(
         device: &'a Device,
         context: &'a Context,
-        lane: Box<Lane>,
+        workspace: Box<Workspace>,
         site: Site,
     ) -> Self {
-        let (lane, stage) = (ManuallyDrop::new(lane), Stage::Unplanned);
+        let (workspace, stage) = (ManuallyDrop::new(workspace), Stage::Unplanned);
         Self {
             device,
             context,
-            lane,
+            workspace,
             site,
             stage,
-            announced: false,
+            has_begun: false,
             launched: false,
-            names_replica: false,
+            touches_replica: false,
         }
     }
 
     /// The items to map.
     pub fn list(&mut self) -> &mut MapList {
-        &mut self.lane.list
+        &mut self.workspace.list
     }
 
     /// Where it was called from.
@@ -83,7 +83,7 @@ impl<'a> Construct<'a> {
     /// # Safety
     /// The items describe valid host memory, until the construct has finished.
     pub unsafe fn enter(&mut self) -> Result<()> {
-        self.announce()?;
+        self.begin()?;
         // SAFETY: the caller's promise.
         unsafe { self.map(Lifetime::Data, None) }?;
         self.stream()?.flush()
@@ -91,7 +91,7 @@ impl<'a> Construct<'a> {
 
     /// After [`enter`](Self::enter): the device address for each item that asked for one, in order.
     pub fn returned(&self) -> &[Address] {
-        &self.lane.plan.returns
+        &self.workspace.plan.returns
     }
 
     /// Carries out `exit data`, or the end of `target data`.
@@ -99,11 +99,11 @@ impl<'a> Construct<'a> {
     /// # Safety
     /// As [`enter`](Self::enter).
     pub unsafe fn exit(&mut self) -> Result<()> {
-        self.announce()?;
-        let Lane { plan, list, .. } = &mut **self.lane;
-        self.device.settled(|table| plan.exit(table, &list.items)).map(drop)?;
-        if let Some(item) = plan.miscounted.take() {
-            explain_aliases(&self.site, &item);
+        self.begin()?;
+        let Workspace { plan, list, .. } = &mut **self.workspace;
+        self.device.with_table(|table| plan.exit(table, &list.items)).map(drop)?;
+        if let Some(item) = plan.alias_mismatch.take() {
+            warn_about_aliases(&self.site, &item);
         }
         // Others wait for what is leaving, so this thread must see it through.
         // SAFETY: the caller's promise.
@@ -115,9 +115,9 @@ impl<'a> Construct<'a> {
     /// # Safety
     /// As [`enter`](Self::enter).
     pub unsafe fn update(&mut self) -> Result<()> {
-        self.announce()?;
-        let Lane { plan, list, .. } = &mut **self.lane;
-        self.device.settled(|table| plan.update(table, list)).map(drop)?;
+        self.begin()?;
+        let Workspace { plan, list, .. } = &mut **self.workspace;
+        self.device.with_table(|table| plan.update(table, list)).map(drop)?;
         self.stage = Stage::Updating;
         self.device.mark_used();
         // SAFETY: the caller's promise.
@@ -135,11 +135,11 @@ impl<'a> Construct<'a> {
     pub unsafe fn launch(&mut self, identity: usize, request: &Request) -> Result<()> {
         let kernel = self.device.kernel(identity, self.site.source)?;
         let region = &kernel.region;
-        self.announce()?;
+        self.begin()?;
         let geometry = region.geometry(request, &self.device.shared.settings);
         // SAFETY: the caller's promise.
         unsafe { self.map(Lifetime::Region, region.scratch(request, &geometry)) }?;
-        if self.names_replica {
+        if self.touches_replica {
             self.stream()?.synchronize()?;
             self.device.replicas.note_written(User::Table);
         }
@@ -152,14 +152,14 @@ impl<'a> Construct<'a> {
         let (name, mode, requested_teams) = (region.name(), region.mode(), request.teams[0]);
         let launched = Launched { name, mode, requested_teams, geometry };
         let (site, context) = (self.site, self.context);
-        let Lane { stream, plan, read_ahead, arguments, .. } = &mut **self.lane;
-        let stream = stream_of(stream, context)?;
+        let Workspace { stream, plan, read_ahead, arguments, .. } = &mut **self.workspace;
+        let stream = stream_or_new(stream, context)?;
         let parameters = plan.arguments.iter().copied();
         region.build_arguments(request, plan.scratch_header(), parameters, arguments);
         let results = plan.likely_results.clone();
         let reads_ahead = !results.is_empty() && context.info().queues != QueueModel::Immediate;
         (self.stage, self.launched) = (Stage::Running(Arc::clone(&kernel), reads_ahead), true);
-        let issued = timed(
+        let issued = issue_observed(
             observers,
             &site,
             stream,
@@ -196,32 +196,32 @@ impl<'a> Construct<'a> {
     pub fn finish(&mut self) -> Result<()> {
         let waited = self.stream()?.synchronize();
         waited.map_err(|error| self.add_kernel_name(error))?;
-        let Lane { plan, list, .. } = &mut **self.lane;
-        plan.flight.land();
+        let Workspace { plan, list, .. } = &mut **self.workspace;
+        plan.claim.release();
         let replicas = &self.device.replicas;
         if let Stage::Running(ref kernel, read_ahead) = self.stage {
             replicas.note_written(User::Library(kernel.library));
-            if self.names_replica {
+            if self.touches_replica {
                 replicas.prepare_for(self.context, User::Table)?;
             }
             self.device
-                .settled(|table| plan.end_region(table, &list.items, read_ahead))
+                .with_table(|table| plan.end_region(table, &list.items, read_ahead))
                 .map(drop)?;
             // SAFETY: `launch` was promised the items until now.
             if let Err(error) = unsafe { self.unmap() } {
-                self.stop_stream();
-                self.lane.plan.reinstate(&mut self.device.table.lock());
+                self.discard_stream();
+                self.workspace.plan.undo_exit(&mut self.device.table.lock());
                 self.stage = Stage::Entering;
                 return Err(error);
             }
         } else {
-            if self.names_replica {
+            if self.touches_replica {
                 replicas.note_written(User::Table);
             }
-            if matches!(self.stage, Stage::Updating) && plan.has_something_to_retire() {
-                plan.retire(&mut self.device.table.lock());
+            if matches!(self.stage, Stage::Updating) && plan.has_anything_to_remove() {
+                plan.remove_unreferenced(&mut self.device.table.lock());
             }
-            self.settle();
+            self.release_claim_and_memory();
         }
         self.stage = Stage::Finished;
         Ok(())
@@ -237,16 +237,17 @@ impl<'a> Construct<'a> {
     }
 
     fn stream(&mut self) -> Result<&mut dyn Stream> {
-        stream_of(&mut self.lane.stream, self.context)
+        stream_or_new(&mut self.workspace.stream, self.context)
     }
 
-    fn announce(&mut self) -> Result<()> {
-        let MapList { items, sections, .. } = &self.lane.list;
-        self.announced = true;
-        self.observers().tell(&self.site, &Event::Construct(Edge::Begin, items));
+    fn begin(&mut self) -> Result<()> {
+        let MapList { items, sections, .. } = &self.workspace.list;
+        self.has_begun = true;
+        self.observers().notify(&self.site, &Event::Construct(Edge::Begin, items));
         let replicas = &self.device.replicas;
-        self.names_replica = replicas.are_named(items) || !sections.is_empty() && replicas.any();
-        if self.names_replica { replicas.prepare_for(self.context, User::Table) } else { Ok(()) }
+        self.touches_replica =
+            replicas.overlap_any(items) || !sections.is_empty() && replicas.any();
+        if self.touches_replica { replicas.prepare_for(self.context, User::Table) } else { Ok(()) }
     }
 
     fn add_kernel_name(&self, error: Error) -> Error {
@@ -258,21 +259,21 @@ impl<'a> Construct<'a> {
 
     fn report_events(&mut self) {
         let observers = self.observers();
-        self.lane.plan.events.drain(..).for_each(|event| observers.tell(&self.site, &event));
+        self.workspace.plan.events.drain(..).for_each(|event| observers.notify(&self.site, &event));
     }
 
     /// Takes references, allocates what is new, and issues the uploads.
     unsafe fn map(&mut self, lifetime: Lifetime, scratch: Option<Scratch>) -> Result<()> {
-        let Lane { plan, list, .. } = &mut **self.lane;
+        let Workspace { plan, list, .. } = &mut **self.workspace;
         // SAFETY: the caller's promise.
         let enter = |table: &mut _| unsafe { plan.enter(table, &list.items, lifetime, scratch) };
-        let ((), mut table) = self.device.settled(enter)?;
+        let ((), mut table) = self.device.with_table(enter)?;
         self.stage = Stage::Entering;
         if !plan.layout.blocks.is_empty() {
             drop(table);
             allocate(self.context, plan)?;
             // The references stay taken while it waits: another's exit may have counted on them.
-            ((), table) = self.device.settled(|table| plan.revisit_holders(table))?;
+            ((), table) = self.device.with_table(|table| plan.revisit_pointer_entries(table))?;
         }
         // SAFETY: the caller's promise.
         unsafe { plan.bind(&mut table, &list.items) };
@@ -282,15 +283,15 @@ impl<'a> Construct<'a> {
         // SAFETY: the caller's promise.
         unsafe { self.copy(Direction::Upload) }?;
 
-        let Lane { stream, plan, .. } = &mut **self.lane;
-        if !plan.flight.is_airborne() {
+        let Workspace { stream, plan, .. } = &mut **self.workspace;
+        if !plan.claim.is_held() {
             return Ok(());
         }
         if plan.uploads.pieces.is_empty() || self.context.info().queues == QueueModel::Immediate {
-            plan.flight.land();
+            plan.claim.release();
         } else {
             // With an event after the uploads, other threads need not wait for the kernel too.
-            plan.flight.lands_with(stream_of(stream, self.context)?.record()?);
+            plan.claim.release_after(stream_or_new(stream, self.context)?.record()?);
         }
         Ok(())
     }
@@ -301,48 +302,48 @@ impl<'a> Construct<'a> {
         // SAFETY: the caller's promise.
         unsafe { self.copy(Direction::Download) }?;
         self.stream()?.synchronize()?;
-        let plan = &mut self.lane.plan;
-        if plan.has_something_to_retire() {
-            plan.retire(&mut self.device.table.lock());
+        let plan = &mut self.workspace.plan;
+        if plan.has_anything_to_remove() {
+            plan.remove_unreferenced(&mut self.device.table.lock());
         }
         self.stage = Stage::Finished;
-        self.settle();
+        self.release_claim_and_memory();
         Ok(())
     }
 
     /// Lets waiters go, and gives freed memory back. The stream is idle.
-    fn settle(&mut self) {
+    fn release_claim_and_memory(&mut self) {
         // A deletion is reported before another construct can be given its address.
         self.report_events();
-        let plan = &mut self.lane.plan;
-        plan.flight.land();
+        let plan = &mut self.workspace.plan;
+        plan.claim.release();
         if !plan.freed.is_empty() {
             let blocks = plan
                 .freed
                 .drain(..)
                 .filter_map(|block| Some((block.memory?, block.exposure, block.is_packed)));
             // SAFETY: nothing refers to these blocks any more, and their work has finished.
-            unsafe { crate::device::release(self.context, blocks) };
+            unsafe { crate::device::release_memory(self.context, blocks) };
         }
     }
 
     /// Issues the planned copies of one direction.
     unsafe fn copy(&mut self, direction: Direction) -> Result<()> {
         let (observers, site) = (self.observers(), &self.site);
-        let Lane { stream, plan, read_ahead, writable, .. } = &mut **self.lane;
-        let (stream, device) = (stream_of(stream, self.context)?, self.context.device());
+        let Workspace { stream, plan, read_ahead, writable, .. } = &mut **self.workspace;
+        let (stream, device) = (stream_or_new(stream, self.context)?, self.context.device());
         let copies =
             if direction == Direction::Upload { &mut plan.uploads } else { &mut plan.downloads };
         copies.check(|range| writable.classify(device, direction, range))?;
         let issue = |stream: &mut dyn Stream| {
-            for piece in &copies.fetched {
+            for piece in &copies.read_ahead {
                 let bytes = &read_ahead[(piece.device - plan.likely_results.start) as usize..];
                 // SAFETY: the caller vouches for the host's bytes.
                 unsafe { write_back(piece.host, bytes[..piece.size].as_ptr(), piece.size) };
             }
-            for copy in &copies.careful {
+            for copy in &copies.buffered {
                 // SAFETY: the caller vouches for the host's bytes, and the plan for the device's.
-                unsafe { download_carefully(stream, copy) }?;
+                unsafe { download_through_buffer(stream, copy) }?;
             }
             // SAFETY: the caller vouches for the host's bytes, and the plan for the device's.
             unsafe {
@@ -356,7 +357,7 @@ impl<'a> Construct<'a> {
         if copies.ranges.is_empty() {
             issue(stream)?;
         } else {
-            timed(
+            issue_observed(
                 observers,
                 site,
                 stream,
@@ -366,60 +367,67 @@ impl<'a> Construct<'a> {
         }
         for (_, rect, range) in plan.rects.iter().filter(|(way, ..)| *way == direction) {
             if writable.classify(device, direction, range)? == HostSide::ReadOnly {
-                return Err(read_only(range));
+                return Err(read_only_error(range));
             }
             let range: &[Range] = core::slice::from_ref(range);
             // SAFETY: as above.
             let issue = |stream: &mut dyn Stream| unsafe { stream.copy_rect(direction, rect) };
-            timed(observers, site, stream, |edge| Event::Copy(edge, direction, range), issue)?;
+            issue_observed(
+                observers,
+                site,
+                stream,
+                |edge| Event::Copy(edge, direction, range),
+                issue,
+            )?;
         }
         Ok(())
     }
 
     /// Waits as far as the device allows, and discards the stream, which may have failed.
-    fn stop_stream(&mut self) {
-        self.lane.stream = None;
+    fn discard_stream(&mut self) {
+        self.workspace.stream = None;
     }
 
     #[cold]
     fn undo(&mut self) {
-        self.stop_stream();
-        let (plan, mut table) = (&mut self.lane.plan, self.device.table.lock());
+        self.discard_stream();
+        let (plan, mut table) = (&mut self.workspace.plan, self.device.table.lock());
         match self.stage {
             Stage::Entering | Stage::Running(..) => {
                 // A device that cannot do this has lost its data anyway.
-                drop(write_words(self.context, &plan.displaced_words(&mut table)));
-                plan.abandon(&mut table);
+                drop(write_words(self.context, &plan.words_to_restore(&mut table)));
+                plan.undo_enter(&mut table);
             }
-            Stage::Leaving => plan.reinstate(&mut table),
-            Stage::Updating => plan.retire(&mut table),
+            Stage::Leaving => plan.undo_exit(&mut table),
+            Stage::Updating => plan.remove_unreferenced(&mut table),
             Stage::Unplanned | Stage::Finished => {}
         }
         drop(table);
-        self.settle();
+        self.release_claim_and_memory();
     }
 }
 
 impl Drop for Construct<'_> {
     fn drop(&mut self) {
         if !matches!(self.stage, Stage::Unplanned | Stage::Finished)
-            || !self.lane.plan.freed.is_empty()
+            || !self.workspace.plan.freed.is_empty()
         {
             self.undo();
         }
-        if self.announced {
-            self.observers().tell(&self.site, &Event::Construct(Edge::End, &self.lane.list.items));
+        if self.has_begun {
+            self.observers()
+                .notify(&self.site, &Event::Construct(Edge::End, &self.workspace.list.items));
         }
         // SAFETY: the field is not used again.
-        let mut lane = unsafe { ManuallyDrop::take(&mut self.lane) };
-        lane.reset();
-        self.device.park(lane);
+        let mut workspace = unsafe { ManuallyDrop::take(&mut self.workspace) };
+        workspace.reset();
+        self.device.return_to_pool(workspace);
     }
 }
 
 /// Tells the program, once, that it counts the references of aliases as LLVM's runtime does.
 #[cold]
-fn explain_aliases(site: &Site, item: &Item) {
+fn warn_about_aliases(site: &Site, item: &Item) {
     static TOLD: AtomicBool = AtomicBool::new(false);
     if !TOLD.swap(true, Ordering::Relaxed) {
         let message = format_args!(
@@ -463,7 +471,7 @@ fn write_words(context: &Context, words: &[(Address, u64)]) -> Result<()> {
 
 /// Issues work between the two edges of an event.
 #[inline]
-fn timed<'e>(
+fn issue_observed<'e>(
     observers: &Observers,
     site: &Site,
     stream: &mut dyn Stream,
@@ -473,11 +481,11 @@ fn timed<'e>(
     if !observers.any() {
         return issue(stream);
     }
-    observers.tell(site, &event(Edge::Begin));
+    observers.notify(site, &event(Edge::Begin));
     let mut result = issue(stream);
     if result.is_ok() && observers.want_timing() {
         result = stream.synchronize();
     }
-    observers.tell(site, &event(Edge::End));
+    observers.notify(site, &event(Edge::End));
     result
 }

@@ -61,7 +61,7 @@ impl Discovery {
 
     /// Calls `add` for each device that one of `libraries` is the first to fit. Returns why, if
     /// one of them fits no device or has to pass over a GPU.
-    pub(crate) fn admit(
+    pub(crate) fn number_devices(
         &mut self,
         libraries: &[Arc<Library>],
         settings: &Settings,

@@ -79,7 +79,7 @@ impl fmt::Display for Geometry {
 
 /// What the compiler and the back end say of a kernel.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Traits {
+pub(crate) struct KernelProperties {
     pub(crate) mode: Mode,
     pub(crate) min_threads: u32,
     /// Zero is no limit.
@@ -93,19 +93,19 @@ pub(crate) struct Traits {
 /// start. So they are added only while every thread keeps this many iterations.
 const ITERATIONS_PER_THREAD: u64 = 4;
 /// The most teams for a long loop, as a multiple of those that are resident at once.
-const ROUNDS: u64 = 32;
+const MAX_ROUNDS: u64 = 32;
 /// In a reduction the teams' partial results are combined nearly one by one, while the loop is
 /// divided among them. The sum of the two is least at the square root of the work times this.
 const REDUCTION_BALANCE: u64 = 32;
 /// For loops whose iterations are dearer than that assumes.
-const LEAST_REDUCING_TEAMS_PER_UNIT: u64 = 2;
+const MIN_REDUCING_TEAMS_PER_UNIT: u64 = 2;
 /// The most teams that LLVM's runtime picks on an NVIDIA GPU.
 const LLVM_TEAMS_ON_NVIDIA: u64 = 3200;
 
 /// `resident` says how many teams of a given size and shared memory the device runs at once.
 pub(crate) fn choose(
     request: &Request,
-    kernel: &Traits,
+    kernel: &KernelProperties,
     device: &DeviceInfo,
     settings: &Settings,
     resident: impl FnOnce(u32, u32) -> Option<u32>,
@@ -154,13 +154,13 @@ pub(crate) fn choose(
         threads = threads.min(spread.max(least));
     }
     let needed = if flat_loop { trips.div_ceil(threads.into()) } else { trips };
-    let safe = most_safe_teams(trips, device);
+    let safe = max_safe_teams(trips, device);
     let teams = if (1..=units.min(safe)).contains(&needed) || (trips > 0 && !settings.reuse_blocks)
     {
         needed
     } else {
         let (full, rounds) = match resident(threads, shared_bytes) {
-            Some(teams) => (u64::from(teams), ROUNDS),
+            Some(teams) => (u64::from(teams), MAX_ROUNDS),
             None => (u64::from(device.default_groups), 1),
         };
         let wanted = if trips == 0 {
@@ -169,14 +169,14 @@ pub(crate) fn choose(
             needed.min((needed / ITERATIONS_PER_THREAD).max(full)).min(full * rounds)
         } else if flat_loop {
             let balanced = needed.saturating_mul(REDUCTION_BALANCE).isqrt();
-            balanced.max(units * LEAST_REDUCING_TEAMS_PER_UNIT).min(full).min(needed)
+            balanced.max(units * MIN_REDUCING_TEAMS_PER_UNIT).min(full).min(needed)
         } else {
             needed.min(full)
         };
         // A last round that fills only part of the device would take as long as a full one.
         if wanted > safe && safe > full { safe - safe % full } else { wanted.min(safe) }
     };
-    let room = index_room(trips);
+    let room = max_total_threads(trips);
     if flat_loop {
         threads = u64::from(threads).min(room) as u32;
     }
@@ -187,7 +187,7 @@ pub(crate) fn choose(
 /// The device multiplies the number of teams by a `dist_schedule` chunk, which the runtime never
 /// sees, in the type of the loop's index. A program is known to work only with as many teams as
 /// LLVM's runtime picks, unless the trip count shows that the index has 64 bits.
-fn most_safe_teams(trips: u64, device: &DeviceInfo) -> u64 {
+fn max_safe_teams(trips: u64, device: &DeviceInfo) -> u64 {
     match device.target.machine {
         _ if trips > u32::MAX.into() => u64::MAX,
         Machine::Nvptx => LLVM_TEAMS_ON_NVIDIA,
@@ -197,7 +197,7 @@ fn most_safe_teams(trips: u64, device: &DeviceInfo) -> u64 {
 
 /// How many threads a loop may have in all. Each thread's index passes the trip count by up to that
 /// number before the loop ends, and must not overflow the narrowest type that it could have.
-fn index_room(trips: u64) -> u64 {
+fn max_total_threads(trips: u64) -> u64 {
     let limits = [i32::MAX as u64, u32::MAX.into()];
     let limit = limits.into_iter().find(|&limit| trips <= limit).unwrap_or(u64::MAX);
     (limit - trips).max(1)
@@ -217,7 +217,7 @@ mod tests {
 
     struct Case {
         request: Request,
-        kernel: Traits,
+        kernel: KernelProperties,
         settings: Settings,
     }
 
@@ -225,7 +225,11 @@ mod tests {
         let request = Request { trip_count, ..Request::default() };
         Case {
             request,
-            kernel: Traits { mode, takes_environment: true, ..Traits::default() },
+            kernel: KernelProperties {
+                mode,
+                takes_environment: true,
+                ..KernelProperties::default()
+            },
             settings: Settings::default(),
         }
     }
@@ -247,7 +251,7 @@ mod tests {
         assert_eq!(case(Mode::Spmd, 1000).shape(), (32, 32));
         assert_eq!(case(Mode::Spmd, 200_000).shape(), (1563, 128));
         assert_eq!(case(Mode::Spmd, 1 << 21).shape(), (3200, 128));
-        assert_eq!(case(Mode::Spmd, 1 << 40).shape(), (1600 * ROUNDS as u32, 128));
+        assert_eq!(case(Mode::Spmd, 1 << 40).shape(), (1600 * MAX_ROUNDS as u32, 128));
         assert_eq!(case(Mode::Spmd, 0).shape(), (1600, 128));
         assert_eq!(case(Mode::GenericSpmd, 77).shape(), (77, 128));
     }

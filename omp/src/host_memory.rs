@@ -7,7 +7,7 @@ use offramp_core::platform::{self, Access};
 use offramp_core::stream::{COMPARED_UP_TO, Piece};
 use offramp_core::{Result, Stream, error};
 
-use crate::map::Careful;
+use crate::map::BufferedDownload;
 use crate::observe::Range;
 
 const PAGE: usize = 4096;
@@ -71,7 +71,7 @@ impl WritablePages {
     }
 }
 
-pub(crate) fn read_only(range: &Range) -> offramp_core::Error {
+pub(crate) fn read_only_error(range: &Range) -> offramp_core::Error {
     let Range { name, size, host, .. } = range;
     error!(
         InvalidArgument,
@@ -85,9 +85,12 @@ pub(crate) fn read_only(range: &Range) -> offramp_core::Error {
 /// # Safety
 /// The range is valid on the device and readable on the host, and writable there if it was `sent`.
 #[cold]
-pub(crate) unsafe fn download_carefully(stream: &mut dyn Stream, copy: &Careful) -> Result<()> {
+pub(crate) unsafe fn download_through_buffer(
+    stream: &mut dyn Stream,
+    copy: &BufferedDownload,
+) -> Result<()> {
     const STEP: usize = 16 << 20;
-    let Careful { range, sent, kept } = copy;
+    let BufferedDownload { range, sent, kept } = copy;
     let mut buffer = vec![0u8; range.size.min(STEP)];
     for start in (0..range.size).step_by(STEP) {
         let (size, host) = (STEP.min(range.size - start), (range.host + start) as *mut u8);
@@ -102,7 +105,7 @@ pub(crate) unsafe fn download_carefully(stream: &mut dyn Stream, copy: &Careful)
         let Some(sent) = sent else {
             // SAFETY: the caller vouches for the host's bytes.
             if unsafe { core::slice::from_raw_parts(host, size) } != &buffer[..size] {
-                return Err(read_only(range));
+                return Err(read_only_error(range));
             }
             continue;
         };

@@ -28,7 +28,7 @@ impl InfoLog {
     }
 }
 
-fn say(device: usize, line: fmt::Arguments<'_>) {
+fn log_line(device: usize, line: fmt::Arguments<'_>) {
     platform::current().log(Level::Info, format_args!("device {device}: {line}"));
 }
 
@@ -53,11 +53,11 @@ fn show_construct(site: &Site, items: &[Item]) {
         Activity::Exit => "leaving a data region",
         Activity::Update | Activity::Routine => "updating data",
     };
-    say(site.device, format_args!("{what} at {} with {} arguments", site.source, items.len()));
+    log_line(site.device, format_args!("{what} at {} with {} arguments", site.source, items.len()));
     for item in items {
         let name = item.name.expression().unwrap_or("unknown");
         let implicit = if item.is(MapType::IMPLICIT) { ", implicit" } else { "" };
-        say(
+        log_line(
             site.device,
             format_args!(
                 "  {}({name})[{}] at {:#x}{implicit}",
@@ -70,15 +70,15 @@ fn show_construct(site: &Site, items: &[Item]) {
 }
 
 fn show_table(device: usize, table: &[Mapping]) {
-    say(device, format_args!("the mapping table has {} entries", table.len()));
-    table.iter().for_each(|mapping| say(device, format_args!("  {mapping}")));
+    log_line(device, format_args!("the mapping table has {} entries", table.len()));
+    table.iter().for_each(|mapping| log_line(device, format_args!("  {mapping}")));
 }
 
 impl Observer for InfoLog {
     fn observe(&self, site: &Site, event: &Event<'_>) {
         let show = |topic: Info, verb: &str, range: Range| {
             if self.shows(topic) {
-                say(site.device, format_args!("{verb} {range}"));
+                log_line(site.device, format_args!("{verb} {range}"));
             }
         };
         match *event {
@@ -86,7 +86,7 @@ impl Observer for InfoLog {
                 show_construct(site, items);
             }
             Event::Started(info) if self.shows(Info::LAUNCHES) => {
-                say(site.device, format_args!("started {}", info.name));
+                log_line(site.device, format_args!("started {}", info.name));
             }
             Event::Found(range) => show(Info::EXISTING, "mapping exists for", range),
             Event::Allocated(range) | Event::Associated(range) if range.host != 0 => {
@@ -106,12 +106,15 @@ impl Observer for InfoLog {
                 if self.shows(Info::COPIES) =>
             {
                 let source = format_args!("{host:#x} of device {from}");
-                say(site.device, format_args!("copying {size} bytes from {source} to {device:#x}"));
+                log_line(
+                    site.device,
+                    format_args!("copying {size} bytes from {source} to {device:#x}"),
+                );
             }
             Event::Launch(Edge::Begin, Launched { name, mode, geometry, .. })
                 if self.shows(Info::LAUNCHES) =>
             {
-                say(
+                log_line(
                     site.device,
                     format_args!("launching kernel {name} with {geometry} in {mode} mode"),
                 );

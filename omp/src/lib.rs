@@ -17,7 +17,6 @@ mod host_memory;
 mod info;
 mod item;
 mod label;
-mod lane;
 mod library;
 mod map;
 pub mod observe;
@@ -25,6 +24,7 @@ mod program;
 mod runtime;
 mod scratch;
 mod slab;
+mod workspace;
 
 pub use construct::Construct;
 pub use device::{Device, Fallback};

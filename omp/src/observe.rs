@@ -180,7 +180,7 @@ pub(crate) struct Observers {
     pub(crate) info: crate::info::InfoLog,
     pub(crate) others: Vec<&'static dyn Observer>,
     /// None of the others is listening.
-    pub(crate) deaf: AtomicBool,
+    pub(crate) none_listening: AtomicBool,
 }
 
 impl Observers {
@@ -191,21 +191,21 @@ impl Observers {
 
     #[inline]
     pub(crate) fn any(&self) -> bool {
-        self.info.is_on() || !self.deaf.load(Ordering::Relaxed)
+        self.info.is_on() || !self.none_listening.load(Ordering::Relaxed)
     }
 
     #[inline]
-    pub(crate) fn tell(&self, site: &Site, event: &Event<'_>) {
+    pub(crate) fn notify(&self, site: &Site, event: &Event<'_>) {
         if self.any() {
-            self.tell_all(site, event);
+            self.notify_all(site, event);
         }
     }
 
     #[cold]
-    fn tell_all(&self, site: &Site, event: &Event<'_>) {
+    fn notify_all(&self, site: &Site, event: &Event<'_>) {
         self.all().for_each(|observer| observer.observe(site, event));
         if matches!(event, Event::Started(_)) && !self.others.iter().any(|it| it.is_listening()) {
-            self.deaf.store(true, Ordering::Relaxed);
+            self.none_listening.store(true, Ordering::Relaxed);
         }
     }
 

@@ -16,7 +16,7 @@ use crate::discovery::Discovery;
 use crate::observe::{Observer, Observers};
 use crate::{Device, Discover, Library, Requirements};
 
-const MOST_DEVICES: usize = 1024;
+const MAX_DEVICES: usize = 1024;
 
 /// What the runtime and its devices both see.
 pub(crate) struct Shared {
@@ -74,7 +74,7 @@ impl Runtime {
                 requirements: AtomicU32::new(0),
                 device_count: AtomicUsize::new(0),
             }),
-            devices: (0..MOST_DEVICES).map(|_| Once::new()).collect(),
+            devices: (0..MAX_DEVICES).map(|_| Once::new()).collect(),
             discovery: Mutex::new(Discovery::new(discover)),
             discovered: AtomicU64::new(0),
             problem: Mutex::default(),
@@ -167,12 +167,13 @@ impl Runtime {
         let (libraries, generation) = self.shared.libraries_since(seen);
         let count = &self.shared.device_count;
         let mut number = count.load(Ordering::Relaxed);
-        let problem = discovery.admit(&libraries, &self.shared.settings, |backend, index| {
-            if let Some(slot) = self.devices.get(number) {
-                slot.call_once(|| Box::new(Device::new(&self.shared, backend, index, number)));
-                number += 1;
-            }
-        });
+        let problem =
+            discovery.number_devices(&libraries, &self.shared.settings, |backend, index| {
+                if let Some(slot) = self.devices.get(number) {
+                    slot.call_once(|| Box::new(Device::new(&self.shared, backend, index, number)));
+                    number += 1;
+                }
+            });
         // A library that no device can run is reported when one of its regions is reached. Here is
         // the only chance to say that the program is about to run on something else than was meant.
         let first_devices = count.swap(number, Ordering::Release) == 0 && number > 0;

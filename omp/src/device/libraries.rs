@@ -17,7 +17,7 @@ use crate::observe::{Event, Range, Site};
 use crate::{EntryKind, Library, LoadOptions, Program, Region, Source};
 
 /// A library as one device has it.
-struct Resident {
+struct LoadedLibrary {
     library: Arc<Library>,
     /// A failure is kept until one of the library's regions is reached: others may still run.
     program: Result<Arc<Program>>,
@@ -43,7 +43,7 @@ struct Global {
 
 #[derive(Default)]
 pub(super) struct Libraries {
-    residents: Vec<Resident>,
+    loaded: Vec<LoadedLibrary>,
     /// The kernels that have been launched, by their region's identity and their caller's address.
     launched: BTreeMap<(usize, usize), Arc<Kernel>>,
     /// By host address.
@@ -89,7 +89,7 @@ impl Device {
             let load = || unsafe { Program::load(context, settings, &image, entries, &options) };
             let program = context.retrying(load)?;
             let variables = variables_of(&program, &library)?;
-            self.tell(&Site::default(), &Event::Loaded(library.identity, &bytes));
+            self.notify(&Site::default(), &Event::Loaded(library.identity, &bytes));
             Ok((program, variables))
         });
         let (mut program, variables) = match loaded {
@@ -115,7 +115,7 @@ impl Device {
             }
         }
         let library = Arc::clone(&library);
-        self.libraries.lock().residents.push(Resident { library, program, kernels });
+        self.libraries.lock().loaded.push(LoadedLibrary { library, program, kernels });
     }
 
     /// Puts a library's variable in the table, or has it follow the copy that is there.
@@ -129,7 +129,7 @@ impl Device {
         let &Range { host, device, size, .. } = variable;
         let first = self.libraries.lock().globals.get(&host).copied();
         let Some(first) = first else {
-            let added = self.settled(|table| table.associate(*variable, Origin::Global));
+            let added = self.with_table(|table| table.associate(*variable, Origin::Global));
             if added.is_ok_and(|(added, _)| added) {
                 let global = Global { library, device, size, loaded_in: generation };
                 self.libraries.lock().globals.insert(host, global);
@@ -154,7 +154,7 @@ impl Device {
 
     pub(crate) fn run_destructors(&self, identity: usize) {
         let libraries = self.libraries.lock();
-        let resident = libraries.residents.iter().find(|it| it.library.identity == identity);
+        let resident = libraries.loaded.iter().find(|it| it.library.identity == identity);
         let Some(Ok(program)) = resident.map(|resident| resident.program.clone()) else { return };
         drop(libraries);
         // At the end of a process the driver may have gone first.
@@ -170,13 +170,13 @@ impl Device {
         self.run_destructors(identity);
         self.table.lock().forget_names();
         let context = self.started_context().filter(|_| self.replicas.any());
-        let heirs = context.map(|context| self.replicas.remove(context, identity));
+        let successors = context.map(|context| self.replicas.remove(context, identity));
         let mut libraries = self.libraries.lock();
-        let position = libraries.residents.iter().position(|it| it.library.identity == identity);
+        let position = libraries.loaded.iter().position(|it| it.library.identity == identity);
         // It has every kernel, and is dropped only once the lock is: that may call the dynamic loader.
-        let Some(resident) = position.map(|at| libraries.residents.remove(at)) else { return };
+        let Some(resident) = position.map(|at| libraries.loaded.remove(at)) else { return };
         libraries.launched.retain(|_, kernel| kernel.library != identity);
-        for &(host, library, device) in heirs.iter().flatten() {
+        for &(host, library, device) in successors.iter().flatten() {
             libraries
                 .globals
                 .entry(host)
@@ -185,14 +185,14 @@ impl Device {
         let gone = libraries.globals.extract_if(.., |_, global| global.library == identity);
         let gone: Vec<usize> = gone.map(|(host, _)| host).collect();
         drop(libraries);
-        for &(host, _, device) in heirs.iter().flatten() {
+        for &(host, _, device) in successors.iter().flatten() {
             self.table.lock().move_global(host, device);
         }
         for host in gone {
-            drop(self.settled(|table| table.disassociate(host, Origin::Global)));
+            drop(self.with_table(|table| table.disassociate(host, Origin::Global)));
         }
         if resident.program.is_ok() {
-            self.tell(&Site::default(), &Event::Unloaded(identity));
+            self.notify(&Site::default(), &Event::Unloaded(identity));
         }
     }
 
@@ -213,11 +213,11 @@ impl Libraries {
     /// Several libraries may have the region. The caller's own comes first, and then the oldest.
     #[cold]
     fn find(&self, (identity, caller): (usize, usize), device: &Target) -> Result<Arc<Kernel>> {
-        let has_it = self.residents.iter().filter(|it| it.kernels.contains_key(&identity));
+        let has_it = self.loaded.iter().filter(|it| it.kernels.contains_key(&identity));
         if let Some(resident) = has_it.min_by_key(|it| !it.library.addresses.contains(&caller)) {
             return resident.kernels[&identity].clone();
         }
-        let refusal = self.residents.iter().find_map(|it| it.library.refusal.clone());
+        let refusal = self.loaded.iter().find_map(|it| it.library.refusal.clone());
         Err(refusal.unwrap_or_else(|| {
             error!(
                 IncompatibleImage,

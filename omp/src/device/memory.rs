@@ -14,7 +14,7 @@ use crate::observe::{Edge, Event, Range, Site};
 /// The most that a copy between unrelated devices holds on the host at once.
 const BOUNCE_SIZE: usize = 8 << 20;
 
-enum Holding {
+enum UserAllocation {
     Pooled(Allocation),
     Direct(MemoryKind, usize),
 }
@@ -27,12 +27,12 @@ struct Pin {
 
 /// What the program has allocated and pinned.
 #[derive(Default)]
-pub(super) struct Holdings {
-    memory: BTreeMap<Address, Holding>,
+pub(super) struct UserMemory {
+    memory: BTreeMap<Address, UserAllocation>,
     pins: BTreeMap<usize, Pin>,
 }
 
-impl Holdings {
+impl UserMemory {
     /// The pinned range that has this byte, and its start.
     fn pin_around(&mut self, host: usize) -> Option<(usize, &mut Pin)> {
         let (&start, pin) = self.pins.range_mut(..=host).next_back()?;
@@ -48,7 +48,7 @@ impl Holdings {
 ///
 /// # Safety
 /// The memory is from this context, and no unfinished work of a stream uses it.
-pub(crate) unsafe fn release(
+pub(crate) unsafe fn release_memory(
     context: &Context,
     memory: impl Iterator<Item = (Allocation, Exposure, bool)>,
 ) {
@@ -77,22 +77,22 @@ impl Device {
     /// Allocates memory for the program.
     pub fn allocate(&self, site: &Site, kind: MemoryKind, size: usize) -> Result<Address> {
         let context = self.context()?;
-        let (address, holding) = if kind == MemoryKind::Device {
+        let (address, allocation) = if kind == MemoryKind::Device {
             let memory = context.allocate(size, ALLOCATION_ALIGNMENT)?;
             self.mark_used();
-            (memory.address(), Holding::Pooled(memory))
+            (memory.address(), UserAllocation::Pooled(memory))
         } else {
             let address = context.retrying(|| context.device().allocate(kind, size.max(1)))?;
-            (address, Holding::Direct(kind, size.max(1)))
+            (address, UserAllocation::Direct(kind, size.max(1)))
         };
-        self.holdings.lock().memory.insert(address, holding);
-        self.tell(site, &Event::Allocated(Range::unnamed(0, address, size)));
+        self.user_memory.lock().memory.insert(address, allocation);
+        self.notify(site, &Event::Allocated(Range::unnamed(0, address, size)));
         Ok(address)
     }
 
     /// Whether [`allocate`](Self::allocate) returned this address, and it has not been freed.
     pub fn owns(&self, address: Address) -> bool {
-        self.holdings.lock().memory.contains_key(&address)
+        self.user_memory.lock().memory.contains_key(&address)
     }
 
     /// Frees what [`allocate`](Self::allocate) returned.
@@ -100,21 +100,21 @@ impl Device {
     /// # Safety
     /// No unfinished work uses it.
     pub unsafe fn free(&self, site: &Site, address: Address) -> Result<()> {
-        let Some(holding) = self.holdings.lock().memory.remove(&address) else {
+        let Some(allocation) = self.user_memory.lock().memory.remove(&address) else {
             return Err(error!(
                 NotFound,
                 "{address:#x} was not allocated on device {}, or was freed already", self.number
             ));
         };
-        self.tell(site, &Event::Released(Range::unnamed(0, address, 0)));
+        self.notify(site, &Event::Released(Range::unnamed(0, address, 0)));
         let context = self.context()?;
         // SAFETY: the caller's promise, and the holding says how it was allocated.
         unsafe {
-            match holding {
-                Holding::Pooled(memory) => {
-                    release(context, [(memory, Exposure::Certain, false)].into_iter())
+            match allocation {
+                UserAllocation::Pooled(memory) => {
+                    release_memory(context, [(memory, Exposure::Certain, false)].into_iter())
                 }
-                Holding::Direct(kind, size) => context.device().free(kind, address, size)?,
+                UserAllocation::Direct(kind, size) => context.device().free(kind, address, size)?,
             }
         }
         Ok(())
@@ -125,12 +125,12 @@ impl Device {
         if self.info().unified_memory {
             return Ok(true);
         }
-        let shared = self.holdings.lock().memory.range(..=host as u64).next_back().is_some_and(
-            |(&start, holding)| match *holding {
-                Holding::Direct(_, length) => {
+        let shared = self.user_memory.lock().memory.range(..=host as u64).next_back().is_some_and(
+            |(&start, allocation)| match *allocation {
+                UserAllocation::Direct(_, length) => {
                     (host - start as usize).saturating_add(size) <= length
                 }
-                Holding::Pooled(_) => false,
+                UserAllocation::Pooled(_) => false,
             },
         );
         let pinned = self.context()?.device().pinned_address(host as *const u8, size.max(1));
@@ -140,13 +140,13 @@ impl Device {
     /// The device address of a mapped host byte.
     pub fn mapped_address(&self, host: usize) -> Result<Option<Address>> {
         self.context()?;
-        Ok(self.settled(|table| table.device_address(host, Exposure::Certain))?.0)
+        Ok(self.with_table(|table| table.device_address(host, Exposure::Certain))?.0)
     }
 
     /// Whether a host byte is mapped.
     pub fn is_present(&self, host: usize) -> Result<bool> {
         self.context()?;
-        Ok(self.settled(|table| table.device_address(host, Exposure::None))?.0.is_some())
+        Ok(self.with_table(|table| table.device_address(host, Exposure::None))?.0.is_some())
     }
 
     /// Runs a routine's `work` on a stream and waits. It may be given the address of any variable.
@@ -171,18 +171,18 @@ impl Device {
     ) -> Result<()> {
         self.context()?;
         let range = Range::unnamed(host, device, size);
-        let (added, _) = self.settled(|table| table.associate(range, Origin::Associated))?;
+        let (added, _) = self.with_table(|table| table.associate(range, Origin::Associated))?;
         self.mark_used();
         if added {
-            self.tell(site, &Event::Associated(range));
+            self.notify(site, &Event::Associated(range));
         }
         Ok(())
     }
 
     /// Undoes [`associate`](Self::associate).
     pub fn disassociate(&self, site: &Site, host: usize) -> Result<()> {
-        let (range, _) = self.settled(|table| table.disassociate(host, Origin::Associated))?;
-        self.tell(site, &Event::Disassociated(range));
+        let (range, _) = self.with_table(|table| table.disassociate(host, Origin::Associated))?;
+        self.notify(site, &Event::Disassociated(range));
         Ok(())
     }
 
@@ -191,8 +191,8 @@ impl Device {
     /// # Safety
     /// The range stays allocated until it is unpinned.
     pub unsafe fn pin(&self, host: usize, size: usize) -> Result<Address> {
-        let (device, mut holdings) = (self.context()?.device(), self.holdings.lock());
-        if let Some((start, pin)) = holdings.pin_around(host) {
+        let (device, mut user_memory) = (self.context()?.device(), self.user_memory.lock());
+        if let Some((start, pin)) = user_memory.pin_around(host) {
             if (host - start).saturating_add(size) > pin.size {
                 return Err(error!(InvalidArgument, "{size} bytes at {host:#x} are partly pinned"));
             }
@@ -201,7 +201,7 @@ impl Device {
         }
         // SAFETY: the caller's promise.
         let address = unsafe { device.pin(host as *mut u8, size) }?;
-        holdings.pins.insert(host, Pin { size, address, users: 1 });
+        user_memory.pins.insert(host, Pin { size, address, users: 1 });
         Ok(address)
     }
 
@@ -210,15 +210,15 @@ impl Device {
     /// # Safety
     /// No unfinished work uses the range.
     pub unsafe fn unpin(&self, host: usize) -> Result<()> {
-        let (device, mut holdings) = (self.context()?.device(), self.holdings.lock());
-        let Some((start, pin)) = holdings.pin_around(host) else {
+        let (device, mut user_memory) = (self.context()?.device(), self.user_memory.lock());
+        let Some((start, pin)) = user_memory.pin_around(host) else {
             return Err(error!(InvalidArgument, "{host:#x} is not pinned"));
         };
         pin.users -= 1;
         if pin.users > 0 {
             return Ok(());
         }
-        holdings.pins.remove(&start);
+        user_memory.pins.remove(&start);
         // SAFETY: the caller's promise.
         unsafe { device.unpin(start as *mut u8) }
     }
@@ -245,10 +245,10 @@ impl Device {
             Direction::Within => Event::CopyFromDevice(edge, self.number, range[0]),
             _ => Event::Copy(edge, direction, &range),
         };
-        self.tell(site, &event(Edge::Begin));
+        self.notify(site, &event(Edge::Begin));
         // SAFETY: the caller's promise.
         let copied = self.run(|stream| unsafe { stream.copy_rect(direction, rect) });
-        self.tell(site, &event(Edge::End));
+        self.notify(site, &event(Edge::End));
         copied
     }
 
@@ -260,7 +260,7 @@ impl Device {
         let (here, there, size) = (self.context()?, source.context()?, rect.row_size());
         let (to, from) = rect.start();
         let range = Range::unnamed(from as usize, to, rect.bytes());
-        self.tell(site, &Event::CopyFromDevice(Edge::Begin, source.number, range));
+        self.notify(site, &Event::CopyFromDevice(Edge::Begin, source.number, range));
         let copied = if here.device().reaches(there.device()) {
             source.replicas.prepare_for(there, User::Table)?;
             self.run(|stream| {
@@ -282,7 +282,7 @@ impl Device {
                 })
             })
         };
-        self.tell(site, &Event::CopyFromDevice(Edge::End, source.number, range));
+        self.notify(site, &Event::CopyFromDevice(Edge::End, source.number, range));
         copied
     }
 }

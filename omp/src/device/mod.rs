@@ -16,14 +16,14 @@ use spin::Once;
 
 pub(crate) use self::libraries::Kernel;
 use self::libraries::Libraries;
-use self::memory::Holdings;
-pub(crate) use self::memory::release;
+use self::memory::UserMemory;
+pub(crate) use self::memory::release_memory;
 use self::replicas::Replicas;
 pub(crate) use self::replicas::User;
-use crate::lane::Lane;
 use crate::map::{Plan, Rules, Stop, Table};
 use crate::observe::{Activity, Event, Mapping, Site};
 use crate::runtime::Shared;
+use crate::workspace::Workspace;
 use crate::{Construct, MapList, Requirements};
 
 /// Idle lanes beyond this many give their streams back.
@@ -49,16 +49,16 @@ pub struct Device {
     pub(crate) table: Arc<Mutex<Table>>,
     pub(crate) replicas: Replicas,
     #[expect(clippy::vec_box, reason = "a lane is large, and changes hands on every construct")]
-    lanes: Mutex<Vec<Box<Lane>>>,
+    idle_workspaces: Mutex<Vec<Box<Workspace>>>,
     libraries: Mutex<Libraries>,
-    holdings: Mutex<Holdings>,
+    user_memory: Mutex<UserMemory>,
     /// Held while the device starts and while it loads libraries.
     starting: Mutex<()>,
     /// The generation of libraries that is loaded.
     loaded: AtomicU64,
     /// It has held or run something, so it may have state that the host lacks.
     used: AtomicBool,
-    given_up: AtomicBool,
+    disabled: AtomicBool,
     context: Once<Result<Arc<Context>>>,
 }
 
@@ -76,13 +76,13 @@ impl Device {
             number,
             table: Arc::default(),
             replicas: Replicas::default(),
-            lanes: Mutex::default(),
+            idle_workspaces: Mutex::default(),
             libraries: Mutex::default(),
-            holdings: Mutex::default(),
+            user_memory: Mutex::default(),
             starting: Mutex::default(),
             loaded: AtomicU64::new(0),
             used: AtomicBool::new(false),
-            given_up: AtomicBool::new(false),
+            disabled: AtomicBool::new(false),
             context: Once::new(),
         }
     }
@@ -108,12 +108,12 @@ impl Device {
         let generation = self.shared.generation.load(Ordering::Acquire);
         match self.context.get() {
             Some(Ok(context)) if self.loaded.load(Ordering::Acquire) == generation => Ok(context),
-            _ => self.catch_up(),
+            _ => self.start_and_load(),
         }
     }
 
     #[cold]
-    fn catch_up(&self) -> Result<&Arc<Context>> {
+    fn start_and_load(&self) -> Result<&Arc<Context>> {
         if self.shared.requires(Requirements::UNIFIED_SHARED_MEMORY) && !self.info().unified_memory
         {
             return Err(error!(
@@ -138,7 +138,7 @@ impl Device {
             .open(self.index)
             .and_then(|device| Context::new(device, &self.shared.settings))
             .map_err(|error| error.context(format_args!("cannot start {}", self.info().name)))?;
-        self.tell(&Site::default(), &Event::Started(self.info()));
+        self.notify(&Site::default(), &Event::Started(self.info()));
         Ok(Arc::new(context))
     }
 
@@ -146,9 +146,9 @@ impl Device {
     #[inline]
     pub fn construct(&self, site: Site) -> Result<Construct<'_>> {
         let context = self.context()?;
-        let idle = self.lanes.lock().pop();
-        let mut lane = idle.map_or_else(|| self.new_lane(context), Ok)?;
-        lane.plan.rules = Rules {
+        let idle = self.idle_workspaces.lock().pop();
+        let mut workspace = idle.map_or_else(|| self.new_workspace(context), Ok)?;
+        workspace.plan.rules = Rules {
             zero_copy: self.is_zero_copy(),
             tracks_presence: self.info().prefers_zero_copy
                 && !self.shared.requires(Requirements::UNIFIED_SHARED_MEMORY),
@@ -157,27 +157,27 @@ impl Device {
             pack: context.pools_memory(),
             observed: self.shared.observers.any(),
         };
-        lane.list.is_update = site.activity == Activity::Update;
-        let site = Site { device: self.number, stream: lane.plan.index(), ..site };
-        Ok(Construct::new(self, context, lane, site))
+        workspace.list.is_update = site.activity == Activity::Update;
+        let site = Site { device: self.number, stream: workspace.plan.index(), ..site };
+        Ok(Construct::new(self, context, workspace, site))
     }
 
     #[cold]
-    fn new_lane(&self, context: &Context) -> Result<Box<Lane>> {
+    fn new_workspace(&self, context: &Context) -> Result<Box<Workspace>> {
         let stream = context.stream()?;
         let mut list = MapList::default();
         list.table = Some(Arc::clone(&self.table));
         list.unit_steps = self.shared.settings.strided_outer_unit_steps;
-        Ok(Box::new(Lane::new(stream, Plan::new(&mut self.table.lock()), list)))
+        Ok(Box::new(Workspace::new(stream, Plan::new(&mut self.table.lock()), list)))
     }
 
-    pub(crate) fn park(&self, lane: Box<Lane>) {
-        let mut lanes = self.lanes.lock();
+    pub(crate) fn return_to_pool(&self, workspace: Box<Workspace>) {
+        let mut idle_workspaces = self.idle_workspaces.lock();
         // The lane that is furthest from being used again makes room. Its stream is idle.
-        let oldest = lanes.len().checked_sub(IDLE_STREAMS);
-        let spare = oldest.and_then(|oldest| lanes[oldest].stream.take());
-        lanes.push(lane);
-        drop(lanes);
+        let oldest = idle_workspaces.len().checked_sub(IDLE_STREAMS);
+        let spare = oldest.and_then(|oldest| idle_workspaces[oldest].stream.take());
+        idle_workspaces.push(workspace);
+        drop(idle_workspaces);
         drop(spare);
     }
 
@@ -199,7 +199,7 @@ impl Device {
 
     /// Runs `step` on the table, again after each wait that it asks for, and keeps the lock.
     #[inline]
-    pub(crate) fn settled<T>(
+    pub(crate) fn with_table<T>(
         &self,
         mut step: impl FnMut(&mut Table) -> core::result::Result<T, Stop>,
     ) -> Result<(T, MutexGuard<'_, Table>)> {
@@ -208,16 +208,16 @@ impl Device {
             match step(&mut table) {
                 Ok(value) => return Ok((value, table)),
                 Err(Stop::Fail(error)) => return Err(error),
-                Err(Stop::Wait(flight, stamp)) => {
+                Err(Stop::Wait(claim, pass)) => {
                     drop(table);
-                    flight.wait(stamp)?;
+                    claim.wait(pass)?;
                 }
             }
         }
     }
 
-    fn tell(&self, site: &Site, event: &Event<'_>) {
-        self.shared.observers.tell(&Site { device: self.number, ..*site }, event);
+    fn notify(&self, site: &Site, event: &Event<'_>) {
+        self.shared.observers.notify(&Site { device: self.number, ..*site }, event);
     }
 
     /// The rows of the mapping table, by host address.
@@ -228,7 +228,7 @@ impl Device {
     /// Tells of the whole mapping table, if anyone wants it.
     pub fn report_table(&self, site: &Site) {
         if self.shared.observers.want_table() {
-            self.tell(site, &Event::Table(&self.mappings()));
+            self.notify(site, &Event::Table(&self.mappings()));
         }
     }
 
@@ -252,12 +252,12 @@ impl Device {
         if table.has_mapped_data() || self.used.load(Ordering::Relaxed) || is_shared {
             return Fallback::RefusedForData;
         }
-        self.given_up.fetch_or(!one_image, Ordering::Relaxed);
+        self.disabled.fetch_or(!one_image, Ordering::Relaxed);
         Fallback::Allowed
     }
 
     /// Whether all its constructs now run on the host.
     pub fn is_disabled(&self) -> bool {
-        self.given_up.load(Ordering::Relaxed)
+        self.disabled.load(Ordering::Relaxed)
     }
 }

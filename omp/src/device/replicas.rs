@@ -32,7 +32,7 @@ struct Replica {
     library: usize,
     device: Address,
     /// Its bytes when the copies were last brought together.
-    agreed: Vec<u8>,
+    reconciled: Vec<u8>,
 }
 
 #[derive(Default)]
@@ -75,31 +75,31 @@ impl Replica {
             runs[0].end = runs[runs.len() - 1].end;
             runs.truncate(1);
         }
-        self.agreed = now;
-        let (start, mut stream) = (self.agreed.as_mut_ptr(), context.stream()?);
+        self.reconciled = now;
+        let (start, mut stream) = (self.reconciled.as_mut_ptr(), context.stream()?);
         let piece = |run: core::ops::Range<usize>| {
             Piece::new(start.wrapping_add(run.start), self.device + run.start as u64, run.len())
         };
-        // SAFETY: each run is within the variable, and `agreed` outlives the stream.
+        // SAFETY: each run is within the variable, and `reconciled` outlives the stream.
         unsafe { stream.upload(&runs.into_iter().map(piece).collect::<Vec<Piece>>()) }?;
         stream.synchronize()
     }
 }
 
 impl State {
-    fn bring_together(&mut self, context: &Context) -> Result<()> {
+    fn reconcile(&mut self, context: &Context) -> Result<()> {
         for copies in self.variables.values_mut() {
-            let size = copies[0].agreed.len();
+            let size = copies[0].reconciled.len();
             let now = copies.iter().map(|copy| read(context, copy.device, size));
             let now = now.collect::<Result<Vec<Vec<u8>>>>()?;
-            if copies.iter().zip(&now).all(|(copy, now)| copy.agreed == *now) {
+            if copies.iter().zip(&now).all(|(copy, now)| copy.reconciled == *now) {
                 continue;
             }
             let changed = |at: usize| {
                 copies
                     .iter()
                     .zip(&now)
-                    .find(|(copy, now)| copy.agreed[at] != now[at])
+                    .find(|(copy, now)| copy.reconciled[at] != now[at])
                     .map(|it| it.1[at])
             };
             let wanted: Vec<Option<u8>> = (0..size).map(changed).collect();
@@ -124,12 +124,12 @@ impl Replicas {
         been_used: bool,
     ) -> Result<()> {
         let mut state = self.state.lock();
-        state.bring_together(context)?;
+        state.reconcile(context)?;
         let (value, own) = (
             read(context, original, variable.size)?,
             read(context, variable.device, variable.size)?,
         );
-        let mut replica = Replica { library, device: variable.device, agreed: own.clone() };
+        let mut replica = Replica { library, device: variable.device, reconciled: own.clone() };
         if been_used {
             replica.write(
                 context,
@@ -137,7 +137,7 @@ impl Replicas {
                 &value.iter().copied().map(Some).collect::<Vec<Option<u8>>>(),
             )?;
         }
-        let original = || vec![Replica { library: first, device: original, agreed: value }];
+        let original = || vec![Replica { library: first, device: original, reconciled: value }];
         state.variables.entry(variable.host).or_insert_with(original).push(replica);
         self.any.store(true, Ordering::Release);
         Ok(())
@@ -146,20 +146,20 @@ impl Replicas {
     /// Forgets the copies of a library that is being unloaded. Returns the variables whose first
     /// copy that was, each with the library and the address of the next.
     pub(crate) fn remove(&self, context: &Context, library: usize) -> Vec<(usize, usize, Address)> {
-        let (mut state, mut heirs) = (self.state.lock(), Vec::new());
+        let (mut state, mut successors) = (self.state.lock(), Vec::new());
         // A device that cannot do this has lost its data anyway.
-        drop(state.bring_together(context));
+        drop(state.reconcile(context));
         state.variables.retain(|&host, copies| {
             if let [first, next, ..] = &copies[..]
                 && first.library == library
             {
-                heirs.push((host, next.library, next.device));
+                successors.push((host, next.library, next.device));
             }
             copies.retain(|copy| copy.library != library);
             copies.len() > 1
         });
         self.any.store(!state.variables.is_empty(), Ordering::Release);
-        heirs
+        successors
     }
 
     #[inline]
@@ -169,12 +169,12 @@ impl Replicas {
 
     /// Whether an item has a byte of such a variable, or is reached through one.
     #[inline]
-    pub(crate) fn are_named(&self, items: &[Item]) -> bool {
+    pub(crate) fn overlap_any(&self, items: &[Item]) -> bool {
         self.any() && {
             let state = self.state.lock();
             let overlaps = |begin: usize, size: usize| {
                 let below = state.variables.range(..begin.saturating_add(size.max(1))).next_back();
-                below.is_some_and(|(host, copies)| begin < host + copies[0].agreed.len())
+                below.is_some_and(|(host, copies)| begin < host + copies[0].reconciled.len())
             };
             items.iter().any(|item| overlaps(item.begin, item.size) || overlaps(item.base, 1))
         }
@@ -188,7 +188,7 @@ impl Replicas {
         }
         let mut state = self.state.lock();
         if state.writers.iter().any(|&writer| writer != user) {
-            state.bring_together(context)?;
+            state.reconcile(context)?;
         }
         Ok(())
     }

@@ -3,23 +3,25 @@
 use offramp_core::hal::{Address, Direction};
 use offramp_core::stream::Piece;
 
-use super::plan::{Lifetime, Place, PlacedScratch};
+use super::plan::{ItemEntries, Lifetime, PlacedScratch};
 use super::table::Block;
-use super::{Exposure, NONE, POINTER, Plan, Stop, Table};
+use super::{Exposure, NONE, POINTER_SIZE, Plan, Stop, Table};
 use crate::item::Role;
 use crate::observe::{Event, Range};
 use crate::{Item, MapType};
 
 impl Plan {
     /// Looks again at the entries whose pointers may be attached, after the table was unlocked.
-    pub(crate) fn revisit_holders(&self, table: &mut Table) -> Result<(), Stop> {
-        self.places.iter().try_for_each(|place| match self.placed_entry(table, place.holder) {
-            Some(_) => self.visit(table, place.holder),
-            None => Ok(()),
+    pub(crate) fn revisit_pointer_entries(&self, table: &mut Table) -> Result<(), Stop> {
+        self.item_entries.iter().try_for_each(|entries| {
+            match self.surviving_entry(table, entries.pointer_entry) {
+                Some(_) => self.visit(table, entries.pointer_entry),
+                None => Ok(()),
+            }
         })
     }
 
-    /// Completes [`enter`](Self::enter), or [`revisit_holders`](Self::revisit_holders), with the
+    /// Completes [`enter`](Self::enter), or [`revisit_pointer_entries`](Self::revisit_pointer_entries), with the
     /// table still locked.
     ///
     /// # Safety
@@ -28,7 +30,7 @@ impl Plan {
         self.bind_memory(table);
         self.take_over_pointers(table);
         if self.lifetime == Lifetime::Data {
-            self.note_lasting(table, items);
+            self.record_data_construct(table, items);
         }
         // SAFETY: the caller's promise.
         unsafe {
@@ -36,23 +38,23 @@ impl Plan {
             self.pass_addresses(table, items);
         }
         for (index, item) in items.iter().enumerate() {
-            let data = self.places[index].data;
-            if item.role() != Role::Storage || self.placed_entry(table, data).is_none() {
+            let data = self.item_entries[index].data;
+            if item.role() != Role::Storage || self.surviving_entry(table, data).is_none() {
                 continue;
             }
             let entry = &table.entries[data];
-            let renewed = item.is(MapType::TO) && entry.renewed && entry.visited == self.stamp;
-            if renewed {
+            let remapped = item.is(MapType::TO) && entry.remapped && entry.visited_in == self.pass;
+            if remapped {
                 // SAFETY: the caller's promise.
-                unsafe { self.renew(table, data, item) };
+                unsafe { self.prepare_remap(table, data, item) };
             }
             let entry = &mut table.entries[data];
             let range = Range { host: item.begin, device: 0, size: item.size, name: item.name };
-            let fresh = entry.born == self.stamp;
-            if item.is(MapType::TO) && (fresh || renewed || item.is(MapType::ALWAYS)) {
-                self.uploads.add(entry, range, fresh, true);
+            let is_new = entry.created_in == self.pass;
+            if item.is(MapType::TO) && (is_new || remapped || item.is(MapType::ALWAYS)) {
+                self.uploads.add(entry, range, is_new, true);
             }
-            if self.rules.observed && !fresh {
+            if self.rules.observed && !is_new {
                 self.events
                     .push(Event::Found(Range { device: entry.translate(item.begin), ..range }));
             }
@@ -61,27 +63,28 @@ impl Plan {
         self.upload_privates(items);
         self.predict_results(table, items);
         self.uploads.finish(table, Direction::Upload, &(0..0), self.rules.observed);
-        self.hint_at_round_trips(table, items);
+        self.mark_round_trips(table, items);
     }
 
     /// Notes what a data construct leaves behind for later ones.
-    fn note_lasting(&self, table: &mut Table, items: &[Item]) {
-        for step in &self.moves {
-            if self.placed_entry(table, step.entry).is_some() {
-                table.expose(step.entry, Exposure::Possible);
-                let entry = &mut table.entries[step.entry];
-                entry.llvm_surplus = entry.llvm_surplus.saturating_add(step.llvm_surplus());
-                entry.lapsed &= entry.counts[0].saturating_add_signed(entry.llvm_surplus) == 0;
+    fn record_data_construct(&self, table: &mut Table, items: &[Item]) {
+        for change in &self.count_changes {
+            if self.surviving_entry(table, change.entry).is_some() {
+                table.expose(change.entry, Exposure::Possible);
+                let entry = &mut table.entries[change.entry];
+                entry.llvm_surplus = entry.llvm_surplus.saturating_add(change.llvm_surplus());
+                entry.unmapped_under_llvm &=
+                    entry.counts[0].saturating_add_signed(entry.llvm_surplus) == 0;
             }
         }
-        for (item, place) in items.iter().zip(&self.places) {
+        for (item, entries) in items.iter().zip(&self.item_entries) {
             table.pointer_counts.note_entered(item);
-            if item.is(MapType::RETURN) && self.placed_entry(table, place.data).is_some() {
-                table.expose(place.data, Exposure::Certain);
+            if item.is(MapType::RETURN) && self.surviving_entry(table, entries.data).is_some() {
+                table.expose(entries.data, Exposure::Certain);
             }
             let is_data = matches!(item.role(), Role::Storage | Role::ZeroLength);
             if self.rules.tracks_presence && is_data && !item.is(MapType::POINTERS_ONLY) {
-                table.shared.enter(item, self.stamp);
+                table.zero_copy.enter(item, self.pass);
             }
         }
     }
@@ -104,7 +107,7 @@ impl Plan {
         let blocks = &self.layout.blocks;
         for &id in &self.turnover {
             let entry = &mut table.entries[id];
-            let block = &blocks[core::mem::replace(&mut entry.span, NONE) as usize];
+            let block = &blocks[core::mem::replace(&mut entry.last_copy, NONE) as usize];
             (entry.block, entry.device) = (block.id, block.start + entry.device);
             table.blocks[block.id].users += 1;
             if self.rules.observed {
@@ -115,7 +118,7 @@ impl Plan {
             let new = &blocks[*block as usize];
             (*block, *device) = (new.id, new.start + *device);
             table.blocks[new.id].users += 1;
-            self.scratch_blocks.push(new.id);
+            self.held_blocks.push(new.id);
         };
         for private in &mut self.privates {
             bind_scratch(&mut private.block, &mut private.device);
@@ -128,7 +131,7 @@ impl Plan {
 
     /// What the device calls `host`, if the item's data is mapped.
     fn translated(&self, table: &Table, index: usize, host: usize) -> Option<Address> {
-        let entry = self.placed_entry(table, self.places[index].data)?;
+        let entry = self.surviving_entry(table, self.item_entries[index].data)?;
         Some(entry.translate(host))
     }
 
@@ -144,11 +147,12 @@ impl Plan {
     /// Records attachments, and leaves in each place only a holder whose pointer is to be written.
     unsafe fn attach_pointers(&mut self, table: &mut Table, items: &[Item]) {
         for (index, item) in items.iter().enumerate() {
-            let (role, Place { data, holder }) = (item.role(), self.places[index]);
-            if holder == NONE && !matches!(role, Role::Capture | Role::PrivatePointer) {
+            let (role, ItemEntries { data, pointer_entry }) =
+                (item.role(), self.item_entries[index]);
+            if pointer_entry == NONE && !matches!(role, Role::Capture | Role::PrivatePointer) {
                 continue;
             }
-            self.places[index].holder = NONE;
+            self.item_entries[index].pointer_entry = NONE;
             // SAFETY: the caller's promise.
             let host_value = unsafe { item.data_base() };
             let value = self.translated(table, index, host_value).or_else(|| match role {
@@ -161,24 +165,26 @@ impl Plan {
                 self.uploads.private_pointers.extend(value.map(|value| (item.base, value)));
                 continue;
             }
-            let Some(entry) = self.placed_entry(table, holder) else { continue };
-            let holder_is_new = entry.born == self.stamp;
+            let Some(entry) = self.surviving_entry(table, pointer_entry) else { continue };
+            let pointer_is_new = entry.created_in == self.pass;
             let Some(value) = value else {
                 // A pointer to nothing that is mapped keeps its value.
-                if holder_is_new && role != Role::Attach {
-                    self.places[index].holder = holder;
+                if pointer_is_new && role != Role::Attach {
+                    self.item_entries[index].pointer_entry = pointer_entry;
                 } else if self.rules.zero_copy && role != Role::Capture {
                     // The device uses the data in place, so its pointer needs the host's value.
                     let old = table.attachments.remove(&item.base);
-                    self.displaced.extend(old.map(|old| (item.base, Some(old), host_value)));
-                    self.claim(&mut table.entries[holder]);
-                    self.places[index].holder = holder;
+                    self.old_attachments.extend(old.map(|old| (item.base, Some(old), host_value)));
+                    self.claim_entry(&mut table.entries[pointer_entry]);
+                    self.item_entries[index].pointer_entry = pointer_entry;
                 }
                 continue;
             };
-            let old = table.attachments.get(&item.base).copied().filter(|_| !holder_is_new);
-            let due = holder_is_new
-                || self.placed_entry(table, data).is_some_and(|data| data.born == self.stamp)
+            let old = table.attachments.get(&item.base).copied().filter(|_| !pointer_is_new);
+            let due = pointer_is_new
+                || self
+                    .surviving_entry(table, data)
+                    .is_some_and(|data| data.created_in == self.pass)
                 || item.is(MapType::ALWAYS)
                 || match role {
                     Role::Attach => self.rules.attach_always,
@@ -186,22 +192,29 @@ impl Plan {
                     _ => old != Some(value),
                 };
             if due {
-                self.claim(&mut table.entries[holder]);
-                table.entries[holder].has_attachments = true;
+                self.claim_entry(&mut table.entries[pointer_entry]);
+                table.entries[pointer_entry].has_attachments = true;
                 table.attachments.insert(item.base, value);
-                self.displaced.extend((!holder_is_new).then_some((item.base, old, host_value)));
-                self.places[index].holder = holder;
+                self.old_attachments
+                    .extend((!pointer_is_new).then_some((item.base, old, host_value)));
+                self.item_entries[index].pointer_entry = pointer_entry;
             }
         }
     }
 
     fn upload_pointers(&mut self, table: &mut Table, items: &[Item]) {
-        for (item, place) in items.iter().zip(&self.places).filter(|(_, p)| p.holder != NONE) {
+        for (item, entries) in
+            items.iter().zip(&self.item_entries).filter(|(_, p)| p.pointer_entry != NONE)
+        {
             // A Fortran descriptor's bounds go along with its pointer.
-            let size = if item.role() == Role::Attach { item.size.max(POINTER) } else { POINTER };
-            let entry = &mut table.entries[place.holder];
-            let fresh = entry.born == self.stamp;
-            self.uploads.add(entry, Range::unnamed(item.base, 0, size), fresh, false);
+            let size = if item.role() == Role::Attach {
+                item.size.max(POINTER_SIZE)
+            } else {
+                POINTER_SIZE
+            };
+            let entry = &mut table.entries[entries.pointer_entry];
+            let is_new = entry.created_in == self.pass;
+            self.uploads.add(entry, Range::unnamed(item.base, 0, size), is_new, false);
         }
     }
 
@@ -217,7 +230,8 @@ impl Plan {
             }
         }
         if let Some(PlacedScratch { contents, header, buffer }) = &self.scratch {
-            for (word, address) in contents.header(buffer.1).zip((header.1..).step_by(POINTER)) {
+            for (word, address) in contents.header(buffer.1).zip((header.1..).step_by(POINTER_SIZE))
+            {
                 self.uploads.add_word(address, word, header.0);
             }
         }
@@ -257,7 +271,7 @@ impl Plan {
     }
 
     /// Marks the large uploads whose host bytes will be overwritten later.
-    fn hint_at_round_trips(&mut self, table: &Table, items: &[Item]) {
+    fn mark_round_trips(&mut self, table: &Table, items: &[Item]) {
         const LARGE: usize = 1 << 20;
         let returns = |item: &Item| {
             item.size >= LARGE && item.is(MapType::FROM) && item.role() == Role::Storage
@@ -279,11 +293,11 @@ impl Plan {
     fn predict_results(&mut self, table: &Table, items: &[Item]) {
         let Some(block) = self.layout.blocks.iter().find(|block| block.packed) else { return };
         let (mut start, mut end) = (Address::MAX, 0);
-        for (item, place) in items.iter().zip(&self.places) {
+        for (item, entries) in items.iter().zip(&self.item_entries) {
             if item.is(MapType::FROM)
                 && item.role() == Role::Storage
-                && let Some(entry) = self.placed_entry(table, place.data)
-                && !entry.renewed
+                && let Some(entry) = self.surviving_entry(table, entries.data)
+                && !entry.remapped
                 && entry.block == block.id
             {
                 start = start.min(entry.translate(item.begin));

@@ -6,8 +6,8 @@ use offramp_core::Result;
 use offramp_core::hal::{Address, Direction};
 use offramp_core::stream::Piece;
 
-use super::table::Entry;
-use super::{NONE, POINTER, Table};
+use super::table::TableEntry;
+use super::{NONE, POINTER_SIZE, Table};
 use crate::host_memory::HostSide;
 use crate::observe::Range;
 
@@ -16,7 +16,7 @@ use crate::observe::Range;
 struct Span {
     range: Range,
     /// The block in which everything that is not copied is spare, if there is one.
-    spare_in: u32,
+    joinable_block: u32,
     source: Source,
     /// False for a pointer that is only being attached.
     is_data: bool,
@@ -42,7 +42,7 @@ struct Patch {
 }
 
 /// A download that may not simply overwrite the host's bytes. It goes to a buffer first.
-pub(crate) struct Careful {
+pub(crate) struct BufferedDownload {
     pub(crate) range: Range,
     /// What the device was sent. Only bytes that differ from this are written. Without it the
     /// host's memory is read-only, and must have the device's bytes already.
@@ -51,7 +51,7 @@ pub(crate) struct Careful {
     pub(crate) kept: Vec<core::ops::Range<usize>>,
 }
 
-impl Careful {
+impl BufferedDownload {
     /// A download of what has changed since `sent`, around the `attached` pointers.
     pub(super) fn changes(
         range: Range,
@@ -60,7 +60,7 @@ impl Careful {
     ) -> Self {
         let offset = |host: usize| host.saturating_sub(range.host).min(range.size);
         let kept =
-            attached.map(|(pointer, _)| offset(pointer)..offset(pointer + POINTER)).collect();
+            attached.map(|(pointer, _)| offset(pointer)..offset(pointer + POINTER_SIZE)).collect();
         Self { range, sent: Some(sent.into()), kept }
     }
 }
@@ -68,14 +68,14 @@ impl Careful {
 #[derive(Default)]
 pub(crate) struct Copies {
     spans: Vec<Span>,
-    pub(crate) careful: Vec<Careful>,
+    pub(crate) buffered: Vec<BufferedDownload>,
     /// The device's value of each pointer in a private copy, by the pointer's host address.
     pub(super) private_pointers: Vec<(usize, Address)>,
     patches: Vec<Patch>,
     /// Valid until the plan changes, since some point into `patches`.
     pub(crate) pieces: Vec<Piece>,
     /// Pieces that the host has already, from the read-ahead of a region's results.
-    pub(crate) fetched: Vec<Piece>,
+    pub(crate) read_ahead: Vec<Piece>,
     /// The program's data among them, if somebody is watching.
     pub(crate) ranges: Vec<Range>,
 }
@@ -83,21 +83,21 @@ pub(crate) struct Copies {
 impl Copies {
     pub(super) fn clear(&mut self) {
         self.spans.clear();
-        self.careful.clear();
+        self.buffered.clear();
         self.private_pointers.clear();
         self.patches.clear();
         self.pieces.clear();
-        self.fetched.clear();
+        self.read_ahead.clear();
         self.ranges.clear();
     }
 
-    /// Adds the part of `range` that lies in a visited entry. `whole_block` says that the rest of
+    /// Adds the part of `range` that lies in a visited entry. `may_join` says that the rest of
     /// the entry's block may be copied along with it.
     pub(super) fn add(
         &mut self,
-        entry: &mut Entry,
+        entry: &mut TableEntry,
         range: Range,
-        whole_block: bool,
+        may_join: bool,
         is_data: bool,
     ) {
         let begin = range.host.max(entry.begin);
@@ -106,7 +106,7 @@ impl Copies {
             return;
         }
         // The elements of a mapped array come one by one, each touching the one before.
-        if let Some(last) = self.spans.get_mut(entry.span as usize)
+        if let Some(last) = self.spans.get_mut(entry.last_copy as usize)
             && entry.contains(last.range.host, last.range.host)
             && (last.range.host..=last.range.host + last.range.size).contains(&begin)
         {
@@ -114,7 +114,7 @@ impl Copies {
             last.is_data |= is_data;
             return;
         }
-        entry.span = self.spans.len() as u32;
+        entry.last_copy = self.spans.len() as u32;
         self.spans.push(Span {
             range: Range {
                 host: begin,
@@ -122,21 +122,26 @@ impl Copies {
                 size: end - begin,
                 ..range
             },
-            spare_in: if whole_block { entry.block } else { NONE },
+            joinable_block: if may_join { entry.block } else { NONE },
             source: if entry.has_attachments { Source::Attached } else { Source::Plain },
             is_data,
         });
     }
 
     pub(super) fn add_private(&mut self, range: Range, block: u32) {
-        self.spans.push(Span { range, spare_in: block, source: Source::Private, is_data: true });
+        self.spans.push(Span {
+            range,
+            joinable_block: block,
+            source: Source::Private,
+            is_data: true,
+        });
     }
 
     pub(super) fn add_word(&mut self, device: Address, word: u64, block: u32) {
-        let range = Range::unnamed(0, device, POINTER);
+        let range = Range::unnamed(0, device, POINTER_SIZE);
         self.spans.push(Span {
             range,
-            spare_in: block,
+            joinable_block: block,
             source: Source::Word(word),
             is_data: false,
         });
@@ -155,12 +160,14 @@ impl Copies {
                 HostSide::ReadOnly => {}
                 HostSide::OnDevice => {
                     // The host cannot deliver what it has read ahead, so the stream copies it.
-                    let fetched = self.fetched.extract_if(.., |it| device.contains(&it.device));
-                    self.pieces.extend(fetched.map(|it| Piece::new(it.host, it.device, it.size)));
+                    let read_ahead =
+                        self.read_ahead.extract_if(.., |it| device.contains(&it.device));
+                    self.pieces
+                        .extend(read_ahead.map(|it| Piece::new(it.host, it.device, it.size)));
                     continue;
                 }
             }
-            for pieces in [&mut self.pieces, &mut self.fetched] {
+            for pieces in [&mut self.pieces, &mut self.read_ahead] {
                 for piece in pieces.extract_if(.., |piece| device.contains(&piece.device)) {
                     let range = Range {
                         host: piece.host as usize,
@@ -168,7 +175,7 @@ impl Copies {
                         size: piece.size,
                         ..range
                     };
-                    self.careful.push(Careful { range, sent: None, kept: Vec::new() });
+                    self.buffered.push(BufferedDownload { range, sent: None, kept: Vec::new() });
                 }
                 // Each piece was joined to the one that came before it.
                 pieces.iter_mut().for_each(|piece| piece.joined = false);
@@ -177,12 +184,12 @@ impl Copies {
         Ok(())
     }
 
-    /// Turns the spans into pieces. Those within `fetched` go to [`Self::fetched`].
+    /// Turns the spans into pieces. Those within `read_ahead` go to [`Self::read_ahead`].
     pub(super) fn finish(
         &mut self,
         table: &Table,
         direction: Direction,
-        fetched: &core::ops::Range<Address>,
+        read_ahead: &core::ops::Range<Address>,
         observed: bool,
     ) {
         // In address order, the gap between two pieces is known to hold no third.
@@ -201,30 +208,30 @@ impl Copies {
         });
         self.private_pointers.sort_unstable();
         let mut last_block = NONE;
-        for &Span { range, spare_in, source, is_data } in &self.spans {
+        for &Span { range, joinable_block, source, is_data } in &self.spans {
             if observed && is_data {
                 self.ranges.push(range);
             }
             let (begin, end) = (range.host, range.host + range.size);
-            let is_fetched =
-                fetched.start <= range.device && range.device + range.size as u64 <= fetched.end;
-            let mut cutter = Cutter {
+            let is_read_ahead = read_ahead.start <= range.device
+                && range.device + range.size as u64 <= read_ahead.end;
+            let mut splitter = SpanSplitter {
                 range,
                 at: begin,
-                joined: spare_in != NONE && spare_in == last_block && !is_fetched,
-                pieces: if is_fetched { &mut self.fetched } else { &mut self.pieces },
+                joined: joinable_block != NONE && joinable_block == last_block && !is_read_ahead,
+                pieces: if is_read_ahead { &mut self.read_ahead } else { &mut self.pieces },
                 patches: (direction == Direction::Upload).then_some(&mut self.patches),
             };
             match source {
                 Source::Plain => {}
-                Source::Attached => table.attached(begin, end).for_each(|p| cutter.pointer(p)),
-                Source::Private => self.private_pointers.iter().for_each(|&p| cutter.pointer(p)),
-                Source::Word(word) => cutter.pointer((begin, word)),
+                Source::Attached => table.attached(begin, end).for_each(|p| splitter.pointer(p)),
+                Source::Private => self.private_pointers.iter().for_each(|&p| splitter.pointer(p)),
+                Source::Word(word) => splitter.pointer((begin, word)),
             }
-            cutter.emit(end);
+            splitter.emit(end);
             // A span of nothing but pointers leaves a download no piece to join.
-            let emitted = cutter.pieces.last().is_some_and(|piece| piece.device >= range.device);
-            last_block = if emitted && !is_fetched { spare_in } else { NONE };
+            let emitted = splitter.pieces.last().is_some_and(|piece| piece.device >= range.device);
+            last_block = if emitted && !is_read_ahead { joinable_block } else { NONE };
         }
         for patch in &mut self.patches {
             self.pieces[patch.piece].host =
@@ -234,7 +241,7 @@ impl Copies {
 }
 
 /// Cuts one span into pieces, from left to right.
-struct Cutter<'a> {
+struct SpanSplitter<'a> {
     range: Range,
     /// The host address reached.
     at: usize,
@@ -244,7 +251,7 @@ struct Cutter<'a> {
     patches: Option<&'a mut Vec<Patch>>,
 }
 
-impl Cutter<'_> {
+impl SpanSplitter<'_> {
     fn emit(&mut self, until: usize) {
         if self.at < until {
             let device = self.range.device + (self.at - self.range.host) as u64;
@@ -256,7 +263,7 @@ impl Cutter<'_> {
     }
 
     fn pointer(&mut self, (address, word): (usize, Address)) {
-        let end = (address + POINTER).min(self.range.host + self.range.size);
+        let end = (address + POINTER_SIZE).min(self.range.host + self.range.size);
         if end <= self.at.max(address) {
             return;
         }

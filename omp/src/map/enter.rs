@@ -4,22 +4,22 @@ use core::ops::Range;
 
 use offramp_core::error;
 
-use super::layout::{Room, Shape};
+use super::layout::{Footprint, PlacementLimits};
 use super::plan::{Lifetime, PlacedScratch, Private, counter_of, llvm_counts, spans_members};
 use super::pointers::has_lone_pointer;
-use super::table::{Counter, Entry};
-use super::{NONE, POINTER, Plan, Stop, Table};
+use super::table::{Counter, TableEntry};
+use super::{NONE, POINTER_SIZE, Plan, Stop, Table};
 use crate::item::Role;
 use crate::scratch::Scratch;
 use crate::{Item, MapType, Name};
 
 /// One item of a block can keep the rest from being reused. So data constructs stop packing their
 /// items once the blocks that they have packed come to this size.
-const MOST_PACKED_DATA: usize = 16 << 20;
+const MAX_PACKED_DATA: usize = 16 << 20;
 
 impl Plan {
     /// Takes the references of `items`. If [`layout`](Self::layout) then has blocks, the caller
-    /// gives each its memory. Either way [`bind`](Self::bind) or [`abandon`](Self::abandon) follows.
+    /// gives each its memory. Either way [`bind`](Self::bind) or [`undo_enter`](Self::undo_enter) follows.
     ///
     /// # Safety
     /// The pointers that items name as their base are readable, and so is what they copy.
@@ -32,14 +32,14 @@ impl Plan {
     ) -> Result<(), Stop> {
         self.start(table, items.len());
         self.lifetime = lifetime;
-        if table.any_lapsed {
+        if table.any_unmapped_under_llvm {
             // SAFETY: the caller's promise.
-            unsafe { self.remove_lapsed(table, items) }?;
+            unsafe { self.remove_unmapped_under_llvm(table, items) }?;
         }
         // SAFETY: the caller's promise.
         if let Err(stop) = unsafe { self.acquire(table, items) } {
-            self.abandon(table);
-            self.flight.land();
+            self.undo_enter(table);
+            self.claim.release();
             return Err(stop);
         }
         self.lay_out(table, items, scratch);
@@ -55,18 +55,21 @@ impl Plan {
                 Role::Storage if !item.is(MapType::IMPLICIT) => {
                     table.containing(item.begin, item.end())
                 }
-                Role::Storage | Role::ZeroLength | Role::Lookup => find(table, item),
+                Role::Storage | Role::ZeroLength | Role::Lookup => find_entry(table, item),
                 _ => continue,
             };
-            found.map_or_else(|| self.check_absent(item), |id| self.visit(table, id))?;
+            found.map_or_else(|| self.check_may_be_absent(item), |id| self.visit(table, id))?;
         }
         let mut merged = false;
         for (index, item) in items.iter().enumerate().filter(|(_, i)| i.role() == Role::Storage) {
             // SAFETY: the caller's promise.
             let base = unsafe { item.data_base() };
             let id = self.acquire_storage(table, item, base, &mut merged)?;
-            self.places[index].data = id;
-            if id != NONE && table.entries[id].born == self.stamp && spans_members(items, index) {
+            self.item_entries[index].data = id;
+            if id != NONE
+                && table.entries[id].created_in == self.pass
+                && spans_members(items, index)
+            {
                 table.entries[id].is_structure = true;
             }
         }
@@ -76,19 +79,19 @@ impl Plan {
             if matches!(role, Role::Literal | Role::Private) {
                 continue;
             }
-            let stale = merged && self.places[index].data != NONE;
+            let stale = merged && self.item_entries[index].data != NONE;
             if (role != Role::Storage || stale)
-                && let Some(id) = find(table, item)
+                && let Some(id) = find_entry(table, item)
             {
                 self.visit(table, id)?;
-                self.places[index].data = id;
+                self.item_entries[index].data = id;
                 if role == Role::ZeroLength {
                     self.count_item(table, id, item);
                 }
             }
             let attaches = item.map_type.intersects(MapType::POINTER_AND_OBJECT | MapType::ATTACH);
             if attaches && role != Role::PrivatePointer && !item.expanded {
-                self.places[index].holder = self.acquire_holder(table, item)?;
+                self.item_entries[index].pointer_entry = self.acquire_pointer_entry(table, item)?;
             }
         }
         Ok(())
@@ -112,7 +115,7 @@ impl Plan {
         if item.is(MapType::POINTERS_ONLY) && table.containing(begin, end).is_none() {
             bytes = self.with_neighbours(table, item, base);
         }
-        let new = || Entry { begin, end, base, name: item.name, ..Entry::default() };
+        let new = || TableEntry { begin, end, base, name: item.name, ..TableEntry::default() };
         let id = match table.overlapping(bytes.start, bytes.end) {
             None if self.rules.zero_copy && !item.is(MapType::CLOSE) => return Ok(NONE),
             None => self.create(table, new()),
@@ -130,28 +133,35 @@ impl Plan {
         };
         self.count_item(table, id, item);
         let entry = &mut table.entries[id];
-        if entry.renewed && item.is(MapType::TO) {
-            self.claim(entry);
+        if entry.remapped && item.is(MapType::TO) {
+            self.claim_entry(entry);
         }
         Ok(id)
     }
 
-    fn create(&mut self, table: &mut Table, entry: Entry) -> u32 {
-        let (born, visited) = (self.stamp, self.stamp);
-        let mut entry = Entry { born, visited, block: NONE, span: NONE, step: NONE, ..entry };
-        self.claim(&mut entry);
+    fn create(&mut self, table: &mut Table, entry: TableEntry) -> u32 {
+        let (created_in, visited_in) = (self.pass, self.pass);
+        let mut entry = TableEntry {
+            created_in,
+            visited_in,
+            block: NONE,
+            last_copy: NONE,
+            count_change: NONE,
+            ..entry
+        };
+        self.claim_entry(&mut entry);
         let id = table.insert(entry);
         self.turnover.push(id);
         // By its move, an abandoned pass finds the entry.
-        self.move_of(&mut table.entries[id], id);
+        self.count_change_of(&mut table.entries[id], id);
         id
     }
 
     /// Takes the reference that an item has to a visited entry.
     fn count_item(&mut self, table: &mut Table, id: u32, item: &Item) {
-        let step = self.move_of(&mut table.entries[id], id);
-        step.llvm_moves += i32::from(llvm_counts(item));
-        step.for_pointers |= item.is(MapType::POINTERS_ONLY);
+        let change = self.count_change_of(&mut table.entries[id], id);
+        change.llvm_references += i32::from(llvm_counts(item));
+        change.for_pointers |= item.is(MapType::POINTERS_ONLY);
         if !item.is(MapType::POINTERS_ONLY) || self.lifetime == Lifetime::Region {
             self.take_reference(table, id, counter_of(item));
         }
@@ -159,10 +169,12 @@ impl Plan {
 
     fn take_reference(&mut self, table: &mut Table, id: u32, counter: Counter) {
         let entry = &mut table.entries[id];
-        if !core::mem::replace(&mut self.move_of(entry, id).counted[counter as usize], true) {
+        if !core::mem::replace(&mut self.count_change_of(entry, id).counted[counter as usize], true)
+        {
             // An entry that has nothing but pointers has nothing to copy again.
-            let has_data = entry.end - entry.begin > entry.pointers as usize * POINTER;
-            entry.renewed |= entry.is_only_for_pointers() && entry.born != self.stamp && has_data;
+            let has_data = entry.end - entry.begin > entry.pointers as usize * POINTER_SIZE;
+            entry.remapped |=
+                entry.is_only_for_pointers() && entry.created_in != self.pass && has_data;
             entry.counts[counter as usize] = entry.counts[counter as usize].saturating_add(1);
         }
     }
@@ -180,14 +192,14 @@ impl Plan {
         while let Some(id) = next {
             self.visit(table, id)?;
             let entry = &table.entries[id];
-            if entry.born != self.stamp {
+            if entry.created_in != self.pass {
                 older += 1;
                 mapping = mapping.or(entry.is_mapped().then_some(id));
             }
             next = table.next_before(id, end);
         }
         let Some(id) = mapping else { return Ok(None) };
-        let Entry { begin, end, name, .. } = table.entries[id];
+        let TableEntry { begin, end, name, .. } = table.entries[id];
         let size = end - begin;
         if !item.is(MapType::IMPLICIT) {
             Err(Stop::Fail(error!(
@@ -209,26 +221,28 @@ impl Plan {
 
     /// Makes one new entry for `bytes` and all the entries that have some of them. Those are this
     /// construct's own, or are only for pointers.
-    fn merge(&mut self, table: &mut Table, mut new: Entry, bytes: Range<usize>) -> u32 {
-        let (mut counted, mut llvm_moves, mut parts) = ([false; 2], 0, 0);
+    fn merge(&mut self, table: &mut Table, mut new: TableEntry, bytes: Range<usize>) -> u32 {
+        let (mut counted, mut llvm_references, mut merged_count) = ([false; 2], 0, 0);
         while let Some(id) = table.overlapping(bytes.start, bytes.end) {
-            let Entry { begin, end, base, name, born, step, is_structure, .. } = table.entries[id];
-            if parts == 0 && begin <= new.begin && born == self.stamp {
+            let TableEntry {
+                begin, end, base, name, created_in, count_change, is_structure, ..
+            } = table.entries[id];
+            if merged_count == 0 && begin <= new.begin && created_in == self.pass {
                 new.name = name;
             }
             (new.begin, new.end) = (new.begin.min(begin), new.end.max(end));
-            (new.base, parts) = (new.base.min(base), parts + 1);
+            (new.base, merged_count) = (new.base.min(base), merged_count + 1);
             new.is_structure |= is_structure;
-            if let Some(step) = self.moves.get(step as usize) {
-                counted = [0, 1].map(|counter| counted[counter] || step.counted[counter]);
-                llvm_moves += step.llvm_moves;
+            if let Some(change) = self.count_changes.get(count_change as usize) {
+                counted = [0, 1].map(|counter| counted[counter] || change.counted[counter]);
+                llvm_references += change.llvm_references;
             }
             // Emptied now, and removed when the pass lays out its entries or binds them.
             table.resize(id, 0, 0);
-            self.replaced.extend((born != self.stamp).then_some((id, begin..end)));
+            self.replaced.extend((created_in != self.pass).then_some((id, begin..end)));
         }
         let id = self.create(table, new);
-        self.move_of(&mut table.entries[id], id).llvm_moves = llvm_moves;
+        self.count_change_of(&mut table.entries[id], id).llvm_references = llvm_references;
         for counter in [Counter::Dynamic, Counter::Hold] {
             if counted[counter as usize] {
                 self.take_reference(table, id, counter);
@@ -238,8 +252,8 @@ impl Plan {
     }
 
     /// The entry that has the item's pointer, made if the pointer would otherwise have no storage.
-    fn acquire_holder(&mut self, table: &mut Table, item: &Item) -> Result<u32, Stop> {
-        let (begin, end) = (item.base, item.base.saturating_add(POINTER));
+    fn acquire_pointer_entry(&mut self, table: &mut Table, item: &Item) -> Result<u32, Stop> {
+        let (begin, end) = (item.base, item.base.saturating_add(POINTER_SIZE));
         // A region gets such a pointer by value. A data construct has no parameters, and there the
         // flag is how clang says that a clause names the pointer too.
         let (is_named, in_region) =
@@ -248,19 +262,23 @@ impl Plan {
         let id = match table.overlapping(begin, end) {
             Some(id) if table.entries[id].contains(begin, end) => id,
             None if is_lone && (is_named || item.size > 0) && !self.rules.zero_copy => {
-                self.create(table, Entry { begin, end, base: begin, ..Entry::default() })
+                self.create(table, TableEntry { begin, end, base: begin, ..TableEntry::default() })
             }
             _ => return Ok(NONE),
         };
         self.visit(table, id)?;
-        let step = self.moves.get(table.entries[id].step as usize).copied().unwrap_or_default();
+        let change = self
+            .count_changes
+            .get(table.entries[id].count_change as usize)
+            .copied()
+            .unwrap_or_default();
         if is_lone && (is_named || in_region) {
             self.take_reference(table, id, counter_of(item));
-        } else if (is_lone || step.for_pointers)
-            && !step.is_named()
+        } else if (is_lone || change.for_pointers)
+            && !change.is_named()
             && !table.entries[id].is_permanent()
         {
-            self.move_of(&mut table.entries[id], id);
+            self.count_change_of(&mut table.entries[id], id);
             let old = table.count_pointer(id, begin, |count| count + 1);
             self.pointer_changes.push((begin, old));
         }
@@ -268,36 +286,39 @@ impl Plan {
     }
 
     fn lay_out(&mut self, table: &mut Table, items: &[Item], scratch: Option<Scratch>) {
-        let room = match self.lifetime {
-            Lifetime::Region => Room::for_region(self.rules.pack, self.rules.is_host),
+        let limits = match self.lifetime {
+            Lifetime::Region => PlacementLimits::for_region(self.rules.pack, self.rules.is_host),
             Lifetime::Data => {
                 let packs =
-                    table.packed_bytes < MOST_PACKED_DATA || items.iter().any(|it| it.expanded);
-                Room::for_data(self.rules.pack && packs, self.rules.is_host)
+                    table.packed_bytes < MAX_PACKED_DATA || items.iter().any(|it| it.expanded);
+                PlacementLimits::for_data(self.rules.pack && packs, self.rules.is_host)
             }
         };
         let emptied = |table: &Table, id: u32| table.entries[id].end == 0;
-        self.moves.retain(|step| !emptied(table, step.entry));
+        self.count_changes.retain(|change| !emptied(table, change.entry));
         self.turnover.retain(|&id| !emptied(table, id) || table.remove(id).is_some());
         for &id in &self.turnover {
             let entry = &mut table.entries[id];
             let size = entry.end - entry.begin;
-            let shape = Shape::mirroring(entry.base, entry.begin, size, entry.is_structure);
-            let (block, offset) = self.layout.place(shape, entry.name, room);
+            let footprint = Footprint::mirroring(entry.base, entry.begin, size, entry.is_structure);
+            let (block, offset) = self.layout.place(footprint, entry.name, limits);
             // The block's index in the plan; `bind` gives it one in the table.
-            (entry.span, entry.device) = (block, offset);
+            (entry.last_copy, entry.device) = (block, offset);
         }
         for (index, item) in items.iter().enumerate() {
-            let shape = match item.role() {
-                Role::Private => Shape::mirroring(item.base, item.begin, item.size.max(1), false),
-                Role::PrivatePointer => Shape::plain(item.size.max(POINTER)),
+            let footprint = match item.role() {
+                Role::Private => {
+                    Footprint::mirroring(item.base, item.begin, item.size.max(1), false)
+                }
+                Role::PrivatePointer => Footprint::plain(item.size.max(POINTER_SIZE)),
                 _ => continue,
             };
-            let (block, device) = self.layout.place(shape, item.name, room);
+            let (block, device) = self.layout.place(footprint, item.name, limits);
             self.privates.push(Private { item: index, block, device });
         }
         if let Some(contents) = scratch {
-            let mut place = |size| self.layout.place(Shape::plain(size), Name::default(), room);
+            let mut place =
+                |size| self.layout.place(Footprint::plain(size), Name::default(), limits);
             let header = place(contents.header_size());
             let buffer = place(contents.buffer_size);
             self.scratch = Some(PlacedScratch { contents, header, buffer });
@@ -306,7 +327,7 @@ impl Plan {
 }
 
 /// The entry that an item refers to without having to fit inside it.
-pub(super) fn find(table: &mut Table, item: &Item) -> Option<u32> {
+pub(super) fn find_entry(table: &mut Table, item: &Item) -> Option<u32> {
     if matches!(item.role(), Role::Storage | Role::Lookup) && item.size > 0 {
         table.overlapping(item.begin, item.end())
     } else {

@@ -4,12 +4,12 @@ use alloc::vec::Vec;
 
 use offramp_core::hal::{Address, Direction};
 
-use super::copies::Careful;
-use super::enter::find;
+use super::copies::BufferedDownload;
+use super::enter::find_entry;
 use super::plan::{counter_of, llvm_counts, spans_members};
 use super::pointers::has_lone_pointer;
 use super::table::{Block, Counter};
-use super::{NONE, POINTER, Plan, Stop, Table};
+use super::{NONE, POINTER_SIZE, Plan, Stop, Table};
 use crate::item::Role;
 use crate::observe::{Event, Range};
 use crate::{Item, MapType};
@@ -17,8 +17,8 @@ use crate::{Item, MapType};
 const DYNAMIC: usize = Counter::Dynamic as usize;
 
 impl Plan {
-    /// Plans `exit data`. The caller runs the downloads, then calls [`retire`](Self::retire) or
-    /// [`reinstate`](Self::reinstate).
+    /// Plans `exit data`. The caller runs the downloads, then calls [`remove_unreferenced`](Self::remove_unreferenced) or
+    /// [`undo_exit`](Self::undo_exit).
     pub(crate) fn exit(&mut self, table: &mut Table, items: &[Item]) -> Result<(), Stop> {
         self.start(table, items.len());
         for (index, item) in items.iter().enumerate() {
@@ -27,7 +27,9 @@ impl Plan {
                     self.find_leaving(table, items, index)?;
                     self.find_pointer(table, item, index)?;
                 }
-                Role::Lookup if find(table, item).is_none() => self.check_absent(item)?,
+                Role::Lookup if find_entry(table, item).is_none() => {
+                    self.check_may_be_absent(item)?
+                }
                 _ => {}
             }
         }
@@ -37,7 +39,7 @@ impl Plan {
         if self.rules.tracks_presence {
             let is_data = |it: &&Item| matches!(it.role(), Role::Storage | Role::ZeroLength);
             let named = items.iter().filter(is_data).filter(|it| !it.is(MapType::POINTERS_ONLY));
-            named.for_each(|item| table.shared.exit(item, self.stamp));
+            named.for_each(|item| table.zero_copy.exit(item, self.pass));
         }
         self.plan_downloads(table, items, &(0..0));
         Ok(())
@@ -52,26 +54,26 @@ impl Plan {
         index: usize,
     ) -> Result<(), Stop> {
         let item = &items[index];
-        let mut next = find(table, item);
+        let mut next = find_entry(table, item);
         let fits = next.is_some_and(|id| table.entries[id].contains(item.begin, item.end()));
         if item.size > 0 && !fits && spans_members(items, index) {
             // What lies between the members is not meant.
             return Ok(());
         }
         if next.is_none() || item.size > 0 && !fits && !item.is(MapType::IMPLICIT) {
-            self.check_absent(item)?;
+            self.check_may_be_absent(item)?;
         }
-        self.places[index].data = next.unwrap_or(NONE);
+        self.item_entries[index].data = next.unwrap_or(NONE);
         while let Some(id) = next {
             self.visit(table, id)?;
-            let step = self.move_of(&mut table.entries[id], id);
-            step.llvm_moves += i32::from(llvm_counts(item));
+            let change = self.count_change_of(&mut table.entries[id], id);
+            change.llvm_references += i32::from(llvm_counts(item));
             if !item.is(MapType::POINTERS_ONLY) {
-                step.counted[counter_of(item) as usize] = true;
-                step.deleted[counter_of(item) as usize] |= item.is(MapType::DELETE);
+                change.counted[counter_of(item) as usize] = true;
+                change.deleted[counter_of(item) as usize] |= item.is(MapType::DELETE);
             }
             next = (item.size > 0 && !fits).then(|| table.next_before(id, item.end())).flatten();
-            self.parts.extend(next.map(|id| (index, id)));
+            self.further_entries.extend(next.map(|id| (index, id)));
         }
         Ok(())
     }
@@ -83,52 +85,56 @@ impl Plan {
             return Ok(());
         }
         let pointer = table.pointer_counts.pointer_of(item);
-        let holder = table.containing(pointer, pointer.saturating_add(POINTER));
-        let Some(id) = holder.filter(|&id| is_named || table.entries[id].pointers > 0) else {
+        let pointer_entry = table.containing(pointer, pointer.saturating_add(POINTER_SIZE));
+        let Some(id) = pointer_entry.filter(|&id| is_named || table.entries[id].pointers > 0)
+        else {
             return Ok(());
         };
         self.visit(table, id)?;
-        self.places[index].holder = id;
-        let step = self.move_of(&mut table.entries[id], id);
+        self.item_entries[index].pointer_entry = id;
+        let change = self.count_change_of(&mut table.entries[id], id);
         if is_named {
-            step.counted[counter_of(item) as usize] = true;
-            step.deleted[counter_of(item) as usize] |= item.is(MapType::DELETE);
+            change.counted[counter_of(item) as usize] = true;
+            change.deleted[counter_of(item) as usize] |= item.is(MapType::DELETE);
         }
         Ok(())
     }
 
     /// The index of each item that has data, with each entry that has some of it.
     fn entries_of_items(&self) -> impl Iterator<Item = (usize, u32)> {
-        let first = self.places.iter().map(|place| place.data).enumerate();
-        first.filter(|&(_, id)| id != NONE).chain(self.parts.iter().copied())
+        let first = self.item_entries.iter().map(|entries| entries.data).enumerate();
+        first.filter(|&(_, id)| id != NONE).chain(self.further_entries.iter().copied())
     }
 
     /// Follows the counts that LLVM's runtime would have, since programs were tested on those.
     fn compare_with_llvm(&mut self, table: &mut Table, items: &[Item]) {
-        let item_of = |id: u32| self.places.iter().position(|place| place.data == id);
-        if let Some(late) = items.iter().zip(&self.places).find(|(item, place)| {
-            place.data == NONE && item.is(MapType::FROM) && table.ended_early.contains(&item.begin)
+        let item_of = |id: u32| self.item_entries.iter().position(|entries| entries.data == id);
+        if let Some(late) = items.iter().zip(&self.item_entries).find(|(item, entries)| {
+            entries.data == NONE
+                && item.is(MapType::FROM)
+                && table.unmapped_early.contains(&item.begin)
         }) {
-            (self.miscounted, table.ended_early) = (Some(*late.0), 0..0);
+            (self.alias_mismatch, table.unmapped_early) = (Some(*late.0), 0..0);
         }
-        for step in &mut self.moves {
-            let entry = &mut table.entries[step.entry];
-            entry.llvm_surplus = entry.llvm_surplus.saturating_sub(step.llvm_surplus());
-            entry.aliases_left |= step.is_named() && step.llvm_moves > 1;
+        for change in &mut self.count_changes {
+            let entry = &mut table.entries[change.entry];
+            entry.llvm_surplus = entry.llvm_surplus.saturating_sub(change.llvm_surplus());
+            entry.aliases_exited_together |= change.is_named() && change.llvm_references > 1;
             let under_llvm = entry.counts[DYNAMIC].saturating_add_signed(entry.llvm_surplus);
-            if entry.is_unreferenced() && under_llvm > 0 && !step.deleted[DYNAMIC] {
-                let item = item_of(step.entry).map(|index| &items[index]);
+            if entry.is_unreferenced() && under_llvm > 0 && !change.deleted[DYNAMIC] {
+                let item = item_of(change.entry).map(|index| &items[index]);
                 if item.is_some_and(|item| !item.is(MapType::FROM) && !item.is(MapType::MEMBER)) {
-                    table.ended_early = entry.begin..entry.end;
+                    table.unmapped_early = entry.begin..entry.end;
                 }
             } else if entry.counts[DYNAMIC] == 0 || entry.is_permanent() {
                 entry.llvm_surplus = 0;
-                (entry.lapsed, entry.aliases_left) = (false, false);
-            } else if under_llvm == 0 && entry.aliases_left {
+                (entry.unmapped_under_llvm, entry.aliases_exited_together) = (false, false);
+            } else if under_llvm == 0 && entry.aliases_exited_together {
                 entry.llvm_surplus = 0;
-                self.miscounted = item_of(step.entry).map(|index| items[index]);
-            } else if under_llvm == 0 && !entry.lapsed {
-                (entry.lapsed, table.any_lapsed, step.ends) = (true, true, true);
+                self.alias_mismatch = item_of(change.entry).map(|index| items[index]);
+            } else if under_llvm == 0 && !entry.unmapped_under_llvm {
+                (entry.unmapped_under_llvm, table.any_unmapped_under_llvm, change.ends) =
+                    (true, true, true);
             }
         }
     }
@@ -139,37 +145,37 @@ impl Plan {
         &mut self,
         table: &mut Table,
         items: &[Item],
-        read_ahead: bool,
+        has_read_ahead: bool,
     ) -> Result<(), Stop> {
         // Another thread's `delete` may have removed some.
-        let mut moves = core::mem::take(&mut self.moves);
-        moves.retain(|step| self.placed_entry(table, step.entry).is_some());
-        self.moves = moves;
-        self.moves.iter().try_for_each(|step| table.check_settled(step.entry))?;
+        let mut count_changes = core::mem::take(&mut self.count_changes);
+        count_changes.retain(|change| self.surviving_entry(table, change.entry).is_some());
+        self.count_changes = count_changes;
+        self.count_changes.iter().try_for_each(|change| table.check_unclaimed(change.entry))?;
         // Whoever else has looked at the new entries may have changed them since the kernel.
-        let alone = self.turnover.iter().all(|&id| table.entries[id].visited == self.placed);
-        let fetched = if read_ahead && alone { self.likely_results.clone() } else { 0..0 };
-        self.stamp = table.next_stamp();
+        let alone = self.turnover.iter().all(|&id| table.entries[id].visited_in == self.first_pass);
+        let read_ahead = if has_read_ahead && alone { self.likely_results.clone() } else { 0..0 };
+        self.pass = table.next_pass();
         self.turnover.clear();
-        for (index, step) in self.moves.iter().enumerate() {
-            self.visit(table, step.entry)?;
-            table.entries[step.entry].step = index as u32;
+        for (index, change) in self.count_changes.iter().enumerate() {
+            self.visit(table, change.entry)?;
+            table.entries[change.entry].count_change = index as u32;
         }
         self.lower_counts(table);
-        self.plan_downloads(table, items, &fetched);
+        self.plan_downloads(table, items, &read_ahead);
         Ok(())
     }
 
     fn lower_counts(&mut self, table: &mut Table) {
-        for step in &mut self.moves {
-            let entry = &mut table.entries[step.entry];
+        for change in &mut self.count_changes {
+            let entry = &mut table.entries[change.entry];
             for (counter, count) in entry.counts.iter_mut().enumerate() {
                 let fall =
-                    if step.deleted[counter] { *count } else { step.counted[counter].into() };
-                step.fell_by[counter] = fall.min(*count);
-                *count -= step.fell_by[counter];
+                    if change.deleted[counter] { *count } else { change.counted[counter].into() };
+                change.fell_by[counter] = fall.min(*count);
+                *count -= change.fell_by[counter];
             }
-            step.ends = step.fell_by != [0; 2] && !entry.is_mapped();
+            change.ends = change.fell_by != [0; 2] && !entry.is_mapped();
         }
     }
 
@@ -178,13 +184,13 @@ impl Plan {
         &mut self,
         table: &mut Table,
         items: &[Item],
-        fetched: &core::ops::Range<u64>,
+        read_ahead: &core::ops::Range<u64>,
     ) {
-        for step in &self.moves {
-            let entry = &mut table.entries[step.entry];
+        for change in &self.count_changes {
+            let entry = &mut table.entries[change.entry];
             if entry.is_unreferenced() {
-                self.claim(entry);
-                self.turnover.push(step.entry);
+                self.claim_entry(entry);
+                self.turnover.push(change.entry);
             }
         }
         let mut downloads = core::mem::take(&mut self.downloads);
@@ -192,56 +198,56 @@ impl Plan {
             let item = &items[index];
             if item.is(MapType::FROM)
                 && item.role() == Role::Storage
-                && self.placed_entry(table, id).is_some()
+                && self.surviving_entry(table, id).is_some()
                 && let entry = &mut table.entries[id]
-                && let ends = self.moves[entry.step as usize].ends
+                && let ends = self.count_changes[entry.count_change as usize].ends
                 && (ends || item.is(MapType::ALWAYS) && entry.is_mapped())
             {
                 // With its reference gone, only the claim keeps others from freeing it.
-                self.claim(entry);
+                self.claim_entry(entry);
                 let device = entry.translate(item.begin);
                 let range = Range { host: item.begin, device, size: item.size, name: item.name };
-                match table.baselines.get(&id) {
+                match table.snapshots.get(&id) {
                     Some((start, sent)) if (*start, sent.len()) == (item.begin, item.size) => {
                         let attached = table.attached(item.begin, item.end());
                         downloads.ranges.extend(self.rules.observed.then_some(range));
-                        downloads.careful.push(Careful::changes(range, sent, attached));
+                        downloads.buffered.push(BufferedDownload::changes(range, sent, attached));
                     }
                     _ => downloads.add(entry, range, true, true),
                 }
             }
         }
         self.downloads = downloads;
-        if !table.baselines.is_empty() {
-            self.moves
+        if !table.snapshots.is_empty() {
+            self.count_changes
                 .iter()
-                .filter(|step| step.ends)
-                .for_each(|step| drop(table.baselines.remove(&step.entry)));
+                .filter(|change| change.ends)
+                .for_each(|change| drop(table.snapshots.remove(&change.entry)));
         }
-        self.downloads.finish(table, Direction::Download, fetched, self.rules.observed);
+        self.downloads.finish(table, Direction::Download, read_ahead, self.rules.observed);
     }
 
-    pub(crate) fn has_something_to_retire(&self) -> bool {
-        !self.turnover.is_empty() || !self.scratch_blocks.is_empty()
+    pub(crate) fn has_anything_to_remove(&self) -> bool {
+        !self.turnover.is_empty() || !self.held_blocks.is_empty()
     }
 
     /// Removes the entries that lost their last reference, and the region's private data.
-    pub(crate) fn retire(&mut self, table: &mut Table) {
+    pub(crate) fn remove_unreferenced(&mut self, table: &mut Table) {
         // Last first, so that their indices are reused in the same order.
         while let Some(id) = self.turnover.pop() {
-            self.note(|| Event::Released(table.entries[id].range()));
+            self.record_event(|| Event::Released(table.entries[id].range()));
             self.freed.extend(table.remove(id));
         }
-        self.moves.clear();
-        self.freed.extend(self.scratch_blocks.drain(..).filter_map(|id| table.leave_block(id)));
+        self.count_changes.clear();
+        self.freed.extend(self.held_blocks.drain(..).filter_map(|id| table.release_block(id)));
     }
 
     /// Takes back an exit whose downloads failed.
-    pub(crate) fn reinstate(&mut self, table: &mut Table) {
-        for step in &self.moves {
-            if self.placed_entry(table, step.entry).is_some() {
-                let counts = &mut table.entries[step.entry].counts;
-                *counts = [0, 1].map(|counter| counts[counter] + step.fell_by[counter]);
+    pub(crate) fn undo_exit(&mut self, table: &mut Table) {
+        for change in &self.count_changes {
+            if self.surviving_entry(table, change.entry).is_some() {
+                let counts = &mut table.entries[change.entry].counts;
+                *counts = [0, 1].map(|counter| counts[counter] + change.fell_by[counter]);
             }
         }
         self.restore_pointers(table);
@@ -249,18 +255,18 @@ impl Plan {
     }
 
     /// The words to write, in order, so that no pointer is left aimed at abandoned data.
-    pub(crate) fn displaced_words(&self, table: &mut Table) -> Vec<(Address, u64)> {
+    pub(crate) fn words_to_restore(&self, table: &mut Table) -> Vec<(Address, u64)> {
         let word = |&(pointer, old, host_value): &(usize, Option<Address>, usize)| {
-            let holder = table.containing(pointer, pointer + POINTER)?;
-            let address = self.placed_entry(table, holder)?.translate(pointer);
+            let pointer_entry = table.containing(pointer, pointer + POINTER_SIZE)?;
+            let address = self.surviving_entry(table, pointer_entry)?.translate(pointer);
             Some((address, old.unwrap_or(host_value as u64)))
         };
-        self.displaced.iter().rev().filter_map(word).collect()
+        self.old_attachments.iter().rev().filter_map(word).collect()
     }
 
     /// Takes back an entry, at any point, without copying anything.
-    pub(crate) fn abandon(&mut self, table: &mut Table) {
-        while let Some((pointer, old, _)) = self.displaced.pop() {
+    pub(crate) fn undo_enter(&mut self, table: &mut Table) {
+        while let Some((pointer, old, _)) = self.old_attachments.pop() {
             match (old, table.attachments.get_mut(&pointer)) {
                 (Some(old), Some(value)) => *value = old,
                 _ => _ = table.attachments.remove(&pointer),
@@ -269,19 +275,20 @@ impl Plan {
         self.restore_pointers(table);
         // Entries emptied by a merge still have their moves, so every new entry is found here.
         self.turnover.clear();
-        for step in &self.moves {
-            let entry = &mut table.entries[step.entry];
-            if (1..=self.placed).contains(&entry.born) {
+        for change in &self.count_changes {
+            let entry = &mut table.entries[change.entry];
+            if (1..=self.first_pass).contains(&entry.created_in) {
                 let counts = entry.counts;
-                entry.counts = [0, 1].map(|it| counts[it].saturating_sub(step.counted[it].into()));
+                entry.counts =
+                    [0, 1].map(|it| counts[it].saturating_sub(change.counted[it].into()));
                 // An entry that another construct has emptied, or is removing, is left to it.
-                let is_ours = entry.counts != counts || !step.is_named();
-                self.turnover.extend((is_ours && entry.is_unreferenced()).then_some(step.entry));
+                let is_ours = entry.counts != counts || !change.is_named();
+                self.turnover.extend((is_ours && entry.is_unreferenced()).then_some(change.entry));
             }
         }
         let unbound = self.layout.blocks.drain(..).filter_map(|block| block.memory);
         self.freed.extend(unbound.map(Block::unused));
-        self.retire(table);
+        self.remove_unreferenced(table);
         for (id, bytes) in self.replaced.drain(..) {
             table.resize(id, bytes.start, bytes.end);
         }

@@ -15,33 +15,33 @@ const LARGEST_BLOCK: usize = 512 << 10;
 const VECTOR: usize = 64;
 /// Aligning a large block beyond what the driver does can cost a whole further page of the
 /// driver's, so a region does it for this many blocks at most.
-const MOST_PADDED: usize = 8;
+const MAX_PADDED: usize = 8;
 
 /// How the items of one construct may be placed.
 #[derive(Clone, Copy)]
-pub(super) struct Room {
+pub(super) struct PlacementLimits {
     /// Items up to this size share blocks.
     largest_packed: usize,
     /// How many large items may be padded for their alignment. The others begin an allocation of
     /// the driver's, as they do under LLVM's runtime.
-    most_padded: usize,
+    max_padded: usize,
 }
 
-impl Room {
+impl PlacementLimits {
     pub(super) fn for_region(pack: bool, is_host: bool) -> Self {
-        let most_padded = if is_host { usize::MAX } else { MOST_PADDED };
-        Self { largest_packed: if pack { LARGEST_PACKED } else { 0 }, most_padded }
+        let max_padded = if is_host { usize::MAX } else { MAX_PADDED };
+        Self { largest_packed: if pack { LARGEST_PACKED } else { 0 }, max_padded }
     }
 
     pub(super) fn for_data(pack: bool, is_host: bool) -> Self {
         let largest_packed = if pack { LARGEST_SHARED_ALLOCATION } else { 0 };
-        Self { largest_packed, most_padded: if is_host { usize::MAX } else { 0 } }
+        Self { largest_packed, max_padded: if is_host { usize::MAX } else { 0 } }
     }
 }
 
 /// Room that is wanted: `size` bytes that start `phase` past a multiple of `align`.
 #[derive(Clone, Copy)]
-pub(super) struct Shape {
+pub(super) struct Footprint {
     size: usize,
     align: usize,
     phase: usize,
@@ -49,7 +49,7 @@ pub(super) struct Shape {
     is_structure: bool,
 }
 
-impl Shape {
+impl Footprint {
     pub(super) fn plain(size: usize) -> Self {
         // Arrays start on a cache line whatever the host's allocator did.
         let align = if size < 256 { 16 } else { ALLOCATION_ALIGNMENT };
@@ -104,9 +104,14 @@ impl Layout {
     }
 
     /// Finds room, and returns its block and offset.
-    pub(super) fn place(&mut self, shape: Shape, name: Name, room: Room) -> (u32, u64) {
-        let Shape { size, mut align, mut phase, is_structure } = shape;
-        let packed = size <= room.largest_packed;
+    pub(super) fn place(
+        &mut self,
+        footprint: Footprint,
+        name: Name,
+        limits: PlacementLimits,
+    ) -> (u32, u64) {
+        let Footprint { size, mut align, mut phase, is_structure } = footprint;
+        let packed = size <= limits.largest_packed;
         if let Some(index) = self.open.filter(|_| packed) {
             let block = &mut self.blocks[index];
             let offset = block.size.saturating_sub(phase).next_multiple_of(align) + phase;
@@ -118,7 +123,7 @@ impl Layout {
         if packed {
             self.open = Some(self.blocks.len());
         } else if size > LARGEST_SHARED_ALLOCATION && (align > ALLOCATION_ALIGNMENT || phase > 0) {
-            if self.padded < room.most_padded {
+            if self.padded < limits.max_padded {
                 self.padded += 1;
             } else {
                 align = ALLOCATION_ALIGNMENT;
@@ -137,38 +142,38 @@ mod tests {
 
     fn place(
         layout: &mut Layout,
-        room: Room,
+        limits: PlacementLimits,
         base: usize,
         begin: usize,
         size: usize,
     ) -> (u32, u64) {
-        layout.place(Shape::mirroring(base, begin, size, false), Name::default(), room)
+        layout.place(Footprint::mirroring(base, begin, size, false), Name::default(), limits)
     }
 
     #[test]
     fn small_items_share_a_block_and_large_ones_do_not() {
-        let (mut layout, room) = (Layout::default(), Room::for_region(true, false));
-        assert_eq!(place(&mut layout, room, 0x1008, 0x1008, 8), (0, 0));
-        assert_eq!(place(&mut layout, room, 0x2010, 0x2010, 1 << 20), (1, 0));
-        assert_eq!(place(&mut layout, room, 0x3010, 0x3010, 1024), (0, 256));
+        let (mut layout, limits) = (Layout::default(), PlacementLimits::for_region(true, false));
+        assert_eq!(place(&mut layout, limits, 0x1008, 0x1008, 8), (0, 0));
+        assert_eq!(place(&mut layout, limits, 0x2010, 0x2010, 1 << 20), (1, 0));
+        assert_eq!(place(&mut layout, limits, 0x3010, 0x3010, 1024), (0, 256));
         assert_eq!(layout.blocks[0].request(), (1280, 256));
     }
 
     #[test]
     fn members_keep_their_alignment_within_their_structure() {
-        let (mut layout, room) = (Layout::default(), Room::for_region(true, false));
-        place(&mut layout, room, 0x1004, 0x1004, 20);
-        let members = Shape::mirroring(0x7400, 0x7404, 2044, true);
-        let (_, offset) = layout.place(members, Name::default(), room);
+        let (mut layout, limits) = (Layout::default(), PlacementLimits::for_region(true, false));
+        place(&mut layout, limits, 0x1004, 0x1004, 20);
+        let members = Footprint::mirroring(0x7400, 0x7404, 2044, true);
+        let (_, offset) = layout.place(members, Name::default(), limits);
         assert_eq!((offset, layout.blocks[0].align), (1024 + 4, 1024));
     }
 
     #[test]
     fn data_takes_its_own_size_whatever_its_address() {
-        let (mut layout, room) = (Layout::default(), Room::for_data(true, false));
-        assert_eq!(place(&mut layout, room, 0x10000, 0x10000, 64), (0, 0));
-        assert_eq!(place(&mut layout, room, 0x10000, 0x20000, 1 << 20), (1, 0));
-        assert_eq!(place(&mut layout, room, 0x10000, 0x10008, 9000), (2, 0));
+        let (mut layout, limits) = (Layout::default(), PlacementLimits::for_data(true, false));
+        assert_eq!(place(&mut layout, limits, 0x10000, 0x10000, 64), (0, 0));
+        assert_eq!(place(&mut layout, limits, 0x10000, 0x20000, 1 << 20), (1, 0));
+        assert_eq!(place(&mut layout, limits, 0x10000, 0x10008, 9000), (2, 0));
         let requests: Vec<_> = layout.blocks.iter().map(NewBlock::request).collect();
         assert_eq!(requests, [(64, 64), (1 << 20, 256), (9000, 256)]);
     }

@@ -6,10 +6,10 @@
 //! pointers, so none can disturb one.
 
 mod bind;
+mod claim;
 mod copies;
 mod enter;
 mod exit;
-mod flight;
 mod layout;
 mod plan;
 mod pointers;
@@ -19,13 +19,13 @@ mod table;
 mod update;
 mod zero_copy;
 
-pub(crate) use copies::Careful;
-pub(crate) use flight::Flight;
+pub(crate) use claim::Claim;
+pub(crate) use copies::BufferedDownload;
 pub(crate) use plan::{Lifetime, Plan, Rules, Stop};
 pub(crate) use strided::Section;
 pub(crate) use table::{Exposure, Origin, Table};
 
 /// The size of a pointer, on the host and on every device.
-const POINTER: usize = 8;
+const POINTER_SIZE: usize = 8;
 /// Stands for no index.
 const NONE: u32 = u32::MAX;

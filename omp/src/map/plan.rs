@@ -9,8 +9,8 @@ use offramp_core::{Error, error};
 
 use super::copies::Copies;
 use super::layout::Layout;
-use super::table::{Block, Counter, Entry};
-use super::{Flight, NONE, Table};
+use super::table::{Block, Counter, TableEntry};
+use super::{Claim, NONE, Table};
 use crate::observe::{Event, Range};
 use crate::scratch::Scratch;
 use crate::{Item, MapType};
@@ -18,7 +18,7 @@ use crate::{Item, MapType};
 /// Why planning did not finish. The table is as it was.
 pub(crate) enum Stop {
     /// Wait for this flight and stamp, and plan again.
-    Wait(Arc<Flight>, u64),
+    Wait(Arc<Claim>, u64),
     Fail(Error),
 }
 
@@ -55,15 +55,15 @@ pub(crate) enum Lifetime {
 
 /// The entries that one item has to do with.
 #[derive(Clone, Copy)]
-pub(super) struct Place {
+pub(super) struct ItemEntries {
     pub(super) data: u32,
     /// The one that has the item's pointer.
-    pub(super) holder: u32,
+    pub(super) pointer_entry: u32,
 }
 
 /// What the construct does to the counts of one entry. The arrays are by [`Counter`].
 #[derive(Clone, Copy, Default)]
-pub(super) struct Move {
+pub(super) struct CountChange {
     pub(super) entry: u32,
     /// The references that it takes or gives up.
     pub(super) counted: [bool; 2],
@@ -71,14 +71,14 @@ pub(super) struct Move {
     /// How far each count fell, once it has.
     pub(super) fell_by: [u32; 2],
     /// The items for which LLVM's runtime would move the count.
-    pub(super) llvm_moves: i32,
+    pub(super) llvm_references: i32,
     /// An item is there only for pointers in the entry.
     pub(super) for_pointers: bool,
     /// The entry's data is due back on the host.
     pub(super) ends: bool,
 }
 
-impl Move {
+impl CountChange {
     /// Whether a clause names the entry, and not just arrays that it points to.
     pub(super) fn is_named(&self) -> bool {
         self.counted != [false; 2]
@@ -86,7 +86,7 @@ impl Move {
 
     /// How much further LLVM's runtime would move the dynamic count.
     pub(super) fn llvm_surplus(&self) -> i32 {
-        (self.llvm_moves - i32::from(self.counted[Counter::Dynamic as usize])).max(0)
+        (self.llvm_references - i32::from(self.counted[Counter::Dynamic as usize])).max(0)
     }
 }
 
@@ -108,20 +108,20 @@ pub(super) struct PlacedScratch {
 }
 
 pub(crate) struct Plan {
-    pub(crate) flight: Arc<Flight>,
-    pub(super) flight_index: u32,
+    pub(crate) claim: Arc<Claim>,
+    pub(super) claim_index: u32,
     pub(crate) rules: Rules,
-    pub(super) stamp: u64,
-    /// The stamp of the pass that filled `places`.
-    pub(super) placed: u64,
+    pub(super) pass: u64,
+    /// The stamp of the pass that filled `item_entries`.
+    pub(super) first_pass: u64,
     pub(super) lifetime: Lifetime,
     /// By item.
-    pub(super) places: Vec<Place>,
-    pub(super) moves: Vec<Move>,
+    pub(super) item_entries: Vec<ItemEntries>,
+    pub(super) count_changes: Vec<CountChange>,
     /// Entries that this construct makes, or is about to remove.
     pub(super) turnover: Vec<u32>,
     /// The further entries of each item that spans several, with the item's index.
-    pub(super) parts: Vec<(usize, u32)>,
+    pub(super) further_entries: Vec<(usize, u32)>,
     /// Entries for pointers that make way for a new one, with the bytes that they had.
     pub(super) replaced: Vec<(u32, core::ops::Range<usize>)>,
     /// Each pointer whose count has changed, with what it was.
@@ -130,9 +130,9 @@ pub(crate) struct Plan {
     pub(super) scratch: Option<PlacedScratch>,
     pub(crate) layout: Layout,
     /// Blocks, in the table, that hold private data or data that is being updated.
-    pub(super) scratch_blocks: Vec<u32>,
+    pub(super) held_blocks: Vec<u32>,
     /// Each pointer attached in an older entry, with its former attachment and its host value.
-    pub(super) displaced: Vec<(usize, Option<Address>, usize)>,
+    pub(super) old_attachments: Vec<(usize, Option<Address>, usize)>,
     pub(crate) uploads: Copies,
     pub(crate) downloads: Copies,
     /// Strided copies, each with its first byte and total size.
@@ -144,46 +144,43 @@ pub(crate) struct Plan {
     /// The device address for each item that asked for it.
     pub(crate) returns: Vec<Address>,
     /// An item that stays mapped, or was unmapped too soon, where LLVM's count of aliases differs.
-    pub(crate) miscounted: Option<Item>,
+    pub(crate) alias_mismatch: Option<Item>,
     pub(crate) freed: Vec<Block>,
     pub(crate) events: Vec<Event<'static>>,
 }
 
 impl Plan {
     pub(crate) fn new(table: &mut Table) -> Self {
-        table.flights.push(Arc::default());
-        Self::for_flight(
-            Arc::clone(&table.flights[table.flights.len() - 1]),
-            table.flights.len() - 1,
-        )
+        table.claims.push(Arc::default());
+        Self::with_claim(Arc::clone(&table.claims[table.claims.len() - 1]), table.claims.len() - 1)
     }
 
-    fn for_flight(flight: Arc<Flight>, flight_index: usize) -> Self {
+    fn with_claim(claim: Arc<Claim>, claim_index: usize) -> Self {
         Self {
-            flight,
-            flight_index: flight_index as u32,
+            claim,
+            claim_index: claim_index as u32,
             rules: Rules::default(),
-            stamp: 0,
-            placed: 0,
+            pass: 0,
+            first_pass: 0,
             lifetime: Lifetime::Data,
-            places: Vec::new(),
-            moves: Vec::new(),
+            item_entries: Vec::new(),
+            count_changes: Vec::new(),
             turnover: Vec::new(),
-            parts: Vec::new(),
+            further_entries: Vec::new(),
             replaced: Vec::new(),
             pointer_changes: Vec::new(),
             privates: Vec::new(),
             scratch: None,
             layout: Layout::default(),
-            scratch_blocks: Vec::new(),
-            displaced: Vec::new(),
+            held_blocks: Vec::new(),
+            old_attachments: Vec::new(),
             uploads: Copies::default(),
             downloads: Copies::default(),
             rects: Vec::new(),
             likely_results: 0..0,
             arguments: Vec::new(),
             returns: Vec::new(),
-            miscounted: None,
+            alias_mismatch: None,
             freed: Vec::new(),
             events: Vec::new(),
         }
@@ -191,7 +188,7 @@ impl Plan {
 
     /// Its number among the device's plans.
     pub(crate) fn index(&self) -> u32 {
-        self.flight_index
+        self.claim_index
     }
 
     /// The device address of the header of the launch's scratch memory, if it has any.
@@ -201,22 +198,22 @@ impl Plan {
 
     /// Gives back the memory of its lists.
     pub(crate) fn shrink(&mut self) {
-        *self = Self::for_flight(Arc::clone(&self.flight), self.flight_index as usize);
+        *self = Self::with_claim(Arc::clone(&self.claim), self.claim_index as usize);
     }
 
     /// Starts the first pass of a construct with `items` items.
     pub(super) fn start(&mut self, table: &mut Table, items: usize) {
-        self.stamp = table.next_stamp();
-        self.placed = self.stamp;
-        self.places.clear();
-        self.places.resize(items, Place { data: NONE, holder: NONE });
-        self.moves.clear();
+        self.pass = table.next_pass();
+        self.first_pass = self.pass;
+        self.item_entries.clear();
+        self.item_entries.resize(items, ItemEntries { data: NONE, pointer_entry: NONE });
+        self.count_changes.clear();
         self.turnover.clear();
-        self.parts.clear();
+        self.further_entries.clear();
         self.pointer_changes.clear();
         self.privates.clear();
         self.layout.clear();
-        self.displaced.clear();
+        self.old_attachments.clear();
         self.uploads.clear();
         self.downloads.clear();
         self.rects.clear();
@@ -228,43 +225,46 @@ impl Plan {
 
     /// Looks at an entry in this pass, unless another construct has claimed it.
     pub(super) fn visit(&self, table: &mut Table, id: u32) -> Result<(), Stop> {
-        if table.entries[id].visited != self.stamp {
-            table.check_settled(id)?;
+        if table.entries[id].visited_in != self.pass {
+            table.check_unclaimed(id)?;
             let entry = &mut table.entries[id];
-            (entry.visited, entry.flight, entry.span) = (self.stamp, NONE, NONE);
-            (entry.step, entry.renewed) = (NONE, false);
+            (entry.visited_in, entry.claimed_by, entry.last_copy) = (self.pass, NONE, NONE);
+            (entry.count_change, entry.remapped) = (NONE, false);
         }
         Ok(())
     }
 
     /// Keeps others from a visited entry until the flight lands.
-    pub(super) fn claim(&self, entry: &mut Entry) {
-        entry.flight = self.flight_index;
-        self.flight.take_off(self.stamp);
+    pub(super) fn claim_entry(&self, entry: &mut TableEntry) {
+        entry.claimed_by = self.claim_index;
+        self.claim.begin(self.pass);
     }
 
     /// What the construct does to the counts of a visited entry.
-    pub(super) fn move_of(&mut self, entry: &mut Entry, id: u32) -> &mut Move {
-        if entry.step == NONE {
-            entry.step = self.moves.len() as u32;
-            self.moves.push(Move { entry: id, ..Move::default() });
+    pub(super) fn count_change_of(&mut self, entry: &mut TableEntry, id: u32) -> &mut CountChange {
+        if entry.count_change == NONE {
+            entry.count_change = self.count_changes.len() as u32;
+            self.count_changes.push(CountChange { entry: id, ..CountChange::default() });
         }
-        &mut self.moves[entry.step as usize]
+        &mut self.count_changes[entry.count_change as usize]
     }
 
     /// An entry found by the first pass, unless it has been removed since.
-    pub(super) fn placed_entry<'a>(&self, table: &'a Table, id: u32) -> Option<&'a Entry> {
-        table.entries.get(id).filter(|entry| entry.begin < entry.end && entry.born <= self.placed)
+    pub(super) fn surviving_entry<'a>(&self, table: &'a Table, id: u32) -> Option<&'a TableEntry> {
+        table
+            .entries
+            .get(id)
+            .filter(|entry| entry.begin < entry.end && entry.created_in <= self.first_pass)
     }
 
-    pub(super) fn note(&mut self, event: impl FnOnce() -> Event<'static>) {
+    pub(super) fn record_event(&mut self, event: impl FnOnce() -> Event<'static>) {
         if self.rules.observed {
             self.events.push(event());
         }
     }
 
     /// Fails if an item that must be mapped is not.
-    pub(super) fn check_absent(&self, item: &Item) -> Result<(), Stop> {
+    pub(super) fn check_may_be_absent(&self, item: &Item) -> Result<(), Stop> {
         if item.is(MapType::PRESENT) && !self.rules.zero_copy {
             return Err(Stop::Fail(error!(
                 InvalidArgument,

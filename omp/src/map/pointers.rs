@@ -12,8 +12,8 @@ use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use super::table::{Counter, Entry};
-use super::{NONE, POINTER, Plan, Stop, Table};
+use super::table::{Counter, TableEntry};
+use super::{NONE, POINTER_SIZE, Plan, Stop, Table};
 use crate::item::Role;
 use crate::{Item, MapType, observe};
 
@@ -32,7 +32,7 @@ pub(super) struct PointerCounts {
 impl PointerCounts {
     /// Whether this host byte is part of a counted pointer.
     pub(super) fn covers(&self, host: usize) -> bool {
-        self.counts.range(host.saturating_sub(POINTER - 1)..=host).next().is_some()
+        self.counts.range(host.saturating_sub(POINTER_SIZE - 1)..=host).next().is_some()
     }
 
     pub(super) fn forget(&mut self, bytes: Range<usize>) {
@@ -95,7 +95,7 @@ impl Table {
     /// # Safety
     /// The bytes are readable.
     unsafe fn attached_pointers(&mut self, bytes: Range<usize>) -> Vec<(usize, bool)> {
-        let whole = bytes.start..bytes.end.saturating_sub(POINTER - 1).max(bytes.start);
+        let whole = bytes.start..bytes.end.saturating_sub(POINTER_SIZE - 1).max(bytes.start);
         let pointers: Vec<usize> = self.attachments.range(whole).map(|(&at, _)| at).collect();
         // SAFETY: each pointer lies within the bytes.
         let value = |pointer: usize| unsafe { (pointer as *const usize).read_unaligned() };
@@ -107,9 +107,10 @@ impl Plan {
     /// The bytes that an item of pointers needs: its own, and those of its structure's pointers
     /// that entered before. A kernel reaches them all from one address.
     pub(super) fn with_neighbours(&self, table: &Table, item: &Item, base: usize) -> Range<usize> {
-        let is_part = |entry: &&Entry| {
+        let is_part = |entry: &&TableEntry| {
             entry.base == base
-                && (entry.is_only_for_pointers() || entry.born == self.stamp && !entry.is_mapped())
+                && (entry.is_only_for_pointers()
+                    || entry.created_in == self.pass && !entry.is_mapped())
                 && entry.end.max(item.end()).wrapping_sub(base) <= LARGEST_STRUCTURE
         };
         let neighbour = |(_, &id): (&usize, &u32)| Some(&table.entries[id]).filter(is_part);
@@ -124,7 +125,7 @@ impl Plan {
     /// # Safety
     /// Items that are copied to the device are readable.
     #[cold]
-    pub(super) unsafe fn remove_lapsed(
+    pub(super) unsafe fn remove_unmapped_under_llvm(
         &mut self,
         table: &mut Table,
         items: &[Item],
@@ -136,7 +137,7 @@ impl Plan {
                 next = table.next_before(id, item.end());
                 let entry = &table.entries[id];
                 let count = entry.counts[Counter::Dynamic as usize];
-                let is_gone = entry.lapsed
+                let is_gone = entry.unmapped_under_llvm
                     && entry.counts[Counter::Hold as usize] == 0
                     && count.saturating_add_signed(entry.llvm_surplus) == 0;
                 let (begin, end) = (entry.begin, entry.end);
@@ -153,9 +154,9 @@ impl Plan {
                 {
                     continue;
                 }
-                table.check_settled(id)?;
+                table.check_unclaimed(id)?;
                 let range = table.entries[id].range();
-                self.note(|| observe::Event::Released(range));
+                self.record_event(|| observe::Event::Released(range));
                 self.freed.extend(table.remove(id));
             }
         }
@@ -166,9 +167,9 @@ impl Plan {
     pub(super) fn take_over_pointers(&mut self, table: &mut Table) {
         while let Some((old, bytes)) = self.replaced.pop() {
             let Some(id) = table.containing(bytes.start, bytes.end) else { continue };
-            let Entry { pointers, has_attachments, device, name, .. } = table.entries[old];
+            let TableEntry { pointers, has_attachments, device, name, .. } = table.entries[old];
             let size = bytes.len();
-            self.note(|| {
+            self.record_event(|| {
                 observe::Event::Released(observe::Range { host: bytes.start, device, size, name })
             });
             self.freed.extend(table.remove(old));
@@ -178,9 +179,14 @@ impl Plan {
             let entry = &mut table.entries[id];
             entry.pointers += pointers;
             entry.has_attachments |= has_attachments;
-            entry.renewed = true;
+            entry.remapped = true;
             for pointer in attached.into_iter().chain(counted) {
-                self.uploads.add(entry, observe::Range::unnamed(pointer, 0, POINTER), true, false);
+                self.uploads.add(
+                    entry,
+                    observe::Range::unnamed(pointer, 0, POINTER_SIZE),
+                    true,
+                    false,
+                );
             }
         }
     }
@@ -190,7 +196,7 @@ impl Plan {
     /// # Safety
     /// The item is readable.
     #[cold]
-    pub(super) unsafe fn renew(&mut self, table: &mut Table, id: u32, item: &Item) {
+    pub(super) unsafe fn prepare_remap(&mut self, table: &mut Table, id: u32, item: &Item) {
         // SAFETY: the caller's promise.
         for (pointer, is_live) in unsafe { table.attached_pointers(item.begin..item.end()) } {
             if !is_live {
@@ -203,7 +209,7 @@ impl Plan {
         if item.is(MapType::IMPLICIT | MapType::FROM) {
             // SAFETY: the caller's promise.
             let bytes = unsafe { core::slice::from_raw_parts(item.begin as *const u8, item.size) };
-            table.baselines.insert(id, (item.begin, bytes.into()));
+            table.snapshots.insert(id, (item.begin, bytes.into()));
         }
     }
 
@@ -211,28 +217,29 @@ impl Plan {
     pub(super) fn release_pointers(&mut self, table: &mut Table, items: &[Item]) {
         // Last first, since the array of one pointer may be the storage of the next.
         for (index, item) in items.iter().enumerate().rev() {
-            let (data, holder) = (self.places[index].data, self.places[index].holder);
+            let (data, pointer_entry) =
+                (self.item_entries[index].data, self.item_entries[index].pointer_entry);
             let pointer = table.pointer_counts.pointer_of(item);
             table.pointer_counts.note_left(item);
-            if holder == NONE || table.entries[holder].pointers == 0 {
+            if pointer_entry == NONE || table.entries[pointer_entry].pointers == 0 {
                 continue;
             }
             let is_gone = data == NONE || table.entries[data].is_unreferenced();
-            let step = &self.moves[table.entries[holder].step as usize];
-            let fall = u32::from(!step.is_named());
-            let old = table.count_pointer(holder, pointer, |count| {
+            let change = &self.count_changes[table.entries[pointer_entry].count_change as usize];
+            let fall = u32::from(!change.is_named());
+            let old = table.count_pointer(pointer_entry, pointer, |count| {
                 if is_gone { 0 } else { count.saturating_sub(fall) }
             });
             self.pointer_changes.push((pointer, old));
         }
         // Pointers do not outlast a `delete` of their storage, or a release that finds no reference.
-        for step in self.moves.iter().filter(|step| step.is_named()) {
-            let entry = &table.entries[step.entry];
+        for change in self.count_changes.iter().filter(|change| change.is_named()) {
+            let entry = &table.entries[change.entry];
             if entry.is_only_for_pointers()
-                && (step.fell_by == [0; 2] || step.deleted != [false; 2])
+                && (change.fell_by == [0; 2] || change.deleted != [false; 2])
             {
                 for pointer in table.counted_pointers(entry.begin..entry.end) {
-                    let old = table.count_pointer(step.entry, pointer, |_| 0);
+                    let old = table.count_pointer(change.entry, pointer, |_| 0);
                     self.pointer_changes.push((pointer, old));
                 }
             }

@@ -17,7 +17,7 @@ use super::section_text::{Subscript, subscripts};
 use crate::{Dimension, Item, MapType};
 
 /// A search that tries more combinations of steps than this leaves the section undecided.
-const MOST_READINGS: usize = 1 << 16;
+const MAX_CANDIDATES: usize = 1 << 16;
 
 /// A strided section of the array at `item.begin`, whose elements have `item.size` bytes.
 pub(crate) struct Section {
@@ -28,7 +28,7 @@ pub(crate) struct Section {
     pub(crate) unit_steps: bool,
 }
 
-fn undecided(item: &Item) -> Error {
+fn ambiguous(item: &Item) -> Error {
     let remedy = match item.name.expression() {
         Some(_) => "write each step as a number",
         None => "write each step as a number and build with -gline-tables-only",
@@ -47,15 +47,17 @@ impl Section {
     pub(crate) fn from_text(item: &Item) -> Result<Option<(Item, Vec<Dimension>)>> {
         let has_step = |text: &&str| text.bytes().filter(|&byte| byte == b':').count() >= 2;
         let Some(text) = item.name.expression().filter(has_step) else { return Ok(None) };
-        let written = subscripts(text);
-        let Some(&Subscript { first, count, step }) = written.last() else { return Ok(None) };
+        let subscripts_in_text = subscripts(text);
+        let Some(&Subscript { first, count, step }) = subscripts_in_text.last() else {
+            return Ok(None);
+        };
         // Clang also gives the text to the item for the pointer that leads to the section.
         let moves = item.map_type.intersects(MapType::TO | MapType::FROM);
         if step == Some(1) || count == Some(1) || item.size == 0 || !moves {
             return Ok(None);
         }
         // The size of one index follows from the length, or from how far the section is from its base.
-        let is_direct = written.len() == 1
+        let is_direct = subscripts_in_text.len() == 1
             && !text.contains(['.', '>'])
             && !item.is(MapType::POINTER_AND_OBJECT);
         let by_bound =
@@ -81,7 +83,7 @@ impl Section {
     /// The host bytes from the first element to the end of the last, unless none of them is mapped.
     pub(crate) fn locate(&self, table: &mut Table) -> Result<Option<Range<usize>>> {
         let [whole, in_part] =
-            self.readings(|bytes| match table.overlapping(bytes.start, bytes.end) {
+            self.candidates(|bytes| match table.overlapping(bytes.start, bytes.end) {
                 Some(id) if table.entries[id].contains(bytes.start, bytes.end) => Mapped::Wholly,
                 Some(_) => Mapped::Partly,
                 None => Mapped::Not,
@@ -90,13 +92,13 @@ impl Section {
         let bytes = match (&whole[..], &in_part[..]) {
             ([], []) => None,
             ([only], _) | ([], [only]) => Some(only.clone()),
-            _ => return Err(undecided(&self.item)),
+            _ => return Err(ambiguous(&self.item)),
         };
         self.check_leading_indices(table, bytes.as_ref()).map(|()| bytes)
     }
 
     /// Up to two different readings that are mapped as a whole, and up to two that are in part.
-    fn readings(
+    fn candidates(
         &self,
         mut mapped: impl FnMut(&Range<usize>) -> Mapped,
     ) -> Result<[Vec<Range<usize>>; 2]> {
@@ -106,10 +108,14 @@ impl Section {
         let extent = extent.filter(|&extent| extent <= isize::MAX as usize).ok_or_else(|| {
             error!(InvalidArgument, "the strided section {} is larger than memory", self.item.name)
         })?;
-        let written = self.written();
-        let mut search = Search { section: self, written: &written, budget: MOST_READINGS };
+        let subscripts_in_text = self.subscripts_in_text();
+        let mut search = Search {
+            section: self,
+            subscripts_in_text: &subscripts_in_text,
+            budget: MAX_CANDIDATES,
+        };
         let (mut whole, mut in_part) = (Vec::new(), Vec::new());
-        let mut take = |offset: usize| {
+        let mut found = |offset: usize| {
             let Some(begin) = self.item.begin.checked_add(offset) else { return };
             let bytes = begin..begin.saturating_add(extent);
             let list = match mapped(&bytes) {
@@ -121,15 +127,16 @@ impl Section {
                 list.push(bytes);
             }
         };
-        search.resolve(self.dimensions.len(), self.item.size, self.item.size, 0, &mut take);
-        if search.budget == 0 { Err(undecided(&self.item)) } else { Ok([whole, in_part]) }
+        search.resolve(self.dimensions.len(), self.item.size, self.item.size, 0, &mut found);
+        if search.budget == 0 { Err(ambiguous(&self.item)) } else { Ok([whole, in_part]) }
     }
 
     /// Fails if the text has an index in front of the section that the call may have left out. For
     /// `a[i][0:n:2]`, clang passes the row if `a` holds pointers, and all of `a` if it holds arrays.
     fn check_leading_indices(&self, table: &mut Table, bytes: Option<&Range<usize>>) -> Result<()> {
-        let (item, written) = (&self.item, self.written());
-        let leading = &written[..written.len().saturating_sub(self.dimensions.len())];
+        let (item, subscripts_in_text) = (&self.item, self.subscripts_in_text());
+        let leading =
+            &subscripts_in_text[..subscripts_in_text.len().saturating_sub(self.dimensions.len())];
         let Some(index) = leading.iter().map(|it| it.first.unwrap_or(1)).max().filter(|&it| it > 0)
         else {
             return Ok(());
@@ -153,7 +160,7 @@ impl Section {
         ))
     }
 
-    fn written(&self) -> Vec<Subscript> {
+    fn subscripts_in_text(&self) -> Vec<Subscript> {
         self.item.name.expression().map(subscripts).unwrap_or_default()
     }
 
@@ -175,7 +182,7 @@ enum Mapped {
 
 struct Search<'a> {
     section: &'a Section,
-    written: &'a [Subscript],
+    subscripts_in_text: &'a [Subscript],
     budget: usize,
 }
 
@@ -188,7 +195,7 @@ impl Search<'_> {
         inner_unit: usize,
         reach: usize,
         offset: usize,
-        take: &mut dyn FnMut(usize),
+        found: &mut dyn FnMut(usize),
     ) {
         let dimensions = &self.section.dimensions;
         if self.budget == 0 {
@@ -197,12 +204,13 @@ impl Search<'_> {
         // A step moves the start only along with a lower bound.
         if dimensions[..left].iter().all(|dimension| dimension.first == 0) {
             self.budget -= 1;
-            return take(offset);
+            return found(offset);
         }
         let Dimension { first, count, stride } = dimensions[left - 1];
         let from_inside = dimensions.len() - left;
-        let written = self.written.iter().rev().nth(from_inside).and_then(|it| it.step);
-        let units: Vec<usize> = match written.or(self.section.unit_steps.then_some(1)) {
+        let subscripts_in_text =
+            self.subscripts_in_text.iter().rev().nth(from_inside).and_then(|it| it.step);
+        let units: Vec<usize> = match subscripts_in_text.or(self.section.unit_steps.then_some(1)) {
             _ if from_inside == 0 => Vec::from([inner_unit]),
             Some(step) if step > 0 && stride.is_multiple_of(step) => Vec::from([stride / step]),
             _ => {
@@ -215,7 +223,7 @@ impl Search<'_> {
                 && let Some(reach) = start.checked_add(count.saturating_sub(1) * stride + unit)
                 && let Some(offset) = offset.checked_add(start)
             {
-                self.resolve(left - 1, unit, reach, offset, take);
+                self.resolve(left - 1, unit, reach, offset, found);
             }
         }
     }

@@ -9,8 +9,8 @@ use offramp_core::hal::Address;
 use offramp_core::{Allocation, error};
 
 use super::pointers::PointerCounts;
-use super::zero_copy::SharedRanges;
-use super::{Flight, NONE, POINTER, Stop};
+use super::zero_copy::ZeroCopyRanges;
+use super::{Claim, NONE, POINTER_SIZE, Stop};
 use crate::Name;
 use crate::observe::{Mapping, Range};
 use crate::slab::Slab;
@@ -36,7 +36,7 @@ pub(super) enum Counter {
 
 /// One mapping. A vacant one has no bytes.
 #[derive(Default)]
-pub(super) struct Entry {
+pub(super) struct TableEntry {
     pub(super) begin: usize,
     pub(super) end: usize,
     /// The address by which it was mapped. Pointers between that and the data match it too.
@@ -44,8 +44,8 @@ pub(super) struct Entry {
     pub(super) device: Address,
     pub(super) name: Name,
     /// The stamps of the passes that made it and that last looked at it.
-    pub(super) born: u64,
-    pub(super) visited: u64,
+    pub(super) created_in: u64,
+    pub(super) visited_in: u64,
     pub(super) counts: [u32; 2],
     /// The sum of the [counts](super::pointers) of the pointers in it.
     pub(super) pointers: u32,
@@ -53,23 +53,23 @@ pub(super) struct Entry {
     pub(super) llvm_surplus: i32,
     pub(super) block: u32,
     /// The flight that claimed it, if the last visitor did.
-    pub(super) flight: u32,
+    pub(super) claimed_by: u32,
     /// The last visitor's notes: its latest span of this entry, and its move of the counts.
-    pub(super) span: u32,
-    pub(super) step: u32,
+    pub(super) last_copy: u32,
+    pub(super) count_change: u32,
     /// The last visitor found it to be [only for pointers](Self::is_only_for_pointers).
-    pub(super) renewed: bool,
+    pub(super) remapped: bool,
     /// It is some members of a structure, whose alignment it has to keep.
     pub(super) is_structure: bool,
     /// LLVM's runtime would have unmapped it by now, along with an array that it points to.
-    pub(super) lapsed: bool,
+    pub(super) unmapped_under_llvm: bool,
     /// Several aliases of it have left in one directive, which LLVM's runtime counts one by one.
-    pub(super) aliases_left: bool,
+    pub(super) aliases_exited_together: bool,
     pub(super) origin: Origin,
     pub(super) has_attachments: bool,
 }
 
-impl Entry {
+impl TableEntry {
     pub(super) fn contains(&self, begin: usize, end: usize) -> bool {
         self.begin <= begin && end <= self.end && begin < self.end
     }
@@ -141,33 +141,33 @@ pub(crate) enum Exposure {
 pub(crate) struct Table {
     /// Entries by their first byte. They never overlap.
     pub(super) index: BTreeMap<usize, u32>,
-    pub(super) entries: Slab<Entry>,
+    pub(super) entries: Slab<TableEntry>,
     pub(super) blocks: Slab<Block>,
     /// The device's value of each attached pointer, by the pointer's host address.
     pub(super) attachments: BTreeMap<usize, Address>,
     pub(super) pointer_counts: PointerCounts,
     /// What was last sent to some entries that only pointers keep: see [`super::pointers`].
-    pub(super) baselines: BTreeMap<u32, (usize, Box<[u8]>)>,
+    pub(super) snapshots: BTreeMap<u32, (usize, Box<[u8]>)>,
     /// What data constructs have mapped on a device that uses the host's memory in place.
-    pub(super) shared: SharedRanges,
+    pub(super) zero_copy: ZeroCopyRanges,
     /// Bytes in the blocks that several items of a data construct share.
     pub(super) packed_bytes: usize,
-    /// An entry has been marked as [lapsed](Entry::lapsed) at some time.
-    pub(super) any_lapsed: bool,
+    /// An entry has been marked as [lapsed](TableEntry::lapsed) at some time.
+    pub(super) any_unmapped_under_llvm: bool,
     /// The last mapping to end with no copy back that LLVM's runtime would have kept.
-    pub(super) ended_early: core::ops::Range<usize>,
-    pub(super) flights: Vec<Arc<Flight>>,
+    pub(super) unmapped_early: core::ops::Range<usize>,
+    pub(super) claims: Vec<Arc<Claim>>,
     /// A deep copy keeps coming back to the array of structures between their payloads.
     recent: [u32; 2],
-    clock: u64,
+    last_pass: u64,
     globals: usize,
 }
 
 impl Table {
     /// A number for one pass over a map list, higher than any before.
-    pub(super) fn next_stamp(&mut self) -> u64 {
-        self.clock += 1;
-        self.clock
+    pub(super) fn next_pass(&mut self) -> u64 {
+        self.last_pass += 1;
+        self.last_pass
     }
 
     /// The lowest entry with bytes in `begin..end`, which is not empty.
@@ -221,17 +221,17 @@ impl Table {
     }
 
     /// Fails with the flight to wait for, if another construct has claimed the entry.
-    pub(super) fn check_settled(&self, id: u32) -> Result<(), Stop> {
+    pub(super) fn check_unclaimed(&self, id: u32) -> Result<(), Stop> {
         let entry = &self.entries[id];
-        match self.flights.get(entry.flight as usize) {
-            Some(flight) if flight.is_flying(entry.visited) => {
-                Err(Stop::Wait(Arc::clone(flight), entry.visited))
+        match self.claims.get(entry.claimed_by as usize) {
+            Some(claim) if claim.is_held_by(entry.visited_in) => {
+                Err(Stop::Wait(Arc::clone(claim), entry.visited_in))
             }
             _ => Ok(()),
         }
     }
 
-    pub(super) fn insert(&mut self, entry: Entry) -> u32 {
+    pub(super) fn insert(&mut self, entry: TableEntry) -> u32 {
         let begin = entry.begin;
         self.globals += usize::from(entry.origin == Origin::Global);
         let id = self.entries.insert(entry);
@@ -262,11 +262,11 @@ impl Table {
         if entry.pointers > 0 {
             self.pointer_counts.forget(entry.begin..entry.end);
         }
-        self.baselines.remove(&id);
-        self.leave_block(entry.block)
+        self.snapshots.remove(&id);
+        self.release_block(entry.block)
     }
 
-    pub(super) fn leave_block(&mut self, block: u32) -> Option<Block> {
+    pub(super) fn release_block(&mut self, block: u32) -> Option<Block> {
         if block == NONE {
             return None;
         }
@@ -290,7 +290,9 @@ impl Table {
         begin: usize,
         end: usize,
     ) -> impl Iterator<Item = (usize, Address)> {
-        self.attachments.range(begin.saturating_sub(POINTER - 1)..end).map(|(&at, &to)| (at, to))
+        self.attachments
+            .range(begin.saturating_sub(POINTER_SIZE - 1)..end)
+            .map(|(&at, &to)| (at, to))
     }
 
     /// The device address of a mapped host byte. `exposure` says whether the program will see it.
@@ -300,9 +302,9 @@ impl Table {
         exposure: Exposure,
     ) -> Result<Option<Address>, Stop> {
         let Some(id) = self.containing(host, host) else {
-            return Ok(self.shared.contains(host).then_some(host as Address));
+            return Ok(self.zero_copy.contains(host).then_some(host as Address));
         };
-        self.check_settled(id)?;
+        self.check_unclaimed(id)?;
         self.expose(id, exposure);
         let entry = &self.entries[id];
         let is_there = entry.is_mapped() || self.pointer_counts.covers(host);
@@ -319,7 +321,7 @@ impl Table {
             );
         };
         if let Some(id) = self.overlapping(begin, end) {
-            self.check_settled(id)?;
+            self.check_unclaimed(id)?;
             let entry = &self.entries[id];
             if (entry.begin, entry.end, entry.device) == (begin, end, device) {
                 return Ok(false);
@@ -328,9 +330,17 @@ impl Table {
                 error!(InvalidArgument, "{size} bytes at {begin:#x} are mapped already").into()
             );
         }
-        let (born, block, flight) = (self.next_stamp(), NONE, NONE);
-        let entry = Entry { begin, end, base: begin, device, name, born, ..Entry::default() };
-        self.insert(Entry { block, flight, origin, ..entry });
+        let (created_in, block, claimed_by) = (self.next_pass(), NONE, NONE);
+        let entry = TableEntry {
+            begin,
+            end,
+            base: begin,
+            device,
+            name,
+            created_in,
+            ..TableEntry::default()
+        };
+        self.insert(TableEntry { block, claimed_by, origin, ..entry });
         Ok(true)
     }
 
@@ -338,7 +348,7 @@ impl Table {
     pub(crate) fn disassociate(&mut self, host: usize, origin: Origin) -> Result<Range, Stop> {
         let id = self.index.get(&host).copied().filter(|&id| self.entries[id].origin == origin);
         let id = id.ok_or_else(|| error!(InvalidArgument, "{host:#x} is not associated"))?;
-        self.check_settled(id)?;
+        self.check_unclaimed(id)?;
         let entry = &self.entries[id];
         if origin == Origin::Associated && entry.counts[Counter::Hold as usize] > 0 {
             return Err(error!(InvalidArgument, "{host:#x} is held by ompx_hold").into());
@@ -361,7 +371,7 @@ impl Table {
     }
 
     pub(crate) fn snapshot(&self) -> Vec<Mapping> {
-        let row = |entry: &Entry| Mapping {
+        let row = |entry: &TableEntry| Mapping {
             range: entry.range(),
             references: (!entry.is_permanent()).then_some(entry.counts[Counter::Dynamic as usize]),
             holds: entry.counts[Counter::Hold as usize],

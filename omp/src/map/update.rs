@@ -2,45 +2,45 @@
 
 use offramp_core::hal::Direction;
 
-use super::enter::find;
-use super::plan::{Place, spans_members};
+use super::enter::find_entry;
+use super::plan::{ItemEntries, spans_members};
 use super::{NONE, Plan, Section, Stop, Table};
 use crate::item::Role;
 use crate::observe::Range;
 use crate::{Item, MapList, MapType};
 
 impl Plan {
-    /// Plans the copies of an update. The caller runs them, then calls [`retire`](Self::retire).
+    /// Plans the copies of an update. The caller runs them, then calls [`remove_unreferenced`](Self::remove_unreferenced).
     pub(crate) fn update(&mut self, table: &mut Table, list: &MapList) -> Result<(), Stop> {
         self.start(table, 0);
         for (index, item) in list.items.iter().enumerate() {
             let is_present = match item.role() {
                 Role::Storage if spans_members(&list.items, index) => continue,
-                Role::Storage => self.move_bytes(table, item, item.begin, item.size)?,
+                Role::Storage => self.update_bytes(table, item, item.begin, item.size)?,
                 Role::ZeroLength | Role::Lookup if item.is(MapType::PRESENT) => {
-                    find(table, item).is_some()
+                    find_entry(table, item).is_some()
                 }
                 _ => continue,
             };
             if !is_present {
-                self.check_absent(item)?;
+                self.check_may_be_absent(item)?;
             }
         }
-        list.sections.iter().try_for_each(|section| self.move_section(table, section))?;
+        list.sections.iter().try_for_each(|section| self.update_section(table, section))?;
         self.uploads.finish(table, Direction::Upload, &(0..0), self.rules.observed);
         self.downloads.finish(table, Direction::Download, &(0..0), self.rules.observed);
         // It takes no reference, so another thread may unmap the data. The memory has to stay.
-        for block in self.places.iter().map(|place| table.entries[place.data].block) {
-            if block != NONE && self.scratch_blocks.last() != Some(&block) {
+        for block in self.item_entries.iter().map(|entries| table.entries[entries.data].block) {
+            if block != NONE && self.held_blocks.last() != Some(&block) {
                 table.blocks[block].users += 1;
-                self.scratch_blocks.push(block);
+                self.held_blocks.push(block);
             }
         }
         Ok(())
     }
 
     /// Copies whatever is mapped of some bytes of an item, and says whether that is all of them.
-    fn move_bytes(
+    fn update_bytes(
         &mut self,
         table: &mut Table,
         item: &Item,
@@ -66,18 +66,18 @@ impl Plan {
     }
 
     fn use_entry(&mut self, table: &mut Table, id: u32) -> Result<(), Stop> {
-        if self.places.last().is_none_or(|place| place.data != id) {
-            self.places.push(Place { data: id, holder: NONE });
+        if self.item_entries.last().is_none_or(|entries| entries.data != id) {
+            self.item_entries.push(ItemEntries { data: id, pointer_entry: NONE });
         }
         self.visit(table, id)
     }
 
-    fn move_section(&mut self, table: &mut Table, section: &Section) -> Result<(), Stop> {
+    fn update_section(&mut self, table: &mut Table, section: &Section) -> Result<(), Stop> {
         let item = &section.item;
         if section.dimensions.iter().any(|dimension| dimension.count == 0) {
             return Ok(());
         }
-        let Some(bytes) = section.locate(table)? else { return self.check_absent(item) };
+        let Some(bytes) = section.locate(table)? else { return self.check_may_be_absent(item) };
         let (host, host_address) = (bytes.start, bytes.start as u64);
         let whole =
             table.containing(host, bytes.end).filter(|&id| !table.entries[id].has_attachments);
@@ -87,12 +87,12 @@ impl Plan {
             rect.for_each_row(|row, _| {
                 if let Ok(all) = moved {
                     moved = self
-                        .move_bytes(table, item, row as usize, rect.row_size())
+                        .update_bytes(table, item, row as usize, rect.row_size())
                         .map(|it| it && all);
                 }
                 Ok(())
             })?;
-            return if moved? { Ok(()) } else { self.check_absent(item) };
+            return if moved? { Ok(()) } else { self.check_may_be_absent(item) };
         };
         self.use_entry(table, id)?;
         let device = table.entries[id].translate(host);

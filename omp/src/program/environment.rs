@@ -8,9 +8,9 @@ use alloc::vec::Vec;
 use offramp_core::image::{Format, Image, Machine, Symbols};
 use offramp_core::{Result, Settings, error};
 
-use super::heap::{self, Heaps, Tenant};
+use super::heap::{self, Heaps, LeasedHeap};
 use super::{LoadOptions, Program, may_use};
-use crate::geometry::Traits;
+use crate::geometry::KernelProperties;
 use crate::{Entry, EntryKind, Mode};
 
 const KERNEL_ENVIRONMENT_SIZE: usize = 48;
@@ -51,21 +51,21 @@ impl Program {
         self.read(global.address, &mut bytes).map(|()| Some(bytes))
     }
 
-    pub(super) fn read_traits(
+    pub(super) fn read_properties(
         &self,
         image: &Image<'_>,
         symbols: &Symbols<'_>,
         kernel: &str,
-    ) -> Result<Traits> {
+    ) -> Result<KernelProperties> {
         if image.target().machine == Machine::X86_64 {
-            return Ok(Traits { mode: Mode::Host, ..Traits::default() });
+            return Ok(KernelProperties { mode: Mode::Host, ..KernelProperties::default() });
         }
         let Some(bytes) = self.initial(image, symbols, &format!("{kernel}_kernel_environment"))?
         else {
             // Clang 16 gives the mode alone, and a bare kernel has neither.
             let mode = self.initial(image, symbols, &format!("{kernel}_exec_mode"))?;
             let mode = mode_of(mode.and_then(|bytes| bytes.first().copied()).unwrap_or(0), kernel)?;
-            return Ok(Traits { mode, ..Traits::default() });
+            return Ok(KernelProperties { mode, ..KernelProperties::default() });
         };
         if bytes.len() != KERNEL_ENVIRONMENT_SIZE {
             return Err(error!(
@@ -77,12 +77,12 @@ impl Program {
         }
         let (fields, _) = bytes.as_chunks::<4>();
         let field = |offset: usize| i32::from_le_bytes(fields[offset / 4]).max(0).unsigned_abs();
-        Ok(Traits {
+        Ok(KernelProperties {
             mode: mode_of(bytes[2], kernel)?,
             min_threads: field(4),
             max_threads: field(8),
             reduction_bytes: field(20) as usize * field(24) as usize,
-            ..Traits::default()
+            ..KernelProperties::default()
         })
     }
 
@@ -118,14 +118,14 @@ impl Program {
         image: &Image<'_>,
         symbols: &Symbols<'_>,
         entries: &[Entry],
-    ) -> Result<Option<Tenant>> {
+    ) -> Result<Option<LeasedHeap>> {
         let is_there = image.target().machine == Machine::Amdgcn && symbols.get(POOL).is_some();
         if !is_there || !may_use(image, entries, POOL) {
             return Ok(None);
         }
         let (heaps, size) = (Heaps::of(&self.context), heap::size_for_llvm(&self.info, settings));
-        let tenant = |pool| Tenant::new(heaps, size, pool, Arc::clone(&self.watch));
-        self.global(POOL)?.map(tenant).transpose()
+        let leased_heap = |pool| LeasedHeap::new(heaps, size, pool, Arc::clone(&self.watch));
+        self.global(POOL)?.map(leased_heap).transpose()
     }
 
     /// Pairs of host and device addresses, sorted for the device's binary search.

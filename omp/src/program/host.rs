@@ -18,12 +18,14 @@ macro_rules! table {
 }
 
 /// A function for each of the first 64 devices, which returns that device's number.
-static ANSWERS: [[extern "C" fn() -> c_int; 8]; 8] = table!(0 1 2 3 4 5 6 7);
+static DEVICE_NUMBER_FUNCTIONS: [[extern "C" fn() -> c_int; 8]; 8] = table!(0 1 2 3 4 5 6 7);
 
 /// A copy of `image` whose code knows that it runs on device `number`, if its code asks.
 pub(super) fn with_device_number(image: &Image<'_>, number: usize) -> Option<Vec<u8>> {
-    let answer =
-        ANSWERS.as_flattened().get(number).filter(|_| image.target().machine == Machine::X86_64)?;
+    let function = DEVICE_NUMBER_FUNCTIONS
+        .as_flattened()
+        .get(number)
+        .filter(|_| image.target().machine == Machine::X86_64)?;
     let (symbols, names) = (image.section(".dynsym")?, image.section(".dynstr")?);
     let is_import = |symbol: &&[u8; SYMBOL_SIZE]| {
         let name = u32::from_le_bytes([symbol[0], symbol[1], symbol[2], symbol[3]]) as usize;
@@ -35,6 +37,6 @@ pub(super) fn with_device_number(image: &Image<'_>, number: usize) -> Option<Vec
     let mut bytes = image.bytes().to_vec();
     // A hidden function at an absolute address: the loader binds it without a search.
     bytes[at + 4..at + 8].copy_from_slice(&[0x12, 2, 0xf1, 0xff]);
-    bytes[at + 8..at + 16].copy_from_slice(&(*answer as usize as u64).to_le_bytes());
+    bytes[at + 8..at + 16].copy_from_slice(&(*function as usize as u64).to_le_bytes());
     Some(bytes)
 }

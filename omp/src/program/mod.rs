@@ -19,14 +19,14 @@ use offramp_core::stream::Piece;
 use offramp_core::sync::Mutex;
 use offramp_core::{Allocation, Context, ErrorKind, Result, Settings, Stream, Watch, error};
 
-use self::heap::Tenant;
+use self::heap::LeasedHeap;
 use self::lifecycle::Routines;
 pub use self::region::Region;
 use self::rpc::Rpc;
 #[cfg(feature = "std")]
 pub use self::rpc::rpc_handlers;
 pub use self::rpc::rpc_layout;
-use crate::geometry::Traits;
+use crate::geometry::KernelProperties;
 use crate::{Entry, EntryKind};
 
 /// What a [`Program`] is told of its surroundings.
@@ -60,14 +60,14 @@ impl<'a> LoadOptions<'a> {
 /// A loaded image whose device runtime is set up and whose constructors have run.
 pub struct Program {
     /// Present if the device runtime can allocate. It goes first, as it names one of the variables.
-    tenant: Option<Tenant>,
+    leased_heap: Option<LeasedHeap>,
     module: Box<dyn Module>,
-    kernels: BTreeMap<Box<str>, Traits>,
+    kernels: BTreeMap<Box<str>, KernelProperties>,
     destructors: Mutex<Option<Routines>>,
     /// Clang 16 keeps one reduction buffer for a whole image. These kernels can use it.
     reducing: BTreeSet<Box<str>>,
     /// Held while one of those runs.
-    reduction_turn: Mutex<()>,
+    reduction_buffer_lock: Mutex<()>,
     /// Present if the image calls the host.
     rpc: Option<Rpc>,
     /// Follows the kernels of an image that has a tenant or calls the host.
@@ -102,12 +102,12 @@ impl Program {
             info.wave_size = symbols.amd_wave_size().unwrap_or(info.wave_size);
         }
         let mut program = Self {
-            tenant: None,
+            leased_heap: None,
             module: context.device().load(image)?,
             kernels: BTreeMap::new(),
             destructors: Mutex::default(),
             reducing: BTreeSet::new(),
-            reduction_turn: Mutex::default(),
+            reduction_buffer_lock: Mutex::default(),
             rpc: None,
             watch: Arc::default(),
             memory: Mutex::default(),
@@ -115,9 +115,11 @@ impl Program {
             context: Arc::clone(context),
         };
         for entry in entries.iter().filter(|entry| entry.kind == EntryKind::Kernel) {
-            let traits = program.read_traits(image, &symbols, &entry.name)?;
+            let properties = program.read_properties(image, &symbols, &entry.name)?;
             let takes_environment = entry.takes_environment;
-            program.kernels.insert(entry.name.clone(), Traits { takes_environment, ..traits });
+            program
+                .kernels
+                .insert(entry.name.clone(), KernelProperties { takes_environment, ..properties });
             let may_be_among = |users: &Option<BTreeSet<&str>>| {
                 users.as_ref().is_none_or(|users| users.contains(&*entry.name))
             };
@@ -129,7 +131,7 @@ impl Program {
         for &(name, host) in &options.references {
             program.write_global(name, &[host as u64])?;
         }
-        program.tenant = program.share_heap(settings, image, &symbols, entries)?;
+        program.leased_heap = program.share_heap(settings, image, &symbols, entries)?;
         program.rpc = Rpc::connect(&program, settings, image, &symbols, entries)?;
         let [constructors, destructors] = Routines::find(image, &symbols, entries);
         // SAFETY: the caller's promise.
@@ -175,8 +177,8 @@ impl Program {
             Some(rpc) => rpc.launch(stream, launch, issue),
             None => self.watch.follow(stream, issue),
         };
-        match &self.tenant {
-            Some(tenant) => tenant.with_lease(|| followed(stream)),
+        match &self.leased_heap {
+            Some(leased_heap) => leased_heap.with_lease(|| followed(stream)),
             None if self.rpc.is_some() => followed(stream),
             None => issue(stream),
         }

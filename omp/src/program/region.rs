@@ -11,22 +11,22 @@ use offramp_core::{Error, Result, Settings, Stream, error};
 
 use super::Program;
 use super::llvm::launch;
-use crate::geometry::{self, Geometry, Mode, Request, Traits};
+use crate::geometry::{self, Geometry, KernelProperties, Mode, Request};
 use crate::scratch::Scratch;
 
 impl Program {
     /// The kernel of one of the entries that the image was loaded with.
     pub fn region(self: &Arc<Self>, name: &str) -> Result<Region> {
-        let Some(&traits) = self.kernels.get(name) else {
+        let Some(&properties) = self.kernels.get(name) else {
             return Err(error!(NotFound, "{name} is not among the image's entries"));
         };
         let kernel = self.module.kernel(name)?;
-        let max_threads = geometry::lower(kernel.max_threads(), traits.max_threads);
+        let max_threads = geometry::lower(kernel.max_threads(), properties.max_threads);
         Ok(Region {
             name: name.into(),
-            traits: Traits { max_threads, ..traits },
+            properties: KernelProperties { max_threads, ..properties },
             kernel,
-            takes_turns: self.reducing.contains(name),
+            shares_reduction_buffer: self.reducing.contains(name),
             residency: AtomicU64::new(0),
             program: Arc::clone(self),
         })
@@ -36,10 +36,10 @@ impl Program {
 /// A target region's kernel. It keeps its program loaded.
 pub struct Region {
     name: Box<str>,
-    traits: Traits,
+    properties: KernelProperties,
     kernel: Box<dyn Kernel>,
     /// It can use the image's one reduction buffer.
-    takes_turns: bool,
+    shares_reduction_buffer: bool,
     /// The last answer about occupancy: threads, shared bytes and teams, packed.
     residency: AtomicU64,
     program: Arc<Program>,
@@ -53,7 +53,7 @@ impl Region {
 
     /// How it was compiled.
     pub fn mode(&self) -> Mode {
-        self.traits.mode
+        self.properties.mode
     }
 
     /// Names it in an error that came while it was under way, unless the back end has.
@@ -68,7 +68,7 @@ impl Region {
     /// The scratch memory that a launch of this shape needs, if any.
     #[inline]
     pub fn scratch(&self, request: &Request, _geometry: &Geometry) -> Option<Scratch> {
-        launch::scratch(&self.traits, request)
+        launch::scratch(&self.properties, request)
     }
 
     /// Fills `arguments` with the list that [`launch`](Self::launch) takes: the region's own
@@ -82,7 +82,7 @@ impl Region {
         parameters: impl Iterator<Item = u64>,
         arguments: &mut Vec<u64>,
     ) {
-        launch::build_arguments(&self.traits, request, scratch_header, parameters, arguments);
+        launch::build_arguments(&self.properties, request, scratch_header, parameters, arguments);
     }
 
     /// The teams and threads that `request` gets.
@@ -100,8 +100,11 @@ impl Region {
             };
             (teams > 0).then_some(teams)
         };
-        let chosen = geometry::choose(request, &self.traits, device, settings, resident);
-        self.program.rpc.as_ref().map_or(chosen, |rpc| rpc.bound(chosen, request, self.mode()))
+        let chosen = geometry::choose(request, &self.properties, device, settings, resident);
+        self.program
+            .rpc
+            .as_ref()
+            .map_or(chosen, |rpc| rpc.limit_teams(chosen, request, self.mode()))
     }
 
     /// Adds the kernel to `stream`.
@@ -117,9 +120,9 @@ impl Region {
         let mut launch = Launch::new(&*self.kernel, arguments, 1, 1);
         (launch.groups, launch.threads) = (geometry.teams, geometry.threads);
         launch.shared_bytes = geometry.shared_bytes;
-        let turn = self.takes_turns.then(|| self.program.reduction_turn.lock());
+        let guard = self.shares_reduction_buffer.then(|| self.program.reduction_buffer_lock.lock());
         // SAFETY: the caller's promise.
         unsafe { self.program.launch(stream, &launch) }?;
-        if turn.is_some() { stream.synchronize() } else { Ok(()) }
+        if guard.is_some() { stream.synchronize() } else { Ok(()) }
     }
 }

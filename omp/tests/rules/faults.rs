@@ -2,16 +2,16 @@
 
 use offramp_omp::MapType;
 
-use crate::rig::{MODELS, Rig, TO_FROM, Verb, pointee, stirring, whole};
+use crate::fixture::{ConstructKind, Fixture, MODELS, TO_FROM, pointee, scrambling, whole};
 
 /// Calls `attempt` on a fresh rig with each number of calls to fail after, until it says that
 /// nothing failed.
-fn at_each_call(attempt: impl Fn(&Rig, &dyn Fn()) -> bool) {
+fn at_each_call(attempt: impl Fn(&Fixture, &dyn Fn()) -> bool) {
     for model in MODELS {
         let fails = |&ahead: &usize| {
-            let rig = Rig::new(model, &[]);
-            attempt(&rig, &|| {
-                let mut state = rig.mock.state();
+            let fixture = Fixture::new(model, &[]);
+            attempt(&fixture, &|| {
+                let mut state = fixture.mock.state();
                 state.failing_call = Some(state.calls + ahead);
             })
         };
@@ -22,34 +22,34 @@ fn at_each_call(attempt: impl Fn(&Rig, &dyn Fn()) -> bool) {
 /// Or the host would run it a second time.
 #[test]
 fn a_region_that_ran_says_so_whatever_fails_afterwards() {
-    at_each_call(|rig, arm| {
+    at_each_call(|fixture, arm| {
         // Too large to be read ahead, so that it is copied back after the kernel has ended.
-        let (mut data, script) = (vec![0; 20_000], stirring(None, 0));
+        let (mut data, script) = (vec![0; 20_000], scrambling(None, 0));
         let items = [whole(&mut data, TO_FROM | MapType::PARAMETER)];
-        let mut region = rig.region(&script, &items).unwrap();
+        let mut region = fixture.region(&script, &items).unwrap();
         arm();
-        let failed = Verb::Target.complete(&mut region).is_err();
+        let failed = ConstructKind::Target.complete(&mut region).is_err();
         let launched = region.has_launched();
         drop(region);
         assert!(launched || script.seen.lock().is_empty());
-        assert!(rig.device().mappings().is_empty());
+        assert!(fixture.device().mappings().is_empty());
         failed
     });
 }
 
 #[test]
 fn a_failed_region_leaves_no_pointer_to_its_data() {
-    at_each_call(|rig, arm| {
-        let (mut structure, mut data, script) = ([0; 2], [0; 4], stirring(Some(0), 0));
+    at_each_call(|fixture, arm| {
+        let (mut structure, mut data, script) = ([0; 2], [0; 4], scrambling(Some(0), 0));
         let member = pointee(&mut structure, &mut data, TO_FROM);
-        rig.run(Verb::Enter, &[whole(&mut structure, MapType::TO)]).unwrap();
+        fixture.run(ConstructKind::Enter, &[whole(&mut structure, MapType::TO)]).unwrap();
         let items = [whole(&mut structure, MapType::PARAMETER), member];
-        let mut region = rig.region(&script, &items).unwrap();
+        let mut region = fixture.region(&script, &items).unwrap();
         arm();
-        let failed = Verb::Target.complete(&mut region).is_err();
-        rig.mock.state().failing_call = None;
+        let failed = ConstructKind::Target.complete(&mut region).is_err();
+        fixture.mock.state().failing_call = None;
         drop(region);
-        rig.run(Verb::Exit, &[whole(&mut structure, MapType::FROM)]).unwrap();
+        fixture.run(ConstructKind::Exit, &[whole(&mut structure, MapType::FROM)]).unwrap();
         assert_eq!(structure[0], member.begin as u64);
         failed
     });

@@ -13,10 +13,10 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
+use crate::fixture::{ConstructKind, Fixture, Script, TO_FROM, Touch, WORD, scramble};
 use crate::mock;
 use crate::model::{Attachment, ListItem, Model, References, Refusal, Word};
-use crate::rig::{Rig, Script, TO_FROM, Touch, Verb, WORD, stir};
-use crate::steps::{Clause, Form, Mishap, POINTER_SPACING, Section, Step, UNITS, program};
+use crate::steps::{Clause, Failure, Form, POINTER_SPACING, Section, Step, UNITS, program};
 
 /// One clause as the compiler would pass it.
 enum Compiled {
@@ -29,7 +29,7 @@ enum Compiled {
 struct Parameter {
     base: usize,
     words: Range<usize>,
-    kind: Reach,
+    reach: Reach,
 }
 
 enum Reach {
@@ -64,7 +64,7 @@ impl Directive {
 }
 
 struct Trial {
-    rig: Rig,
+    fixture: Fixture,
     model: Model,
     host: Vec<u64>,
     /// Words in a unit.
@@ -99,13 +99,14 @@ impl Trial {
         start..bounds.end.min(start + length * self.unit)
     }
 
-    fn compile(&mut self, verb: Verb, clause: &Clause, to: &mut Directive) {
+    fn compile(&mut self, kind: ConstructKind, clause: &Clause, to: &mut Directive) {
         let (words, map_type) = (self.words(clause.section), clause.map_type);
         let base = words.start.saturating_sub(clause.lower_bound * self.unit);
-        let parameter = if verb == Verb::Target { MapType::PARAMETER } else { MapType::empty() };
+        let parameter =
+            if kind == ConstructKind::Target { MapType::PARAMETER } else { MapType::empty() };
         let mut item = self.item(base, &words, map_type | parameter);
-        let mut pass = |base, words: &Range<usize>, kind| {
-            to.parameters.push(Parameter { base, words: words.clone(), kind });
+        let mut pass = |base, words: &Range<usize>, reach| {
+            to.parameters.push(Parameter { base, words: words.clone(), reach });
         };
         let listed = |words: &Range<usize>, map_type| ListItem {
             words: words.clone(),
@@ -145,7 +146,8 @@ impl Trial {
                     let always = if always { MapType::ALWAYS } else { MapType::empty() };
                     let attach =
                         self.item(at, &(words.start..words.start + 1), MapType::ATTACH | always);
-                    to.compiled.extend((verb != Verb::Exit).then_some(Compiled::Item(attach)));
+                    to.compiled
+                        .extend((kind != ConstructKind::Exit).then_some(Compiled::Item(attach)));
                 } else {
                     item.base = self.address(at);
                     item.map_type |= MapType::POINTER_AND_OBJECT;
@@ -161,7 +163,7 @@ impl Trial {
                 let mut parts: Vec<_> = starts
                     .map(|(start, &motion)| (start..words.end.min(start + self.unit), motion))
                     .collect();
-                if verb == Verb::Update {
+                if kind == ConstructKind::Update {
                     parts.retain(|&(_, motion)| !motion.is_empty());
                     parts.iter_mut().for_each(|(_, motion)| *motion = map_type & TO_FROM);
                 } else {
@@ -215,10 +217,10 @@ impl Trial {
         private: &[Word],
     ) -> (Script, Vec<Word>) {
         let (mut script, mut seen, origin) = (Script::default(), Vec::new(), self.address(0));
-        for (parameter, Parameter { base, words, kind }) in parameters.iter().enumerate() {
+        for (parameter, Parameter { base, words, reach }) in parameters.iter().enumerate() {
             let (mut base, holder) = (*base, self.model.containing(&(*base..*base + 1)));
-            let through = matches!(kind, Reach::Pointer).then_some(0);
-            let mapping = match (kind, holder) {
+            let through = matches!(reach, Reach::Pointer).then_some(0);
+            let mapping = match (reach, holder) {
                 (Reach::Item(index), _) => references.of_item[*index].first().copied(),
                 (Reach::Pointer, Some(holder)) => match *self.model.device_word(holder, base) {
                     Word::Attached { to, host } => {
@@ -239,9 +241,9 @@ impl Trial {
                     let word = self.model.device_word(mapping, at);
                     seen.push(*word);
                     if let Word::Value(value) = word {
-                        *value = stir(*value);
+                        *value = scramble(*value);
                     }
-                } else if matches!(kind, Reach::Private) {
+                } else if matches!(reach, Reach::Private) {
                     seen.push(private[at]);
                 } else {
                     continue;
@@ -256,16 +258,16 @@ impl Trial {
         (script, seen)
     }
 
-    fn construct(&mut self, verb: Verb, clauses: &[Clause], mishap: Option<Mishap>) {
+    fn construct(&mut self, kind: ConstructKind, clauses: &[Clause], failure: Option<Failure>) {
         let mut directive = Directive::default();
-        clauses.iter().for_each(|clause| self.compile(verb, clause, &mut directive));
+        clauses.iter().for_each(|clause| self.compile(kind, clause, &mut directive));
         let (before, items) = (self.model.clone(), &directive.items);
         let (mut script, mut to_see) = (Script::default(), Vec::new());
-        let expected = match verb {
-            Verb::Enter => self.model.enter(items, false).map(drop),
-            Verb::Exit => self.model.exit(items),
-            Verb::Update => self.model.update(items),
-            Verb::Target => self.model.enter(items, true).map(|references| {
+        let expected = match kind {
+            ConstructKind::Enter => self.model.enter(items, false).map(drop),
+            ConstructKind::Exit => self.model.exit(items),
+            ConstructKind::Update => self.model.update(items),
+            ConstructKind::Target => self.model.enter(items, true).map(|references| {
                 (script, to_see) =
                     self.model_kernel(&directive.parameters, &references, &before.host);
                 self.model.leave(items, &references);
@@ -276,18 +278,22 @@ impl Trial {
         }
 
         // An exit has run to its end by the time that it could be dropped.
-        let dropped = matches!(mishap, Some(Mishap::Dropped)) && verb != Verb::Exit;
-        let rig = &self.rig;
-        let made = if verb == Verb::Target { rig.region(&script, &[]) } else { rig.construct(&[]) };
+        let dropped = matches!(failure, Some(Failure::Dropped)) && kind != ConstructKind::Exit;
+        let fixture = &self.fixture;
+        let made = if kind == ConstructKind::Target {
+            fixture.region(&script, &[])
+        } else {
+            fixture.construct(&[])
+        };
         let mut construct = made.unwrap();
         directive.fill(construct.list());
-        if let Some(Mishap::FailedCall(ahead)) = mishap {
-            let mut state = rig.mock.state();
+        if let Some(Failure::FailedCall(ahead)) = failure {
+            let mut state = fixture.mock.state();
             state.failing_call = Some(state.calls + ahead);
         }
         let result =
-            if dropped { verb.start(&mut construct) } else { verb.complete(&mut construct) };
-        rig.mock.state().failing_call = None;
+            if dropped { kind.start(&mut construct) } else { kind.complete(&mut construct) };
+        fixture.mock.state().failing_call = None;
         drop(construct);
 
         match (expected, result.map_err(|error| error.kind())) {
@@ -299,7 +305,7 @@ impl Trial {
                     assert!(right, "the kernel saw {seen} and not {to_see:?} at {touch:?}");
                 }
             }
-            (Ok(()), Ok(()) | Err(ErrorKind::Driver)) if mishap.is_some() => {
+            (Ok(()), Ok(()) | Err(ErrorKind::Driver)) if failure.is_some() => {
                 self.model = before;
                 self.forget_contents(&directive);
             }
@@ -327,7 +333,7 @@ impl Trial {
     fn take(&mut self, step: &Step) {
         let site = &Site::default();
         match *step {
-            Step::Construct(verb, ref clauses, mishap) => self.construct(verb, clauses, mishap),
+            Step::Construct(kind, ref clauses, failure) => self.construct(kind, clauses, failure),
             Step::HostWrites(section) => {
                 self.writes += 1;
                 for at in self.words(section) {
@@ -337,7 +343,7 @@ impl Trial {
             Step::Associate(section) => {
                 let words = self.words(section);
                 let (host, size) = (self.address(words.start), words.len() * WORD);
-                let device = self.rig.device();
+                let device = self.fixture.device();
                 let memory = device.allocate(site, MemoryKind::Device, size).unwrap();
                 // SAFETY: the memory is freed only once it is not associated.
                 unsafe {
@@ -352,11 +358,11 @@ impl Trial {
             Step::Disassociate(section) => {
                 let start = self.words(Section { skip: 0, ..section }).start;
                 let host = self.address(start);
-                let ended = self.rig.device().disassociate(site, host).is_ok();
+                let ended = self.fixture.device().disassociate(site, host).is_ok();
                 assert_eq!(ended, self.model.disassociate(start).is_ok());
                 if let Some(memory) = ended.then(|| self.associated.remove(&start)).flatten() {
                     // SAFETY: no construct is under way.
-                    unsafe { self.rig.device().free(site, memory) }.unwrap();
+                    unsafe { self.fixture.device().free(site, memory) }.unwrap();
                 }
             }
         }
@@ -371,7 +377,7 @@ impl Trial {
                 "host word {at} is {value}, not {expected:?}"
             );
         }
-        let (origin, table) = (self.address(0), self.rig.device().mappings());
+        let (origin, table) = (self.address(0), self.fixture.device().mappings());
         let mut expected: Vec<_> = self.model.mappings.iter().collect();
         expected.sort_by_key(|(_, mapping)| mapping.words.start);
         let rows = table.iter().map(|row| {
@@ -409,8 +415,8 @@ impl Trial {
 
 fn run(model: QueueModel, unit: usize, variables: &[(&str, &str)], steps: &[Step]) {
     let host: Vec<u64> = (0..(UNITS * unit) as u64).collect();
-    let (rig, model) = (Rig::new(model, variables), Model::new(&host));
-    let mut trial = Trial { rig, model, host, unit, associated: BTreeMap::new(), writes: 0 };
+    let (fixture, model) = (Fixture::new(model, variables), Model::new(&host));
+    let mut trial = Trial { fixture, model, host, unit, associated: BTreeMap::new(), writes: 0 };
     for step in steps {
         trial.take(step);
         trial.compare();
@@ -421,12 +427,12 @@ fn run(model: QueueModel, unit: usize, variables: &[(&str, &str)], steps: &[Step
         let exit = |map_type| Clause { section, map_type, lower_bound: 0, form: Form::Plain };
         trial.take(&match mapping.counts {
             [0, 0] if mapping.associated => Step::Disassociate(section),
-            [_, 0] => Step::Construct(Verb::Exit, vec![exit(MapType::DELETE)], None),
-            _ => Step::Construct(Verb::Exit, vec![exit(MapType::HOLD)], None),
+            [_, 0] => Step::Construct(ConstructKind::Exit, vec![exit(MapType::DELETE)], None),
+            _ => Step::Construct(ConstructKind::Exit, vec![exit(MapType::HOLD)], None),
         });
         trial.compare();
     }
-    let mock = trial.rig.mock.clone();
+    let mock = trial.fixture.mock.clone();
     drop(trial);
     assert_eq!(mock.state().blocks, BTreeMap::new());
 }

@@ -6,8 +6,8 @@ use proptest::option::weighted;
 use proptest::prelude::*;
 use proptest::sample::select;
 
+use crate::fixture::{ConstructKind, TO_FROM};
 use crate::model::Attachment;
-use crate::rig::{TO_FROM, Verb};
 
 /// The host's memory.
 pub(crate) const UNITS: usize = 32;
@@ -52,7 +52,7 @@ pub(crate) enum Form {
 
 /// What keeps a construct from its end.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Mishap {
+pub(crate) enum Failure {
     /// The driver call this far ahead fails, if the construct makes so many.
     FailedCall(usize),
     /// Its owner drops it after starting it.
@@ -61,7 +61,7 @@ pub(crate) enum Mishap {
 
 #[derive(Clone, Debug)]
 pub(crate) enum Step {
-    Construct(Verb, Vec<Clause>, Option<Mishap>),
+    Construct(ConstructKind, Vec<Clause>, Option<Failure>),
     HostWrites(Section),
     Associate(Section),
     Disassociate(Section),
@@ -77,16 +77,18 @@ fn section(mapped: f64) -> impl Strategy<Value = Section> {
     })
 }
 
-fn map_type(verb: Verb) -> impl Strategy<Value = MapType> {
+fn map_type(kind: ConstructKind) -> impl Strategy<Value = MapType> {
     use MapType as M;
     const ALLOC: M = M::empty();
-    let (types, modifiers): (&[M], &[M]) = match verb {
-        Verb::Enter => (&[M::TO, M::TO, ALLOC], &[M::ALWAYS, M::HOLD, M::CLOSE, M::PRESENT]),
-        Verb::Exit => {
+    let (types, modifiers): (&[M], &[M]) = match kind {
+        ConstructKind::Enter => {
+            (&[M::TO, M::TO, ALLOC], &[M::ALWAYS, M::HOLD, M::CLOSE, M::PRESENT])
+        }
+        ConstructKind::Exit => {
             (&[M::FROM, M::FROM, ALLOC, M::DELETE], &[M::ALWAYS, M::HOLD, M::FROM, M::PRESENT])
         }
-        Verb::Update => (&[M::TO], &[M::PRESENT]),
-        Verb::Target => (
+        ConstructKind::Update => (&[M::TO], &[M::PRESENT]),
+        ConstructKind::Target => (
             &[TO_FROM, TO_FROM, M::TO, M::FROM, ALLOC],
             &[M::ALWAYS, M::HOLD, M::IMPLICIT, M::CLOSE, M::ALWAYS, M::PRESENT],
         ),
@@ -95,54 +97,56 @@ fn map_type(verb: Verb) -> impl Strategy<Value = MapType> {
     (select(types), [modifier.clone(), modifier]).prop_map(|(it, [a, b])| it | a | b)
 }
 
-fn form(verb: Verb) -> BoxedStrategy<Form> {
+fn form(kind: ConstructKind) -> BoxedStrategy<Form> {
     const ATTACHMENTS: &[Attachment] = &[
         Attachment::Member,
         Attachment::Lone,
         Attachment::Separate { always: false },
         Attachment::Separate { always: true },
     ];
-    let motion = map_type(verb).prop_map(|it| it & TO_FROM);
+    let motion = map_type(kind).prop_map(|it| it & TO_FROM);
     let pointee =
-        (0..UNITS / POINTER_SPACING, select(ATTACHMENTS), weighted(0.5, map_type(verb))).prop_map(
+        (0..UNITS / POINTER_SPACING, select(ATTACHMENTS), weighted(0.5, map_type(kind))).prop_map(
             |(pointer, attachment, structure)| Form::Pointee { pointer, attachment, structure },
         );
     let mapper = vec(motion, 1..4).prop_map(Form::Mapper);
     let dimension = || (0..2usize, 1..3usize, 1..3usize).prop_map(<[usize; 3]>::from);
     let strided = [dimension(), dimension()].prop_map(Form::Strided);
     let unmapped = select(vec![Form::ZeroLength, Form::FirstPrivate]);
-    match verb {
-        Verb::Update => prop_oneof![2 => Just(Form::Plain), 1 => mapper, 2 => strided].boxed(),
-        Verb::Target => {
+    match kind {
+        ConstructKind::Update => {
+            prop_oneof![2 => Just(Form::Plain), 1 => mapper, 2 => strided].boxed()
+        }
+        ConstructKind::Target => {
             prop_oneof![4 => Just(Form::Plain), 3 => pointee, 1 => mapper, 2 => unmapped].boxed()
         }
         _ => prop_oneof![4 => Just(Form::Plain), 3 => pointee, 1 => mapper].boxed(),
     }
 }
 
-fn construct(verb: Verb, mapped: f64) -> impl Strategy<Value = Step> {
-    let clause = (section(mapped), map_type(verb), 0..3usize, form(verb)).prop_map(
+fn construct(kind: ConstructKind, mapped: f64) -> impl Strategy<Value = Step> {
+    let clause = (section(mapped), map_type(kind), 0..3usize, form(kind)).prop_map(
         |(section, map_type, lower_bound, form)| Clause { section, map_type, lower_bound, form },
     );
-    let mishap =
-        prop_oneof![1 => Just(Mishap::Dropped), 3 => (1..8usize).prop_map(Mishap::FailedCall)];
-    (vec(clause, 1..5), weighted(0.1, mishap), any::<bool>()).prop_map(
-        move |(mut clauses, mishap, from)| {
+    let failure =
+        prop_oneof![1 => Just(Failure::Dropped), 3 => (1..8usize).prop_map(Failure::FailedCall)];
+    (vec(clause, 1..5), weighted(0.1, failure), any::<bool>()).prop_map(
+        move |(mut clauses, failure, from)| {
             // One direction for all, since the order of an update's clauses is not defined.
-            for clause in clauses.iter_mut().filter(|_| verb == Verb::Update && from) {
+            for clause in clauses.iter_mut().filter(|_| kind == ConstructKind::Update && from) {
                 clause.map_type ^= TO_FROM;
             }
-            Step::Construct(verb, clauses, mishap)
+            Step::Construct(kind, clauses, failure)
         },
     )
 }
 
 pub(crate) fn program() -> impl Strategy<Value = Vec<Step>> {
     let step = prop_oneof![
-        6 => construct(Verb::Enter, 0.5),
-        7 => construct(Verb::Exit, 0.9),
-        4 => construct(Verb::Update, 0.9),
-        8 => construct(Verb::Target, 0.5),
+        6 => construct(ConstructKind::Enter, 0.5),
+        7 => construct(ConstructKind::Exit, 0.9),
+        4 => construct(ConstructKind::Update, 0.9),
+        8 => construct(ConstructKind::Target, 0.5),
         6 => section(0.5).prop_map(Step::HostWrites),
         1 => section(0.1).prop_map(Step::Associate),
         1 => section(0.9).prop_map(Step::Disassociate),

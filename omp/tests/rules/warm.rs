@@ -5,8 +5,8 @@ use std::cell::Cell;
 
 use offramp_omp::{Item, MapType};
 
+use crate::fixture::{ConstructKind, Fixture, MODELS, Script, TO_FROM, whole};
 use crate::mock::Mock;
-use crate::rig::{MODELS, Rig, Script, TO_FROM, Verb, whole};
 
 thread_local! {
     /// The mock in use, whose own allocations are not the runtime's.
@@ -36,14 +36,14 @@ unsafe impl GlobalAlloc for Counting {
 }
 
 /// The allocations on the host and on the device that ten launches make.
-fn allocations(rig: &'static Rig, items: &[Item]) -> [usize; 2] {
-    let (script, before) = (Script::default(), rig.mock.state().allocations);
-    WATCHED.set(Some(&rig.mock));
+fn allocations(fixture: &'static Fixture, items: &[Item]) -> [usize; 2] {
+    let (script, before) = (Script::default(), fixture.mock.state().allocations);
+    WATCHED.set(Some(&fixture.mock));
     for _ in 0..10 {
-        Verb::Target.complete(&mut rig.region(&script, items).unwrap()).unwrap();
+        ConstructKind::Target.complete(&mut fixture.region(&script, items).unwrap()).unwrap();
     }
     WATCHED.set(None);
-    [ALLOCATIONS.take(), rig.mock.state().allocations - before]
+    [ALLOCATIONS.take(), fixture.mock.state().allocations - before]
 }
 
 #[test]
@@ -55,10 +55,10 @@ fn a_warm_launch_allocates_nothing() {
     let small: Vec<_> = small.map(|(words, it)| whole(words, it | MapType::PARAMETER)).collect();
     for model in MODELS {
         for items in [&[][..], &[resident], &small[..1], &small] {
-            let rig = Box::leak(Box::new(Rig::new(model, &[])));
-            rig.run(Verb::Enter, &[resident]).unwrap();
-            assert!(allocations(rig, items)[0] > 0, "a cold launch looks its kernel up");
-            assert_eq!(allocations(rig, items), [0, 0], "{model:?} with {} items", items.len());
+            let fixture = Box::leak(Box::new(Fixture::new(model, &[])));
+            fixture.run(ConstructKind::Enter, &[resident]).unwrap();
+            assert!(allocations(fixture, items)[0] > 0, "a cold launch looks its kernel up");
+            assert_eq!(allocations(fixture, items), [0, 0], "{model:?} with {} items", items.len());
         }
     }
 }

@@ -15,7 +15,7 @@ use offramp_core::sync::Backoff;
 use offramp_core::{Context, ErrorKind, Result, Watch, platform};
 
 use super::Heaps;
-use super::space::Space;
+use super::space::RangeAllocator;
 use crate::program::{read, write};
 
 /// How long a launch waits for the holder's kernels. They may be waiting for that very launch, so
@@ -41,14 +41,14 @@ impl Allocator {
 }
 
 pub(super) struct Block {
-    space: Space,
+    space: RangeAllocator,
     lease: Option<(Arc<Allocator>, Range<Address>)>,
     /// The start of what was allocated under each earlier lease, and whose it is.
     used: Vec<(Address, Arc<Allocator>)>,
 }
 
 impl Block {
-    fn new(space: Space) -> Self {
+    fn new(space: RangeAllocator) -> Self {
         Self { space, lease: None, used: Vec::new() }
     }
 
@@ -57,7 +57,7 @@ impl Block {
     }
 
     /// Ends the lease unless its holder may be allocating, and says whether the block is free now.
-    fn take_back(&mut self, context: &Context) -> Result<bool> {
+    fn end_lease(&mut self, context: &Context) -> Result<bool> {
         let Some((holder, range)) = &self.lease else { return Ok(true) };
         if !holder.is_idle()? {
             return Ok(false);
@@ -65,7 +65,7 @@ impl Block {
         let mut cursor = [0; 8];
         read(context, holder.descriptor.address, &mut cursor)?;
         let end = Address::from_le_bytes(cursor).clamp(range.start, range.end);
-        self.space.cut_short(range.start, end);
+        self.space.truncate(range.start, end);
         if end > range.start {
             self.used.push((range.start, Arc::clone(holder)));
         }
@@ -73,25 +73,26 @@ impl Block {
         Ok(true)
     }
 
-    fn lend(&mut self, context: &Context, allocator: &Arc<Allocator>) -> Result<()> {
-        let (range, Global { address, size }) = (self.space.take_largest(), allocator.descriptor);
+    fn start_lease(&mut self, context: &Context, allocator: &Arc<Allocator>) -> Result<()> {
+        let (range, Global { address, size }) =
+            (self.space.allocate_largest(), allocator.descriptor);
         // The device runtime takes the heap to end this far from the descriptor, not the cursor.
         let reach = range.end.wrapping_sub(address);
         write(context, address, &[range.start, reach], size)
-            .inspect_err(|_| self.space.give_back(range.start))?;
+            .inspect_err(|_| self.space.free(range.start))?;
         self.lease = Some((Arc::clone(allocator), range));
         Ok(())
     }
 }
 
 /// One image's use of the heap. What it has allocated is freed when this is dropped.
-pub(in crate::program) struct Tenant {
+pub(in crate::program) struct LeasedHeap {
     allocator: Arc<Allocator>,
     block_size: usize,
     heaps: Arc<Heaps>,
 }
 
-impl Tenant {
+impl LeasedHeap {
     /// Sets the heap aside now, if this is its first user, since the program may fill the device.
     pub(in crate::program) fn new(
         heaps: Arc<Heaps>,
@@ -103,7 +104,7 @@ impl Tenant {
         let mut blocks = heaps.leased.lock();
         if blocks.is_empty() {
             let mut block = Block::new(reserve_what_fits(&heaps, block_size)?);
-            block.lend(&heaps.context, &allocator)?;
+            block.start_lease(&heaps.context, &allocator)?;
             blocks.push(block);
         }
         drop(blocks);
@@ -116,7 +117,7 @@ impl Tenant {
         let mut blocks = self.heaps.leased.lock();
         if !blocks.iter().any(|block| block.is_held_by(&self.allocator)) {
             let free = self.find_free_block(&mut blocks)?;
-            blocks[free].lend(&self.heaps.context, &self.allocator)?;
+            blocks[free].start_lease(&self.heaps.context, &self.allocator)?;
         }
         self.allocator.launching.fetch_add(1, Ordering::Relaxed);
         drop(blocks);
@@ -131,7 +132,7 @@ impl Tenant {
         let mut deadline = clock.now() + LONGEST_WAIT;
         loop {
             for (index, block) in blocks.iter_mut().enumerate() {
-                if block.take_back(&self.heaps.context)? {
+                if block.end_lease(&self.heaps.context)? {
                     return Ok(index);
                 }
             }
@@ -148,7 +149,7 @@ impl Tenant {
 }
 
 /// Most images that can allocate never do, so a device that is nearly full must still load them.
-fn reserve_what_fits(heaps: &Heaps, mut size: usize) -> Result<Space> {
+fn reserve_what_fits(heaps: &Heaps, mut size: usize) -> Result<RangeAllocator> {
     loop {
         match heaps.reserve(size) {
             Err(error) if error.kind() == ErrorKind::OutOfMemory && size > SMALLEST => size /= 4,
@@ -157,14 +158,14 @@ fn reserve_what_fits(heaps: &Heaps, mut size: usize) -> Result<Space> {
     }
 }
 
-impl Drop for Tenant {
+impl Drop for LeasedHeap {
     fn drop(&mut self) {
         for block in self.heaps.leased.lock().iter_mut() {
             let is_ours = |owner: &Arc<Allocator>| Arc::ptr_eq(owner, &self.allocator);
             let leased = block.lease.take_if(|(holder, _)| is_ours(holder));
             let used = block.used.extract_if(.., |(_, owner)| is_ours(owner));
             for start in used.map(|(start, _)| start).chain(leased.map(|(_, range)| range.start)) {
-                block.space.give_back(start);
+                block.space.free(start);
             }
         }
     }

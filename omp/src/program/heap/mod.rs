@@ -12,9 +12,9 @@ use offramp_core::hal::DeviceInfo;
 use offramp_core::sync::Mutex;
 use offramp_core::{Allocation, Context, Result, Settings};
 
-pub(super) use self::leased::Tenant;
+pub(super) use self::leased::LeasedHeap;
 #[cfg(feature = "std")]
-pub(super) use self::served::Customer;
+pub(super) use self::served::ServedHeap;
 
 const LARGEST_DEFAULT: u64 = 512 << 20;
 
@@ -56,13 +56,13 @@ impl Heaps {
     }
 
     /// Device memory that lasts as long as the heaps.
-    fn reserve(&self, size: usize) -> Result<space::Space> {
+    fn reserve(&self, size: usize) -> Result<space::RangeAllocator> {
         let memory = self.context.allocate(size, 16).map_err(|error| {
             error.context("cannot make the device's heap; lower LIBOMPTARGET_HEAP_SIZE")
         })?;
         let start = memory.address();
         self.memory.lock().push(memory);
-        Ok(space::Space::new(start..start + size as u64))
+        Ok(space::RangeAllocator::new(start..start + size as u64))
     }
 }
 

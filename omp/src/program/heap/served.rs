@@ -16,7 +16,7 @@ use offramp_core::{Result, Settings, platform};
 use offramp_rpc::DeviceHeap;
 
 use super::Heaps;
-use super::space::{SLAB, Space};
+use super::space::{RangeAllocator, SLAB};
 
 /// The least by which the heap grows.
 const GROWTH: u64 = 64 << 20;
@@ -24,7 +24,7 @@ const GROWTH: u64 = 64 << 20;
 const LONGEST_WAIT: Duration = Duration::from_secs(5);
 
 pub(super) struct Block {
-    space: Space,
+    space: RangeAllocator,
     size: usize,
     /// The start of a block that was added for a kernel. Such a block is freed once it is empty.
     added_at: Option<Address>,
@@ -48,22 +48,22 @@ impl Heaps {
         // The spare slab leaves room to align the allocation.
         let size = usize::try_from(bytes.checked_add(SLAB)?.max(GROWTH)).ok()?;
         let start = self.context.device().allocate(MemoryKind::Device, size).ok()?;
-        let space = Space::new(start..start + size as u64);
+        let space = RangeAllocator::new(start..start + size as u64);
         let mut block = Block { space, size, added_at: Some(start), owners: BTreeMap::new() };
-        let address = block.take(bytes, owner);
+        let address = block.allocate(bytes, owner);
         self.served.lock().push(block);
         address
     }
 }
 
 impl Block {
-    fn take(&mut self, bytes: u64, owner: u64) -> Option<Address> {
-        self.space.take(bytes).inspect(|&address| _ = self.owners.insert(address, owner))
+    fn allocate(&mut self, bytes: u64, owner: u64) -> Option<Address> {
+        self.space.allocate(bytes).inspect(|&address| _ = self.owners.insert(address, owner))
     }
 }
 
 /// One image's use of the heap. What it has allocated is freed when this is dropped.
-pub(in crate::program) struct Customer {
+pub(in crate::program) struct ServedHeap {
     identity: u64,
     /// False if the user has fixed the heap's size.
     may_grow: bool,
@@ -72,21 +72,21 @@ pub(in crate::program) struct Customer {
     heaps: Arc<Heaps>,
 }
 
-impl Customer {
+impl ServedHeap {
     /// Sets aside a block of `size` bytes, unless the heap has one.
     pub(in crate::program) fn new(
         heaps: Arc<Heaps>,
         size: usize,
         settings: &Settings,
     ) -> Result<Self> {
-        static CUSTOMERS: AtomicU64 = AtomicU64::new(0);
+        static NEXT_IDENTITY: AtomicU64 = AtomicU64::new(0);
         let suffices = |block: &Block| block.added_at.is_none() && block.size >= size;
         if !heaps.served.lock().iter().any(suffices) {
             let space = heaps.reserve(size)?;
             let block = Block { space, size, added_at: None, owners: BTreeMap::new() };
             heaps.served.lock().push(block);
         }
-        let identity = CUSTOMERS.fetch_add(1, Ordering::Relaxed);
+        let identity = NEXT_IDENTITY.fetch_add(1, Ordering::Relaxed);
         Ok(Self { identity, may_grow: settings.heap_size.is_none(), growth: None, heaps })
     }
 
@@ -108,17 +108,18 @@ impl Customer {
     }
 }
 
-impl DeviceHeap for Customer {
+impl DeviceHeap for ServedHeap {
     fn allocate(&mut self, bytes: u64) -> Option<Address> {
         let owner = self.identity;
-        let taken = self.heaps.served.lock().iter_mut().find_map(|block| block.take(bytes, owner));
-        taken.or_else(|| self.grow(bytes))
+        let allocated =
+            self.heaps.served.lock().iter_mut().find_map(|block| block.allocate(bytes, owner));
+        allocated.or_else(|| self.grow(bytes))
     }
 
     fn free(&mut self, address: Address) {
         for block in self.heaps.served.lock().iter_mut() {
             if block.owners.remove(&address).is_some() {
-                block.space.give_back(address);
+                block.space.free(address);
             }
         }
     }
@@ -128,11 +129,11 @@ impl DeviceHeap for Customer {
     }
 }
 
-impl Drop for Customer {
+impl Drop for ServedHeap {
     fn drop(&mut self) {
         for Block { space, owners, .. } in self.heaps.served.lock().iter_mut() {
             let ours = owners.extract_if(.., |_, owner| *owner == self.identity);
-            ours.for_each(|(address, _)| space.give_back(address));
+            ours.for_each(|(address, _)| space.free(address));
         }
     }
 }

@@ -12,15 +12,15 @@ const ALIGNMENT: u64 = 16;
 pub(super) const SLAB: u64 = 2 << 20;
 
 #[derive(Default)]
-pub(super) struct Space {
+pub(super) struct RangeAllocator {
     /// The size of each gap, by its start. No two touch.
     gaps: BTreeMap<Address, u64>,
     /// The same gaps, as size and start.
     by_size: BTreeSet<(u64, Address)>,
-    taken: BTreeMap<Address, u64>,
+    allocated: BTreeMap<Address, u64>,
 }
 
-impl Space {
+impl RangeAllocator {
     pub(super) fn new(block: Range<Address>) -> Self {
         let mut space = Self::default();
         space.add_gap(block);
@@ -29,7 +29,7 @@ impl Space {
 
     /// Takes from the smallest gap that has room.
     #[cfg(any(feature = "std", test))]
-    pub(super) fn take(&mut self, bytes: u64) -> Option<Address> {
+    pub(super) fn allocate(&mut self, bytes: u64) -> Option<Address> {
         let size = bytes.max(1).checked_next_multiple_of(ALIGNMENT)?;
         let align = if size >= SLAB { SLAB } else { ALIGNMENT };
         let (gap, start) = self.by_size.range((size, 0)..).find_map(|&(length, gap)| {
@@ -39,32 +39,32 @@ impl Space {
         let end = self.remove_gap(gap)?;
         self.add_gap(gap..start);
         self.add_gap(start + size..end);
-        self.taken.insert(start, size);
+        self.allocated.insert(start, size);
         Some(start)
     }
 
     /// Takes the whole of the largest gap. With none left, the range is empty.
-    pub(super) fn take_largest(&mut self) -> Range<Address> {
+    pub(super) fn allocate_largest(&mut self) -> Range<Address> {
         let Some(&(size, start)) = self.by_size.last() else { return 0..0 };
         self.remove_gap(start);
-        self.taken.insert(start, size);
+        self.allocated.insert(start, size);
         start..start + size
     }
 
     /// Gives back what lies from `end` on in the piece that was taken at `start`.
-    pub(super) fn cut_short(&mut self, start: Address, end: Address) {
-        let Some(size) = self.taken.remove(&start) else { return };
+    pub(super) fn truncate(&mut self, start: Address, end: Address) {
+        let Some(size) = self.allocated.remove(&start) else { return };
         if end < start + size {
-            self.taken.insert(end, start + size - end);
-            self.give_back(end);
+            self.allocated.insert(end, start + size - end);
+            self.free(end);
         }
         if end > start {
-            self.taken.insert(start, end - start);
+            self.allocated.insert(start, end - start);
         }
     }
 
-    pub(super) fn give_back(&mut self, mut start: Address) {
-        let Some(size) = self.taken.remove(&start) else { return };
+    pub(super) fn free(&mut self, mut start: Address) {
+        let Some(size) = self.allocated.remove(&start) else { return };
         let end = self.remove_gap(start + size).unwrap_or(start + size);
         if let Some((&before, &length)) = self.gaps.range(..start).next_back()
             && before + length == start
@@ -97,34 +97,34 @@ mod tests {
     #[test]
     fn freed_neighbours_join_in_any_order() {
         for order in [[0, 1, 2], [2, 1, 0], [0, 2, 1], [1, 0, 2]] {
-            let mut space = Space::new(256..352);
-            let blocks = [17, 32, 20].map(|bytes| space.take(bytes).unwrap());
-            assert_eq!((blocks, space.take(0)), ([256, 288, 320], None));
+            let mut space = RangeAllocator::new(256..352);
+            let blocks = [17, 32, 20].map(|bytes| space.allocate(bytes).unwrap());
+            assert_eq!((blocks, space.allocate(0)), ([256, 288, 320], None));
             for index in order {
-                assert_eq!(space.take(96), None);
-                space.give_back(blocks[index]);
+                assert_eq!(space.allocate(96), None);
+                space.free(blocks[index]);
             }
-            assert_eq!(space.take(96), Some(256));
+            assert_eq!(space.allocate(96), Some(256));
         }
     }
 
     #[test]
     fn only_the_used_part_of_the_largest_gap_stays_taken() {
-        let mut space = Space::new(256..512);
+        let mut space = RangeAllocator::new(256..512);
         for (start, end) in [(256, 256), (256, 288), (288, 512)] {
-            assert_eq!(space.take_largest(), start..512);
-            space.cut_short(start, end);
+            assert_eq!(space.allocate_largest(), start..512);
+            space.truncate(start, end);
         }
-        assert!(space.take_largest().is_empty());
-        space.give_back(256);
-        assert_eq!(space.take_largest(), 256..288);
+        assert!(space.allocate_largest().is_empty());
+        space.free(256);
+        assert_eq!(space.allocate_largest(), 256..288);
     }
 
     #[test]
     fn slabs_are_aligned_and_what_they_skip_is_not_lost() {
-        let mut space = Space::new(256..2 * SLAB + 256);
-        assert_eq!([space.take(SLAB), space.take(SLAB)], [Some(SLAB), None]);
-        assert_eq!([space.take(SLAB - 256), space.take(256)], [Some(256), Some(2 * SLAB)]);
-        assert_eq!(space.take(u64::MAX), None);
+        let mut space = RangeAllocator::new(256..2 * SLAB + 256);
+        assert_eq!([space.allocate(SLAB), space.allocate(SLAB)], [Some(SLAB), None]);
+        assert_eq!([space.allocate(SLAB - 256), space.allocate(256)], [Some(256), Some(2 * SLAB)]);
+        assert_eq!(space.allocate(u64::MAX), None);
     }
 }

@@ -7,19 +7,19 @@ use alloc::vec::Vec;
 
 use offramp_core::hal::Address;
 
-use crate::geometry::{Request, Traits};
+use crate::geometry::{KernelProperties, Request};
 use crate::scratch::{HeaderWord, Scratch};
 
 /// What a kernel that does not read its launch environment gets for the address.
 const NO_ENVIRONMENT: Address = !0;
 
-fn takes_environment(kernel: &Traits, request: &Request) -> bool {
+fn takes_environment(kernel: &KernelProperties, request: &Request) -> bool {
     request.takes_environment.unwrap_or(kernel.takes_environment)
 }
 
 /// The launch environment and the reduction buffer, if the kernel needs them.
 #[inline]
-pub(in crate::program) fn scratch(kernel: &Traits, request: &Request) -> Option<Scratch> {
+pub(in crate::program) fn scratch(kernel: &KernelProperties, request: &Request) -> Option<Scratch> {
     let header = [Some(HeaderWord::Value(0)), Some(HeaderWord::InBuffer(0)), None, None];
     (kernel.reduction_bytes > 0 && takes_environment(kernel, request))
         .then_some(Scratch { header, buffer_size: kernel.reduction_bytes })
@@ -28,7 +28,7 @@ pub(in crate::program) fn scratch(kernel: &Traits, request: &Request) -> Option<
 /// Fills `arguments` with the launch environment, if the kernel takes one, and then `parameters`.
 #[inline]
 pub(in crate::program) fn build_arguments(
-    kernel: &Traits,
+    kernel: &KernelProperties,
     request: &Request,
     environment: Option<Address>,
     parameters: impl Iterator<Item = u64>,

@@ -69,7 +69,7 @@ pub(super) struct Rpc {
     server: Server,
     buffers: Vec<Buffer>,
     /// Kernels take turns where there are fewer ports than the device holds waves.
-    turns: Option<Mutex<()>>,
+    one_kernel_at_a_time: Option<Mutex<()>>,
     oversubscribe: bool,
 }
 
@@ -98,7 +98,7 @@ impl Rpc {
         if buffers.is_empty() {
             return Ok(None);
         }
-        let heap_size = match buffers.iter().any(is_llvms) {
+        let heap_size = match buffers.iter().any(is_llvm_client) {
             true => heap::size_for_llvm(&program.info, settings),
             false => settings.heap_size.unwrap_or(SMALL_HEAP),
         };
@@ -108,12 +108,17 @@ impl Rpc {
         let server = unsafe { Server::start(&buffers, watch, heaps, heap_size, settings) }?;
         let bounded = buffers.iter().any(|buffer| buffer.layout.bounds_launches());
         let oversubscribe = settings.rpc_oversubscribe;
-        let turns = (bounded && !oversubscribe).then(Mutex::default);
-        Ok(Some(Self { server, buffers, turns, oversubscribe }))
+        let one_kernel_at_a_time = (bounded && !oversubscribe).then(Mutex::default);
+        Ok(Some(Self { server, buffers, one_kernel_at_a_time, oversubscribe }))
     }
 
     /// Cuts the teams to what the ports serve, where the program leaves their number open.
-    pub(super) fn bound(&self, mut geometry: Geometry, request: &Request, mode: Mode) -> Geometry {
+    pub(super) fn limit_teams(
+        &self,
+        mut geometry: Geometry,
+        request: &Request,
+        mode: Mode,
+    ) -> Geometry {
         if request.teams[0] == 0 && !matches!(mode, Mode::Bare | Mode::SpmdNoLoop) {
             for Buffer { layout, .. } in &self.buffers {
                 let wanted = Teams::AtMost(geometry.teams[0].into());
@@ -125,7 +130,7 @@ impl Rpc {
         geometry
     }
 
-    fn admit(&self, launch: &Launch<'_>) -> Result<()> {
+    fn check_launch(&self, launch: &Launch<'_>) -> Result<()> {
         let teams = launch.groups.into_iter().map(u64::from).fold(1, u64::saturating_mul);
         let threads = launch.threads.into_iter().fold(1, u32::saturating_mul);
         for Buffer { layout, .. } in &self.buffers {
@@ -147,16 +152,16 @@ impl Rpc {
         issue: impl FnOnce(&mut dyn Stream) -> Result<()>,
     ) -> Result<()> {
         if !self.oversubscribe {
-            self.admit(launch)?;
+            self.check_launch(launch)?;
         }
-        let turn = self.turns.as_ref().map(Mutex::lock);
+        let guard = self.one_kernel_at_a_time.as_ref().map(Mutex::lock);
         // A kernel can end before LLVM's client has had an answer to `exit` or `free`.
-        let waits = turn.is_some() || self.buffers.iter().any(is_llvms);
+        let waits = guard.is_some() || self.buffers.iter().any(is_llvm_client);
         self.server.serve(stream, waits, issue)
     }
 }
 
-fn is_llvms(buffer: &Buffer) -> bool {
+fn is_llvm_client(buffer: &Buffer) -> bool {
     buffer.layout.generation() != Generation::Offramp
 }
 

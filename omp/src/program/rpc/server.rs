@@ -12,10 +12,10 @@ use offramp_core::{ErrorKind, Result, Settings, Stream, Watch, error};
 use offramp_rpc::{Fault, File, FileOp, Handlers, Host, PortState, Ports, StdioHost};
 
 use super::Buffer;
-use crate::program::heap::{Customer, Heaps};
+use crate::program::heap::{Heaps, ServedHeap};
 
 /// A kernel with one mistake makes it on every thread.
-const MOST_WARNINGS: u32 = 8;
+const MAX_WARNINGS: u32 = 8;
 
 /// The handlers that the RPC server of every image in this process has, beside the built-in ones.
 pub fn rpc_handlers() -> &'static Handlers {
@@ -47,11 +47,11 @@ impl Server {
         heap_size: usize,
         settings: &Settings,
     ) -> Result<Self> {
-        let heap = Customer::new(Arc::clone(&heaps), heap_size, settings)?;
+        let heap = ServedHeap::new(Arc::clone(&heaps), heap_size, settings)?;
         // SAFETY: the caller's promise; dropping the server waits for the thread to let go.
         let (servers, host) = unsafe {
             let ports = buffers.iter().map(|it| Ports::from_raw(&it.layout, it.address as *mut u8));
-            let host = StdioHost::new(warner()).with_host_calls();
+            let host = StdioHost::new(warning_logger()).with_host_calls();
             (ports.map(offramp_rpc::Server::on_heap).collect(), host)
         };
         let host = host.with_heap(heap).with_handlers(rpc_handlers());
@@ -153,8 +153,8 @@ fn fatal(host: &mut StdioHost, fault: Fault) -> ! {
     unreachable!("the stdio host's exit ends the process")
 }
 
-fn warner() -> impl FnMut(Fault) + Send {
-    let mut left = MOST_WARNINGS;
+fn warning_logger() -> impl FnMut(Fault) + Send {
+    let mut left = MAX_WARNINGS;
     move |fault| {
         let Some(after) = left.checked_sub(1) else { return };
         left = after;

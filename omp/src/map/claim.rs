@@ -17,45 +17,45 @@ use offramp_core::sync::{Backoff, Mutex};
 use offramp_core::{Event, Result};
 
 #[derive(Default)]
-pub(crate) struct Flight {
+pub(crate) struct Claim {
     /// The stamp of the pass that is in the air, or zero.
-    stamp: AtomicU64,
+    pass: AtomicU64,
     /// Lets others see the landing for themselves, while the owner's kernel runs on.
-    arrival: Mutex<Option<(u64, Event)>>,
+    release_event: Mutex<Option<(u64, Event)>>,
 }
 
-impl Flight {
-    pub(super) fn take_off(&self, stamp: u64) {
-        self.stamp.store(stamp, Ordering::Relaxed);
+impl Claim {
+    pub(super) fn begin(&self, pass: u64) {
+        self.pass.store(pass, Ordering::Relaxed);
     }
 
-    pub(super) fn is_flying(&self, stamp: u64) -> bool {
-        self.stamp.load(Ordering::Acquire) == stamp
+    pub(super) fn is_held_by(&self, pass: u64) -> bool {
+        self.pass.load(Ordering::Acquire) == pass
     }
 
     /// Whether anything is claimed.
-    pub(crate) fn is_airborne(&self) -> bool {
-        !self.is_flying(0)
+    pub(crate) fn is_held(&self) -> bool {
+        !self.is_held_by(0)
     }
 
     /// Says that the flight has landed once `event` completes.
-    pub(crate) fn lands_with(&self, event: Event) {
-        *self.arrival.lock() = Some((self.stamp.load(Ordering::Relaxed), event));
+    pub(crate) fn release_after(&self, event: Event) {
+        *self.release_event.lock() = Some((self.pass.load(Ordering::Relaxed), event));
     }
 
-    pub(crate) fn land(&self) {
+    pub(crate) fn release(&self) {
         // A store would do, but loom does not order one after a waiter's exchange.
-        self.stamp.swap(0, Ordering::Release);
-        *self.arrival.lock() = None;
+        self.pass.swap(0, Ordering::Release);
+        *self.release_event.lock() = None;
     }
 
-    pub(crate) fn wait(&self, stamp: u64) -> Result<()> {
+    pub(crate) fn wait(&self, pass: u64) -> Result<()> {
         let mut backoff = Backoff::new(Duration::from_micros(500));
-        while self.is_flying(stamp) {
-            let arrival = self.arrival.lock().clone().filter(|(of, _)| *of == stamp);
-            if let Some((_, event)) = arrival {
+        while self.is_held_by(pass) {
+            let release_event = self.release_event.lock().clone().filter(|(of, _)| *of == pass);
+            if let Some((_, event)) = release_event {
                 event.wait()?;
-                let _ = self.stamp.compare_exchange(stamp, 0, Ordering::Release, Ordering::Relaxed);
+                let _ = self.pass.compare_exchange(pass, 0, Ordering::Release, Ordering::Relaxed);
             } else {
                 backoff.pause();
             }

@@ -13,7 +13,7 @@ use crate::map::Plan;
 const KEPT_ITEMS: usize = 1 << 14;
 
 /// A stream and the working memory of one construct at a time.
-pub(crate) struct Lane {
+pub(crate) struct Workspace {
     /// First, so that its work ends before the buffers go.
     pub(crate) stream: Option<Box<dyn Stream>>,
     pub(crate) plan: Plan,
@@ -24,9 +24,9 @@ pub(crate) struct Lane {
 }
 
 // SAFETY: the raw pointers in a plan are only used by the thread that has the lane.
-unsafe impl Send for Lane {}
+unsafe impl Send for Workspace {}
 
-impl Lane {
+impl Workspace {
     pub(crate) fn new(stream: Box<dyn Stream>, plan: Plan, list: MapList) -> Self {
         let (read_ahead, arguments, writable) = Default::default();
         Self { stream: Some(stream), plan, list, read_ahead, arguments, writable }
@@ -43,7 +43,7 @@ impl Lane {
 }
 
 /// The lane's stream, or a new one in place of one that failed or was given back.
-pub(crate) fn stream_of<'a>(
+pub(crate) fn stream_or_new<'a>(
     slot: &'a mut Option<Box<dyn Stream>>,
     context: &Context,
 ) -> Result<&'a mut dyn Stream> {

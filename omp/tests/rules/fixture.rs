@@ -43,19 +43,19 @@ pub(crate) struct Script {
 }
 
 /// What a kernel makes of a word.
-pub(crate) fn stir(word: u64) -> u64 {
+pub(crate) fn scramble(word: u64) -> u64 {
     word.wrapping_mul(3).wrapping_add(1)
 }
 
 fn kernel(arguments: &[u64]) {
-    // SAFETY: `Rig::region` passes a script first, whose words are the device's.
+    // SAFETY: `Fixture::region` passes a script first, whose words are the device's.
     unsafe {
         let script = &*(arguments[0] as *const Script);
         for touch in &script.touches {
             let base = arguments[1 + touch.parameter] as *mut u64;
             let base = touch.through.map_or(base, |at| base.wrapping_offset(at).read() as *mut u64);
             let word = base.wrapping_offset(touch.offset);
-            script.seen.lock().push(word.replace(stir(word.read())));
+            script.seen.lock().push(word.replace(scramble(word.read())));
         }
     }
 }
@@ -85,12 +85,12 @@ fn discover(_: Machine, _: &Settings) -> Result<Box<dyn Backend>> {
     Ok(Box::new(TO_DISCOVER.take().expect("a rig is being set up")))
 }
 
-pub(crate) struct Rig {
+pub(crate) struct Fixture {
     runtime: Runtime,
     pub(crate) mock: Mock,
 }
 
-impl Rig {
+impl Fixture {
     pub(crate) fn new(model: QueueModel, variables: &[(&str, &str)]) -> Self {
         let (mock, mut info) = (Mock::default(), mock::info(model));
         mock.state().kernel = Some(kernel);
@@ -127,8 +127,8 @@ impl Rig {
         Ok(construct)
     }
 
-    pub(crate) fn run(&self, verb: Verb, items: &[Item]) -> Result<()> {
-        verb.complete(&mut self.construct(items)?)
+    pub(crate) fn run(&self, kind: ConstructKind, items: &[Item]) -> Result<()> {
+        kind.complete(&mut self.construct(items)?)
     }
 
     /// The device's copy of a mapped word.
@@ -140,14 +140,14 @@ impl Rig {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Verb {
+pub(crate) enum ConstructKind {
     Enter,
     Exit,
     Update,
     Target,
 }
 
-impl Verb {
+impl ConstructKind {
     pub(crate) fn start(self, construct: &mut Construct<'_>) -> Result<()> {
         // SAFETY: the rig was promised valid items, and a region's first is its script.
         unsafe {
@@ -179,6 +179,6 @@ pub(crate) fn pointee(structure: &mut [u64], words: &mut [u64], map_type: MapTyp
 }
 
 /// Stirs one word of a region's first parameter.
-pub(crate) fn stirring(through: Option<isize>, offset: isize) -> Script {
+pub(crate) fn scrambling(through: Option<isize>, offset: isize) -> Script {
     Script { touches: vec![Touch { parameter: 0, through, offset }], ..Script::default() }
 }
