@@ -52,7 +52,7 @@ impl<'a> Ports<'a> {
 
     /// Views loom's atomics, which cannot be laid over bytes.
     #[cfg(loom)]
-    pub fn modelled(layout: &Layout, mailboxes: &'a [AtomicU32], words: &'a [AtomicU64]) -> Self {
+    pub fn for_loom(layout: &Layout, mailboxes: &'a [AtomicU32], words: &'a [AtomicU64]) -> Self {
         let (ports, lanes) = (layout.ports as usize, layout.demand.lanes as usize);
         let (inbox, outbox) = mailboxes.split_at(ports);
         let (headers, rest) = words.split_at(ports * 2);

@@ -133,10 +133,10 @@ impl StdioHost {
 
     fn close(&mut self, file: File) -> Result<i64, Cause> {
         let stream = self.resolve(file)?;
-        let ours = self.files.remove(&file.encode()).is_some();
-        // SAFETY: the stream is open, and one of ours is now out of the table. The standard streams
+        let is_in_table = self.files.remove(&file.encode()).is_some();
+        // SAFETY: the stream is open, and one of is_in_table is now out of the table. The standard streams
         // are only flushed, since the host program still uses them.
-        Ok(unsafe { if ours { libc::fclose(stream) } else { libc::fflush(stream) } }.into())
+        Ok(unsafe { if is_in_table { libc::fclose(stream) } else { libc::fflush(stream) } }.into())
     }
 }
 
@@ -236,8 +236,11 @@ impl Host for StdioHost {
     }
 
     fn free(&mut self, address: u64) -> Result<(), Cause> {
-        let is_ours = self.allocations.remove(&address);
-        let heap = self.heap.as_mut().filter(|heap| heap.is_allocated(address).unwrap_or(is_ours));
+        let was_allocated_here = self.allocations.remove(&address);
+        let heap = self
+            .heap
+            .as_mut()
+            .filter(|heap| heap.is_allocated(address).unwrap_or(was_allocated_here));
         heap.map(|heap| heap.free(address)).ok_or(Cause::BadPointer(address))
     }
 
@@ -296,7 +299,7 @@ impl Host for StdioHost {
 ///
 /// Unlike `dladdr`, this does not wait for a `dlopen` whose constructors launched the kernel.
 fn is_code(mut address: u64) -> bool {
-    unsafe extern "C" fn holds(
+    unsafe extern "C" fn contains_address(
         object: *mut libc::dl_phdr_info,
         _: usize,
         data: *mut c_void,
@@ -314,5 +317,5 @@ fn is_code(mut address: u64) -> bool {
         }))
     }
     // SAFETY: the callback only reads, and `address` outlives the call.
-    unsafe { libc::dl_iterate_phdr(Some(holds), (&raw mut address).cast()) != 0 }
+    unsafe { libc::dl_iterate_phdr(Some(contains_address), (&raw mut address).cast()) != 0 }
 }

@@ -21,7 +21,7 @@ impl Memory {
     fn ports(&self) -> Ports<'_> {
         let demand = Demand { resident_waves: 1, lanes: 1, ports_per_wave: 1 };
         let layout = Layout::new(Generation::Offramp, demand).unwrap();
-        Ports::modelled(&layout, &self.mailboxes, &self.words)
+        Ports::for_loom(&layout, &self.mailboxes, &self.words)
     }
 
     fn client(&self) -> Client<'_> {

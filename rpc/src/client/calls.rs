@@ -28,10 +28,10 @@ impl<W: Wave> Caller<'_, W> {
 
     /// A call of one packet each way.
     #[inline]
-    fn simple(&mut self, op: Op, words: &[u64]) -> u64 {
+    fn packet_call(&mut self, op: Op, words: &[u64]) -> u64 {
         self.builtin(op, |port| {
             port.send(words);
-            result(port)
+            receive_result(port)
         })
     }
 
@@ -47,10 +47,10 @@ impl<W: Wave> Caller<'_, W> {
         let value = if generation == Generation::Offramp && !port.any(!fits) {
             port.call_express(function, argument)
         } else {
-            port.announce(Op::HostCall.encode(generation));
+            port.write_header(Op::HostCall.encode(generation));
             port.send_stream(argument);
             port.send(&[function]);
-            result(&mut port)
+            receive_result(&mut port)
         };
         port.close();
         value
@@ -76,7 +76,7 @@ impl<W: Wave> Caller<'_, W> {
         self.builtin(Op::Printf, |port| {
             port.send(&[file.encode()]);
             port.send_stream(format.to_bytes_with_nul());
-            let wanted = result(port) as usize;
+            let wanted = receive_result(port) as usize;
             port.send_stream(&bytes[..length.min(wanted)]);
             loop {
                 let reply = port.receive_shared();
@@ -102,7 +102,7 @@ impl<W: Wave> Caller<'_, W> {
         let handle = self.builtin(Op::Open, |port| {
             port.send_stream(path.to_bytes_with_nul());
             port.send(&words);
-            result(port)
+            receive_result(port)
         });
         (handle != 0).then_some(File::Handle(handle))
     }
@@ -112,7 +112,7 @@ impl<W: Wave> Caller<'_, W> {
         self.builtin(Op::Write, |port| {
             port.send(&[file.encode()]);
             port.send_stream(bytes);
-            result(port) as usize
+            receive_result(port) as usize
         })
     }
 
@@ -121,7 +121,7 @@ impl<W: Wave> Caller<'_, W> {
         self.builtin(Op::Read, |port| {
             port.send(&[bytes.len() as u64, file.encode()]);
             port.receive_stream(bytes);
-            result(port) as usize
+            receive_result(port) as usize
         })
     }
 
@@ -138,16 +138,16 @@ impl<W: Wave> Caller<'_, W> {
     pub fn control(&mut self, file: File, op: FileOp) -> i64 {
         let file = file.encode();
         (match op {
-            FileOp::Close => self.simple(Op::Close, &[file]),
-            FileOp::Eof => self.simple(Op::Eof, &[file]),
-            FileOp::Error => self.simple(Op::Error, &[file]),
-            FileOp::ClearError => self.simple(Op::ClearError, &[file]),
+            FileOp::Close => self.packet_call(Op::Close, &[file]),
+            FileOp::Eof => self.packet_call(Op::Eof, &[file]),
+            FileOp::Error => self.packet_call(Op::Error, &[file]),
+            FileOp::ClearError => self.packet_call(Op::ClearError, &[file]),
             FileOp::Seek { offset, whence } => {
-                self.simple(Op::Seek, &[file, offset as u64, whence as u64])
+                self.packet_call(Op::Seek, &[file, offset as u64, whence as u64])
             }
-            FileOp::Tell => self.simple(Op::Tell, &[file]),
-            FileOp::Flush => self.simple(Op::Flush, &[file]),
-            FileOp::Unget(character) => self.simple(Op::Unget, &[character as u64, file]),
+            FileOp::Tell => self.packet_call(Op::Tell, &[file]),
+            FileOp::Flush => self.packet_call(Op::Flush, &[file]),
+            FileOp::Unget(character) => self.packet_call(Op::Unget, &[character as u64, file]),
         }) as i64
     }
 
@@ -155,13 +155,13 @@ impl<W: Wave> Caller<'_, W> {
     pub fn remove(&mut self, path: &CStr) -> i32 {
         self.builtin(Op::Remove, |port| {
             port.send_stream(path.to_bytes_with_nul());
-            result(port) as i32
+            receive_result(port) as i32
         })
     }
 
     /// `malloc`: returns the address of device memory, or 0.
     pub fn allocate(&mut self, bytes: u64) -> u64 {
-        self.simple(Op::Malloc, &[bytes])
+        self.packet_call(Op::Malloc, &[bytes])
     }
 
     /// `free`.
@@ -181,6 +181,6 @@ impl<W: Wave> Caller<'_, W> {
 
 /// Reads only the first word of a reply, since each word is a trip over the bus.
 #[inline]
-fn result(port: &mut Port<impl Wave>) -> u64 {
+fn receive_result(port: &mut Port<impl Wave>) -> u64 {
     port.receive_shared().word(0)
 }

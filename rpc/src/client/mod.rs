@@ -130,7 +130,7 @@ impl<W: Wave> Caller<'_, W> {
     #[inline]
     pub fn call<R>(&mut self, opcode: u32, exchange: impl FnOnce(&mut Port<W>) -> R) -> R {
         let mut port = Port::lock(&self.client, &self.wave, self.lanes_calling(opcode));
-        port.announce(opcode);
+        port.write_header(opcode);
         let result = exchange(&mut port);
         port.close();
         result

@@ -9,8 +9,8 @@ use crate::atomic::fence;
 use crate::wire::express::{LANES_SHIFT, PENDING, SIZE_SHIFT, TOP_BITS_SHIFT, argument_words};
 use crate::wire::{SharedPacket, stream_rounds, word_from};
 
-const HELD: u32 = 1;
-const PHASE: u32 = 2;
+const LOCKED: u32 = 1;
+const OUTBOX_BIT: u32 = 2;
 
 /// One lane's end of an open port.
 pub struct Port<'a, W> {
@@ -19,7 +19,7 @@ pub struct Port<'a, W> {
     mask: u64,
     index: usize,
     /// The outbox's bit.
-    phase: u32,
+    outbox_bit: u32,
     last_step: Step,
 }
 
@@ -77,13 +77,16 @@ impl<'a, W: Wave> Port<'a, W> {
     pub(super) fn lock(client: &'a Client<'a>, wave: &'a W, mask: u64) -> Self {
         let count = client.ports.count() as u32;
         let index = (wave.broadcast(mask, wave.home(count)) % count) as usize;
-        let mut port = Self { client, wave, mask, index, phase: 0, last_step: Step::None };
+        let mut port = Self { client, wave, mask, index, outbox_bit: 0, last_step: Step::None };
         for attempts in 0u64.. {
-            let before =
-                if port.leads() { client.locks[port.index].fetch_or(HELD, Relaxed) } else { 0 };
-            if !port.any(before & HELD != 0) {
+            let before = if port.is_leader() {
+                client.locks[port.index].fetch_or(LOCKED, Relaxed)
+            } else {
+                0
+            };
+            if !port.any(before & LOCKED != 0) {
                 fence(Acquire);
-                port.phase = port.any(before & PHASE != 0).into();
+                port.outbox_bit = port.any(before & OUTBOX_BIT != 0).into();
                 break;
             }
             port.index = if port.index + 1 == count as usize { 0 } else { port.index + 1 };
@@ -95,8 +98,8 @@ impl<'a, W: Wave> Port<'a, W> {
     }
 
     #[inline]
-    pub(super) fn announce(&self, opcode: u32) {
-        if self.leads() {
+    pub(super) fn write_header(&self, opcode: u32) {
+        if self.is_leader() {
             self.client.ports.lane_mask(self.index).store(self.mask, Relaxed);
             self.client.ports.opcode(self.index).store(opcode.into(), Relaxed);
         }
@@ -108,10 +111,10 @@ impl<'a, W: Wave> Port<'a, W> {
         if self.last_step == Step::Sent {
             self.await_ownership();
         }
-        self.publish();
-        if self.leads() {
+        self.release_writes();
+        if self.is_leader() {
             // A store would do, but loom does not order one after a rival's failed `fetch_or`.
-            self.client.locks[self.index].swap(self.phase * PHASE, Relaxed);
+            self.client.locks[self.index].swap(self.outbox_bit * OUTBOX_BIT, Relaxed);
         }
     }
 
@@ -127,10 +130,10 @@ impl<'a, W: Wave> Port<'a, W> {
             word(1 + index).store(PENDING | value, Relaxed);
         }
         word(0).store(head, Relaxed);
-        self.phase ^= 1;
-        if self.leads() {
-            let announcement = self.mask.count_ones() << LANES_SHIFT | self.phase;
-            ports.outbox[self.index].store(announcement, Relaxed);
+        self.outbox_bit ^= 1;
+        if self.is_leader() {
+            let outbox = self.mask.count_ones() << LANES_SHIFT | self.outbox_bit;
+            ports.outbox[self.index].store(outbox, Relaxed);
         }
         self.wait_for(|| {
             let (low, top) = (word(1).load(Relaxed), word(0).load(Relaxed));
@@ -160,16 +163,16 @@ impl<'a, W: Wave> Port<'a, W> {
 
     #[inline]
     fn hand_over(&mut self) {
-        self.publish();
-        self.phase ^= 1;
-        if self.leads() {
-            self.client.ports.outbox[self.index].store(self.phase, Relaxed);
+        self.release_writes();
+        self.outbox_bit ^= 1;
+        if self.is_leader() {
+            self.client.ports.outbox[self.index].store(self.outbox_bit, Relaxed);
         }
     }
 
     /// Orders what every lane has done before the leader's next store.
     #[inline]
-    fn publish(&self) {
+    fn release_writes(&self) {
         self.any(false);
         fence(Release);
     }
@@ -177,7 +180,7 @@ impl<'a, W: Wave> Port<'a, W> {
     #[inline]
     fn await_ownership(&self) {
         let inbox = &self.client.ports.inbox[self.index];
-        self.wait_for(|| (inbox.load(Relaxed) == self.phase).then_some(()));
+        self.wait_for(|| (inbox.load(Relaxed) == self.outbox_bit).then_some(()));
     }
 
     #[inline]
@@ -194,7 +197,7 @@ impl<'a, W: Wave> Port<'a, W> {
     }
 
     #[inline]
-    fn leads(&self) -> bool {
+    fn is_leader(&self) -> bool {
         self.wave.lane() == self.mask.trailing_zeros()
     }
 

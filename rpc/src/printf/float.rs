@@ -54,7 +54,7 @@ impl Digits {
         let exponent = match letter {
             b'a' => Some(self.hexadecimal(value, spec.precision)?),
             b'e' => Some(self.scientific(value, precision)?),
-            b'g' => self.shortest_style(value, precision.max(1))?,
+            b'g' => self.general(value, precision.max(1))?,
             _ => write!(self, "{value:.precision$}").map(|()| None)?,
         };
 
@@ -85,11 +85,7 @@ impl Digits {
     }
 
     /// Writes `significant` digits in the style that `%g` picks, and returns the exponent if any.
-    fn shortest_style(
-        &mut self,
-        value: f64,
-        significant: usize,
-    ) -> Result<Option<i32>, fmt::Error> {
+    fn general(&mut self, value: f64, significant: usize) -> Result<Option<i32>, fmt::Error> {
         let start = self.length;
         let exponent = self.scientific(value, significant - 1)?;
         if !(-4..significant as i32).contains(&exponent) {

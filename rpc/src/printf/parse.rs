@@ -63,7 +63,7 @@ impl<'a> Parser<'a> {
         self.offset
     }
 
-    fn eat(&mut self, text: &str) -> bool {
+    fn skip_prefix(&mut self, text: &str) -> bool {
         self.rest.strip_prefix(text.as_bytes()).map(|rest| self.rest = rest).is_some()
     }
 
@@ -83,7 +83,7 @@ impl<'a> Parser<'a> {
 
     /// A width or precision: digits, or `*` for an argument, which may be negative.
     fn count(&mut self) -> Result<i64, FormatError> {
-        if self.eat("*") {
+        if self.skip_prefix("*") {
             return Ok((self.argument(4)? as i32).into());
         }
         let mut count = 0i64;
@@ -106,7 +106,7 @@ impl<'a> Parser<'a> {
             ("t", 64),
             ("L", 64),
         ];
-        MODIFIERS.into_iter().find(|(text, _)| self.eat(text)).map_or(32, |(_, bits)| bits)
+        MODIFIERS.into_iter().find(|(text, _)| self.skip_prefix(text)).map_or(32, |(_, bits)| bits)
     }
 
     fn spec(&mut self) -> Result<Spec, FormatError> {
@@ -134,7 +134,7 @@ impl<'a> Parser<'a> {
         let width = self.count()?;
         spec.left |= width < 0;
         spec.width = bounded(width.unsigned_abs())?;
-        if self.eat(".") {
+        if self.skip_prefix(".") {
             spec.precision = u64::try_from(self.count()?).ok().map(bounded).transpose()?;
         }
         Ok(spec)
@@ -168,7 +168,7 @@ impl<'a> Iterator for Parser<'a> {
     type Item = Result<Piece<'a>, FormatError>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        if self.eat("%") {
+        if self.skip_prefix("%") {
             return Some(self.field());
         }
         let length = self.rest.iter().take_while(|&&byte| byte != b'%').count();

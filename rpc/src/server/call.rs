@@ -24,9 +24,9 @@ pub(super) struct Call<B> {
     mask: u64,
     items_received: usize,
     replying: bool,
-    /// The rounds of the current stream that are done, and how many its longest lane takes.
+    /// The round_count of the current stream that are done, and how many its longest lane takes.
     round: usize,
-    rounds: usize,
+    round_count: usize,
     request: Transcript<B>,
     /// Each lane's stream, followed by its packet.
     reply: Transcript<B>,
@@ -54,7 +54,7 @@ impl<B: Bytes> Call<B> {
             items_received: 0,
             replying: false,
             round: 0,
-            rounds: 0,
+            round_count: 0,
             request: Transcript::default(),
             reply: Transcript::default(),
         })
@@ -68,19 +68,19 @@ impl<B: Bytes> Call<B> {
         Fault { port: self.port as u32, opcode: self.opcode, cause }
     }
 
-    /// Takes one step, holding at most `allowance` bytes afterwards.
+    /// Takes one step, holding at most `byte_limit` bytes afterwards.
     pub(super) fn advance(
         &mut self,
         ports: &Ports,
-        allowance: usize,
+        byte_limit: usize,
         host: &mut impl Host,
     ) -> Result<Progress, Cause> {
         if !self.replying {
-            self.request.allowance = allowance;
-            if !self.receive(ports)? || self.wants_more(ports) {
+            self.request.byte_limit = byte_limit;
+            if !self.receive(ports)? || self.ask_for_more(ports) {
                 return Ok(Progress::Continues);
             }
-            self.reply.allowance = allowance.saturating_sub(self.request.len());
+            self.reply.byte_limit = byte_limit.saturating_sub(self.request.len());
             self.execute(host)?;
         }
         Ok(self.send(ports))
@@ -105,7 +105,7 @@ impl<B: Bytes> Call<B> {
         let item = self.shape.request.get(self.items_received).unwrap_or(&Item::Stream);
         if self.round == 0 {
             self.request.push_row(self.lanes())?;
-            self.rounds = 1;
+            self.round_count = 1;
         }
         for (rank, packet) in self.packets(ports) {
             match (item, self.round) {
@@ -114,25 +114,25 @@ impl<B: Bytes> Call<B> {
                 }
                 (Item::Stream, 0) => {
                     let stream = self.request.extend(rank, packet.word(0))?;
-                    self.rounds = self.rounds.max(stream_rounds(stream.len()));
+                    self.round_count = self.round_count.max(stream_rounds(stream.len()));
                     packet.read_stream(0, stream);
                 }
-                (Item::Stream, round) => packet.read_stream(round, self.request.last(rank)),
+                (Item::Stream, round) => packet.read_stream(round, self.request.last_item(rank)),
             }
         }
-        self.round = (self.round + 1) % self.rounds;
+        self.round = (self.round + 1) % self.round_count;
         self.items_received += usize::from(self.round == 0);
         Ok(self.round == 0)
     }
 
     /// Whether the request has another item. For printf, also tells the lanes what to put in it.
-    fn wants_more(&self, ports: &Ports) -> bool {
+    fn ask_for_more(&self, ports: &Ports) -> bool {
         let mut more = self.items_received < self.shape.request.len();
         if let Some(printf) = self.op.and_then(PrintfCall::of) {
             for (rank, packet) in self.packets(ports) {
-                let prompt = printf.prompt(self.request.lane(rank), self.items_received);
-                more |= prompt.is_some();
-                packet.write(&prompt.unwrap_or_default());
+                let wanted = printf.ask_for_next(self.request.lane(rank), self.items_received);
+                more |= wanted.is_some();
+                packet.write(&wanted.unwrap_or_default());
             }
         }
         more
@@ -141,7 +141,7 @@ impl<B: Bytes> Call<B> {
     fn execute(&mut self, host: &mut impl Host) -> Result<(), Cause> {
         self.reply.push_row(self.lanes())?;
         self.replying = true;
-        self.rounds = 0;
+        self.round_count = 0;
         for rank in 0..self.lanes() {
             let request = self.request.lane(rank);
             let mut reply = Reply { packet: [0; _], streams: &mut self.reply, rank };
@@ -150,7 +150,7 @@ impl<B: Bytes> Call<B> {
                 None => host.handle(self.opcode, request, &mut reply).map(|()| None)?,
             };
             if self.shape.reply_stream {
-                self.rounds = self.rounds.max(stream_rounds(reply.stream().len()));
+                self.round_count = self.round_count.max(stream_rounds(reply.stream().len()));
             } else {
                 reply.truncate(0);
             }
@@ -164,16 +164,16 @@ impl<B: Bytes> Call<B> {
 
     fn send(&mut self, ports: &Ports) -> Progress {
         for (rank, packet) in self.packets(ports) {
-            let bytes = self.reply.last(rank);
-            let (stream, closing) = bytes.split_at(bytes.len() - PACKET_BYTES);
-            if self.round < self.rounds {
+            let bytes = self.reply.last_item(rank);
+            let (stream, last_packet) = bytes.split_at(bytes.len() - PACKET_BYTES);
+            if self.round < self.round_count {
                 packet.write_stream(self.round, stream);
             } else if self.shape.reply_packet {
-                packet.write_bytes(closing);
+                packet.write_bytes(last_packet);
             }
         }
         self.round += 1;
-        let steps = self.rounds + usize::from(self.shape.reply_packet);
+        let steps = self.round_count + usize::from(self.shape.reply_packet);
         if self.round < steps { Progress::Continues } else { Progress::Finished }
     }
 }

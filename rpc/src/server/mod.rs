@@ -5,8 +5,8 @@
 
 mod call;
 mod express;
+mod scan;
 mod services;
-mod sweep;
 mod transcript;
 
 use core::mem;
@@ -17,7 +17,7 @@ use crate::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::wire::{self, Op};
 use crate::{Cause, Fault, Generation, Host, Ports};
 use call::{Call, Progress};
-use sweep::STRIDE;
+use scan::BATCH;
 
 const RECENT_PORTS: usize = 4;
 const DEFAULT_MEMORY_LIMIT: usize = 1 << 30;
@@ -84,16 +84,16 @@ impl<'a, S> Server<'a, S> {
     {
         let Ports { inbox, outbox, .. } = self.ports;
         let mut steps = 0;
-        let strides = inbox.chunks(STRIDE).zip(outbox.chunks(STRIDE));
-        for (stride, (ins, outs)) in strides.enumerate() {
-            if sweep::any_pending(ins, outs) {
-                for port in (stride * STRIDE..).take(ins.len()) {
-                    steps += self.visit(port, host)?;
+        let batches = inbox.chunks(BATCH).zip(outbox.chunks(BATCH));
+        for (batch, (inboxes, outboxes)) in batches.enumerate() {
+            if scan::any_pending(inboxes, outboxes) {
+                for port in (batch * BATCH..).take(inboxes.len()) {
+                    steps += self.serve_if_pending(port, host)?;
                 }
             }
-            if inbox.len() > STRIDE {
+            if inbox.len() > BATCH {
                 for port in self.recent {
-                    steps += self.visit(port, host)?;
+                    steps += self.serve_if_pending(port, host)?;
                 }
             }
         }
@@ -119,7 +119,7 @@ impl<'a, S> Server<'a, S> {
 
     /// Serves a step on `port` if it has one, and returns the number served.
     #[inline(always)]
-    fn visit<H: Host>(&mut self, port: usize, host: &mut H) -> Result<usize, Fault>
+    fn serve_if_pending<H: Host>(&mut self, port: usize, host: &mut H) -> Result<usize, Fault>
     where
         S: AsMut<[PortState<H::Bytes>]>,
     {
@@ -161,8 +161,8 @@ impl<'a, S> Server<'a, S> {
         let State::InCall(call) = state else { return Ok(false) };
 
         self.memory_held -= call.memory_held();
-        let allowance = self.memory_limit.saturating_sub(self.memory_held);
-        match call.advance(ports, allowance, host).map_err(|cause| call.fault(cause))? {
+        let byte_limit = self.memory_limit.saturating_sub(self.memory_held);
+        match call.advance(ports, byte_limit, host).map_err(|cause| call.fault(cause))? {
             Progress::Continues => self.memory_held += call.memory_held(),
             Progress::Finished => *state = State::Idle,
         }

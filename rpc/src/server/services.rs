@@ -34,7 +34,7 @@ pub(super) fn serve(
     host: &mut impl Host,
 ) -> Result<Option<Cause>, Cause> {
     use Op::*;
-    let (result, refusal) = match (perform(op, request, reply, host), op) {
+    let (result, refusal) = match (call_service(op, request, reply, host), op) {
         (Ok(result), _) => (result, None),
         (Err(cause), Exit | Abort | HostCall) => return Err(cause),
         (Err(cause), WriteStdout | WriteStderr | Write | WriteLine | Read | Open | Malloc) => {
@@ -49,7 +49,7 @@ pub(super) fn serve(
     Ok(refusal)
 }
 
-fn perform(
+fn call_service(
     op: Op,
     request: Request,
     reply: &mut Reply,
@@ -132,7 +132,7 @@ impl PrintfCall {
     /// arguments, or a string's address and the most bytes that will be printed of it.
     ///
     /// A bad format asks for nothing, and is refused when it is printed.
-    pub(super) fn prompt(self, request: Request, received: usize) -> Option<[u64; 3]> {
+    pub(super) fn ask_for_next(self, request: Request, received: usize) -> Option<[u64; 3]> {
         let format = request.text(self.format_item()).ok()?.to_bytes();
         match received.checked_sub(self.format_item() + 1)? {
             0 => Some([printf::argument_bytes(format, self.packing).ok()? as u64, 0, 0]),

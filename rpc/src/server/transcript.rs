@@ -20,12 +20,12 @@ impl Row {
     }
 
     fn span(self, transcript: &[u8], rank: usize) -> Range<usize> {
-        let start = number(transcript, self.entry(rank));
-        start..start + number(transcript, self.entry(rank) + 8)
+        let start = read_number(transcript, self.entry(rank));
+        start..start + read_number(transcript, self.entry(rank) + 8)
     }
 }
 
-fn number(transcript: &[u8], at: usize) -> usize {
+fn read_number(transcript: &[u8], at: usize) -> usize {
     word_from(&transcript[at..]) as usize
 }
 
@@ -34,7 +34,7 @@ pub(super) struct Transcript<B> {
     bytes: B,
     last_row: Row,
     /// The length that `bytes` may reach.
-    pub(super) allowance: usize,
+    pub(super) byte_limit: usize,
 }
 
 impl<B: Bytes> Transcript<B> {
@@ -45,7 +45,7 @@ impl<B: Bytes> Transcript<B> {
     pub(super) fn push_row(&mut self, lanes: usize) -> Result<(), Cause> {
         let row = Row(self.len());
         self.grow(Row(0).entry(lanes) as u64)?;
-        self.set_number(self.last_row.0, row.0);
+        self.write_number(self.last_row.0, row.0);
         self.last_row = row;
         Ok(())
     }
@@ -53,11 +53,11 @@ impl<B: Bytes> Transcript<B> {
     /// Lengthens a lane's bytes in the last row and returns the new part. No other lane may have
     /// been extended since this one first was.
     pub(super) fn extend(&mut self, rank: usize, length: u64) -> Result<&mut [u8], Cause> {
-        let (end, had) = (self.len(), self.last(rank).len());
+        let (end, old_length) = (self.len(), self.last_item(rank).len());
         self.grow(length)?;
         let entry = self.last_row.entry(rank);
-        self.set_number(entry, end - had);
-        self.set_number(entry + 8, had + length as usize);
+        self.write_number(entry, end - old_length);
+        self.write_number(entry + 8, old_length + length as usize);
         Ok(&mut self.bytes[end..])
     }
 
@@ -65,12 +65,12 @@ impl<B: Bytes> Transcript<B> {
     pub(super) fn truncate(&mut self, rank: usize, length: usize) {
         let span = self.last_row.span(&self.bytes, rank);
         if length < span.len() && self.bytes.try_resize(span.start + length) {
-            self.set_number(self.last_row.entry(rank) + 8, length);
+            self.write_number(self.last_row.entry(rank) + 8, length);
         }
     }
 
     /// A lane's bytes in the last row.
-    pub(super) fn last(&mut self, rank: usize) -> &mut [u8] {
+    pub(super) fn last_item(&mut self, rank: usize) -> &mut [u8] {
         let span = self.last_row.span(&self.bytes, rank);
         // An emptied lane may start past the end.
         self.bytes.get_mut(span).unwrap_or_default()
@@ -83,12 +83,12 @@ impl<B: Bytes> Transcript<B> {
     fn grow(&mut self, by: u64) -> Result<(), Cause> {
         let length = usize::try_from(by).ok().and_then(|by| self.len().checked_add(by));
         match length {
-            Some(length) if length <= self.allowance && self.bytes.try_resize(length) => Ok(()),
+            Some(length) if length <= self.byte_limit && self.bytes.try_resize(length) => Ok(()),
             _ => Err(Cause::TooLarge(by)),
         }
     }
 
-    fn set_number(&mut self, at: usize, value: usize) {
+    fn write_number(&mut self, at: usize, value: usize) {
         self.bytes[at..at + 8].copy_from_slice(&(value as u64).to_le_bytes());
     }
 }
@@ -123,7 +123,8 @@ impl<'a> Request<'a> {
 
     pub(super) fn items(self) -> impl Iterator<Item = &'a [u8]> {
         let Self { transcript, rank } = self;
-        let next = move |row: &Row| Some(Row(number(transcript, row.0))).filter(|next| next.0 != 0);
+        let next =
+            move |row: &Row| Some(Row(read_number(transcript, row.0))).filter(|next| next.0 != 0);
         successors(Some(Row(0)), next).map(move |row| &transcript[row.span(transcript, rank)])
     }
 }
@@ -145,13 +146,13 @@ impl<B: Bytes> LastRow for Transcript<B> {
     }
 
     fn get(&mut self, rank: usize) -> &mut [u8] {
-        self.last(rank)
+        self.last_item(rank)
     }
 }
 
 /// What one lane will be sent. The call's [`Shape`](crate::Shape) says which parts are.
 pub struct Reply<'a> {
-    /// The closing packet, at first all zero.
+    /// The last_packet packet, at first all zero.
     pub packet: Packet,
     pub(super) streams: &'a mut dyn LastRow,
     pub(super) rank: usize,

@@ -3,7 +3,7 @@
 use crate::atomic::{AtomicU32, Ordering::Relaxed};
 
 /// The ports that one look covers.
-pub(super) const STRIDE: usize = 64;
+pub(super) const BATCH: usize = 64;
 
 /// Whether any of these ports is in the server's hands. Orders nothing.
 #[inline]
@@ -20,7 +20,7 @@ pub(super) fn any_pending(inbox: &[AtomicU32], outbox: &[AtomicU32]) -> bool {
 /// The compiler does not vectorise atomic loads.
 #[cfg(all(target_arch = "x86_64", target_feature = "sse2", not(loom)))]
 #[inline]
-fn any_pending_sse2(inbox: &[AtomicU32; STRIDE], outbox: &[AtomicU32; STRIDE]) -> bool {
+fn any_pending_sse2(inbox: &[AtomicU32; BATCH], outbox: &[AtomicU32; BATCH]) -> bool {
     let low_bits: u32;
     // SAFETY: only the two arrays are read, and only one bit of each word counts, so the result is
     // one that relaxed loads could give.
@@ -37,7 +37,7 @@ fn any_pending_sse2(inbox: &[AtomicU32; STRIDE], outbox: &[AtomicU32; STRIDE]) -
             ".endr",
             "pslld {all}, 31",
             "movmskps {low_bits:e}, {all}",
-            vectors = const STRIDE / 4,
+            vectors = const BATCH / 4,
             inbox = in(reg) inbox,
             outbox = in(reg) outbox,
             all = out(xmm_reg) _,
@@ -56,9 +56,9 @@ mod tests {
 
     #[test]
     fn the_low_bit_of_every_port_counts_and_no_other_bit() {
-        let inbox = [const { AtomicU32::new(1) }; STRIDE];
-        let outbox = [const { AtomicU32::new(0x2001) }; STRIDE];
-        for ports in [STRIDE, STRIDE - 1] {
+        let inbox = [const { AtomicU32::new(1) }; BATCH];
+        let outbox = [const { AtomicU32::new(0x2001) }; BATCH];
+        for ports in [BATCH, BATCH - 1] {
             let (inbox, outbox) = (&inbox[..ports], &outbox[..ports]);
             for word in outbox {
                 assert!(!any_pending(inbox, outbox));
