@@ -2,7 +2,9 @@
 
 use core::fmt;
 
-use crate::FormatError;
+/// The widest field and the highest precision: the least that C lets a library support.
+pub(crate) const MAX_FIELD: usize = 4095;
+pub(crate) const MAX_ARGUMENT_BYTES: usize = 4096;
 
 /// A call that the server refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -82,3 +84,43 @@ impl fmt::Display for Fault {
 
 impl core::error::Error for Cause {}
 impl core::error::Error for Fault {}
+
+/// Why a `printf` was refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum FormatError {
+    /// The conversion with this letter is unknown or refused, as `%n` and `%ls` are.
+    Conversion(u8),
+    /// The format ends inside a conversion.
+    Unfinished,
+    /// A width or precision is above 4095.
+    FieldTooWide,
+    /// The format uses more arguments than were sent.
+    MissingArgument,
+    /// The format uses more than 4096 bytes of arguments.
+    TooManyArguments,
+}
+
+impl fmt::Display for FormatError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("the printf format ")?;
+        match self {
+            Self::Conversion(letter) => write!(
+                f,
+                "has an unsupported conversion at '{}'; %n, wide characters and numbered \
+                 arguments are refused",
+                letter.escape_ascii()
+            ),
+            Self::Unfinished => {
+                f.write_str("ends inside a conversion; write %% for a percent sign")
+            }
+            Self::FieldTooWide => write!(f, "has a width or precision above {MAX_FIELD}"),
+            Self::MissingArgument => f.write_str("uses more arguments than were passed"),
+            Self::TooManyArguments => {
+                write!(f, "uses over {MAX_ARGUMENT_BYTES} bytes of arguments")
+            }
+        }
+    }
+}
+
+impl core::error::Error for FormatError {}

@@ -14,6 +14,7 @@ pub struct Handlers(Mutex<BTreeMap<u32, (Shape, Handler)>>);
 
 impl Handlers {
     /// An empty table.
+    #[doc(hidden)]
     pub const fn new() -> Self {
         Self(Mutex::new(BTreeMap::new()))
     }

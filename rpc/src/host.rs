@@ -1,31 +1,8 @@
 //! What the server asks of its embedder.
 
 use core::ffi::CStr;
-use core::ops::DerefMut;
 
-use crate::{Cause, Fault, Reply, Request};
-
-/// Memory for one call in progress, empty by default and released when dropped.
-///
-/// Without an allocator this can be an array and a length, or a block from a pool. A call needs
-/// the sum of its streams plus about 100 bytes a lane for each item.
-pub trait Bytes: Default + DerefMut<Target = [u8]> {
-    /// Changes the length, keeping the contents and zeroing what is added. Returns `false`, with
-    /// nothing changed, if there is no room. Shrinking always succeeds.
-    #[must_use]
-    fn try_resize(&mut self, length: usize) -> bool;
-}
-
-#[cfg(feature = "std")]
-impl Bytes for std::vec::Vec<u8> {
-    fn try_resize(&mut self, length: usize) -> bool {
-        let has_room = self.try_reserve(length.saturating_sub(self.len())).is_ok();
-        if has_room {
-            self.resize(length, 0);
-        }
-        has_room
-    }
-}
+use crate::{Bytes, Cause, Fault, Reply, Request};
 
 /// A file as the device names it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,99 +1,20 @@
 //! Where things are in the shared buffer and in each generation's client.
 
-use core::{fmt, ops::Deref};
+use core::ops::Deref;
 
-use crate::Demand;
-use crate::client::Descriptor;
+use crate::Generation;
 use crate::wire::{PACKET_BYTES, express};
 
-/// A client's binary interface.
+/// What a device asks of the ports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Generation {
-    /// LLVM 19's libc: 16-bit opcodes, and a symbol that points to the client.
-    Llvm19,
-    /// LLVM 22's libc and OpenMP device runtime.
-    Llvm22,
-    /// LLVM 23's: a doorbell comes first, and there are more ports.
-    Llvm23,
-    /// `offramp/rpc.h` and [`client`](crate::client): LLVM 22's protocol, with locks in device
-    /// memory of their own and express host calls.
-    Offramp,
-}
-
-/// A client symbol with an unknown name or size.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct UnknownClient {
-    /// The symbol's size in bytes.
-    pub size: u64,
-}
-
-impl fmt::Display for UnknownClient {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "the image has an RPC client of {} bytes, which is no known layout; build it with \
-             LLVM 19, 22 or 23, or with this release's offramp/rpc.h",
-            self.size
-        )
-    }
-}
-
-impl core::error::Error for UnknownClient {}
-
-impl Generation {
-    /// The names under which an image may hold a client. An image may have several clients; each
-    /// needs a buffer and a server of its own.
-    pub const SYMBOLS: &[&str] =
-        &[Self::Offramp.symbol(), Self::Llvm22.symbol(), Self::Llvm19.symbol()];
-
-    /// Identifies a client from its ELF symbol.
-    ///
-    /// # Errors
-    /// If no generation has a symbol of that name and size.
-    pub fn recognise(name: &str, size: u64) -> Result<Self, UnknownClient> {
-        [Self::Offramp, Self::Llvm19, Self::Llvm22, Self::Llvm23]
-            .into_iter()
-            .find(|known| {
-                let known_size = if known.symbol_is_pointer() { 8 } else { known.client_bytes() };
-                known.symbol() == name && known_size as u64 == size
-            })
-            .ok_or(UnknownClient { size })
-    }
-
-    /// The client's symbol.
-    pub const fn symbol(self) -> &'static str {
-        match self {
-            Self::Llvm19 => "__llvm_libc_rpc_client",
-            Self::Llvm22 | Self::Llvm23 => "__llvm_rpc_client",
-            Self::Offramp => "__offramp_rpc_client",
-        }
-    }
-
-    /// Whether the symbol holds the client's device address instead of the client.
-    pub const fn symbol_is_pointer(self) -> bool {
-        matches!(self, Self::Llvm19)
-    }
-
-    /// The most ports that the client can use.
-    pub const fn port_limit(self) -> u32 {
-        match self {
-            Self::Llvm19 | Self::Llvm22 => 4096,
-            Self::Llvm23 => 16384,
-            // Only keeps 32-bit index arithmetic on the device from overflowing.
-            Self::Offramp => 1 << 22,
-        }
-    }
-
-    /// LLVM's clients are a count, some pointers and a lock bit for each port.
-    const fn client_bytes(self) -> usize {
-        match self {
-            Self::Llvm19 | Self::Llvm22 => 40 + self.port_limit() as usize / 8,
-            Self::Llvm23 => 48 + self.port_limit() as usize / 8,
-            Self::Offramp => size_of::<Descriptor>(),
-        }
-    }
+pub struct Demand {
+    /// Compute units times waves per unit, or multiprocessors times resident warps.
+    pub resident_waves: u32,
+    /// Lanes in a wave, from 1 to 64.
+    pub lanes: u32,
+    /// Ports that one wave may hold at once. 1 suits a client that makes one synchronous call at a
+    /// time; lanes that diverge and are scheduled independently can each hold one.
+    pub ports_per_wave: u32,
 }
 
 /// The ports of one client on one device. Made by [`new`](Self::new) or [`bounded`](Self::bounded).

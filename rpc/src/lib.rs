@@ -24,8 +24,11 @@ extern crate std;
 
 pub mod client;
 mod fault;
+mod generation;
 #[cfg(feature = "std")]
 mod handlers;
+#[cfg(all(feature = "std", not(loom)))]
+mod heap_buffer;
 mod host;
 mod layout;
 mod ports;
@@ -34,21 +37,23 @@ mod server;
 mod sizing;
 #[cfg(feature = "std")]
 mod stdio;
+mod transcript;
 mod wire;
 
-pub use fault::{Cause, Fault};
+pub use fault::{Cause, Fault, FormatError};
+pub use generation::{Generation, UnknownClient};
 #[cfg(feature = "std")]
 pub use handlers::Handlers;
-pub use host::{Bytes, File, FileOp, Host, Item, Shape};
-pub use layout::{ClientImage, Generation, Layout, UnknownClient};
 #[cfg(all(feature = "std", not(loom)))]
-pub use ports::HeapBuffer;
+pub use heap_buffer::HeapBuffer;
+pub use host::{File, FileOp, Host, Item, Shape};
+pub use layout::{ClientImage, Demand, Layout};
 pub use ports::Ports;
-pub use printf::FormatError;
-pub use server::{PortState, Reply, Request, Server};
-pub use sizing::{Demand, SizingError, Teams};
+pub use server::{PortState, Server};
+pub use sizing::{SizingError, Teams};
 #[cfg(feature = "std")]
 pub use stdio::{DeviceHeap, StdioHost};
+pub use transcript::{Bytes, Reply, Request};
 pub use wire::Packet;
 
 #[cfg(not(loom))]

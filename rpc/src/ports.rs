@@ -52,6 +52,7 @@ impl<'a> Ports<'a> {
 
     /// Views loom's atomics, which cannot be laid over bytes.
     #[cfg(loom)]
+    #[doc(hidden)]
     pub fn for_loom(layout: &Layout, mailboxes: &'a [AtomicU32], words: &'a [AtomicU64]) -> Self {
         let (ports, lanes) = (layout.ports as usize, layout.demand.lanes as usize);
         let (inbox, outbox) = mailboxes.split_at(ports);
@@ -83,39 +84,5 @@ impl<'a> Ports<'a> {
     #[inline]
     pub(crate) fn express_word(&self, port: usize, word: usize, lane: usize) -> &'a AtomicU64 {
         &self.express[(port * express::WORDS + word) * self.lanes + lane]
-    }
-}
-
-/// A shared buffer and locks on the heap, for clients that are host threads.
-#[cfg(all(feature = "std", not(loom)))]
-pub struct HeapBuffer {
-    layout: Layout,
-    words: std::vec::Vec<AtomicU64>,
-    locks: std::vec::Vec<AtomicU32>,
-}
-
-#[cfg(all(feature = "std", not(loom)))]
-impl HeapBuffer {
-    /// Allocates zeroed memory for `layout`.
-    pub fn new(layout: Layout) -> Self {
-        let words = (0..layout.buffer_bytes().div_ceil(8)).map(|_| AtomicU64::new(0)).collect();
-        let locks = (0..layout.ports).map(|_| AtomicU32::new(0)).collect();
-        Self { layout, words, locks }
-    }
-
-    /// The buffer, for a [`Server`](crate::Server).
-    pub fn ports(&self) -> Ports<'_> {
-        // SAFETY: `words` is large enough, aligned, borrowed, and reached in no other way.
-        unsafe { Ports::from_raw(&self.layout, self.words.as_ptr().cast_mut().cast()) }
-    }
-
-    /// A client of the buffer.
-    pub fn client(&self) -> crate::client::Client<'_> {
-        crate::client::Client::new(self.ports(), &self.locks)
-    }
-
-    /// The bytes to copy over a client in this process, such as that of `offramp/rpc.h`.
-    pub fn client_image(&self) -> crate::ClientImage {
-        self.layout.client_image(self.words.as_ptr() as u64, self.locks.as_ptr() as u64)
     }
 }

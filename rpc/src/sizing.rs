@@ -6,23 +6,11 @@
 use core::fmt;
 
 use crate::wire::MAX_LANES;
-use crate::{Generation, Layout};
-
-/// What a device asks of the ports.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Demand {
-    /// Compute units times waves per unit, or multiprocessors times resident warps.
-    pub resident_waves: u32,
-    /// Lanes in a wave, from 1 to 64.
-    pub lanes: u32,
-    /// Ports that one wave may hold at once. 1 suits a client that makes one synchronous call at a
-    /// time; lanes that diverge and are scheduled independently can each hold one.
-    pub ports_per_wave: u32,
-}
+use crate::{Demand, Generation, Layout};
 
 impl Demand {
     /// The ports with which no wave ever waits for another.
-    pub fn ports(self) -> u64 {
+    fn ports(self) -> u64 {
         u64::from(self.resident_waves) * u64::from(self.ports_per_wave)
     }
 

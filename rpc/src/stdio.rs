@@ -101,6 +101,7 @@ impl StdioHost {
 
     /// Looks in `handlers` for the opcodes that were not [registered](Self::register) here.
     #[must_use]
+    #[doc(hidden)]
     pub fn with_handlers(mut self, handlers: &'static Handlers) -> Self {
         self.shared_handlers = Some(handlers);
         self

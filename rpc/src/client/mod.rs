@@ -28,8 +28,8 @@ pub use calls::Arg;
 pub use gpu::Gpu;
 pub use port::Port;
 
-use crate::Ports;
 use crate::atomic::{AtomicU32, AtomicU64};
+use crate::{Generation, Ports};
 
 /// How a lane works with the others in its wave.
 pub trait Wave {
@@ -103,6 +103,7 @@ impl<'a> Client<'a> {
     ///
     /// # Panics
     /// If there are fewer locks than ports.
+    #[doc(hidden)]
     pub fn new(ports: Ports<'a>, locks: &'a [AtomicU32]) -> Self {
         assert!(locks.len() >= ports.count(), "each port needs a lock");
         Self { ports, locks }
@@ -171,6 +172,9 @@ pub struct Descriptor {
     locks: *const AtomicU32,
 }
 
+#[cfg(target_pointer_width = "64")]
+const _: () = assert!(size_of::<Descriptor>() == Generation::Offramp.client_bytes());
+
 impl Descriptor {
     /// The value until a runtime connects the client.
     // SAFETY: zero is valid for integers and raw pointers.
@@ -189,7 +193,7 @@ impl Descriptor {
         // SAFETY: the caller vouches for the pointers, and these are the lengths of `Layout`.
         (count > 0).then(|| unsafe {
             let ports = Ports {
-                generation: crate::Generation::Offramp,
+                generation: Generation::Offramp,
                 lanes,
                 inbox: from_raw_parts(self.inbox, count),
                 outbox: from_raw_parts(self.outbox, count),

@@ -2,9 +2,10 @@
 
 use core::fmt::{self, Write};
 
+use super::field;
 use super::parse::Spec;
-use super::{FormatError, MAX_FIELD, field};
-use crate::{Cause, Reply};
+use crate::fault::MAX_FIELD;
+use crate::{Cause, FormatError, Reply};
 
 const FRACTION_BITS: usize = 52;
 

@@ -1,6 +1,7 @@
 //! Splits a format into text and conversions, and reads each conversion's arguments.
 
-use super::{FormatError, MAX_ARGUMENT_BYTES, MAX_FIELD, Packing};
+use super::Packing;
+use crate::fault::{FormatError, MAX_ARGUMENT_BYTES, MAX_FIELD};
 use crate::wire::word_from;
 
 pub(super) enum Piece<'a> {

@@ -4,8 +4,8 @@
 //! reply, or does both, and then hands the port back.
 
 use super::services::{self, PrintfCall};
-use super::transcript::{Reply, Transcript};
 use crate::atomic::Ordering::Relaxed;
+use crate::transcript::{Reply, Transcript};
 use crate::wire::{Op, PACKET_BYTES, SharedPacket, lanes_of, stream_rounds};
 use crate::{Bytes, Cause, Fault, Host, Item, Ports, Shape};
 

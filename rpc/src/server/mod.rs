@@ -7,11 +7,8 @@ mod call;
 mod express;
 mod scan;
 mod services;
-mod transcript;
 
 use core::mem;
-
-pub use transcript::{Reply, Request};
 
 use crate::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::wire::{self, Op};

@@ -1,8 +1,8 @@
 //! What each built-in opcode exchanges, and which [`Host`] service it asks for.
 
-use super::transcript::{Reply, Request};
 use crate::Item::{Packet, Stream};
 use crate::printf::{self, Packing};
+use crate::transcript::{Reply, Request};
 use crate::wire::Op;
 use crate::{Cause, File, FileOp, Host, Item, Shape};
 

@@ -5,14 +5,36 @@
 
 use core::ffi::CStr;
 use core::iter::successors;
-use core::ops::Range;
+use core::ops::{DerefMut, Range};
 
 use crate::wire::word_from;
-use crate::{Bytes, Cause, Packet};
+use crate::{Cause, Packet};
+
+/// Memory for one call in progress, empty by default and released when dropped.
+///
+/// Without an allocator this can be an array and a length, or a block from a pool. A call needs
+/// the sum of its streams plus about 100 bytes a lane for each item.
+pub trait Bytes: Default + DerefMut<Target = [u8]> {
+    /// Changes the length, keeping the contents and zeroing what is added. Returns `false`, with
+    /// nothing changed, if there is no room. Shrinking always succeeds.
+    #[must_use]
+    fn try_resize(&mut self, length: usize) -> bool;
+}
+
+#[cfg(feature = "std")]
+impl Bytes for std::vec::Vec<u8> {
+    fn try_resize(&mut self, length: usize) -> bool {
+        let has_room = self.try_reserve(length.saturating_sub(self.len())).is_ok();
+        if has_room {
+            self.resize(length, 0);
+        }
+        has_room
+    }
+}
 
 /// The offset of a row in its transcript.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Row(usize);
+struct Row(usize);
 
 impl Row {
     fn entry(self, rank: usize) -> usize {
@@ -30,19 +52,19 @@ fn read_number(transcript: &[u8], at: usize) -> usize {
 }
 
 #[derive(Default)]
-pub(super) struct Transcript<B> {
+pub(crate) struct Transcript<B> {
     bytes: B,
     last_row: Row,
     /// The length that `bytes` may reach.
-    pub(super) byte_limit: usize,
+    pub(crate) byte_limit: usize,
 }
 
 impl<B: Bytes> Transcript<B> {
-    pub(super) fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.bytes.len()
     }
 
-    pub(super) fn push_row(&mut self, lanes: usize) -> Result<(), Cause> {
+    pub(crate) fn push_row(&mut self, lanes: usize) -> Result<(), Cause> {
         let row = Row(self.len());
         self.grow(Row(0).entry(lanes) as u64)?;
         self.write_number(self.last_row.0, row.0);
@@ -52,7 +74,7 @@ impl<B: Bytes> Transcript<B> {
 
     /// Lengthens a lane's bytes in the last row and returns the new part. No other lane may have
     /// been extended since this one first was.
-    pub(super) fn extend(&mut self, rank: usize, length: u64) -> Result<&mut [u8], Cause> {
+    pub(crate) fn extend(&mut self, rank: usize, length: u64) -> Result<&mut [u8], Cause> {
         let (end, old_length) = (self.len(), self.last_item(rank).len());
         self.grow(length)?;
         let entry = self.last_row.entry(rank);
@@ -62,7 +84,7 @@ impl<B: Bytes> Transcript<B> {
     }
 
     /// Shortens the lane last extended.
-    pub(super) fn truncate(&mut self, rank: usize, length: usize) {
+    pub(crate) fn truncate(&mut self, rank: usize, length: usize) {
         let span = self.last_row.span(&self.bytes, rank);
         if length < span.len() && self.bytes.try_resize(span.start + length) {
             self.write_number(self.last_row.entry(rank) + 8, length);
@@ -70,13 +92,13 @@ impl<B: Bytes> Transcript<B> {
     }
 
     /// A lane's bytes in the last row.
-    pub(super) fn last_item(&mut self, rank: usize) -> &mut [u8] {
+    pub(crate) fn last_item(&mut self, rank: usize) -> &mut [u8] {
         let span = self.last_row.span(&self.bytes, rank);
         // An emptied lane may start past the end.
         self.bytes.get_mut(span).unwrap_or_default()
     }
 
-    pub(super) fn lane(&self, rank: usize) -> Request<'_> {
+    pub(crate) fn lane(&self, rank: usize) -> Request<'_> {
         Request { transcript: &self.bytes, rank }
     }
 
@@ -121,7 +143,7 @@ impl<'a> Request<'a> {
         CStr::from_bytes_until_nul(self.stream(item)).map_err(|_| Cause::BadText)
     }
 
-    pub(super) fn items(self) -> impl Iterator<Item = &'a [u8]> {
+    pub(crate) fn items(self) -> impl Iterator<Item = &'a [u8]> {
         let Self { transcript, rank } = self;
         let next =
             move |row: &Row| Some(Row(read_number(transcript, row.0))).filter(|next| next.0 != 0);
@@ -130,7 +152,7 @@ impl<'a> Request<'a> {
 }
 
 /// Hides the host's type of memory from [`Reply`].
-pub(super) trait LastRow {
+pub(crate) trait LastRow {
     fn extend(&mut self, rank: usize, length: u64) -> Result<&mut [u8], Cause>;
     fn truncate(&mut self, rank: usize, length: usize);
     fn get(&mut self, rank: usize) -> &mut [u8];
@@ -154,8 +176,8 @@ impl<B: Bytes> LastRow for Transcript<B> {
 pub struct Reply<'a> {
     /// The last_packet packet, at first all zero.
     pub packet: Packet,
-    pub(super) streams: &'a mut dyn LastRow,
-    pub(super) rank: usize,
+    pub(crate) streams: &'a mut dyn LastRow,
+    pub(crate) rank: usize,
 }
 
 impl Reply<'_> {
@@ -180,7 +202,7 @@ impl Reply<'_> {
         self.streams.truncate(self.rank, length);
     }
 
-    pub(super) fn stream(&mut self) -> &[u8] {
+    pub(crate) fn stream(&mut self) -> &[u8] {
         self.streams.get(self.rank)
     }
 }
