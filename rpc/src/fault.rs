@@ -1,9 +1,10 @@
-//! What can be wrong with a call.
+//! The reasons for which the server refuses a call from the device.
 
 use core::fmt;
 
-/// The widest field and the highest precision: the least that C lets a library support.
+/// The widest `printf` field and the highest precision. C requires a library to support this much.
 pub(crate) const MAX_FIELD: usize = 4095;
+/// The most bytes of arguments that one `printf` may use.
 pub(crate) const MAX_ARGUMENT_BYTES: usize = 4096;
 
 /// A call that the server refused.
@@ -24,19 +25,21 @@ pub struct Fault {
 pub enum Cause {
     /// Neither the server nor the host handles the opcode.
     UnknownOpcode,
-    /// The call names no lane or lanes that the device lacks, or an express call is malformed.
+    /// The call's lane mask is empty or has lanes that the device lacks, or an express call is
+    /// malformed.
     BadHeader,
-    /// Holding this many more bytes would pass the server's memory limit or exhaust the host.
+    /// The call needs this many more bytes, which would pass the server's memory limit or exhaust
+    /// the host's memory.
     TooLarge(u64),
     /// This handle is not an open file.
     BadFile(u64),
     /// A path, mode or command has no terminating NUL, or a mode is not one of C's.
     BadText,
-    /// A `printf` format or its arguments.
+    /// A `printf` has a bad format or bad arguments.
     BadFormat(FormatError),
-    /// `free` of this address, which `malloc` did not return.
+    /// The device freed this address, which `malloc` did not return.
     BadPointer(u64),
-    /// A host call to this address, which is not host code.
+    /// The device asked the host to call this address, which is not host code.
     BadFunction(u64),
     /// The host does not offer the service.
     Unsupported,

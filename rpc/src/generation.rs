@@ -2,7 +2,7 @@
 
 use core::fmt;
 
-/// A client's binary interface.
+/// Which client a device image holds. This fixes the buffer's layout and the opcodes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Generation {
@@ -10,7 +10,8 @@ pub enum Generation {
     Llvm19,
     /// LLVM 22's libc and OpenMP device runtime.
     Llvm22,
-    /// LLVM 23's: a doorbell comes first, and there are more ports.
+    /// LLVM 23's libc and OpenMP device runtime. The buffer starts with a doorbell, and there can
+    /// be more ports.
     Llvm23,
     /// `offramp/rpc.h` and [`client`](crate::client): LLVM 22's protocol, with locks in device
     /// memory of their own and express host calls.
@@ -39,8 +40,8 @@ impl fmt::Display for UnknownClient {
 impl core::error::Error for UnknownClient {}
 
 impl Generation {
-    /// The names under which an image may hold a client. An image may have several clients; each
-    /// needs a buffer and a server of its own.
+    /// The symbol names under which an image may hold a client. An image may have several clients,
+    /// and each needs a buffer and a server of its own.
     pub const SYMBOLS: &[&str] =
         &[Self::Offramp.symbol(), Self::Llvm22.symbol(), Self::Llvm19.symbol()];
 
@@ -58,7 +59,7 @@ impl Generation {
             .ok_or(UnknownClient { size })
     }
 
-    /// The client's symbol.
+    /// The name of the client's symbol.
     #[doc(hidden)]
     pub const fn symbol(self) -> &'static str {
         match self {
@@ -78,12 +79,14 @@ impl Generation {
         match self {
             Self::Llvm19 | Self::Llvm22 => 4096,
             Self::Llvm23 => 16384,
-            // Only keeps 32-bit index arithmetic on the device from overflowing.
+            // Our client has no fixed table. This limit only keeps its 32-bit index arithmetic from
+            // overflowing.
             Self::Offramp => 1 << 22,
         }
     }
 
-    /// LLVM's clients are a count, some pointers and a lock bit for each port.
+    /// The size of the client's structure on the device. LLVM's clients hold a count, some pointers
+    /// and a lock bit for each port. Ours is a `client::Descriptor`.
     pub(crate) const fn client_bytes(self) -> usize {
         match self {
             Self::Llvm19 | Self::Llvm22 => 40 + self.port_limit() as usize / 8,

@@ -1,4 +1,4 @@
-//! Opcodes that users add.
+//! A table of user-defined opcodes that several servers share.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -7,8 +7,8 @@ use crate::{Cause, Reply, Request, Shape};
 
 type Handler = Arc<dyn Fn(Request, &mut Reply) -> Result<(), Cause> + Send + Sync>;
 
-/// A table of handlers that several [`StdioHost`](crate::StdioHost)s share, and that may grow while
-/// they serve.
+/// Handlers for user-defined opcodes. Several [`StdioHost`](crate::StdioHost)s can share one table,
+/// and handlers can be added while they serve.
 #[derive(Default)]
 pub struct Handlers(Mutex<BTreeMap<u32, (Shape, Handler)>>);
 
@@ -19,8 +19,8 @@ impl Handlers {
         Self(Mutex::new(BTreeMap::new()))
     }
 
-    /// As [`StdioHost::register`](crate::StdioHost::register). Each server calls `handler` on its
-    /// own thread.
+    /// Adds a handler, as [`StdioHost::register`](crate::StdioHost::register) does. Each server
+    /// calls `handler` on its own thread, so calls can overlap.
     pub fn register(
         &self,
         opcode: u32,

@@ -21,9 +21,10 @@ impl HeapBuffer {
         Self { layout, words, locks }
     }
 
-    /// The buffer, for a [`Server`](crate::Server).
+    /// The view of the buffer that a [`Server`](crate::Server) needs.
     pub fn ports(&self) -> Ports<'_> {
-        // SAFETY: `words` is large enough, aligned, borrowed, and reached in no other way.
+        // SAFETY: `words` is aligned and has the layout's size, the view borrows it, and nothing
+        // else in this type reads or writes it.
         unsafe { Ports::from_raw(&self.layout, self.words.as_ptr().cast_mut().cast()) }
     }
 

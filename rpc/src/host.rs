@@ -1,4 +1,4 @@
-//! What the server asks of its embedder.
+//! The services that the server needs from the program that embeds it.
 
 use core::ffi::CStr;
 
@@ -18,7 +18,8 @@ pub enum File {
 }
 
 impl File {
-    /// The standard streams are tagged in a handle's two low bits.
+    /// Reads a handle that the device sent. LLVM's libc marks the standard streams in the two low
+    /// bits.
     pub(crate) fn decode(word: u64) -> Self {
         match word & 3 {
             1 => Self::Stdin,
@@ -65,7 +66,7 @@ pub enum FileOp {
     Unget(i32),
 }
 
-/// One thing that each lane sends.
+/// One part of a request, which each calling lane sends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Item {
     /// Eight words.
@@ -74,10 +75,13 @@ pub enum Item {
     Stream,
 }
 
-/// The steps of a call. Knowing them lets the server gather a request without waiting for it.
+/// What the two sides send during a call.
+///
+/// The server must not wait for the device. Knowing the shape lets it collect a request over
+/// several polls, and run the service only once the request is whole.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Shape {
-    /// What the client sends, in order. Not empty.
+    /// What the client sends, in order. There must be at least one item.
     pub request: &'static [Item],
     /// Whether the server then sends a stream.
     pub reply_stream: bool,
@@ -85,18 +89,20 @@ pub struct Shape {
     pub reply_packet: bool,
 }
 
-/// The services behind the opcodes. Each is refused unless implemented.
+/// The services that the device can call. A method that is not implemented refuses its calls.
 ///
 /// Every argument comes from the device and may be wrong. The methods run on the polling thread
-/// while a kernel waits, so they must not wait for that device. An `Err` from a service with a C
-/// counterpart reaches the device as that function's failure and is passed to
-/// [`report`](Self::report). The others have no way to fail, and end [`poll`](crate::Server::poll).
+/// while a kernel waits, so they must not wait for that device.
+///
+/// When a method returns `Err`, the device sees the C function's usual failure, and the server
+/// passes the cause to [`report`](Self::report). `exit`, `abort`, `call` and `handle` have no such
+/// failure, so their errors are returned by [`poll`](crate::Server::poll).
 #[allow(unused_variables, clippy::missing_errors_doc)]
 pub trait Host {
     /// Memory for a call in progress.
     type Bytes: Bytes;
 
-    /// Hears of a call that was refused and whose caller was told so.
+    /// Receives a fault for which the device was given a failure result. The kernel goes on.
     fn report(&mut self, fault: Fault);
 
     /// `fwrite`: returns the bytes written. A whole `printf` arrives as one write.
@@ -164,7 +170,8 @@ pub trait Host {
         Err(Cause::Unsupported)
     }
 
-    /// The steps of an opcode that is not built in, if [`handle`](Self::handle) serves it.
+    /// The shape of an opcode that is not built in, or `None` if [`handle`](Self::handle) does not
+    /// serve it.
     fn shape(&self, opcode: u32) -> Option<Shape> {
         None
     }

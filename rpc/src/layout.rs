@@ -1,19 +1,21 @@
-//! Where things are in the shared buffer and in each generation's client.
+//! The size of the shared buffer, the place of each part in it, and the bytes that tell a client
+//! those places.
 
 use core::ops::Deref;
 
 use crate::Generation;
 use crate::wire::{PACKET_BYTES, express};
 
-/// What a device asks of the ports.
+/// The facts about a device that decide how many ports it needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Demand {
-    /// Compute units times waves per unit, or multiprocessors times resident warps.
+    /// How many waves the device can hold at once: its compute units (multiprocessors, on NVIDIA)
+    /// times the waves that each can hold.
     pub resident_waves: u32,
     /// Lanes in a wave, from 1 to 64.
     pub lanes: u32,
-    /// Ports that one wave may hold at once. 1 suits a client that makes one synchronous call at a
-    /// time; lanes that diverge and are scheduled independently can each hold one.
+    /// How many ports one wave may hold at once. 1 suits a client that makes one synchronous call
+    /// at a time. Where diverged lanes are scheduled independently, each of them can hold a port.
     pub ports_per_wave: u32,
 }
 
@@ -25,7 +27,8 @@ pub struct Layout {
     pub(crate) ports: u32,
 }
 
-/// Byte offsets in the buffer. The mailboxes are named as the client sees them.
+/// The byte offset of each part of the buffer. "Inbox" and "outbox" are from the client's point of
+/// view.
 pub(crate) struct Offsets {
     pub(crate) inbox: usize,
     pub(crate) outbox: usize,
@@ -46,19 +49,20 @@ impl Layout {
         self.ports
     }
 
-    /// The size of the shared buffer: host memory, zeroed, aligned to at least 8 bytes, that the
-    /// device can read and write coherently while a kernel runs.
+    /// The size of the shared buffer. It must be zeroed host memory, aligned to at least 8 bytes,
+    /// that the device can read and write coherently while a kernel runs.
     pub fn buffer_bytes(&self) -> usize {
         self.offsets().end
     }
 
-    /// The size of the client's locks: zeroed device memory. 0 if the client holds its own.
+    /// How much zeroed device memory the client needs for its port locks. This is 0 for LLVM's
+    /// clients, which hold their locks themselves.
     pub fn lock_bytes(&self) -> usize {
         if self.generation == Generation::Offramp { self.ports as usize * 4 } else { 0 }
     }
 
-    /// The bytes to copy over the client before the first launch, given the addresses at which the
-    /// device sees the buffer and the locks. See [`Generation::symbol_is_pointer`] for where.
+    /// The bytes to copy over the client before the first launch. `buffer` and `locks` are device
+    /// addresses. [`Generation::symbol_is_pointer`] says how to find the client.
     pub fn client_image(&self, buffer: u64, locks: u64) -> ClientImage {
         let at = self.offsets();
         let [inbox, outbox, headers, packets, express] =
@@ -83,7 +87,8 @@ impl Layout {
     pub(crate) fn offsets(&self) -> Offsets {
         let ports = self.ports as usize;
         let all_lanes = ports * self.demand.lanes as usize;
-        // Ours keeps what the two sides write on separate cache lines.
+        // Our own layout puts each part on cache lines of its own, so that the two sides' writes do
+        // not contend. LLVM's layouts are fixed by its clients.
         let (inbox, alignment, express_bytes) = match self.generation {
             Generation::Llvm19 | Generation::Llvm22 => (0, 4, 0),
             Generation::Llvm23 => (64, 4, 0),

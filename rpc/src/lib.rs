@@ -1,5 +1,10 @@
 //! Calls from GPU code to the host, wire-compatible with LLVM's GPU libc.
 //!
+//! A kernel writes a request into a buffer of host memory, and a [`Server`] on the host answers
+//! while the kernel runs. The buffer is divided into *ports*, and each port carries one call at a
+//! time. A *wave* (a warp, on NVIDIA) is a group of threads that run together, and each of those
+//! threads is a *lane*. The lanes that make a call together share one port.
+//!
 //! The crate knows no vendor and needs no allocator. A runtime connects it in five steps:
 //!
 //! 1. Look for each of [`Generation::SYMBOLS`] in a device image and [`Generation::recognise`] it.

@@ -8,7 +8,7 @@ use crate::atomic::{AtomicU32, AtomicU64};
 use crate::wire::{PACKET_WORDS, SharedPacket, express};
 use crate::{Generation, Layout};
 
-/// A view of the shared buffer.
+/// A view of the shared buffer, for a server or a client.
 #[derive(Clone, Copy)]
 pub struct Ports<'a> {
     pub(crate) generation: Generation,
@@ -18,7 +18,8 @@ pub struct Ports<'a> {
     /// A lane mask and an opcode for each port.
     pub(crate) headers: &'a [AtomicU64],
     pub(crate) packets: &'a [AtomicU64],
-    /// By port, then word, then lane, so that a wave's accesses coalesce.
+    /// The words of express calls. They are ordered by port, then word, then lane, so that the GPU
+    /// can merge the accesses of a wave's lanes.
     pub(crate) express: &'a [AtomicU64],
 }
 
@@ -32,8 +33,10 @@ impl<'a> Ports<'a> {
     pub unsafe fn from_raw(layout: &Layout, buffer: *mut u8) -> Self {
         use core::slice::from_raw_parts;
         let at = layout.offsets();
-        let (ports, lanes) = (layout.ports as usize, layout.demand.lanes as usize);
-        // SAFETY: the parts are disjoint, aligned and inside the buffer that the caller vouches for.
+        let ports = layout.ports as usize;
+        let lanes = layout.demand.lanes as usize;
+        // SAFETY: `offsets` gives disjoint, aligned parts within `buffer_bytes`, and the caller
+        // keeps that many bytes valid for `'a`.
         unsafe {
             Self {
                 generation: layout.generation,
@@ -50,11 +53,12 @@ impl<'a> Ports<'a> {
         }
     }
 
-    /// Views loom's atomics, which cannot be laid over bytes.
+    /// Makes a view from arrays of loom's atomics, which cannot be cast from raw memory.
     #[cfg(loom)]
     #[doc(hidden)]
     pub fn for_loom(layout: &Layout, mailboxes: &'a [AtomicU32], words: &'a [AtomicU64]) -> Self {
-        let (ports, lanes) = (layout.ports as usize, layout.demand.lanes as usize);
+        let ports = layout.ports as usize;
+        let lanes = layout.demand.lanes as usize;
         let (inbox, outbox) = mailboxes.split_at(ports);
         let (headers, rest) = words.split_at(ports * 2);
         let (packets, express) = rest.split_at(ports * lanes * PACKET_WORDS);

@@ -1,7 +1,8 @@
 //! How many ports a device needs, and how large a launch may be when it cannot have them.
 //!
-//! A GPU may leave a resident wave unscheduled for as long as others run. A wave that waits for a
-//! port held by such a wave waits for ever, so every resident wave must be able to have a port.
+//! A GPU may leave a resident wave unscheduled for as long as others run. If that wave holds a
+//! port, a wave that waits for the port waits for ever. So there must be a port for every resident
+//! wave.
 
 use core::fmt;
 
@@ -9,7 +10,7 @@ use crate::wire::MAX_LANES;
 use crate::{Demand, Generation, Layout};
 
 impl Demand {
-    /// The ports with which no wave ever waits for another.
+    /// How many ports it takes for no wave ever to wait for another.
     fn ports(self) -> u64 {
         u64::from(self.resident_waves) * u64::from(self.ports_per_wave)
     }
@@ -23,30 +24,30 @@ impl Demand {
 /// The number of teams in a launch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Teams {
-    /// The kernel is right with fewer.
+    /// This many are wanted, but the kernel also gives right results with fewer.
     AtMost(u64),
-    /// The program fixed the number.
+    /// The program chose this number, so it cannot be lowered.
     Exactly(u64),
 }
 
-/// Ports that cannot be sized so as to rule out deadlock.
+/// Why the ports cannot be sized so as to rule out deadlock.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum SizingError {
-    /// A number is zero, or there are more than 64 lanes.
+    /// One of the demand's numbers is zero, or it has more than 64 lanes.
     InvalidDemand(Demand),
     /// The device needs more ports than the client can hold.
     ClientTooSmall {
-        /// Ports the device needs.
+        /// How many ports the device needs.
         needed: u64,
-        /// Ports the client holds.
+        /// How many ports the client can hold.
         limit: u32,
     },
     /// A launch that cannot shrink needs more ports than there are.
     LaunchTooLarge {
-        /// Ports the launch needs.
+        /// How many ports the launch needs.
         needed: u64,
-        /// Ports there are.
+        /// How many ports the layout has.
         limit: u32,
     },
 }

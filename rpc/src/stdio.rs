@@ -1,7 +1,8 @@
-//! The services of the host's C library.
+//! A [`Host`] that serves the device's calls with the host's C library.
 
 use core::ffi::{CStr, c_int, c_void};
 use core::ptr::{self, NonNull};
+use core::slice;
 use std::boxed::Box;
 use std::collections::{BTreeMap, BTreeSet};
 use std::vec::Vec;
@@ -25,8 +26,10 @@ pub trait DeviceHeap: Send {
     /// Releases a live allocation of this heap.
     fn free(&mut self, address: u64);
 
-    /// Whether a live allocation starts at `address`, if the heap can tell. Hosts that share such
-    /// a heap can free each other's allocations; otherwise each frees only its own.
+    /// Whether a live allocation starts at `address`, or `None` if the heap cannot tell.
+    ///
+    /// Hosts that share a heap which can tell may free each other's allocations. Otherwise each
+    /// host frees only what it allocated itself.
     fn is_allocated(&self, _address: u64) -> Option<bool> {
         None
     }
@@ -44,7 +47,7 @@ pub struct StdioHost {
     files_opened: u64,
     heap: Option<Box<dyn DeviceHeap>>,
     allocations: BTreeSet<u64>,
-    /// Addresses seen to be code, or `None` while host calls are not allowed.
+    /// The addresses that have been checked to be code, or `None` if host calls are not allowed.
     functions: Option<BTreeSet<u64>>,
     handlers: BTreeMap<u32, (Shape, Handler)>,
     shared_handlers: Option<&'static Handlers>,
@@ -52,7 +55,7 @@ pub struct StdioHost {
 
 struct OpenFile(NonNull<FILE>);
 
-// SAFETY: a `FILE` belongs to no thread.
+// SAFETY: C's stdio lets any thread use a `FILE`.
 unsafe impl Send for OpenFile {}
 
 impl Drop for StdioHost {
@@ -107,8 +110,10 @@ impl StdioHost {
         self
     }
 
-    /// Has `handler` serve each lane that calls `opcode`, in place of any earlier handler. Built-in
-    /// opcodes cannot be replaced: avoid the top bytes 0x63, 0x6f and 0x72, and 0 to 27 on LLVM 19.
+    /// Makes `handler` serve each lane that calls `opcode`, in place of any earlier handler.
+    ///
+    /// Built-in opcodes cannot be replaced. Avoid opcodes whose top byte is 0x63, 0x6f or 0x72, and
+    /// with LLVM 19's client also 0 to 27.
     pub fn register(
         &mut self,
         opcode: u32,
@@ -118,6 +123,7 @@ impl StdioHost {
         self.handlers.insert(opcode, (shape, Box::new(handler)));
     }
 
+    /// The open C stream that the device means by `file`.
     fn resolve(&self, file: File) -> Result<*mut FILE, Cause> {
         // SAFETY: the C library sets these before `main`.
         let standard = unsafe { [stdin, stdout, stderr] };
@@ -135,8 +141,9 @@ impl StdioHost {
     fn close(&mut self, file: File) -> Result<i64, Cause> {
         let stream = self.resolve(file)?;
         let is_in_table = self.files.remove(&file.encode()).is_some();
-        // SAFETY: the stream is open, and one of is_in_table is now out of the table. The standard streams
-        // are only flushed, since the host program still uses them.
+        // SAFETY: the stream is open. If it is closed here, it has left the table and cannot be
+        // used again. The standard streams are only flushed, since the host program still uses
+        // them.
         Ok(unsafe { if is_in_table { libc::fclose(stream) } else { libc::fflush(stream) } }.into())
     }
 }
@@ -168,7 +175,8 @@ impl Host for StdioHost {
     fn read_line(&mut self, file: File, bytes: &mut [u8]) -> Result<usize, Cause> {
         let stream = self.resolve(file)?;
         let room = c_int::try_from(bytes.len()).unwrap_or(c_int::MAX);
-        // A line may hold NULs, so its end is found as the last NUL in a buffer that had none.
+        // `fgets` does not say how much it stored, and a line may hold NULs. So the buffer starts
+        // with no NUL in it, and the last NUL afterwards marks the end.
         bytes.fill(0xff);
         // SAFETY: the stream is open and `room` is within the slice.
         if room == 0 || unsafe { libc::fgets(bytes.as_mut_ptr().cast(), room, stream) }.is_null() {
@@ -186,7 +194,8 @@ impl Host for StdioHost {
         let opened = unsafe { libc::fopen(path.as_ptr(), mode.as_ptr()) };
         let Some(stream) = NonNull::new(opened) else { return Ok(0) };
         self.files_opened += 1;
-        // 4 modulo 8: neither tagged as a standard stream nor equal to a `FILE` pointer.
+        // The handle is 4 modulo 8, so it can be mistaken neither for a standard stream's tag nor
+        // for a `FILE` pointer.
         let handle = self.files_opened << 3 | 4;
         self.files.insert(handle, OpenFile(stream));
         Ok(handle)
@@ -245,7 +254,8 @@ impl Host for StdioHost {
         heap.map(|heap| heap.free(address)).ok_or(Cause::BadPointer(address))
     }
 
-    /// Skips `atexit` handlers, which would wait for the kernel that is waiting for this call.
+    /// Ends the process without its `atexit` handlers. They would wait for the kernel, which is
+    /// waiting for this call.
     fn exit(&mut self, status: i32) -> Result<(), Cause> {
         flush_all();
         // SAFETY: ending the process has no precondition.
@@ -265,8 +275,10 @@ impl Host for StdioHost {
             }
             known.insert(function);
         }
-        // The function may write to its argument, and expects the alignment of `malloc`.
-        let (mut small, mut large) = ([0u128; 4], Vec::new());
+        // The function gets a copy, because it may write to its argument, and may expect it to be
+        // aligned as memory from `malloc` is.
+        let mut small = [0u128; 4];
+        let mut large = Vec::new();
         let copy: *mut u8 = if argument.len() <= size_of_val(&small) {
             small.as_mut_ptr().cast()
         } else {
@@ -274,7 +286,8 @@ impl Host for StdioHost {
             large.as_mut_ptr().cast()
         };
         type HostFunction = unsafe extern "C" fn(*mut u8) -> u64;
-        // SAFETY: the copy has room for the argument; `with_host_calls` vouches for the function.
+        // SAFETY: the copy has room for the argument. The address is code, and the caller of
+        // `with_host_calls` promised that any such address is a function of this type.
         unsafe {
             copy.copy_from_nonoverlapping(argument.as_ptr(), argument.len());
             Ok(core::mem::transmute::<usize, HostFunction>(function as usize)(copy))
@@ -298,23 +311,24 @@ impl Host for StdioHost {
 
 /// Whether `address` is in an executable segment of a loaded object.
 ///
-/// Unlike `dladdr`, this does not wait for a `dlopen` whose constructors launched the kernel.
+/// `dladdr` could deadlock here: it waits for a `dlopen` in progress, and that library's
+/// constructors may be waiting for the kernel that made this call.
 fn is_code(mut address: u64) -> bool {
     unsafe extern "C" fn contains_address(
         object: *mut libc::dl_phdr_info,
         _: usize,
         data: *mut c_void,
     ) -> c_int {
-        // SAFETY: the loader passes a valid description, and `data` is the address below.
-        let (base, segments, address) = unsafe {
-            let segments =
-                core::slice::from_raw_parts((*object).dlpi_phdr, (*object).dlpi_phnum.into());
-            ((*object).dlpi_addr, segments, *data.cast::<u64>())
-        };
+        // SAFETY: the loader passes a valid description of an object, and `data` points to
+        // `is_code`'s `address`.
+        let (object, address) = unsafe { (&*object, *data.cast::<u64>()) };
+        // SAFETY: the description holds the address and the number of the object's segments.
+        let segments = unsafe { slice::from_raw_parts(object.dlpi_phdr, object.dlpi_phnum.into()) };
+        let offset = address.wrapping_sub(object.dlpi_addr);
         c_int::from(segments.iter().any(|segment| {
             segment.p_type == libc::PT_LOAD
                 && segment.p_flags & libc::PF_X != 0
-                && address.wrapping_sub(base).wrapping_sub(segment.p_vaddr) < segment.p_memsz
+                && offset.wrapping_sub(segment.p_vaddr) < segment.p_memsz
         }))
     }
     // SAFETY: the callback only reads, and `address` outlives the call.

@@ -1,7 +1,8 @@
-//! What the lanes of a call have sent, or are to be sent, in one block of the host's memory.
+//! Storage for the request or the reply of one call, in one block of memory that the host supplies.
 //!
-//! A transcript is a chain of rows, one for each item. A row starts with the offset of the next
-//! row and a (start, length) pair for each calling lane, in order of rank; the lanes' bytes follow.
+//! A *transcript* is a chain of rows, one for each item of the call. A row starts with the offset
+//! of the next row, and a (start, length) pair for each calling lane. The lanes' bytes follow. The
+//! pairs are in order of *rank*, which is a lane's position among the calling lanes.
 
 use core::ffi::CStr;
 use core::iter::successors;
@@ -12,8 +13,8 @@ use crate::{Cause, Packet};
 
 /// Memory for one call in progress, empty by default and released when dropped.
 ///
-/// Without an allocator this can be an array and a length, or a block from a pool. A call needs
-/// the sum of its streams plus about 100 bytes a lane for each item.
+/// Without an allocator this can be an array and a length, or a block from a pool. A call needs the
+/// total length of its streams, plus about 100 bytes for each item of each lane.
 pub trait Bytes: Default + DerefMut<Target = [u8]> {
     /// Changes the length, keeping the contents and zeroing what is added. Returns `false`, with
     /// nothing changed, if there is no room. Shrinking always succeeds.
@@ -37,10 +38,12 @@ impl Bytes for std::vec::Vec<u8> {
 struct Row(usize);
 
 impl Row {
+    /// The offset of a lane's (start, length) pair.
     fn entry(self, rank: usize) -> usize {
         self.0 + 8 + rank * 16
     }
 
+    /// Where a lane's bytes for this row are.
     fn span(self, transcript: &[u8], rank: usize) -> Range<usize> {
         let start = read_number(transcript, self.entry(rank));
         start..start + read_number(transcript, self.entry(rank) + 8)
@@ -51,6 +54,7 @@ fn read_number(transcript: &[u8], at: usize) -> usize {
     word_from(&transcript[at..]) as usize
 }
 
+/// Everything that the lanes of one call have sent, or are to be sent.
 #[derive(Default)]
 pub(crate) struct Transcript<B> {
     bytes: B,
@@ -64,6 +68,7 @@ impl<B: Bytes> Transcript<B> {
         self.bytes.len()
     }
 
+    /// Starts the row for the next item, with no bytes yet for any lane.
     pub(crate) fn push_row(&mut self, lanes: usize) -> Result<(), Cause> {
         let row = Row(self.len());
         self.grow(Row(0).entry(lanes) as u64)?;
@@ -72,10 +77,11 @@ impl<B: Bytes> Transcript<B> {
         Ok(())
     }
 
-    /// Lengthens a lane's bytes in the last row and returns the new part. No other lane may have
-    /// been extended since this one first was.
+    /// Lengthens a lane's bytes in the last row and returns the new part. Those bytes must be empty
+    /// or at the end of the transcript, so finish each lane before starting the next.
     pub(crate) fn extend(&mut self, rank: usize, length: u64) -> Result<&mut [u8], Cause> {
-        let (end, old_length) = (self.len(), self.last_item(rank).len());
+        let end = self.len();
+        let old_length = self.last_item(rank).len();
         self.grow(length)?;
         let entry = self.last_row.entry(rank);
         self.write_number(entry, end - old_length);
@@ -83,7 +89,7 @@ impl<B: Bytes> Transcript<B> {
         Ok(&mut self.bytes[end..])
     }
 
-    /// Shortens the lane last extended.
+    /// Shortens a lane's bytes in the last row. It must be the lane that was extended last.
     pub(crate) fn truncate(&mut self, rank: usize, length: usize) {
         let span = self.last_row.span(&self.bytes, rank);
         if length < span.len() && self.bytes.try_resize(span.start + length) {
@@ -115,7 +121,7 @@ impl<B: Bytes> Transcript<B> {
     }
 }
 
-/// What one lane sent. Items are numbered as in [`Shape::request`](crate::Shape::request); one
+/// What one lane sent. Items are numbered as in [`Shape::request`](crate::Shape::request). An item
 /// that is out of range reads as empty.
 #[derive(Clone, Copy)]
 pub struct Request<'a> {
@@ -151,7 +157,8 @@ impl<'a> Request<'a> {
     }
 }
 
-/// Hides the host's type of memory from [`Reply`].
+/// The operations on a transcript's last row. As a trait object, it spares [`Reply`] a type
+/// parameter for the host's [`Bytes`].
 pub(crate) trait LastRow {
     fn extend(&mut self, rank: usize, length: u64) -> Result<&mut [u8], Cause>;
     fn truncate(&mut self, rank: usize, length: usize);
@@ -172,9 +179,10 @@ impl<B: Bytes> LastRow for Transcript<B> {
     }
 }
 
-/// What one lane will be sent. The call's [`Shape`](crate::Shape) says which parts are.
+/// The reply to one lane: a stream and then a packet. The call's [`Shape`](crate::Shape) says which
+/// of the two are sent.
 pub struct Reply<'a> {
-    /// The last_packet packet, at first all zero.
+    /// The packet that ends the call. It starts as all zeros.
     pub packet: Packet,
     pub(crate) streams: &'a mut dyn LastRow,
     pub(crate) rank: usize,

@@ -12,13 +12,15 @@ pub(crate) const MAX_LANES: usize = 64;
 
 /// From LLVM 20 on, the top byte of an opcode names its owner.
 const LIBC_CLASS: u32 = 0x6300_0000;
+/// The opcode with which LLVM's OpenMP device runtime calls a host function.
 const OPENMP_HOST_CALL: u32 = 0x6f00_0000;
 /// `printf` to stdout with every argument in an 8-byte slot, as `offramp/rpc.h` sends it.
 const PRINTF_SLOTS: u32 = 0x7200_0000;
 
 macro_rules! operations {
     ($($name:ident)*) => {
-        /// The built-in operations. Up to `System`, the discriminant is libc's number.
+        /// The built-in operations. Up to `System`, each discriminant is the operation's number in
+        /// LLVM's libc, so the order must not change.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub(crate) enum Op { $($name,)* PrintfSlots }
 
@@ -60,7 +62,7 @@ pub(crate) fn lanes_of(mut mask: u64) -> impl Iterator<Item = usize> {
     })
 }
 
-/// A little-endian word from at most 8 bytes.
+/// Reads a little-endian word from the first 8 bytes. Missing bytes count as zero.
 #[inline]
 pub(crate) fn word_from(bytes: &[u8]) -> u64 {
     match bytes.first_chunk() {
@@ -69,15 +71,16 @@ pub(crate) fn word_from(bytes: &[u8]) -> u64 {
     }
 }
 
-/// The packets that a stream of `length` bytes takes. The first gives one word to the length.
+/// How many rounds a stream of `length` bytes takes. A round is one packet from each lane, and the
+/// first packet starts with a word that holds the length.
 pub(crate) fn stream_rounds(length: usize) -> usize {
     length.saturating_add(8).div_ceil(PACKET_BYTES)
 }
 
 /// One lane's packet in the shared buffer.
 ///
-/// The words are atomic because the other side may write at any time, whatever the protocol says.
-/// The mailboxes order them.
+/// The words are atomic because a faulty kernel may write them at any time, whatever the protocol
+/// says. The accesses are relaxed, since the mailboxes order them.
 #[derive(Clone, Copy)]
 pub(crate) struct SharedPacket<'a>(pub(crate) &'a [AtomicU64]);
 
@@ -95,6 +98,7 @@ impl SharedPacket<'_> {
         }
     }
 
+    /// Writes the part of `stream` that is sent in `round`.
     #[inline]
     pub(crate) fn write_stream(self, round: usize, stream: &[u8]) {
         if round == 0 {
@@ -112,7 +116,8 @@ impl SharedPacket<'_> {
         }
     }
 
-    /// Copies this round's part of a stream to its place in `stream`, if it has one.
+    /// Copies the data of `round` to its place in `stream`. What lies beyond the end of `stream` is
+    /// dropped.
     #[inline]
     pub(crate) fn read_stream(self, round: usize, stream: &mut [u8]) {
         let (first_word, offset) = stream_position(round);
@@ -136,25 +141,30 @@ fn stream_position(round: usize) -> (usize, usize) {
     if round == 0 { (1, 0) } else { (0, round * PACKET_BYTES - 8) }
 }
 
-/// A host call in one trip over the bus, for offramp's own clients.
+/// The format of an express call: a host call that takes one round trip over the bus. Only
+/// offramp's own clients make them.
 ///
-/// An ordinary step fences between its data and its mailbox, and reads the reply only after the
-/// mailbox: each is a further trip. Here every word carries its own `PENDING` bit, so words may
-/// arrive in any order and the client polls the reply itself. The server clears the bit in every
-/// word of a request, so an old word is never taken for a new one.
+/// An ordinary call needs a fence between its data and its mailbox, and reads the reply only after
+/// it has seen the mailbox change. Each of those costs another trip. In an express call every word
+/// carries its own `PENDING` bit, so the words may arrive in any order, and the client polls the
+/// reply itself. The server clears the bit in every word of a request, so an old word is never
+/// taken for a new one.
 pub(crate) mod express {
-    /// A lane's words: the head, then the argument.
+    /// How many words each lane has: the head, and then the argument.
     pub(crate) const WORDS: usize = 4;
     pub(crate) const MAX_ARGUMENT: usize = (WORDS - 1) * 8;
+    /// Set in each word of a request, and clear in each word of a reply.
     pub(crate) const PENDING: u64 = 1 << 63;
-    /// The head holds the function below this bit, then the size, then the top bit of each
-    /// argument word, which `PENDING` displaced.
+    /// The head holds the function's address below this bit, and the argument's size from it.
     pub(crate) const SIZE_SHIFT: usize = 48;
+    /// `PENDING` takes the top bit of each argument word, so the head keeps those bits from here.
     pub(crate) const TOP_BITS_SHIFT: usize = 56;
-    /// The outbox holds the number of calling lanes from this bit up; zero means an ordinary step.
+    /// From this bit up, the outbox holds the number of lanes in an express call. Zero there means
+    /// an ordinary step.
     pub(crate) const LANES_SHIFT: u32 = 8;
 
-    /// The words after the head. There is always one, since the reply needs two words.
+    /// How many words follow the head. There is always at least one, since the reply needs two
+    /// words.
     #[inline]
     pub(crate) fn argument_words(size: usize) -> usize {
         size.div_ceil(8).max(1)

@@ -55,7 +55,8 @@ impl Wave for Yielding<'_> {
 
     fn pause(&self, attempts: u32) {
         self.0();
-        // loom never shows a thread a stale value that it saw before a yield, so delay the first.
+        // After a yield, loom never shows a thread a stale value that it has already seen. So the
+        // first pause does not yield.
         if attempts > 0 {
             thread::yield_now();
         }
@@ -165,7 +166,8 @@ fn a_reply_is_whole_once_the_inbox_flips() {
         serve(memory, 1, |caller| {
             let reply = caller.call(CONSTANT, |port| {
                 port.send(&[]);
-                // Left to itself, loom does not try a reply that beats the first look at the inbox.
+                // Without this, loom never tries the order in which the reply comes before the
+                // client's first poll of the inbox.
                 thread::yield_now();
                 port.receive()
             });

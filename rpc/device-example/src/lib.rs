@@ -12,14 +12,16 @@ use offramp_rpc::client::{Arg, Descriptor, Gpu};
 #[unsafe(export_name = "__offramp_rpc_client")]
 static mut CLIENT: Descriptor = Descriptor::UNCONNECTED;
 
-/// Each thread has the host's `uint64_t increment(void *)` add one to a number, and the first
-/// prints a line. `counters` ends as the number of threads and the number of right replies.
+/// Each thread calls the host's `uint64_t increment(void *)` to add one to a number, and the first
+/// thread prints a line. Afterwards `counters` holds the number of threads and the number of right
+/// replies.
 ///
 /// # Safety
 /// `counters` is zeroed device memory.
 #[unsafe(no_mangle)]
 pub unsafe extern "gpu-kernel" fn rpc_example(increment: u64, counters: *const [AtomicU32; 2]) {
-    // SAFETY: the runtime wrote the client before the launch, and the caller vouches for the rest.
+    // SAFETY: the runtime wrote the client before the launch, and the caller passes valid device
+    // memory as `counters`.
     let (client, [threads, right]) =
         unsafe { ((&raw const CLIENT).read_volatile().client(), &*counters) };
     let Some(client) = client else { return };

@@ -21,12 +21,13 @@ pub enum Arg<'a> {
 }
 
 impl<W: Wave> Caller<'_, W> {
+    /// Runs `exchange` on a port that is opened for the built-in operation `op`.
     #[inline]
     fn builtin<R>(&mut self, op: Op, exchange: impl FnOnce(&mut Port<W>) -> R) -> R {
         self.call(op.encode(self.client.ports.generation), exchange)
     }
 
-    /// A call of one packet each way.
+    /// Sends one packet, and returns the first word of the reply.
     #[inline]
     fn packet_call(&mut self, op: Op, words: &[u64]) -> u64 {
         self.builtin(op, |port| {
@@ -37,7 +38,8 @@ impl<W: Wave> Caller<'_, W> {
 
     /// Has the host call its `uint64_t function(void *)` on a copy of `argument`.
     ///
-    /// Up to 24 bytes take one trip over the bus, which does not order the lane's other writes.
+    /// An argument of up to 24 bytes makes an express call, which takes one round trip over the
+    /// bus. Such a call does not make the lane's other writes visible to the host.
     #[inline]
     pub fn host_call(&mut self, function: u64, argument: &[u8]) -> u64 {
         let fits = argument.len() <= express::MAX_ARGUMENT && function >> express::SIZE_SHIFT == 0;
@@ -67,7 +69,8 @@ impl<W: Wave> Caller<'_, W> {
                 Arg::Int(value) => (value as u64, 4),
                 Arg::Long(value) => (value as u64, 8),
                 Arg::Double(value) => (value.to_bits(), 8),
-                // The server only echoes a string's address, so a number that we can check will do.
+                // The server asks for a string by sending its address back. Sending the argument's
+                // number instead lets us check that request.
                 Arg::Str(_) => (index as u64 + 1, 8),
             };
             length = length.next_multiple_of(size) + size;
@@ -78,9 +81,11 @@ impl<W: Wave> Caller<'_, W> {
             port.send_stream(format.to_bytes_with_nul());
             let wanted = receive_result(port) as usize;
             port.send_stream(&bytes[..length.min(wanted)]);
+            // The server asks for each string in turn, and then sends the result.
             loop {
                 let reply = port.receive_shared();
-                let (printed, string) = (reply.word(0), reply.word(1));
+                let printed = reply.word(0);
+                let string = reply.word(1);
                 if !port.any(string != 0) {
                     return printed as i32;
                 }
@@ -179,7 +184,7 @@ impl<W: Wave> Caller<'_, W> {
     }
 }
 
-/// Reads only the first word of a reply, since each word is a trip over the bus.
+/// Receives a packet and reads only its first word, since each read crosses the bus.
 #[inline]
 fn receive_result(port: &mut Port<impl Wave>) -> u64 {
     port.receive_shared().word(0)

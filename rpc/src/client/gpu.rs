@@ -1,4 +1,4 @@
-//! Waves on real GPUs.
+//! The [`Wave`] operations on NVIDIA and AMD GPUs, through LLVM's intrinsics.
 
 use super::Wave;
 
@@ -6,7 +6,8 @@ use super::Wave;
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Gpu;
 
-/// A reply usually comes within this many looks. Later ones back off, to leave the bus free.
+/// A reply usually comes within this many polls. After that the wave sleeps longer between polls,
+/// to leave the bus free.
 const EAGER_ATTEMPTS: u32 = 8;
 
 #[cfg(target_arch = "nvptx64")]
@@ -123,7 +124,8 @@ mod amdgpu {
 
         #[inline(always)]
         fn home(&self, ports: u32) -> u32 {
-            // Bit reversal spaces a group's waves evenly over the ports, however many it has.
+            // We do not know how many waves the work-group has. Reversing the bits of the wave's
+            // number spreads them evenly over the ports in any case.
             let wave = item_id() / wave_size();
             group_id().wrapping_add((wave.reverse_bits() >> 27) * ports / 32)
         }

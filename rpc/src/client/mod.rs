@@ -1,4 +1,4 @@
-//! The device's side, for NVPTX, AMDGPU and host threads.
+//! The client, which makes calls from NVPTX or AMDGPU code, or from host threads.
 //!
 //! Port sizing assumes that a lane holds one port at a time and leaves no call unfinished. A
 //! [`Caller`] enforces both: a [`Port`] exists only inside [`Caller::call`], which borrows the
@@ -36,19 +36,22 @@ pub trait Wave {
     /// This lane's number.
     fn lane(&self) -> u32;
 
-    /// The lanes that reached this point together with this one. They share a port.
+    /// The mask of the lanes that reached this point together with this one. They can share a port.
     fn converged(&self) -> u64;
 
-    /// Waits for the lanes in `mask`, orders memory among them, and returns those that voted yes.
+    /// Waits for the lanes in `mask`, makes their writes visible to each other, and returns the
+    /// mask of those whose `vote` is true.
     fn ballot(&self, mask: u64, vote: bool) -> u64;
 
     /// Waits for the lanes in `mask`, and returns the lowest one's `value`.
     fn broadcast(&self, mask: u64, value: u32) -> u32;
 
-    /// Where this wave starts to look for a free port, modulo `ports`. Waves should differ.
+    /// The port at which this wave starts its search for a free one, taken modulo `ports`. The
+    /// search is shortest if different waves give different answers.
     fn home(&self, ports: u32) -> u32;
 
-    /// Waits a little, after `attempts` looks at something that was not ready.
+    /// Waits a little before the next poll. `attempts` is how many earlier pauses this wait has
+    /// had.
     fn pause(&self, attempts: u32);
 }
 
@@ -93,13 +96,14 @@ impl Wave for Thread {
 #[derive(Clone, Copy)]
 pub struct Client<'a> {
     ports: Ports<'a>,
-    /// Per port: whether it is held, and the outbox's bit, which is slow to read over the bus.
+    /// A word for each port. It says whether the port is locked, and keeps a copy of the outbox's
+    /// bit, since reading the outbox itself would cross the bus.
     locks: &'a [AtomicU32],
 }
 
 impl<'a> Client<'a> {
-    /// A client of `ports`. All clients of a buffer must share `locks`: a word for each port, zero
-    /// when the buffer is.
+    /// A client of `ports`. All clients of a buffer must share `locks`, which has a word for each
+    /// port and must be zeroed whenever the buffer is.
     ///
     /// # Panics
     /// If there are fewer locks than ports.
@@ -109,14 +113,16 @@ impl<'a> Client<'a> {
         Self { ports, locks }
     }
 
-    /// This lane's right to make calls. Make one at the kernel's entry and pass it down: a lane
-    /// that nests the calls of two needs a [`ports_per_wave`](crate::Demand::ports_per_wave) of 2.
+    /// Gives this lane its handle for making calls.
+    ///
+    /// Make one at the kernel's entry and pass it down. With two, a lane could start one call
+    /// inside another, which needs a [`ports_per_wave`](crate::Demand::ports_per_wave) of 2.
     pub fn into_caller<W: Wave>(self, wave: W) -> Caller<'a, W> {
         Caller { client: self, wave }
     }
 }
 
-/// One lane's right to hold a port.
+/// One lane's handle for making calls. It holds at most one port at a time.
 pub struct Caller<'a, W> {
     client: Client<'a>,
     wave: W,
@@ -137,7 +143,8 @@ impl<W: Wave> Caller<'_, W> {
         result
     }
 
-    /// Lanes can be converged here even though they came from different calls.
+    /// The mask of the converged lanes that have the same `opcode` as this one. Lanes can be
+    /// converged here even though they came from different calls.
     #[inline]
     fn lanes_calling(&self, opcode: u32) -> u64 {
         let mut undecided = self.wave.converged();
@@ -189,8 +196,10 @@ impl Descriptor {
     pub unsafe fn client<'a>(self) -> Option<Client<'a>> {
         use crate::wire::{PACKET_WORDS, express};
         use core::slice::from_raw_parts;
-        let (count, lanes) = (self.ports as usize, self.lanes as usize);
-        // SAFETY: the caller vouches for the pointers, and these are the lengths of `Layout`.
+        let count = self.ports as usize;
+        let lanes = self.lanes as usize;
+        // SAFETY: `count` is not zero, so this is a client image, whose memory the caller keeps
+        // alive for `'a`. The lengths are those that `Layout::offsets` reserves.
         (count > 0).then(|| unsafe {
             let ports = Ports {
                 generation: Generation::Offramp,

@@ -1,6 +1,7 @@
 //! The client's half of the port protocol.
 //!
-//! Ordering is always by fence: in PTX a read-modify-write loses the ordering it was given.
+//! All ordering is done with fences, because the PTX back end drops the ordering of a
+//! read-modify-write operation.
 
 use super::{Client, Wave};
 use crate::Packet;
@@ -9,6 +10,7 @@ use crate::atomic::fence;
 use crate::wire::express::{LANES_SHIFT, PENDING, SIZE_SHIFT, TOP_BITS_SHIFT, argument_words};
 use crate::wire::{SharedPacket, stream_rounds, word_from};
 
+// The bits of a port's lock word.
 const LOCKED: u32 = 1;
 const OUTBOX_BIT: u32 = 2;
 
@@ -16,9 +18,11 @@ const OUTBOX_BIT: u32 = 2;
 pub struct Port<'a, W> {
     client: &'a Client<'a>,
     wave: &'a W,
+    /// The lanes that share the port.
     mask: u64,
     index: usize,
-    /// The outbox's bit.
+    /// The bit that was last written to the outbox. The client owns the port while the inbox has
+    /// the same bit.
     outbox_bit: u32,
     last_step: Step,
 }
@@ -31,7 +35,7 @@ enum Step {
 }
 
 impl<'a, W: Wave> Port<'a, W> {
-    /// Sends the leading words of a packet. The rest are unspecified.
+    /// Sends a packet that starts with `words`. Its other words are unspecified.
     #[inline]
     pub fn send(&mut self, words: &[u64]) {
         self.send_with(|packet| packet.write(words));
@@ -67,12 +71,14 @@ impl<'a, W: Wave> Port<'a, W> {
         length
     }
 
-    /// Whether any lane on this port votes yes, so that they can agree on the next step.
+    /// Whether `vote` is true in any lane that shares this port. The lanes use this to agree on
+    /// their next step.
     #[inline]
     pub fn any(&self, vote: bool) -> bool {
         self.wave.ballot(self.mask, vote) != 0
     }
 
+    /// Finds a free port and locks it for the lanes in `mask`, waiting if all ports are taken.
     #[inline]
     pub(super) fn lock(client: &'a Client<'a>, wave: &'a W, mask: u64) -> Self {
         let count = client.ports.count() as u32;
@@ -97,6 +103,7 @@ impl<'a, W: Wave> Port<'a, W> {
         port
     }
 
+    /// Writes the lane mask and the opcode, which the server reads with the first packet.
     #[inline]
     pub(super) fn write_header(&self, opcode: u32) {
         if self.is_leader() {
@@ -105,7 +112,8 @@ impl<'a, W: Wave> Port<'a, W> {
         }
     }
 
-    /// Waits until the server has taken the last step, so that a free port is always a ready one.
+    /// Unlocks the port. It first waits for the server to take the last packet, so that the next
+    /// wave to lock the port can use it at once.
     #[inline]
     pub(super) fn close(self) {
         if self.last_step == Step::Sent {
@@ -113,15 +121,17 @@ impl<'a, W: Wave> Port<'a, W> {
         }
         self.release_writes();
         if self.is_leader() {
-            // A store would do, but loom does not order one after a rival's failed `fetch_or`.
+            // A plain store would be correct, but loom does not order one after another wave's
+            // failed `fetch_or`.
             self.client.locks[self.index].swap(self.outbox_bit * OUTBOX_BIT, Relaxed);
         }
     }
 
-    /// Makes a whole [`express`](crate::wire::express) call.
+    /// Makes an [`express`](crate::wire::express) call and returns the host function's result.
     #[inline]
     pub(super) fn call_express(&mut self, function: u64, argument: &[u8]) -> u64 {
-        let (ports, lane) = (&self.client.ports, self.wave.lane() as usize);
+        let ports = &self.client.ports;
+        let lane = self.wave.lane() as usize;
         let word = |index| ports.express_word(self.index, index, lane);
         let mut head = PENDING | (argument.len() as u64) << SIZE_SHIFT | function;
         for index in 0..argument_words(argument.len()) {
@@ -136,11 +146,14 @@ impl<'a, W: Wave> Port<'a, W> {
             ports.outbox[self.index].store(outbox, Relaxed);
         }
         self.wait_for(|| {
-            let (low, top) = (word(1).load(Relaxed), word(0).load(Relaxed));
+            // The result has 64 bits and `PENDING` takes one, so its top bit comes in the head.
+            let low = word(1).load(Relaxed);
+            let top = word(0).load(Relaxed);
             ((low | top) & PENDING == 0).then_some(top << 63 | low)
         })
     }
 
+    /// Waits for the server's next packet, and returns it in place, without reading it.
     #[inline]
     pub(super) fn receive_shared(&mut self) -> SharedPacket<'a> {
         if self.last_step == Step::Received {
@@ -161,6 +174,7 @@ impl<'a, W: Wave> Port<'a, W> {
         self.last_step = Step::Sent;
     }
 
+    /// Passes the port to the server, by flipping the outbox's bit.
     #[inline]
     fn hand_over(&mut self) {
         self.release_writes();
@@ -170,13 +184,15 @@ impl<'a, W: Wave> Port<'a, W> {
         }
     }
 
-    /// Orders what every lane has done before the leader's next store.
+    /// Waits for the port's other lanes, and orders all their accesses before the leader's next
+    /// store.
     #[inline]
     fn release_writes(&self) {
         self.any(false);
         fence(Release);
     }
 
+    /// Waits until the server has handed the port back.
     #[inline]
     fn await_ownership(&self) {
         let inbox = &self.client.ports.inbox[self.index];
@@ -196,6 +212,8 @@ impl<'a, W: Wave> Port<'a, W> {
         }
     }
 
+    /// Whether this is the port's lowest lane, which writes the lock, the header and the outbox for
+    /// all of them.
     #[inline]
     fn is_leader(&self) -> bool {
         self.wave.lane() == self.mask.trailing_zeros()

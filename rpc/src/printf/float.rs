@@ -1,4 +1,5 @@
-//! `%f`, `%e`, `%g` and `%a`. The decimal digits come from `core`, which rounds exactly.
+//! Formats `%f`, `%e`, `%g` and `%a`. The decimal digits come from Rust's own formatting, which
+//! rounds exactly.
 
 use core::fmt::{self, Write};
 
@@ -9,7 +10,8 @@ use crate::{Cause, FormatError, Reply};
 
 const FRACTION_BITS: usize = 52;
 
-/// Room for the highest precision after the 309 digits of the largest value.
+/// The text of one number. There is room for the 309 digits of the largest `double`, followed by
+/// the highest precision.
 struct Digits {
     bytes: [u8; MAX_FIELD + 320],
     length: usize,
@@ -46,6 +48,7 @@ pub(super) fn render(spec: &Spec, value: f64, out: &mut Reply) -> Result<(), Cau
 }
 
 impl Digits {
+    /// Writes the number without its sign and padding.
     fn magnitude(&mut self, spec: &Spec, value: f64) -> fmt::Result {
         if !value.is_finite() {
             return self.write_str(if value.is_nan() { "nan" } else { "inf" });
@@ -106,7 +109,9 @@ impl Digits {
         let precision = precision.unwrap_or(FRACTION_BITS / 4);
         let places = precision.min(FRACTION_BITS / 4);
         let unit = 1 << (FRACTION_BITS - places * 4);
-        let (kept, dropped) = (mantissa / unit, mantissa % unit);
+        let kept = mantissa / unit;
+        let dropped = mantissa % unit;
+        // Round to nearest, with ties to even.
         let rounded = kept + u64::from(dropped * 2 + kept % 2 > unit);
 
         write!(self, "{:x}", rounded >> (places * 4))?;

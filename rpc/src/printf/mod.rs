@@ -1,6 +1,6 @@
 //! C's `printf`, formatted on the host from a device's format and argument bytes.
 //!
-//! The format is never given to the C library, which would trust it.
+//! The format may be wrong, so it is never given to the C library, which would trust it.
 
 mod float;
 mod parse;
@@ -19,7 +19,7 @@ pub(crate) enum Packing {
     Slots,
 }
 
-/// The size of the arguments that `format` uses.
+/// How many bytes of arguments `format` uses.
 pub(crate) fn argument_bytes(format: &[u8], packing: Packing) -> Result<usize, FormatError> {
     let mut parser = Parser::new(format, None, packing);
     parser.try_for_each(|piece| piece.map(drop))?;

@@ -4,6 +4,7 @@ use super::Packing;
 use crate::fault::{FormatError, MAX_ARGUMENT_BYTES, MAX_FIELD};
 use crate::wire::word_from;
 
+/// A part of a format: literal text, or one conversion with its argument.
 pub(super) enum Piece<'a> {
     Text(&'a [u8]),
     Field(Spec, Conversion),
@@ -19,6 +20,7 @@ pub(super) enum Conversion {
     Float(f64),
 }
 
+/// A conversion's flags, width, precision and letter.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Spec {
     pub(super) left: bool,
@@ -49,7 +51,7 @@ impl Spec {
 
 pub(super) struct Parser<'a> {
     rest: &'a [u8],
-    /// `None` while only measuring: every argument then reads as zero.
+    /// `None` when the parser only measures the arguments' size. Every argument then reads as zero.
     arguments: Option<&'a [u8]>,
     packing: Packing,
     offset: usize,
@@ -64,10 +66,12 @@ impl<'a> Parser<'a> {
         self.offset
     }
 
+    /// Skips `text` if it comes next in the format, and returns whether it did.
     fn skip_prefix(&mut self, text: &str) -> bool {
         self.rest.strip_prefix(text.as_bytes()).map(|rest| self.rest = rest).is_some()
     }
 
+    /// Reads the next argument, which has `size` bytes.
     fn argument(&mut self, size: usize) -> Result<u64, FormatError> {
         let (start, stride) = match self.packing {
             Packing::Aligned => (self.offset.next_multiple_of(size), size),
@@ -82,7 +86,7 @@ impl<'a> Parser<'a> {
         arguments.get(start..start + size).map(word_from).ok_or(FormatError::MissingArgument)
     }
 
-    /// A width or precision: digits, or `*` for an argument, which may be negative.
+    /// Reads a width or a precision. That is digits, or `*` for an argument, which may be negative.
     fn count(&mut self) -> Result<i64, FormatError> {
         if self.skip_prefix("*") {
             return Ok((self.argument(4)? as i32).into());
@@ -95,7 +99,7 @@ impl<'a> Parser<'a> {
         Ok(count)
     }
 
-    /// The bits in the type that a length modifier names.
+    /// Reads a length modifier, if there is one, and returns the width of its type in bits.
     fn length_modifier(&mut self) -> u32 {
         const MODIFIERS: [(&str, u32); 8] = [
             ("hh", 8),
@@ -145,7 +149,8 @@ impl<'a> Parser<'a> {
         let mut spec = self.spec()?;
         let bits = self.length_modifier();
         spec.letter = *self.rest.split_off_first().ok_or(FormatError::Unfinished)?;
-        let (size, unused) = (if bits == 64 { 8 } else { 4 }, 64 - bits);
+        let size = if bits == 64 { 8 } else { 4 };
+        let unused = 64 - bits;
         let conversion = match spec.letter {
             b'%' => return Ok(Piece::Text(b"%")),
             b'c' if bits == 32 => Conversion::Char(self.argument(4)? as u8),

@@ -1,7 +1,7 @@
-//! One call, from its first packet to its last.
+//! The state machine of one call, from its first packet to its last.
 //!
-//! Each time the server owns the port it reads a round of the request, writes a round of the
-//! reply, or does both, and then hands the port back.
+//! A *round* is one packet for each calling lane. Each time the server owns the port, it reads a
+//! round of the request, writes a round of the reply, or does both. Then it hands the port back.
 
 use super::services::{self, PrintfCall};
 use crate::atomic::Ordering::Relaxed;
@@ -17,22 +17,24 @@ pub(super) enum Progress {
 pub(super) struct Call<B> {
     port: usize,
     opcode: u32,
-    /// `None` for an opcode of the host's.
+    /// The built-in operation, or `None` for an opcode that the host defines.
     op: Option<Op>,
     shape: Shape,
-    /// Read once, since the device could change it under us.
+    /// The calling lanes. The mask is read only once, since a faulty kernel could change it.
     mask: u64,
     items_received: usize,
     replying: bool,
-    /// The round_count of the current stream that are done, and how many its longest lane takes.
+    /// How many rounds of the current item are done.
     round: usize,
+    /// How many rounds the current item takes, which its longest lane decides.
     round_count: usize,
     request: Transcript<B>,
-    /// Each lane's stream, followed by its packet.
+    /// For each lane, the reply's stream followed by its packet.
     reply: Transcript<B>,
 }
 
 impl<B: Bytes> Call<B> {
+    /// Starts a call from the port's header.
     pub(super) fn begin(
         ports: &Ports,
         port: usize,
@@ -86,7 +88,7 @@ impl<B: Bytes> Call<B> {
         Ok(self.send(ports))
     }
 
-    /// The calling lanes' ranks and packets.
+    /// Each calling lane's packet, with the lane's position among the callers (its rank).
     fn packets<'a>(
         &self,
         ports: &'a Ports,
@@ -101,7 +103,7 @@ impl<B: Bytes> Call<B> {
 
     /// Reads a round, and returns whether it completed an item.
     fn receive(&mut self, ports: &Ports) -> Result<bool, Cause> {
-        // Only printf goes past its shape, for its strings.
+        // Only `printf` sends more items than its shape lists: one stream for each `%s`.
         let item = self.shape.request.get(self.items_received).unwrap_or(&Item::Stream);
         if self.round == 0 {
             self.request.push_row(self.lanes())?;
@@ -125,7 +127,8 @@ impl<B: Bytes> Call<B> {
         Ok(self.round == 0)
     }
 
-    /// Whether the request has another item. For printf, also tells the lanes what to put in it.
+    /// Returns whether the request has another item. For `printf`, it also tells each lane what to
+    /// send in that item.
     fn ask_for_more(&self, ports: &Ports) -> bool {
         let mut more = self.items_received < self.shape.request.len();
         if let Some(printf) = self.op.and_then(PrintfCall::of) {
@@ -138,6 +141,7 @@ impl<B: Bytes> Call<B> {
         more
     }
 
+    /// Runs the service for each lane, and stores the replies.
     fn execute(&mut self, host: &mut impl Host) -> Result<(), Cause> {
         self.reply.push_row(self.lanes())?;
         self.replying = true;
@@ -162,6 +166,7 @@ impl<B: Bytes> Call<B> {
         Ok(())
     }
 
+    /// Writes the next round of the reply.
     fn send(&mut self, ports: &Ports) -> Progress {
         for (rank, packet) in self.packets(ports) {
             let bytes = self.reply.last_item(rank);

@@ -35,7 +35,8 @@ pub(super) fn serve(
         results[lane] = host.call(function, &argument.as_flattened()[..size])?;
     }
 
-    // The client waits only for the replies, so the port must be back in its hands before them.
+    // The client does not look at the inbox, and may reuse the port as soon as it sees its reply.
+    // So the port is handed back before the replies are written.
     ports.inbox[port].store(outbox & 1, Relaxed);
     for lane in lanes_of(mask) {
         word(1, lane).store(results[lane] & !PENDING, Relaxed);
@@ -44,16 +45,18 @@ pub(super) fn serve(
     Ok(true)
 }
 
-/// The mask of the `expected` calling lanes, once all their words are here.
+/// The mask of the `expected` calling lanes, or `None` if some of their words have not arrived.
 fn arrived_lanes(ports: &Ports, port: usize, expected: usize) -> Result<Option<u64>, Cause> {
     if expected > ports.lanes {
         return Err(Cause::BadHeader);
     }
-    let (mut mask, mut missing) = (0, expected);
+    let mut mask = 0;
+    let mut missing = expected;
     for lane in 0..ports.lanes {
         let load = |index| ports.express_word(port, index, lane).load(Relaxed);
-        // Loaded together, so that the two cache misses overlap.
-        let (head, first) = (load(0), load(1));
+        // Both words are loaded before either is tested, so that the two cache misses overlap.
+        let head = load(0);
+        let first = load(1);
         if head & first & PENDING == 0 {
             continue;
         }

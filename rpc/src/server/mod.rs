@@ -1,4 +1,4 @@
-//! The host's side: finds ports with work and moves each one step on.
+//! The server, which finds the ports that have work and moves each one step on.
 //!
 //! The server never waits for the device. A call is a state machine that takes one step each time
 //! its port is handed over, so a wave that stops mid-call holds up nothing but its own port.
@@ -16,6 +16,7 @@ use crate::{Cause, Fault, Generation, Host, Ports};
 use call::{Call, Progress};
 use scan::BATCH;
 
+/// How many of the most recently used ports are checked again after each batch of a scan.
 const RECENT_PORTS: usize = 4;
 const DEFAULT_MEMORY_LIMIT: usize = 1 << 30;
 
@@ -28,7 +29,8 @@ enum State<B> {
     #[default]
     Idle,
     InCall(Call<B>),
-    /// The two sides no longer agree on the next step, so the port is never answered.
+    /// A call failed with no way to tell the client. The two sides no longer agree on the next
+    /// step, so the port is not answered again.
     Broken,
 }
 
@@ -36,7 +38,8 @@ enum State<B> {
 pub struct Server<'a, S> {
     ports: Ports<'a>,
     states: S,
-    /// A wave keeps to its port, so the next step most likely comes where the last ones did.
+    /// The ports that were served last. A wave reuses its port, so the next step most likely comes
+    /// on one of these, and should not have to wait for a whole scan.
     recent: [usize; RECENT_PORTS],
     memory_limit: usize,
     memory_held: usize,
@@ -70,7 +73,8 @@ impl<'a, S> Server<'a, S> {
 
     /// Looks at every port at least once, and returns the number of steps served.
     ///
-    /// LLVM's clients do not wait for `free`, so after a kernel ends, poll until this returns 0.
+    /// LLVM's clients do not wait for `free` to be served. So after a kernel ends, poll until this
+    /// returns 0.
     ///
     /// # Errors
     /// If a call can be neither completed nor failed. Its wave will wait for ever, so stop the
@@ -97,10 +101,10 @@ impl<'a, S> Server<'a, S> {
         Ok(steps)
     }
 
-    /// Forgets every call in progress and returns the buffer to its first state, after a kernel
-    /// died. Returns how many calls were dropped.
+    /// Forgets every call in progress and resets the buffer. Use it after a kernel has died.
+    /// Returns how many calls were dropped.
     ///
-    /// No kernel may be running. Before the next, zero the client's locks and copy
+    /// No kernel may be running. Before the next launch, zero the client's locks and copy
     /// [`client_image`](crate::Layout::client_image) again.
     pub fn abandon<B>(&mut self) -> usize
     where
@@ -134,6 +138,8 @@ impl<'a, S> Server<'a, S> {
         Ok(served.into())
     }
 
+    /// Serves one step on a port that the client has handed over, and hands the port back. Returns
+    /// `false` if the port is broken, or if an express call has not fully arrived.
     #[inline(never)]
     fn step<H: Host>(&mut self, port: usize, outbox: u32, host: &mut H) -> Result<bool, Fault>
     where

@@ -1,11 +1,12 @@
-//! The search for ports with work, where an idle server spends its time.
+//! The search for ports that have work. An idle server spends its time here.
 
 use crate::atomic::{AtomicU32, Ordering::Relaxed};
 
-/// The ports that one look covers.
+/// How many ports the server checks with one call of [`any_pending`].
 pub(super) const BATCH: usize = 64;
 
-/// Whether any of these ports is in the server's hands. Orders nothing.
+/// Whether the client has handed any of these ports to the server. The loads are relaxed, so the
+/// caller must load a mailbox again before it reads that port.
 #[inline]
 pub(super) fn any_pending(inbox: &[AtomicU32], outbox: &[AtomicU32]) -> bool {
     #[cfg(all(target_arch = "x86_64", target_feature = "sse2", not(loom)))]
@@ -17,7 +18,8 @@ pub(super) fn any_pending(inbox: &[AtomicU32], outbox: &[AtomicU32]) -> bool {
     differences.fold(0, |all, difference| all | difference) & 1 != 0
 }
 
-/// The compiler does not vectorise atomic loads.
+/// [`any_pending`] for a whole batch. It is assembly because the compiler does not vectorise atomic
+/// loads.
 #[cfg(all(target_arch = "x86_64", target_feature = "sse2", not(loom)))]
 #[inline]
 fn any_pending_sse2(inbox: &[AtomicU32; BATCH], outbox: &[AtomicU32; BATCH]) -> bool {

@@ -6,6 +6,7 @@ use crate::transcript::{Reply, Request};
 use crate::wire::Op;
 use crate::{Cause, File, FileOp, Host, Item, Shape};
 
+/// What the two sides send in a call of `op`.
 pub(super) fn shape(op: Op) -> Shape {
     use Op::*;
     let request: &[Item] = match op {
@@ -26,7 +27,10 @@ pub(super) fn shape(op: Op) -> Shape {
     }
 }
 
-/// Serves one lane. Returns the cause of a refusal that the lane learns of from its result.
+/// Serves one lane of a built-in call.
+///
+/// If the host refuses and the C function has a failure result, the lane gets that result and this
+/// returns `Ok(Some(cause))`. `Err` means that the lane cannot be told.
 pub(super) fn serve(
     op: Op,
     request: Request,
@@ -49,14 +53,15 @@ pub(super) fn serve(
     Ok(refusal)
 }
 
+/// Decodes the lane's arguments, calls the host, and returns the C function's result.
 fn call_service(
     op: Op,
     request: Request,
     reply: &mut Reply,
     host: &mut impl Host,
 ) -> Result<i64, Cause> {
-    let [d0, d1, d2, ..] = request.packet(0);
-    let file = File::decode(d0);
+    let [word0, word1, word2, ..] = request.packet(0);
+    let file = File::decode(word0);
     Ok(match op {
         Op::Noop => 0,
         Op::Exit => host.exit(request.packet(1)[0] as i32).map(|()| 0)?,
@@ -70,14 +75,14 @@ fn call_service(
             host.write(File::Stdout, reply.stream())? as i64
         }
         Op::Read => {
-            let length = host.read(File::decode(d1), reply.extend(d0)?)?;
+            let length = host.read(File::decode(word1), reply.extend(word0)?)?;
             reply.truncate(length);
             length as i64
         }
         Op::ReadLine => {
             // The size is a C `int`.
-            let room = u64::try_from(d0 as i32).unwrap_or(0);
-            let length = host.read_line(File::decode(d1), reply.extend(room)?)?;
+            let room = u64::try_from(word0 as i32).unwrap_or(0);
+            let length = host.read_line(File::decode(word1), reply.extend(room)?)?;
             reply.truncate(length);
             0
         }
@@ -86,13 +91,15 @@ fn call_service(
         Op::Eof => host.control(file, FileOp::Eof)?,
         Op::Error => host.control(file, FileOp::Error)?,
         Op::ClearError => host.control(file, FileOp::ClearError)?,
-        Op::Seek => host.control(file, FileOp::Seek { offset: d1 as i64, whence: d2 as i32 })?,
+        Op::Seek => {
+            host.control(file, FileOp::Seek { offset: word1 as i64, whence: word2 as i32 })?
+        }
         Op::Tell => host.control(file, FileOp::Tell)?,
         Op::Flush => host.control(file, FileOp::Flush)?,
-        Op::Unget => host.control(File::decode(d1), FileOp::Unget(d0 as i32))?,
-        Op::Malloc => host.allocate(d0)? as i64,
-        Op::Free if d0 == 0 => 0,
-        Op::Free => host.free(d0).map(|()| 0)?,
+        Op::Unget => host.control(File::decode(word1), FileOp::Unget(word0 as i32))?,
+        Op::Malloc => host.allocate(word0)? as i64,
+        Op::Free if word0 == 0 => 0,
+        Op::Free => host.free(word0).map(|()| 0)?,
         Op::HostCall => host.call(request.packet(1)[0], request.stream(0))? as i64,
         Op::Remove => host.remove(request.text(0)?)?.into(),
         Op::Rename => host.rename(request.text(0)?, request.text(1)?)?.into(),
@@ -101,8 +108,10 @@ fn call_service(
     })
 }
 
-/// A `printf` sends its file unless the opcode names it, its format, its arguments, and then each
-/// string that the server asks for.
+/// One of the `printf` opcodes.
+///
+/// The client sends the file (unless the opcode implies it), the format, the arguments, and then
+/// each string that the server asks for.
 #[derive(Clone, Copy)]
 pub(super) struct PrintfCall {
     file: Option<File>,
@@ -124,14 +133,18 @@ impl PrintfCall {
         Some(Self { file, packing })
     }
 
+    /// The number of the request's item that holds the format.
     fn format_item(self) -> usize {
         self.file.is_none().into()
     }
 
-    /// What to tell a lane that has sent `received` items, if more is wanted of it: the size of the
-    /// arguments, or a string's address and the most bytes that will be printed of it.
+    /// The packet that asks a lane for its next item, once it has sent `received` items, or `None`
+    /// if there is nothing to ask.
     ///
-    /// A bad format asks for nothing, and is refused when it is printed.
+    /// After the format, the packet gives the size of the arguments. After those, it gives a
+    /// string's address and the most bytes of it that will be printed.
+    ///
+    /// Nothing is asked for a bad format, which `print` then refuses.
     pub(super) fn ask_for_next(self, request: Request, received: usize) -> Option<[u64; 3]> {
         let format = request.text(self.format_item()).ok()?.to_bytes();
         match received.checked_sub(self.format_item() + 1)? {
@@ -153,7 +166,8 @@ impl PrintfCall {
     ) -> Result<i64, Cause> {
         let file = self.file.unwrap_or_else(|| File::decode(request.packet(0)[0]));
         let format = request.text(self.format_item())?.to_bytes();
-        // Refuses the format itself before blaming the arguments that it never asked for.
+        // A bad format got no arguments. Check it first, so that the error is about the format and
+        // not about missing arguments.
         printf::argument_bytes(format, self.packing)?;
         let arguments = request.stream(self.format_item() + 1);
         let strings = request.items().skip(self.format_item() + 2);
