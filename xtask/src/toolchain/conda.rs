@@ -1,11 +1,16 @@
 //! Packages from conda-forge, for what Debian lacks.
+//!
+//! Debian has no conda client, so they are installed with py-rattler, a library from PyPI.
 
-use std::{fs, path::PathBuf, process::Command};
+use std::{path::PathBuf, process::Command};
 
 use anyhow::{Context, Result};
 
-use super::cached;
+use super::{cache, cached, debian};
 use crate::shell;
+
+const RATTLER: &str = "py-rattler==0.30.0";
+const INSTALL_SCRIPT: &str = include_str!("../../scripts/conda_install.py");
 
 /// Installs the space-separated `packages` in the cache, and returns their prefix.
 pub(super) fn environment(name: &str, packages: &str) -> Result<PathBuf> {
@@ -19,15 +24,25 @@ pub(super) fn data(name: &str, packages: &str) -> Result<PathBuf> {
 
 fn create(name: &str, packages: &str, flags: &[&str]) -> Result<PathBuf> {
     cached(name, &format!("conda-forge's {packages}"), |prefix| {
-        let client = ["micromamba", "mamba", "conda"].into_iter().find_map(shell::which).context(
-            "this needs packages from conda-forge: put micromamba (one file, no root needed), \
-             mamba or conda on PATH and run the command again",
-        )?;
-        // The clients refuse a folder that exists and is not an environment.
-        fs::remove_dir(prefix)?;
-        let mut create = Command::new(client);
-        create.args(["create", "--yes", "--quiet", "--override-channels", "-c", "conda-forge"]);
-        shell::output(create.args(flags).arg("--prefix").arg(prefix).args(packages.split(' ')))?;
-        Ok(())
+        let mut install = Command::new(python_with_rattler()?);
+        // On the prefix's file system, so that the files can be linked instead of copied.
+        let downloads = tempfile::tempdir_in(cache()?)?;
+        let script = downloads.path().join("conda_install.py");
+        shell::write(&script, INSTALL_SCRIPT)?;
+        install.arg(script).args(flags).arg("--prefix").arg(prefix);
+        install.arg("--downloads").arg(downloads.path()).args(packages.split(' '));
+        shell::output(&mut install).map(drop)
     })
+}
+
+/// Makes a Python virtual environment that has py-rattler, and returns its interpreter.
+fn python_with_rattler() -> Result<PathBuf> {
+    let environment = cached("rattler", &format!("PyPI's {RATTLER}"), |folder| {
+        debian::install("python3-venv")?;
+        shell::output(Command::new("python3").args(["-m", "venv"]).arg(folder))
+            .context("installing from conda-forge needs Python 3.10 or later, with venv")?;
+        let mut pip = Command::new(folder.join("bin/python"));
+        shell::output(pip.args(["-m", "pip", "install", "--only-binary=:all:", RATTLER])).map(drop)
+    })?;
+    Ok(environment.join("bin/python"))
 }
