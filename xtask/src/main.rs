@@ -47,6 +47,8 @@ enum Task {
     Sanitize(sanitize::Arguments),
     /// Build the no_std crates for a bare-metal target
     NoStd,
+    /// Rewrite testing/surface.txt, the record of the crates' public items
+    Surface,
     /// Build the simulated AMD GPU as target/sim/libhsa-runtime64.so.1
     Sim,
     /// Write the distribution to target/dist, and a tarball of it
@@ -67,6 +69,7 @@ impl Task {
             Self::Fuzz(arguments) => fuzz::run(arguments),
             Self::Sanitize(arguments) => sanitize::run(arguments),
             Self::NoStd => checks::rust::no_std(),
+            Self::Surface => checks::surface::rewrite_record(),
             Self::Sim => drivers::hsa_simulator().map(|folder| {
                 println!("Put {} on LD_LIBRARY_PATH for a simulated AMD GPU.", folder.display());
             }),

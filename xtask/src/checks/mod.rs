@@ -12,7 +12,7 @@ mod plugins;
 mod profile;
 mod programs;
 pub(crate) mod rust;
-mod surface;
+pub(crate) mod surface;
 
 use std::{panic, thread, time::Instant};
 
@@ -75,7 +75,7 @@ enum Step {
     Clippy,
     /// rustdoc has no warning
     Doc,
-    /// The crates' public names are those on record
+    /// The crates' public items and their signatures are those on record
     Surface,
     /// cargo test
     Unit,

@@ -1,11 +1,12 @@
-//! The crates' public names are those on record, so that none comes or goes by accident.
+//! The crates' public items and their signatures are those on record, so that none changes by
+//! accident.
 
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
 
-use super::rust;
 use crate::{shell, workspace};
 
 const RECORD: &str = "testing/surface.txt";
@@ -21,64 +22,115 @@ const CRATES: [&str; 9] = [
     "offramp_rpc",
 ];
 
-pub(super) fn check() -> Result<()> {
-    rust::doc()?;
-    let mut lines = BTreeSet::new();
-    for name in CRATES {
-        lines.extend(items(&workspace::target().join("doc").join(name), name)?);
-    }
-    let record = shell::read_text(&workspace::root().join(RECORD))?;
-    let recorded: BTreeSet<String> = record.lines().map(String::from).collect();
-    let changes = (recorded.difference(&lines).map(|line| format!("\n  - {line}")))
-        .chain(lines.difference(&recorded).map(|line| format!("\n  + {line}")));
-    let changes: String = changes.collect();
+/// The version of rustdoc's JSON that our release of `public-api` reads, and a release of Rust that
+/// writes it. The format is unstable, so the two constants and that dependency change together.
+const JSON_FORMAT: u64 = 57;
+const RUST_RELEASE: &str = "1.95";
 
-    let draft = workspace::target().join("surface.txt");
-    shell::write(&draft, lines.iter().map(|line| format!("{line}\n")).collect::<String>())?;
+/// Only an unstable rustdoc writes JSON. Setting the variable for all of cargo would make some
+/// dependencies' build scripts run again, and everything above them be rebuilt.
+const UNSTABLE_RUSTDOC: &str = "#!/bin/sh\nRUSTC_BOOTSTRAP=1 exec rustdoc \"$@\"\n";
+
+pub(super) fn check() -> Result<()> {
+    let current = list()?;
+    let record = shell::read_text(&workspace::root().join(RECORD))?;
+    let changes = changes(&record, &current);
     ensure!(
         changes.is_empty(),
-        "the public surface has changed:{changes}\nWhat was released must stay. To publish what is \
-         new, copy {} to {RECORD}",
-        draft.display()
+        "the public surface has changed:{changes}\nWhat was released must stay. If the change is \
+         meant, run `cargo xtask surface` to rewrite {RECORD}"
     );
-    println!("{} public items are as on record", lines.len());
+    println!("{} public items are as on record", current.lines().count());
     Ok(())
 }
 
-/// A line for each item in a crate's rustdoc: its path, its kind and its members.
-fn items(folder: &Path, name: &str) -> Result<Vec<String>> {
-    let index = shell::read_text(&folder.join("all.html"))?;
-    let mut lines = Vec::new();
-    for page in attributes(&index, "href").filter(|page| !page.starts_with("..")) {
-        let (module, file) = page.rsplit_once('/').unwrap_or(("", page));
-        let [kind, item, "html"] = file.split('.').collect::<Vec<_>>()[..] else { continue };
-        let path = [name].into_iter().chain(module.split_terminator('/')).chain([item]);
-        let mut words = vec![path.collect::<Vec<_>>().join("::"), kind.into()];
-        words.extend(members(&shell::read_text(&folder.join(page))?));
-        lines.push(words.join(" "));
+/// Replaces the record by what the crates have now.
+pub(crate) fn rewrite_record() -> Result<()> {
+    shell::write(&workspace::root().join(RECORD), list()?)?;
+    println!("Wrote {RECORD}");
+    Ok(())
+}
+
+/// The lines that only `old` has, and then those that only `new` has.
+fn changes(old: &str, new: &str) -> String {
+    let [old, new] = [old, new].map(|text| text.lines().collect::<BTreeSet<_>>());
+    let removed = old.difference(&new).map(|line| format!("\n  - {line}"));
+    let added = new.difference(&old).map(|line| format!("\n  + {line}"));
+    removed.chain(added).collect()
+}
+
+/// A line for each public item of the crates.
+fn list() -> Result<String> {
+    let rustdoc = workspace::target().join("unstable-rustdoc");
+    shell::write_executable(&rustdoc, UNSTABLE_RUSTDOC)?;
+    // The same packages and features as in the `doc` step, whose dependencies it can then reuse.
+    let mut doc = workspace::cargo("doc --quiet --workspace --lib --all-features --no-deps");
+    doc.env("RUSTDOC", rustdoc).env("RUSTDOCFLAGS", "-Zunstable-options --output-format=json");
+    shell::run(&mut doc)?;
+    CRATES.iter().map(|name| items(&workspace::target().join(format!("doc/{name}.json")))).collect()
+}
+
+/// A line for each item in one crate's rustdoc JSON, without the impls that the compiler supplies.
+fn items(file: &Path) -> Result<String> {
+    let json: Value = serde_json::from_slice(&shell::read(file)?)?;
+    let format = &json["format_version"];
+    ensure!(
+        *format == JSON_FORMAT,
+        "this toolchain's rustdoc writes JSON format {format}, and the check reads only format \
+         {JSON_FORMAT}. Run it with Rust {RUST_RELEASE} (`cargo +{RUST_RELEASE} xtask ...`), or \
+         leave it out with `--skip surface`"
+    );
+    let api = public_api::Builder::from_rustdoc_json(file)
+        .omit_blanket_impls(true)
+        .omit_auto_trait_impls(true)
+        .omit_auto_derived_impls(true)
+        .build()
+        .with_context(|| format!("cannot read {}", file.display()))?;
+    let line = |item: &public_api::PublicItem| {
+        // A trait's method that loses its default breaks the implementors, so that is recorded too.
+        let function = &json["index"][item.id().0.to_string()]["inner"]["function"];
+        let note = if function["has_body"] == false { " // required" } else { "" };
+        format!("{item}{note}\n")
+    };
+    Ok(api.items().map(line).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use super::*;
+
+    fn items_of(source: &str) -> Result<String> {
+        let folder = tempfile::tempdir()?;
+        shell::write(&folder.path().join("demo.rs"), source)?;
+        let mut rustdoc = Command::new("rustdoc");
+        rustdoc.args(["-Zunstable-options", "--output-format=json", "--out-dir=.", "demo.rs"]);
+        shell::output(rustdoc.env("RUSTC_BOOTSTRAP", "1").current_dir(&folder))?;
+        items(&folder.path().join("demo.json"))
     }
-    Ok(lines)
-}
 
-/// The fields, variants, constants and own methods on an item's page. A required method gets a `!`,
-/// since a trait may not gain one.
-fn members(page: &str) -> BTreeSet<String> {
-    let is_borrowed =
-        |id: &str| id.ends_with("-implementations") || id.starts_with("deref-methods");
-    let own = attributes(page, "id")
-        .take_while(|id| !is_borrowed(id) && !matches!(*id, "implementors" | "foreign-impls"));
-    own.filter_map(|id| match id.split('.').collect::<Vec<_>>()[..] {
-        ["tymethod", name] => Some(format!("{name}!")),
-        ["method" | "structfield" | "variant" | "associatedconstant" | "associatedtype", name] => {
-            Some(name.into())
+    #[test]
+    fn a_changed_signature_or_a_lost_default_is_a_change_and_a_hidden_item_is_not() {
+        let old = items_of("pub fn f(_: u8) {} pub trait T { fn g() {} }");
+        // Another toolchain is for the `surface` step to report.
+        if old.as_ref().is_err_and(|error| error.to_string().contains("JSON format")) {
+            return;
         }
-        _ => None,
-    })
-    .collect()
-}
+        let new =
+            items_of("pub fn f(_: u16) {} pub trait T { fn g(); } #[doc(hidden)] pub struct S;");
+        let expected = "
+  - pub fn demo::T::g()
+  - pub fn demo::f(u8)
+  + pub fn demo::T::g() // required
+  + pub fn demo::f(u16)";
+        assert_eq!(changes(&old.unwrap(), &new.unwrap()), expected);
+    }
 
-fn attributes<'a>(page: &'a str, name: &str) -> impl Iterator<Item = &'a str> {
-    let opening = format!(" {name}=\"");
-    let values: Vec<&str> = page.split(&opening).skip(1).collect();
-    values.into_iter().filter_map(|rest| rest.split('"').next())
+    #[test]
+    fn another_json_format_is_refused_with_a_remedy() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, r#"{"format_version": 1}"#).unwrap();
+        assert!(items(file.path()).unwrap_err().to_string().contains("cargo +1."));
+    }
 }
