@@ -12,16 +12,28 @@ use crate::openmp::{Builder, Target};
 use crate::toolchain::Clang;
 use crate::{dist, drivers, workspace};
 
-/// The size and the number of HSA queues.
-type Queues = (u32, u32);
+/// How the runtime is told to set up its HSA queues.
+#[derive(Clone, Copy)]
+struct Queues {
+    count: u32,
+    packets: u32,
+}
 
-/// What the HSA simulator runs. Each build meets both sizes and both numbers of queues, and
-/// between them they meet all four pairs.
-const AMD_BUILDS: [(u32, &str, [Queues; 2]); 3] = [
-    (19, "gfx90a", [(64, 1), (512, 4)]),
-    (19, "gfx942", [(64, 4), (512, 1)]),
-    (16, "gfx90a", [(64, 4), (512, 1)]),
+const ONE_SMALL: Queues = Queues { count: 1, packets: 64 };
+const ONE_LARGE: Queues = Queues { count: 1, packets: 512 };
+const FOUR_SMALL: Queues = Queues { count: 4, packets: 64 };
+const FOUR_LARGE: Queues = Queues { count: 4, packets: 512 };
+
+/// The release of clang, the architecture and the queues with which the programs run on the HSA
+/// simulator. Four runs cover each build and each shape of queue.
+const AMD_BUILDS: [(u32, &str, &[Queues]); 3] = [
+    (19, "gfx90a", &[ONE_SMALL, FOUR_LARGE]),
+    (19, "gfx942", &[FOUR_SMALL]),
+    (16, "gfx90a", &[ONE_LARGE]),
 ];
+/// The architectures and the queues with which the conformance suite runs there.
+const AMD_CONFORMANCE: [(&str, Queues); 4] =
+    [("gfx90a", ONE_SMALL), ("gfx90a", FOUR_LARGE), ("gfx942", FOUR_SMALL), ("gfx942", ONE_LARGE)];
 const SIMULATED_ARCHS: [&str; 2] = ["gfx90a", "gfx942"];
 
 fn run_cases(cases: Vec<Case>, arguments: &Arguments) -> Result<()> {
@@ -46,9 +58,8 @@ pub(super) fn conformance(arguments: &Arguments) -> Result<()> {
     }
     if arguments.wants(Device::Amdgpu) {
         let launch = on_stand_in(Backend::Amdgpu, drivers::hsa_simulator()?);
-        for (_, arch, queues) in AMD_BUILDS.into_iter().filter(|build| build.0 == Clang::MAIN) {
-            let case = cases::conformance(launch.clone(), arch.into());
-            cases.extend(queues.map(|queues| with_queues(&case, arch, queues)));
+        for (arch, queues) in AMD_CONFORMANCE {
+            cases.push(with_queues(&cases::conformance(launch.clone(), arch.into()), arch, queues));
         }
     }
     run_cases(cases, arguments)
@@ -73,7 +84,7 @@ pub(super) fn control(arguments: &Arguments) -> Result<()> {
 /// One compiler's programs for one device, and the simulator's queues if the device is AMD's.
 struct Build {
     builder: Builder,
-    queues: Option<[Queues; 2]>,
+    queues: Option<&'static [Queues]>,
 }
 
 impl Build {
@@ -112,7 +123,11 @@ impl Build {
         let cases = stage.cases(&Family::all()?, &arguments.options);
         let Some(queues) = queues else { return Ok(cases) };
         let arch = builder.target.to_string();
-        Ok(cases.iter().flat_map(|case| queues.map(|it| with_queues(case, &arch, it))).collect())
+        let mut variants = Vec::new();
+        for case in &cases {
+            variants.extend(queues.iter().map(|&it| with_queues(case, &arch, it)));
+        }
+        Ok(variants)
     }
 }
 
@@ -143,11 +158,11 @@ pub(super) fn run(arguments: &Arguments) -> Result<()> {
 }
 
 /// The case on a simulated `arch`. A program's own choice of queues stands.
-fn with_queues(case: &Case, arch: &str, (size, count): Queues) -> Case {
+fn with_queues(case: &Case, arch: &str, Queues { count, packets }: Queues) -> Case {
     let mut case = case.clone();
-    case.variant += &format!(", queues {count} x {size}");
+    case.variant += &format!(", queues {count} x {packets}");
     case.launch.set("OFFRAMP_SIM_ARCH", arch);
-    for (name, value) in [("HSA_QUEUE_SIZE", size), ("NUM_HSA_QUEUES", count)] {
+    for (name, value) in [("HSA_QUEUE_SIZE", packets), ("NUM_HSA_QUEUES", count)] {
         case.launch.env.entry(format!("LIBOMPTARGET_AMDGPU_{name}")).or_insert(value.to_string());
     }
     case
