@@ -22,6 +22,9 @@ use offramp_runner::suite::{Options, Tally};
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
+    /// Run only fmt, layering, clippy, unit, and a dozen of clang 19's programs on each back end
+    #[arg(long)]
+    quick: bool,
     /// Run only these steps
     #[arg(long, value_name = "STEP", value_delimiter = ',')]
     only: Vec<Step>,
@@ -109,6 +112,9 @@ enum Step {
     Mpi,
 }
 
+const QUICK_STEPS: [Step; 5] =
+    [Step::Fmt, Step::Layering, Step::Clippy, Step::Unit, Step::Programs];
+
 impl Step {
     fn name(self) -> String {
         self.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
@@ -148,8 +154,9 @@ impl Arguments {
     fn steps(&self) -> Vec<Step> {
         // A filter for programs is a request for that step.
         let filtered = !self.options.names.is_empty() || !self.compiler.is_empty() || self.on_llvm;
-        let steps = match &*self.only {
+        let steps: &[Step] = match &*self.only {
             [] if filtered => &[Step::Programs],
+            [] if self.quick => &QUICK_STEPS,
             [] => Step::value_variants(),
             only => only,
         };
@@ -159,7 +166,9 @@ impl Arguments {
 
 /// Runs every step, whether or not an earlier one failed, and sums them up.
 pub(crate) fn run(arguments: &Arguments) -> Result<()> {
-    let (started, mut summary, mut failed) = (Instant::now(), String::new(), Vec::new());
+    let started = Instant::now();
+    let mut summary = String::new();
+    let mut failed = Vec::new();
     let steps = arguments.steps();
     thread::scope(|threads| {
         // The steps before it often leave a processor idle, and downloads need none.
@@ -182,11 +191,9 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
         }
     });
     println!("\n{summary}{:<12} {:>4} s", "total", started.elapsed().as_secs());
-    ensure!(
-        failed.is_empty(),
-        "to repeat what failed: cargo xtask test --only {}",
-        failed.join(",")
-    );
+    let quick = if arguments.quick { " --quick" } else { "" };
+    let failed = failed.join(",");
+    ensure!(failed.is_empty(), "to repeat what failed: cargo xtask test{quick} --only {failed}");
     Ok(())
 }
 

@@ -36,6 +36,22 @@ const AMD_CONFORMANCE: [(&str, Queues); 4] =
     [("gfx90a", ONE_SMALL), ("gfx90a", FOUR_LARGE), ("gfx942", FOUR_SMALL), ("gfx942", ONE_LARGE)];
 const SIMULATED_ARCHS: [&str; 2] = ["gfx90a", "gfx942"];
 
+/// The programs of `--quick`: one for each main feature, each of which takes under a second.
+const QUICK_PROGRAMS: [&str; 12] = [
+    "declare_target",
+    "every_feature",
+    "kernel_modes",
+    "map_types",
+    "mappers",
+    "memory_api",
+    "nowait_overlap",
+    "ompt_callbacks",
+    "pointer_attachment",
+    "reductions",
+    "rpc_printf",
+    "strided_updates",
+];
+
 fn run_cases(cases: Vec<Case>, arguments: &Arguments) -> Result<()> {
     require_success(Suite { cases }.run(workspace::target(), &arguments.options)?)
 }
@@ -90,6 +106,7 @@ struct Build {
 impl Build {
     fn all(arguments: &Arguments) -> Result<Vec<Self>> {
         let compilers = match &*arguments.compiler {
+            [] if arguments.quick => vec![Clang::main()?],
             [] => Clang::available(&Clang::RELEASES)?,
             chosen => chosen.iter().map(|&release| Clang::get(release)).collect::<Result<_>>()?,
         };
@@ -108,6 +125,9 @@ impl Build {
             for (release, arch, queues) in AMD_BUILDS {
                 if arguments.wants(Device::Amdgpu) && clang.release == release {
                     add(Target::Amd(arch.into()), Some(queues))?;
+                    if arguments.quick {
+                        break;
+                    }
                 }
             }
         }
@@ -120,7 +140,11 @@ impl Build {
         let runtime = if arguments.on_llvm { Runtime::Llvm } else { Runtime::Offramp };
         let simulated = builder.target != Target::Host;
         let stage = Stage { builder, runtime, library_path, simulated };
-        let cases = stage.cases(&Family::all()?, &arguments.options);
+        let mut options = arguments.options.clone();
+        if arguments.quick && options.names.is_empty() {
+            options.names = QUICK_PROGRAMS.map(String::from).into();
+        }
+        let cases = stage.cases(&Family::all()?, &options);
         let Some(queues) = queues else { return Ok(cases) };
         let arch = builder.target.to_string();
         let mut variants = Vec::new();
@@ -166,4 +190,20 @@ fn with_queues(case: &Case, arch: &str, Queues { count, packets }: Queues) -> Ca
         case.launch.env.entry(format!("LIBOMPTARGET_AMDGPU_{name}")).or_insert(value.to_string());
     }
     case
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_quick_program_exists_and_runs_on_every_back_end() {
+        let sources = Family::tests().unwrap().sources;
+        for name in QUICK_PROGRAMS {
+            let source = sources.iter().find(|it| it.name == name).expect(name);
+            let backends = [Backend::Host, Backend::Cuda, Backend::Amdgpu];
+            assert!(backends.into_iter().all(|it| source.suits(Clang::MAIN, it)), "{name}");
+            assert!(!source.needs_real_device, "{name}");
+        }
+    }
 }
