@@ -9,10 +9,11 @@ use offramp_core::Settings;
 use offramp_core::hal::Backend;
 use offramp_core::image::{Image, SymbolKind, Target};
 use offramp_omp_abi::KernelSymbol;
+use offramp_soname::SONAMES;
 use serde::Serialize;
 
+use crate::program;
 use crate::report::{Report, size};
-use crate::{program, soname::SONAMES};
 
 #[derive(Serialize)]
 pub(crate) struct Inspection {

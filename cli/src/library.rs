@@ -6,8 +6,7 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
-
-use crate::soname::{PRELOAD, SONAMES, renamed};
+use offramp_soname::{PRELOAD, SONAMES, renamed};
 
 /// The runtime, in a command that came from `cargo install`. Empty in any other.
 const EMBEDDED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libomptarget.so"));

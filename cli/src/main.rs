@@ -6,7 +6,6 @@ mod library;
 mod program;
 mod report;
 mod run;
-mod soname;
 
 use std::{path::PathBuf, process::ExitCode};
 

@@ -10,10 +10,10 @@ use std::{env, process, process::Command};
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::NonEmptyStringValueParser;
+use offramp_soname::{PRELOAD, SONAMES};
 
 use crate::library;
 use crate::program::{self, Dependency};
-use crate::soname::{PRELOAD, SONAMES};
 
 /// Where launchers put a process's rank on its node. Slurm comes last, since an MPI launcher
 /// inside a Slurm job passes on the job's own value.

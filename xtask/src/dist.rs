@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use offramp_soname::{PRELOAD, SONAMES, renamed};
 
-use crate::soname::{PRELOAD, SONAMES, renamed};
 use crate::{plugins, shell, workspace};
 
 /// Where to install.

@@ -14,8 +14,6 @@ mod plugins;
 mod sanitize;
 mod shell;
 mod soak;
-#[path = "../../cli/src/soname.rs"]
-mod soname;
 mod test_gpu;
 mod toolchain;
 mod workspace;

@@ -5,10 +5,6 @@
 //! the global scope: a module that comes later binds to it in the module's own link order. Where
 //! another runtime gets in all the same, this says so.
 
-#[path = "../../src/soname.rs"]
-#[expect(dead_code, reason = "only the names are needed")]
-mod soname;
-
 use std::ffi::{CStr, CString, OsStr, c_int, c_void};
 use std::io::{self, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -36,7 +32,7 @@ extern "C" fn at_start() {
         }
         return;
     }
-    for soname in soname::SONAMES {
+    for soname in offramp_soname::SONAMES {
         let Ok(path) = CString::new(ours.join(soname).into_os_string().into_vec()) else { return };
         // SAFETY: the path ends in a NUL, and the runtime starts nothing when it is loaded. A
         // failure's text is cleared, so that the program does not take it for its own.

@@ -4,10 +4,10 @@ use std::{collections::BTreeSet, path::Path, process::Command};
 
 use anyhow::{Result, ensure};
 use offramp_runner::Backend;
+use offramp_soname::SONAMES;
 
 use crate::cases::Family;
 use crate::openmp::{Builder, Target};
-use crate::soname::SONAMES;
 use crate::toolchain::Clang;
 use crate::{dist, shell, workspace};
 

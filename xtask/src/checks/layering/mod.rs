@@ -13,7 +13,7 @@ use crate::workspace::{self, Package};
 
 /// The product's folders, from the bottom. Those in one layer do not know each other.
 const LAYERS: [&[&str]; 8] = [
-    &["core", "hal-amdgpu/hsa-sys"],
+    &["core", "hal-amdgpu/hsa-sys", "cli/soname"],
     &["rpc"],
     &["hal-cuda", "hal-amdgpu", "hal-host"],
     &["omp"],
