@@ -3,13 +3,10 @@
 //! LLVM keeps the mapping table, and calls the plugin to allocate, copy and launch. It loads the
 //! plugins of all devices into one namespace, so no export may call another by name.
 
-mod devices;
-mod events;
+mod exports;
 mod heap;
 mod images;
-mod interop;
-mod launch;
-mod memory;
+mod kernel;
 mod placement;
 mod queue;
 mod state;

@@ -1,18 +1,14 @@
 //! The streams that LLVM's constructs borrow, from their first operation until they are waited for.
 
-use std::ffi::c_int;
 use std::ops::Range;
+use std::ptr;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use offramp_core::hal::{Address, QueueModel};
 use offramp_core::stream::Piece;
 use offramp_core::sync::Mutex;
-use offramp_core::{Allocation, Context, Result, Stream};
-use offramp_omp::{Device, Region};
-use offramp_omp_abi::export;
-
-use crate::events::Mark;
-use crate::state::{Plugin, status};
+use offramp_core::{Allocation, Context, Event, Result, Stream};
+use offramp_omp::{Device, Region, Scratch};
 
 /// The start of `__tgt_async_info`. LLVM takes a null queue to mean that all work has finished.
 #[repr(C)]
@@ -23,9 +19,9 @@ pub(crate) struct AsyncInfo {
 /// A stream that lasts for good, so that an event can name it.
 pub(crate) struct AsyncQueue {
     /// Only another construct's wait for an event ever contends for this.
-    pub(crate) work: Mutex<Work>,
+    work: Mutex<Work>,
     /// How often its work has finished.
-    pub(crate) times_finished: AtomicU64,
+    times_finished: AtomicU64,
     /// The addresses that its unfinished kernels were given. Apart from `work`, which a wait holds.
     pub(crate) kernel_addresses: Mutex<Vec<Address>>,
 }
@@ -44,12 +40,25 @@ pub(crate) struct Work {
     pub(crate) kernel: Option<&'static Region>,
     pub(crate) arguments: Vec<u64>,
     /// The launch environments of unfinished kernels, on the device and on the host.
-    pub(crate) environments: Vec<(Allocation, Vec<u64>)>,
+    scratch: Vec<(Allocation, Vec<u64>)>,
 }
 
 impl Work {
+    /// Allocates a launch's scratch memory, uploads its header, and returns the header's address.
+    pub(crate) fn add_scratch(&mut self, context: &Context, scratch: Scratch) -> Result<Address> {
+        const ALIGNMENT: usize = 256;
+        let buffer_offset = scratch.header_size().next_multiple_of(ALIGNMENT);
+        let memory = context.allocate(buffer_offset + scratch.buffer_size, ALIGNMENT)?;
+        let address = memory.address();
+        let mut words: Vec<u64> = scratch.header(address + buffer_offset as u64).collect();
+        let piece = Piece::new(words.as_mut_ptr().cast(), address, size_of_val(&*words));
+        self.scratch.push((memory, words));
+        // SAFETY: the queue keeps both sides until its work has finished.
+        unsafe { self.stream.upload(&[piece]) }.map(|()| address)
+    }
+
     /// Waits, or else only polls, and says whether everything has finished.
-    pub(crate) fn advance(&mut self, waits: bool) -> Result<bool> {
+    fn advance(&mut self, waits: bool) -> Result<bool> {
         let idle =
             if waits { self.stream.synchronize().map(|()| true) } else { self.stream.poll() };
         let idle = idle.map_err(|error| match self.kernel {
@@ -57,7 +66,8 @@ impl Work {
             None => error,
         })?;
         if idle {
-            (self.last_download, self.kernel) = (None, None);
+            self.last_download = None;
+            self.kernel = None;
         }
         Ok(idle)
     }
@@ -68,7 +78,7 @@ impl Work {
 pub(crate) struct QueuePool {
     idle: Mutex<Vec<&'static AsyncQueue>>,
     all: Mutex<Vec<&'static AsyncQueue>>,
-    shared: AtomicBool,
+    has_several: AtomicBool,
 }
 
 impl QueuePool {
@@ -76,44 +86,64 @@ impl QueuePool {
         if let Some(queue) = self.idle.lock().pop() {
             return Ok(queue);
         }
-        let (stream, (arguments, environments)) = (context.stream()?, Default::default());
-        let work = Work { stream, last_download: None, kernel: None, arguments, environments };
-        let (times_finished, kernel_addresses) = Default::default();
+        let work = Work {
+            stream: context.stream()?,
+            last_download: None,
+            kernel: None,
+            arguments: Vec::new(),
+            scratch: Vec::new(),
+        };
         let queue = Box::leak(Box::new(AsyncQueue {
             work: Mutex::new(work),
-            times_finished,
-            kernel_addresses,
+            times_finished: AtomicU64::new(0),
+            kernel_addresses: Mutex::default(),
         }));
         let mut all = self.all.lock();
         all.push(queue);
-        self.shared.store(all.len() > 1, Ordering::Relaxed);
+        self.has_several.store(all.len() > 1, Ordering::Relaxed);
         Ok(queue)
     }
 
     /// Whether two constructs have ever been under way at once.
     pub(crate) fn has_had_concurrent_use(&self) -> bool {
-        self.shared.load(Ordering::Relaxed)
+        self.has_several.load(Ordering::Relaxed)
     }
 
     /// The unfinished kernels, outside `own`, that were given an address among `bytes`.
     pub(crate) fn kernels_using(&self, bytes: Range<Address>, own: &AsyncQueue) -> Vec<Mark> {
         let mark = |&queue: &&'static AsyncQueue| {
-            let kernel_addresses = queue.kernel_addresses.lock();
-            kernel_addresses
-                .iter()
-                .any(|address| bytes.contains(address))
-                .then(|| Mark::end_of(queue))
+            let addresses = queue.kernel_addresses.lock();
+            addresses.iter().any(|it| bytes.contains(it)).then(|| Mark::end_of(queue))
         };
-        self.all
-            .lock()
-            .iter()
-            .filter(|queue| !std::ptr::eq(**queue, own))
-            .filter_map(mark)
-            .collect()
+        let all = self.all.lock();
+        all.iter().filter(|queue| !ptr::eq(**queue, own)).filter_map(mark).collect()
+    }
+
+    /// Calls `add` to put work on the construct's queue, and gives the construct one if it has
+    /// none. Without an `info` the call is synchronous, so this also waits for the work.
+    #[inline]
+    pub(crate) fn issue(
+        &self,
+        device: &Device,
+        info: Option<&mut AsyncInfo>,
+        add: impl FnOnce(&AsyncQueue, &mut Work) -> Result<()>,
+    ) -> Result<()> {
+        let context = device.context()?;
+        let waits = info.is_none() || context.info().queues == QueueModel::Immediate;
+        let mut own = AsyncInfo { queue: None };
+        let info = info.unwrap_or(&mut own);
+        let queue = *info.queue.insert(info.queue.map_or_else(|| self.take(context), Ok)?);
+        let added = add(queue, &mut queue.work.lock());
+        if waits { added.and(self.return_if_idle(context, info, true)) } else { added }
     }
 
     /// Takes back the lane in `info` if its work has finished. One that failed is not used again.
-    fn return_if_idle(&self, context: &Context, info: &mut AsyncInfo, waits: bool) -> Result<()> {
+    pub(crate) fn return_if_idle(
+        &self,
+        context: &Context,
+        info: &mut AsyncInfo,
+        waits: bool,
+    ) -> Result<()> {
         let Some(queue) = info.queue.take() else { return Ok(()) };
         let mut work = queue.work.lock();
         if !work.advance(waits)? {
@@ -123,43 +153,74 @@ impl QueuePool {
         queue.kernel_addresses.lock().clear();
         queue.times_finished.fetch_add(1, Ordering::Release);
         // SAFETY: the work that used it has finished.
-        work.environments.drain(..).for_each(|(memory, _)| unsafe { context.release(memory) });
+        work.scratch.drain(..).for_each(|(memory, _)| unsafe { context.release(memory) });
         drop(work);
         self.idle.lock().push(queue);
         Ok(())
     }
 }
 
-impl Plugin {
-    /// Adds work to the construct's lane. With no `info`, it is done before this returns.
-    #[inline]
-    pub(crate) fn issue(
-        &self,
-        device: &Device,
-        info: Option<&mut AsyncInfo>,
-        add: impl FnOnce(&AsyncQueue, &mut Work) -> Result<()>,
-    ) -> Result<()> {
-        let (context, queues) = (device.context()?, self.queues(device));
-        let waits = info.is_none() || context.info().queues == QueueModel::Immediate;
-        let mut own = AsyncInfo { queue: None };
-        let info = info.unwrap_or(&mut own);
-        let queue = *info.queue.insert(info.queue.map_or_else(|| queues.take(context), Ok)?);
-        let added = add(queue, &mut queue.work.lock());
-        if waits { added.and(queues.return_if_idle(context, info, true)) } else { added }
+/// A point in a lane's work. LLVM marks one after every new mapping and seldom needs it, so while
+/// a device serves one construct at a time, the driver is asked for an event only by who waits.
+#[derive(Clone)]
+pub(crate) struct Mark {
+    pub(crate) queue: &'static AsyncQueue,
+    times_finished: u64,
+    event: Option<Event>,
+}
+
+impl Mark {
+    pub(crate) fn new(queue: &'static AsyncQueue, record_now: bool) -> Result<Option<Self>> {
+        let mut work = queue.work.lock();
+        if let Some(download) = work.last_download.take() {
+            drop(work);
+            return complete_copy_back(queue, download).map(|()| None);
+        }
+        let event = record_now.then(|| work.stream.record()).transpose()?;
+        if record_now {
+            work.stream.flush()?;
+        }
+        Ok(Some(Self { event, ..Self::end_of(queue) }))
     }
 
-    /// Waits for the construct's work.
-    pub(crate) fn finish(&self, device: &Device, info: &mut AsyncInfo) -> Result<()> {
-        self.queues(device).return_if_idle(device.context()?, info, true)
+    /// The end of the lane's present work.
+    fn end_of(queue: &'static AsyncQueue) -> Self {
+        Self { queue, times_finished: queue.times_finished.load(Ordering::Relaxed), event: None }
+    }
+
+    pub(crate) fn is_passed(&self) -> bool {
+        self.queue.times_finished.load(Ordering::Acquire) != self.times_finished
+    }
+
+    /// An event that completes no earlier than the point.
+    pub(crate) fn into_event(self) -> Result<Event> {
+        if let Some(event) = self.event {
+            return Ok(event);
+        }
+        let mut work = self.queue.work.lock();
+        if self.is_passed() {
+            return Ok(Event::default());
+        }
+        let event = work.stream.record()?;
+        work.stream.flush().map(|()| event)
     }
 }
 
-export! {
-    fn __tgt_rtl_synchronize(id: c_int, info: &mut AsyncInfo) -> c_int {
-        status(id, |plugin, device| plugin.finish(device, info))
+/// LLVM marks an event after a download only when that ends a mapping. The event promises that the
+/// host has the data, for another construct may then upload it again, so this waits.
+///
+/// LLVM gives up a reference as soon as a kernel is issued, so another thread's kernel may still have
+/// been at work on the data. Then it is copied once more, after that kernel.
+fn complete_copy_back(
+    queue: &AsyncQueue,
+    Download { piece, unfinished_kernels }: Download,
+) -> Result<()> {
+    let is_stale = !unfinished_kernels.is_empty();
+    unfinished_kernels.into_iter().try_for_each(|kernel| kernel.into_event()?.wait())?;
+    let mut work = queue.work.lock();
+    if is_stale {
+        // SAFETY: LLVM keeps both sides until it has waited for the lane.
+        unsafe { work.stream.download(&[piece]) }?;
     }
-
-    fn __tgt_rtl_query_async(id: c_int, info: &mut AsyncInfo) -> c_int {
-        status(id, |plugin, device| plugin.queues(device).return_if_idle(device.context()?, info, false))
-    }
+    work.advance(true).map(drop)
 }

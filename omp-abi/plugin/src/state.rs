@@ -3,28 +3,28 @@
 //! Nothing is ever torn down: LLVM 16 asks for that whenever any one library is closed.
 
 use std::ffi::{CStr, c_int, c_void};
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::{fmt, mem};
 
 use offramp_core::image::Machine;
 use offramp_core::platform::{self, Level};
 use offramp_core::settings::Info;
+use offramp_core::sync::Mutex;
 use offramp_core::{ErrorKind, Result, Settings, error};
-use offramp_omp::{Device, Requirements, Runtime};
+use offramp_omp::{Device, Program, Requirements, Runtime};
 use offramp_omp_abi::discover;
 
+use crate::heap;
 use crate::placement::Placements;
 use crate::queue::QueuePool;
-use crate::{heap, images};
-
-pub(crate) const SUCCESS: c_int = 0;
-pub(crate) const FAILURE: c_int = -1;
 
 pub(crate) struct Plugin {
     pub(crate) runtime: Runtime,
     /// By device.
-    parts: Vec<(QueuePool, Placements)>,
+    per_device: Vec<(QueuePool, Placements)>,
+    /// Every image that has been loaded, oldest first.
+    pub(crate) programs: Mutex<Vec<Arc<Program>>>,
     /// LLVM's number for our first device. Only release 18 gives it.
     pub(crate) first_number: OnceLock<usize>,
     /// The program requires `unified_shared_memory`.
@@ -32,9 +32,10 @@ pub(crate) struct Plugin {
     pub(crate) shows_launches: AtomicBool,
 }
 
+static PLUGIN: OnceLock<Option<Plugin>> = OnceLock::new();
+
 /// The plugin, unless it has no device.
 pub(crate) fn plugin() -> Option<&'static Plugin> {
-    static PLUGIN: OnceLock<Option<Plugin>> = OnceLock::new();
     let start = || match Plugin::start() {
         Err(error) if error.kind() == ErrorKind::Unavailable => None,
         started => started.inspect_err(|error| log_error(format_args!("{error}"))).ok(),
@@ -60,9 +61,10 @@ impl Plugin {
         runtime.adopt(backend);
         // Handlers run last to first, so this follows the program's and precedes the driver's.
         // SAFETY: the library is never unloaded.
-        unsafe { libc::atexit(images::run_destructors) };
+        unsafe { libc::atexit(run_destructors) };
         Ok(Self {
-            parts: runtime.known_devices().map(|_| Default::default()).collect(),
+            programs: Mutex::default(),
+            per_device: runtime.known_devices().map(|_| Default::default()).collect(),
             runtime,
             first_number: OnceLock::new(),
             shares_memory: false.into(),
@@ -81,11 +83,11 @@ impl Plugin {
     }
 
     pub(crate) fn queues(&self, device: &Device) -> &QueuePool {
-        &self.parts[device.number()].0
+        &self.per_device[device.number()].0
     }
 
     pub(crate) fn placements(&self, device: &Device) -> &Placements {
-        &self.parts[device.number()].1
+        &self.per_device[device.number()].1
     }
 
     pub(crate) fn device(&self, id: c_int) -> Result<&Device> {
@@ -101,6 +103,17 @@ impl Plugin {
 
     pub(crate) fn set_info(&self, info: Info) {
         self.shows_launches.store(info.contains(Info::LAUNCHES), Ordering::Relaxed);
+    }
+}
+
+/// Runs the destructors that LLVM leaves to the plugin, which are those of clang 18.
+extern "C" fn run_destructors() {
+    let Some(Some(plugin)) = PLUGIN.get() else { return };
+    let programs = plugin.programs.lock().clone();
+    let failures = programs.iter().rev().filter_map(|program| program.run_destructors().err());
+    // The driver may have gone first.
+    for error in failures.filter(|error| error.kind() != ErrorKind::Unavailable) {
+        log_error(format_args!("{error}"));
     }
 }
 
@@ -141,25 +154,4 @@ fn own_machine() -> Result<Machine> {
 
 pub(crate) fn log_error(message: fmt::Arguments<'_>) {
     platform::current().log(Level::Error, message);
-}
-
-/// Does `work` on the device with this id. A failure is printed, as LLVM learns only that there
-/// was one.
-#[inline]
-pub(crate) fn on_device<T>(
-    id: c_int,
-    work: impl FnOnce(&'static Plugin, &'static Device) -> Result<T>,
-) -> Option<T> {
-    let plugin = plugin()?;
-    let result = plugin.device(id).and_then(|device| work(plugin, device));
-    result.inspect_err(|error| log_error(format_args!("device {id}: {error}"))).ok()
-}
-
-/// As [`on_device`], for the calls that return a status.
-#[inline]
-pub(crate) fn status(
-    id: c_int,
-    work: impl FnOnce(&'static Plugin, &'static Device) -> Result<()>,
-) -> c_int {
-    on_device(id, work).map_or(FAILURE, |()| SUCCESS)
 }

@@ -7,7 +7,8 @@ use offramp_core::settings::Info;
 use offramp_omp::Requirements;
 use offramp_omp_abi::{describe, export};
 
-use crate::state::{SUCCESS, on_device, plugin, status};
+use super::{SUCCESS, on_device, status};
+use crate::state::plugin;
 
 export! {
     /// Having no device is not a failure.

@@ -8,9 +8,9 @@ use offramp_core::stream::{Piece, Rect};
 use offramp_omp::observe::Site;
 use offramp_omp_abi::export;
 
+use super::{SUCCESS, on_device, status};
 use crate::placement::start_of;
 use crate::queue::{AsyncInfo, Download};
-use crate::state::{SUCCESS, on_device, status};
 
 /// `TargetAllocTy`, whose other values both mean the device's own memory.
 const HOST: c_int = 1;
@@ -21,7 +21,7 @@ const SHARED: c_int = 2;
 unsafe fn upload(id: c_int, piece: Piece, info: Option<&mut AsyncInfo>) -> c_int {
     status(id, |plugin, device| {
         // SAFETY: the caller's promise.
-        plugin.issue(device, info, |_, work| unsafe { work.stream.upload(&[piece]) })
+        plugin.queues(device).issue(device, info, |_, work| unsafe { work.stream.upload(&[piece]) })
     })
 }
 
@@ -29,7 +29,7 @@ unsafe fn upload(id: c_int, piece: Piece, info: Option<&mut AsyncInfo>) -> c_int
 /// As [`upload`].
 unsafe fn download(id: c_int, piece: Piece, info: Option<&mut AsyncInfo>) -> c_int {
     status(id, |plugin, device| {
-        plugin.issue(device, info, |queue, work| {
+        plugin.queues(device).issue(device, info, |queue, work| {
             let bytes = piece.device..piece.device + piece.size as Address;
             let unfinished_kernels = plugin.queues(device).kernels_using(bytes, queue);
             work.last_download = Some(Download { piece, unfinished_kernels });
@@ -45,7 +45,9 @@ unsafe fn download(id: c_int, piece: Piece, info: Option<&mut AsyncInfo>) -> c_i
 /// Both sides are valid.
 unsafe fn exchange([from, to]: [c_int; 2], rect: &Rect, info: Option<&mut AsyncInfo>) -> c_int {
     status(from, |plugin, source| {
-        info.map_or(Ok(()), |info| plugin.finish(source, info))?;
+        if let Some(info) = info {
+            plugin.queues(source).return_if_idle(source.context()?, info, true)?;
+        }
         // SAFETY: the caller's promise.
         unsafe {
             if from == to {

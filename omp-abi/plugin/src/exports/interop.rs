@@ -5,7 +5,7 @@ use std::ffi::{c_char, c_int};
 use offramp_core::Stream;
 use offramp_omp_abi::export;
 
-use crate::state::{SUCCESS, status};
+use super::{SUCCESS, status};
 
 /// An `__tgt_async_info` whose queue LLVM hands to the program, and never back to us for work.
 #[repr(C)]

@@ -1,0 +1,96 @@
+//! Checking and loading images, and looking up their kernels and variables.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ptr;
+use std::sync::Once;
+
+use offramp_core::Result;
+use offramp_core::hal::Address;
+use offramp_core::image::Image;
+use offramp_omp_abi::{DeviceImage, export};
+
+use super::{FAILURE, SUCCESS, on_device};
+use crate::images::LoadedImage;
+use crate::state::{Plugin, log_error, plugin};
+
+/// # Safety
+/// The image is the compiler's.
+unsafe fn fits_a_device(image: &DeviceImage) -> bool {
+    static TOLD: Once = Once::new();
+    let Some(plugin) = plugin() else { return false };
+    // SAFETY: the caller's promise.
+    match Image::parse(unsafe { image.bytes() }) {
+        Ok(image) => plugin.runtime.known_devices().any(|it| it.info().target.runs(image.target())),
+        Err(error) => {
+            TOLD.call_once(|| log_error(format_args!("{error}")));
+            false
+        }
+    }
+}
+
+/// # Safety
+/// `name` ends in a NUL.
+unsafe fn look_up(
+    name: *const c_char,
+    found: &mut Address,
+    find: impl FnOnce(&str) -> Result<Address>,
+) -> c_int {
+    // SAFETY: the caller's promise.
+    let address = find(&unsafe { CStr::from_ptr(name) }.to_string_lossy());
+    // LLVM goes on after a failure, and would take the host's address for the device's.
+    *found = address.inspect_err(|error| log_error(format_args!("{error}"))).unwrap_or(0);
+    if *found == 0 { FAILURE } else { SUCCESS }
+}
+
+export! {
+    fn __tgt_rtl_is_valid_binary(image: &DeviceImage) -> c_int {
+        // SAFETY: LLVM passes on the compiler's image.
+        unsafe { fits_a_device(image) }.into()
+    }
+
+    /// The information is the architecture, which the image has too.
+    fn __tgt_rtl_is_valid_binary_info(image: &DeviceImage, _information: *const c_void) -> c_int {
+        // SAFETY: as above.
+        unsafe { fits_a_device(image) }.into()
+    }
+
+    fn __tgt_rtl_supports_empty_images() -> c_int {
+        0
+    }
+
+    /// For LLVM 18 this fills `handle` and returns a status. Earlier releases pass no such
+    /// argument, and get a table or null.
+    fn __tgt_rtl_load_binary(id: c_int, image: &DeviceImage, handle: *mut &LoadedImage) -> isize {
+        let is_llvm_18 = plugin().is_some_and(Plugin::is_llvm_18);
+        let result = on_device(id, |plugin, device| {
+            // SAFETY: LLVM passes on the compiler's image, and release 18 a place for the handle.
+            unsafe {
+                let loaded = LoadedImage::new(plugin, device, image)?;
+                if !is_llvm_18 {
+                    return Ok(ptr::from_ref(loaded.table()?) as isize);
+                }
+                handle.write(loaded);
+            }
+            Ok(SUCCESS as isize)
+        });
+        result.unwrap_or(if is_llvm_18 { FAILURE as isize } else { 0 })
+    }
+
+    fn __tgt_rtl_get_global(loaded: &LoadedImage, size: usize, name: *const c_char, found: &mut Address) -> c_int {
+        // SAFETY: the name is an entry's.
+        unsafe { look_up(name, found, |name| loaded.variable(name, size)) }
+    }
+
+    fn __tgt_rtl_get_function(loaded: &LoadedImage, name: *const c_char, found: &mut Address) -> c_int {
+        // SAFETY: the name is an entry's.
+        unsafe { look_up(name, found, |name| loaded.kernel(name)) }
+    }
+
+    fn __tgt_rtl_register_lib(_descriptor: *const c_void) -> c_int {
+        SUCCESS
+    }
+
+    fn __tgt_rtl_unregister_lib(_descriptor: *const c_void) -> c_int {
+        SUCCESS
+    }
+}
