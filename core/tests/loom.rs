@@ -25,7 +25,8 @@ use offramp_core::{Context, Stream};
 /// Time stands still, so that every wait is a polling loop that loom can follow.
 struct Timeless;
 
-impl Platform for Timeless {
+// SAFETY: it keeps the default of every method that the contract names.
+unsafe impl Platform for Timeless {
     fn now(&self) -> Duration {
         thread::yield_now();
         Duration::ZERO

@@ -40,7 +40,8 @@ impl Amdgpu {
     }
 }
 
-impl Backend for Amdgpu {
+// SAFETY: a device is opened with the description that is listed for it.
+unsafe impl Backend for Amdgpu {
     fn name(&self) -> &'static str {
         "amdgpu"
     }
@@ -57,7 +58,8 @@ impl Backend for Amdgpu {
     }
 }
 
-impl Device for AmdDevice {
+// SAFETY: the properties, memory and pins are those that the HSA runtime gives.
+unsafe impl Device for AmdDevice {
     fn info(&self) -> &DeviceInfo {
         &self.info
     }
@@ -72,7 +74,7 @@ impl Device for AmdDevice {
         if self.tracker.has_failed() { Ok(()) } else { unsafe { self.memory.free(address) } }
     }
 
-    fn load(&self, image: &Image<'_>) -> Result<Box<dyn Module>> {
+    unsafe fn load(&self, image: &Image<'_>) -> Result<Box<dyn Module>> {
         Ok(Box::new(AmdModule::load(&self.tracker, &self.state.engines, image, self.stack_size)?))
     }
 

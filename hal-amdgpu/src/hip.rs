@@ -155,7 +155,8 @@ mod tests {
         assert!(platform::current().loaded_library(LIBRARY).is_none());
 
         let file = CString::new(file.to_str().unwrap()).unwrap();
-        let hip = platform::current().open_library(&file).unwrap();
+        // SAFETY: the library is the test's own.
+        let hip = unsafe { platform::current().open_library(&file) }.unwrap();
         let variable = |name| hip.symbol(name).unwrap().cast::<c_int>();
         // SAFETY: these are the mock's variables, and no other thread uses them.
         unsafe {

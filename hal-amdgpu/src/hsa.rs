@@ -81,7 +81,8 @@ pub(crate) struct Hsa {
 impl Hsa {
     /// Loads the library without starting it.
     pub(crate) fn load() -> Result<Self> {
-        let open = |name| platform::current().open_library(name);
+        // SAFETY: the vendor's driver is sound to load.
+        let open = |name| unsafe { platform::current().open_library(name) };
         let library = open(hsa_sys::SONAME)
             .or_else(|error| open(ROCM_LIBRARY).map_err(|_| error))
             .map_err(|error| error.context("there is no HSA runtime"))?;

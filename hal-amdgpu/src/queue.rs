@@ -191,7 +191,8 @@ impl AmdQueue {
     }
 }
 
-impl Queue for AmdQueue {
+// SAFETY: each command waits for its `after` signals, and the GPU completes `done` when it has finished.
+unsafe impl Queue for AmdQueue {
     unsafe fn submit(
         &self,
         command: &Command<'_>,

@@ -109,7 +109,8 @@ impl AmdSignal {
     }
 }
 
-impl Signal for AmdSignal {
+// SAFETY: it completes when the GPU has finished its command, and fails only after a fault.
+unsafe impl Signal for AmdSignal {
     fn poll(&self) -> Result<bool> {
         let complete = self.observe(|| self.tracker.value(&self.state))?;
         if !complete && self.state.polls.fetch_add(1, Ordering::Relaxed) >= POLLS_PER_COPY_CHECK {

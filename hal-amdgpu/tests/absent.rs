@@ -28,7 +28,8 @@ fn the_real_library_without_a_driver_silently_has_no_devices() {
 #[test]
 fn no_library_is_no_devices() {
     struct Bare;
-    impl Platform for Bare {}
+    // SAFETY: it keeps the default of every method that the contract names.
+    unsafe impl Platform for Bare {}
     platform::install(&Bare).unwrap();
     let error = Amdgpu::discover(&Settings::default()).err().unwrap();
     assert_eq!(error.kind(), ErrorKind::Unavailable);
@@ -38,13 +39,15 @@ fn no_library_is_no_devices() {
 #[test]
 fn a_library_that_is_too_old_is_not_taken_for_an_absent_one() {
     struct Old;
-    impl Library for Old {
+    // SAFETY: the test only loads the table of functions, and calls none of them.
+    unsafe impl Library for Old {
         fn symbol(&self, _: &CStr) -> Option<NonNull<c_void>> {
             None
         }
     }
-    impl Platform for Old {
-        fn open_library(&self, _: &CStr) -> Result<Box<dyn Library>> {
+    // SAFETY: the only library that it opens stands in for the driver.
+    unsafe impl Platform for Old {
+        unsafe fn open_library(&self, _: &CStr) -> Result<Box<dyn Library>> {
             Ok(Box::new(Self))
         }
     }

@@ -68,7 +68,8 @@ impl Cuda {
     }
 }
 
-impl Backend for Cuda {
+// SAFETY: a device is opened with the description that is listed for it.
+unsafe impl Backend for Cuda {
     fn name(&self) -> &'static str {
         "cuda"
     }
@@ -88,7 +89,8 @@ impl Backend for Cuda {
     }
 }
 
-impl Device for CudaDevice {
+// SAFETY: the properties, memory and pins are those that the CUDA driver gives.
+unsafe impl Device for CudaDevice {
     fn info(&self) -> &DeviceInfo {
         &self.context.info
     }
@@ -129,7 +131,7 @@ impl Device for CudaDevice {
         }
     }
 
-    fn load(&self, image: &Image<'_>) -> Result<Box<dyn Module>> {
+    unsafe fn load(&self, image: &Image<'_>) -> Result<Box<dyn Module>> {
         Ok(Box::new(CudaModule::load(&self.context, image)?))
     }
 

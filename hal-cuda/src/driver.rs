@@ -148,7 +148,8 @@ pub(crate) use call;
 
 impl Driver {
     pub(crate) fn load() -> Result<Self> {
-        let library = platform::current().open_library(c"libcuda.so.1")?;
+        // SAFETY: the vendor's driver is sound to load.
+        let library = unsafe { platform::current().open_library(c"libcuda.so.1") }?;
         Ok(Self {
             required: RequiredFunctions::load(&*library)?,
             graphs: GraphFunctions::load(&*library).ok(),

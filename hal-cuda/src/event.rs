@@ -61,7 +61,8 @@ impl CudaEvent {
     }
 }
 
-impl Signal for CudaEvent {
+// SAFETY: the driver completes an event only after the work that was recorded before it.
+unsafe impl Signal for CudaEvent {
     fn poll(&self) -> Result<bool> {
         let driver = &self.0.context.driver;
         let handle = self.recorded_handle()?;

@@ -69,7 +69,8 @@ fn c_name(name: &str) -> Result<CString> {
     usable.ok_or_else(|| error!(NotFound, "no symbol can be named {name:?}"))
 }
 
-impl Module for CudaModule {
+// SAFETY: the driver looks the symbols up, and each kernel shares ownership of the module.
+unsafe impl Module for CudaModule {
     fn kernel(&self, name: &str) -> Result<Box<dyn Kernel>> {
         let driver = self.0.context.enter()?;
         let symbol = c_name(name)?;
@@ -185,7 +186,8 @@ impl CudaKernel {
     }
 }
 
-impl Kernel for CudaKernel {
+// SAFETY: the limit is the driver's, and each launch is checked before it is issued.
+unsafe impl Kernel for CudaKernel {
     fn max_threads(&self) -> u32 {
         self.max_threads
     }

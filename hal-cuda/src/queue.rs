@@ -293,7 +293,8 @@ impl QueueState {
     }
 }
 
-impl Queue for CudaQueue {
+// SAFETY: a CUDA stream runs commands in order, and the driver says when they have finished.
+unsafe impl Queue for CudaQueue {
     unsafe fn submit(
         &self,
         command: &Command<'_>,

@@ -24,7 +24,8 @@ impl HostDevice {
     }
 }
 
-impl Device for HostDevice {
+// SAFETY: each allocation is host memory of its own, which commands reach at the same address.
+unsafe impl Device for HostDevice {
     fn info(&self) -> &DeviceInfo {
         &self.info
     }
@@ -43,7 +44,7 @@ impl Device for HostDevice {
         Ok(())
     }
 
-    fn load(&self, image: &Image<'_>) -> Result<Box<dyn Module>> {
+    unsafe fn load(&self, image: &Image<'_>) -> Result<Box<dyn Module>> {
         let ours = &self.info.target;
         let its = image.target();
         if !ours.runs(its) {
@@ -84,7 +85,8 @@ impl Device for HostDevice {
 /// Nobody can see a host command unfinished.
 struct AlwaysComplete;
 
-impl Signal for AlwaysComplete {
+// SAFETY: a command has finished before its signal can be polled.
+unsafe impl Signal for AlwaysComplete {
     fn poll(&self) -> Result<bool> {
         Ok(true)
     }
@@ -118,7 +120,8 @@ impl HostQueue {
     }
 }
 
-impl Queue for HostQueue {
+// SAFETY: each command has finished when `submit` returns.
+unsafe impl Queue for HostQueue {
     unsafe fn submit(
         &self,
         command: &Command<'_>,

@@ -63,7 +63,8 @@ impl Host {
     }
 }
 
-impl Backend for Host {
+// SAFETY: a device is opened with the description that is listed for it.
+unsafe impl Backend for Host {
     fn name(&self) -> &'static str {
         "host"
     }

@@ -41,7 +41,8 @@ impl HostModule {
     }
 }
 
-impl Module for HostModule {
+// SAFETY: the addresses are those of the loaded image, and each kernel keeps it loaded.
+unsafe impl Module for HostModule {
     fn kernel(&self, name: &str) -> Result<Box<dyn Kernel>> {
         let &start = self
             .functions
@@ -67,7 +68,8 @@ pub(crate) struct HostKernel {
     _library: Arc<Library>,
 }
 
-impl Kernel for HostKernel {
+// SAFETY: it takes a launch of one thread, which is one call of the function.
+unsafe impl Kernel for HostKernel {
     fn max_threads(&self) -> u32 {
         MAX_LAUNCH_SIZE
     }

@@ -39,7 +39,8 @@ fn open(host: &Host) -> Context {
 }
 
 fn load(context: &Context, bytes: &[u8]) -> Result<Box<dyn Module>> {
-    context.device().load(&Image::parse(bytes)?)
+    // SAFETY: the image is the test's own, and its constructors are sound.
+    unsafe { context.device().load(&Image::parse(bytes)?) }
 }
 
 fn launch(context: &Context, kernel: &dyn Kernel, argument: u64) {

@@ -44,7 +44,8 @@ impl<B: Backend> WithoutSignals<B> {
     }
 }
 
-impl<B: Backend> Backend for WithoutSignals<B> {
+// SAFETY: it passes on the answers of another back end.
+unsafe impl<B: Backend> Backend for WithoutSignals<B> {
     fn name(&self) -> &'static str {
         self.0.name()
     }
@@ -103,7 +104,8 @@ mod tests {
 
     struct Driver;
 
-    impl Backend for Driver {
+    // SAFETY: a device is opened with the description that is listed for it.
+    unsafe impl Backend for Driver {
         fn name(&self) -> &'static str {
             "mock"
         }

@@ -132,7 +132,8 @@ mod tests {
 
     struct AnyKernel;
 
-    impl Kernel for AnyKernel {
+    // SAFETY: it is never launched.
+    unsafe impl Kernel for AnyKernel {
         fn max_threads(&self) -> u32 {
             1
         }

@@ -42,7 +42,11 @@ pub enum MemoryKind {
 }
 
 /// A vendor's driver, found and started.
-pub trait Backend: Send + Sync {
+///
+/// # Safety
+/// Entry `index` of [`devices`](Self::devices) truly describes the device that
+/// [`open`](Self::open) starts for that index. Callers choose images and launch shapes from it.
+pub unsafe trait Backend: Send + Sync {
     /// The name used in `OFFRAMP_BACKENDS`.
     fn name(&self) -> &'static str;
 
@@ -64,7 +68,18 @@ pub struct NativeHandles {
 }
 
 /// A started device.
-pub trait Device: Any + Send + Sync {
+///
+/// # Safety
+/// Safe code reads and writes the addresses that a device returns, so each method must do what its
+/// documentation says. In particular:
+///
+/// - [`allocate`](Self::allocate) returns memory of that kind, size and alignment, which nothing
+///   else uses until it is freed.
+/// - [`info`](Self::info) is true of the device and never changes.
+/// - An address from [`pin`](Self::pin), [`pinned_address`](Self::pinned_address) or
+///   [`while_pinned`](Self::while_pinned) reaches exactly the host bytes that were asked about.
+/// - The queues, signals and modules that it makes work with each other and with its memory.
+pub unsafe trait Device: Any + Send + Sync {
     /// Its properties and limits.
     fn info(&self) -> &DeviceInfo;
 
@@ -79,7 +94,11 @@ pub trait Device: Any + Send + Sync {
 
     /// Loads an image that [fits](crate::image::Target::runs) this device. The module does not
     /// borrow from it, and its variables start from their initial values.
-    fn load(&self, image: &Image<'_>) -> Result<Box<dyn Module>>;
+    ///
+    /// # Safety
+    /// The image is trusted as a linked library is. A driver or the dynamic loader reads it, and
+    /// its constructors and destructors may run, so all of that must be sound.
+    unsafe fn load(&self, image: &Image<'_>) -> Result<Box<dyn Module>>;
 
     /// Makes a queue.
     fn create_queue(&self) -> Result<Box<dyn Queue>>;
@@ -176,7 +195,12 @@ pub struct Global {
 
 /// A loaded image. It is unloaded once it and its kernels are dropped, which the owner does only
 /// after their work has finished.
-pub trait Module: Send + Sync {
+///
+/// # Safety
+/// [`global`](Self::global) returns the true address and size of the variable, which stay valid
+/// while the module is loaded. [`kernel`](Self::kernel) returns the function of that name, and the
+/// kernel keeps the module loaded.
+pub unsafe trait Module: Send + Sync {
     /// Finds a kernel, or fails with [`NotFound`](crate::ErrorKind::NotFound).
     fn kernel(&self, name: &str) -> Result<Box<dyn Kernel>>;
 
@@ -185,7 +209,11 @@ pub trait Module: Send + Sync {
 }
 
 /// A function that can be launched.
-pub trait Kernel: Any + Send + Sync {
+///
+/// # Safety
+/// A launch within the limits that the kernel reports either runs with the shape that was asked
+/// for, or is refused by [`Queue::submit`].
+pub unsafe trait Kernel: Any + Send + Sync {
     /// The most threads that one of its groups may have.
     fn max_threads(&self) -> u32;
 
@@ -202,7 +230,14 @@ pub trait Kernel: Any + Send + Sync {
 }
 
 /// The hardware's list of work. [`QueueModel`] says how its commands are ordered.
-pub trait Queue: Send + Sync {
+///
+/// # Safety
+/// Callers free and reuse memory once they are told that a command has finished. So a queue runs
+/// each command once, in the order that its [`QueueModel`] and the signals give, and touches only the
+/// memory that the command names. It reports a command as finished, by a signal, by
+/// [`poll`](Self::poll) or by [`wait`](Self::wait), only when the command's writes are visible.
+/// Once any of those has failed, the unfinished commands never touch host memory again.
+pub unsafe trait Queue: Send + Sync {
     /// Adds a command, which starts once every signal in `after` has completed.
     ///
     /// `done` is made pending before this returns and completes when the command has, with its
@@ -245,7 +280,12 @@ pub trait Queue: Send + Sync {
 }
 
 /// Completes or fails once for each time that it is submitted.
-pub trait Signal: Any + Send + Sync {
+///
+/// # Safety
+/// Callers free and reuse a command's memory once its signal has completed or failed. So a signal
+/// completes only after its command has finished and the writes are visible, and it fails only if
+/// the command will never touch host memory again.
+pub unsafe trait Signal: Any + Send + Sync {
     /// Whether it has completed. Fails if its command did, or if the device can no longer run it.
     fn poll(&self) -> Result<bool>;
 

@@ -130,7 +130,9 @@ impl Drop for BlockedSignals {
     }
 }
 
-impl Platform for Linux {
+// SAFETY: libraries come from the dynamic loader, the kernel answers for access, and `parallel`
+// waits for every thread that took the job.
+unsafe impl Platform for Linux {
     fn now(&self) -> Duration {
         self.started.elapsed()
     }
@@ -177,7 +179,7 @@ impl Platform for Linux {
             .map_err(|cause| error!(Unavailable, "cannot start the thread {name}: {cause}"))
     }
 
-    fn open_library(&self, name: &CStr) -> Result<Box<dyn Library>> {
+    unsafe fn open_library(&self, name: &CStr) -> Result<Box<dyn Library>> {
         // SAFETY: `name` ends in a NUL, and so does the text that follows a failure.
         unsafe {
             match NonNull::new(libc::dlopen(name.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL)) {
@@ -251,7 +253,8 @@ unsafe impl Send for Loaded {}
 // SAFETY: as above.
 unsafe impl Sync for Loaded {}
 
-impl Library for Loaded {
+// SAFETY: the addresses are the dynamic loader's, and the library is never closed.
+unsafe impl Library for Loaded {
     fn symbol(&self, name: &CStr) -> Option<NonNull<c_void>> {
         // SAFETY: the handle is never closed and `name` ends in a NUL.
         NonNull::new(unsafe { libc::dlsym(self.0.as_ptr(), name.as_ptr()) })

@@ -45,13 +45,29 @@ pub enum Access {
 }
 
 /// A shared library. It stays loaded when this is dropped: drivers do not survive unloading.
-pub trait Library: Send + Sync {
+///
+/// # Safety
+/// Callers call the addresses that [`symbol`](Self::symbol) returns. Each must be that of the
+/// library's symbol of that name, or of one that behaves the same, and stay valid for the life of
+/// the process.
+pub unsafe trait Library: Send + Sync {
     /// The address of an exported symbol.
     fn symbol(&self, name: &CStr) -> Option<NonNull<c_void>>;
 }
 
 /// The services of an operating system. Each default is what a machine without one can do.
-pub trait Platform: Sync {
+///
+/// # Safety
+/// - [`open_library`](Self::open_library) and [`loaded_library`](Self::loaded_library) return the
+///   library that was asked for, or one that behaves the same. Its functions will be called.
+/// - When [`parallel`](Self::parallel) returns, it has called `job` at least once, every call has
+///   returned, and their writes are visible to this thread.
+/// - [`access`](Self::access) never reports less than the process may do, since a copy to memory
+///   that is reported as read-only may be left out.
+/// - [`prepare_for_writing`](Self::prepare_for_writing) changes no byte.
+///
+/// The defaults meet this contract.
+pub unsafe trait Platform: Sync {
     /// Time since a fixed moment. The default counts its own calls, so that waits still move on.
     fn now(&self) -> Duration {
         static CALLS: AtomicU64 = AtomicU64::new(0);
@@ -102,7 +118,10 @@ pub trait Platform: Sync {
     }
 
     /// Loads a shared library by name.
-    fn open_library(&self, name: &CStr) -> Result<Box<dyn Library>> {
+    ///
+    /// # Safety
+    /// Loading runs the library's constructors, which must be sound.
+    unsafe fn open_library(&self, name: &CStr) -> Result<Box<dyn Library>> {
         Err(error!(Unavailable, "this platform cannot load {name:?}"))
     }
 
@@ -162,6 +181,7 @@ fn default_platform() -> &'static dyn Platform {
 #[cfg(not(feature = "std"))]
 fn default_platform() -> &'static dyn Platform {
     struct Bare;
-    impl Platform for Bare {}
+    // SAFETY: it keeps the default of every method that the contract names.
+    unsafe impl Platform for Bare {}
     &Bare
 }

@@ -2,14 +2,17 @@
 //!
 //! Work is added to the [`Stream`] of a [`Context::scope`], which borrows all that the work names
 //! and waits for it before it returns. No destructor that the caller could forget has a part in
-//! that. [`Stream::launch`] is the one unsafe step.
+//! that. The unsafe steps are the two that run device code: [`Module::load`] and
+//! [`Stream::launch`].
 //!
 //! ```
 //! use offramp_core::typed::{Buffer, Module};
 //! use offramp_core::{Context, Result};
 //!
-//! fn saxpy(context: &Context, images: &[&[u8]], a: f32, x: &[f32], y: &mut [f32]) -> Result<()> {
-//!     let kernel = Module::load(context, images)?.kernel("saxpy")?;
+//! # const PTX: &[u8] = b"";
+//! fn saxpy(context: &Context, a: f32, x: &[f32], y: &mut [f32]) -> Result<()> {
+//!     // SAFETY: the image is our own, and has no constructors.
+//!     let kernel = unsafe { Module::load(context, &[PTX]) }?.kernel("saxpy")?;
 //!     let (xs, ys) = (Buffer::from_slice(context, x)?, Buffer::from_slice(context, y)?);
 //!     let count = x.len().min(y.len());
 //!     context.scope(|stream| {

@@ -15,10 +15,13 @@ impl<'context> Module<'context> {
     /// Loads whichever of `images` [suits the device best](check::best_image).
     /// Each is an ELF file or PTX text.
     ///
-    /// An image is trusted as a linked library is: on the CPU, loading runs its constructors.
-    pub fn load(context: &'context Context, images: &[&[u8]]) -> Result<Self> {
+    /// # Safety
+    /// Each image is trusted as a linked library is. A driver or the dynamic loader reads it, and
+    /// its constructors and destructors may run, so all of that must be sound.
+    pub unsafe fn load(context: &'context Context, images: &[&[u8]]) -> Result<Self> {
         let image = check::best_image(context.info(), images.iter().copied())?;
-        Ok(Self { context, raw: context.device().load(&image)? })
+        // SAFETY: the caller trusts each of the images.
+        Ok(Self { context, raw: unsafe { context.device().load(&image) }? })
     }
 
     /// Finds a kernel, which keeps the module loaded.

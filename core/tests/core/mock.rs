@@ -128,7 +128,8 @@ struct MockDevice {
     info: DeviceInfo,
 }
 
-impl Device for MockDevice {
+// SAFETY: each allocation is a block of the heap of its own, and the mock's jobs reach any of them.
+unsafe impl Device for MockDevice {
     fn info(&self) -> &DeviceInfo {
         &self.info
     }
@@ -160,7 +161,7 @@ impl Device for MockDevice {
         Ok(())
     }
 
-    fn load(&self, _: &Image<'_>) -> Result<Box<dyn Module>> {
+    unsafe fn load(&self, _: &Image<'_>) -> Result<Box<dyn Module>> {
         self.mock.state().call()?;
         Ok(Box::new(Code))
     }
@@ -195,7 +196,8 @@ impl Device for MockDevice {
 /// Any module, and any kernel of it.
 struct Code;
 
-impl Module for Code {
+// SAFETY: it has no variables, and its kernels need no module.
+unsafe impl Module for Code {
     fn kernel(&self, _: &str) -> Result<Box<dyn Kernel>> {
         Ok(Box::new(Self))
     }
@@ -205,7 +207,8 @@ impl Module for Code {
     }
 }
 
-impl Kernel for Code {
+// SAFETY: the mock runs any launch once, and reports that limit.
+unsafe impl Kernel for Code {
     fn max_threads(&self) -> u32 {
         1
     }
@@ -221,7 +224,8 @@ fn id(signal: &dyn Signal) -> usize {
     (signal as &dyn Any).downcast_ref::<MockSignal>().unwrap().id
 }
 
-impl Queue for MockQueue {
+// SAFETY: a job runs after those that it depends on, and before it is reported as finished.
+unsafe impl Queue for MockQueue {
     unsafe fn submit(
         &self,
         command: &Command<'_>,
@@ -274,7 +278,8 @@ struct MockSignal {
     id: usize,
 }
 
-impl Signal for MockSignal {
+// SAFETY: it runs its job before it completes, and after a fault no job runs.
+unsafe impl Signal for MockSignal {
     fn poll(&self) -> Result<bool> {
         let mut state = self.mock.state();
         let job = state.signals[self.id];

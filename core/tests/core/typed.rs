@@ -37,7 +37,8 @@ fn start(model: QueueModel) -> Result<(Mock, Context)> {
 fn on_each_model(test: impl Fn(&Mock, &Context, &Kernel<'_>) -> Result<()>) -> Result<()> {
     for model in [QueueModel::Immediate, QueueModel::InOrder, SHARED] {
         let (mock, context) = start(model)?;
-        test(&mock, &context, &Module::load(&context, &[PTX])?.kernel("saxpy")?)?;
+        // SAFETY: the image is the test's own, and its constructors are sound.
+        test(&mock, &context, &unsafe { Module::load(&context, &[PTX]) }?.kernel("saxpy")?)?;
         assert_eq!(mock.state().held(MemoryKind::Device), 0, "a buffer leaked on {model:?}");
     }
     Ok(())
@@ -140,11 +141,13 @@ fn bad_requests_are_refused() -> Result<()> {
     const INVALID: ErrorKind = ErrorKind::InvalidArgument;
     let (_other_mock, other) = start(SHARED)?;
     let foreign = Buffer::<f32>::zeroed(&other, 4)?;
-    let foreign_kernel = Module::load(&other, &[PTX])?.kernel("saxpy")?;
+    // SAFETY: the image is the test's own, and its constructors are sound.
+    let foreign_kernel = unsafe { Module::load(&other, &[PTX]) }?.kernel("saxpy")?;
     on_each_model(|_, context, kernel| {
         let (own, mut host) = (Buffer::<f32>::zeroed(context, 4)?, [0.0; 5]);
         refused(Buffer::<u64>::zeroed(context, usize::MAX / 4), ErrorKind::OutOfMemory);
-        refused(Module::load(context, &[NEWER_PTX]), ErrorKind::IncompatibleImage);
+        // SAFETY: the image is the test's own, and its constructors are sound.
+        refused(unsafe { Module::load(context, &[NEWER_PTX]) }, ErrorKind::IncompatibleImage);
         refused(own.slice(2..5), INVALID);
         refused(own.slice(own.len()..3), INVALID);
         assert_eq!([0, 3, usize::MAX].map(|count| kernel.grid_for(count).groups[0]), [1, 3, 8]);

@@ -199,7 +199,8 @@ impl AmdModule {
     }
 }
 
-impl Module for AmdModule {
+// SAFETY: the runtime looks the symbols up, and each kernel shares ownership of the executable.
+unsafe impl Module for AmdModule {
     fn kernel(&self, name: &str) -> Result<Box<dyn Kernel>> {
         let metadata = self.kernels.get(name).ok_or_else(|| not_found("kernel", name))?;
         let limits = self.executable.tracker.gpu.limits;
@@ -233,7 +234,8 @@ impl AmdKernel {
 
 /// Occupancy is left untold, so that the default team count follows
 /// `LIBOMPTARGET_AMDGPU_TEAMS_PER_CU`.
-impl Kernel for AmdKernel {
+// SAFETY: the limits are the code object's and the GPU's, and each launch is checked against them.
+unsafe impl Kernel for AmdKernel {
     fn max_threads(&self) -> u32 {
         self.layout.limits().threads
     }

@@ -79,7 +79,11 @@ fn a_trap_frees_a_load_from_the_copy_before_it() {
         launch(&mut *stream, &*trap_later, &[fixture.shared]).unwrap();
         // SAFETY: the range outlives the stream.
         unsafe { stream.copy(device + (1 << 20), device, 1 << 20) }.unwrap();
-        assert_freed_by_trap(&fixture, || fixture.context.device().load(&Image::parse(&image)?));
+        // SAFETY: the image is the test's own, and its constructors are sound.
+        assert_freed_by_trap(&fixture, || unsafe {
+            // SAFETY: the image is the test's own, and its constructors are sound.
+            unsafe { fixture.context.device().load(&Image::parse(&image)?) }
+        });
     });
 }
 

@@ -81,7 +81,8 @@ pub(crate) struct Fixture {
 impl Fixture {
     pub(crate) fn start(index: usize) -> Result<Self> {
         let context = open(index)?;
-        let module = context.device().load(&Image::parse(&image())?)?;
+        // SAFETY: the image is the test's own, and its constructors are sound.
+        let module = unsafe { context.device().load(&Image::parse(&image())?) }?;
         let shared = context.device().allocate(MemoryKind::Pinned, 64)?;
         let fixture = Self { module, context, shared };
         (0..8).for_each(|index| fixture.set(index, 0));

@@ -72,7 +72,9 @@ fn a_tall_grid_runs_whatever_the_runtime_reports() {
     simulate(&["OFFRAMP_SIM_ROCR=7"], || {
         let context = open(0).unwrap();
         let image = image();
-        let corner = Module::load(&context, &[&image]).unwrap().kernel("corner").unwrap();
+        // SAFETY: the image is the test's own, and its constructors are sound.
+        let corner =
+            unsafe { Module::load(&context, &[&image]) }.unwrap().kernel("corner").unwrap();
         let run = |groups, threads| {
             let last = Buffer::from_slice(&context, &[0u64; 2])?;
             let mut grid = Grid::new(1, 1);
@@ -94,7 +96,10 @@ fn what_cannot_be_loaded_or_found_says_why() {
     simulate(&["OFFRAMP_SIM_ROCR=5.2"], || {
         let fixture = Fixture::new();
         let load = |processor, version| {
-            fixture.context.device().load(&Image::parse(&compile::kernels(processor, version))?)
+            // SAFETY: the image is the test's own, and its constructors are sound.
+            unsafe {
+                fixture.context.device().load(&Image::parse(&compile::kernels(processor, version))?)
+            }
         };
         assert_fails(load("gfx90a", 6), IncompatibleImage, "-mcode-object-version=5");
         assert_fails(load("gfx942", 5), IncompatibleImage, "--offload-arch=gfx90a");

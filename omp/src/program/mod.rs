@@ -103,7 +103,8 @@ impl Program {
         }
         let mut program = Self {
             leased_heap: None,
-            module: context.device().load(image)?,
+            // SAFETY: the image is the program's own code, which is trusted as the rest of it is.
+            module: unsafe { context.device().load(image) }?,
             kernels: BTreeMap::new(),
             destructors: Mutex::default(),
             reducing: BTreeSet::new(),

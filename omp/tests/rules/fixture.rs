@@ -62,7 +62,8 @@ fn kernel(arguments: &[u64]) {
 
 struct MockBackend(Mock, [DeviceInfo; 1]);
 
-impl Backend for MockBackend {
+// SAFETY: a device is opened with the description that is listed for it.
+unsafe impl Backend for MockBackend {
     fn name(&self) -> &'static str {
         "mock"
     }

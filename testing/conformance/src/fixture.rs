@@ -50,7 +50,8 @@ impl<'a> Fixture<'a> {
         image: &'a Image<'a>,
         all_images: &'a [&'a [u8]],
     ) -> Result<Self> {
-        let module = context.device().load(image)?;
+        // SAFETY: the suite's caller vouches for the images.
+        let module = unsafe { context.device().load(image) }?;
         let transform = module.kernel("transform")?;
         let owned = Mutex::default();
         Ok(Self { backend, index, context, image, all_images, module, transform, owned })

@@ -28,7 +28,8 @@ impl Threads {
     }
 }
 
-impl Backend for Threads {
+// SAFETY: a device is opened with the description that is listed for it.
+unsafe impl Backend for Threads {
     fn name(&self) -> &'static str {
         "threads"
     }
@@ -51,7 +52,8 @@ fn layout(size: usize) -> Result<Layout> {
     fitting.ok_or_else(|| error!(OutOfMemory, "the device has no block of {size} bytes"))
 }
 
-impl Device for Threads {
+// SAFETY: each allocation is host memory of its own, which commands reach at the same address.
+unsafe impl Device for Threads {
     fn info(&self) -> &DeviceInfo {
         &self.0
     }
@@ -70,7 +72,7 @@ impl Device for Threads {
         Ok(())
     }
 
-    fn load(&self, image: &Image<'_>) -> Result<Box<dyn Module>> {
+    unsafe fn load(&self, image: &Image<'_>) -> Result<Box<dyn Module>> {
         if !self.0.target.runs(image.target()) {
             return Err(error!(IncompatibleImage, "the image is for {}", image.target()));
         }

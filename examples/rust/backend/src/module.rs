@@ -72,7 +72,8 @@ impl SharedObject {
     }
 }
 
-impl Module for SharedObject {
+// SAFETY: the addresses are those of the loaded image, and each kernel keeps it loaded.
+unsafe impl Module for SharedObject {
     fn kernel(&self, name: &str) -> Result<Box<dyn Kernel>> {
         let entry = self.find(name, true)?.address;
         Ok(Box::new(Function { entry, _library: Arc::clone(&self.library) }))
@@ -88,7 +89,8 @@ pub(crate) struct Function {
     _library: Arc<Library>,
 }
 
-impl Kernel for Function {
+// SAFETY: it takes a launch of one thread, which is one call of the function.
+unsafe impl Kernel for Function {
     fn max_threads(&self) -> u32 {
         1024
     }

@@ -29,7 +29,8 @@ impl Flag {
     }
 }
 
-impl Signal for Flag {
+// SAFETY: the worker sets it after the command, with release ordering.
+unsafe impl Signal for Flag {
     fn poll(&self) -> Result<bool> {
         Ok(self.is_raised())
     }
@@ -78,7 +79,8 @@ unsafe fn call(launch: &Launch<'_>) -> Result<Job> {
     Ok(Box::new(move || unsafe { entry(a, b, c, d, e, f, Stacked(rest)) }))
 }
 
-impl Queue for Worker {
+// SAFETY: one thread runs the commands in order, and raises a flag only after its command.
+unsafe impl Queue for Worker {
     unsafe fn submit(
         &self,
         command: &Command<'_>,

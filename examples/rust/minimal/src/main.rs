@@ -27,7 +27,8 @@ fn run() -> Result<()> {
     platform::install(&System)?;
     let settings = Settings::default();
     let context = Context::new(Cuda::discover(&settings)?.open(0)?, &settings)?;
-    let kernel = Module::load(&context, &[PTX])?.kernel("saxpy")?;
+    // SAFETY: the image is our own, and has no constructors.
+    let kernel = unsafe { Module::load(&context, &[PTX]) }?.kernel("saxpy")?;
     let x: [f32; COUNT] = core::array::from_fn(|i| i as f32);
     let mut y = [1.0f32; COUNT];
     let (xs, ys) = (Buffer::from_slice(&context, &x)?, Buffer::from_slice(&context, &y)?);

@@ -16,7 +16,8 @@ unsafe extern "C" {}
 
 pub(crate) struct System;
 
-impl Platform for System {
+// SAFETY: libraries come from the dynamic loader, and the contract's other methods keep their defaults.
+unsafe impl Platform for System {
     fn now(&self) -> Duration {
         let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
         // SAFETY: the pointer is to a local of the right type.
@@ -29,7 +30,7 @@ impl Platform for System {
         unsafe { libc::usleep(time.as_micros().try_into().unwrap_or(u32::MAX)) };
     }
 
-    fn open_library(&self, name: &CStr) -> Result<Box<dyn Library>> {
+    unsafe fn open_library(&self, name: &CStr) -> Result<Box<dyn Library>> {
         // SAFETY: `name` ends in a NUL.
         match NonNull::new(unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_NOW) }) {
             Some(handle) => Ok(Box::new(Loaded(handle))),
@@ -49,7 +50,8 @@ unsafe impl Send for Loaded {}
 // SAFETY: as above.
 unsafe impl Sync for Loaded {}
 
-impl Library for Loaded {
+// SAFETY: the addresses are the dynamic loader's, and the library is never closed.
+unsafe impl Library for Loaded {
     fn symbol(&self, name: &CStr) -> Option<NonNull<c_void>> {
         // SAFETY: the handle is never closed and `name` ends in a NUL.
         NonNull::new(unsafe { libc::dlsym(self.0.as_ptr(), name.as_ptr()) })

@@ -8,7 +8,9 @@ use offramp_hal_cuda::Cuda;
 fn main() -> Result<()> {
     let settings = Settings::from_env()?;
     let context = Context::new(Cuda::discover(&settings)?.open(0)?, &settings)?;
-    let saxpy = Module::load(&context, &[include_bytes!("saxpy.ptx")])?.kernel("saxpy")?;
+    // SAFETY: the image is our own, and has no constructors.
+    let saxpy =
+        unsafe { Module::load(&context, &[include_bytes!("saxpy.ptx")]) }?.kernel("saxpy")?;
 
     let x: Vec<f32> = (0..10_000).map(|i| i as f32).collect();
     let mut y = vec![1.0f32; x.len()];

@@ -77,7 +77,12 @@ pub(super) fn damaged_image(fixture: &Fixture<'_>) -> CheckResult {
         bytes.extend(b"\n.visible .entry cut_short(.param");
     }
     let image = Image::parse(&bytes)?;
-    ensure_error("loading it", fixture.context.device().load(&image), ErrorKind::InvalidImage)?;
+    // SAFETY: the suite's caller vouches for the images.
+    ensure_error(
+        "loading it",
+        unsafe { fixture.context.device().load(&image) },
+        ErrorKind::InvalidImage,
+    )?;
     still_works(fixture)
 }
 
@@ -90,7 +95,12 @@ pub(super) fn foreign_images(fixture: &Fixture<'_>) -> CheckResult {
     }
     for image in &foreign {
         let what = format!("loading an image for {}", image.target());
-        ensure_error(&what, fixture.context.device().load(image), ErrorKind::IncompatibleImage)?;
+        // SAFETY: the suite's caller vouches for the images.
+        ensure_error(
+            &what,
+            unsafe { fixture.context.device().load(image) },
+            ErrorKind::IncompatibleImage,
+        )?;
     }
     still_works(fixture)
 }

@@ -135,7 +135,8 @@ pub(super) fn reloads(fixture: &Fixture<'_>) -> CheckResult {
     for round in 0..10 {
         // The module must not borrow from its image.
         let mut bytes = fixture.image.bytes().to_vec();
-        let module = device.load(&offramp_core::image::Image::parse(&bytes)?)?;
+        // SAFETY: the suite's caller vouches for the images.
+        let module = unsafe { device.load(&offramp_core::image::Image::parse(&bytes)?) }?;
         bytes.fill(0);
         let kernel = module.kernel("bump")?;
         bump(fixture, &*kernel)?;

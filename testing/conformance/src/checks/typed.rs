@@ -11,7 +11,8 @@ pub(super) fn round_trip(fixture: &Fixture<'_>) -> CheckResult {
     const COUNT: usize = 3000;
     let context = fixture.context;
     let words = Random(13).words(COUNT);
-    let kernel = Module::load(context, &[fixture.image.bytes()])?.kernel("transform")?;
+    // SAFETY: the suite's caller vouches for the images.
+    let kernel = unsafe { Module::load(context, &[fixture.image.bytes()]) }?.kernel("transform")?;
     let from = Buffer::from_slice(context, &words)?;
     let to = Buffer::zeroed(context, COUNT + 2)?;
     let mut result = vec![1u64; COUNT + 2];

@@ -32,17 +32,19 @@ static UPLOAD_FAILS: AtomicBool = AtomicBool::new(false);
 #[derive(Clone, Copy)]
 struct Release(u32);
 
-impl Platform for Release {
+// SAFETY: the only library that it opens stands in for the driver.
+unsafe impl Platform for Release {
     fn yield_now(&self) {
         thread::yield_now();
     }
 
-    fn open_library(&self, _name: &CStr) -> Result<Box<dyn Library>> {
+    unsafe fn open_library(&self, _name: &CStr) -> Result<Box<dyn Library>> {
         Ok(Box::new(*self))
     }
 }
 
-impl Library for Release {
+// SAFETY: each address is that of the stand-in driver's function of that name.
+unsafe impl Library for Release {
     fn symbol(&self, name: &CStr) -> Option<NonNull<c_void>> {
         extern "C" fn init(flags: u32) -> i32 {
             Some(INIT_STATUS.load(Relaxed)).filter(|&it| it != 0).unwrap_or_else(|| cuInit(flags))
@@ -104,7 +106,9 @@ struct Gpu {
 impl Gpu {
     fn open(cuda: &Cuda, index: usize) -> Self {
         let context = Context::new(cuda.open(index).unwrap(), &Settings::default()).unwrap();
-        let module = context.device().load(&Image::parse(INCREMENT.as_bytes()).unwrap()).unwrap();
+        // SAFETY: the image is the test's own, and its constructors are sound.
+        let module =
+            unsafe { context.device().load(&Image::parse(INCREMENT.as_bytes()).unwrap()) }.unwrap();
         Self { kernel: module.kernel("increment").unwrap(), module, context }
     }
 
