@@ -1,6 +1,8 @@
-//! Builds the libraries and embeds them, for `cargo install`, which keeps nothing but the executable.
+//! Builds the shared libraries so that the command can embed them. `cargo install` needs this,
+//! because it keeps nothing but the executable.
 //!
-//! That takes further cargo runs, so it is done only in release builds with the `embed` feature.
+//! It takes extra cargo runs, so it is done only in release builds with the `embed` feature. Other
+//! builds embed empty files.
 
 use std::hash::{DefaultHasher, Hasher};
 use std::path::{Path, PathBuf};
@@ -10,6 +12,8 @@ fn variable(name: &str) -> PathBuf {
     env::var_os(name).unwrap_or_else(|| panic!("cargo sets {name}")).into()
 }
 
+/// Builds one library under `out` and returns its bytes. Cargo is told to run this script again
+/// when any of the library's sources changes.
 fn build(package: &str, file: &str, out: &Path) -> Vec<u8> {
     let workspace = variable("CARGO_MANIFEST_DIR").join("..");
     let status = Command::new(variable("CARGO"))

@@ -43,12 +43,13 @@ struct Device {
     rpc: Option<Rpc>,
 }
 
-/// What an image that calls the host through `offramp/rpc.h` is given.
+/// The ports that an image gets if it calls the host through `offramp/rpc.h`.
 #[derive(Serialize)]
 struct Rpc {
     ports: u32,
     buffer_bytes: usize,
-    /// The most waves in a launch with LLVM 19's or 22's client, if the device holds more.
+    /// The most waves that a launch may have with LLVM 19's or 22's RPC client. It is `None` if
+    /// that client has a port for every wave that the device can hold.
     llvm_wave_limit: Option<u32>,
 }
 
@@ -61,7 +62,7 @@ struct Setting {
 }
 
 impl Info {
-    pub(crate) fn gather() -> Result<Self> {
+    pub(crate) fn collect() -> Result<Self> {
         let settings = Settings::from_env()?;
         let device = |info: &DeviceInfo| Device::new(info, &settings);
         let backend = |(name, found): (_, offramp_core::Result<Box<dyn hal::Backend>>)| Backend {

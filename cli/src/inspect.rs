@@ -1,4 +1,5 @@
-//! `offramp inspect`: the offload code in a program and its libraries, and what here can run it.
+//! `offramp inspect`: the offload code in a program and its libraries, and which of this machine's
+//! devices can run it.
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -6,7 +7,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use offramp_core::Settings;
-use offramp_core::hal::Backend;
+use offramp_core::hal::{Backend, check};
 use offramp_core::image::{Image, SymbolKind, Target};
 use offramp_omp_abi::KernelSymbol;
 use offramp_soname::SONAMES;
@@ -18,11 +19,12 @@ use crate::report::{Report, size};
 #[derive(Serialize)]
 pub(crate) struct Inspection {
     runtimes: Vec<Runtime>,
-    /// The program, and the libraries that it links, as far as they hold offload code.
+    /// Those of the program and its libraries that hold offload code.
     files: Vec<File>,
 }
 
-/// A libomptarget that the program needs. Its name gives the compiler's generation.
+/// A libomptarget that the program needs. Its SONAME tells which release of LLVM the program was
+/// linked with.
 #[derive(Serialize)]
 struct Runtime {
     soname: String,
@@ -33,17 +35,17 @@ struct Runtime {
 struct File {
     path: String,
     compiler: Option<String>,
-    images: Vec<Code>,
+    images: Vec<DeviceImage>,
 }
 
 #[derive(Default, Serialize)]
-struct Code {
+struct DeviceImage {
     arch: Option<String>,
     bytes: Option<usize>,
     kernels: Vec<Kernel>,
     /// The devices that run it, each as a back end and an index within it.
     runs_on: Vec<String>,
-    /// Why none does, if none does.
+    /// Why no device runs it, if none does.
     problem: Option<String>,
 }
 
@@ -56,11 +58,11 @@ struct Kernel {
 }
 
 impl Inspection {
-    pub(crate) fn gather(name: &Path) -> Result<Self> {
+    pub(crate) fn collect(name: &Path) -> Result<Self> {
         let path = if name.exists() { name.into() } else { program::find(name)? };
         let settings = Settings::from_env()?;
-        let here = Here { backends: offramp_omp_abi::backends(&settings), settings };
-        let mut files = Vec::from_iter(File::read(&path, &here)?);
+        let devices = LocalDevices { backends: offramp_omp_abi::backends(&settings), settings };
+        let mut files = Vec::from_iter(File::read(&path, &devices)?);
 
         let library_path = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
         let (runtimes, libraries): (Vec<_>, Vec<_>) = program::dependencies(&path, &library_path)
@@ -68,7 +70,7 @@ impl Inspection {
             .flatten()
             .partition(program::Dependency::is_libomptarget);
         let libraries: Vec<PathBuf> = libraries.into_iter().filter_map(|it| it.path).collect();
-        files.extend(libraries.iter().filter_map(|it| File::read(it, &here).ok().flatten()));
+        files.extend(libraries.iter().filter_map(|it| File::read(it, &devices).ok().flatten()));
         ensure!(
             !files.is_empty(),
             "{} has no offload code; build it with clang -fopenmp --offload-arch=ARCH",
@@ -80,8 +82,8 @@ impl Inspection {
 }
 
 impl File {
-    /// `None` if the file has no offload code.
-    fn read(path: &Path, here: &Here) -> Result<Option<Self>> {
+    /// Reads an executable or a library. Returns `None` if it has no offload code.
+    fn read(path: &Path, devices: &LocalDevices) -> Result<Option<Self>> {
         let name = path.display();
         ensure!(path.is_file(), "{name} is not a file");
         let bytes = fs::read(path).with_context(|| format!("cannot read {name}"))?;
@@ -91,43 +93,43 @@ impl File {
 
         let comments = String::from_utf8_lossy(elf.section(".comment").unwrap_or_default());
         let compiler = comments.split('\0').find(|it| it.contains("lang version")).map(Into::into);
-        let code = |image: offramp_core::Result<Image<'_>>| {
-            image.and_then(|image| Code::new(&image, here)).unwrap_or_else(|error| Code {
-                problem: Some(error.to_string()),
-                ..Code::default()
+        let describe = |image: offramp_core::Result<Image<'_>>| {
+            image.and_then(|image| DeviceImage::new(&image, devices)).unwrap_or_else(|error| {
+                DeviceImage { problem: Some(error.to_string()), ..DeviceImage::default() }
             })
         };
-        let images = Image::parse_section(section).into_iter().map(code).collect();
+        let images = Image::parse_section(section).into_iter().map(describe).collect();
         Ok(Some(Self { path: name.to_string(), compiler, images }))
     }
 }
 
-impl Code {
-    fn new(image: &Image<'_>, here: &Here) -> offramp_core::Result<Self> {
+impl DeviceImage {
+    fn new(image: &Image<'_>, devices: &LocalDevices) -> offramp_core::Result<Self> {
         let symbols = image.symbols()?;
         let functions = symbols.iter().filter(|symbol| symbol.kind == SymbolKind::Function);
-        let mut kernels: Vec<_> = functions.filter_map(|it| Kernel::named(it.name)).collect();
+        let mut kernels: Vec<_> = functions.filter_map(|it| Kernel::from_symbol(it.name)).collect();
         kernels.sort_by_key(|kernel| kernel.line);
 
-        let runs_on = here.devices_for(image.target());
+        let runs_on = devices.that_run(image.target());
         Ok(Self {
             arch: Some(image.target().to_string()),
             bytes: Some(image.bytes().len()),
             kernels,
-            problem: runs_on.is_empty().then(|| here.why_none_runs(image.target())),
+            problem: runs_on.is_empty().then(|| devices.why_none_runs(image.target())),
             runs_on,
         })
     }
 }
 
-/// The machine that the command runs on.
-struct Here {
+/// The devices of the machine that the command runs on.
+struct LocalDevices {
     settings: Settings,
     backends: Vec<(&'static str, offramp_core::Result<Box<dyn Backend>>)>,
 }
 
-impl Here {
-    fn devices_for(&self, code: &Target) -> Vec<String> {
+impl LocalDevices {
+    /// The names of the devices that can run `code`.
+    fn that_run(&self, code: &Target) -> Vec<String> {
         let mut names = Vec::new();
         for (name, backend) in &self.backends {
             let devices = backend.iter().flat_map(|backend| backend.devices()).enumerate();
@@ -139,10 +141,8 @@ impl Here {
 
     fn why_none_runs(&self, code: &Target) -> String {
         let backend = offramp_omp_abi::discover(code.machine, &self.settings);
-        match backend.map(|backend| Some(backend.devices().first()?.target.clone())) {
-            Ok(Some(ours)) => {
-                format!("the device here is {ours}; rebuild with {}", ours.build_flag())
-            }
+        match backend.as_ref().map(|backend| backend.devices().first()) {
+            Ok(Some(device)) => check::no_image_fits(device, [code]).to_string(),
             Ok(None) => "there is no such device".into(),
             Err(error) => error.to_string(),
         }
@@ -150,7 +150,7 @@ impl Here {
 }
 
 impl Kernel {
-    fn named(symbol: &str) -> Option<Self> {
+    fn from_symbol(symbol: &str) -> Option<Self> {
         let KernelSymbol { function, line, .. } = KernelSymbol::parse(symbol)?;
         Some(Self { symbol: symbol.into(), function: function.into(), line })
     }

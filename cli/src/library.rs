@@ -8,7 +8,7 @@ use std::{env, fs};
 use anyhow::{Context, Result, ensure};
 use offramp_soname::{PRELOAD, SONAMES, renamed};
 
-/// The runtime, in a command that came from `cargo install`. Empty in any other.
+/// The runtime's bytes, if this command came from `cargo install`. Otherwise it is empty.
 const EMBEDDED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libomptarget.so"));
 const EMBEDDED_PRELOAD: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libofframp_preload.so"));
 
@@ -16,20 +16,22 @@ fn files() -> impl Iterator<Item = &'static str> {
     SONAMES.into_iter().chain([PRELOAD])
 }
 
-/// The folder that was installed with this command, or else the embedded runtime, written out.
+/// The folder that holds offramp's libraries. If they are embedded in this command, they are first
+/// extracted to the user's cache.
 pub(crate) fn folder() -> Result<PathBuf> {
     if !EMBEDDED.is_empty() {
-        return written_out(EMBEDDED, EMBEDDED_PRELOAD, &cache()?);
+        return extract(EMBEDDED, EMBEDDED_PRELOAD, &cache()?);
     }
     let command = env::current_exe().context("cannot tell where this command is installed")?;
     let prefix = command.ancestors().nth(2).unwrap_or(Path::new("/"));
-    // A `lib` beside the command is not enough, as the libomptarget in it could be LLVM's.
-    let note = prefix.join("share/offramp/libdir");
-    let libdir = fs::read(&note).with_context(|| {
+    // A `lib` folder beside the command could hold LLVM's libomptarget. So the folder is taken from
+    // a file that only offramp's installation writes.
+    let libdir_file = prefix.join("share/offramp/libdir");
+    let libdir = fs::read(&libdir_file).with_context(|| {
         format!(
             "cannot find offramp's libraries, as {} is missing; keep the distribution's folders \
              together and link to the command, or build them with `cargo xtask dist`",
-            note.display()
+            libdir_file.display()
         )
     })?;
     let folder = prefix.join(OsString::from_vec(libdir.trim_ascii_end().into()));
@@ -39,6 +41,8 @@ pub(crate) fn folder() -> Result<PathBuf> {
     Ok(folder)
 }
 
+/// The cache folder for this build's libraries. Its name has their hash, so that different builds
+/// never share one.
 fn cache() -> Result<PathBuf> {
     let absolute = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
     let cache = absolute("XDG_CACHE_HOME").or_else(|| Some(absolute("HOME")?.join(".cache")));
@@ -46,14 +50,16 @@ fn cache() -> Result<PathBuf> {
     Ok(cache.context("set XDG_CACHE_HOME to a folder for offramp's libraries")?.join(build))
 }
 
-/// Each file appears whole and is never replaced, so the ranks of a job can all do this at once.
-fn written_out(library: &[u8], preload: &[u8], folder: &Path) -> Result<PathBuf> {
+/// Writes those of the libraries that `folder` lacks.
+///
+/// Each file appears whole and is never replaced, so all the ranks of a job can do this at once.
+fn extract(library: &[u8], preload: &[u8], folder: &Path) -> Result<PathBuf> {
     let write = |soname: &str| -> Result<()> {
         fs::create_dir_all(folder)?;
-        let draft = tempfile::NamedTempFile::new_in(folder)?;
+        let temporary = tempfile::NamedTempFile::new_in(folder)?;
         let bytes = if soname == PRELOAD { Some(preload.into()) } else { renamed(library, soname) };
-        fs::write(&draft, bytes.context("the embedded library is damaged")?)?;
-        match draft.persist_noclobber(folder.join(soname)) {
+        fs::write(&temporary, bytes.context("the embedded library is damaged")?)?;
+        match temporary.persist_noclobber(folder.join(soname)) {
             Err(error) if !folder.join(soname).exists() => Err(error.into()),
             _ => Ok(()),
         }
@@ -74,9 +80,9 @@ mod tests {
         let cache = tempfile::tempdir().unwrap();
         let library = b"head\0libomptarget.so.19.1\0tail";
         let oldest =
-            written_out(library, b"preload", &cache.path().join("new")).unwrap().join(SONAMES[0]);
+            extract(library, b"preload", &cache.path().join("new")).unwrap().join(SONAMES[0]);
         fs::remove_file(&oldest).unwrap();
-        let folder = written_out(library, b"preload", &cache.path().join("new")).unwrap();
+        let folder = extract(library, b"preload", &cache.path().join("new")).unwrap();
         assert_eq!(fs::read(oldest).unwrap(), b"head\0libomptarget.so.16\0\0\0tail");
         assert_eq!(fs::read(folder.join(PRELOAD)).unwrap(), b"preload");
         assert_eq!(fs::read_dir(folder).unwrap().count(), files().count());

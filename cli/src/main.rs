@@ -46,9 +46,9 @@ impl Task {
         match self {
             Self::Run(arguments) => match run::run(arguments)? {},
             Self::Inspect { program, format } => {
-                Ok(inspect::Inspection::gather(program)?.print(format)?)
+                Ok(inspect::Inspection::collect(program)?.print(format)?)
             }
-            Self::Info(format) => Ok(info::Info::gather()?.print(format)?),
+            Self::Info(format) => Ok(info::Info::collect()?.print(format)?),
         }
     }
 }
@@ -57,7 +57,8 @@ fn main() -> ExitCode {
     let task = Task::parse();
     let Err(error) = task.run() else { return ExitCode::SUCCESS };
     eprintln!("offramp: error: {error:#}");
-    // As with a shell or env(1), these keep a failure to start apart from the program's own.
+    // A shell and env(1) use 126 and 127 in the same way, so that a script can tell a failure to
+    // start from the program's own failure.
     ExitCode::from(match task {
         Task::Run(_) if error.is::<program::NotFound>() => 127,
         Task::Run(_) => 126,

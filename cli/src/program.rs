@@ -26,6 +26,7 @@ impl fmt::Display for NotFound {
 
 impl error::Error for NotFound {}
 
+/// Whether `name` has no slash, and so is looked up on `PATH`.
 fn is_bare(name: &Path) -> bool {
     !name.as_os_str().as_bytes().contains(&b'/')
 }
@@ -44,7 +45,8 @@ pub(crate) fn find(name: &Path) -> Result<PathBuf, NotFound> {
     found.ok_or_else(|| NotFound(name.into()))
 }
 
-/// Whether the program would run as another user or group, for which the loader ignores its variables.
+/// Whether the program would run as another user or group. The loader then ignores
+/// `LD_LIBRARY_PATH` and `LD_PRELOAD`.
 pub(crate) fn gains_privileges(program: &Path) -> bool {
     const SET_USER: u32 = 0o4000;
     const SET_GROUP: u32 = 0o2000;
@@ -68,10 +70,13 @@ impl Dependency {
     }
 }
 
-/// Asks the system's loader, in load order, without running any of the program's code.
-/// Gives `None` for what the loader does not handle, such as a script.
+/// The libraries that `program` needs, in load order, or `None` for a file that the loader does not
+/// handle, such as a script.
+///
+/// This asks the system's loader, and runs none of the program's code.
 pub(crate) fn dependencies(program: &Path, library_path: &OsStr) -> Option<Vec<Dependency>> {
-    // $ORIGIN is the folder of the real file, not of a link to it.
+    // When the program runs, `$ORIGIN` is the folder of the real file and not of a link to it. The
+    // loader must see the same here.
     let program = program.canonicalize().ok()?;
     let loader = || {
         let mut loader = Command::new(LOADER);
@@ -79,8 +84,8 @@ pub(crate) fn dependencies(program: &Path, library_path: &OsStr) -> Option<Vec<D
         loader
     };
     // 0 means a dynamic executable and 2 a shared library. Tracing anything else is not safe.
-    let verdict = loader().arg("--verify").arg(&program).output().ok()?.status.code();
-    verdict.filter(|code| matches!(code, 0 | 2))?;
+    let kind = loader().arg("--verify").arg(&program).output().ok()?.status.code();
+    kind.filter(|code| matches!(code, 0 | 2))?;
     let listing = loader().env("LD_TRACE_LOADED_OBJECTS", "1").arg(&program).output().ok()?;
     Some(listing.stdout.split(|&byte| byte == b'\n').filter_map(parse_line).collect())
 }
@@ -89,7 +94,8 @@ pub(crate) fn dependencies(program: &Path, library_path: &OsStr) -> Option<Vec<D
 fn parse_line(line: &[u8]) -> Option<Dependency> {
     const ARROW: &[u8] = b" => ";
     let arrow = line.windows(ARROW.len()).position(|bytes| bytes == ARROW)?;
-    let (name, rest) = (line[..arrow].trim_ascii(), &line[arrow + ARROW.len()..]);
+    let name = line[..arrow].trim_ascii();
+    let rest = &line[arrow + ARROW.len()..];
     let address = rest.iter().rposition(|&byte| byte == b'(');
     let path = address.map(|end| OsStr::from_bytes(rest[..end].trim_ascii()).into());
     Some(Dependency { soname: String::from_utf8_lossy(name).into(), path })

@@ -1,4 +1,4 @@
-//! Printing a report, for people or as JSON.
+//! Prints the reports of `info` and `inspect`, as text or as JSON.
 
 use std::io::{self, ErrorKind, Write};
 
@@ -21,14 +21,14 @@ pub(crate) trait Report: Serialize {
         } else {
             self.write_text(out)
         };
-        // A reader such as `head` may leave early.
+        // A reader such as `head` may close the pipe early, which is not an error.
         written.or_else(
             |error| if error.kind() == ErrorKind::BrokenPipe { Ok(()) } else { Err(error) },
         )
     }
 }
 
-/// A number of bytes, in the largest unit that it fills.
+/// Formats a number of bytes in the largest unit of which it has at least one.
 pub(crate) fn size(bytes: u64) -> String {
     let units = [("GiB", 1u32 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)];
     match units.into_iter().find(|&(_, unit)| bytes >= unit.into()) {

@@ -1,4 +1,5 @@
-//! `offramp run`: becomes the user's program, with offramp as its libomptarget.
+//! `offramp run`: replaces this process with the user's program, set up to load offramp as its
+//! libomptarget.
 
 use std::convert::Infallible;
 use std::ffi::OsString;
@@ -15,8 +16,8 @@ use offramp_soname::{PRELOAD, SONAMES};
 use crate::library;
 use crate::program::{self, Dependency};
 
-/// Where launchers put a process's rank on its node. Slurm comes last, since an MPI launcher
-/// inside a Slurm job passes on the job's own value.
+/// The variables in which launchers put a process's rank on its node. Slurm's comes last, because
+/// an MPI launcher inside a Slurm job passes the job's own value on to every rank.
 const LOCAL_RANKS: [&str; 5] = [
     "OMPI_COMM_WORLD_LOCAL_RANK",
     "MPI_LOCALRANKID",
@@ -45,18 +46,19 @@ pub(crate) struct Arguments {
 pub(crate) fn run(arguments: &Arguments) -> Result<Infallible> {
     let (name, args) = arguments.command.split_first().context("no program was named")?;
     let program = program::find(Path::new(name))?;
-    let ours = library::folder()?;
-    let library_path = prepended("LD_LIBRARY_PATH", [ours.clone()])?;
+    let library_folder = library::folder()?;
+    let library_path = prepended("LD_LIBRARY_PATH", [library_folder.clone()])?;
 
     let mut command = Command::new(&program);
     command.arg0(name).args(args).env("LD_LIBRARY_PATH", &library_path);
     let runtimes = match program::dependencies(&program, &library_path) {
-        Some(dependencies) => preloads(Path::new(name), &dependencies, &ours)?,
+        Some(dependencies) => runtime_preloads(Path::new(name), &dependencies, &library_folder)?,
         None => Vec::new(),
     };
-    let preloads = runtimes.into_iter().chain([preload_for_modules(&ours)]);
+    let preloads = runtimes.into_iter().chain([preload_for_modules(&library_folder)]);
     command.env("LD_PRELOAD", prepended("LD_PRELOAD", preloads)?);
-    // AddressSanitizer stops unless it is the first library, lest another take over `malloc`.
+    // AddressSanitizer refuses to start unless it is the first library, in case an earlier one
+    // replaces `malloc`. Ours does not, so that check is turned off.
     command.env("ASAN_OPTIONS", prepended("ASAN_OPTIONS", ["verify_asan_link_order=0".into()])?);
     if program::gains_privileges(&program) {
         eprintln!(
@@ -76,7 +78,8 @@ pub(crate) fn run(arguments: &Arguments) -> Result<Infallible> {
     Err(command.exec()).with_context(|| format!("cannot run {}", name.display()))
 }
 
-/// The whole path, for children in other folders. A mistake is cheaper to hear of before the run.
+/// Checks the path for `--trace`, so that a mistake shows before the run and not after it. Returns
+/// it as an absolute path, since the program's children may run in other folders.
 fn trace_path(file: &str) -> Result<PathBuf> {
     let path = path::absolute(file)?;
     let is_file = !file.ends_with('/') && (path.is_file() || !path.exists());
@@ -86,7 +89,7 @@ fn trace_path(file: &str) -> Result<PathBuf> {
     Ok(path)
 }
 
-/// `paths`, and then what the caller had in the variable.
+/// A value for `variable` that lists `paths`, followed by what the variable holds now.
 fn prepended(variable: &str, paths: impl IntoIterator<Item = PathBuf>) -> Result<OsString> {
     let mut list = env::join_paths(paths)
         .with_context(|| format!("{variable} cannot hold the path of offramp's libraries"))?;
@@ -101,14 +104,20 @@ fn has_space(path: &Path) -> bool {
     path.as_os_str().as_bytes().contains(&b' ')
 }
 
-/// The library that puts on offramp what the program or a child loads with `dlopen`.
-fn preload_for_modules(ours: &Path) -> PathBuf {
-    // LD_PRELOAD cannot hold a space, and the loader finds a bare name through LD_LIBRARY_PATH.
-    if has_space(ours) { PRELOAD.into() } else { ours.join(PRELOAD) }
+/// The `LD_PRELOAD` entry for the library that makes code loaded with `dlopen` use offramp.
+fn preload_for_modules(library_folder: &Path) -> PathBuf {
+    // An entry of `LD_PRELOAD` cannot hold a space. The loader can also find the bare name, through
+    // `LD_LIBRARY_PATH`.
+    if has_space(library_folder) { PRELOAD.into() } else { library_folder.join(PRELOAD) }
 }
 
-/// What must be preloaded for offramp to win: nothing, unless a `DT_RPATH` leads to another runtime.
-fn preloads(name: &Path, dependencies: &[Dependency], ours: &Path) -> Result<Vec<PathBuf>> {
+/// The libraries to preload so that the program uses offramp. There are none unless a `DT_RPATH`,
+/// which outranks `LD_LIBRARY_PATH`, leads to another runtime.
+fn runtime_preloads(
+    name: &Path,
+    dependencies: &[Dependency],
+    library_folder: &Path,
+) -> Result<Vec<PathBuf>> {
     let name = name.display();
     let runtimes: Vec<_> = dependencies.iter().filter(|it| it.is_libomptarget()).collect();
     if runtimes.is_empty() {
@@ -123,19 +132,20 @@ fn preloads(name: &Path, dependencies: &[Dependency], ours: &Path) -> Result<Vec
             SONAMES.contains(&&**soname),
             "{name} needs {soname}, which offramp does not provide; build it with clang 16 to 22"
         );
-        let library = ours.join(soname);
+        let library = library_folder.join(soname);
         if path.as_ref() != Some(&library) {
             ensure!(
                 !has_space(&library),
                 "{name} has a DT_RPATH, and LD_PRELOAD cannot override it from a folder with a \
                  space in its path; move {}",
-                ours.display()
+                library_folder.display()
             );
             preloads.push(library);
         }
     }
     if !preloads.is_empty() {
-        // libomp forwards some calls to the next library that defines them, so it must stay ahead.
+        // libomp forwards some calls to the next library that defines them, so it must still come
+        // before libomptarget.
         let libomp = dependencies.iter().filter(|it| it.soname.starts_with("libomp.so"));
         preloads.splice(0..0, libomp.filter_map(|it| it.path.clone()));
     }

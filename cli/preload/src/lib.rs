@@ -1,9 +1,12 @@
 //! The library that `offramp run` preloads into a program and its children. It exports nothing.
 //!
-//! A module's `DT_RPATH` outranks `LD_LIBRARY_PATH`, but the loader does not search for a name that
-//! it has loaded already. So this opens the runtime beside it under each of LLVM's names, outside
-//! the global scope: a module that comes later binds to it in the module's own link order. Where
-//! another runtime gets in all the same, this says so.
+//! A program such as Python loads its offload code later, as a module. That module's `DT_RPATH`
+//! outranks `LD_LIBRARY_PATH`, and can lead the loader to LLVM's libomptarget.
+//!
+//! However, the loader does not search for a name that it has already loaded. So this library opens
+//! offramp's runtime, which is in the same folder, under each of LLVM's names. It opens them
+//! outside the global scope, so that a later module still resolves its symbols in its own link
+//! order. If another runtime is loaded all the same, this library prints a warning.
 
 use std::ffi::{CStr, CString, OsStr, c_int, c_void};
 use std::io::{self, Write};
@@ -12,7 +15,8 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::{env, mem};
 
-/// The folder of offramp's libraries, if the process started with no runtime.
+/// The folder from which `at_start` opened offramp. It stays unset if the process already had a
+/// runtime.
 static OPENED_FROM: OnceLock<PathBuf> = OnceLock::new();
 
 #[used]
@@ -24,35 +28,40 @@ static AT_START: extern "C" fn() = at_start;
 static AT_EXIT: extern "C" fn() = at_exit;
 
 extern "C" fn at_start() {
-    let Some(ours) = own_folder() else { return };
-    // The first runtime of the global scope takes every call, also those of later modules.
+    let Some(folder) = own_folder() else { return };
+    // The program links a runtime already. The first one in the global scope gets every call,
+    // including those of later modules, so opening ours would change nothing.
     if let Some(first) = loaded_runtimes().first() {
-        if !is_in(&ours, first) {
+        if !is_in(&folder, first) {
             warn(first, "put `offramp run` directly before that program, and preload no runtime");
         }
         return;
     }
     for soname in offramp_soname::SONAMES {
-        let Ok(path) = CString::new(ours.join(soname).into_os_string().into_vec()) else { return };
-        // SAFETY: the path ends in a NUL, and the runtime starts nothing when it is loaded. A
-        // failure's text is cleared, so that the program does not take it for its own.
+        let Ok(path) = CString::new(folder.join(soname).into_os_string().into_vec()) else {
+            return;
+        };
+        // SAFETY: the path ends in a NUL, and the runtime starts nothing when it is loaded.
+        // `dlerror` clears any error, so that the program does not mistake it for one of its own.
         unsafe {
             libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_LOCAL);
             libc::dlerror();
         }
     }
-    let _ = OPENED_FROM.set(ours);
+    let _ = OPENED_FROM.set(folder);
 }
 
+/// Warns if a module loaded another runtime in spite of `at_start`.
 extern "C" fn at_exit() {
-    let Some(ours) = OPENED_FROM.get() else { return };
-    if let Some(other) = loaded_runtimes().iter().find(|runtime| !is_in(ours, runtime)) {
+    let Some(folder) = OPENED_FROM.get() else { return };
+    if let Some(other) = loaded_runtimes().iter().find(|runtime| !is_in(folder, runtime)) {
         warn(other, "build its modules with clang 16 to 22, and keep the runtime's own name");
     }
 }
 
 fn warn(runtime: &Path, remedy: &str) {
-    let (program, runtime) = (env::current_exe().unwrap_or_default(), runtime.display());
+    let program = env::current_exe().unwrap_or_default();
+    let runtime = runtime.display();
     let line = format!(
         "offramp: warning: {} loaded {runtime}, so what is bound to that is not on offramp; \
          {remedy}\n",
@@ -73,8 +82,10 @@ fn is_in(folder: &Path, library: &Path) -> bool {
     folder_of(library).as_deref() == Some(folder)
 }
 
+/// The folder that this library was loaded from.
 fn own_folder() -> Option<PathBuf> {
-    // SAFETY: all zeros is a valid answer, and the name in a real one lasts as long as this library.
+    // SAFETY: `Dl_info` is valid when zeroed. If `dladdr` succeeds, the name is a C string that
+    // lasts as long as this library.
     let name = unsafe {
         let mut found: libc::Dl_info = mem::zeroed();
         (libc::dladdr(own_folder as *const _, &mut found) != 0)
@@ -83,16 +94,18 @@ fn own_folder() -> Option<PathBuf> {
     folder_of(path_of(name))
 }
 
-/// Each libomptarget in the process, in load order. Python's wheels add a hash to the name.
+/// The path of each libomptarget in the process, in load order. That includes the copies in
+/// Python's wheels, which have a hash added to the name.
 fn loaded_runtimes() -> Vec<PathBuf> {
-    unsafe extern "C" fn visit(
+    unsafe extern "C" fn add_if_runtime(
         object: *mut libc::dl_phdr_info,
         _: usize,
-        to: *mut c_void,
+        list: *mut c_void,
     ) -> c_int {
-        // SAFETY: the loader gives each object a name, and passes on the pointer to the list.
+        // SAFETY: the loader gives each object a C string as its name, and passes on the pointer to
+        // `loaded_runtimes`' list.
         let (path, list) = unsafe {
-            (path_of(CStr::from_ptr((*object).dlpi_name)), &mut *to.cast::<Vec<PathBuf>>())
+            (path_of(CStr::from_ptr((*object).dlpi_name)), &mut *list.cast::<Vec<PathBuf>>())
         };
         let name = path.file_name().unwrap_or_default().as_bytes();
         if name.starts_with(b"libomptarget.so") || name.starts_with(b"libomptarget-") {
@@ -101,7 +114,7 @@ fn loaded_runtimes() -> Vec<PathBuf> {
         0
     }
     let mut list = Vec::<PathBuf>::new();
-    // SAFETY: `visit` takes this list.
-    unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut list).cast()) };
+    // SAFETY: the callback expects a `Vec<PathBuf>`, and `list` outlives the call.
+    unsafe { libc::dl_iterate_phdr(Some(add_if_runtime), (&raw mut list).cast()) };
     list
 }
