@@ -6,7 +6,7 @@ use core::time::Duration;
 
 use offramp_core::hal::{
     Address, Backend, Device, DeviceInfo, MemoryKind, Module, NativeHandles, Queue, QueueModel,
-    Signal,
+    Signal, check,
 };
 use offramp_core::image::{Feature, Image};
 use offramp_core::{Result, Settings, error};
@@ -75,6 +75,8 @@ unsafe impl Device for AmdDevice {
     }
 
     unsafe fn load(&self, image: &Image<'_>) -> Result<Box<dyn Module>> {
+        self.tracker.check()?;
+        check::image(&self.info, image)?;
         Ok(Box::new(AmdModule::load(&self.tracker, &self.state.engines, image, self.stack_size)?))
     }
 

@@ -61,7 +61,7 @@ impl AmdDevice {
             state,
             info,
             memory: Memory::new(hsa, gpu, &system.agents())?,
-            pins: Pins::new(hsa, gpu, faults),
+            pins: Pins { hsa, gpu, faults },
             hip: HipWork::new(number(AgentInfo::DOMAIN)?, number(AgentInfo::BDFID)?),
             tracker,
             queue_size: queue_size(gpu, settings),

@@ -1,6 +1,5 @@
 //! Allocation and access grants.
 
-use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 use alloc::{format, vec};
 use core::ffi::c_void;
@@ -8,6 +7,7 @@ use core::ptr::{null, null_mut};
 
 use hsa_sys::{Agent, MemoryPool, PointerType, Status};
 use offramp_core::hal::{Address, MemoryKind};
+use offramp_core::memory::RangeMap;
 use offramp_core::sync::Mutex;
 use offramp_core::{ErrorKind, Result, error};
 
@@ -86,7 +86,7 @@ pub(crate) struct Memory {
     device: PoolAllocator,
     host: PoolAllocator,
     /// The sizes of device allocations, by their start.
-    allocations: Mutex<BTreeMap<Address, usize>>,
+    allocations: Mutex<RangeMap<()>>,
 }
 
 impl Memory {
@@ -103,7 +103,7 @@ impl Memory {
     pub(crate) fn allocate(&self, kind: MemoryKind, size: usize) -> Result<Address> {
         match kind {
             MemoryKind::Device => self.device.allocate(self.hsa, size).inspect(|&start| {
-                self.allocations.lock().insert(start, size);
+                self.allocations.lock().insert(start..start + size as u64, ());
             }),
             MemoryKind::Pinned | MemoryKind::Managed => self.host.allocate(self.hsa, size),
             _ => Err(error!(Unsupported, "an AMD GPU has no {kind:?} memory")),
@@ -113,7 +113,7 @@ impl Memory {
     /// # Safety
     /// `start` is an allocation's, and no unfinished work uses it.
     pub(crate) unsafe fn free(&self, start: Address) -> Result<()> {
-        self.allocations.lock().remove(&start);
+        self.allocations.lock().remove(start);
         // SAFETY: the caller's promise.
         unsafe { call!(self.hsa, hsa_amd_memory_pool_free(start as _)) }
     }
@@ -125,8 +125,7 @@ impl Memory {
     /// Opens the device memory at `address` to this GPU's peers. Allocations are open from the
     /// start; a module's variables and other libraries' memory are not.
     pub(crate) fn grant_to_peers(&self, address: Address) -> Result<()> {
-        let below = self.allocations.lock().range(..=address).next_back().map(|(&a, &b)| (a, b));
-        if below.is_some_and(|(start, size)| address - start < size as u64) {
+        if self.allocations.lock().holding(address).is_some() {
             return Ok(());
         }
         let (info, users) = inspect(self.hsa, address as _)?;

@@ -1,10 +1,9 @@
-//! Host memory that is pinned where it lies: for the program, or just for one large copy.
+//! Pins host memory in place, either for the program or just for one large copy.
 //!
-//! The process keeps its own record, because the runtime's is not enough. With shared virtual
-//! memory it reports no lock at all. Without, an unlock names only the start, and silently does
+//! We keep our own record of pins, because ROCr's is not enough. With shared virtual memory, ROCr
+//! reports no lock at all. Without it, an unlock names only the start of a range, and silently does
 //! nothing if locks of different sizes start there.
 
-use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 use core::ops::Range;
 use core::ptr::null_mut;
@@ -13,93 +12,70 @@ use core::time::Duration;
 use hsa_sys::{AgentInfo, DeviceType, PointerType};
 use offramp_core::hal::Address;
 use offramp_core::image::Feature;
+use offramp_core::memory::{Lock, PinTable};
 use offramp_core::sync::{Backoff, Mutex};
-use offramp_core::{Result, error};
+use offramp_core::{Error, Result, error};
 
 use crate::fault::FaultState;
 use crate::hsa::Hsa;
 use crate::pointer::inspect;
 use crate::topology::Gpu;
 
-/// Below this, pinning costs more than staging, whatever the settings call a large copy.
+/// For a copy below this size, pinning costs more than staging, whatever the settings say.
 const MIN_TEMPORARY_PIN: usize = 1 << 20;
 
-static RECORD: Mutex<Record> =
-    Mutex::new(Record { lasting: BTreeMap::new(), temporary: Vec::new() });
+static PINNED: Mutex<Pinned> = Mutex::new(Pinned { table: PinTable::new(), temporary: Vec::new() });
 
-/// What is pinned, through any device and for all of them.
-struct Record {
-    /// By host address.
-    lasting: BTreeMap<usize, Pin>,
-    /// Pinned for one copy. Nothing else may rely on one, or start where it does.
+/// All that this process has pinned. A lock serves every GPU, whichever device made it.
+struct Pinned {
+    /// The program's pins. The type is `LOCKED` if we locked the range. It is `HSA` for memory from
+    /// one of ROCr's pools, which is pinned already and which ROCr would refuse to lock.
+    table: PinTable<PointerType>,
+    /// The ranges that are locked for one copy. Such a lock can end at any moment, so nothing else
+    /// may use it, and no other lock may start at the same address.
     temporary: Vec<Range<usize>>,
 }
 
-impl Record {
+impl Pinned {
     fn overlaps_temporary(&self, start: usize, size: usize) -> bool {
-        self.temporary
-            .iter()
-            .any(|range| range.start < start.saturating_add(size) && start < range.end)
-    }
-
-    fn translate(&self, host: usize, size: usize) -> Option<Address> {
-        self.lasting.range(..=host).next_back()?.1.window.translate(host, size)
+        let end = start.saturating_add(size);
+        self.temporary.iter().any(|range| range.start < end && start < range.end)
     }
 }
 
-struct Pin {
-    window: Window,
-    users: usize,
-    /// False for memory from one of the runtime's pools, which it would refuse to lock.
-    is_locked: bool,
+/// The device address of a host range, if all of the range is inside `lock`.
+fn translate(lock: &Lock<PointerType>, host: usize, size: usize) -> Option<Address> {
+    let offset = host.checked_sub(lock.host.start)?;
+    (size <= lock.host.end.checked_sub(host)?).then_some(lock.device + offset as u64)
 }
 
-/// Host memory, and the address at which a GPU reaches it.
-#[derive(Clone, Copy)]
-struct Window {
-    host: usize,
-    size: usize,
-    device: Address,
+/// The error for a pin that would start where a lock of only `pinned` bytes does.
+fn shorter_lock_error(pinned: usize) -> Error {
+    error!(InvalidArgument, "only the first {pinned} are pinned; unpin those first")
 }
 
-impl Window {
-    fn translate(&self, host: usize, size: usize) -> Option<Address> {
-        let offset = host.checked_sub(self.host)?;
-        (size <= self.size.checked_sub(offset)?).then_some(self.device + offset as u64)
-    }
-
-    /// Its address for a second pin that starts where it does.
-    fn share(&self, size: usize) -> Result<Address> {
-        let pinned = self.size;
-        self.translate(self.host, size).ok_or_else(|| {
-            error!(InvalidArgument, "only the first {pinned} are pinned; unpin those first")
-        })
-    }
-}
-
+/// One device's access to the process's pins.
 pub(crate) struct Pins {
-    hsa: &'static Hsa,
-    gpu: &'static Gpu,
-    faults: &'static FaultState,
+    pub(crate) hsa: &'static Hsa,
+    pub(crate) gpu: &'static Gpu,
+    pub(crate) faults: &'static FaultState,
 }
 
 impl Pins {
-    pub(crate) fn new(hsa: &'static Hsa, gpu: &'static Gpu, faults: &'static FaultState) -> Self {
-        Self { hsa, gpu, faults }
-    }
-
+    /// Has ROCr lock a range for every GPU, and returns its device address.
+    ///
     /// # Safety
     /// The range stays allocated until it is unlocked.
     unsafe fn lock(&self, host: *mut u8, size: usize) -> Result<Address> {
         let mut device = null_mut();
-        // SAFETY: the caller's promise. No list means every GPU.
+        // SAFETY: the caller keeps the range allocated. An empty list of agents means every GPU.
         unsafe {
             call!(self.hsa, hsa_amd_memory_lock(host.cast(), size, null_mut(), 0, &mut device))
         }?;
         Ok(device as Address)
     }
 
-    /// Does nothing after a fault, when the GPU may still hold the range.
+    /// Ends a lock. After a fault it does nothing, because the GPU may still be using the range.
     ///
     /// # Safety
     /// No unfinished work uses the range.
@@ -107,94 +83,111 @@ impl Pins {
         if self.faults.cause().is_some() {
             return Ok(());
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that the GPU has finished with the range.
         unsafe { call!(self.hsa, hsa_amd_memory_unlock(host.cast())) }
     }
 
+    /// Pins a range for the program. It first waits for any copy that has part of it locked.
+    ///
     /// # Safety
     /// The range stays allocated until it is unpinned.
     pub(crate) unsafe fn pin(&self, host: *mut u8, size: usize) -> Result<Address> {
-        if host.is_null() || size == 0 {
-            return Err(error!(InvalidArgument, "cannot pin {size} bytes at {host:p}"));
-        }
         let mut backoff = Backoff::new(Duration::ZERO);
-        let mut record = loop {
-            let record = RECORD.lock();
-            if !record.overlaps_temporary(host.addr(), size) {
-                break record;
+        let mut pinned = loop {
+            let pinned = PINNED.lock();
+            if !pinned.overlaps_temporary(host.addr(), size) {
+                break pinned;
             }
-            drop(record);
+            drop(pinned);
             backoff.pause();
         };
-        let pinned = match record.lasting.get_mut(&host.addr()) {
-            Some(pin) => pin.window.share(size).inspect(|_| pin.users += 1),
-            // SAFETY: the caller's promise.
-            None => unsafe { self.first_pin(host, size) }
-                .map(|pin| record.lasting.entry(host.addr()).or_insert(pin).window.device),
+        let lock = |shorter: Option<usize>| match shorter {
+            Some(shorter) => Err(shorter_lock_error(shorter)),
+            // SAFETY: the caller keeps the range allocated until the pin is undone.
+            None => unsafe { self.lock_unless_pooled(host, size) },
         };
-        pinned.map_err(|cause| cause.context(format_args!("cannot pin {size} bytes at {host:p}")))
+        let address = pinned.table.pin(self.gpu.agent.handle as usize, host.addr(), size, lock);
+        address.map_err(|cause| cause.context(format_args!("cannot pin {size} bytes at {host:p}")))
     }
 
+    /// Makes the table's entry for a range that no earlier pin covers.
+    ///
     /// # Safety
-    /// As [`pin`](Self::pin).
-    unsafe fn first_pin(&self, host: *mut u8, mut size: usize) -> Result<Pin> {
+    /// As for [`pin`](Self::pin).
+    unsafe fn lock_unless_pooled(
+        &self,
+        host: *mut u8,
+        mut size: usize,
+    ) -> Result<Lock<PointerType>> {
+        if host.is_null() || size == 0 {
+            return Err(error!(InvalidArgument, "the range is null or empty"));
+        }
         let start = host.addr();
-        let mut pooled = None;
-        match self.reported_window(host) {
-            Some((window, PointerType::HSA)) => pooled = window.translate(start, size),
-            // The runtime counts another library's lock and this one only if they are alike.
-            Some((window, _)) if window.host == start => {
-                size = window.share(size).map(|_| window.size)?
+        match self.reported_range(host) {
+            Some(pooled) if pooled.state == PointerType::HSA => {
+                if let Some(device) = translate(&pooled, start, size) {
+                    return Ok(Lock { host: start..start + size, device, ..pooled });
+                }
+            }
+            // Another library's lock starts here. ROCr counts ours with it only if the sizes match.
+            Some(Lock { host: theirs, .. }) if theirs.start == start => {
+                if size > theirs.len() {
+                    return Err(shorter_lock_error(theirs.len()));
+                }
+                size = theirs.len();
             }
             _ => {}
         }
-        // SAFETY: the caller's promise, and the other library's for what is beyond it.
-        let device = pooled.map_or_else(|| unsafe { self.lock(host, size) }, Ok)?;
-        let window = Window { host: start, size, device };
-        Ok(Pin { window, users: 1, is_locked: pooled.is_none() })
+        // SAFETY: the caller keeps its range allocated, and the other library any bytes beyond it.
+        let device = unsafe { self.lock(host, size) }?;
+        Ok(Lock { host: start..start + size, device, state: PointerType::LOCKED })
     }
 
+    /// Undoes one pin, and ends its lock if no other pin needs that.
+    ///
     /// # Safety
-    /// No unfinished work uses the range.
+    /// No unfinished work of this device uses the range.
     pub(crate) unsafe fn unpin(&self, host: *mut u8) -> Result<()> {
-        let mut record = RECORD.lock();
-        let Some(pin) = record.lasting.get_mut(&host.addr()) else {
-            return Err(error!(InvalidArgument, "no pinned range starts at {host:p}"));
-        };
-        pin.users -= 1;
-        if pin.users == 0 && record.lasting.remove(&host.addr()).is_some_and(|pin| pin.is_locked) {
-            // SAFETY: the caller's promise.
-            unsafe { self.unlock(host) }?;
+        // The table stays locked during the call, so that no new pin finds the old lock.
+        let mut pinned = PINNED.lock();
+        match pinned.table.unpin(self.gpu.agent.handle as usize, host.addr())? {
+            // SAFETY: every pin of the lock has been undone, each by a caller whose work had finished.
+            Some(Lock { host, state: PointerType::LOCKED, .. }) => unsafe {
+                self.unlock(host.start as _)
+            },
+            _ => Ok(()),
         }
-        Ok(())
     }
 
+    /// The device address of a range that we or another library have pinned as a whole.
     pub(crate) fn pinned_address(&self, host: *const u8, size: usize) -> Option<Address> {
-        let start = host.addr();
-        let record = RECORD.lock();
-        match record.translate(start, size) {
-            None if !record.overlaps_temporary(start, 1) => {
-                self.reported_window(host)?.0.translate(start, size)
+        let pinned = PINNED.lock();
+        match pinned.table.device_address(host.addr(), size) {
+            // ROCr would report a temporary lock like any other.
+            None if !pinned.overlaps_temporary(host.addr(), 1) => {
+                translate(&self.reported_range(host)?, host.addr(), size)
             }
             own => own,
         }
     }
 
-    /// The host allocation or lock around `host`, whoever made it, if this GPU has access.
-    fn reported_window(&self, host: *const u8) -> Option<(Window, PointerType)> {
+    /// Asks ROCr for the host allocation or lock around `host`, whoever made it. Returns `None` if
+    /// there is none, or if this GPU has no access to it.
+    fn reported_range(&self, host: *const u8) -> Option<Lock<PointerType>> {
         let (info, users) = inspect(self.hsa, host.cast()).ok()?;
-        // Device memory is reported with a host address too, so only its owner tells it apart.
+        // ROCr reports a host address for device memory too, so only the owner tells them apart.
         let usable = matches!(info.kind, PointerType::HSA | PointerType::LOCKED)
             && users.contains(&self.gpu.agent)
             && DeviceType(self.hsa.agent_info(info.owner, AgentInfo::DEVICE).ok()?)
                 == DeviceType::CPU;
-        let host = info.host_base.addr();
-        let device = info.agent_base as Address;
-        usable.then_some((Window { host, size: info.bytes, device }, info.kind))
+        let host = info.host_base.addr()..info.host_base.addr() + info.bytes;
+        usable.then_some(Lock { host, device: info.agent_base as Address, state: info.kind })
     }
 
-    /// Declines a range that starts in another pin, or that the driver will not pin, such as one
-    /// that is read-only.
+    /// Locks a large range while `copy` runs with its device address.
+    ///
+    /// Returns `None` if the copy must be staged instead: for example, if the range starts inside
+    /// another pin, or if the driver refuses it because it is read-only.
     ///
     /// # Safety
     /// The range is allocated, and `copy` leaves no unfinished work that uses it.
@@ -204,25 +197,25 @@ impl Pins {
         size: usize,
         copy: &mut dyn FnMut(Address) -> Result<()>,
     ) -> Option<Result<()>> {
-        // A lock makes shared virtual memory coarse-grained, and no unlock undoes that. Kernels
-        // that use those pages directly would stop being coherent with the host.
+        // With XNACK, kernels use the program's pages directly. A lock would make those pages
+        // coarse-grained for good, and such kernels would no longer be coherent with the host.
         if size < MIN_TEMPORARY_PIN || self.gpu.target.xnack == Feature::On {
             return None;
         }
         let start = host.addr();
-        let mut record = RECORD.lock();
-        if record.overlaps_temporary(start, size)
-            || record.translate(start, 1).is_some()
+        let mut pinned = PINNED.lock();
+        if pinned.overlaps_temporary(start, size)
+            || pinned.table.device_address(start, 1).is_some()
             || inspect(self.hsa, host.cast()).ok()?.0.kind != PointerType::UNKNOWN
         {
             return None;
         }
-        record.temporary.push(start..start + size);
-        drop(record);
-        // SAFETY: the caller's promise.
+        pinned.temporary.push(start..start + size);
+        drop(pinned);
+        // SAFETY: the range is allocated throughout, and `copy` waits for its work before the unlock.
         let copied =
             unsafe { self.lock(host, size).ok().map(|at| copy(at).and(self.unlock(host))) };
-        RECORD.lock().temporary.retain(|range| range.start != start);
+        PINNED.lock().temporary.retain(|range| range.start != start);
         copied
     }
 }
@@ -232,12 +225,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_range_wholly_inside_a_window_is_translated() {
-        let window = Window { host: 1000, size: 100, device: 5000 };
-        assert_eq!(window.translate(1000, 100), Some(5000));
-        assert_eq!(window.translate(1099, 1), Some(5099));
+    fn only_a_range_wholly_inside_a_lock_is_translated() {
+        let lock = Lock { host: 1000..1100, device: 5000, state: PointerType::LOCKED };
+        assert_eq!(translate(&lock, 1000, 100), Some(5000));
+        assert_eq!(translate(&lock, 1099, 1), Some(5099));
         for (host, size) in [(999, 2), (1099, 2), (1200, 1), (1001, usize::MAX)] {
-            assert_eq!(window.translate(host, size), None);
+            assert_eq!(translate(&lock, host, size), None);
         }
     }
 }

@@ -145,12 +145,12 @@ unsafe impl Device for CudaDevice {
 
     unsafe fn pin(&self, host: *mut u8, size: usize) -> Result<Address> {
         // SAFETY: the caller's promise.
-        unsafe { self.pins.add(&self.context, host, size) }
+        unsafe { self.pins.pin(&self.context, host, size) }
     }
 
     unsafe fn unpin(&self, host: *mut u8) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.pins.remove(&self.context, host) }
+        unsafe { self.pins.unpin(&self.context, host) }
     }
 
     fn pinned_address(&self, host: *const u8, size: usize) -> Option<Address> {

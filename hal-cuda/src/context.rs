@@ -1,12 +1,12 @@
 //! A GPU's primary context, which the program and its other libraries use too.
 
-use alloc::collections::BTreeMap;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::ops::Deref;
 use core::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use offramp_core::hal::{Address, DeviceInfo};
+use offramp_core::memory::RangeMap;
 use offramp_core::sync::Mutex;
 use offramp_core::{Error, Result, Settings};
 
@@ -181,17 +181,17 @@ impl Drop for ContextGuard<'_> {
 /// copies only such memory, and is dropped when any of it goes.
 #[derive(Default)]
 pub(crate) struct OwnedMemory {
-    sizes: Mutex<BTreeMap<Address, usize>>,
+    ranges: Mutex<RangeMap<()>>,
     removals: AtomicU64,
 }
 
 impl OwnedMemory {
     pub(crate) fn add(&self, start: Address, size: usize) {
-        self.sizes.lock().insert(start, size);
+        self.ranges.lock().insert(start..start + size as u64, ());
     }
 
     pub(crate) fn remove(&self, start: Address) {
-        self.sizes.lock().remove(&start);
+        self.ranges.lock().remove(start);
         self.removals.fetch_add(1, Ordering::Release);
     }
 
@@ -200,8 +200,6 @@ impl OwnedMemory {
     }
 
     pub(crate) fn contains(&self, address: Address) -> bool {
-        let sizes = self.sizes.lock();
-        let below = sizes.range(..=address).next_back();
-        below.is_some_and(|(start, &size)| address - start < size as u64)
+        self.ranges.lock().holding(address).is_some()
     }
 }

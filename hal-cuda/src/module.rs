@@ -9,6 +9,7 @@ use core::ffi::c_int;
 use core::ptr;
 use core::sync::atomic::{AtomicU32, Ordering};
 
+use offramp_core::hal::check::{self, LaunchLimits};
 use offramp_core::hal::{Address, Global, Kernel, Launch, Module};
 use offramp_core::image::Image;
 use offramp_core::sync::Mutex;
@@ -40,11 +41,7 @@ pub(crate) struct CudaModule(Arc<LoadedModule>);
 
 impl CudaModule {
     pub(crate) fn load(context: &Arc<PrimaryContext>, image: &Image<'_>) -> Result<Self> {
-        let device = &context.info.target;
-        let code = image.target();
-        if !device.runs(code) {
-            return Err(error!(IncompatibleImage, "an image for {code} cannot run on {device}"));
-        }
+        check::image(&context.info, image)?;
         // The driver wants ELF aligned and PTX ended by a NUL. It keeps its own copy.
         let bytes = image.bytes();
         let mut copy = vec![0u64; bytes.len() / 8 + 1];
@@ -85,12 +82,17 @@ unsafe impl Module for CudaModule {
                 .map(|()| value.unsigned_abs())
         };
         let static_shared = attribute(sys::FUNCTION_SHARED_BYTES)?;
+        let context = &self.0.context;
         Ok(Box::new(CudaKernel {
             graph_cache: GraphCache::default(),
             module: Arc::clone(&self.0),
             function,
-            max_threads: attribute(sys::FUNCTION_MAX_THREADS)?,
-            static_shared,
+            limits: LaunchLimits {
+                groups: context.info.max_groups,
+                threads: attribute(sys::FUNCTION_MAX_THREADS)?,
+                threads_by_dimension: context.max_threads,
+                shared_bytes: context.info.max_shared_bytes.saturating_sub(static_shared),
+            },
             allowed_shared: AtomicU32::new(DEFAULT_SHARED_LIMIT.saturating_sub(static_shared)),
             raising_shared: Mutex::new(()),
         }))
@@ -128,8 +130,7 @@ pub(crate) struct CudaKernel {
     pub(crate) graph_cache: GraphCache,
     module: Arc<LoadedModule>,
     pub(crate) function: Handle,
-    max_threads: u32,
-    static_shared: u32,
+    limits: LaunchLimits,
     allowed_shared: AtomicU32,
     raising_shared: Mutex<()>,
 }
@@ -142,23 +143,8 @@ impl CudaKernel {
     /// Refuses a shape that the driver would, with a better message, and makes room for its
     /// shared memory.
     pub(crate) fn prepare_launch(&self, launch: &Launch<'_>) -> Result<()> {
-        let Launch { groups, threads, shared_bytes, .. } = *launch;
-        let context = &self.module.context;
-        let max_group_size = self.max_threads;
-        let group_size = threads.iter().fold(1, |size: u32, &threads| size.saturating_mul(threads));
-        let max_groups = context.info.max_groups;
-        let max_threads = context.max_threads;
-        let fits = |shape: [u32; 3], limits: [u32; 3]| {
-            shape.iter().zip(limits).all(|(count, limit)| (1..=limit).contains(count))
-        };
-        if group_size > max_group_size || !fits(groups, max_groups) || !fits(threads, max_threads) {
-            return Err(error!(
-                InvalidArgument,
-                "{groups:?} groups of {threads:?} threads do not fit; this kernel takes up to \
-                 {max_groups:?} groups of {max_group_size} threads, at most {max_threads:?} by dimension"
-            ));
-        }
-        self.allow_shared(shared_bytes)
+        check::launch(launch, &self.limits)?;
+        self.allow_shared(launch.shared_bytes)
     }
 
     #[inline]
@@ -167,14 +153,6 @@ impl CudaKernel {
             return Ok(());
         }
         let context = &self.module.context;
-        let available = context.info.max_shared_bytes.saturating_sub(self.static_shared);
-        if shared_bytes > available {
-            return Err(error!(
-                InvalidArgument,
-                "{shared_bytes} bytes of dynamic shared memory do not fit; this kernel has room \
-                 for {available}"
-            ));
-        }
         let _one_at_a_time = self.raising_shared.lock();
         let driver = context.enter()?;
         let wanted = shared_bytes.max(self.allowed_shared.load(Ordering::Acquire));
@@ -189,12 +167,15 @@ impl CudaKernel {
 // SAFETY: the limit is the driver's, and each launch is checked before it is issued.
 unsafe impl Kernel for CudaKernel {
     fn max_threads(&self) -> u32 {
-        self.max_threads
+        self.limits.threads
     }
 
     fn resident_groups(&self, threads: u32, shared_bytes: u32) -> Option<u32> {
         let context = &self.module.context;
         let mut per_unit = 0;
+        if shared_bytes > self.limits.shared_bytes {
+            return None;
+        }
         // The driver finds room for no group that has more than the kernel has asked for.
         self.allow_shared(shared_bytes).ok()?;
         let driver = context.enter().ok()?;

@@ -1,91 +1,69 @@
-//! Host memory that is pinned on request.
+//! Pins the program's host memory in place, with `cuMemHostRegister`.
 //!
-//! The driver registers a range once, for all devices, and refuses to do so again. So a pin inside
-//! a registered range shares it, and the last to go ends it.
+//! The driver registers a range once for all GPUs, and refuses a range that overlaps a registered
+//! one. So all devices count their pins in one table, which decides when to call the driver.
 
-use alloc::collections::BTreeMap;
-use alloc::sync::{Arc, Weak};
-use alloc::vec::Vec;
+use alloc::sync::Arc;
 use core::ffi::{c_uint, c_void};
-use core::ops::Range;
 
+use offramp_core::Result;
 use offramp_core::hal::Address;
+use offramp_core::memory::{Lock, PinTable};
 use offramp_core::sync::Mutex;
-use offramp_core::{Result, error};
 
 use crate::context::PrimaryContext;
 use crate::driver::call;
 use crate::sys;
 
+/// The context in which we registered a range, or `None` if the program had pinned it already.
+/// The table keeps that context alive, because the registration would end with it.
+type RegisteredIn = Option<Arc<PrimaryContext>>;
+
 /// The pins of all devices.
 #[derive(Default)]
-pub(crate) struct Pins(Mutex<Tables>);
-
-#[derive(Default)]
-struct Tables {
-    /// Each pin's registration, or `None` if the program had pinned the memory itself. The key is
-    /// the address that was asked for and the context that asked.
-    pins: BTreeMap<(usize, usize), Vec<Option<Arc<Registration>>>>,
-    /// By their first byte. They never overlap.
-    registrations: BTreeMap<usize, Weak<Registration>>,
-}
-
-struct Registration {
-    /// The registration would end with it.
-    context: Arc<PrimaryContext>,
-    range: Range<usize>,
-}
+pub(crate) struct Pins(Mutex<PinTable<RegisteredIn>>);
 
 impl Pins {
+    /// Pins a range for the device of `context`, and returns its device address.
+    ///
     /// # Safety
-    /// The range stays allocated until it is removed.
-    pub(crate) unsafe fn add(
+    /// The range stays allocated until it is unpinned.
+    pub(crate) unsafe fn pin(
         &self,
         context: &Arc<PrimaryContext>,
         host: *mut u8,
         size: usize,
     ) -> Result<Address> {
-        let mut tables = self.0.lock();
-        let driver = context.enter()?;
-        let range = host as usize..(host as usize).saturating_add(size);
-        let below = tables.registrations.range(..=range.start).next_back();
-        let mut registration = below
-            .and_then(|(_, registration)| registration.upgrade())
-            .filter(|it| it.range.contains(&range.start) && range.end <= it.range.end);
-        let is_new = registration.is_none() && !is_pinned(context, host, size);
-        let mut address = 0;
-        // SAFETY: the caller keeps the range allocated, and the other pointer is to a local.
-        unsafe {
-            if is_new {
-                call!(driver.cuMemHostRegister_v2(host, size, sys::HOST_PORTABLE_AND_MAPPED))?;
-                registration = Some(Arc::new(Registration { context: Arc::clone(context), range }));
+        self.0.lock().pin(context.handle.0, host.addr(), size, |_| {
+            let driver = context.enter()?;
+            let must_register = !is_pinned(context, host, size);
+            let mut device = 0;
+            // SAFETY: the caller keeps the range allocated, and the driver only writes `device`.
+            unsafe {
+                if must_register {
+                    call!(driver.cuMemHostRegister_v2(host, size, sys::HOST_PORTABLE_AND_MAPPED))?;
+                }
+                call!(driver.cuMemHostGetDevicePointer_v2(&mut device, host, 0)).inspect_err(
+                    |_| _ = must_register.then(|| (driver.cuMemHostUnregister)(host)),
+                )?;
             }
-            call!(driver.cuMemHostGetDevicePointer_v2(&mut address, host, 0))
-                .inspect_err(|_| _ = is_new.then(|| (driver.cuMemHostUnregister)(host)))?;
-        }
-        if let Some(new) = registration.as_ref().filter(|_| is_new) {
-            tables.registrations.insert(host as usize, Arc::downgrade(new));
-        }
-        tables.pins.entry((host as usize, context.handle.0)).or_default().push(registration);
-        Ok(address)
+            let state = must_register.then(|| Arc::clone(context));
+            Ok(Lock { host: host.addr()..host.addr() + size, device, state })
+        })
     }
 
+    /// Undoes one pin, and unregisters the range if no other pin needs it.
+    ///
     /// # Safety
     /// No unfinished work of this context uses the range.
-    pub(crate) unsafe fn remove(&self, context: &PrimaryContext, host: *mut u8) -> Result<()> {
-        let mut tables = self.0.lock();
-        let key = (host as usize, context.handle.0);
-        let pins = tables.pins.get_mut(&key);
-        let pins = pins.ok_or_else(|| error!(InvalidArgument, "{host:p} is not pinned"))?;
-        let registration = pins.pop().flatten();
-        if pins.is_empty() {
-            tables.pins.remove(&key);
-        }
-        let Some(last) = registration.and_then(Arc::into_inner) else { return Ok(()) };
-        tables.registrations.remove(&last.range.start);
-        let driver = last.context.enter()?;
-        // SAFETY: every pin of the range has gone, each with the caller's promise.
-        unsafe { call!(driver.cuMemHostUnregister(last.range.start as *mut u8)) }
+    pub(crate) unsafe fn unpin(&self, context: &PrimaryContext, host: *mut u8) -> Result<()> {
+        // The table stays locked during the call, so that no new pin finds the old registration.
+        let mut table = self.0.lock();
+        let ended = table.unpin(context.handle.0, host.addr())?;
+        let Some(Lock { host, state: Some(registered_in), .. }) = ended else { return Ok(()) };
+        let driver = registered_in.enter()?;
+        // SAFETY: every pin of the range has been undone, each by a caller whose work had finished.
+        unsafe { call!(driver.cuMemHostUnregister(host.start as *mut u8)) }
     }
 }
 

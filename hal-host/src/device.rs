@@ -5,23 +5,25 @@ use std::ptr;
 use std::sync::Arc;
 
 use offramp_core::hal::{
-    Address, Command, Device, DeviceInfo, Launch, MemoryKind, Module, Queue, Signal,
+    Address, Command, Device, DeviceInfo, Launch, MemoryKind, Module, Queue, Signal, check,
 };
 use offramp_core::image::Image;
+use offramp_core::memory::{Lock, PinTable};
+use offramp_core::sync::Mutex;
 use offramp_core::{Result, error};
 
 use crate::module::{HostKernel, HostModule};
 use crate::{Placement, Workers, call, memory};
 
-pub(crate) struct HostDevice {
-    info: DeviceInfo,
-    queue: HostQueue,
-}
+/// Each device has a table of pins to itself, so a table has only one owner.
+const PIN_OWNER: usize = 0;
 
-impl HostDevice {
-    pub(crate) fn new(info: DeviceInfo, queue: HostQueue) -> Self {
-        Self { info, queue }
-    }
+pub(crate) struct HostDevice {
+    pub(crate) info: DeviceInfo,
+    pub(crate) queue: HostQueue,
+    /// Host memory needs no pinning. Pins are counted all the same, so that a wrong pin or unpin
+    /// fails here as it would on a GPU.
+    pub(crate) pins: Mutex<PinTable<()>>,
 }
 
 // SAFETY: each allocation is host memory of its own, which commands reach at the same address.
@@ -45,15 +47,7 @@ unsafe impl Device for HostDevice {
     }
 
     unsafe fn load(&self, image: &Image<'_>) -> Result<Box<dyn Module>> {
-        let ours = &self.info.target;
-        let its = image.target();
-        if !ours.runs(its) {
-            return Err(error!(
-                IncompatibleImage,
-                "the device image is for {its} and the device is {ours}; rebuild with {}",
-                ours.build_flag()
-            ));
-        }
+        check::image(&self.info, image)?;
         Ok(Box::new(HostModule::load(image)?))
     }
 
@@ -65,12 +59,14 @@ unsafe impl Device for HostDevice {
         Ok(Box::new(AlwaysComplete))
     }
 
-    unsafe fn pin(&self, host: *mut u8, _: usize) -> Result<Address> {
-        Ok(host as Address)
+    unsafe fn pin(&self, host: *mut u8, size: usize) -> Result<Address> {
+        let start = host.addr();
+        let lock = |_| Ok(Lock { host: start..start + size, device: host as Address, state: () });
+        self.pins.lock().pin(PIN_OWNER, start, size, lock)
     }
 
-    unsafe fn unpin(&self, _: *mut u8) -> Result<()> {
-        Ok(())
+    unsafe fn unpin(&self, host: *mut u8) -> Result<()> {
+        self.pins.lock().unpin(PIN_OWNER, host.addr()).map(drop)
     }
 
     fn pinned_address(&self, host: *const u8, _: usize) -> Option<Address> {

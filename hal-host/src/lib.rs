@@ -16,6 +16,8 @@ use std::sync::Arc;
 
 use offramp_core::hal::{Backend, Device, DeviceInfo, QueueModel};
 use offramp_core::image::{Machine, Target};
+use offramp_core::platform::linux;
+use offramp_core::sync::Mutex;
 use offramp_core::{Result, Settings, error};
 
 use crate::device::{HostDevice, HostQueue};
@@ -50,8 +52,9 @@ impl Host {
                 "OFFRAMP_HOST_DEVICES={count} is too many: give at most {MAX_DEVICES}"
             ));
         }
+        let cpus = linux::cpu_count() as u32;
         let workers = Arc::new(Workers::new(settings));
-        let devices = (0..count).map(|index| describe(index, workers.cpu_count())).collect();
+        let devices = (0..count).map(|index| describe(index, cpus)).collect();
         Ok(Self { devices, queue: HostQueue { workers, placement: None } })
     }
 
@@ -77,7 +80,11 @@ unsafe impl Backend for Host {
         let info = self.devices.get(index).ok_or_else(|| {
             error!(Unavailable, "there is no host device {index}; OFFRAMP_HOST_DEVICES adds more")
         })?;
-        Ok(Box::new(HostDevice::new(info.clone(), self.queue.clone())))
+        Ok(Box::new(HostDevice {
+            info: info.clone(),
+            queue: self.queue.clone(),
+            pins: Mutex::default(),
+        }))
     }
 }
 

@@ -4,14 +4,13 @@
 //! waits for the loader's lock: a launch from a library's constructor would never return.
 
 use std::ffi::c_void;
-use std::io;
-use std::mem::{self, MaybeUninit};
-use std::ptr;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
 use std::time::Duration;
 
+use offramp_core::platform::{self, linux};
 use offramp_core::sync::Mutex;
-use offramp_core::{Result, Settings, error, platform};
+use offramp_core::{Result, Settings, error};
 
 use crate::stack;
 
@@ -27,17 +26,15 @@ type Job<'a> = &'a (dyn Fn() + Sync);
 /// They never end, and do not hold up the process's exit. A runtime may take the end of a thread
 /// that it knows as its cue to shut down, as libomp does with its helper threads.
 pub struct Workers {
-    idle: Mutex<Vec<&'static Worker>>,
+    idle: Mutex<Vec<Arc<Worker>>>,
     min_stack: usize,
-    /// Read early: OpenMP may later bind the caller to one core, and a new thread inherits that.
-    cpus: Option<libc::cpu_set_t>,
 }
 
+#[derive(Default)]
 struct Worker {
     /// A child of `fork` has the pool and none of its threads.
     process: u32,
     stack_size: usize,
-    cpus: Option<libc::cpu_set_t>,
     job: AtomicPtr<c_void>,
     posted: Handoff,
     finished: Handoff,
@@ -45,18 +42,7 @@ struct Worker {
 
 impl Workers {
     pub(crate) fn new(settings: &Settings) -> Self {
-        // SAFETY: all zeros is an empty set, and the call is told its size.
-        let cpus = unsafe {
-            let mut cpus: libc::cpu_set_t = mem::zeroed();
-            (libc::sched_getaffinity(libc::getpid(), size_of_val(&cpus), &mut cpus) == 0)
-                .then_some(cpus)
-        };
-        Self { idle: Mutex::default(), min_stack: settings.stack_size.unwrap_or(0), cpus }
-    }
-
-    pub(crate) fn cpu_count(&self) -> u32 {
-        // SAFETY: counts the bits of an initialised set.
-        self.cpus.map_or(1, |cpus| unsafe { libc::CPU_COUNT(&cpus) }.cast_unsigned())
+        Self { idle: Mutex::default(), min_stack: settings.stack_size.unwrap_or(0) }
     }
 
     /// Calls `job` on a thread that runs nothing else meanwhile, and returns when it has. That thread
@@ -70,11 +56,11 @@ impl Workers {
     pub fn run_with_stack(&self, bytes: usize, job: &(dyn Fn() + Sync)) -> Result<()> {
         let bytes = bytes.max(self.min_stack).max(stack::size());
         let process = std::process::id();
-        let fits = |worker: &&Worker| worker.stack_size >= bytes && worker.process == process;
+        let fits = |worker: &Arc<Worker>| worker.stack_size >= bytes && worker.process == process;
         let mut idle = self.idle.lock();
         let fitting = idle.iter().rposition(fits).map(|position| idle.remove(position));
         drop(idle);
-        let worker = fitting.map_or_else(|| self.start_worker(bytes), Ok)?;
+        let worker = fitting.map_or_else(|| Self::start_worker(bytes), Ok)?;
         worker.job.store((&raw const job).cast_mut().cast(), Ordering::Relaxed);
         worker.posted.send();
         worker.finished.receive();
@@ -82,60 +68,36 @@ impl Workers {
         Ok(())
     }
 
+    /// Starts a thread with at least `bytes` of stack.
     #[cold]
-    fn start_worker(&self, bytes: usize) -> Result<&'static Worker> {
+    fn start_worker(bytes: usize) -> Result<Arc<Worker>> {
         let stack_size = bytes.div_ceil(STACK_UNIT).saturating_mul(STACK_UNIT);
-        let worker = Box::into_raw(Box::new(Worker {
-            process: std::process::id(),
-            stack_size,
-            cpus: self.cpus,
-            job: AtomicPtr::default(),
-            posted: Handoff::default(),
-            finished: Handoff::default(),
-        }));
-        let mut attributes = MaybeUninit::uninit();
-        let mut thread = MaybeUninit::uninit();
-        let attributes = attributes.as_mut_ptr();
-        // SAFETY: the attributes are initialised first. The worker is freed only if no thread has it.
-        unsafe {
-            libc::pthread_attr_init(attributes);
-            libc::pthread_attr_setstacksize(attributes, stack_size);
-            libc::pthread_attr_setdetachstate(attributes, libc::PTHREAD_CREATE_DETACHED);
-            let status = platform::without_signals(|| {
-                libc::pthread_create(thread.as_mut_ptr(), attributes, worker_loop, worker.cast())
-            });
-            libc::pthread_attr_destroy(attributes);
-            if status == 0 {
-                return Ok(&*worker);
-            }
-            drop(Box::from_raw(worker));
-            Err(error!(
+        let worker =
+            Arc::new(Worker { process: std::process::id(), stack_size, ..Worker::default() });
+        let own = Arc::clone(&worker);
+        let started =
+            linux::spawn("offramp-kernel", Some(stack_size), Box::new(move || own.run_jobs()));
+        started.map(|()| worker).map_err(|cause| {
+            error!(
                 OutOfMemory,
-                "cannot start a thread with {} bytes of stack for a kernel: {}; check `ulimit -a`, \
-                 OMP_STACKSIZE and LIBOMPTARGET_STACK_SIZE",
-                stack_size,
-                io::Error::from_raw_os_error(status)
-            ))
-        }
+                "cannot start a thread with {stack_size} bytes of stack for a kernel: {cause}; check \
+                 `ulimit -a`, OMP_STACKSIZE and LIBOMPTARGET_STACK_SIZE"
+            )
+        })
     }
 }
 
-extern "C" fn worker_loop(worker: *mut c_void) -> *mut c_void {
-    // SAFETY: `start_worker` gave this thread a worker that is never freed.
-    let worker = unsafe { &*worker.cast::<Worker>() };
-    // SAFETY: the name is short and ends in a NUL, and the set's size is given.
-    unsafe {
-        libc::pthread_setname_np(libc::pthread_self(), c"offramp-kernel".as_ptr());
-        if let Some(cpus) = &worker.cpus {
-            libc::sched_setaffinity(0, size_of_val(cpus), ptr::from_ref(cpus));
+impl Worker {
+    /// The body of the worker's thread.
+    fn run_jobs(&self) -> ! {
+        loop {
+            self.posted.receive();
+            // SAFETY: `run_with_stack` stored a pointer to a `Job` before it sent `posted`, and
+            // keeps that job alive until it has received `finished`.
+            let job = unsafe { *self.job.load(Ordering::Relaxed).cast::<Job<'_>>() };
+            job();
+            self.finished.send();
         }
-    }
-    loop {
-        worker.posted.receive();
-        // SAFETY: `run` keeps the job alive until it has taken `finished`.
-        let job = unsafe { *worker.job.load(Ordering::Relaxed).cast::<Job<'_>>() };
-        job();
-        worker.finished.send();
     }
 }
 

@@ -4,6 +4,7 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 
 use offramp_core::hal::Launch;
+use offramp_core::hal::check::{self, LaunchLimits};
 use offramp_core::platform::{self, Level};
 use offramp_core::{Error, Result, error};
 
@@ -41,6 +42,14 @@ impl KernelLayout {
                 wide.bytes.len()
             ));
         }
+        if kernel.lds_bytes > limits.lds_bytes {
+            return Err(error!(
+                Unsupported,
+                "kernel {name} uses {} bytes of shared memory, and the GPU has {}",
+                kernel.lds_bytes,
+                limits.lds_bytes
+            ));
+        }
         Ok(Self {
             name: name.into(),
             arguments: kernel.arguments.clone(),
@@ -67,44 +76,32 @@ impl KernelLayout {
     /// Checks a launch, since a packet that is beyond the hardware stops its queue for good.
     pub(crate) fn shape(&self, launch: &Launch<'_>) -> Result<DispatchShape> {
         let Launch { groups, threads, shared_bytes, .. } = *launch;
-        let DispatchLimits { threads: max_threads, lds_bytes: max_lds, .. } = self.limits;
-        if launch.arguments.len() < self.parameters {
-            let given = launch.arguments.len();
-            let wanted = self.parameters;
-            return Err(self.refuse(format_args!("{given} arguments: it takes {wanted}")));
+        let given = launch.arguments.len();
+        if given < self.parameters {
+            let cause =
+                error!(InvalidArgument, "it takes {}, not {given} arguments", self.parameters);
+            return Err(self.add_name(cause));
         }
-        if !(1..=max_threads).contains(&threads.into_iter().fold(1, u32::saturating_mul)) {
-            let why = format_args!("{threads:?} threads in a group: it takes 1 to {max_threads}");
-            return Err(self.refuse(why));
-        }
-        let max_groups = self.limits.max_groups(threads);
-        if groups.iter().zip(max_groups).any(|(count, limit)| !(1..=limit).contains(count)) {
-            return Err(self.refuse(format_args!(
-                "{groups:?} groups of {threads:?} threads: the GPU takes from 1 to {max_groups:?} \
-                 such groups along the axes; split the work over several launches"
-            )));
-        }
+        let limits = LaunchLimits {
+            groups: self.limits.max_groups(threads),
+            threads: self.limits.threads,
+            threads_by_dimension: [u32::MAX; 3],
+            shared_bytes: self.limits.lds_bytes.saturating_sub(self.lds_bytes),
+        };
+        check::launch(launch, &limits).map_err(|cause| self.add_name(cause))?;
         let grid = [0, 1, 2].map(|axis| groups[axis] * threads[axis]);
-        let lds_bytes = self.lds_bytes.saturating_add(shared_bytes);
-        if lds_bytes > max_lds {
-            return Err(self.refuse(format_args!(
-                "{shared_bytes} bytes of dynamic shared memory: it uses {} itself, and the GPU \
-                 has {max_lds}",
-                self.lds_bytes
-            )));
-        }
         Ok(DispatchShape {
             dimensions: grid.iter().rposition(|&items| items > 1).map_or(1, |axis| axis as u16 + 1),
             threads: threads.map(|count| count as u16),
             grid,
-            lds_bytes,
+            lds_bytes: self.lds_bytes + shared_bytes,
             private_bytes: self.private_bytes,
         })
     }
 
     #[cold]
-    fn refuse(&self, what: core::fmt::Arguments<'_>) -> Error {
-        error!(InvalidArgument, "cannot launch kernel {} with {what}", self.name)
+    fn add_name(&self, cause: Error) -> Error {
+        cause.context(format_args!("cannot launch kernel {}", self.name))
     }
 
     /// Fills an argument segment of [`argument_bytes`](Self::argument_bytes).

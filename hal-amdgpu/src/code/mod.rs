@@ -170,16 +170,6 @@ impl AmdModule {
         image: &Image<'_>,
         stack_size: Option<usize>,
     ) -> Result<Self> {
-        tracker.check()?;
-        let ours = &tracker.gpu.target;
-        let its = image.target();
-        if !ours.runs(its) {
-            let flag = ours.build_flag();
-            return Err(error!(
-                IncompatibleImage,
-                "the device image is for {its}, but the GPU is {ours}; rebuild with {flag}"
-            ));
-        }
         let version = u32::from(image.abi_version()) + 2;
         if version < OLDEST_VERSION {
             return Err(error!(

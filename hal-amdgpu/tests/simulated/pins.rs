@@ -20,7 +20,7 @@ fn pins_are_seen_by_every_device_until_undone() {
         let seen = |size| contexts.each_ref().map(|it| it.device().pinned_address(&bytes[8], size));
         // SAFETY: the bytes outlive the pins, and no work uses them.
         unsafe {
-            assert_fails(device.unpin(host), InvalidArgument, "no pinned range");
+            assert_fails(device.unpin(host), InvalidArgument, "is not pinned");
             let address = device.pin(host, 9000).unwrap();
             assert_eq!((seen(8992), seen(8993)), ([Some(address + 8); 2], [None; 2]));
             device.pin(host, 9000).and_then(|_| device.unpin(host)).unwrap();
@@ -73,8 +73,9 @@ fn pins_that_start_at_one_address_are_all_undone() {
         // SAFETY: the bytes outlive the pins, no work uses them, and the library is HSA's.
         unsafe {
             let address = near.pin(host, 9000).unwrap();
-            assert_eq!(far.pin(host, 100).unwrap(), address);
             assert_fails(far.pin(host, 9001), InvalidArgument, "only the first 9000");
+            assert_eq!(far.pin(host, 100).unwrap(), address);
+            assert_fails(far.pin(host, 9001), InvalidArgument, "partly pinned");
             near.unpin(host).and_then(|()| far.unpin(host)).unwrap();
 
             // Now another library is first.

@@ -3,7 +3,7 @@
 use std::alloc::{self, Layout};
 
 use offramp_core::hal::{Address, Backend, Kernel, MemoryKind, Module};
-use offramp_core::image::{Image, Machine};
+use offramp_core::image::Image;
 use offramp_core::sync::Mutex;
 use offramp_core::{Allocation, Context, Result};
 
@@ -59,7 +59,7 @@ impl<'a> Fixture<'a> {
 
     /// Whether a launch is one call of a function, and not a grid of threads.
     pub(crate) fn is_cpu(&self) -> bool {
-        self.context.info().target.machine == Machine::X86_64
+        self.context.info().target.machine.is_cpu()
     }
 
     pub(crate) fn stream(&self) -> Result<TestStream<'_>> {

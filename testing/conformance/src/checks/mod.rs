@@ -6,6 +6,7 @@ mod fault;
 mod gate;
 mod kernels;
 mod order;
+mod pins;
 mod rects;
 mod replay;
 mod typed;
@@ -27,6 +28,9 @@ pub(crate) const DEVICE: &[Check] = &[
     ("kernel on locked memory", |fixture| device::kernel_on(fixture, HostKind::Locked)),
     ("kernel on managed memory", |fixture| device::kernel_on(fixture, HostKind::Managed)),
     ("kernel on pageable memory", |fixture| device::kernel_on(fixture, HostKind::Pageable)),
+    ("repeated pins", pins::repeated),
+    ("overlapping pins", pins::overlapping),
+    ("pins through two devices", pins::two_devices),
     ("peer copies", copies::from_peer),
     ("repeated launches", replay::repeated),
     ("repeated launches across frees", replay::across_frees),

@@ -350,8 +350,9 @@ fn a_range_stays_pinned_until_every_device_has_let_go() {
         // SAFETY: the bytes outlive the pins, and no work uses them.
         unsafe {
             first.pin(whole, 32).unwrap();
-            assert_eq!(second.pin(part, 8).unwrap(), part as Address);
             assert_fails(second.pin(part, 56), ErrorKind::InvalidArgument, "pinned already");
+            assert_eq!(second.pin(part, 8).unwrap(), part as Address);
+            assert_fails(second.pin(part, 56), ErrorKind::InvalidArgument, "partly pinned");
             first.unpin(whole).unwrap();
             drop(first);
             assert!(second.pinned_address(part, 8).is_some());
