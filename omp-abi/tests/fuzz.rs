@@ -1,11 +1,8 @@
 //! Tables of entries under random damage.
 
-#[path = "../../core/tests/core/fuzz.rs"]
-mod fuzz;
-
-use fuzz::{Random, fuzz};
 use offramp_core::ErrorKind;
 use offramp_omp_abi::{EntryLayout, decode_entries};
+use offramp_testing_support::fuzz::{Random, fuzz};
 
 /// The address, the name's address and the size.
 type Fields = [u64; 3];

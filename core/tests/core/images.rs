@@ -2,8 +2,7 @@
 
 use offramp_core::ErrorKind;
 use offramp_core::image::{Format, Image, SymbolKind};
-
-use crate::fuzz::{Random, fuzz};
+use offramp_testing_support::fuzz::{Random, fuzz};
 
 const PTX: &[u8] = b"// .target sm_50\n.version 7.0\n.target sm_80, debug\n.address_size 64\n";
 

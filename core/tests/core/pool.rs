@@ -7,9 +7,8 @@ use std::time::{Duration, Instant};
 use offramp_core::hal::{MemoryKind, QueueModel};
 use offramp_core::sync::Mutex;
 use offramp_core::{Allocation, Context, ErrorKind};
-
-use crate::fuzz::Random;
-use crate::mock::Mock;
+use offramp_testing_support::fuzz::Random;
+use offramp_testing_support::mock::Mock;
 
 const MIB: usize = 1 << 20;
 

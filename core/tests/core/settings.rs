@@ -1,8 +1,7 @@
 //! Settings under random text.
 
 use offramp_core::{ErrorKind, Settings};
-
-use crate::fuzz::fuzz;
+use offramp_testing_support::fuzz::fuzz;
 
 #[rustfmt::skip]
 const FRAGMENTS: &[&str] = &[

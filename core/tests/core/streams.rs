@@ -3,9 +3,8 @@
 use offramp_core::hal::{Address, MemoryKind};
 use offramp_core::stream::Piece;
 use offramp_core::{Context, ErrorKind, Result, Stream};
-
-use crate::fuzz::Random;
-use crate::mock::{MODELS, Mock, SHARED};
+use offramp_testing_support::fuzz::Random;
+use offramp_testing_support::mock::{MODELS, Mock, SHARED};
 
 /// Device memory and the host bytes that go there and back. It is made before the streams that use
 /// it, and so outlives their work.

@@ -8,8 +8,7 @@ use offramp_core::hal::{MemoryKind, QueueModel};
 use offramp_core::image::{Machine, Target};
 use offramp_core::typed::{Buffer, Grid, Kernel, Module};
 use offramp_core::{Context, ErrorKind, Result, Settings};
-
-use crate::mock::{self, Mock, SHARED};
+use offramp_testing_support::mock::{self, Mock, SHARED};
 
 const PTX: &[u8] = b".version 7.0\n.target sm_70\n";
 const NEWER_PTX: &[u8] = b".version 8.7\n.target sm_120\n";

@@ -81,8 +81,7 @@ fn a_trap_frees_a_load_from_the_copy_before_it() {
         unsafe { stream.copy(device + (1 << 20), device, 1 << 20) }.unwrap();
         // SAFETY: the image is the test's own, and its constructors are sound.
         assert_freed_by_trap(&fixture, || unsafe {
-            // SAFETY: the image is the test's own, and its constructors are sound.
-            unsafe { fixture.context.device().load(&Image::parse(&image)?) }
+            fixture.context.device().load(&Image::parse(&image)?)
         });
     });
 }

@@ -8,8 +8,7 @@ use offramp_core::sync::Mutex;
 use offramp_core::{Result, Settings};
 use offramp_omp::observe::Site;
 use offramp_omp::{Construct, Device, Entry, EntryKind, Item, Library, MapType, Request, Runtime};
-
-use crate::mock::{self, Mock};
+use offramp_testing_support::mock::{self, Mock};
 
 pub(crate) const MODELS: [QueueModel; 3] =
     [QueueModel::Immediate, QueueModel::InOrder, mock::SHARED];

@@ -5,11 +5,11 @@ use std::sync::mpsc;
 
 use offramp_core::hal::QueueModel;
 use offramp_omp::{Construct, Item, MapType};
+use offramp_testing_support::mock::MODELS;
 
 use crate::fixture::{
     ConstructKind, Fixture, Script, TO_FROM, pointee, scramble, scrambling, whole,
 };
-use crate::mock::MODELS;
 
 /// Without a pool, every new mapping calls the driver.
 fn fixture(model: QueueModel) -> &'static Fixture {

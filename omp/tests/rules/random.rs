@@ -9,12 +9,12 @@ use offramp_core::ErrorKind;
 use offramp_core::hal::{MemoryKind, QueueModel};
 use offramp_omp::observe::Site;
 use offramp_omp::{Dimension, Item, MapList, MapType, Name};
+use offramp_testing_support::mock;
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 use crate::fixture::{ConstructKind, Fixture, Script, TO_FROM, Touch, WORD, scramble};
-use crate::mock;
 use crate::model::{Attachment, ListItem, Model, References, Refusal, Word};
 use crate::steps::{Clause, Failure, Form, POINTER_SPACING, Section, Step, UNITS, program};
 

@@ -4,9 +4,9 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
 use offramp_omp::{Item, MapType};
+use offramp_testing_support::mock::Mock;
 
 use crate::fixture::{ConstructKind, Fixture, MODELS, Script, TO_FROM, whole};
-use crate::mock::Mock;
 
 thread_local! {
     /// The mock in use, whose own allocations are not the runtime's.

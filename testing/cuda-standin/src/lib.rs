@@ -13,8 +13,6 @@ mod image;
 mod machine;
 mod memory;
 mod pages;
-#[path = "../../pthread.rs"]
-mod pthread;
 mod ptx;
 mod settings;
 mod status;

@@ -134,7 +134,7 @@ impl Stream {
         let mut queue = lock(&self.queue);
         if queue.submitted == 0 {
             let stream = self.clone();
-            if let Err(error) = crate::pthread::spawn(move || stream.serve()) {
+            if let Err(error) = offramp_testing_support::pthread::spawn(move || stream.serve()) {
                 abort(format_args!("cannot start a stream's thread: {error}"));
             }
         }

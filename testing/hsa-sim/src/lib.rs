@@ -19,8 +19,6 @@ mod gpu;
 mod isa;
 mod memory;
 mod pages;
-#[path = "../../pthread.rs"]
-mod pthread;
 mod random;
 mod report;
 mod signal;

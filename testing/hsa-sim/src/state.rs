@@ -159,7 +159,7 @@ impl Worker {
             let _ = std::panic::catch_unwind(work);
             violation!("internal error in {self:?}")
         };
-        if let Err(error) = crate::pthread::spawn(guarded) {
+        if let Err(error) = offramp_testing_support::pthread::spawn(guarded) {
             violation!("cannot start a thread for {self:?}: {error}");
         }
     }

@@ -1,5 +1,7 @@
-//! A device that runs a command only when somebody asks after it, and then as late as it may.
-//! It panics when its caller breaks a rule of the HAL.
+//! A mock device that finds mistakes of ordering.
+//!
+//! It runs a command as late as it may: only when somebody polls that command, or a later one that
+//! depends on it. It panics when its caller breaks a rule of the HAL.
 
 use std::alloc::{self, Layout};
 use std::any::Any;
@@ -15,9 +17,12 @@ use offramp_core::image::{Image, Machine, Target};
 use offramp_core::sync::{Mutex, MutexGuard};
 use offramp_core::{Context, Result, Settings, error};
 
-pub(crate) const SHARED: QueueModel = QueueModel::Shared { limit: 2, track_busy: true };
-pub(crate) const MODELS: [QueueModel; 2] = [QueueModel::InOrder, SHARED];
+/// The model of a device whose streams share two queues.
+pub const SHARED: QueueModel = QueueModel::Shared { limit: 2, track_busy: true };
+/// The queue models under which work is asynchronous.
+pub const MODELS: [QueueModel; 2] = [QueueModel::InOrder, SHARED];
 
+/// A command that has been submitted and has not run.
 #[derive(Default)]
 struct Job {
     /// Destination, source and size.
@@ -27,38 +32,44 @@ struct Job {
     /// Earlier jobs that must run first.
     after: Vec<usize>,
     signals: Vec<usize>,
-    /// The next to ask after it is told that it has not finished.
+    /// The next poll is told that the job has not finished.
     hesitates: bool,
 }
 
+/// What the device has done, and the switches by which a test changes its behaviour.
 #[derive(Default)]
-pub(crate) struct State {
-    pub(crate) blocks: BTreeMap<Address, (MemoryKind, usize)>,
+pub struct State {
+    /// The kind and size of each allocation, by its address.
+    pub blocks: BTreeMap<Address, (MemoryKind, usize)>,
     /// Bytes of device memory, if they are limited.
-    pub(crate) capacity: Option<usize>,
-    pub(crate) allocations: usize,
-    pub(crate) peak_pinned: usize,
-    /// Calls that could have failed, and the one among them that does.
-    pub(crate) calls: usize,
-    pub(crate) failing_call: Option<usize>,
+    pub capacity: Option<usize>,
+    /// How many allocations there have been.
+    pub allocations: usize,
+    /// The most bytes of pinned memory that were allocated at once.
+    pub peak_pinned: usize,
+    /// How many calls there have been that could fail.
+    pub calls: usize,
+    /// The number of the call that is to fail.
+    pub failing_call: Option<usize>,
     /// No job runs any more, and every wait fails.
-    pub(crate) faulted: bool,
+    pub faulted: bool,
     /// For each signal ever made, the job that last took it.
-    pub(crate) signals: Vec<Option<usize>>,
+    pub signals: Vec<Option<usize>>,
     /// Each job's signal is pending when first polled.
-    pub(crate) hesitant: bool,
+    pub hesitant: bool,
     /// What every kernel does with its arguments.
-    pub(crate) kernel: Option<fn(&[u64])>,
+    pub kernel: Option<fn(&[u64])>,
     /// Runs within the next allocation of device memory, as another thread might.
-    pub(crate) interruption: Option<Box<dyn FnOnce() + Send>>,
+    pub interruption: Option<Box<dyn FnOnce() + Send>>,
     /// How often foreign work has been waited for, if the device can have any.
-    pub(crate) foreign_waits: Option<usize>,
+    pub foreign_waits: Option<usize>,
     pending: BTreeMap<usize, Job>,
     jobs: usize,
 }
 
 impl State {
-    pub(crate) fn held(&self, kind: MemoryKind) -> usize {
+    /// The bytes of this kind of memory that are allocated.
+    pub fn held(&self, kind: MemoryKind) -> usize {
         self.blocks.values().filter(|block| block.0 == kind).map(|block| block.1).sum()
     }
 
@@ -99,25 +110,29 @@ impl State {
     }
 }
 
+/// A handle on the state of one mock device.
 #[derive(Clone, Default)]
-pub(crate) struct Mock(pub(crate) Arc<Mutex<State>>);
+pub struct Mock(pub Arc<Mutex<State>>);
 
 impl Mock {
-    pub(crate) fn state(&self) -> MutexGuard<'_, State> {
+    /// Locks the state.
+    pub fn state(&self) -> MutexGuard<'_, State> {
         self.0.lock()
     }
 
     /// A context on this mock, with some variables set.
-    pub(crate) fn context(&self, model: QueueModel, variables: &[(&str, &str)]) -> Result<Context> {
+    pub fn context(&self, model: QueueModel, variables: &[(&str, &str)]) -> Result<Context> {
         Context::new(self.device(info(model)), &Settings::parse(variables.iter().copied())?)
     }
 
-    pub(crate) fn device(&self, info: DeviceInfo) -> Box<dyn Device> {
+    /// A device on this mock that describes itself as `info`.
+    pub fn device(&self, info: DeviceInfo) -> Box<dyn Device> {
         Box::new(MockDevice { mock: self.clone(), info })
     }
 }
 
-pub(crate) fn info(model: QueueModel) -> DeviceInfo {
+/// The description of a mock device with 1 GiB of memory.
+pub fn info(model: QueueModel) -> DeviceInfo {
     let mut info = DeviceInfo::new("mock", Target::new(Machine::X86_64, "x86_64"), model);
     info.memory_bytes = 1 << 30;
     info

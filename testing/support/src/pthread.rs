@@ -1,18 +1,22 @@
-//! Threads that can start while another is in `dlopen` or `dlclose`, as a real driver's can. One of
-//! `std`'s begins by taking the dynamic loader's lock.
+//! Threads for the stand-in drivers.
+//!
+//! A real driver's threads can start while another thread is in `dlopen` or `dlclose`. A
+//! `std::thread` cannot, because it begins by taking the dynamic loader's lock.
 
 use std::ffi::c_void;
 use std::{io, ptr};
 
 type Job = Box<dyn FnOnce() + Send>;
 
-pub(crate) fn spawn(job: impl FnOnce() + Send + 'static) -> io::Result<()> {
+/// Runs `job` on a detached thread that takes no asynchronous signal.
+pub fn spawn(job: impl FnOnce() + Send + 'static) -> io::Result<()> {
     extern "C" fn start(job: *mut c_void) -> *mut c_void {
-        // SAFETY: the box below, which is this thread's alone.
+        // SAFETY: `spawn` made this box and gave it to this thread alone.
         (unsafe { Box::from_raw(job.cast::<Job>()) })();
         ptr::null_mut()
     }
-    let (job, mut thread) = (Box::into_raw(Box::<Job>::new(Box::new(job))), 0);
+    let job = Box::into_raw(Box::<Job>::new(Box::new(job)));
+    let mut thread = 0;
     // SAFETY: the box goes to the new thread, and all zeros is a valid set of signals.
     let status = unsafe {
         // The thread stands for hardware, which takes none of the program's signals.

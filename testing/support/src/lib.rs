@@ -1,0 +1,7 @@
+//! What the tests of several crates share. No product crate links it.
+
+pub mod fuzz;
+pub mod mock;
+#[cfg(loom)]
+pub mod model;
+pub mod pthread;
