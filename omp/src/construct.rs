@@ -13,7 +13,8 @@ use offramp_core::{Context, Error, ErrorKind, Result, Stream};
 use crate::device::{Kernel, User};
 use crate::host_memory::{HostSide, download_through_buffer, read_only_error};
 use crate::map::{Lifetime, Plan};
-use crate::observe::{Edge, Event, Launched, Observers, Range, Site};
+use crate::observe::{Activity, Edge, Event, Launched, Range, Site};
+use crate::observers::Observers;
 use crate::scratch::Scratch;
 use crate::workspace::{Workspace, stream_or_new};
 use crate::{Device, Item, MapList, Request};
@@ -48,26 +49,27 @@ pub struct Construct<'a> {
     touches_replica: bool,
 }
 
-impl<'a> Construct<'a> {
-    pub(crate) fn new(
-        device: &'a Device,
-        context: &'a Context,
-        workspace: Box<Workspace>,
-        site: Site,
-    ) -> Self {
-        let (workspace, stage) = (ManuallyDrop::new(workspace), Stage::Unplanned);
-        Self {
-            device,
+impl Device {
+    /// Begins a construct.
+    #[inline]
+    pub fn construct(&self, site: Site) -> Result<Construct<'_>> {
+        let context = self.context()?;
+        let mut workspace = self.take_workspace(context)?;
+        workspace.list.is_update = site.activity == Activity::Update;
+        Ok(Construct {
+            device: self,
             context,
-            workspace,
-            site,
-            stage,
+            site: Site { device: self.number(), stream: workspace.plan.index(), ..site },
+            workspace: ManuallyDrop::new(workspace),
+            stage: Stage::Unplanned,
             has_begun: false,
             launched: false,
             touches_replica: false,
-        }
+        })
     }
+}
 
+impl<'a> Construct<'a> {
     /// The items to map.
     pub fn list(&mut self) -> &mut MapList {
         &mut self.workspace.list

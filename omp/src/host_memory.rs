@@ -1,13 +1,13 @@
 //! Checking the host's side of a construct's copies, so that a bad one gets a message and not a crash.
 
 use alloc::vec;
+use alloc::vec::Vec;
 
 use offramp_core::hal::{Device, Direction};
 use offramp_core::platform::{self, Access};
 use offramp_core::stream::{COMPARED_UP_TO, Piece};
 use offramp_core::{Result, Stream, error};
 
-use crate::map::BufferedDownload;
 use crate::observe::Range;
 
 const PAGE: usize = 4096;
@@ -78,6 +78,16 @@ pub(crate) fn read_only_error(range: &Range) -> offramp_core::Error {
         "cannot copy {name} ({size} bytes at {host:#x}) back: it is in read-only memory, and the \
          device's copy is different; map it with 'to', or make it writable"
     )
+}
+
+/// A download that may not simply overwrite the host's bytes. It goes to a buffer first.
+pub(crate) struct BufferedDownload {
+    pub(crate) range: Range,
+    /// What the device was sent. Only bytes that differ from this are written. Without it the
+    /// host's memory is read-only, and must have the device's bytes already.
+    pub(crate) sent: Option<Vec<u8>>,
+    /// The offsets of bytes that stay as they are in any case.
+    pub(crate) kept: Vec<core::ops::Range<usize>>,
 }
 
 /// Carries out a download that must not simply overwrite the host's bytes, and waits.

@@ -20,9 +20,11 @@ mod label;
 mod library;
 mod map;
 pub mod observe;
+mod observers;
 mod program;
 mod runtime;
 mod scratch;
+mod shared;
 mod slab;
 mod workspace;
 
@@ -30,9 +32,10 @@ pub use construct::Construct;
 pub use device::{Device, Fallback};
 pub use discovery::Discover;
 pub use geometry::{Geometry, Mode, Request};
-pub use item::{Dimension, Item, MapList, MapType};
+pub use item::{Dimension, Item, MapType};
 pub use label::{Name, Source};
 pub use library::{Entry, EntryKind, Library, Requirements};
+pub use map::MapList;
 #[cfg(feature = "std")]
 pub use program::rpc_handlers;
 pub use program::{LoadOptions, Program, Region, rpc_layout};

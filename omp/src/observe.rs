@@ -1,8 +1,6 @@
 //! Watching the runtime work: the one path behind `LIBOMPTARGET_INFO`, OMPT and profiling.
 
-use alloc::vec::Vec;
 use core::fmt;
-use core::sync::atomic::{AtomicBool, Ordering};
 
 use offramp_core::hal::{Address, DeviceInfo, Direction};
 
@@ -171,49 +169,5 @@ pub trait Observer: Sync {
     /// Whether to send [`Event::Table`] before each kernel, and after a failure.
     fn wants_table(&self) -> bool {
         false
-    }
-}
-
-/// Everyone who watches.
-#[derive(Default)]
-pub(crate) struct Observers {
-    pub(crate) info: crate::info::InfoLog,
-    pub(crate) others: Vec<&'static dyn Observer>,
-    /// None of the others is listening.
-    pub(crate) none_listening: AtomicBool,
-}
-
-impl Observers {
-    fn all(&self) -> impl Iterator<Item = &dyn Observer> {
-        let info: Option<&dyn Observer> = self.info.is_on().then_some(&self.info);
-        info.into_iter().chain(self.others.iter().copied())
-    }
-
-    #[inline]
-    pub(crate) fn any(&self) -> bool {
-        self.info.is_on() || !self.none_listening.load(Ordering::Relaxed)
-    }
-
-    #[inline]
-    pub(crate) fn notify(&self, site: &Site, event: &Event<'_>) {
-        if self.any() {
-            self.notify_all(site, event);
-        }
-    }
-
-    #[cold]
-    fn notify_all(&self, site: &Site, event: &Event<'_>) {
-        self.all().for_each(|observer| observer.observe(site, event));
-        if matches!(event, Event::Started(_)) && !self.others.iter().any(|it| it.is_listening()) {
-            self.none_listening.store(true, Ordering::Relaxed);
-        }
-    }
-
-    pub(crate) fn want_timing(&self) -> bool {
-        self.all().any(|observer| observer.wants_timing())
-    }
-
-    pub(crate) fn want_table(&self) -> bool {
-        self.all().any(|observer| observer.wants_table())
     }
 }

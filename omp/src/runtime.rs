@@ -3,7 +3,7 @@
 use alloc::boxed::Box;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
-use core::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering};
+use core::sync::atomic::{AtomicU64, Ordering};
 
 use offramp_core::hal::Backend;
 use offramp_core::platform::{self, Level};
@@ -13,37 +13,12 @@ use offramp_core::{Error, ErrorKind, Settings};
 use spin::Once;
 
 use crate::discovery::Discovery;
-use crate::observe::{Observer, Observers};
+use crate::observe::Observer;
+use crate::observers::Observers;
+use crate::shared::Shared;
 use crate::{Device, Discover, Library, Requirements};
 
 const MAX_DEVICES: usize = 1024;
-
-/// What the runtime and its devices both see.
-pub(crate) struct Shared {
-    pub(crate) settings: Settings,
-    pub(crate) observers: Observers,
-    /// Each with the generation that it began. Never held while a driver or the dynamic loader is
-    /// called, since libraries register from inside the loader.
-    libraries: Mutex<Vec<(u64, Arc<Library>)>>,
-    /// Rises with each registration.
-    pub(crate) generation: AtomicU64,
-    requirements: AtomicU32,
-    pub(crate) device_count: AtomicUsize,
-}
-
-impl Shared {
-    /// The libraries registered after generation `seen`, and the generation that they bring it to.
-    pub(crate) fn libraries_since(&self, seen: u64) -> (Vec<Arc<Library>>, u64) {
-        let libraries = self.libraries.lock();
-        let new = libraries.iter().filter(|(generation, _)| *generation > seen);
-        let new = new.map(|(_, library)| Arc::clone(library)).collect();
-        (new, self.generation.load(Ordering::Relaxed))
-    }
-
-    pub(crate) fn requires(&self, requirement: Requirements) -> bool {
-        self.requirements.load(Ordering::Relaxed) & requirement.bits() != 0
-    }
-}
 
 /// An OpenMP offload runtime. Registering starts nothing: drivers start when devices are first
 /// asked about, and each device when it is first used.
@@ -66,14 +41,7 @@ impl Runtime {
         let observers = Observers { others: observers, ..Observers::default() };
         observers.info.set(settings.info);
         Self {
-            shared: Arc::new(Shared {
-                settings,
-                observers,
-                libraries: Mutex::default(),
-                generation: AtomicU64::new(0),
-                requirements: AtomicU32::new(0),
-                device_count: AtomicUsize::new(0),
-            }),
+            shared: Arc::new(Shared { settings, observers, ..Shared::default() }),
             devices: (0..MAX_DEVICES).map(|_| Once::new()).collect(),
             discovery: Mutex::new(Discovery::new(discover)),
             discovered: AtomicU64::new(0),

@@ -21,10 +21,10 @@ pub(crate) use self::memory::release_memory;
 use self::replicas::Replicas;
 pub(crate) use self::replicas::User;
 use crate::map::{Plan, Rules, Stop, Table};
-use crate::observe::{Activity, Event, Mapping, Site};
-use crate::runtime::Shared;
+use crate::observe::{Event, Mapping, Site};
+use crate::shared::Shared;
 use crate::workspace::Workspace;
-use crate::{Construct, MapList, Requirements};
+use crate::{MapList, Requirements};
 
 /// Idle lanes beyond this many give their streams back.
 const IDLE_STREAMS: usize = 80;
@@ -142,10 +142,9 @@ impl Device {
         Ok(Arc::new(context))
     }
 
-    /// Begins a construct.
+    /// Takes an idle workspace, or makes one, and gives it the mapping rules that apply now.
     #[inline]
-    pub fn construct(&self, site: Site) -> Result<Construct<'_>> {
-        let context = self.context()?;
+    pub(crate) fn take_workspace(&self, context: &Context) -> Result<Box<Workspace>> {
         let idle = self.idle_workspaces.lock().pop();
         let mut workspace = idle.map_or_else(|| self.new_workspace(context), Ok)?;
         workspace.plan.rules = Rules {
@@ -157,9 +156,7 @@ impl Device {
             pack: context.pools_memory(),
             observed: self.shared.observers.any(),
         };
-        workspace.list.is_update = site.activity == Activity::Update;
-        let site = Site { device: self.number, stream: workspace.plan.index(), ..site };
-        Ok(Construct::new(self, context, workspace, site))
+        Ok(workspace)
     }
 
     #[cold]

@@ -5,6 +5,7 @@
 //! many mappings were claimed. A flight waits only while all its claims are new mappings, and only
 //! for one that has claimed an older mapping, so there is no cycle.
 
+use alloc::sync::Arc;
 #[cfg(not(loom))]
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering;
@@ -14,7 +15,20 @@ use core::time::Duration;
 #[cfg(loom)]
 use loom::sync::atomic::AtomicU64;
 use offramp_core::sync::{Backoff, Mutex};
-use offramp_core::{Event, Result};
+use offramp_core::{Error, Event, Result};
+
+/// Why planning did not finish. The table is as it was.
+pub(crate) enum Stop {
+    /// Wait for this flight and stamp, and plan again.
+    Wait(Arc<Claim>, u64),
+    Fail(Error),
+}
+
+impl From<Error> for Stop {
+    fn from(error: Error) -> Self {
+        Self::Fail(error)
+    }
+}
 
 #[derive(Default)]
 pub(crate) struct Claim {

@@ -8,7 +8,7 @@ use offramp_core::stream::Piece;
 
 use super::table::TableEntry;
 use super::{NONE, POINTER_SIZE, Table};
-use crate::host_memory::HostSide;
+use crate::host_memory::{BufferedDownload, HostSide};
 use crate::observe::Range;
 
 /// Bytes to copy, within one mapping or private copy.
@@ -39,16 +39,6 @@ struct Patch {
     piece: usize,
     word: u64,
     skip: usize,
-}
-
-/// A download that may not simply overwrite the host's bytes. It goes to a buffer first.
-pub(crate) struct BufferedDownload {
-    pub(crate) range: Range,
-    /// What the device was sent. Only bytes that differ from this are written. Without it the
-    /// host's memory is read-only, and must have the device's bytes already.
-    pub(crate) sent: Option<Vec<u8>>,
-    /// The offsets of bytes that stay as they are in any case.
-    pub(crate) kept: Vec<core::ops::Range<usize>>,
 }
 
 impl BufferedDownload {

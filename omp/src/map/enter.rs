@@ -55,7 +55,7 @@ impl Plan {
                 Role::Storage if !item.is(MapType::IMPLICIT) => {
                     table.containing(item.begin, item.end())
                 }
-                Role::Storage | Role::ZeroLength | Role::Lookup => find_entry(table, item),
+                Role::Storage | Role::ZeroLength | Role::Lookup => table.find_item(item),
                 _ => continue,
             };
             found.map_or_else(|| self.check_may_be_absent(item), |id| self.visit(table, id))?;
@@ -81,7 +81,7 @@ impl Plan {
             }
             let stale = merged && self.item_entries[index].data != NONE;
             if (role != Role::Storage || stale)
-                && let Some(id) = find_entry(table, item)
+                && let Some(id) = table.find_item(item)
             {
                 self.visit(table, id)?;
                 self.item_entries[index].data = id;
@@ -323,14 +323,5 @@ impl Plan {
             let buffer = place(contents.buffer_size);
             self.scratch = Some(PlacedScratch { contents, header, buffer });
         }
-    }
-}
-
-/// The entry that an item refers to without having to fit inside it.
-pub(super) fn find_entry(table: &mut Table, item: &Item) -> Option<u32> {
-    if matches!(item.role(), Role::Storage | Role::Lookup) && item.size > 0 {
-        table.overlapping(item.begin, item.end())
-    } else {
-        table.matching(item.begin)
     }
 }

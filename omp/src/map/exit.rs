@@ -4,12 +4,11 @@ use alloc::vec::Vec;
 
 use offramp_core::hal::{Address, Direction};
 
-use super::copies::BufferedDownload;
-use super::enter::find_entry;
 use super::plan::{counter_of, llvm_counts, spans_members};
 use super::pointers::has_lone_pointer;
 use super::table::{Block, Counter};
 use super::{NONE, POINTER_SIZE, Plan, Stop, Table};
+use crate::host_memory::BufferedDownload;
 use crate::item::Role;
 use crate::observe::{Event, Range};
 use crate::{Item, MapType};
@@ -27,7 +26,7 @@ impl Plan {
                     self.find_leaving(table, items, index)?;
                     self.find_pointer(table, item, index)?;
                 }
-                Role::Lookup if find_entry(table, item).is_none() => {
+                Role::Lookup if table.find_item(item).is_none() => {
                     self.check_may_be_absent(item)?
                 }
                 _ => {}
@@ -54,7 +53,7 @@ impl Plan {
         index: usize,
     ) -> Result<(), Stop> {
         let item = &items[index];
-        let mut next = find_entry(table, item);
+        let mut next = table.find_item(item);
         let fits = next.is_some_and(|id| table.entries[id].contains(item.begin, item.end()));
         if item.size > 0 && !fits && spans_members(items, index) {
             // What lies between the members is not meant.

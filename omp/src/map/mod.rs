@@ -11,7 +11,9 @@ mod copies;
 mod enter;
 mod exit;
 mod layout;
+mod list;
 mod plan;
+mod pointer_counts;
 mod pointers;
 mod section_text;
 mod strided;
@@ -19,10 +21,10 @@ mod table;
 mod update;
 mod zero_copy;
 
-pub(crate) use claim::Claim;
-pub(crate) use copies::BufferedDownload;
-pub(crate) use plan::{Lifetime, Plan, Rules, Stop};
-pub(crate) use strided::Section;
+use claim::Claim;
+pub(crate) use claim::Stop;
+pub use list::MapList;
+pub(crate) use plan::{Lifetime, Plan, Rules};
 pub(crate) use table::{Exposure, Origin, Table};
 
 /// The size of a pointer, on the host and on every device.

@@ -3,30 +3,17 @@
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 
+use offramp_core::error;
 use offramp_core::hal::{Address, Direction};
 use offramp_core::stream::Rect;
-use offramp_core::{Error, error};
 
 use super::copies::Copies;
 use super::layout::Layout;
 use super::table::{Block, Counter, TableEntry};
-use super::{Claim, NONE, Table};
+use super::{Claim, NONE, Stop, Table};
 use crate::observe::{Event, Range};
 use crate::scratch::Scratch;
 use crate::{Item, MapType};
-
-/// Why planning did not finish. The table is as it was.
-pub(crate) enum Stop {
-    /// Wait for this flight and stamp, and plan again.
-    Wait(Arc<Claim>, u64),
-    Fail(Error),
-}
-
-impl From<Error> for Stop {
-    fn from(error: Error) -> Self {
-        Self::Fail(error)
-    }
-}
 
 /// What varies with the device and the settings.
 #[derive(Clone, Copy, Default)]

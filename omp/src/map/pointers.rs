@@ -8,7 +8,6 @@
 //! counts keep is not mapped as far as OpenMP goes: mapping it copies as if it were new, and it
 //! makes way for a larger entry when an item needs one.
 
-use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 use core::ops::Range;
 
@@ -19,48 +18,6 @@ use crate::{Item, MapType, observe};
 
 /// Pointers that are further than this from the start of their structure keep separate storage.
 const LARGEST_STRUCTURE: usize = 4 << 10;
-
-/// How often each pointer's array has entered through it, by the pointer's host address.
-#[derive(Default)]
-pub(super) struct PointerCounts {
-    counts: BTreeMap<usize, u32>,
-    /// `use_device_ptr` overwrites an item's base, so the end of its construct has to find the
-    /// pointer from the array. These are pairs of the two.
-    returned: Vec<(usize, usize)>,
-}
-
-impl PointerCounts {
-    /// Whether this host byte is part of a counted pointer.
-    pub(super) fn covers(&self, host: usize) -> bool {
-        self.counts.range(host.saturating_sub(POINTER_SIZE - 1)..=host).next().is_some()
-    }
-
-    pub(super) fn forget(&mut self, bytes: Range<usize>) {
-        self.counts.extract_if(bytes, |_, _| true).for_each(drop);
-    }
-
-    /// The address of the pointer that an item of an `exit data` is reached through.
-    pub(super) fn pointer_of(&self, item: &Item) -> usize {
-        self.returned_at(item).map_or(item.base, |index| self.returned[index].1)
-    }
-
-    pub(super) fn note_entered(&mut self, item: &Item) {
-        self.returned.extend(is_returned(item).then_some((item.begin, item.base)));
-    }
-
-    pub(super) fn note_left(&mut self, item: &Item) {
-        self.returned_at(item).map(|index| self.returned.remove(index));
-    }
-
-    fn returned_at(&self, item: &Item) -> Option<usize> {
-        let is_it = |&(array, _): &(usize, usize)| array == item.begin;
-        is_returned(item).then(|| self.returned.iter().rposition(is_it))?
-    }
-}
-
-fn is_returned(item: &Item) -> bool {
-    item.is(MapType::POINTER_AND_OBJECT | MapType::RETURN) && !item.expanded
-}
 
 /// Whether the item's pointer is in no structure, so that no other item gives it storage.
 pub(super) fn has_lone_pointer(item: &Item) -> bool {
@@ -76,17 +33,9 @@ impl Table {
         pointer: usize,
         change: impl FnOnce(u32) -> u32,
     ) -> u32 {
-        let counts = &mut self.pointer_counts.counts;
-        let old = counts.remove(&pointer).unwrap_or(0);
-        let new = change(old);
-        counts.extend((new > 0).then_some((pointer, new)));
+        let (old, new) = self.pointer_counts.change(pointer, change);
         self.entries[id].pointers = (self.entries[id].pointers + new).saturating_sub(old);
         old
-    }
-
-    /// The counted pointers in these host bytes.
-    pub(super) fn counted_pointers(&self, bytes: Range<usize>) -> Vec<usize> {
-        self.pointer_counts.counts.range(bytes).map(|(&pointer, _)| pointer).collect()
     }
 
     /// The attached pointers in these host bytes, each with whether the host still aims it at
@@ -175,7 +124,7 @@ impl Plan {
             self.freed.extend(table.remove(old));
             let attached: Vec<usize> =
                 table.attached(bytes.start, bytes.end).map(|it| it.0).collect();
-            let counted = table.counted_pointers(bytes);
+            let counted = table.pointer_counts.within(bytes);
             let entry = &mut table.entries[id];
             entry.pointers += pointers;
             entry.has_attachments |= has_attachments;
@@ -238,7 +187,7 @@ impl Plan {
             if entry.is_only_for_pointers()
                 && (change.fell_by == [0; 2] || change.deleted != [false; 2])
             {
-                for pointer in table.counted_pointers(entry.begin..entry.end) {
+                for pointer in table.pointer_counts.within(entry.begin..entry.end) {
                     let old = table.count_pointer(change.entry, pointer, |_| 0);
                     self.pointer_changes.push((pointer, old));
                 }

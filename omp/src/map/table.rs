@@ -8,12 +8,13 @@ use alloc::vec::Vec;
 use offramp_core::hal::Address;
 use offramp_core::{Allocation, error};
 
-use super::pointers::PointerCounts;
+use super::pointer_counts::PointerCounts;
 use super::zero_copy::ZeroCopyRanges;
 use super::{Claim, NONE, POINTER_SIZE, Stop};
-use crate::Name;
+use crate::item::Role;
 use crate::observe::{Mapping, Range};
 use crate::slab::Slab;
+use crate::{Item, Name};
 
 /// Why a mapping exists.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -212,6 +213,15 @@ impl Table {
     pub(super) fn matching(&mut self, pointer: usize) -> Option<u32> {
         let inside = (pointer != 0).then(|| self.containing(pointer, pointer))?;
         inside.or_else(|| self.extended_over(pointer))
+    }
+
+    /// The entry that an item refers to, whether or not the item fits inside it.
+    pub(super) fn find_item(&mut self, item: &Item) -> Option<u32> {
+        if matches!(item.role(), Role::Storage | Role::Lookup) && item.size > 0 {
+            self.overlapping(item.begin, item.end())
+        } else {
+            self.matching(item.begin)
+        }
     }
 
     /// The next entry after `id` that has bytes below `end`.

@@ -2,9 +2,9 @@
 
 use offramp_core::hal::Direction;
 
-use super::enter::find_entry;
 use super::plan::{ItemEntries, spans_members};
-use super::{NONE, Plan, Section, Stop, Table};
+use super::strided::Section;
+use super::{NONE, Plan, Stop, Table};
 use crate::item::Role;
 use crate::observe::Range;
 use crate::{Item, MapList, MapType};
@@ -18,7 +18,7 @@ impl Plan {
                 Role::Storage if spans_members(&list.items, index) => continue,
                 Role::Storage => self.update_bytes(table, item, item.begin, item.size)?,
                 Role::ZeroLength | Role::Lookup if item.is(MapType::PRESENT) => {
-                    find_entry(table, item).is_some()
+                    table.find_item(item).is_some()
                 }
                 _ => continue,
             };

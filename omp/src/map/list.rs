@@ -1,0 +1,98 @@
+//! The list of items that a front end fills in for one construct.
+
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+
+use offramp_core::Result;
+use offramp_core::sync::Mutex;
+
+use super::Table;
+use super::strided::Section;
+use crate::{Dimension, Item, MapType, Name};
+
+/// The items of one construct, with mappers expanded.
+#[derive(Default)]
+pub struct MapList {
+    pub(crate) items: Vec<Item>,
+    pub(crate) sections: Vec<Section>,
+    /// While a mapper runs, the modifiers and name that its components take from its item.
+    inherited: Option<(MapType, Name)>,
+    /// The device's table, which tells where a section with a mapper starts before the mapper runs.
+    pub(crate) table: Option<Arc<Mutex<Table>>>,
+    /// The user has declared that a step which is not known is 1.
+    pub(crate) unit_steps: bool,
+    /// Only a `target update` can have steps.
+    pub(crate) is_update: bool,
+}
+
+impl MapList {
+    /// The items so far.
+    pub fn items(&self) -> &[Item] {
+        &self.items
+    }
+
+    /// Adds an item, or a component of the mapper that is running.
+    pub fn push(&mut self, mut item: Item) {
+        if let Some((modifiers, name)) = self.inherited {
+            item.map_type = (item.map_type | modifiers) - MapType::PARAMETER - MapType::RETURN;
+            if item.name == Name::default() {
+                item.name = name;
+            }
+        }
+        self.items.push(item);
+    }
+
+    /// Adds an item that has a mapper. `mapper` pushes the components that are mapped in its place.
+    pub fn push_mapped(&mut self, item: Item, mapper: impl FnOnce(&mut Self)) {
+        // Compilers pass the map type on to the components, but not these.
+        let modifiers = MapType::ALWAYS | MapType::DELETE | MapType::CLOSE | MapType::HOLD;
+        self.push(Item { expanded: true, ..item });
+        let Item { map_type, name, .. } = self.items[self.items.len() - 1];
+        let outer = self.inherited.replace((map_type & modifiers, name));
+        mapper(self);
+        self.inherited = outer;
+    }
+
+    /// Adds a strided section of the array at `item.begin`, for an update. `item.size` is the size
+    /// of an element, and the outermost dimension comes first.
+    pub fn push_strided(&mut self, item: Item, dimensions: Vec<Dimension>) {
+        self.sections.push(Section { item, dimensions, unit_steps: self.unit_steps });
+    }
+
+    /// As [`push_strided`](Self::push_strided), for elements that have a mapper. `mapper` gets each
+    /// run of adjacent elements.
+    pub fn push_strided_mapped(
+        &mut self,
+        item: Item,
+        dimensions: Vec<Dimension>,
+        mut mapper: impl FnMut(&mut Self, &Item),
+    ) -> Result<()> {
+        let section = Section { item, dimensions, unit_steps: self.unit_steps };
+        let located = self.table.as_ref().map(|table| section.locate(&mut table.lock()));
+        let Some(bytes) = located.transpose()?.flatten() else {
+            // As a plain section it copies nothing either, and is held to `present`.
+            self.sections.push(section);
+            return Ok(());
+        };
+        let rect = section.rect(bytes.start as u64, bytes.start as u64)?;
+        rect.for_each_row(|row, _| {
+            let run =
+                Item { base: row as usize, begin: row as usize, size: rect.row_size(), ..item };
+            self.push_mapped(run, |list| mapper(list, &run));
+            Ok(())
+        })
+    }
+
+    /// The strided section that a contiguous item of an update is, if its text has a step that the
+    /// compiler dropped. The result is as [`push_strided`](Self::push_strided) takes it.
+    #[doc(hidden)]
+    pub fn dropped_step(&self, item: &Item) -> Result<Option<(Item, Vec<Dimension>)>> {
+        if self.is_update { Section::from_text(item) } else { Ok(None) }
+    }
+
+    pub(crate) fn clear(&mut self) {
+        self.items.clear();
+        self.sections.clear();
+        self.inherited = None;
+    }
+}
