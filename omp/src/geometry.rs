@@ -87,6 +87,8 @@ pub(crate) struct KernelProperties {
     /// Bytes for the partial results of a reduction across teams; zero if there is none.
     pub(crate) reduction_bytes: usize,
     pub(crate) takes_environment: bool,
+    /// It uses a reduction buffer that the whole image shares, so no two such kernels may overlap.
+    pub(crate) shares_reduction_buffer: bool,
 }
 
 /// Once the device is full, more teams let the hardware even out the finish, but each costs time to

@@ -16,8 +16,8 @@ use offramp_core::stream::Piece;
 use offramp_core::sync::Mutex;
 use offramp_core::{Context, Result};
 
-use crate::Item;
 use crate::observe::Range;
+use crate::{Item, program};
 
 /// Who reads and writes a copy.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -52,10 +52,7 @@ pub(crate) struct Replicas {
 
 fn read(context: &Context, from: Address, size: usize) -> Result<Vec<u8>> {
     let mut bytes = vec![0; size];
-    let mut stream = context.stream()?;
-    // SAFETY: the address is a loaded image's variable, and the stream is dropped before the bytes.
-    unsafe { stream.download(&[Piece::new(bytes.as_mut_ptr(), from, size)]) }?;
-    stream.synchronize().map(|()| bytes)
+    program::read(context, from, &mut bytes).map(|()| bytes)
 }
 
 impl Replica {

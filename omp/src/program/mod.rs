@@ -1,26 +1,27 @@
 //! One image loaded on one device.
 
-mod environment;
+mod abi;
 mod heap;
-mod host;
-mod lifecycle;
 mod llvm;
+mod memory;
 mod region;
 mod rpc;
 
 use alloc::boxed::Box;
-use alloc::collections::{BTreeMap, BTreeSet};
+use alloc::collections::BTreeMap;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 
-use offramp_core::hal::{Address, DeviceInfo, Global, Launch, Module};
+use offramp_core::hal::{Address, DeviceInfo, Launch};
 use offramp_core::image::{Image, Machine};
-use offramp_core::stream::Piece;
 use offramp_core::sync::Mutex;
-use offramp_core::{Allocation, Context, ErrorKind, Result, Settings, Stream, Watch, error};
+use offramp_core::{Context, Result, Settings, Stream, Watch, error};
 
-use self::heap::LeasedHeap;
-use self::lifecycle::Routines;
+use self::abi::{DeviceAbi, Loading};
+use self::heap::{HeapUser, Heaps, LeasedHeap};
+use self::llvm::Llvm16To22;
+use self::memory::ImageMemory;
+pub(crate) use self::memory::read;
 pub use self::region::Region;
 use self::rpc::Rpc;
 #[cfg(feature = "std")]
@@ -59,31 +60,32 @@ impl<'a> LoadOptions<'a> {
 
 /// A loaded image whose device runtime is set up and whose constructors have run.
 pub struct Program {
-    /// Present if the device runtime can allocate. It goes first, as it names one of the variables.
+    /// The image's share of the heap, if its device runtime can allocate. It refers to one of the
+    /// image's variables, so it is dropped before `memory`.
     leased_heap: Option<LeasedHeap>,
-    module: Box<dyn Module>,
+    memory: ImageMemory,
+    /// This is not a `dyn DeviceAbi`, which would add dynamic calls to every launch. With a second
+    /// implementation it becomes an enum, chosen by looking at the image.
+    abi: Llvm16To22,
     kernels: BTreeMap<Box<str>, KernelProperties>,
-    destructors: Mutex<Option<Routines>>,
-    /// Clang 16 keeps one reduction buffer for a whole image. These kernels can use it.
-    reducing: BTreeSet<Box<str>>,
-    /// Held while one of those runs.
+    /// The destructor kernels, until they have run.
+    destructors: Mutex<Vec<Box<str>>>,
+    /// Held while a kernel runs that uses the image's one reduction buffer.
     reduction_buffer_lock: Mutex<()>,
-    /// Present if the image calls the host.
+    /// The server for the image's calls to the host, if it makes any.
     rpc: Option<Rpc>,
-    /// Follows the kernels of an image that has a tenant or calls the host.
+    /// Tells the leased heap and the RPC server whether any of the image's kernels is running.
     watch: Arc<Watch>,
-    /// The tables that the device runtime was given.
-    memory: Mutex<Vec<Allocation>>,
-    /// The device's properties, with the wave size that the image was built for.
+    /// The device's properties, but with the wave size that the image was built for.
     info: DeviceInfo,
-    context: Arc<Context>,
 }
 
 impl Program {
     /// Loads `image`, sets up its device runtime and runs its constructors.
     ///
     /// # Safety
-    /// The image's constructors and destructors are sound to run, and `entries` describe it.
+    /// The image is trusted code: it is sound to load, and so are its constructors and destructors
+    /// and the calls that it makes to the host. `entries` describe it.
     pub unsafe fn load(
         context: &Arc<Context>,
         settings: &Settings,
@@ -91,66 +93,70 @@ impl Program {
         entries: &[Entry],
         options: &LoadOptions<'_>,
     ) -> Result<Arc<Self>> {
-        let numbered = host::with_device_number(image, options.device_number);
-        let image = &numbered.as_deref().map_or_else(|| Ok(image.clone()), Image::parse)?;
-        let symbols = image.symbols()?;
-        let is_reduction_buffer = |name: &str| name.contains("teams_reductions_buffer");
-        let shares_buffer = symbols.iter().any(|s| is_reduction_buffer(s.name));
-        let reducing = shares_buffer.then(|| image.users(is_reduction_buffer));
+        let abi = Llvm16To22;
+        let patched = abi.patch(image, options.device_number);
+        let image = &patched.as_deref().map_or_else(|| Ok(image.clone()), Image::parse)?;
+        let loading = Loading { image, symbols: image.symbols()?, entries, options, settings };
         let mut info = context.info().clone();
         if image.target().machine == Machine::Amdgcn {
-            info.wave_size = symbols.amd_wave_size().unwrap_or(info.wave_size);
+            info.wave_size = loading.symbols.amd_wave_size().unwrap_or(info.wave_size);
         }
-        let mut program = Self {
-            leased_heap: None,
-            // SAFETY: the image is the program's own code, which is trusted as the rest of it is.
-            module: unsafe { context.device().load(image) }?,
-            kernels: BTreeMap::new(),
-            destructors: Mutex::default(),
-            reducing: BTreeSet::new(),
-            reduction_buffer_lock: Mutex::default(),
-            rpc: None,
-            watch: Arc::default(),
-            memory: Mutex::default(),
-            info,
-            context: Arc::clone(context),
-        };
-        for entry in entries.iter().filter(|entry| entry.kind == EntryKind::Kernel) {
-            let properties = program.read_properties(image, &symbols, &entry.name)?;
-            let takes_environment = entry.takes_environment;
-            program
-                .kernels
-                .insert(entry.name.clone(), KernelProperties { takes_environment, ..properties });
-            let may_be_among = |users: &Option<BTreeSet<&str>>| {
-                users.as_ref().is_none_or(|users| users.contains(&*entry.name))
-            };
-            if reducing.as_ref().is_some_and(may_be_among) {
-                program.reducing.insert(entry.name.clone());
-            }
-        }
-        program.set_up_runtime(settings, entries, options)?;
+        // SAFETY: the caller trusts the image, and the patch only binds one of its imports.
+        let mut memory = ImageMemory::new(context, unsafe { context.device().load(image) }?);
+        let kernels = abi.kernel_properties(&loading, &memory)?;
+        let set_up = abi.set_up(&loading, &mut memory)?;
         for &(name, host) in &options.references {
-            program.write_global(name, &[host as u64])?;
+            memory.write_global(name, &[host as u64])?;
         }
-        program.leased_heap = program.share_heap(settings, image, &symbols, entries)?;
-        program.rpc = Rpc::connect(&program, settings, image, &symbols, entries)?;
-        let [constructors, destructors] = Routines::find(image, &symbols, entries);
-        // SAFETY: the caller's promise.
-        unsafe { constructors.run(&program) }.map_err(|e| e.context("in a device constructor"))?;
-        *program.destructors.get_mut() = Some(destructors);
+        let watch: Arc<Watch> = Arc::default();
+        let lease_heap = |descriptor| {
+            let size = heap::size(HeapUser::Llvm, &info, settings);
+            LeasedHeap::new(Heaps::of(context), size, descriptor, Arc::clone(&watch))
+        };
+        let program = Self {
+            leased_heap: set_up.heap_descriptor.map(lease_heap).transpose()?,
+            // SAFETY: the caller trusts the image's calls to the host.
+            rpc: unsafe { Rpc::connect(&loading, &mut memory, &info, &watch) }?,
+            memory,
+            abi,
+            kernels,
+            destructors: Mutex::new(set_up.destructors),
+            reduction_buffer_lock: Mutex::default(),
+            watch,
+            info,
+        };
+        // SAFETY: the caller trusts the image's constructors.
+        unsafe { program.run_each(&set_up.constructors) }
+            .map_err(|error| error.context("in a device constructor"))?;
         Ok(Arc::new(program))
     }
 
-    /// Runs the image's destructors, the first time that it is called.
+    /// Runs the image's destructors. Later calls do nothing.
     pub fn run_destructors(&self) -> Result<()> {
-        let Some(destructors) = self.destructors.lock().take() else { return Ok(()) };
-        // SAFETY: `load` was promised that they are sound.
-        unsafe { destructors.run(self) }.map_err(|error| error.context("in a device destructor"))
+        let destructors = core::mem::take(&mut *self.destructors.lock());
+        // SAFETY: the caller of `load` trusted the image's destructors.
+        unsafe { self.run_each(&destructors) }
+            .map_err(|error| error.context("in a device destructor"))
+    }
+
+    /// Runs each of these kernels on one thread, and waits for it.
+    ///
+    /// # Safety
+    /// The kernels are sound to run with no arguments.
+    unsafe fn run_each(&self, kernels: &[Box<str>]) -> Result<()> {
+        for name in kernels {
+            let kernel = self.memory.module.kernel(name)?;
+            let mut stream = self.memory.context.stream()?;
+            // SAFETY: the kernel needs no arguments, and it outlives the stream.
+            unsafe { self.launch(&mut *stream, &Launch::new(&*kernel, &[], 1, 1)) }?;
+            stream.synchronize()?;
+        }
+        Ok(())
     }
 
     /// The address of the variable that has `size` bytes on the host, if the image has it.
     pub fn variable(&self, name: &str, size: usize) -> Result<Option<Address>> {
-        match self.global(name)? {
+        match self.memory.global(name)? {
             Some(global) if global.size < size => Err(error!(
                 InvalidImage,
                 "variable {name} has {size} bytes on the host but {} on the device; declare it the \
@@ -158,13 +164,6 @@ impl Program {
                 global.size
             )),
             found => Ok(found.map(|global| global.address)),
-        }
-    }
-
-    fn global(&self, name: &str) -> Result<Option<Global>> {
-        match self.module.global(name) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            result => result.map(Some),
         }
     }
 
@@ -185,72 +184,8 @@ impl Program {
         }
     }
 
-    fn read(&self, from: Address, bytes: &mut [u8]) -> Result<()> {
-        read(&self.context, from, bytes)
-    }
-
-    fn write(&self, to: Address, words: &[u64], size: usize) -> Result<()> {
-        write(&self.context, to, words, size)
-    }
-
     /// The pointer that a variable holds.
     pub(crate) fn read_pointer(&self, name: &str) -> Result<Address> {
-        let (global, mut bytes) = (self.module.global(name)?, [0; 8]);
-        self.read(global.address, &mut bytes[..global.size.min(8)])?;
-        Ok(Address::from_le_bytes(bytes))
-    }
-
-    /// Writes as much of `words` as fits into a variable, if the image has it.
-    fn write_global(&self, name: &str, words: &[u64]) -> Result<()> {
-        self.global(name)?.map_or(Ok(()), |global| self.write(global.address, words, global.size))
-    }
-
-    /// Device memory that lasts as long as the program.
-    fn allocate(&self, size: usize) -> Result<Address> {
-        let memory = self.context.allocate(size, 16)?;
-        let address = memory.address();
-        self.memory.lock().push(memory);
-        Ok(address)
-    }
-
-    /// Puts an array on the device.
-    fn store(&self, words: &[u64]) -> Result<Address> {
-        let address = self.allocate(size_of_val(words))?;
-        self.write(address, words, usize::MAX).map(|()| address)
-    }
-}
-
-fn read(context: &Context, from: Address, bytes: &mut [u8]) -> Result<()> {
-    let mut stream = context.stream()?;
-    // SAFETY: callers name an image's own variables, and `bytes` outlives the stream.
-    unsafe { stream.download(&[Piece::new(bytes.as_mut_ptr(), from, bytes.len())]) }?;
-    stream.synchronize()
-}
-
-/// Writes the first `size` bytes of `words`.
-fn write(context: &Context, to: Address, words: &[u64], size: usize) -> Result<()> {
-    let mut stream = context.stream()?;
-    let piece = Piece::new(words.as_ptr().cast_mut().cast(), to, size.min(size_of_val(words)));
-    // SAFETY: callers name an image's own memory, and `words` outlives the stream.
-    unsafe { stream.upload(&[piece]) }?;
-    stream.synchronize()
-}
-
-/// Whether any kernel may use the variable `name`. An unoptimised build keeps variables and
-/// functions that no kernel reaches.
-fn may_use(image: &Image<'_>, entries: &[Entry], name: &str) -> bool {
-    let Some(mut users) = image.users(|symbol| symbol == name) else { return true };
-    // The host can hand a kernel the address of any variable among the entries.
-    users.insert(name);
-    entries.iter().any(|entry| users.contains(&*entry.name))
-        || users.into_iter().any(Routines::is_started_by)
-}
-
-impl Drop for Program {
-    fn drop(&mut self) {
-        for memory in self.memory.get_mut().drain(..) {
-            // SAFETY: a launch keeps its region, and so the program, until it has finished.
-            unsafe { self.context.release(memory) };
-        }
+        self.memory.read_pointer(name)
     }
 }

@@ -10,7 +10,7 @@ use offramp_core::hal::{Address, DeviceInfo, Kernel, Launch};
 use offramp_core::{Error, Result, Settings, Stream, error};
 
 use super::Program;
-use super::llvm::launch;
+use super::abi::DeviceAbi;
 use crate::geometry::{self, Geometry, KernelProperties, Mode, Request};
 use crate::scratch::Scratch;
 
@@ -20,13 +20,12 @@ impl Program {
         let Some(&properties) = self.kernels.get(name) else {
             return Err(error!(NotFound, "{name} is not among the image's entries"));
         };
-        let kernel = self.module.kernel(name)?;
+        let kernel = self.memory.module.kernel(name)?;
         let max_threads = geometry::lower(kernel.max_threads(), properties.max_threads);
         Ok(Region {
             name: name.into(),
             properties: KernelProperties { max_threads, ..properties },
             kernel,
-            shares_reduction_buffer: self.reducing.contains(name),
             residency: AtomicU64::new(0),
             program: Arc::clone(self),
         })
@@ -38,8 +37,6 @@ pub struct Region {
     name: Box<str>,
     properties: KernelProperties,
     kernel: Box<dyn Kernel>,
-    /// It can use the image's one reduction buffer.
-    shares_reduction_buffer: bool,
     /// The last answer about occupancy: threads, shared bytes and teams, packed.
     residency: AtomicU64,
     program: Arc<Program>,
@@ -67,8 +64,8 @@ impl Region {
 
     /// The scratch memory that a launch of this shape needs, if any.
     #[inline]
-    pub fn scratch(&self, request: &Request, _geometry: &Geometry) -> Option<Scratch> {
-        launch::scratch(&self.properties, request)
+    pub fn scratch(&self, request: &Request, geometry: &Geometry) -> Option<Scratch> {
+        self.program.abi.scratch(&self.properties, request, geometry)
     }
 
     /// Fills `arguments` with the list that [`launch`](Self::launch) takes: the region's own
@@ -82,7 +79,8 @@ impl Region {
         parameters: impl Iterator<Item = u64>,
         arguments: &mut Vec<u64>,
     ) {
-        launch::build_arguments(&self.properties, request, scratch_header, parameters, arguments);
+        let abi = &self.program.abi;
+        abi.build_arguments(&self.properties, request, scratch_header, parameters, arguments);
     }
 
     /// The teams and threads that `request` gets.
@@ -120,7 +118,10 @@ impl Region {
         let mut launch = Launch::new(&*self.kernel, arguments, 1, 1);
         (launch.groups, launch.threads) = (geometry.teams, geometry.threads);
         launch.shared_bytes = geometry.shared_bytes;
-        let guard = self.shares_reduction_buffer.then(|| self.program.reduction_buffer_lock.lock());
+        let guard = self
+            .properties
+            .shares_reduction_buffer
+            .then(|| self.program.reduction_buffer_lock.lock());
         // SAFETY: the caller's promise.
         unsafe { self.program.launch(stream, &launch) }?;
         if guard.is_some() { stream.synchronize() } else { Ok(()) }

@@ -16,7 +16,7 @@ use offramp_core::{Context, ErrorKind, Result, Watch, platform};
 
 use super::Heaps;
 use super::space::RangeAllocator;
-use crate::program::{read, write};
+use crate::program::memory::{read, write};
 
 /// How long a launch waits for the holder's kernels. They may be waiting for that very launch, so
 /// after this the heap gets another block.

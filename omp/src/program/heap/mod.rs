@@ -16,11 +16,23 @@ pub(super) use self::leased::LeasedHeap;
 #[cfg(feature = "std")]
 pub(super) use self::served::ServedHeap;
 
-const LARGEST_DEFAULT: u64 = 512 << 20;
+/// Whose `malloc` a heap is for.
+#[derive(Clone, Copy)]
+pub(super) enum HeapUser {
+    /// LLVM's device runtime or its C library.
+    Llvm,
+    /// offramp's own RPC client.
+    Offramp,
+}
 
-/// The size of a heap for LLVM's allocators. It is generous, since one of them never frees.
-pub(super) fn size_for_llvm(device: &DeviceInfo, settings: &Settings) -> usize {
-    settings.heap_size.unwrap_or((device.memory_bytes / 64).min(LARGEST_DEFAULT) as usize)
+/// The size of a heap: `LIBOMPTARGET_HEAP_SIZE`, or else a default that suits its user.
+pub(super) fn size(user: HeapUser, device: &DeviceInfo, settings: &Settings) -> usize {
+    settings.heap_size.unwrap_or(match user {
+        // This is generous, because one of LLVM's allocators never frees.
+        HeapUser::Llvm => (device.memory_bytes / 64).min(512 << 20) as usize,
+        // offramp's C header has no `malloc`, so few such images use their heap.
+        HeapUser::Offramp => 8 << 20,
+    })
 }
 
 /// A device's heaps. Each is empty until an image needs it, and they go with the last such image.

@@ -7,20 +7,19 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 
 use offramp_core::hal::{Address, DeviceInfo, Global, Launch, MemoryKind};
-use offramp_core::image::{Format, Image, Symbols};
+use offramp_core::image::Format;
 use offramp_core::sync::Mutex;
-use offramp_core::{Context, Result, Settings, Stream, error};
+use offramp_core::{Context, Result, Settings, Stream, Watch, error};
 use offramp_rpc::{Demand, Generation, Layout, Teams};
 
 use self::server::Server;
 #[cfg(feature = "std")]
 pub use self::server::rpc_handlers;
-use super::heap::{self, Heaps};
-use super::{Program, may_use};
-use crate::{Entry, Geometry, Mode, Request};
-
-/// offramp's C header has no `malloc`, so few of its images use their heap.
-const SMALL_HEAP: usize = 8 << 20;
+use super::abi::Loading;
+use super::heap::{self, HeapUser, Heaps};
+use super::llvm::may_use;
+use super::memory::{ImageMemory, write};
+use crate::{Geometry, Mode, Request};
 
 /// The ports that a client of `generation` gets on a device.
 pub fn rpc_layout(
@@ -75,37 +74,38 @@ pub(super) struct Rpc {
 
 impl Rpc {
     /// Connects the image's clients, if it has any that it can use.
-    pub(super) fn connect(
-        program: &Program,
-        settings: &Settings,
-        image: &Image<'_>,
-        symbols: &Symbols<'_>,
-        entries: &[Entry],
+    ///
+    /// # Safety
+    /// The host functions that the image's kernels ask to have called are sound to call.
+    pub(super) unsafe fn connect(
+        loading: &Loading<'_>,
+        memory: &mut ImageMemory,
+        device: &DeviceInfo,
+        watch: &Arc<Watch>,
     ) -> Result<Option<Self>> {
+        let Loading { image, symbols, settings, .. } = loading;
         // From clang 20 on, the device runtime brings a client whether or not anything calls it.
         // One that is left unconnected has null mailboxes, so a call would fault and not hang.
-        let is_spare =
-            |name: &str| name == Generation::Llvm22.symbol() && !may_use(image, entries, name);
+        let is_spare = |name: &str| name == Generation::Llvm22.symbol() && !may_use(loading, name);
         let mut buffers = Vec::new();
         for &name in Generation::SYMBOLS {
             if (image.format() != Format::Elf || symbols.get(name).is_some())
                 && !is_spare(name)
-                && let Some(symbol) = program.global(name)?
+                && let Some(symbol) = memory.global(name)?
             {
-                buffers.push(program.connect_client(settings, name, symbol)?);
+                buffers.push(connect_client(memory, device, settings, name, symbol)?);
             }
         }
         if buffers.is_empty() {
             return Ok(None);
         }
-        let heap_size = match buffers.iter().any(is_llvm_client) {
-            true => heap::size_for_llvm(&program.info, settings),
-            false => settings.heap_size.unwrap_or(SMALL_HEAP),
-        };
-        let (heaps, watch) = (Heaps::of(&program.context), Arc::clone(&program.watch));
-        // SAFETY: the buffers are dropped after the server. `Program::load` was promised that the
-        // image is sound, and so are its host calls.
-        let server = unsafe { Server::start(&buffers, watch, heaps, heap_size, settings) }?;
+        let user =
+            if buffers.iter().any(is_llvm_client) { HeapUser::Llvm } else { HeapUser::Offramp };
+        let heap_size = heap::size(user, device, settings);
+        let heaps = Heaps::of(&memory.context);
+        // SAFETY: the buffers are dropped after the server, and the caller trusts the host calls.
+        let server =
+            unsafe { Server::start(&buffers, Arc::clone(watch), heaps, heap_size, settings) }?;
         let bounded = buffers.iter().any(|buffer| buffer.layout.bounds_launches());
         let oversubscribe = settings.rpc_oversubscribe;
         let one_kernel_at_a_time = (bounded && !oversubscribe).then(Mutex::default);
@@ -165,21 +165,25 @@ fn is_llvm_client(buffer: &Buffer) -> bool {
     buffer.layout.generation() != Generation::Offramp
 }
 
-impl Program {
-    /// Gives the client at `symbol` its ports.
-    fn connect_client(&self, settings: &Settings, name: &str, symbol: Global) -> Result<Buffer> {
-        let generation = Generation::recognise(name, symbol.size as u64)
-            .map_err(|why| error!(Unsupported, "{why}"))?;
-        let layout = rpc_layout(generation, &self.info, settings)?;
-        let buffer = Buffer::new(&self.context, layout)?;
-        let locks = match layout.lock_bytes() {
-            0 => 0,
-            size => self.store(&alloc::vec![0; size.div_ceil(8)])?,
-        };
-        let client =
-            if generation.symbol_is_pointer() { self.read_pointer(name)? } else { symbol.address };
-        let bytes = layout.client_image(buffer.address, locks);
-        let words: Vec<u64> = bytes.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect();
-        self.write(client, &words, bytes.len()).map(|()| buffer)
-    }
+/// Gives the client at `symbol` its ports.
+fn connect_client(
+    memory: &mut ImageMemory,
+    device: &DeviceInfo,
+    settings: &Settings,
+    name: &str,
+    symbol: Global,
+) -> Result<Buffer> {
+    let generation = Generation::recognise(name, symbol.size as u64)
+        .map_err(|why| error!(Unsupported, "{why}"))?;
+    let layout = rpc_layout(generation, device, settings)?;
+    let buffer = Buffer::new(&memory.context, layout)?;
+    let locks = match layout.lock_bytes() {
+        0 => 0,
+        size => memory.store(&alloc::vec![0; size.div_ceil(8)])?,
+    };
+    let client =
+        if generation.symbol_is_pointer() { memory.read_pointer(name)? } else { symbol.address };
+    let bytes = layout.client_image(buffer.address, locks);
+    let words: Vec<u64> = bytes.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect();
+    write(&memory.context, client, &words, bytes.len()).map(|()| buffer)
 }

@@ -4,7 +4,7 @@
 use alloc::vec::Vec;
 use core::ffi::{CStr, c_int};
 
-use offramp_core::image::{Image, Machine};
+use offramp_core::image::Image;
 
 const SYMBOL_SIZE: usize = 24;
 
@@ -25,7 +25,7 @@ pub(super) fn with_device_number(image: &Image<'_>, number: usize) -> Option<Vec
     let function = DEVICE_NUMBER_FUNCTIONS
         .as_flattened()
         .get(number)
-        .filter(|_| image.target().machine == Machine::X86_64)?;
+        .filter(|_| image.target().machine.is_cpu())?;
     let (symbols, names) = (image.section(".dynsym")?, image.section(".dynstr")?);
     let is_import = |symbol: &&[u8; SYMBOL_SIZE]| {
         let name = u32::from_le_bytes([symbol[0], symbol[1], symbol[2], symbol[3]]) as usize;

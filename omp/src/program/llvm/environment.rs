@@ -1,0 +1,125 @@
+//! The two structures through which the host and LLVM's device runtime exchange settings.
+//!
+//! Each kernel has a *kernel environment*, which the compiler fills in and the host reads. Each
+//! image has a *device environment*, which the host fills in.
+
+use alloc::format;
+use alloc::vec;
+use alloc::vec::Vec;
+
+use offramp_core::image::Format;
+use offramp_core::{Result, error};
+
+use crate::geometry::KernelProperties;
+use crate::program::abi::Loading;
+use crate::program::memory::{ImageMemory, read, write};
+use crate::{EntryKind, Mode};
+
+const KERNEL_ENVIRONMENT_SIZE: usize = 48;
+
+fn mode_of(byte: u8, kernel: &str) -> Result<Mode> {
+    match byte {
+        0 => Ok(Mode::Bare),
+        1 => Ok(Mode::Generic),
+        2 => Ok(Mode::Spmd),
+        3 => Ok(Mode::GenericSpmd),
+        6 => Ok(Mode::SpmdNoLoop),
+        _ => Err(error!(
+            Unsupported,
+            "kernel {kernel} has execution mode {byte}, which offramp does not know; build with \
+             clang 16 to 22"
+        )),
+    }
+}
+
+/// The initial value of a variable, if the image has it. It is read from the file where possible,
+/// which saves a copy from the device.
+fn initial_value(
+    loading: &Loading<'_>,
+    memory: &ImageMemory,
+    name: &str,
+) -> Result<Option<Vec<u8>>> {
+    let symbol = loading.symbols.get(name);
+    if let Some(bytes) = symbol.and_then(|symbol| symbol.bytes) {
+        return Ok(Some(bytes.into()));
+    }
+    if loading.image.format() == Format::Elf && symbol.is_none() {
+        return Ok(None);
+    }
+    let Some(global) = memory.global(name)? else { return Ok(None) };
+    let mut bytes = vec![0; global.size];
+    read(&memory.context, global.address, &mut bytes).map(|()| Some(bytes))
+}
+
+/// Reads a kernel's mode, its limits on threads and the size of its reduction buffer.
+pub(super) fn read_kernel_environment(
+    loading: &Loading<'_>,
+    memory: &ImageMemory,
+    kernel: &str,
+) -> Result<KernelProperties> {
+    if loading.image.target().machine.is_cpu() {
+        return Ok(KernelProperties { mode: Mode::Host, ..KernelProperties::default() });
+    }
+    let variable = |suffix| initial_value(loading, memory, &format!("{kernel}_{suffix}"));
+    let Some(bytes) = variable("kernel_environment")? else {
+        // Clang 16 records only the mode. A bare kernel has neither variable.
+        let byte = variable("exec_mode")?.and_then(|bytes| bytes.first().copied());
+        let mode = mode_of(byte.unwrap_or(0), kernel)?;
+        return Ok(KernelProperties { mode, ..KernelProperties::default() });
+    };
+    if bytes.len() != KERNEL_ENVIRONMENT_SIZE {
+        return Err(error!(
+            Unsupported,
+            "kernel {kernel} has a kernel environment of {} bytes, a layout that offramp does not \
+             know (clang 23 has 40); build with clang 16 to 22",
+            bytes.len()
+        ));
+    }
+    let (fields, _) = bytes.as_chunks::<4>();
+    let field = |offset: usize| i32::from_le_bytes(fields[offset / 4]).max(0).unsigned_abs();
+    Ok(KernelProperties {
+        mode: mode_of(bytes[2], kernel)?,
+        min_threads: field(4),
+        max_threads: field(8),
+        // The size of one partial result, times the number of them that the buffer holds.
+        reduction_bytes: field(20) as usize * field(24) as usize,
+        ..KernelProperties::default()
+    })
+}
+
+/// Fills in the device environment, if the image has one.
+pub(super) fn write_device_environment(
+    loading: &Loading<'_>,
+    memory: &mut ImageMemory,
+) -> Result<()> {
+    let Some(global) = memory.global("__omp_rtl_device_environment")? else { return Ok(()) };
+    let Loading { settings, options, .. } = loading;
+    let calls = indirect_calls(loading, memory)?;
+    let call_table = if calls.is_empty() { 0 } else { memory.store(calls.as_flattened())? };
+    let info = memory.context.info();
+    let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
+    // Clang 16's structure ends after the first two words.
+    let words = [
+        pair(settings.device_rtl_debug, options.device_count as u32),
+        pair(options.device_number as u32, settings.shared_memory_size),
+        info.clock_hz,
+        call_table,
+        calls.len() as u64,
+        info.resident_waves(),
+    ];
+    write(&memory.context, global.address, &words, global.size)
+}
+
+/// The table by which device code turns a function's host address into its device address. It has
+/// pairs of the two, sorted for a binary search.
+fn indirect_calls(loading: &Loading<'_>, memory: &ImageMemory) -> Result<Vec<[u64; 2]>> {
+    let mut calls = Vec::new();
+    for entry in loading.entries.iter().filter(|entry| entry.kind == EntryKind::Indirect) {
+        let device = memory.read_pointer(&entry.name)?;
+        // A virtual table gets a pair for each of its slots.
+        let offsets = (0..entry.size.max(8) as u64).step_by(8);
+        calls.extend(offsets.map(|offset| [entry.host as u64 + offset, device + offset]));
+    }
+    calls.sort_unstable();
+    Ok(calls)
+}
