@@ -2,13 +2,12 @@
 
 use alloc::boxed::Box;
 use alloc::collections::BTreeSet;
-use alloc::string::{String, ToString};
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 
-use offramp_core::hal::Backend;
+use offramp_core::hal::{Backend, check};
 use offramp_core::image::{Image, Machine, Target};
-use offramp_core::{Error, ErrorKind, Result, Settings, error};
+use offramp_core::{Error, ErrorKind, Result, Settings};
 
 use crate::Library;
 
@@ -36,17 +35,6 @@ fn targets_of(library: &Library) -> (Vec<Target>, Option<Error>) {
         }
     }
     (targets, problem)
-}
-
-/// Says that none of `targets` runs on `device`, and what to do about it.
-pub(crate) fn mismatch(targets: &[Target], device: &Target, device_name: &str) -> Error {
-    let built: Vec<String> = targets.iter().map(Target::to_string).collect();
-    let built = if built.is_empty() { "no device".into() } else { built.join(" and ") };
-    error!(
-        IncompatibleImage,
-        "the code was built for {built}, but the device is {device} ({device_name}); rebuild with {}",
-        device.build_flag()
-    )
 }
 
 impl Discovery {
@@ -106,7 +94,7 @@ impl Discovery {
                     if devices.iter().any(|info| targets.iter().any(|t| info.target.runs(t))) {
                         fitted = true;
                     } else if let Some(info) = devices.first().filter(|_| !fitted) {
-                        return Some(mismatch(targets, &info.target, &info.name));
+                        return Some(check::no_image_fits(info, targets));
                     }
                 }
             }
@@ -117,7 +105,7 @@ impl Discovery {
         // Nothing can run, so it is worth starting the other vendor's driver to say what could.
         let other_gpu = (0..ORDER.len() - 1).find_map(|position| {
             let info = self.backend(position, settings).as_ref().ok()?.devices().first()?;
-            Some(mismatch(targets, &info.target, &info.name))
+            Some(check::no_image_fits(info, targets))
         });
         other_gpu.or(absent)
     }

@@ -5,13 +5,12 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::sync::atomic::Ordering;
 
-use offramp_core::hal::Address;
+use offramp_core::hal::{Address, check};
 use offramp_core::image::{Image, Target};
 use offramp_core::platform::{self, Access, Level};
 use offramp_core::{Context, Error, ErrorKind, Result, error};
 
 use super::Device;
-use crate::discovery::mismatch;
 use crate::map::Origin;
 use crate::observe::{Event, Range, Site};
 use crate::{EntryKind, Library, LoadOptions, Program, Region, Source};
@@ -50,30 +49,16 @@ pub(super) struct Libraries {
     globals: BTreeMap<usize, Global>,
 }
 
-/// The image that suits `device` best: the one for its very processor, or else the newest.
-fn choose<'a>(images: &[&'a [u8]], device: &Target, device_name: &str) -> Result<Image<'a>> {
-    let (mut targets, mut unreadable, mut fitting) = (Vec::new(), None, Vec::new());
-    for bytes in images {
-        match Image::parse(bytes) {
-            Ok(image) if device.runs(image.target()) => fitting.push(image),
-            Ok(image) => targets.push(image.target().clone()),
-            Err(error) => unreadable = Some(error),
-        }
-    }
-    let best = fitting.into_iter().max_by_key(|image| device.suitability(image.target()));
-    best.ok_or_else(|| unreadable.unwrap_or_else(|| mismatch(&targets, device, device_name)))
-}
-
 impl Device {
     pub(super) fn load(&self, context: &Arc<Context>, library: Arc<Library>, generation: u64) {
         // Loading may call the dynamic loader, which another thread may be in to close this very
         // library. So what is needed of it is copied out, and no lock is held meanwhile.
         let images = library.images.lock();
         let Some(bytes) = images.as_deref() else { return };
-        let info = self.info();
         let bytes = match &library.refusal {
             Some(why) => Err(why.clone()),
-            None => choose(bytes, &info.target, &info.name).map(|image| image.bytes().to_vec()),
+            None => check::best_image(self.info(), bytes.iter().copied())
+                .map(|image| image.bytes().to_vec()),
         };
         let (settings, count) = (&self.shared.settings, &self.shared.device_count);
         let mut options = LoadOptions::new(self.number, count.load(Ordering::Relaxed));
@@ -247,20 +232,4 @@ fn variables_of(program: &Program, library: &Library) -> Result<Vec<Range>> {
         }
     }
     Ok(variables)
-}
-
-#[cfg(test)]
-mod tests {
-    use offramp_core::image::Machine;
-
-    use super::*;
-
-    #[test]
-    fn the_newest_image_is_chosen_by_its_number() {
-        let device = Target::new(Machine::Nvptx, "sm_120");
-        let [old, new]: [&[u8]; 2] = [b".target sm_90\n", b".target sm_100\n"];
-        for images in [[old, new], [new, old]] {
-            assert_eq!(choose(&images, &device, "").unwrap().target().processor, "sm_100");
-        }
-    }
 }

@@ -1,6 +1,5 @@
 //! The device memory routines.
 
-use alloc::collections::BTreeMap;
 use alloc::vec;
 
 use offramp_core::hal::{ALLOCATION_ALIGNMENT, Address, Direction, MemoryKind};
@@ -14,30 +13,12 @@ use crate::observe::{Edge, Event, Range, Site};
 /// The most that a copy between unrelated devices holds on the host at once.
 const BOUNCE_SIZE: usize = 8 << 20;
 
-enum UserAllocation {
+/// Where the memory came from that the program has allocated.
+pub(super) enum UserAllocation {
+    /// Device memory from the pool.
     Pooled(Allocation),
-    Direct(MemoryKind, usize),
-}
-
-struct Pin {
-    size: usize,
-    address: Address,
-    users: usize,
-}
-
-/// What the program has allocated and pinned.
-#[derive(Default)]
-pub(super) struct UserMemory {
-    memory: BTreeMap<Address, UserAllocation>,
-    pins: BTreeMap<usize, Pin>,
-}
-
-impl UserMemory {
-    /// The pinned range that has this byte, and its start.
-    fn pin_around(&mut self, host: usize) -> Option<(usize, &mut Pin)> {
-        let (&start, pin) = self.pins.range_mut(..=host).next_back()?;
-        (host - start < pin.size).then_some((start, pin))
-    }
+    /// Pinned or managed memory from the driver.
+    Direct(MemoryKind),
 }
 
 /// Gives memory back to the pool. With each allocation comes whether the program may know its
@@ -77,22 +58,23 @@ impl Device {
     /// Allocates memory for the program.
     pub fn allocate(&self, site: &Site, kind: MemoryKind, size: usize) -> Result<Address> {
         let context = self.context()?;
+        let driver_size = size.max(1);
         let (address, allocation) = if kind == MemoryKind::Device {
             let memory = context.allocate(size, ALLOCATION_ALIGNMENT)?;
             self.mark_used();
             (memory.address(), UserAllocation::Pooled(memory))
         } else {
-            let address = context.retrying(|| context.device().allocate(kind, size.max(1)))?;
-            (address, UserAllocation::Direct(kind, size.max(1)))
+            let address = context.retrying(|| context.device().allocate(kind, driver_size))?;
+            (address, UserAllocation::Direct(kind))
         };
-        self.user_memory.lock().memory.insert(address, allocation);
+        self.user_memory.lock().insert(address..address + driver_size as u64, allocation);
         self.notify(site, &Event::Allocated(Range::unnamed(0, address, size)));
         Ok(address)
     }
 
     /// Whether [`allocate`](Self::allocate) returned this address, and it has not been freed.
     pub fn owns(&self, address: Address) -> bool {
-        self.user_memory.lock().memory.contains_key(&address)
+        self.user_memory.lock().get(address).is_some()
     }
 
     /// Frees what [`allocate`](Self::allocate) returned.
@@ -100,7 +82,7 @@ impl Device {
     /// # Safety
     /// No unfinished work uses it.
     pub unsafe fn free(&self, site: &Site, address: Address) -> Result<()> {
-        let Some(allocation) = self.user_memory.lock().memory.remove(&address) else {
+        let Some((bytes, allocation)) = self.user_memory.lock().remove(address) else {
             return Err(error!(
                 NotFound,
                 "{address:#x} was not allocated on device {}, or was freed already", self.number
@@ -114,7 +96,9 @@ impl Device {
                 UserAllocation::Pooled(memory) => {
                     release_memory(context, [(memory, Exposure::Certain, false)].into_iter())
                 }
-                UserAllocation::Direct(kind, size) => context.device().free(kind, address, size)?,
+                UserAllocation::Direct(kind) => {
+                    context.device().free(kind, address, (bytes.end - address) as usize)?
+                }
             }
         }
         Ok(())
@@ -125,14 +109,9 @@ impl Device {
         if self.info().unified_memory {
             return Ok(true);
         }
-        let shared = self.user_memory.lock().memory.range(..=host as u64).next_back().is_some_and(
-            |(&start, allocation)| match *allocation {
-                UserAllocation::Direct(_, length) => {
-                    (host - start as usize).saturating_add(size) <= length
-                }
-                UserAllocation::Pooled(_) => false,
-            },
-        );
+        let bytes = host as Address..host.saturating_add(size) as Address;
+        let shared =
+            matches!(self.user_memory.lock().covering(bytes), Some((_, UserAllocation::Direct(_))));
         let pinned = self.context()?.device().pinned_address(host as *const u8, size.max(1));
         Ok(shared || pinned == Some(host as Address))
     }
@@ -191,18 +170,8 @@ impl Device {
     /// # Safety
     /// The range stays allocated until it is unpinned.
     pub unsafe fn pin(&self, host: usize, size: usize) -> Result<Address> {
-        let (device, mut user_memory) = (self.context()?.device(), self.user_memory.lock());
-        if let Some((start, pin)) = user_memory.pin_around(host) {
-            if (host - start).saturating_add(size) > pin.size {
-                return Err(error!(InvalidArgument, "{size} bytes at {host:#x} are partly pinned"));
-            }
-            pin.users += 1;
-            return Ok(pin.address + (host - start) as u64);
-        }
         // SAFETY: the caller's promise.
-        let address = unsafe { device.pin(host as *mut u8, size) }?;
-        user_memory.pins.insert(host, Pin { size, address, users: 1 });
-        Ok(address)
+        unsafe { self.context()?.device().pin(host as *mut u8, size) }
     }
 
     /// Undoes one [`pin`](Self::pin).
@@ -210,17 +179,8 @@ impl Device {
     /// # Safety
     /// No unfinished work uses the range.
     pub unsafe fn unpin(&self, host: usize) -> Result<()> {
-        let (device, mut user_memory) = (self.context()?.device(), self.user_memory.lock());
-        let Some((start, pin)) = user_memory.pin_around(host) else {
-            return Err(error!(InvalidArgument, "{host:#x} is not pinned"));
-        };
-        pin.users -= 1;
-        if pin.users > 0 {
-            return Ok(());
-        }
-        user_memory.pins.remove(&start);
         // SAFETY: the caller's promise.
-        unsafe { device.unpin(start as *mut u8) }
+        unsafe { self.context()?.device().unpin(host as *mut u8) }
     }
 
     /// Sets device bytes, and waits.

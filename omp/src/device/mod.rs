@@ -10,13 +10,14 @@ use alloc::vec::Vec;
 use core::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use offramp_core::hal::{Backend, DeviceInfo, QueueModel};
+use offramp_core::memory::RangeMap;
 use offramp_core::sync::{Mutex, MutexGuard};
 use offramp_core::{Context, Error, ErrorKind, Result, error};
 use spin::Once;
 
 pub(crate) use self::libraries::Kernel;
 use self::libraries::Libraries;
-use self::memory::UserMemory;
+use self::memory::UserAllocation;
 pub(crate) use self::memory::release_memory;
 use self::replicas::Replicas;
 pub(crate) use self::replicas::User;
@@ -51,7 +52,7 @@ pub struct Device {
     #[expect(clippy::vec_box, reason = "a lane is large, and changes hands on every construct")]
     idle_workspaces: Mutex<Vec<Box<Workspace>>>,
     libraries: Mutex<Libraries>,
-    user_memory: Mutex<UserMemory>,
+    user_memory: Mutex<RangeMap<UserAllocation>>,
     /// Held while the device starts and while it loads libraries.
     starting: Mutex<()>,
     /// The generation of libraries that is loaded.

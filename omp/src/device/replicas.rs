@@ -5,13 +5,13 @@
 //! one user to another, the bytes that have changed in any copy are written to the others. A user is
 //! one library's kernels, or the constructs and routines that go through the table.
 
-use alloc::collections::BTreeMap;
 use alloc::sync::Arc;
 use alloc::vec;
 use alloc::vec::Vec;
 use core::sync::atomic::{AtomicBool, Ordering};
 
 use offramp_core::hal::Address;
+use offramp_core::memory::RangeMap;
 use offramp_core::stream::Piece;
 use offramp_core::sync::Mutex;
 use offramp_core::{Context, Result};
@@ -38,7 +38,7 @@ struct Replica {
 #[derive(Default)]
 struct State {
     /// The copies of each variable by its host address. The table's copy is first.
-    variables: BTreeMap<usize, Vec<Replica>>,
+    variables: RangeMap<Vec<Replica>, usize>,
     /// Those that may have changed a copy since they were last brought together.
     writers: Vec<User>,
 }
@@ -85,8 +85,8 @@ impl Replica {
 
 impl State {
     fn reconcile(&mut self, context: &Context) -> Result<()> {
-        for copies in self.variables.values_mut() {
-            let size = copies[0].reconciled.len();
+        for (host, copies) in self.variables.iter_mut() {
+            let size = host.len();
             let now = copies.iter().map(|copy| read(context, copy.device, size));
             let now = now.collect::<Result<Vec<Vec<u8>>>>()?;
             if copies.iter().zip(&now).all(|(copy, now)| copy.reconciled == *now) {
@@ -134,8 +134,14 @@ impl Replicas {
                 &value.iter().copied().map(Some).collect::<Vec<Option<u8>>>(),
             )?;
         }
-        let original = || vec![Replica { library: first, device: original, reconciled: value }];
-        state.variables.entry(variable.host).or_insert_with(original).push(replica);
+        if let Some(copies) = state.variables.get_mut(variable.host) {
+            copies.push(replica);
+        } else {
+            let first = Replica { library: first, device: original, reconciled: value };
+            state
+                .variables
+                .insert(variable.host..variable.host + variable.size, vec![first, replica]);
+        }
         self.any.store(true, Ordering::Release);
         Ok(())
     }
@@ -146,15 +152,15 @@ impl Replicas {
         let (mut state, mut successors) = (self.state.lock(), Vec::new());
         // A device that cannot do this has lost its data anyway.
         drop(state.reconcile(context));
-        state.variables.retain(|&host, copies| {
+        for (host, copies) in state.variables.iter_mut() {
             if let [first, next, ..] = &copies[..]
                 && first.library == library
             {
-                successors.push((host, next.library, next.device));
+                successors.push((host.start, next.library, next.device));
             }
             copies.retain(|copy| copy.library != library);
-            copies.len() > 1
-        });
+        }
+        state.variables.remove_if(.., |copies| copies.len() < 2);
         self.any.store(!state.variables.is_empty(), Ordering::Release);
         successors
     }
@@ -169,11 +175,10 @@ impl Replicas {
     pub(crate) fn overlap_any(&self, items: &[Item]) -> bool {
         self.any() && {
             let state = self.state.lock();
-            let overlaps = |begin: usize, size: usize| {
-                let below = state.variables.range(..begin.saturating_add(size.max(1))).next_back();
-                below.is_some_and(|(host, copies)| begin < host + copies[0].reconciled.len())
-            };
-            items.iter().any(|item| overlaps(item.begin, item.size) || overlaps(item.base, 1))
+            let overlaps = |bytes| state.variables.overlapping(bytes).is_some();
+            items
+                .iter()
+                .any(|item| overlaps(item.begin..item.end()) || overlaps(item.base..item.base))
         }
     }
 

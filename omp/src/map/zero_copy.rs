@@ -3,54 +3,51 @@
 //! Such a device needs no mapping table, but a program that did not ask for shared memory still
 //! expects mapped data to be present. Any sections may overlap there, and then share one count.
 
-use alloc::collections::BTreeMap;
+use offramp_core::memory::RangeMap;
 
 use crate::{Item, MapType};
 
-struct CountedRange {
-    end: usize,
-    count: u32,
-    /// The pass that last moved the count, which moves once for each construct.
+#[derive(Clone, Copy)]
+struct Count {
+    references: u32,
+    /// The pass that last changed the count. A construct changes it only once.
     changed_in: u64,
 }
 
-/// Ranges by their first byte. They never overlap.
+/// The host ranges that are present, each with its reference count.
 #[derive(Default)]
-pub(super) struct ZeroCopyRanges(BTreeMap<usize, CountedRange>);
+pub(super) struct ZeroCopyRanges(RangeMap<Count, usize>);
 
 impl ZeroCopyRanges {
-    /// The start of the last range that has a byte of the item, or the byte that it points to.
-    fn overlapping(&self, begin: usize, end: usize) -> Option<usize> {
-        let (&start, ranges) = self.0.range(..end.max(begin.saturating_add(1))).next_back()?;
-        (begin < ranges.end).then_some(start)
-    }
-
     pub(super) fn contains(&self, host: usize) -> bool {
-        self.overlapping(host, host).is_some()
+        self.0.holding(host).is_some()
     }
 
+    /// Adds a reference for `item`, and merges it with every range that it overlaps.
     pub(super) fn enter(&mut self, item: &Item, pass: u64) {
-        let (mut begin, mut end, mut count, mut changed) = (item.begin, item.end(), 0, false);
-        while let Some((start, old)) =
-            self.overlapping(item.begin, item.end()).and_then(|start| self.0.remove_entry(&start))
-        {
-            (begin, end) = (begin.min(start), end.max(old.end));
-            (count, changed) = (old.count.saturating_add(count), changed || old.changed_in == pass);
+        let mut merged = item.begin..item.end();
+        let mut references = 0;
+        let mut is_counted = false;
+        while let Some((old, &count)) = self.0.overlapping(item.begin..item.end()) {
+            self.0.remove(old.start);
+            merged = merged.start.min(old.start)..merged.end.max(old.end);
+            references = count.references.saturating_add(references);
+            is_counted |= count.changed_in == pass;
         }
-        if begin < end {
-            let count = count.saturating_add((!changed).into());
-            self.0.insert(begin, CountedRange { end, count, changed_in: pass });
+        if !merged.is_empty() {
+            let references = references.saturating_add((!is_counted).into());
+            self.0.insert(merged, Count { references, changed_in: pass });
         }
     }
 
+    /// Takes a reference from every range that `item` overlaps, and removes those that have none left.
     pub(super) fn exit(&mut self, item: &Item, pass: u64) {
-        let Some(last) = self.overlapping(item.begin, item.end()) else { return };
-        let first = self.overlapping(item.begin, item.begin).unwrap_or(item.begin);
-        let ends = |_: &usize, ranges: &mut CountedRange| {
-            ranges.count -= u32::from(core::mem::replace(&mut ranges.changed_in, pass) != pass);
-            ranges.count == 0 || item.is(MapType::DELETE)
-        };
-        self.0.extract_if(first..=last, ends).for_each(drop);
+        let Some((last, _)) = self.0.overlapping(item.begin..item.end()) else { return };
+        let first = self.0.holding(item.begin).map_or(item.begin, |(range, _)| range.start);
+        self.0.remove_if(first..=last.start, |count| {
+            count.references -= u32::from(core::mem::replace(&mut count.changed_in, pass) != pass);
+            count.references == 0 || item.is(MapType::DELETE)
+        });
     }
 }
 
