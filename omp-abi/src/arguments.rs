@@ -55,7 +55,7 @@ pub struct RawMaps {
 
 /// # Safety
 /// `name` is null or the compiler's.
-unsafe fn item(base: usize, begin: usize, size: i64, bits: u64, name: *const c_char) -> Item {
+unsafe fn new_item(base: usize, begin: usize, size: i64, bits: u64, name: *const c_char) -> Item {
     let mut map_type = MapType::from_bits_truncate(bits);
     map_type.remove(MapType::POINTERS_ONLY);
     map_type.set(MapType::MEMBER, bits >> MEMBER_OF_SHIFT != 0);
@@ -78,7 +78,7 @@ pub unsafe fn push_component(
     name: *const c_char,
 ) {
     // SAFETY: the caller's promise.
-    unsafe { (*handle.cast::<MapList>()).push(item(base, begin, size, bits, name)) }
+    unsafe { (*handle.cast::<MapList>()).push(new_item(base, begin, size, bits, name)) }
 }
 
 impl RawMaps {
@@ -93,9 +93,11 @@ impl RawMaps {
             unsafe {
                 let name = if self.names.is_null() { ptr::null() } else { *self.names.add(index) };
                 let mapper = if self.mappers.is_null() { None } else { *self.mappers.add(index) };
-                let (base, begin) = (*self.bases.add(index), *self.begins.add(index));
-                let (size, bits) = (*self.sizes.add(index), *self.types.add(index));
-                let mut item = item(base, begin, size, bits, name);
+                let base = *self.bases.add(index);
+                let begin = *self.begins.add(index);
+                let size = *self.sizes.add(index);
+                let bits = *self.types.add(index);
+                let mut item = new_item(base, begin, size, bits, name);
                 // For a lambda's `this`, clang passes the capture's address in place of its value.
                 if item.map_type.contains(MapType::LITERAL | MapType::POINTER_AND_OBJECT)
                     && begin == base
@@ -110,7 +112,7 @@ impl RawMaps {
                     mapper(handle, item.base, item.begin, item.size as i64, bits, name);
                 };
                 let strided = if bits & NON_CONTIGUOUS != 0 {
-                    let dimensions = self.section(count, index, &mut item)?;
+                    let dimensions = self.strided_dimensions(count, index, &mut item)?;
                     Some((item, dimensions))
                 } else {
                     let only_pointers =
@@ -160,7 +162,7 @@ impl RawMaps {
     ///
     /// # Safety
     /// As [`decode`](Self::decode).
-    unsafe fn section(
+    unsafe fn strided_dimensions(
         &self,
         count: usize,
         index: usize,
@@ -217,8 +219,8 @@ impl RawMaps {
 fn count_triples(size: usize, triple: impl Fn(usize) -> [usize; 3]) -> Option<usize> {
     let mut by_bytes = None;
     for index in 1..MOST_DIMENSIONS {
-        let ([_, outer_count, outer_stride], [first, count, stride]) =
-            (triple(index - 1), triple(index));
+        let [_, outer_count, outer_stride] = triple(index - 1);
+        let [first, count, stride] = triple(index);
         // What does not fit inside the dimension before is past the end.
         let span = count.saturating_sub(1).checked_mul(stride);
         if stride == 0 || span.is_none_or(|span| span >= outer_stride) {
@@ -264,7 +266,8 @@ unsafe fn read_section(item: &mut Item) -> Result<Vec<Dimension>> {
         item.map_type.remove(MapType::POINTER_AND_OBJECT);
         item.map_type.insert(MapType::MEMBER);
     }
-    (item.begin, item.size) = (item.base, element_size);
+    item.begin = item.base;
+    item.size = element_size;
     Ok((0..count - 1)
         .map(triple)
         .map(|[first, count, stride]| Dimension { first, count, stride })
@@ -292,8 +295,17 @@ const NO_TEAMS: i32 = -1;
 impl KernelArgs {
     /// The arguments of the launch calls that came before this structure.
     pub fn legacy(count: i32, maps: RawMaps, trip_count: u64) -> Self {
-        let (count, teams, threads) = (count.max(0).unsigned_abs(), [0; 3], [0; 3]);
-        Self { version: 1, count, maps, trip_count, flags: 0, teams, threads, shared_bytes: 0 }
+        let count = count.max(0).unsigned_abs();
+        Self {
+            version: 1,
+            count,
+            maps,
+            trip_count,
+            flags: 0,
+            teams: [0; 3],
+            threads: [0; 3],
+            shared_bytes: 0,
+        }
     }
 
     /// The map list and its length.
@@ -317,11 +329,13 @@ impl KernelArgs {
             let version = (*this).version;
             request.trip_count = (*this).trip_count;
             if matches!(version, 2 | 3) {
-                (request.teams, request.threads) = ((*this).teams, (*this).threads);
+                request.teams = (*this).teams;
+                request.threads = (*this).threads;
                 request.shared_bytes = (*this).shared_bytes;
                 (version, (*this).flags)
             } else {
-                (request.teams[0], request.threads[0]) = (teams as u32, threads as u32);
+                request.teams[0] = teams as u32;
+                request.threads[0] = threads as u32;
                 (version, 0)
             }
         };

@@ -48,7 +48,7 @@ impl InitialThread {
     }
 
     /// The initial ICVs, if they are known and a thread with `current` can take them on.
-    fn reachable_from(&self, current: &Icvs) -> Option<&Icvs> {
+    fn initial_icvs_for(&self, current: &Icvs) -> Option<&Icvs> {
         let initial = self.initial.get().or_else(|| {
             let presumed = self.presumed.get_or_init(|| Icvs::presumed(self.libomp));
             presumed.as_ref().filter(|&presumed| presumed == current)
@@ -73,9 +73,9 @@ impl InitialThread {
     fn with_icvs(&self, current: &Icvs, wanted: &Icvs, kernel: impl FnOnce()) {
         let libomp = self.libomp;
         let device = (libomp.default_device)();
-        wanted.replace(current, libomp);
+        wanted.apply(current, libomp);
         kernel();
-        current.replace(&Icvs::read(libomp), libomp);
+        current.apply(&Icvs::read(libomp), libomp);
         (libomp.set_default_device)(device);
     }
 
@@ -98,7 +98,7 @@ impl InitialThread {
         let libomp = self.libomp;
         if self.caller_is_like_initial_thread() {
             let current = Icvs::read(libomp);
-            if let Some(initial) = self.reachable_from(&current) {
+            if let Some(initial) = self.initial_icvs_for(&current) {
                 self.with_icvs(&current, initial, kernel);
                 return Ok(());
             }
@@ -167,7 +167,7 @@ impl Icvs {
     }
 
     /// Gives them to this thread, which has `current`.
-    fn replace(&self, current: &Self, libomp: &Libomp) {
+    fn apply(&self, current: &Self, libomp: &Libomp) {
         if self != current {
             (libomp.set_num_threads)(self.threads);
             (libomp.set_dynamic)(self.dynamic);

@@ -15,5 +15,8 @@ mod symbol;
 
 pub use arguments::{Ident, KernelArgs, Mapper, RawMaps, push_component};
 pub use backends::{backends, describe, discover};
-pub use registration::{BinaryDescriptor, DeviceImage, EntryLayout, Registration, decode_entries};
+// Only the fuzz test needs it.
+#[doc(hidden)]
+pub use registration::EntryLayout;
+pub use registration::{BinaryDescriptor, DeviceImage, Registration, decode_entries};
 pub use symbol::KernelSymbol;

@@ -38,12 +38,12 @@ const TIED: c_int = 1;
 macro_rules! table {
     (
         { $($vis:vis $field:ident = $name:literal: $type:ty,)* }
-        { $($late_vis:vis $late:ident = $late_name:literal: $late_type:ty,)* }
+        { $($optional_vis:vis $optional:ident = $optional_name:literal: $optional_type:ty,)* }
     ) => {
         /// libomp's functions.
         pub struct Libomp {
             $(#[doc = stringify!($name)] $vis $field: $type,)*
-            $(#[doc = stringify!($late_name)] $late_vis $late: Option<$late_type>,)*
+            $(#[doc = stringify!($optional_name)] $optional_vis $optional: Option<$optional_type>,)*
         }
 
         impl Libomp {
@@ -53,7 +53,7 @@ macro_rules! table {
                 unsafe {
                     Some(Self {
                         $($field: function_in(library, $name)?,)*
-                        $($late: function_in(library, $late_name),)*
+                        $($optional: function_in(library, $optional_name),)*
                     })
                 }
             }
@@ -136,8 +136,10 @@ unsafe fn function_in<F>(library: *mut c_void, name: &CStr) -> Option<F> {
 fn library() -> Option<*mut c_void> {
     // SAFETY: the names end in a NUL. All zeros is a valid answer, which is read only on success.
     unsafe {
-        let (name, version) = (c"__kmpc_global_thread_num".as_ptr(), c"VERSION".as_ptr());
-        let (address, mut found) = (libc::dlvsym(libc::RTLD_DEFAULT, name, version), mem::zeroed());
+        let name = c"__kmpc_global_thread_num".as_ptr();
+        let version = c"VERSION".as_ptr();
+        let address = libc::dlvsym(libc::RTLD_DEFAULT, name, version);
+        let mut found = mem::zeroed();
         let handle = (libc::dladdr(address, &mut found) != 0)
             .then(|| libc::dlopen(found.dli_fname, libc::RTLD_LAZY | libc::RTLD_NOLOAD));
         handle.filter(|handle| !handle.is_null())
@@ -190,13 +192,14 @@ impl Libomp {
 
     /// Runs `work` in an undeferred task, and tells it the thread and the task.
     fn in_new_task<T>(&self, work: impl FnOnce(c_int, *mut Task) -> T) -> T {
-        let (here, thread) = (&Ident::UNKNOWN, self.thread());
+        let location = &Ident::UNKNOWN;
+        let thread = self.thread();
         // SAFETY: the calls that clang emits for such a task, whose entry is never used.
         unsafe {
-            let task = (self.new_task)(here, thread, TIED, size_of::<Task>(), 0, None);
-            (self.begin_task)(here, thread, task);
+            let task = (self.new_task)(location, thread, TIED, size_of::<Task>(), 0, None);
+            (self.begin_task)(location, thread, task);
             let result = work(thread, task);
-            (self.complete_task)(here, thread, task);
+            (self.complete_task)(location, thread, task);
             result
         }
     }
@@ -245,12 +248,15 @@ impl Libomp {
                 let object = *objects.add(index);
                 list.extend_from_slice(std::slice::from_raw_parts(object, (*object.sub(1)).0[0]));
             }
-            let (here, thread, shared) = (&Ident::UNKNOWN, self.thread(), size_of::<*mut Job>());
+            let location = &Ident::UNKNOWN;
+            let thread = self.thread();
+            let shared = size_of::<*mut Job>();
             let task =
-                (self.new_target_task)(here, thread, TIED, size_of::<Task>(), shared, run, -1);
+                (self.new_target_task)(location, thread, TIED, size_of::<Task>(), shared, run, -1);
             *(*task).shareds = Box::into_raw(Box::new(job));
-            let (count, list) = (list.len() as c_int, list.as_mut_ptr());
-            (self.queue_task)(here, thread, task, count, list, 0, ptr::null_mut());
+            let count = list.len() as c_int;
+            let list = list.as_mut_ptr();
+            (self.queue_task)(location, thread, task, count, list, 0, ptr::null_mut());
         }
     }
 
@@ -259,14 +265,16 @@ impl Libomp {
         // Without helper threads, the task of a lone thread or within a final task counts as done
         // once it returns. A cancelled task is never polled, and is queued again for ever.
         let is_tracked = (self.num_threads)() > 1 && (self.in_final)() == 0;
-        let (slot_of, thread) = (self.handle_slot?, self.thread());
+        let slot_of = self.handle_slot?;
+        let thread = self.thread();
         if !is_tracked || (self.cancellation)() != 0 || !self.has_task_team?(thread) {
             return None;
         }
         // The slot is in libomp's record of the task, which is right before the compiler's.
         static DISTANCE: OnceLock<usize> = OnceLock::new();
         let measure = || self.in_new_task(|thread, task| task.addr() - slot_of(thread).addr());
-        let (distance, slot) = (*DISTANCE.get_or_init(measure), slot_of(thread));
+        let distance = *DISTANCE.get_or_init(measure);
+        let slot = slot_of(thread);
         // SAFETY: the slot is in the running task.
         let is_free = !slot.is_null() && unsafe { (*slot).is_null() };
         is_free.then(|| RunningTask { slot, task: slot.wrapping_byte_add(distance).cast() })

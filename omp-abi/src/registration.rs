@@ -37,7 +37,7 @@ pub struct Registration {
 
 /// # Safety
 /// The range is valid for `'a`, unless it is null or runs backwards.
-unsafe fn between<'a>(start: *const u8, end: *const u8) -> &'a [u8] {
+unsafe fn bytes_between<'a>(start: *const u8, end: *const u8) -> &'a [u8] {
     match (end as usize).checked_sub(start as usize) {
         // SAFETY: the caller's promise.
         Some(size) if !start.is_null() => unsafe { std::slice::from_raw_parts(start, size) },
@@ -52,7 +52,7 @@ impl DeviceImage {
     /// The structure is the compiler's, and its library stays loaded for `'a`.
     pub unsafe fn bytes<'a>(&self) -> &'a [u8] {
         // SAFETY: the caller's promise.
-        unsafe { between(self.start, self.end) }
+        unsafe { bytes_between(self.start, self.end) }
     }
 
     /// Its entries, and what they require.
@@ -61,7 +61,7 @@ impl DeviceImage {
     /// As [`bytes`](Self::bytes).
     pub unsafe fn entries(&self) -> Result<(Vec<Entry>, Requirements)> {
         // SAFETY: the caller's promise.
-        unsafe { entries_in_memory(between(self.entries_begin, self.entries_end)) }
+        unsafe { entries_in_memory(bytes_between(self.entries_begin, self.entries_end)) }
     }
 }
 
@@ -77,14 +77,14 @@ impl BinaryDescriptor {
             let images =
                 (0..self.image_count.max(0) as usize).map(|i| (*self.images.add(i)).bytes());
             let images: Vec<&[u8]> = images.collect();
-            match entries_in_memory(between(self.entries_begin, self.entries_end)) {
+            match entries_in_memory(bytes_between(self.entries_begin, self.entries_end)) {
                 Ok((mut entries, requirements)) => {
                     // Clang 18 added the launch environment and kept the version of its kernel
                     // arguments. The same release began to pass images without their wrapper.
                     let unwrapped = !images.iter().any(|image| is_wrapper(image));
                     entries.iter_mut().for_each(|entry| entry.takes_environment = unwrapped);
                     let library =
-                        Library::new(identity, images, entries).at(object_around(identity));
+                        Library::new(identity, images, entries).at(loaded_object_range(identity));
                     Registration { library, requirements }
                 }
                 Err(why) => Registration {
@@ -97,14 +97,16 @@ impl BinaryDescriptor {
 }
 
 /// The addresses of the executable or shared object that has `address`.
-fn object_around(address: usize) -> Range<usize> {
+fn loaded_object_range(address: usize) -> Range<usize> {
     unsafe extern "C" fn visit(
         object: *mut libc::dl_phdr_info,
         _: usize,
         found: *mut c_void,
     ) -> c_int {
-        // SAFETY: the loader describes a loaded object, and `found` is the range below.
-        let (object, found) = unsafe { (&*object, &mut *found.cast::<Range<usize>>()) };
+        // SAFETY: the loader passes the description of a loaded object.
+        let object = unsafe { &*object };
+        // SAFETY: the loader passes on the pointer that it was given, which is to a range.
+        let found = unsafe { &mut *found.cast::<Range<usize>>() };
         // SAFETY: the loader gives that many headers.
         let headers =
             unsafe { std::slice::from_raw_parts(object.dlpi_phdr, object.dlpi_phnum.into()) };
@@ -183,8 +185,14 @@ impl EntryLayout {
     fn read(self, record: &[u8]) -> Result<Option<Record>> {
         let at = |offset, size| field(record, offset, size);
         if self == Self::Plain {
-            let (address, name, size, data) = (at(0, 8), at(8, 8), at(16, 8), at(28, 4));
-            return Ok(Some(Record { address, name, size, flags: at(24, 4) as u32, data }));
+            let flags = at(24, 4) as u32;
+            return Ok(Some(Record {
+                address: at(0, 8),
+                name: at(8, 8),
+                size: at(16, 8),
+                flags,
+                data: at(28, 4),
+            }));
         }
         if at(8, 2) != 1 {
             return Err(error!(
@@ -194,8 +202,9 @@ impl EntryLayout {
                 at(8, 2)
             ));
         }
-        let (address, name, size, data) = (at(16, 8), at(24, 8), at(32, 8), at(40, 8));
-        let record = Record { address, name, size, flags: at(12, 4) as u32, data };
+        let flags = at(12, 4) as u32;
+        let record =
+            Record { address: at(16, 8), name: at(24, 8), size: at(32, 8), flags, data: at(40, 8) };
         Ok((at(10, 2) == KIND_OPENMP).then_some(record))
     }
 }
@@ -212,7 +221,8 @@ pub fn decode_entries(
     if !table.len().is_multiple_of(layout.size()) {
         return Err(damaged("its size is not a whole number of entries"));
     }
-    let (mut entries, mut requirements) = (Vec::new(), Requirements::empty());
+    let mut entries = Vec::new();
+    let mut requirements = Requirements::empty();
     for record in table.chunks_exact(layout.size()) {
         let Some(Record { address, name, size, flags, data }) = layout.read(record)? else {
             continue;

@@ -14,7 +14,7 @@ use crate::state::PROCESS;
 /// # Safety
 /// `maps` has `count` items of the compiler's.
 #[inline]
-pub(crate) unsafe fn offload(
+pub(crate) unsafe fn run_construct(
     site: Site,
     device: i64,
     (maps, count): (RawMaps, usize),

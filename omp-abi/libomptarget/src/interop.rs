@@ -77,8 +77,10 @@ impl Interop {
     fn new(device: &'static Device, prefers_driver: bool) -> Result<Box<Self>> {
         let context = device.context()?;
         let mut stream = context.stream()?;
-        let (handles, native_stream) = (context.device().native(), stream.native());
-        let (stream, callbacks) = (Mutex::new(stream), Mutex::default());
+        let handles = context.device().native();
+        let native_stream = stream.native();
+        let stream = Mutex::new(stream);
+        let callbacks = Mutex::default();
         Ok(Box::new(Self { device, prefers_driver, handles, native_stream, stream, callbacks }))
     }
 

@@ -38,8 +38,8 @@ impl Placements {
         }
         // No type is aligned to more than its size.
         let step = (size as u64).clamp(16, ALIGNMENT).next_power_of_two();
-        let roomy = size.max(1).saturating_add(((CHOICES - 1) * step) as usize);
-        let start = device.allocate(&Site::default(), MemoryKind::Device, roomy)?;
+        let padded = size.max(1).saturating_add(((CHOICES - 1) * step) as usize);
+        let start = device.allocate(&Site::default(), MemoryKind::Device, padded)?;
 
         let mut last = self.0.lock();
         if last.len() >= MOST_REMEMBERED {

@@ -7,11 +7,11 @@ use offramp_omp::MapList;
 use offramp_omp::observe::{Activity, Site};
 use offramp_omp_abi::{Ident, Mapper, RawMaps, push_component};
 
-use crate::construct::offload;
+use crate::construct::run_construct;
 
 /// # Safety
 /// The arguments are the compiler's.
-unsafe fn data(
+unsafe fn data_construct(
     activity: Activity,
     nowait: bool,
     at: *const Ident,
@@ -24,7 +24,7 @@ unsafe fn data(
     unsafe {
         let mut site = Site::new(activity, Ident::source(at));
         site.nowait = nowait;
-        offload(site, device, (maps, count), |construct| match activity {
+        run_construct(site, device, (maps, count), |construct| match activity {
             Activity::Enter => construct.enter().and_then(|()| {
                 if !construct.returned().is_empty() {
                     // If the host has to take over, the program must still have its own addresses.
@@ -49,7 +49,7 @@ macro_rules! data_calls {
         ) {
             let maps = RawMaps { bases, begins, sizes, types, names: ptr::null(), mappers: ptr::null() };
             // SAFETY: the compiler's arguments. No task is known to surround this older call.
-            unsafe { data(Activity::$activity, false, ptr::null(), device, count, maps) }
+            unsafe { data_construct(Activity::$activity, false, ptr::null(), device, count, maps) }
         }
 
         fn $with_mappers(
@@ -59,7 +59,7 @@ macro_rules! data_calls {
         ) {
             let maps = RawMaps { bases, begins, sizes, types, names, mappers };
             // SAFETY: the compiler's arguments.
-            unsafe { data(Activity::$activity, $nowait, at, device, count, maps) }
+            unsafe { data_construct(Activity::$activity, $nowait, at, device, count, maps) }
         }
     })*};
 }

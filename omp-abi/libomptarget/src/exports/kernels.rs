@@ -7,7 +7,7 @@ use std::ptr;
 use offramp_omp::observe::{Activity, Site};
 use offramp_omp_abi::{Ident, KernelArgs, Mapper, RawMaps};
 
-use crate::construct::offload;
+use crate::construct::run_construct;
 use crate::state::PROCESS;
 
 const RAN_ON_DEVICE: c_int = 0;
@@ -22,7 +22,7 @@ thread_local! {
 /// # Safety
 /// The arguments are the compiler's.
 #[inline]
-unsafe fn launch(
+unsafe fn target_region(
     at: *const Ident,
     device: i64,
     [teams, threads]: [c_int; 2],
@@ -45,7 +45,7 @@ unsafe fn launch(
             }
         };
         let maps = KernelArgs::maps(arguments);
-        let ran = offload(site, device, maps, |construct| construct.launch(region, &request));
+        let ran = run_construct(site, device, maps, |construct| construct.launch(region, &request));
         if ran { RAN_ON_DEVICE } else { RUN_ON_HOST }
     }
 }
@@ -56,7 +56,7 @@ export! {
         region: usize, arguments: *const KernelArgs,
     ) -> c_int {
         // SAFETY: the compiler's arguments.
-        unsafe { launch(at, device, [teams, threads], region, arguments) }
+        unsafe { target_region(at, device, [teams, threads], region, arguments) }
     }
 
     /// Dependences follow, for which the compiler's task has already waited.
@@ -65,7 +65,7 @@ export! {
         region: usize, arguments: *const KernelArgs,
     ) -> c_int {
         // SAFETY: the compiler's arguments.
-        unsafe { launch(at, device, [teams, threads], region, arguments) }
+        unsafe { target_region(at, device, [teams, threads], region, arguments) }
     }
 
     fn __kmpc_push_target_tripcount(_device: i64, trip_count: u64) {
@@ -88,7 +88,7 @@ macro_rules! legacy_calls {
             let maps = RawMaps { bases, begins, sizes, types, names: ptr::null(), mappers: ptr::null() };
             let arguments = KernelArgs::legacy(count, maps, TRIP_COUNT.take());
             // SAFETY: the compiler's arguments.
-            unsafe { launch(ptr::null(), device, $size, region, &arguments) }
+            unsafe { target_region(ptr::null(), device, $size, region, &arguments) }
         }
 
         fn $with_mappers(
@@ -100,7 +100,7 @@ macro_rules! legacy_calls {
             let maps = RawMaps { bases, begins, sizes, types, names, mappers };
             let arguments = KernelArgs::legacy(count, maps, TRIP_COUNT.take());
             // SAFETY: the compiler's arguments.
-            unsafe { launch(at, device, $size, region, &arguments) }
+            unsafe { target_region(at, device, $size, region, &arguments) }
         }
     })*};
 }

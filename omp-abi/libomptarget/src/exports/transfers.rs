@@ -20,7 +20,7 @@ type Depends = (c_int, *const *const Dependence);
 ///
 /// # Safety
 /// The depend objects are valid, and `work` is sound to do on any thread.
-unsafe fn perform(
+unsafe fn run_or_defer(
     routine: &'static str,
     depends: Option<Depends>,
     work: impl FnOnce() -> Result<()> + 'static,
@@ -61,7 +61,7 @@ unsafe fn copy(
     let site = Site::default();
     // SAFETY: the caller's promise.
     unsafe {
-        perform(routine, depends, move || match (to, from) {
+        run_or_defer(routine, depends, move || match (to, from) {
             (Memory::Host, Memory::Host) => rect.for_each_row(|to, from| {
                 ptr::copy(from as *const u8, to as *mut u8, rect.row_size());
                 Ok(())
@@ -76,7 +76,7 @@ unsafe fn copy(
     }
 }
 
-fn flat([to, from]: [Address; 2], size: usize, offsets: [usize; 2]) -> Result<Rect> {
+fn contiguous([to, from]: [Address; 2], size: usize, offsets: [usize; 2]) -> Result<Rect> {
     if size > 0 && (to == 0 || from == 0) {
         return Err(error!(InvalidArgument, "a pointer is null"));
     }
@@ -87,7 +87,7 @@ fn flat([to, from]: [Address; 2], size: usize, offsets: [usize; 2]) -> Result<Re
 }
 
 /// The arguments of `omp_target_memcpy_rect`. Each pair is the destination's and the source's.
-struct Block {
+struct Subarray {
     arrays: [Address; 2],
     element_size: usize,
     rank: c_int,
@@ -96,7 +96,7 @@ struct Block {
     dimensions: [*const usize; 2],
 }
 
-impl Block {
+impl Subarray {
     /// # Safety
     /// Each list is null or has `rank` numbers.
     unsafe fn rect(&self) -> Result<Rect> {
@@ -112,9 +112,10 @@ impl Block {
         let lists =
             lists.map(|list| unsafe { std::slice::from_raw_parts(list, self.rank as usize) });
         let [volume, to_offsets, from_offsets, to_dimensions, from_dimensions] = lists;
-        let (to, to_pitches) = self.side(volume, to_offsets, to_dimensions)?;
-        let (from, from_pitches) = self.side(volume, from_offsets, from_dimensions)?;
-        let mut rect = flat(self.arrays, self.element_size, [to, from])?;
+        let (to, to_pitches) = self.offset_and_pitches(volume, to_offsets, to_dimensions)?;
+        let (from, from_pitches) =
+            self.offset_and_pitches(volume, from_offsets, from_dimensions)?;
+        let mut rect = contiguous(self.arrays, self.element_size, [to, from])?;
         for ((&count, to_pitch), from_pitch) in
             volume.iter().rev().zip(to_pitches).zip(from_pitches)
         {
@@ -124,13 +125,15 @@ impl Block {
     }
 
     /// One side's offset in bytes, and its pitches from the innermost dimension out.
-    fn side(
+    fn offset_and_pitches(
         &self,
         volume: &[usize],
         offsets: &[usize],
         dimensions: &[usize],
     ) -> Result<(usize, Vec<usize>)> {
-        let (mut start, mut pitch, mut pitches) = (0usize, Some(self.element_size), Vec::new());
+        let mut start = 0usize;
+        let mut pitch = Some(self.element_size);
+        let mut pitches = Vec::new();
         for axis in (0..volume.len()).rev() {
             let reach = offsets[axis].checked_add(volume[axis]);
             let step = pitch.zip(reach).filter(|(pitch, reach)| {
@@ -175,7 +178,7 @@ unsafe fn set(
     let Some(memory) = PROCESS.routine_device(routine, device) else { return 0 };
     // SAFETY: the caller's promise.
     let status = unsafe {
-        perform(routine, depends, move || match memory {
+        run_or_defer(routine, depends, move || match memory {
             _ if to == 0 || size == 0 => Ok(()),
             Memory::Host => {
                 ptr::write_bytes(to as *mut u8, value, size);
@@ -194,7 +197,7 @@ macro_rules! routines {
             to: Address, from: Address, size: usize, to_offset: usize, from_offset: usize,
             to_device: c_int, from_device: c_int, $($extra: $ty,)*
         ) -> c_int {
-            let rect = flat([to, from], size, [to_offset, from_offset]);
+            let rect = contiguous([to, from], size, [to_offset, from_offset]);
             // SAFETY: the routine's contract.
             unsafe { copy(stringify!($memcpy), rect, [to_device, from_device], $depends) }
         }
@@ -205,10 +208,11 @@ macro_rules! routines {
             to_dimensions: *const usize, from_dimensions: *const usize,
             to_device: c_int, from_device: c_int, $($extra: $ty,)*
         ) -> c_int {
-            let (offsets, dimensions) = ([to_offsets, from_offsets], [to_dimensions, from_dimensions]);
-            let block = Block { arrays: [to, from], element_size, rank, volume, offsets, dimensions };
+            let offsets = [to_offsets, from_offsets];
+            let dimensions = [to_dimensions, from_dimensions];
+            let subarray = Subarray { arrays: [to, from], element_size, rank, volume, offsets, dimensions };
             // SAFETY: the routine's contract.
-            unsafe { block.copy(stringify!($rect), [to_device, from_device], $depends) }
+            unsafe { subarray.copy(stringify!($rect), [to_device, from_device], $depends) }
         }
 
         fn $memset(to: Address, value: c_int, size: usize, device: c_int, $($extra: $ty,)*) -> Address {

@@ -37,10 +37,10 @@ pub(super) fn note_activity() {
 }
 
 fn sleep_task(until: Instant, activity: u64) {
-    if let Ok(sleepers) = SLEEP_LOCK.lock() {
+    if let Ok(guard) = SLEEP_LOCK.lock() {
         let left = until.saturating_duration_since(Instant::now());
         let is_quiet = |(): &mut ()| ACTIVITY.load(SeqCst) == activity;
-        drop(WAKE_UP.wait_timeout_while(sleepers, left, is_quiet));
+        drop(WAKE_UP.wait_timeout_while(guard, left, is_quiet));
     }
     SLEEP_TASKS.fetch_sub(1, SeqCst);
 }
@@ -49,17 +49,18 @@ fn sleep_task(until: Instant, activity: u64) {
 #[derive(Default)]
 pub(super) struct IdleHelpers {
     /// The count of interruptions, and when the task first saw it.
-    began: Option<(u64, Instant)>,
+    quiet_since: Option<(u64, Instant)>,
     /// Shared with each nap that is a child of the task.
-    parent: Option<Arc<()>>,
+    sleep_tasks: Option<Arc<AtomicUsize>>,
 }
 
 impl IdleHelpers {
     /// Called from within the task, while `busy` helpers have tasks to poll.
     pub(super) fn put_to_sleep(&mut self, busy: usize) {
-        let (activity, now) = (ACTIVITY.load(SeqCst), Instant::now());
-        let began = self.began.filter(|&(seen, _)| seen == activity);
-        let (_, since) = *self.began.insert(began.unwrap_or((activity, now)));
+        let activity = ACTIVITY.load(SeqCst);
+        let now = Instant::now();
+        let began = self.quiet_since.filter(|&(seen, _)| seen == activity);
+        let (_, since) = *self.quiet_since.insert(began.unwrap_or((activity, now)));
         let quiet = now - since;
         // A tool would take the naps for the program's own tasks.
         if quiet < SHORTEST_QUIET || Ompt.is_listening() {
@@ -73,10 +74,11 @@ impl IdleHelpers {
         }
         let until = now + LONGEST_SLEEP.min(quiet / QUIET_PER_SLEEP);
         for _ in 0..idle {
-            let parent = Arc::clone(self.parent.get_or_insert_default());
+            let unfinished = Arc::clone(self.sleep_tasks.get_or_insert_default());
+            unfinished.fetch_add(1, SeqCst);
             let job = move || {
                 sleep_task(until, activity);
-                drop(parent);
+                unfinished.fetch_sub(1, SeqCst);
             };
             // SAFETY: there are no depend objects, and any thread can nap.
             unsafe { libomp.defer(0, ptr::null(), Box::new(job)) };
@@ -86,6 +88,6 @@ impl IdleHelpers {
     /// The task must outlast its naps. No barrier waits for them, and libomp visits a task's
     /// ancestors when it ends.
     pub(super) fn has_sleep_tasks(&self) -> bool {
-        self.parent.as_ref().is_some_and(|parent| Arc::strong_count(parent) > 1)
+        self.sleep_tasks.as_ref().is_some_and(|unfinished| unfinished.load(SeqCst) > 0)
     }
 }

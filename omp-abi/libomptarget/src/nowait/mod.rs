@@ -87,8 +87,9 @@ pub(crate) struct TaskHandle(RunningTask);
 impl TaskHandle {
     pub(crate) fn suspend(self, device: &'static Device, construct: Construct<'static>) {
         let spin = Duration::from_micros(PROCESS.runtime().settings().spin_microseconds.into());
-        let (construct, backoff, idle_helpers) =
-            (Some(construct), Backoff::new(spin), IdleHelpers::default());
+        let construct = Some(construct);
+        let backoff = Backoff::new(spin);
+        let idle_helpers = IdleHelpers::default();
         let handle =
             |task| Box::new(SuspendedConstruct { task, device, construct, backoff, idle_helpers });
         // SAFETY: a slot cannot leave its thread, and is used within the construct that got it.

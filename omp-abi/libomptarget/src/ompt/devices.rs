@@ -13,14 +13,15 @@ const NO_ADDRESS: usize = !0;
 
 /// What the tool has yet to hear the end of.
 #[derive(Default)]
-struct Open {
+struct Unfinished {
     devices: Vec<c_int>,
     modules: Vec<(c_int, u64)>,
 }
 
-fn open() -> MutexGuard<'static, Open> {
-    static OPEN: Mutex<Open> = Mutex::new(Open { devices: Vec::new(), modules: Vec::new() });
-    OPEN.lock().unwrap_or_else(PoisonError::into_inner)
+fn unfinished() -> MutexGuard<'static, Unfinished> {
+    static UNFINISHED: Mutex<Unfinished> =
+        Mutex::new(Unfinished { devices: Vec::new(), modules: Vec::new() });
+    UNFINISHED.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// There is no tracing interface, so every entry point that a tool looks up is absent.
@@ -29,7 +30,7 @@ extern "C" fn no_tracing(_name: *const c_char) -> *mut c_void {
 }
 
 pub(super) fn initialize(tool: &Tool, device: c_int, info: &DeviceInfo) {
-    open().devices.push(device);
+    unfinished().devices.push(device);
     if let Some(initialize) = tool.device_initialize() {
         // Never freed, since tools keep the pointer.
         let kind = CString::new(info.target.processor.as_bytes()).unwrap_or_default().into_raw();
@@ -38,14 +39,14 @@ pub(super) fn initialize(tool: &Tool, device: c_int, info: &DeviceInfo) {
 }
 
 pub(super) fn load(tool: &Tool, device: c_int, module: u64, image: &[u8]) {
-    open().modules.push((device, module));
+    unfinished().modules.push((device, module));
     if let Some(load) = tool.device_load() {
         load(device, ptr::null(), -1, NO_ADDRESS, image.len(), image.as_ptr(), NO_ADDRESS, module);
     }
 }
 
 pub(super) fn unload(tool: &Tool, device: c_int, module: u64) {
-    open().modules.retain(|&open| open != (device, module));
+    unfinished().modules.retain(|&it| it != (device, module));
     tool.device_unload().inspect(|unload| unload(device, module));
 }
 
@@ -53,7 +54,7 @@ pub(super) fn unload(tool: &Tool, device: c_int, module: u64) {
 pub(crate) fn finalize_devices() {
     let Some(tool) = Tool::get() else { return };
     Tool::end();
-    let Open { devices, modules } = mem::take(&mut *open());
+    let Unfinished { devices, modules } = mem::take(&mut *unfinished());
     modules.into_iter().rev().for_each(|(device, module)| unload(tool, device, module));
     if let Some(finalize) = tool.device_finalize() {
         devices.into_iter().for_each(|device| finalize(device));

@@ -31,11 +31,11 @@ impl From<Edge> for Endpoint {
 
 /// `operation` on `range`, between the site's device and the device or host numbered `other`.
 fn transfer(site: &Site, operation: Operation, range: &Range, other: usize) -> Transfer {
-    let (here, there) =
-        ((range.device as usize, site.device as c_int), (range.host, other as c_int));
+    let on_device = (range.device as usize, site.device as c_int);
+    let on_other = (range.host, other as c_int);
     let (from, to) = match operation {
-        Operation::FromDevice | Operation::Delete => (here, there),
-        _ => (there, here),
+        Operation::FromDevice | Operation::Delete => (on_device, on_other),
+        _ => (on_other, on_device),
     };
     Transfer { operation, from, to, bytes: range.size }
 }
@@ -57,7 +57,7 @@ impl Observer for Ompt {
         let device = site.device as c_int;
         let with_host =
             |operation, range: &_| transfer(site, operation, range, PROCESS.device_count());
-        let instant = |operation, range| {
+        let report_both_edges = |operation, range| {
             let transfers = [with_host(operation, &range)];
             report(tool, site, Edge::Begin, &transfers);
             report(tool, site, Edge::End, &transfers);
@@ -70,10 +70,10 @@ impl Observer for Ompt {
             Event::Launch(edge, kernel) => {
                 Scope::of(site).submit(tool, edge.into(), kernel.requested_teams);
             }
-            Event::Allocated(range) => instant(Operation::Allocate, range),
-            Event::Released(range) => instant(Operation::Delete, range),
-            Event::Associated(range) => instant(Operation::Associate, range),
-            Event::Disassociated(range) => instant(Operation::Disassociate, range),
+            Event::Allocated(range) => report_both_edges(Operation::Allocate, range),
+            Event::Released(range) => report_both_edges(Operation::Delete, range),
+            Event::Associated(range) => report_both_edges(Operation::Associate, range),
+            Event::Disassociated(range) => report_both_edges(Operation::Disassociate, range),
             Event::Copy(edge, direction, ranges) => {
                 let operation = match direction {
                     Direction::Upload => Operation::ToDevice,
@@ -84,13 +84,9 @@ impl Observer for Ompt {
             }
             Event::CopyFromDevice(edge, source, range) => {
                 // OpenMP 5.2 has no operation for this, and LLVM reports it as this one.
-                let transfer = transfer(site, Operation::ToDevice, &range, source);
-                report(
-                    tool,
-                    site,
-                    edge,
-                    &[Transfer { operation: Operation::FromDevice, ..transfer }],
-                );
+                let mut transfer = transfer(site, Operation::ToDevice, &range, source);
+                transfer.operation = Operation::FromDevice;
+                report(tool, site, edge, &[transfer]);
             }
             _ => {}
         }

@@ -94,9 +94,12 @@ impl Scope {
                 self.return_address();
             }
         }
-        let (kind, device, task) = (kind(site), site.device as c_int, self.task.load(Relaxed));
+        let kind = kind(site);
+        let device = site.device as c_int;
+        let task = self.task.load(Relaxed);
         if let Some(target) = tool.target_emi() {
-            let (target_task, data) = (self.target_task.load(Relaxed), self.target.as_ptr());
+            let target_task = self.target_task.load(Relaxed);
+            let data = self.target.as_ptr();
             target(kind, endpoint, device, task, target_task, data, self.return_address());
         } else if let Some(target) = tool.target() {
             target(kind, endpoint, device, task, self.id.load(Relaxed), self.return_address());
@@ -116,10 +119,12 @@ impl Scope {
     /// Operations that travel together all begin, and then end in reverse, so that they nest.
     pub(super) fn data(&self, tool: &Tool, endpoint: Endpoint, transfers: &[Transfer]) {
         if let Some(data_op) = tool.data_op_emi() {
-            let (words, caller) = (self.words(endpoint, transfers.len()), self.return_address());
-            let (target_task, target) = (self.target_task.load(Relaxed), self.target.as_ptr());
+            let words = self.words(endpoint, transfers.len());
+            let caller = self.return_address();
+            let target_task = self.target_task.load(Relaxed);
+            let target = self.target.as_ptr();
             let report = |(index, transfer): (usize, &Transfer)| {
-                let Transfer { operation, from: (from, source), to: (to, sink), bytes } = *transfer;
+                let Transfer { operation, from, to, bytes } = *transfer;
                 let word = words.wrapping_add(index);
                 data_op(
                     endpoint,
@@ -127,10 +132,10 @@ impl Scope {
                     target,
                     word,
                     operation,
-                    from,
-                    source,
-                    to,
-                    sink,
+                    from.0,
+                    from.1,
+                    to.0,
+                    to.1,
                     bytes,
                     caller,
                 );
@@ -140,7 +145,8 @@ impl Scope {
                 Endpoint::End => transfers.iter().enumerate().rev().for_each(report),
             }
         } else if let Some(data_op) = tool.data_op().filter(|_| endpoint == Endpoint::Begin) {
-            let (id, caller) = (self.id.load(Relaxed), self.return_address());
+            let id = self.id.load(Relaxed);
+            let caller = self.return_address();
             for &Transfer { operation, from, to, bytes } in transfers {
                 data_op(id, new_id(), operation, from.0, from.1, to.0, to.1, bytes, caller);
             }

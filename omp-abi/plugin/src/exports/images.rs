@@ -16,13 +16,13 @@ use crate::state::{Plugin, log_error, plugin};
 /// # Safety
 /// The image is the compiler's.
 unsafe fn fits_a_device(image: &DeviceImage) -> bool {
-    static TOLD: Once = Once::new();
+    static REPORTED: Once = Once::new();
     let Some(plugin) = plugin() else { return false };
     // SAFETY: the caller's promise.
     match Image::parse(unsafe { image.bytes() }) {
         Ok(image) => plugin.runtime.known_devices().any(|it| it.info().target.runs(image.target())),
         Err(error) => {
-            TOLD.call_once(|| log_error(format_args!("{error}")));
+            REPORTED.call_once(|| log_error(format_args!("{error}")));
             false
         }
     }

@@ -32,7 +32,7 @@ use self::trace::{Destination, Trace};
 
 pub(crate) struct Profiler {
     parse_kernel: ParseKernel,
-    reports: bool,
+    prints_report: bool,
     destination: Option<Destination>,
     identity: Identity,
     /// The process that `recording` is of. After a fork that is the parent, until the child offloads.
@@ -54,7 +54,7 @@ impl Profiler {
         let recording = Recording::new(trace).into();
         Self {
             parse_kernel,
-            reports: settings.profile,
+            prints_report: settings.profile,
             destination,
             identity,
             owner: owner.into(),
@@ -67,7 +67,8 @@ impl Profiler {
     }
 
     fn begin(&self, site: &Site, items: &[Item]) {
-        let (construct, process) = (ConstructLabel::of(site), process::id());
+        let construct = ConstructLabel::of(site);
+        let process = process::id();
         let mut recording = self.recording();
         if self.owner.swap(process, Ordering::Relaxed) != process {
             let trace =
@@ -87,20 +88,20 @@ impl Profiler {
         }
         let ended = now();
         // A strided copy comes alone, and its range is not the bytes that it moves.
-        let hashes = self.reports
+        let can_hash = self.prints_report
             && !is_routine
             && (ranges.len() > 1
                 || ranges.iter().all(|it| self.recording().is_contiguous(site, it)));
         let describe = |&range: &Range| {
-            let hash = (hashes && range.size > LARGEST_SCALAR).then(|| {
+            let hash = (can_hash && range.size > LARGEST_SCALAR).then(|| {
                 // SAFETY: the construct has just copied these bytes, and still holds them.
                 xxh3_64(unsafe { slice::from_raw_parts(range.host as *const u8, range.size) })
             });
             CopiedRange { range, name: labels::variable(range.name), hash }
         };
-        let moved = Vec::from_iter(ranges.iter().map(describe));
+        let copied = Vec::from_iter(ranges.iter().map(describe));
         let mut recording = self.recording();
-        recording.copied(site, direction, &moved, ended);
+        recording.copied(site, direction, &copied, ended);
         if is_routine {
             recording.end(site, ended);
         }
@@ -112,7 +113,7 @@ impl Profiler {
         }
         let Recording { totals, trace, .. } = &mut *self.recording();
         trace.iter_mut().for_each(Trace::flush);
-        if self.reports {
+        if self.prints_report {
             let title = format!("offramp: profile of {}", Printable(&self.identity));
             let live = live_mappings(totals, devices);
             let mut text = Report { title, totals, live }.to_string();
@@ -121,7 +122,7 @@ impl Profiler {
             }
             // SAFETY: a null stream flushes them all, so that the program's own output comes first.
             unsafe { libc::fflush(std::ptr::null_mut()) };
-            // One write, so that the reports of several ranks stay whole.
+            // One write, so that the prints_report of several ranks stay whole.
             let _ = io::stderr().write_all(text.as_bytes());
         }
     }
@@ -137,17 +138,17 @@ impl Profiler {
             }
             Event::Launch(Edge::End, kernel) => {
                 let ended = now();
-                self.recording().ran(site, &kernel, ended);
+                self.recording().kernel_ran(site, &kernel, ended);
             }
             Event::Copy(edge, direction, ranges) => self.copy(site, edge, direction, ranges),
             Event::CopyFromDevice(edge, _, range) => {
                 self.copy(site, edge, Direction::Within, &[range])
             }
-            Event::Allocated(range) if range.host != 0 && self.reports => {
+            Event::Allocated(range) if range.host != 0 && self.prints_report => {
                 let name = labels::variable(range.name);
                 self.recording().mapped(site, &range, name);
             }
-            Event::Released(range) if self.reports => self.recording().unmapped(site, &range),
+            Event::Released(range) if self.prints_report => self.recording().unmapped(site, &range),
             _ => {}
         }
     }

@@ -55,28 +55,29 @@ struct OpenConstruct {
 }
 
 pub(super) struct Recording {
-    open_constructs: HashMap<Track, OpenConstruct>,
+    open: HashMap<Track, OpenConstruct>,
     pub(super) totals: Totals,
     pub(super) trace: Option<Trace>,
 }
 
 impl Recording {
     pub(super) fn new(trace: Option<Trace>) -> Self {
-        Self { open_constructs: HashMap::new(), totals: Totals::default(), trace }
+        Self { open: HashMap::new(), totals: Totals::default(), trace }
     }
 
     pub(super) fn begin(&mut self, site: &Site, construct: ConstructLabel, items: &[Item]) {
         let updated = if site.activity == Activity::Update { items } else { &[] };
         let contiguous =
             updated.iter().map(|it| it.begin..it.begin.saturating_add(it.size)).collect();
-        let (record, thread, began) = (ConstructRecord::at(construct), this_thread(), now());
+        let record = ConstructRecord::at(construct);
+        let thread = this_thread();
+        let began = now();
         let open = OpenConstruct { record, thread, began, step_began: began, contiguous };
-        self.open_constructs.insert(track_of(site), open);
+        self.open.insert(track_of(site), open);
     }
 
     pub(super) fn end(&mut self, site: &Site, ended: Duration) {
-        let Some(OpenConstruct { record, thread, began, .. }) =
-            self.open_constructs.remove(&track_of(site))
+        let Some(OpenConstruct { record, thread, began, .. }) = self.open.remove(&track_of(site))
         else {
             return;
         };
@@ -90,42 +91,38 @@ impl Recording {
                 texts: &[],
             });
         }
-        self.totals.close(record);
+        self.totals.add(record);
     }
 
     pub(super) fn label(&self, site: &Site) -> ConstructLabel {
-        self.open_constructs
-            .get(&track_of(site))
-            .map(|open| open.record.construct)
-            .unwrap_or_default()
+        self.open.get(&track_of(site)).map(|open| open.record.construct).unwrap_or_default()
     }
 
     /// Whether the site's copy of `range` is known to be of adjacent bytes.
     pub(super) fn is_contiguous(&self, site: &Site, range: &Range) -> bool {
         let listed =
             |open: &OpenConstruct| open.contiguous.iter().any(|it| it.contains(&range.host));
-        site.activity != Activity::Update
-            || self.open_constructs.get(&track_of(site)).is_some_and(listed)
+        site.activity != Activity::Update || self.open.get(&track_of(site)).is_some_and(listed)
     }
 
     /// A copy or a kernel is about to be issued.
-    pub(super) fn begin_step(&mut self, site: &Site, with_kernel: Option<ConstructLabel>) {
-        if let Some(open) = self.open_constructs.get_mut(&track_of(site)) {
-            open.record.construct = with_kernel.unwrap_or(open.record.construct);
+    pub(super) fn begin_step(&mut self, site: &Site, new_label: Option<ConstructLabel>) {
+        if let Some(open) = self.open.get_mut(&track_of(site)) {
+            open.record.construct = new_label.unwrap_or(open.record.construct);
             open.step_began = now();
         }
     }
 
-    pub(super) fn ran(&mut self, site: &Site, kernel: &Launched<'_>, ended: Duration) {
+    pub(super) fn kernel_ran(&mut self, site: &Site, kernel: &Launched<'_>, ended: Duration) {
         let track = track_of(site);
-        let Some(OpenConstruct { record, step_began, .. }) = self.open_constructs.get_mut(&track)
-        else {
+        let Some(OpenConstruct { record, step_began, .. }) = self.open.get_mut(&track) else {
             return;
         };
         record.cost.kernel_time += ended.saturating_sub(*step_began);
         if let Some(trace) = &mut self.trace {
             let count = |shape: [u32; 3]| shape.into_iter().map(u64::from).product();
-            let (teams, threads) = (count(kernel.geometry.teams), count(kernel.geometry.threads));
+            let teams = count(kernel.geometry.teams);
+            let threads = count(kernel.geometry.threads);
             trace.add(&Span {
                 track,
                 category: "kernel",
@@ -141,15 +138,14 @@ impl Recording {
         &mut self,
         site: &Site,
         direction: Direction,
-        moved: &[CopiedRange],
+        ranges: &[CopiedRange],
         ended: Duration,
     ) {
         let track = track_of(site);
-        let Some(OpenConstruct { record, step_began, .. }) = self.open_constructs.get_mut(&track)
-        else {
+        let Some(OpenConstruct { record, step_began, .. }) = self.open.get_mut(&track) else {
             return;
         };
-        let bytes = moved.iter().map(|it| it.range.size as u64).sum();
+        let bytes = ranges.iter().map(|it| it.range.size as u64).sum();
         let (total, name) = match direction {
             Direction::Upload => (&mut record.cost.bytes_to, "to device"),
             Direction::Download => (&mut record.cost.bytes_from, "from device"),
@@ -157,15 +153,15 @@ impl Recording {
         };
         *total += bytes;
         record.cost.copy_time += ended.saturating_sub(*step_began);
-        for CopiedRange { range, name, hash } in moved {
+        for CopiedRange { range, name, hash } in ranges {
             if let Some(hash) = *hash {
-                let (extent, variable) =
-                    (Extent::new(site.device, range), Variable::new(name, range.size));
-                self.totals.moved(record, direction, (extent, variable, hash));
+                let extent = Extent::new(site.device, range);
+                let variable = Variable::new(name, range.size);
+                self.totals.copied(record, direction, extent, variable, hash);
             }
         }
         if let Some(trace) = &mut self.trace {
-            let names = moved.iter().map(|it| it.name).filter(|name| !name.is_empty());
+            let names = ranges.iter().map(|it| it.name).filter(|name| !name.is_empty());
             let variables = Vec::from_iter(names.take(NAMES_SHOWN)).join(", ");
             trace.add(&Span {
                 track,
@@ -174,7 +170,7 @@ impl Recording {
                 time: [*step_began, ended],
                 numbers: &[
                     ("bytes", bytes),
-                    ("items", moved.len() as u64),
+                    ("items", ranges.len() as u64),
                     ("device", site.device as u64),
                 ],
                 texts: &[("variables", &variables)],
@@ -183,7 +179,7 @@ impl Recording {
     }
 
     pub(super) fn mapped(&mut self, site: &Site, range: &Range, name: Interned) {
-        if let Some(OpenConstruct { record, .. }) = self.open_constructs.get_mut(&track_of(site)) {
+        if let Some(OpenConstruct { record, .. }) = self.open.get_mut(&track_of(site)) {
             self.totals.mapped(
                 record,
                 Extent::new(site.device, range),

@@ -81,8 +81,11 @@ impl Display for Report<'_> {
 }
 
 fn write_cost(f: &mut Formatter<'_>, cost: &Cost, what: &dyn Display) -> fmt::Result {
-    let (device, kernel) = (time(cost.device_time()), time(cost.kernel_time));
-    let (calls, to, from) = (cost.calls, size(cost.bytes_to), size(cost.bytes_from));
+    let device = time(cost.device_time());
+    let kernel = time(cost.kernel_time);
+    let calls = cost.calls;
+    let to = size(cost.bytes_to);
+    let from = size(cost.bytes_from);
     writeln!(f, "{calls:>9} {device:>12} {kernel:>12} {to:>12} {from:>12}  {what}")
 }
 

@@ -126,18 +126,20 @@ impl Totals {
         }
     }
 
-    pub(super) fn moved(
+    pub(super) fn copied(
         &mut self,
         record: &mut ConstructRecord,
         direction: Direction,
-        (extent, variable, hash): (Extent, Variable, u64),
+        extent: Extent,
+        variable: Variable,
+        hash: u64,
     ) {
         if self.contents.replace(extent, hash) == Some(hash) && direction == Direction::Upload {
             record.resent.push((variable, extent.size));
         }
     }
 
-    pub(super) fn close(&mut self, record: ConstructRecord) {
+    pub(super) fn add(&mut self, record: ConstructRecord) {
         let ConstructRecord { construct, cost, resent, mapped } = record;
         *self.costs.entry(construct).or_default() += Cost { calls: 1, ..cost };
         for (variable, bytes) in resent {

@@ -82,7 +82,7 @@ pub(super) struct Trace {
     pending: String,
     flushed_at: Duration,
     process: u32,
-    named: BoundedMap<Track, ()>,
+    named_tracks: BoundedMap<Track, ()>,
 }
 
 fn warn(path: &Path, problem: &dyn Display) {
@@ -103,13 +103,20 @@ impl Trace {
         let Destination { path, header, limit } = destination;
         let file = reserved.map_or_else(|| TraceFile::claim_any(path, header), Ok);
         let file = file.inspect_err(|error| cannot_write(path, error)).ok()?;
-        let (process, name) = (process::id(), Json(identity));
+        let process = process::id();
+        let name = Json(identity);
         let event = format!(
             r#"{{"ph":"M","pid":{process},"name":"process_name","args":{{"name":{name}}}}}"#
         );
-        let (pending, flushed_at, named) =
-            (format!("\n{event}"), Duration::ZERO, BoundedMap::default());
-        Some(Self { file, limit: *limit, stopped: false, pending, flushed_at, process, named })
+        Some(Self {
+            file,
+            limit: *limit,
+            stopped: false,
+            pending: format!("\n{event}"),
+            flushed_at: Duration::ZERO,
+            process,
+            named_tracks: BoundedMap::default(),
+        })
     }
 
     pub(super) fn path(&self) -> &Path {
@@ -131,12 +138,16 @@ impl Trace {
 
     fn write(&mut self, span: &Span<'_>) -> fmt::Result {
         let Span { track, category, name, time: [begin, end], numbers, texts } = *span;
-        let (out, pid, tid) = (&mut self.pending, self.process, track.id());
-        if self.named.replace(track, ()).is_none() {
+        let out = &mut self.pending;
+        let pid = self.process;
+        let tid = track.id();
+        if self.named_tracks.replace(track, ()).is_none() {
             write!(out, ",\n{{\"ph\":\"M\",\"pid\":{pid},\"tid\":{tid},")?;
             write!(out, r#""name":"thread_name","args":{{"name":"{track}"}}}}"#)?;
         }
-        let (name, begin, length) = (Json(name), Micros(begin), Micros(end.saturating_sub(begin)));
+        let name = Json(name);
+        let length = Micros(end.saturating_sub(begin));
+        let begin = Micros(begin);
         write!(
             out,
             ",\n{{\"ph\":\"X\",\"pid\":{pid},\"tid\":{tid},\"ts\":{begin},\"dur\":{length},"
