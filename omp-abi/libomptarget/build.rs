@@ -5,6 +5,7 @@ fn main() {
     println!("cargo::rerun-if-changed=versions.map");
     println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libomptarget.so.19.1");
     println!("cargo::rustc-cdylib-link-arg=-Wl,--version-script={folder}/versions.map");
-    // Its threads and the drivers that it starts outlive any library that needs it.
+    // The library's threads, and the drivers that it starts, keep running after a `dlclose`. So it
+    // must never be unloaded.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
 }

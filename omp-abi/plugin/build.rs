@@ -1,4 +1,5 @@
-//! Gives the plugin LLVM's symbol version. It has no SONAME, as it goes by several file names.
+//! Gives the plugin LLVM's symbol version. It has no SONAME, because it is installed under several
+//! file names.
 
 fn main() {
     let folder = std::env::var("CARGO_MANIFEST_DIR").expect("cargo sets this");

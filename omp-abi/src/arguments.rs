@@ -1,4 +1,4 @@
-//! What a program passes for each construct: its location, map list and kernel arguments.
+//! Decodes what a program passes for each construct: its location, map list and kernel arguments.
 
 use std::ffi::{c_char, c_void};
 use std::ptr;
@@ -6,41 +6,47 @@ use std::ptr;
 use offramp_core::{Result, error};
 use offramp_omp::{Dimension, Item, MapList, MapType, Name, Request, Source};
 
+/// The bit in a map type that marks a strided section.
 const NON_CONTIGUOUS: u64 = 1 << 44;
-/// Where the index of a member's parent starts. Nothing needs the index, which overflows in long
-/// arrays: a member is found in its parent by address.
+/// The bits of a map type from here up hold, for a member of a structure, its parent's position in
+/// the list plus one. That overflows in long lists, so the mapping code finds a parent by address
+/// instead.
 const MEMBER_OF_SHIFT: u32 = 48;
 const MOST_DIMENSIONS: usize = 64;
 
-/// `ident_t`.
+/// `ident_t`: the source location that the compiler passes to the runtime.
 #[repr(C)]
 pub struct Ident {
     words: [u32; 4],
     text: *const c_char,
 }
 
-// SAFETY: it is never written to, and neither is its text.
+// SAFETY: neither the structure nor its text is ever written to.
 unsafe impl Sync for Ident {}
 
 impl Ident {
-    /// For calls into libomp that come from no line of the program.
+    /// The location for calls into libomp that come from no line of the program.
     pub const UNKNOWN: Self =
         Self { words: [0, 2, 0, 0], text: c";unknown;unknown;0;0;;".as_ptr() };
 
-    /// The line that a location names.
+    /// The source line that a location names.
     ///
     /// # Safety
     /// `this` is null or the compiler's.
     pub unsafe fn source(this: *const Self) -> Source {
-        // SAFETY: the caller's promise.
+        // SAFETY: the compiler's location has null or a C string, which lasts as long as its
+        // library.
         unsafe { Source::from_ptr(this.as_ref().map_or(ptr::null(), |ident| ident.text)) }
     }
 }
 
-/// A function that clang makes from `declare mapper`: handle, base, begin, size, type and name.
+/// A function that clang generates from `declare mapper`. Its parameters are a handle, and the
+/// item's base, begin, size, map type and name. It calls [`push_component`] for each part of the
+/// item.
 pub type Mapper = unsafe extern "C" fn(*mut c_void, usize, usize, i64, u64, *const c_char);
 
-/// A map list as parallel arrays. The last two may be null.
+/// A construct's map clauses as the compiler passes them: parallel arrays with an element for each
+/// item. `names` and `mappers` may be null.
 #[derive(Clone, Copy)]
 #[repr(C)]
 #[expect(missing_docs, reason = "the fields are the C arguments, by their usual names")]
@@ -53,19 +59,22 @@ pub struct RawMaps {
     pub mappers: *const Option<Mapper>,
 }
 
+/// Makes an item from one element of each of the compiler's arrays.
+///
 /// # Safety
 /// `name` is null or the compiler's.
 unsafe fn new_item(base: usize, begin: usize, size: i64, bits: u64, name: *const c_char) -> Item {
     let mut map_type = MapType::from_bits_truncate(bits);
+    // This flag is offramp's own, so the compiler's bits must not set it.
     map_type.remove(MapType::POINTERS_ONLY);
     map_type.set(MapType::MEMBER, bits >> MEMBER_OF_SHIFT != 0);
     let mut item = Item::new(base, begin, size as usize, map_type);
-    // SAFETY: the caller's promise.
+    // SAFETY: the compiler's name is a C string that lasts as long as its library.
     item.name = unsafe { Name::from_ptr(name) };
     item
 }
 
-/// `__tgt_push_mapper_component`.
+/// Adds an item that a running mapper has produced. This implements `__tgt_push_mapper_component`.
 ///
 /// # Safety
 /// `handle` is the one that the running mapper was given, and `name` is null or the compiler's.
@@ -77,19 +86,21 @@ pub unsafe fn push_component(
     bits: u64,
     name: *const c_char,
 ) {
-    // SAFETY: the caller's promise.
+    // SAFETY: `RawMaps::decode` gave the mapper its `MapList` as the handle, and does not use the
+    // list while the mapper runs.
     unsafe { (*handle.cast::<MapList>()).push(new_item(base, begin, size, bits, name)) }
 }
 
 impl RawMaps {
-    /// Adds the first `count` items to `list`, running their mappers.
+    /// Adds the first `count` items to `list`. An item that has a mapper is expanded here, by
+    /// running the mapper, so the mapping code sees a flat list.
     ///
     /// # Safety
-    /// The arrays are the compiler's, and have that many items.
+    /// The arrays are the compiler's, and have `count` items.
     pub unsafe fn decode(&self, count: usize, list: &mut MapList) -> Result<()> {
         for index in 0..count {
-            // SAFETY: the caller's promise. A mapper gets the list as its handle, and only passes
-            // it back to `push_component`.
+            // SAFETY: the arrays have `count` items, and the addresses and mappers in them are the
+            // compiler's. A mapper gets the list as its handle, and only passes it back to us.
             unsafe {
                 let name = if self.names.is_null() { ptr::null() } else { *self.names.add(index) };
                 let mapper = if self.mappers.is_null() { None } else { *self.mappers.add(index) };
@@ -105,7 +116,8 @@ impl RawMaps {
                     item.begin = (base as *const usize).read_unaligned();
                 }
                 let run = |mapper: Mapper, list: &mut MapList, item: &Item| {
-                    // A run of a strided section has its own address as its base.
+                    // The mapper runs on each contiguous part of a strided section. Such a part has
+                    // its own address as its base, so it is neither strided nor behind a pointer.
                     let indirect = MapType::POINTER_AND_OBJECT - item.map_type;
                     let bits = bits & !(NON_CONTIGUOUS | indirect.bits());
                     let handle = ptr::from_mut(list).cast();
@@ -135,18 +147,19 @@ impl RawMaps {
         Ok(())
     }
 
-    /// Whether the item at `index` is there only for the pointers that later items attach. Clang 16
-    /// to 21 add one for the structure, and one for each pointer on the way to an array.
+    /// Whether the item at `index` was not written by the user, and only provides storage for
+    /// pointers that later items attach. For `map(s.a[:n])`, clang 16 to 21 add such an item for
+    /// the structure, and one for each pointer on the way to the array.
     ///
     /// # Safety
-    /// As [`decode`](Self::decode).
+    /// The arrays are the compiler's, and have `count` items.
     unsafe fn only_has_pointers(&self, count: usize, index: usize, item: &Item) -> bool {
         let named = MapType::TO | MapType::FROM | MapType::DELETE | MapType::RETURN;
         let other = MapType::PARAMETER | MapType::LITERAL | MapType::PRIVATE | MapType::ATTACH;
         if item.map_type.intersects(named | other) || index + 1 == count {
             return false;
         }
-        // SAFETY: the arrays have `count` items.
+        // SAFETY: the arrays have `count` items, and this is called only with indices below that.
         let later = |at: usize| unsafe { (*self.types.add(at), *self.bases.add(at)) };
         let attaches = |bits: u64| bits & MapType::POINTER_AND_OBJECT.bits() != 0;
         if item.map_type.contains(MapType::POINTER_AND_OBJECT) {
@@ -158,17 +171,18 @@ impl RawMaps {
         members.peek().is_some() && members.all(attaches)
     }
 
-    /// The dimensions of the strided item at `index`, which is made to describe its array.
+    /// Returns the dimensions of the strided item at `index`, and changes `item` to describe the
+    /// first element of its array.
     ///
     /// # Safety
-    /// As [`decode`](Self::decode).
+    /// The arrays are the compiler's, and have `count` items.
     unsafe fn strided_dimensions(
         &self,
         count: usize,
         index: usize,
         item: &mut Item,
     ) -> Result<Vec<Dimension>> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the arrays have `count` items, and a member's parent is one of them.
         unsafe {
             let parent_of = |index: usize| (*self.types.add(index) >> MEMBER_OF_SHIFT) as usize;
             let in_structure = !item.map_type.contains(MapType::POINTER_AND_OBJECT);
@@ -176,8 +190,9 @@ impl RawMaps {
             let Some(parent) = parent_of(index).checked_sub(1).filter(|_| in_structure) else {
                 return Ok(dimensions);
             };
-            // A member's base is the structure's. Only the item that spans all named members says
-            // where the section starts, and only if there is no other.
+            // A member's base is the address of its structure, which does not say where the section
+            // starts. The parent item spans all the members that are named, so it does say that,
+            // but only if this member is the only one.
             if (0..count).any(|other| other != index && parent_of(other) == parent + 1) {
                 return Err(error!(
                     InvalidArgument,
@@ -192,16 +207,17 @@ impl RawMaps {
         }
     }
 
-    /// Writes device addresses back, in order, for the items that asked for one.
+    /// Returns device addresses to the program, for `use_device_ptr` and `use_device_addr`. They
+    /// replace the bases of the items that asked for one, in order.
     ///
     /// # Safety
-    /// As [`decode`](Self::decode).
+    /// The arrays are the compiler's, and have `count` items.
     pub unsafe fn write_device_addresses(
         &self,
         count: usize,
         addresses: impl Iterator<Item = u64>,
     ) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the arrays have `count` items, and the compiler expects `bases` to be written.
         unsafe {
             let asks = |&index: &usize| *self.types.add(index) & MapType::RETURN.bits() != 0;
             for (index, address) in (0..count).filter(asks).zip(addresses) {
@@ -211,17 +227,18 @@ impl RawMaps {
     }
 }
 
-/// How many triples of lower bound, count and stride describe a section. The last is for the element
-/// itself: 0, 1 and its size.
+/// Counts the triples that describe a strided section. Each triple is a dimension's lower bound,
+/// count and stride. The last one is for the element itself: 0, 1 and the element's size.
 ///
-/// The item's size should be that number. But if the last length is not a constant, clang leaves it
-/// as that length in bytes, and the end has to be recognised.
+/// The item's `size` should be the number of triples. But if the section's last length is not a
+/// constant, clang passes that length in bytes instead. The last triple then has to be recognised
+/// by its contents.
 fn count_triples(size: usize, triple: impl Fn(usize) -> [usize; 3]) -> Option<usize> {
     let mut by_bytes = None;
     for index in 1..MOST_DIMENSIONS {
         let [_, outer_count, outer_stride] = triple(index - 1);
         let [first, count, stride] = triple(index);
-        // What does not fit inside the dimension before is past the end.
+        // A dimension fits within one stride of the one before it. Anything else is past the end.
         let span = count.saturating_sub(1).checked_mul(stride);
         if stride == 0 || span.is_none_or(|span| span >= outer_stride) {
             break;
@@ -241,13 +258,16 @@ fn count_triples(size: usize, triple: impl Fn(usize) -> [usize; 3]) -> Option<us
     by_bytes
 }
 
-/// Reads the dimensions of a strided item, and makes the item describe the array's first element.
+/// Reads the dimensions of a strided item, and changes the item to describe the array's first
+/// element.
 ///
 /// # Safety
-/// The item is the compiler's. Its triples are on the caller's stack, so a look past them is safe.
+/// The item is the compiler's. Its triples are then on the program's stack, so reading a little
+/// past them cannot fault.
 unsafe fn read_section(item: &mut Item) -> Result<Vec<Dimension>> {
     let triples = item.begin as *const [usize; 3];
-    // SAFETY: the caller's promise.
+    // SAFETY: the triples are on the stack. `count_triples` stops at the first that is implausible,
+    // and a volatile read assumes nothing about that memory.
     let triple = |index: usize| unsafe { triples.add(index).read_volatile() };
     let Some(count) = count_triples(item.size, triple) else {
         return Err(error!(
@@ -260,9 +280,9 @@ unsafe fn read_section(item: &mut Item) -> Result<Vec<Dimension>> {
     };
     let [_, _, element_size] = triple(count - 1);
     if item.map_type.contains(MapType::POINTER_AND_OBJECT) {
-        // SAFETY: the caller's promise; the base is the address of the array's pointer.
+        // SAFETY: with this flag, the compiler's base is the address of the pointer to the array.
         item.base = unsafe { (item.base as *const usize).read_unaligned() };
-        // Like a member's, its place is then settled whatever indices come before the section.
+        // Mark it as a member: its address is then final, whatever indices come before the section.
         item.map_type.remove(MapType::POINTER_AND_OBJECT);
         item.map_type.insert(MapType::MEMBER);
     }
@@ -274,7 +294,8 @@ unsafe fn read_section(item: &mut Item) -> Result<Vec<Dimension>> {
         .collect())
 }
 
-/// `__tgt_kernel_arguments`. Version 1 ends after the trip count.
+/// `__tgt_kernel_arguments`: a region's map list, and the shape that it asks for. Version 1 of the
+/// structure ends after the trip count.
 #[repr(C)]
 pub struct KernelArgs {
     version: u32,
@@ -287,13 +308,14 @@ pub struct KernelArgs {
     shared_bytes: u32,
 }
 
+// The bits of `KernelArgs::flags`.
 const NOWAIT: u64 = 1;
 const CUDA_STYLE: u64 = 2;
 /// The teams argument of a region that has no teams construct.
 const NO_TEAMS: i32 = -1;
 
 impl KernelArgs {
-    /// The arguments of the launch calls that came before this structure.
+    /// Builds the structure for the older entry points, which pass its fields one by one.
     pub fn legacy(count: i32, maps: RawMaps, trip_count: u64) -> Self {
         let count = count.max(0).unsigned_abs();
         Self {
@@ -317,14 +339,15 @@ impl KernelArgs {
         unsafe { ((*this).maps, (*this).count as usize) }
     }
 
-    /// The shape asked for, and whether the region has `nowait`. `teams` and `threads` are the
-    /// launch call's own arguments.
+    /// Decodes the shape that the region asks for, and whether it has `nowait`. `teams` and
+    /// `threads` are the entry point's own arguments.
     ///
     /// # Safety
     /// `this` is the compiler's.
     pub unsafe fn request(this: *const Self, teams: i32, threads: i32) -> Result<(Request, bool)> {
         let mut request = Request::default();
-        // SAFETY: the caller's promise, and only the fields of its version are read.
+        // SAFETY: `this` is the compiler's structure, and only the fields that its version has are
+        // read.
         let (version, flags) = unsafe {
             let version = (*this).version;
             request.trip_count = (*this).trip_count;
@@ -339,6 +362,8 @@ impl KernelArgs {
                 (version, 0)
             }
         };
+        // clang 17 and 18 both pass version 2, and only 18 has a launch environment. There the
+        // kernel's entry decides.
         request.takes_environment = match version {
             1 => Some(false),
             2 => None,
@@ -354,7 +379,8 @@ impl KernelArgs {
         if flags & CUDA_STYLE != 0 {
             return Err(error!(Unsupported, "offramp does not launch CUDA-language kernels"));
         }
-        // A negative number is the compiler's way to leave it open.
+        // The compiler passes a negative number to leave the choice to the runtime. A request uses
+        // zero for that.
         for number in request.teams.iter_mut().chain(&mut request.threads) {
             *number = (*number as i32).max(0).unsigned_abs();
         }

@@ -34,8 +34,10 @@ pub fn discover(machine: Machine, settings: &Settings) -> Result<Box<dyn Backend
     })
 }
 
-/// A driver makes threads when it starts and when a device does, and they inherit the signal mask.
-/// Such a thread must not take a signal that the program blocks later, to wait for it.
+/// A back end whose driver starts, and opens devices, with asynchronous signals blocked.
+///
+/// A driver creates threads at those times, and they inherit the signal mask. If the program later
+/// blocks a signal in order to wait for it, such a thread must not receive it instead.
 struct WithoutSignals<B>(B);
 
 impl<B: Backend> WithoutSignals<B> {
@@ -59,7 +61,8 @@ unsafe impl<B: Backend> Backend for WithoutSignals<B> {
     }
 }
 
-/// Every back end by name, in the order of device numbers, with why if it found nothing.
+/// Starts every back end, in the order of device numbers. Each comes with its name, and with the
+/// error if it found no device.
 pub fn backends(settings: &Settings) -> Vec<(&'static str, Result<Box<dyn Backend>>)> {
     SHIPPED.into_iter().map(|(machine, name, _)| (name, discover(machine, settings))).collect()
 }

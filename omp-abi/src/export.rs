@@ -1,7 +1,8 @@
-//! How the libraries beside this crate define their entry points.
+//! The macro with which the two C libraries define their entry points.
 
-/// Defines C functions at LLVM's symbol version, which the library's version script must name.
-/// Their safety contract is LLVM's ABI, or the OpenMP specification's for `omp_*` routines.
+/// Defines C functions with LLVM's symbol version, which the library's version script must name.
+/// The functions are `unsafe`: their contract is LLVM's ABI, or for `omp_*` routines the OpenMP
+/// specification.
 #[doc(hidden)]
 #[macro_export]
 macro_rules! export {
@@ -10,7 +11,8 @@ macro_rules! export {
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($($parameters)*) $(-> $result)? $body
 
-        // This only takes effect in the object file that has the function, hence in its module.
+        // `.symver` works only in the object file that defines the function, so it has to be in the
+        // same module.
         core::arch::global_asm!(concat!(
             ".symver ", stringify!($name), ", ", stringify!($name), "@@VERS1.0"
         ));

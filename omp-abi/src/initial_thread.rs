@@ -1,9 +1,10 @@
-//! Starts each region on a host device as a new initial thread.
+//! Starts each region on the host device as if on a new initial thread, as OpenMP requires.
 //!
-//! Host kernels share the program's libomp, which keeps the team, the task and the ICVs in each
-//! thread. A caller that is outside every team and task, and has never deferred one, runs the
-//! kernel itself, with the initial ICVs swapped in. Any other hands it to a worker, which libomp
-//! sees as an initial thread of its own.
+//! Host kernels use the program's own libomp, which keeps the team, the task and the internal
+//! control variables (ICVs) for each thread. A region must not see those of its caller. If the
+//! caller is outside every team and task, and has never deferred a task, it runs the kernel itself
+//! with the initial ICVs swapped in. Any other caller hands the kernel to a worker thread, which
+//! libomp sees as a new initial thread.
 
 use std::env;
 use std::ffi::c_int;
@@ -14,12 +15,13 @@ use offramp_hal_host::{Host, Placement, Workers};
 
 use crate::libomp::{Libomp, libomp};
 
-/// The host back end, under OpenMP's rules if libomp is in the process.
+/// Starts the host back end, with its kernels placed on threads as described above.
 pub(crate) fn host_backend(settings: &Settings) -> Result<Host> {
     Ok(Host::discover(settings)?.with_placement(OpenMpPlacement::default()))
 }
 
-/// Applies those rules once the process has libomp, which may come with a later library.
+/// Chooses the thread for each host kernel. Without libomp that is simply the caller. libomp may
+/// arrive later with another library, so each kernel checks again.
 #[derive(Default)]
 struct OpenMpPlacement(OnceLock<InitialThread>);
 
@@ -33,12 +35,14 @@ impl Placement for OpenMpPlacement {
     }
 }
 
+/// Runs kernels in the state that libomp gives a new initial thread.
 struct InitialThread {
     libomp: &'static Libomp,
-    /// What a new thread starts with, as a worker saw it.
+    /// The ICVs that a new thread starts with, as read on a worker.
     initial: OnceLock<Icvs>,
-    /// The same, worked out from the environment where that is plain. It spares most programs a
-    /// worker, whose mere presence makes libomp take the cores as oversubscribed and yield.
+    /// The same ICVs, predicted from the environment if that is simple enough. This saves most
+    /// programs from starting a worker. A worker's mere existence makes libomp consider the cores
+    /// oversubscribed, and yield them.
     presumed: OnceLock<Option<Icvs>>,
 }
 
@@ -47,20 +51,22 @@ impl InitialThread {
         Self { libomp, initial: OnceLock::new(), presumed: OnceLock::new() }
     }
 
-    /// The initial ICVs, if they are known and a thread with `current` can take them on.
+    /// The initial ICVs, if they are known and a thread that has `current` can safely switch to
+    /// them.
     fn initial_icvs_for(&self, current: &Icvs) -> Option<&Icvs> {
         let initial = self.initial.get().or_else(|| {
             let presumed = self.presumed.get_or_init(|| Icvs::presumed(self.libomp));
             presumed.as_ref().filter(|&presumed| presumed == current)
         })?;
-        // Lowering a thread's count, there or back, lets threads of its team go.
+        // If the thread counts differ, one of the two switches lowers the count. libomp then
+        // releases threads from the caller's team.
         let lets_threads_go = initial.threads != current.threads;
         let is_unsafe = lets_threads_go && self.libomp.reuses_team_threads_as_helpers();
         (initial.thread_limit == current.thread_limit && !is_unsafe).then_some(initial)
     }
 
-    /// Whether libomp holds nothing for this thread, ICVs apart, that a region would meet. With a
-    /// task team, the region's barriers and task waits would wait for the caller's tasks.
+    /// Whether this thread differs from a new initial thread only in its ICVs. It must not have a
+    /// task team, or the region's barriers and task waits would wait for the caller's tasks.
     fn caller_is_like_initial_thread(&self) -> bool {
         let libomp = self.libomp;
         (libomp.level)() == 0
@@ -69,7 +75,7 @@ impl InitialThread {
             && !libomp.thread_has_task_team()
     }
 
-    /// Runs `kernel` with `wanted`, and then gives this thread back the `current` ICVs.
+    /// Runs `kernel` with the `wanted` ICVs, and then restores this thread's `current` ones.
     fn with_icvs(&self, current: &Icvs, wanted: &Icvs, kernel: impl FnOnce()) {
         let libomp = self.libomp;
         let device = (libomp.default_device)();
@@ -79,9 +85,11 @@ impl InitialThread {
         (libomp.set_default_device)(device);
     }
 
+    /// Runs `kernel` on a worker thread, and waits for it.
     fn run_on_worker(&self, kernel: &(dyn Fn() + Sync), workers: &Workers) -> Result<()> {
         let libomp = self.libomp;
-        // For `target thread_limit(n)`, clang sets the limit on a task around the launch.
+        // For `target thread_limit(n)`, clang sets the limit on a task around the launch. The
+        // worker has to apply it again.
         let limit = libomp.in_explicit_task().then(|| (libomp.thread_limit)());
         workers.run_with_stack((libomp.stack_size)(), &|| {
             let initial = self.initial.get_or_init(|| Icvs::read(libomp));
@@ -107,7 +115,7 @@ impl InitialThread {
     }
 }
 
-/// The ICVs of a thread that a program can change and that shape a region.
+/// The ICVs that a program can change for one thread, and that affect a region.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Icvs {
     threads: c_int,
@@ -115,14 +123,14 @@ struct Icvs {
     active_levels: c_int,
     schedule: (c_int, c_int),
     allocator: usize,
-    /// No routine sets it.
+    /// No routine can set this one, so it is compared and never swapped.
     thread_limit: c_int,
 }
 
 impl Icvs {
     const STATIC_SCHEDULE: (c_int, c_int) = (1, 0);
     const DEFAULT_ALLOCATOR: usize = 1;
-    /// Variables that give the ICVs other initial values than [`presumed`](Self::presumed) knows.
+    /// If any of these variables is set, [`presumed`](Self::presumed) cannot predict the ICVs.
     const CHANGED_BY: [&str; 8] = [
         "OMP_ALLOCATOR",
         "OMP_DYNAMIC",
@@ -147,8 +155,9 @@ impl Icvs {
         }
     }
 
+    /// Predicts the initial ICVs from the environment, or returns `None` if it cannot.
     fn presumed(libomp: &Libomp) -> Option<Self> {
-        // A list of policies turns nesting on.
+        // A list of several binding policies turns nested parallelism on.
         let nests = env::var("OMP_PROC_BIND").is_ok_and(|policies| policies.contains(','));
         if nests || Self::CHANGED_BY.iter().any(|name| env::var_os(name).is_some()) {
             return None;
@@ -166,7 +175,7 @@ impl Icvs {
         })
     }
 
-    /// Gives them to this thread, which has `current`.
+    /// Sets these ICVs on the calling thread, which now has `current`.
     fn apply(&self, current: &Self, libomp: &Libomp) {
         if self != current {
             (libomp.set_num_threads)(self.threads);

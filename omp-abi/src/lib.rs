@@ -1,13 +1,14 @@
 //! The binary layouts that clang 16 to 22 emit, decoded into the types of `offramp-omp`.
 //!
-//! This is the one crate that knows them, and it holds no policy. The libraries beside it export
-//! the C entry points.
+//! This crate reads what a program passes to an offload runtime, and starts the back ends that
+//! offramp ships. It holds no policy and exports no C symbol. The two libraries that are built on
+//! it, `libomptarget.so` and the plugin, have the C entry points.
 
 mod arguments;
 mod backends;
 mod export;
 mod initial_thread;
-// For the libraries beside this crate only.
+// Only the two C libraries use it.
 #[doc(hidden)]
 pub mod libomp;
 mod registration;

@@ -1,5 +1,5 @@
-//! The parts of the program's libomp that offloading needs. They are looked up by name, so that
-//! one build serves every release, and a program with no libomp at all.
+//! The functions of the program's libomp that offloading needs. They are looked up by name at run
+//! time, so that one build works with every release of libomp, and in a program that has none.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::OnceLock;
@@ -32,9 +32,11 @@ type Getter = extern "C" fn() -> c_int;
 type Setter = extern "C" fn(c_int);
 type TaskStep = unsafe extern "C" fn(&Ident, c_int, *mut Task);
 
+/// The flag of a task that stays on the thread that starts it.
 const TIED: c_int = 1;
 
-/// Declares the table, with each function's name beside its type.
+/// Declares [`Libomp`] from two lists of functions: those that every release has, and those that
+/// only later releases have.
 macro_rules! table {
     (
         { $($vis:vis $field:ident = $name:literal: $type:ty,)* }
@@ -107,12 +109,12 @@ table! {
             extern "C" fn(c_int) -> *mut *mut c_void,
         // From release 18.
         set_thread_limit = c"__kmpc_set_thread_limit": unsafe extern "C" fn(&Ident, c_int, c_int),
-        // From release 19. It only tells the release.
+        // From release 19. It is never called, and serves only to detect that release.
         dispatch_deinit = c"__kmpc_dispatch_deinit": unsafe extern "C" fn(&Ident, c_int),
     }
 }
 
-/// A function of the process, by name.
+/// Looks a function up by name among all the libraries of the process.
 ///
 /// # Safety
 /// `F` is the type of the function with this name.
@@ -122,19 +124,21 @@ pub unsafe fn function<F>(name: &CStr) -> Option<F> {
 }
 
 /// # Safety
-/// As [`function`], and `library` is a handle of the loader's.
+/// `F` is the type of the function with this name, and `library` is a handle that `dlsym` takes.
 unsafe fn function_in<F>(library: *mut c_void, name: &CStr) -> Option<F> {
-    // SAFETY: the name ends in a NUL, and the caller vouches for the rest.
+    // SAFETY: the name ends in a NUL, the handle is valid, and `F` is the function's pointer type.
     unsafe {
         let address = libc::dlsym(library, name.as_ptr());
         (!address.is_null()).then(|| mem::transmute_copy(&address))
     }
 }
 
-/// The handle of the libomp that clang's code calls, which asks for libomp's own symbol version.
-/// A search by name alone would find GCC's libgomp wherever that was loaded first.
+/// The loader's handle for the libomp that clang's code calls. The search asks for libomp's own
+/// symbol version, as that code does. A search by name alone would find GCC's libgomp if that was
+/// loaded first.
 fn library() -> Option<*mut c_void> {
-    // SAFETY: the names end in a NUL. All zeros is a valid answer, which is read only on success.
+    // SAFETY: the names end in a NUL. All zeros is a valid `Dl_info`, and its name is read only
+    // after `dladdr` has filled it in.
     unsafe {
         let name = c"__kmpc_global_thread_num".as_ptr();
         let version = c"VERSION".as_ptr();
@@ -152,7 +156,8 @@ static IS_ABSENT: AtomicBool = AtomicBool::new(false);
 /// The process's libomp, if it has one.
 #[inline]
 pub fn libomp() -> Option<&'static Libomp> {
-    // Looked up outside the cell: `dlsym` waits for a thread in `dlopen`, which may come here too.
+    // The lookup happens outside the cell. `dlsym` waits for any thread that is in `dlopen`, and
+    // that thread may be calling this function too.
     if FOUND.get().is_none() && !IS_ABSENT.load(Ordering::Relaxed) {
         match Libomp::find() {
             Some(libomp) => _ = FOUND.set(libomp),
@@ -162,12 +167,14 @@ pub fn libomp() -> Option<&'static Libomp> {
     FOUND.get()
 }
 
-/// A library has been loaded, and may have brought the libomp that the process lacked.
+/// Makes [`libomp`] search again. A library that has just been loaded may have brought libomp
+/// along.
 pub fn retry_lookup() {
     IS_ABSENT.store(false, Ordering::Relaxed);
 }
 
 impl Libomp {
+    /// libomp's global number for the calling thread.
     fn thread(&self) -> c_int {
         (self.global_thread_num)(&Ident::UNKNOWN)
     }
@@ -184,17 +191,18 @@ impl Libomp {
         self.in_explicit_task.is_some_and(|ask| ask() != 0)
     }
 
-    /// Whether the helper threads are made of any threads that a team has let go. That is so before
-    /// release 19, and an assertion fails when such a thread ends a task.
+    /// Whether libomp may make its helper threads out of threads that a team has released. Releases
+    /// before 19 do, and then fail an assertion when such a thread ends a task.
     pub(crate) fn reuses_team_threads_as_helpers(&self) -> bool {
         self.dispatch_deinit.is_none()
     }
 
-    /// Runs `work` in an undeferred task, and tells it the thread and the task.
+    /// Runs `work` in a new undeferred task, and passes it the thread's number and the task.
     fn in_new_task<T>(&self, work: impl FnOnce(c_int, *mut Task) -> T) -> T {
         let location = &Ident::UNKNOWN;
         let thread = self.thread();
-        // SAFETY: the calls that clang emits for such a task, whose entry is never used.
+        // SAFETY: these are the calls that clang emits for an undeferred task. libomp never calls
+        // such a task's entry, so it can be null.
         unsafe {
             let task = (self.new_task)(location, thread, TIED, size_of::<Task>(), 0, None);
             (self.begin_task)(location, thread, task);
@@ -204,18 +212,20 @@ impl Libomp {
         }
     }
 
-    /// Whether this thread has a task team. Outside parallel regions, its first deferred target
-    /// task or detachable task gives it one for good.
+    /// Whether this thread has a task team. Outside parallel regions a thread gets one with its
+    /// first deferred target task or detachable task, and then keeps it.
     pub(crate) fn thread_has_task_team(&self) -> bool {
-        // libomp answers for the running task, and only an explicit one notes its thread's team.
+        // libomp answers for the running task, and only an explicit task records its thread's task
+        // team. So the question is asked from within a new one.
         self.has_task_team.is_some_and(|ask| self.in_new_task(|thread, _| ask(thread)))
     }
 
-    /// Runs `work` under a thread limit. That takes a task, since a limit cannot be lifted.
+    /// Runs `work` under a thread limit. A limit cannot be lifted again, so it is set on a new
+    /// task.
     pub(crate) fn with_thread_limit(&self, limit: c_int, work: impl FnOnce()) {
         let Some(set_thread_limit) = self.set_thread_limit else { return work() };
         self.in_new_task(|thread, _| {
-            // SAFETY: the number is this thread's.
+            // SAFETY: `thread` is libomp's number for the calling thread.
             unsafe { set_thread_limit(&Ident::UNKNOWN, thread, limit) };
             work();
         });
@@ -233,16 +243,17 @@ impl Libomp {
     /// Runs `job` as a deferred target task, with the dependences of `count` depend objects.
     ///
     /// # Safety
-    /// `objects` has that many, and `job` may run on another thread.
+    /// `objects` has `count` valid depend objects, and it is sound to run `job` on another thread.
     pub unsafe fn defer(&self, count: c_int, objects: *const *const Dependence, job: Job) {
         unsafe extern "C" fn run(_thread: c_int, task: *mut Task) -> c_int {
-            // SAFETY: `defer` left the job there, and libomp runs a task once.
+            // SAFETY: `defer` stored the boxed job in the task's shared data, and libomp runs a
+            // task only once.
             unsafe { Box::from_raw(*(*task).shareds)() };
             0
         }
         let mut list = Vec::new();
-        // SAFETY: the caller's promise. A depend object is an array whose length is in the record
-        // before it, and the task has room for one pointer of shared data.
+        // SAFETY: `objects` has `count` depend objects. Each is an array whose length is in the
+        // record before it. The task is allocated with room for one pointer of shared data.
         unsafe {
             for index in 0..count.max(0) as usize {
                 let object = *objects.add(index);
@@ -260,34 +271,38 @@ impl Libomp {
         }
     }
 
-    /// The running task, if libomp can be trusted to queue it again and to wait for it.
+    /// The running task, if it can be suspended: libomp will then queue it again, and wait for it.
     pub fn suspendable_task(&self) -> Option<RunningTask> {
-        // Without helper threads, the task of a lone thread or within a final task counts as done
-        // once it returns. A cancelled task is never polled, and is queued again for ever.
+        // libomp does not track the task of a lone thread, or one within a final task: without
+        // helper threads, it counts as done once it returns. Cancellation must be off too, because
+        // a cancelled task is never polled, and is queued again for ever.
         let is_tracked = (self.num_threads)() > 1 && (self.in_final)() == 0;
         let slot_of = self.handle_slot?;
         let thread = self.thread();
         if !is_tracked || (self.cancellation)() != 0 || !self.has_task_team?(thread) {
             return None;
         }
-        // The slot is in libomp's record of the task, which is right before the compiler's.
+        // libomp gives only the address of the handle's slot, but we need the task too. The slot is
+        // in libomp's own record, right before the task. The distance is measured once, on a new
+        // task.
         static DISTANCE: OnceLock<usize> = OnceLock::new();
         let measure = || self.in_new_task(|thread, task| task.addr() - slot_of(thread).addr());
         let distance = *DISTANCE.get_or_init(measure);
         let slot = slot_of(thread);
-        // SAFETY: the slot is in the running task.
+        // SAFETY: a slot that is not null is in the record of the running task, which is live.
         let is_free = !slot.is_null() && unsafe { (*slot).is_null() };
         is_free.then(|| RunningTask { slot, task: slot.wrapping_byte_add(distance).cast() })
     }
 
     /// How many helper threads run deferred target tasks, if this thread is one of them.
     pub fn helper_count(&self) -> Option<usize> {
-        // Their team has the global numbers from 1 up, and its first thread only sleeps.
+        // The helpers' team has the global thread numbers from 1 up. Its first thread only sleeps.
         (self.thread() == (self.thread_num)() + 1).then(|| (self.num_threads)() as usize - 1)
     }
 }
 
-/// A task that can leave a handle, which libomp then polls in place of ending the task.
+/// A running task that can be suspended. It leaves a handle in its slot, and libomp then polls that
+/// handle instead of ending the task.
 pub struct RunningTask {
     slot: *mut *mut c_void,
     task: *mut Task,
@@ -296,21 +311,24 @@ pub struct RunningTask {
 /// A task that has left a handle.
 pub struct SuspendedTask {
     running: RunningTask,
+    /// The compiler's function that destroys the task's private objects.
     destructors: usize,
 }
 
 impl RunningTask {
-    /// Leaves as the handle what `handle` makes of the suspended task.
+    /// Suspends the task. `handle` wraps it in the pointer that libomp will poll.
     ///
     /// # Safety
     /// This thread is still running the task.
     pub unsafe fn suspend(self, handle: impl FnOnce(SuspendedTask) -> *mut c_void) {
-        // libomp destroys the task's private objects each time that it leaves its thread.
+        // libomp runs the destructors of a task's private objects each time that the task returns.
+        // This stands in for them until the task is released.
         extern "C" fn keep_privates(_thread: c_int, _task: *mut Task) -> c_int {
             0
         }
         let Self { slot, task } = self;
-        // SAFETY: the caller's promise. libomp reads the field only if the compiler has set it.
+        // SAFETY: this thread is running the task, so the task and its slot are live and nobody
+        // else uses them. libomp reads the field only if the compiler has set it.
         unsafe {
             let field = &raw mut (*task).destructors;
             let destructors = field.read();
@@ -321,12 +339,13 @@ impl RunningTask {
 }
 
 impl SuspendedTask {
-    /// Takes the handle back, so that the task ends when this poll does.
+    /// Removes the handle and restores the destructors, so that the task ends when this poll
+    /// returns.
     ///
     /// # Safety
     /// This thread is polling the task.
     pub unsafe fn release(self) {
-        // SAFETY: the caller's promise.
+        // SAFETY: this thread is polling the task, so the task and its slot are live.
         unsafe {
             (*self.running.task).destructors = self.destructors;
             self.running.slot.write(ptr::null_mut());

@@ -1,4 +1,5 @@
-//! What a program passes when it registers: its images and its table of entries.
+//! Decodes what a program passes when it registers: its device images, and its table of entries. An
+//! entry names a kernel or a variable that exists on both the host and the device.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ops::Range;
@@ -7,7 +8,7 @@ use offramp_core::image::is_wrapper;
 use offramp_core::{Result, error};
 use offramp_omp::{Entry, EntryKind, Library, Requirements};
 
-/// `__tgt_device_image`.
+/// `__tgt_device_image`: the code for one kind of device, and the host's table of entries.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct DeviceImage {
@@ -17,7 +18,7 @@ pub struct DeviceImage {
     entries_end: *const u8,
 }
 
-/// `__tgt_bin_desc`.
+/// `__tgt_bin_desc`: all the images and entries of one executable or shared library.
 #[repr(C)]
 pub struct BinaryDescriptor {
     image_count: i32,
@@ -31,12 +32,14 @@ pub struct BinaryDescriptor {
 pub struct Registration {
     /// The library, whose identity is the descriptor's address.
     pub library: Library,
-    /// What its entries require.
+    /// The clauses of the library's `requires` directives.
     pub requirements: Requirements,
 }
 
+/// The bytes from `start` to `end`. A range that is null or runs backwards is empty.
+///
 /// # Safety
-/// The range is valid for `'a`, unless it is null or runs backwards.
+/// Any other range is valid for `'a`.
 unsafe fn bytes_between<'a>(start: *const u8, end: *const u8) -> &'a [u8] {
     match (end as usize).checked_sub(start as usize) {
         // SAFETY: the caller's promise.
@@ -46,41 +49,45 @@ unsafe fn bytes_between<'a>(start: *const u8, end: *const u8) -> &'a [u8] {
 }
 
 impl DeviceImage {
-    /// The image, which clang 16 and 17 pass inside its wrapper.
+    /// The image's bytes. clang 16 and 17 pass them inside an offload wrapper.
     ///
     /// # Safety
     /// The structure is the compiler's, and its library stays loaded for `'a`.
     pub unsafe fn bytes<'a>(&self) -> &'a [u8] {
-        // SAFETY: the caller's promise.
+        // SAFETY: the compiler's two pointers enclose the image, which lasts as long as its
+        // library.
         unsafe { bytes_between(self.start, self.end) }
     }
 
-    /// Its entries, and what they require.
+    /// The image's entries, and the clauses of the `requires` directives among them.
     ///
     /// # Safety
-    /// As [`bytes`](Self::bytes).
+    /// The structure is the compiler's, and its library is loaded.
     pub unsafe fn entries(&self) -> Result<(Vec<Entry>, Requirements)> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the compiler's two pointers enclose the table, and each name in it is a C string.
         unsafe { entries_in_memory(bytes_between(self.entries_begin, self.entries_end)) }
     }
 }
 
 impl BinaryDescriptor {
-    /// Reads it. What cannot be read becomes a [refused](Library::refused) library.
+    /// Decodes the descriptor. If its entries cannot be read, the library is
+    /// [refused](Library::refused), and the error is reported when one of its regions is reached.
     ///
     /// # Safety
     /// The structure is the compiler's, and its library stays loaded until it is unregistered.
     pub unsafe fn decode(&self) -> Registration {
         let identity = std::ptr::from_ref(self) as usize;
-        // SAFETY: the caller's promise.
+        // SAFETY: the compiler's descriptor has `image_count` images, and a table of entries that
+        // describes them. All of these last until the library is unregistered.
         unsafe {
             let images =
                 (0..self.image_count.max(0) as usize).map(|i| (*self.images.add(i)).bytes());
             let images: Vec<&[u8]> = images.collect();
             match entries_in_memory(bytes_between(self.entries_begin, self.entries_end)) {
                 Ok((mut entries, requirements)) => {
-                    // Clang 18 added the launch environment and kept the version of its kernel
-                    // arguments. The same release began to pass images without their wrapper.
+                    // clang 18 added the launch environment as a kernel's first parameter, but kept
+                    // the version of `KernelArgs`. The same release began to pass images without
+                    // their wrapper, so that is how it is recognised.
                     let unwrapped = !images.iter().any(|image| is_wrapper(image));
                     entries.iter_mut().for_each(|entry| entry.takes_environment = unwrapped);
                     let library =
@@ -96,7 +103,7 @@ impl BinaryDescriptor {
     }
 }
 
-/// The addresses of the executable or shared object that has `address`.
+/// The address range of the executable or shared library that contains `address`.
 fn loaded_object_range(address: usize) -> Range<usize> {
     unsafe extern "C" fn visit(
         object: *mut libc::dl_phdr_info,
@@ -107,7 +114,7 @@ fn loaded_object_range(address: usize) -> Range<usize> {
         let object = unsafe { &*object };
         // SAFETY: the loader passes on the pointer that it was given, which is to a range.
         let found = unsafe { &mut *found.cast::<Range<usize>>() };
-        // SAFETY: the loader gives that many headers.
+        // SAFETY: the loader's array has `dlpi_phnum` program headers.
         let headers =
             unsafe { std::slice::from_raw_parts(object.dlpi_phdr, object.dlpi_phnum.into()) };
         let segments =
@@ -123,17 +130,19 @@ fn loaded_object_range(address: usize) -> Range<usize> {
             .into()
     }
     let mut found = address..address;
-    // SAFETY: `visit` takes such a range, which outlives the call.
+    // SAFETY: `visit` expects a pointer to a `Range<usize>`, and `found` outlives the call.
     unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut found).cast()) };
     found
 }
 
+// The flags of an entry.
 const LINK: u32 = 0x1;
 const CONSTRUCTOR: u32 = 0x2;
 const DESTRUCTOR: u32 = 0x4;
 const INDIRECT: u32 = 0x8;
 const REQUIRES: u32 = 0x10;
 const INDIRECT_TABLE: u32 = 0x20;
+/// The language of a versioned entry. CUDA and HIP entries can share the table.
 const KIND_OPENMP: u64 = 1;
 
 /// The two layouts of `__tgt_offload_entry`.
@@ -146,7 +155,7 @@ pub enum EntryLayout {
     Versioned,
 }
 
-/// The little-endian number in `size` bytes at `offset`, which the record is known to have.
+/// The little-endian number in the `size` bytes at `offset`. The record must be long enough.
 fn field(record: &[u8], offset: usize, size: usize) -> u64 {
     record[offset..offset + size]
         .iter()
@@ -154,6 +163,7 @@ fn field(record: &[u8], offset: usize, size: usize) -> u64 {
         .fold(0, |number, &byte| number << 8 | u64::from(byte))
 }
 
+/// The fields that both layouts of an entry have.
 struct Record {
     address: u64,
     name: u64,
@@ -163,17 +173,18 @@ struct Record {
 }
 
 impl EntryLayout {
-    /// The layout of a table, by its first entry.
+    /// Recognises the layout of a table from its first entry.
     pub fn of(table: &[u8]) -> Self {
         let Some(first) = table.first_chunk::<32>() else { return Self::Plain };
-        // A plain entry for a requirement begins with a zero too.
+        // A versioned entry begins with a zero, but so does a plain entry for a `requires`
+        // directive.
         let plain_requirement = field(first, 16, 8) == 0
             && field(first, 24, 4) == u64::from(REQUIRES)
             && field(first, 28, 4) < 0x100;
         if field(first, 0, 8) == 0 && !plain_requirement { Self::Versioned } else { Self::Plain }
     }
 
-    /// The bytes in one entry.
+    /// The size of one entry, in bytes.
     pub fn size(self) -> usize {
         match self {
             Self::Plain => 32,
@@ -181,7 +192,7 @@ impl EntryLayout {
         }
     }
 
-    /// `None` for an entry that belongs to another offloading language.
+    /// Reads one entry. It gives `None` for an entry of another offloading language.
     fn read(self, record: &[u8]) -> Result<Option<Record>> {
         let at = |offset, size| field(record, offset, size);
         if self == Self::Plain {
@@ -209,7 +220,8 @@ impl EntryLayout {
     }
 }
 
-/// Reads a table of entries. `name_at` gives the text at an address.
+/// Decodes a table of entries in either layout, and the clauses of the `requires` directives among
+/// them. `name_at` gives the text at an address, so the table can also come from a file.
 pub fn decode_entries(
     table: &[u8],
     name_at: impl Fn(u64) -> Option<String>,
@@ -240,7 +252,8 @@ pub fn decode_entries(
             0 if flags & DESTRUCTOR != 0 => EntryKind::Destructor,
             0 => EntryKind::Kernel,
             _ if flags & (INDIRECT | INDIRECT_TABLE) != 0 => EntryKind::Indirect,
-            // Under unified shared memory every variable is reached so, and has no flag to say it.
+            // Under unified shared memory every variable is reached through a pointer. Only the
+            // pointer's name says so.
             _ if flags & LINK != 0 || name.ends_with("_decl_tgt_ref_ptr") => EntryKind::Reference,
             _ => EntryKind::Variable,
         };
@@ -249,11 +262,13 @@ pub fn decode_entries(
     Ok((entries, requirements))
 }
 
+/// Decodes a table whose names are in this process's memory.
+///
 /// # Safety
 /// Each name in the table is null or the address of text that ends in a NUL.
 unsafe fn entries_in_memory(table: &[u8]) -> Result<(Vec<Entry>, Requirements)> {
     decode_entries(table, |address| {
-        // SAFETY: the caller's promise.
+        // SAFETY: the address is not null, so the caller vouches that it is of a C string.
         let name = (address != 0).then(|| unsafe { CStr::from_ptr(address as *const c_char) })?;
         Some(name.to_string_lossy().into_owned())
     })

@@ -1,6 +1,6 @@
-//! What the symbol of a target region's kernel says.
+//! Reads a target region's function and line out of its kernel's symbol.
 
-/// Where a target region is in the source. Every program has this, even without `-g`.
+/// Where a target region is in the source. The kernel's symbol says so even without `-g`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct KernelSymbol<'a> {
@@ -11,8 +11,8 @@ pub struct KernelSymbol<'a> {
 }
 
 impl<'a> KernelSymbol<'a> {
-    /// Reads `__omp_offloading_DEVICE_FILE_FUNCTION_lLINE`, to which clang adds `_COUNT` for the
-    /// later regions of a line. The functions that a kernel calls have further suffixes, and give
+    /// Parses `__omp_offloading_DEVICE_FILE_FUNCTION_lLINE`. clang adds `_COUNT` for the second and
+    /// later regions on a line. The helper functions of a kernel have other suffixes, and give
     /// `None`.
     pub fn parse(symbol: &'a str) -> Option<Self> {
         let rest = symbol.strip_prefix("__omp_offloading_")?.splitn(3, '_').nth(2)?;

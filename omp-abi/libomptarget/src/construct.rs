@@ -1,4 +1,4 @@
-//! The path that every directive takes.
+//! The steps that every construct takes, whichever entry point it came through.
 
 use offramp_core::Result;
 use offramp_omp::Construct;
@@ -9,10 +9,14 @@ use offramp_omp_process::Caller;
 use crate::nowait;
 use crate::state::PROCESS;
 
-/// Carries out a construct whose particular step is `start`. False means that the host has to.
+/// Runs a construct: picks the device, decodes the map list, calls `start`, and waits for the work.
+/// `start` is the step that differs between constructs, such as the launch. A `nowait` construct
+/// may be suspended instead of waited for.
+///
+/// Returns false if the construct did not run on a device. The program then runs it on the host.
 ///
 /// # Safety
-/// `maps` has `count` items of the compiler's.
+/// `maps` are the compiler's arrays, and have `count` items.
 #[inline]
 pub(crate) unsafe fn run_construct(
     site: Site,
@@ -29,7 +33,7 @@ pub(crate) unsafe fn run_construct(
             return false;
         }
     };
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller passes the compiler's arrays, which have `count` items.
     let started =
         unsafe { maps.decode(count, construct.list()) }.and_then(|()| start(&mut construct));
     let finished = started.and_then(|()| match site.nowait {

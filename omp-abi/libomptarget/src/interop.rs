@@ -12,29 +12,36 @@ use offramp_omp_process::Caller;
 
 use crate::state::PROCESS;
 
+/// A completion callback. It is given the object, and the word that was registered with it.
 pub(crate) type Callback = unsafe extern "C" fn(*const Interop, usize);
 
-/// The values of `omp_interop_fr_t` for NVIDIA's two interfaces, whose handles are the same.
+/// The values of `omp_interop_fr_t` for the CUDA runtime API and the CUDA driver API. The two have
+/// the same handles.
 pub(crate) const CUDA: c_int = 1;
 pub(crate) const CUDA_DRIVER: c_int = 2;
 
+/// What an `omp_interop_t` points to.
 pub(crate) struct Interop {
     device: &'static Device,
+    /// The program asked for the CUDA driver API. That changes only the reported id and name.
     prefers_driver: bool,
     handles: NativeHandles,
-    /// Every object has a stream, since clang passes only `target` for `init(target, targetsync)`.
+    /// The vendor's handle for `stream`. Every object has a stream, because clang passes only
+    /// `target` for `init(target, targetsync)`.
     native_stream: usize,
     stream: Mutex<Box<dyn Stream>>,
     callbacks: Mutex<Vec<(Callback, usize)>>,
 }
 
-/// Objects that belong to the runtime, for `dispatch` constructs: one for each thread and device.
+/// The implicit objects, each with libomp's number for its thread. The runtime creates them for
+/// `dispatch` constructs, one for each thread and device, and never frees them.
 static IMPLICIT: Mutex<Vec<(c_int, &Interop)>> = Mutex::new(Vec::new());
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// The value of an interop property.
 #[derive(Clone, Copy)]
 pub(crate) enum Value {
     Int(isize),
@@ -43,7 +50,7 @@ pub(crate) enum Value {
     Absent,
 }
 
-/// The name and C type of the properties from -1 down.
+/// The name and the C type of each property. Their numbers are -1, -2 and so on.
 pub(crate) const PROPERTIES: [(&CStr, &CStr); 9] = [
     (c"fr_id", c"omp_interop_fr_t"),
     (c"fr_name", c"const char *"),
@@ -69,6 +76,7 @@ pub(crate) enum Code {
     Other = -6,
 }
 
+/// The index in [`PROPERTIES`] of the property with this number.
 pub(crate) fn index_of(property: c_int) -> Option<usize> {
     usize::try_from(!property).ok().filter(|&index| index < PROPERTIES.len())
 }
@@ -142,7 +150,8 @@ impl Interop {
         lock(&self.callbacks).push((callback, data));
     }
 
-    /// The values of [`PROPERTIES`]. The numbers are from OpenMP's additional definitions.
+    /// The value of each of [`PROPERTIES`]. The ids of runtimes and vendors come from OpenMP's
+    /// "Additional Definitions" document.
     fn values(&self) -> [Value; 9] {
         use Value::{Absent, Int, Pointer, Text};
         let handle = |handle: usize| if handle == 0 { Absent } else { Pointer(handle) };
@@ -183,12 +192,13 @@ impl Interop {
             ));
         }
         let callbacks = std::mem::take(&mut *lock(&self.callbacks));
-        // SAFETY: the program registered each with its argument.
+        // SAFETY: `add_callback` was promised that each of these calls is sound.
         callbacks.into_iter().for_each(|(callback, data)| unsafe { callback(self, data) });
     }
 }
 
-/// A property, if `pick` accepts its type. `code` is told how it went.
+/// The value of a property, if `pick` accepts its type, and otherwise zero or null. The outcome is
+/// written to `code`.
 pub(crate) fn property<T: Default>(
     object: Option<&Interop>,
     property: c_int,

@@ -1,4 +1,4 @@
-//! Loading images, and finding their kernels and variables. An image stays loaded for good.
+//! Loads images, and finds their kernels and variables. An image is never unloaded.
 
 use std::collections::BTreeMap;
 use std::ffi::{CString, c_char};
@@ -39,6 +39,8 @@ pub(crate) struct Table {
 }
 
 impl LoadedImage {
+    /// Loads an image on a device.
+    ///
     /// # Safety
     /// The image is the compiler's, and its library is loaded.
     pub(crate) unsafe fn new(
@@ -52,7 +54,8 @@ impl LoadedImage {
         let (entries, _) = unsafe { image.entries() }?;
         let advice = "LLVM chose the wrong image; make only GPUs of one kind visible";
         check::image(device.info(), &code).map_err(|error| error.context(advice))?;
-        // LLVM launches the constructors and destructors in the table itself, like any kernel.
+        // LLVM itself launches the constructors and destructors that the table lists. They are
+        // loaded as plain kernels, so that they do not run twice.
         let is_constructor_or_destructor =
             |kind| matches!(kind, EntryKind::Constructor | EntryKind::Destructor);
         let mut listed = entries.clone();
@@ -71,7 +74,7 @@ impl LoadedImage {
         }
         let context = device.context()?;
         let settings = plugin.runtime.settings();
-        // SAFETY: the caller's promise.
+        // SAFETY: the image and its entries come from the same compiler run.
         let program = unsafe { Program::load(context, settings, &code, &listed, &options) }?;
         let mut kernels = BTreeMap::new();
         for entry in entries.iter().filter(|entry| entry.size == 0) {
@@ -93,7 +96,8 @@ impl LoadedImage {
         address.ok_or_else(|| error!(NotFound, "the device image has no variable {name}"))
     }
 
-    /// The device's address for each of the host's entries, in their order.
+    /// The table that LLVM 16 and 17 expect: the device address of each of the host's entries, in
+    /// the host's order.
     pub(crate) fn table(&self) -> Result<&'static Table> {
         let row = |&Entry { ref name, size, .. }: &Entry| {
             let address = if size == 0 { self.kernel(name) } else { self.variable(name, size) }?;

@@ -6,12 +6,13 @@ use offramp_core::{Error, Result};
 use offramp_omp::{Program, Region, Request};
 use offramp_omp_abi::KernelArgs;
 
-/// What LLVM holds as a kernel's address on the device.
+/// A kernel. LLVM is given the address of this structure as the kernel's address on the device.
 pub(crate) struct Kernel {
     pub(crate) name: Box<str>,
-    /// A constructor or destructor, which one thread runs.
+    /// Constructors and destructors always run on a single thread.
     is_constructor_or_destructor: bool,
-    /// Found at once: a driver that loads a kernel when it is first asked for waits for running ones.
+    /// The kernel is looked up when its image is loaded. Some drivers load a kernel on its first
+    /// lookup, and wait for all running kernels when they do.
     region: Result<Region>,
 }
 
@@ -28,8 +29,10 @@ impl Kernel {
         self.region.as_ref().map_err(Error::clone)
     }
 
+    /// The teams and threads that a launch asks for.
+    ///
     /// # Safety
-    /// The arguments are LLVM's.
+    /// `arguments` is the structure that LLVM passed for the launch.
     pub(crate) unsafe fn request(&self, arguments: *const KernelArgs) -> Result<Request> {
         if self.is_constructor_or_destructor {
             let mut request = Request::default();
@@ -37,7 +40,8 @@ impl Kernel {
             request.threads = [1; 3];
             return Ok(request);
         }
-        // SAFETY: the caller's promise. LLVM has put the teams and threads in the structure.
+        // LLVM has put the teams and threads in the structure, so the other two arguments are zero.
+        // SAFETY: the caller's promise.
         Ok(unsafe { KernelArgs::request(arguments, 0, 0) }?.0)
     }
 }

@@ -1,4 +1,5 @@
-//! The streams that LLVM's constructs borrow, from their first operation until they are waited for.
+//! The queues on which LLVM's constructs put their work. A construct borrows one from its first
+//! operation until LLVM has waited for it.
 
 use std::ops::Range;
 use std::ptr;
@@ -16,30 +17,34 @@ pub(crate) struct AsyncInfo {
     pub(crate) queue: Option<&'static AsyncQueue>,
 }
 
-/// A stream that lasts for good, so that an event can name it.
+/// A stream, with the record of its unfinished work. It is never freed, so that a [`Mark`] can
+/// refer to it at any time.
 pub(crate) struct AsyncQueue {
-    /// Only another construct's wait for an event ever contends for this.
+    /// This lock is contended only when another construct waits for an event of this queue.
     work: Mutex<Work>,
-    /// How often its work has finished.
+    /// How many times the queue has finished all of its work and gone back to the pool.
     times_finished: AtomicU64,
-    /// The addresses that its unfinished kernels were given. Apart from `work`, which a wait holds.
+    /// The addresses that were passed to its unfinished kernels. They have a lock of their own,
+    /// because `work` stays locked during a wait for the device.
     pub(crate) kernel_addresses: Mutex<Vec<Address>>,
 }
 
-/// A copy that has yet to reach the host's memory.
+/// A download that has been issued and may not have finished.
 pub(crate) struct Download {
     pub(crate) piece: Piece,
-    /// The kernels of other lanes that were still using its bytes when it was issued.
+    /// The kernels on other queues that were still using these bytes when it was issued.
     pub(crate) unfinished_kernels: Vec<Mark>,
 }
 
+/// A queue's stream, and what has to be kept until the stream's work has finished.
 pub(crate) struct Work {
     pub(crate) stream: Box<dyn Stream>,
     pub(crate) last_download: Option<Download>,
-    /// The latest kernel, which a fault is put down to.
+    /// The latest kernel. The message for a fault names it.
     pub(crate) kernel: Option<&'static Region>,
+    /// The argument list of a launch. It is kept only so that its memory is reused.
     pub(crate) arguments: Vec<u64>,
-    /// The launch environments of unfinished kernels, on the device and on the host.
+    /// The scratch memory of each unfinished kernel, and the host's copy of its header.
     scratch: Vec<(Allocation, Vec<u64>)>,
 }
 
@@ -53,11 +58,11 @@ impl Work {
         let mut words: Vec<u64> = scratch.header(address + buffer_offset as u64).collect();
         let piece = Piece::new(words.as_mut_ptr().cast(), address, size_of_val(&*words));
         self.scratch.push((memory, words));
-        // SAFETY: the queue keeps both sides until its work has finished.
+        // SAFETY: `self.scratch` keeps both sides of the copy until the work has finished.
         unsafe { self.stream.upload(&[piece]) }.map(|()| address)
     }
 
-    /// Waits, or else only polls, and says whether everything has finished.
+    /// Returns whether all the work has finished. With `waits`, it first waits for that.
     fn advance(&mut self, waits: bool) -> Result<bool> {
         let idle =
             if waits { self.stream.synchronize().map(|()| true) } else { self.stream.poll() };
@@ -73,7 +78,7 @@ impl Work {
     }
 }
 
-/// The lanes of one device.
+/// The queues of one device.
 #[derive(Default)]
 pub(crate) struct QueuePool {
     idle: Mutex<Vec<&'static AsyncQueue>>,
@@ -82,6 +87,7 @@ pub(crate) struct QueuePool {
 }
 
 impl QueuePool {
+    /// An idle queue, or else a new one.
     fn take(&self, context: &Context) -> Result<&'static AsyncQueue> {
         if let Some(queue) = self.idle.lock().pop() {
             return Ok(queue);
@@ -109,7 +115,8 @@ impl QueuePool {
         self.has_several.load(Ordering::Relaxed)
     }
 
-    /// The unfinished kernels, outside `own`, that were given an address among `bytes`.
+    /// The unfinished kernels that were passed an address within `bytes`, on queues other than
+    /// `own`.
     pub(crate) fn kernels_using(&self, bytes: Range<Address>, own: &AsyncQueue) -> Vec<Mark> {
         let mark = |&queue: &&'static AsyncQueue| {
             let addresses = queue.kernel_addresses.lock();
@@ -137,7 +144,8 @@ impl QueuePool {
         if waits { added.and(self.return_if_idle(context, info, true)) } else { added }
     }
 
-    /// Takes back the lane in `info` if its work has finished. One that failed is not used again.
+    /// Returns the construct's queue to the pool if its work has finished. With `waits`, it first
+    /// waits for that. A queue that has failed is never used again.
     pub(crate) fn return_if_idle(
         &self,
         context: &Context,
@@ -152,7 +160,7 @@ impl QueuePool {
         }
         queue.kernel_addresses.lock().clear();
         queue.times_finished.fetch_add(1, Ordering::Release);
-        // SAFETY: the work that used it has finished.
+        // SAFETY: the queue is idle, so the kernels that used the scratch memory have finished.
         work.scratch.drain(..).for_each(|(memory, _)| unsafe { context.release(memory) });
         drop(work);
         self.idle.lock().push(queue);
@@ -160,16 +168,22 @@ impl QueuePool {
     }
 }
 
-/// A point in a lane's work. LLVM marks one after every new mapping and seldom needs it, so while
-/// a device serves one construct at a time, the driver is asked for an event only by who waits.
+/// A point in a queue's work.
+///
+/// LLVM records an event after every new mapping and seldom waits for it, and a driver's event is
+/// costly. So while a device has only ever had one construct at a time, a mark has no event. One is
+/// recorded only when somebody waits for the mark.
 #[derive(Clone)]
 pub(crate) struct Mark {
     pub(crate) queue: &'static AsyncQueue,
+    /// The queue's count when the mark was made. Once that has changed, the point has been passed.
     times_finished: u64,
     event: Option<Event>,
 }
 
 impl Mark {
+    /// Marks the end of the queue's work, with an event if `record_now`. After a download it waits
+    /// for the work instead, and returns `None`.
     pub(crate) fn new(queue: &'static AsyncQueue, record_now: bool) -> Result<Option<Self>> {
         let mut work = queue.work.lock();
         if let Some(download) = work.last_download.take() {
@@ -183,7 +197,7 @@ impl Mark {
         Ok(Some(Self { event, ..Self::end_of(queue) }))
     }
 
-    /// The end of the lane's present work.
+    /// The end of the work that the queue has now.
     fn end_of(queue: &'static AsyncQueue) -> Self {
         Self { queue, times_finished: queue.times_finished.load(Ordering::Relaxed), event: None }
     }
@@ -192,7 +206,7 @@ impl Mark {
         self.queue.times_finished.load(Ordering::Acquire) != self.times_finished
     }
 
-    /// An event that completes no earlier than the point.
+    /// An event that completes no earlier than the marked point.
     pub(crate) fn into_event(self) -> Result<Event> {
         if let Some(event) = self.event {
             return Ok(event);
@@ -206,11 +220,14 @@ impl Mark {
     }
 }
 
-/// LLVM marks an event after a download only when that ends a mapping. The event promises that the
-/// host has the data, for another construct may then upload it again, so this waits.
+/// Waits until a download has brought the final data to the host.
 ///
-/// LLVM gives up a reference as soon as a kernel is issued, so another thread's kernel may still have
-/// been at work on the data. Then it is copied once more, after that kernel.
+/// LLVM records an event after a download only when that download ends a mapping. Another construct
+/// may then upload the data again, so the event has to mean that the host has it.
+///
+/// LLVM drops a reference as soon as a kernel is issued. So another thread's kernel may still have
+/// been writing the data during the download. In that case it is downloaded again after that
+/// kernel.
 fn complete_copy_back(
     queue: &AsyncQueue,
     Download { piece, unfinished_kernels }: Download,
@@ -219,7 +236,7 @@ fn complete_copy_back(
     unfinished_kernels.into_iter().try_for_each(|kernel| kernel.into_event()?.wait())?;
     let mut work = queue.work.lock();
     if is_stale {
-        // SAFETY: LLVM keeps both sides until it has waited for the lane.
+        // SAFETY: LLVM keeps both sides of the copy valid until it has waited for the queue.
         unsafe { work.stream.download(&[piece]) }?;
     }
     work.advance(true).map(drop)

@@ -1,6 +1,7 @@
-//! The one back end that this copy of the library serves.
+//! The plugin's state. Each copy of the library serves one back end, which its file name selects.
 //!
-//! Nothing is ever torn down: LLVM 16 asks for that whenever any one library is closed.
+//! Nothing is ever torn down, even when LLVM asks for that. LLVM 16 asks whenever any one library
+//! is closed, while others may still be using the devices.
 
 use std::ffi::{CStr, c_int, c_void};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -21,20 +22,21 @@ use crate::queue::QueuePool;
 
 pub(crate) struct Plugin {
     pub(crate) runtime: Runtime,
-    /// By device.
+    /// The queues and placements of each device, by the device's number in this plugin.
     per_device: Vec<(QueuePool, Placements)>,
     /// Every image that has been loaded, oldest first.
     pub(crate) programs: Mutex<Vec<Arc<Program>>>,
-    /// LLVM's number for our first device. Only release 18 gives it.
+    /// The OpenMP number of this plugin's first device. Only LLVM 18 tells us that.
     pub(crate) first_number: OnceLock<usize>,
     /// The program requires `unified_shared_memory`.
     pub(crate) shares_memory: AtomicBool,
+    /// `LIBOMPTARGET_INFO` asks for a line for each launch.
     pub(crate) shows_launches: AtomicBool,
 }
 
 static PLUGIN: OnceLock<Option<Plugin>> = OnceLock::new();
 
-/// The plugin, unless it has no device.
+/// The plugin, which the first call starts. It is `None` if there is no device.
 pub(crate) fn plugin() -> Option<&'static Plugin> {
     let start = || match Plugin::start() {
         Err(error) if error.kind() == ErrorKind::Unavailable => None,
@@ -46,21 +48,23 @@ pub(crate) fn plugin() -> Option<&'static Plugin> {
 impl Plugin {
     fn start() -> Result<Self> {
         heap::make_fork_safe();
-        // The platform notes the process's CPUs now, before libomp binds this thread to one.
+        // The platform records the process's CPUs when it is first used. That has to happen before
+        // libomp binds this thread to one of them.
         let platform = platform::current();
         let mut settings = Settings::from_env_with(|warning| {
             if is_first_plugin() {
                 platform.log(Level::Warning, warning);
             }
         });
-        // LLVM reports the mappings and copies itself.
+        // LLVM itself reports mappings and copies, so the plugin reports only launches.
         let shows_launches =
             mem::replace(&mut settings.info, Info::empty()).contains(Info::LAUNCHES);
         let backend = discover(own_machine()?, &settings)?;
         let runtime = Runtime::new(settings, discover, Vec::new());
         runtime.adopt(backend);
-        // Handlers run last to first, so this follows the program's and precedes the driver's.
-        // SAFETY: the library is never unloaded.
+        // Exit handlers run in reverse order. The driver has just added its own, so this one runs
+        // before the driver's and after those that the program adds later.
+        // SAFETY: the handler stays callable, because the library is never unloaded.
         unsafe { libc::atexit(run_destructors) };
         Ok(Self {
             programs: Mutex::default(),
@@ -77,7 +81,7 @@ impl Plugin {
         self.first_number.get().is_some()
     }
 
-    /// The OpenMP number of a device, as far as LLVM has told.
+    /// The OpenMP number of a device. Before LLVM 18 it is only the number within this plugin.
     pub(crate) fn number_of(&self, device: &Device) -> usize {
         self.first_number.get().unwrap_or(&0) + device.number()
     }
@@ -106,12 +110,12 @@ impl Plugin {
     }
 }
 
-/// Runs the destructors that LLVM leaves to the plugin, which are those of clang 18.
+/// Runs the device destructors of images from clang 18. LLVM runs those of older images itself.
 extern "C" fn run_destructors() {
     let Some(Some(plugin)) = PLUGIN.get() else { return };
     let programs = plugin.programs.lock().clone();
     let failures = programs.iter().rev().filter_map(|program| program.run_destructors().err());
-    // The driver may have gone first.
+    // `Unavailable` means that the driver has already shut down, which is not worth a message.
     for error in failures.filter(|error| error.kind() != ErrorKind::Unavailable) {
         log_error(format_args!("{error}"));
     }
@@ -119,23 +123,23 @@ extern "C" fn run_destructors() {
 
 /// The path under which the library that holds `address` was opened.
 fn library_at(address: *const c_void) -> Option<&'static CStr> {
-    // SAFETY: all zeros is a valid answer. The name in a real one lasts as long as the library,
-    // and plugins are never unloaded.
+    // SAFETY: all zeros is a valid `Dl_info`. On success its name is a C string that lasts as long
+    // as the library, and plugins are never unloaded.
     unsafe {
         let mut found: libc::Dl_info = mem::zeroed();
         (libc::dladdr(address, &mut found) != 0).then(|| CStr::from_ptr(found.dli_fname))
     }
 }
 
-/// LLVM opens a copy of this library for each kind of device, into the global scope. Only the
-/// first speaks of what they have in common.
+/// Whether this copy of the library was loaded first. LLVM loads a copy for each kind of device
+/// into the global scope. They read the same settings, so only the first warns about those.
 fn is_first_plugin() -> bool {
     // SAFETY: the name ends in a NUL.
     let first = unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"offramp_plugin_version".as_ptr()) };
     library_at(first) == library_at(is_first_plugin as *const _)
 }
 
-/// The kind of device in the name under which this library was opened.
+/// The kind of device that this copy of the library serves, according to its file name.
 fn own_machine() -> Result<Machine> {
     const NAMES: [(&str, Machine); 3] =
         [("x86_64", Machine::X86_64), ("cuda", Machine::Nvptx), ("amdgpu", Machine::Amdgcn)];

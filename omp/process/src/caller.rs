@@ -1,12 +1,14 @@
-//! Where the program called this library from. Found by unwinding, so that no export has to note it
-//! for the sake of a tool that is rarely there.
+//! Finds where the program called the runtime from.
+//!
+//! Only a tool or the profiler needs that, and most runs have neither. So the entry points do not
+//! record it, and it is found by unwinding the stack.
 
 use std::ffi::{c_int, c_void};
 
 type FrameCallback = unsafe extern "C" fn(frame: *mut c_void, found: *mut usize) -> c_int;
 
 unsafe extern "C" {
-    /// The linker puts these around this library's code.
+    /// The linker defines these at the start and the end of the code of the file that it links.
     static __ehdr_start: u8;
     static _etext: u8;
 
@@ -14,23 +16,24 @@ unsafe extern "C" {
     fn _Unwind_GetIP(frame: *mut c_void) -> usize;
 }
 
-/// The innermost return address outside this library; zero if the stack cannot be walked.
+/// The innermost return address outside the library that this crate is linked into. It is zero if
+/// the stack cannot be unwound.
 pub fn return_address() -> usize {
     const CONTINUE: c_int = 0;
     const STOP: c_int = 4;
     unsafe extern "C" fn visit(frame: *mut c_void, found: *mut usize) -> c_int {
         let ours = &raw const __ehdr_start as usize..=&raw const _etext as usize;
-        // SAFETY: the unwinder passes a frame of its own.
+        // SAFETY: `frame` is the unwinder's own context, which is valid during this callback.
         let address = unsafe { _Unwind_GetIP(frame) };
         if ours.contains(&address) {
             return CONTINUE;
         }
-        // SAFETY: the unwinder passes on the pointer that it was given.
+        // SAFETY: the unwinder passes on the pointer to `return_address`'s own variable.
         unsafe { *found = address };
         STOP
     }
     let mut found = 0;
-    // SAFETY: `visit` writes one word through the pointer.
+    // SAFETY: `visit` only writes one word through the pointer, and `found` outlives the call.
     unsafe { _Unwind_Backtrace(visit, &mut found) };
     found
 }

@@ -9,8 +9,10 @@ use offramp_omp_abi::{Ident, Mapper, RawMaps, push_component};
 
 use crate::construct::run_construct;
 
+/// Runs a data construct. If it cannot run on a device, there is nothing for the host to do.
+///
 /// # Safety
-/// The arguments are the compiler's.
+/// `at` is null or the compiler's location, and `maps` are the compiler's arrays of `count` items.
 unsafe fn data_construct(
     activity: Activity,
     nowait: bool,
@@ -20,14 +22,17 @@ unsafe fn data_construct(
     maps: RawMaps,
 ) {
     let count = count.max(0) as usize;
-    // SAFETY: the caller's promise.
+    // SAFETY: `at` and `maps` are the compiler's. The program keeps the memory that it maps valid
+    // until the construct has finished.
     unsafe {
         let mut site = Site::new(activity, Ident::source(at));
         site.nowait = nowait;
         run_construct(site, device, (maps, count), |construct| match activity {
             Activity::Enter => construct.enter().and_then(|()| {
                 if !construct.returned().is_empty() {
-                    // If the host has to take over, the program must still have its own addresses.
+                    // `use_device_ptr` and `use_device_addr` overwrite the program's addresses.
+                    // Finish first, so that they are intact if the construct falls back to the
+                    // host.
                     construct.finish()?;
                     maps.write_device_addresses(count, construct.returned().iter().copied());
                 }
@@ -39,8 +44,10 @@ unsafe fn data_construct(
     }
 }
 
-/// The `nowait` forms may be passed dependences too, or from clang 16 may not. They are never read:
-/// the compiler has already made a task that waits for them.
+/// Defines each data entry point twice: the older form, and the form with a location and mappers.
+///
+/// Some compilers pass dependences to the `nowait` forms, as further arguments. They are never
+/// read, because the compiler has already made a task that waits for them.
 macro_rules! data_calls {
     ($($activity:ident, $nowait:literal: $plain:ident, $with_mappers:ident;)*) => {$(export! {
         fn $plain(
@@ -48,7 +55,8 @@ macro_rules! data_calls {
             bases: *mut usize, begins: *const usize, sizes: *const i64, types: *const u64,
         ) {
             let maps = RawMaps { bases, begins, sizes, types, names: ptr::null(), mappers: ptr::null() };
-            // SAFETY: the compiler's arguments. No task is known to surround this older call.
+            // This older call may not be inside a task, so it never counts as `nowait`.
+            // SAFETY: the compiler passes arrays of `count` items.
             unsafe { data_construct(Activity::$activity, false, ptr::null(), device, count, maps) }
         }
 
@@ -58,7 +66,7 @@ macro_rules! data_calls {
             names: *const *const c_char, mappers: *const Option<Mapper>,
         ) {
             let maps = RawMaps { bases, begins, sizes, types, names, mappers };
-            // SAFETY: the compiler's arguments.
+            // SAFETY: the compiler passes its location, and arrays of `count` items.
             unsafe { data_construct(Activity::$activity, $nowait, at, device, count, maps) }
         }
     })*};
@@ -75,14 +83,14 @@ data_calls! {
 
 export! {
     fn __tgt_mapper_num_components(handle: *mut c_void) -> i64 {
-        // SAFETY: a mapper passes back the list that it was given.
+        // SAFETY: a mapper passes back the handle that it was given, which is a `MapList`.
         unsafe { (*handle.cast::<MapList>()).items().len() as i64 }
     }
 
     fn __tgt_push_mapper_component(
         handle: *mut c_void, base: usize, begin: usize, size: i64, bits: u64, name: *const c_char,
     ) {
-        // SAFETY: as above.
+        // SAFETY: a mapper passes back its handle, and a name that is null or the compiler's.
         unsafe { push_component(handle, base, begin, size, bits, name) }
     }
 }

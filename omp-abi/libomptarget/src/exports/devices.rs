@@ -1,4 +1,4 @@
-//! Questions about devices.
+//! The routines that count, identify and describe devices.
 
 use std::collections::BTreeSet;
 use std::ffi::{CStr, CString, c_char, c_int};
@@ -24,7 +24,7 @@ fn uid(number: usize) -> Option<&'static str> {
     }
 }
 
-/// A C string that lasts for good, made once for each text.
+/// `text` as a C string that is never freed. The same text always gives the same pointer.
 fn interned(text: &str) -> *const c_char {
     static TEXTS: Mutex<BTreeSet<CString>> = Mutex::new(BTreeSet::new());
     let text = CString::new(text).unwrap_or_default();
@@ -33,7 +33,7 @@ fn interned(text: &str) -> *const c_char {
     texts.get(&text).map_or(ptr::null(), |text| text.as_ptr())
 }
 
-/// Prints through the program's own `stdout`, so that the order of its output holds.
+/// Prints through C's `stdout`, so that the text stays in order with the program's own output.
 fn print(text: String) {
     let text = CString::new(text).unwrap_or_default();
     // SAFETY: the format takes one string, which ends in a NUL.
@@ -45,7 +45,7 @@ export! {
         PROCESS.device_count() as c_int
     }
 
-    /// libomp looks for this name first, on each call of its own `omp_get_num_devices`.
+    /// libomp's own `omp_get_num_devices` looks this name up first, on every call.
     fn __tgt_get_num_devices() -> c_int {
         PROCESS.device_count() as c_int
     }
@@ -54,6 +54,7 @@ export! {
         PROCESS.device_count() as c_int
     }
 
+    /// This is the host's version of the routine, so the answer is the host's number.
     fn omp_get_device_num() -> c_int {
         PROCESS.device_count() as c_int
     }

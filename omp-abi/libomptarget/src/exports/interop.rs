@@ -22,13 +22,13 @@ struct Preference {
     vendor_attributes: i64,
 }
 
-/// Whether the driver API comes before the CUDA runtime among a program's preferences.
+/// Whether a `prefer_type` clause names the CUDA driver API before the CUDA runtime API.
 ///
 /// # Safety
 /// `list` is null or has `count` items.
 unsafe fn prefers_driver(count: c_int, list: *const Preference) -> bool {
     let count = if list.is_null() { 0 } else { count.max(0) as usize };
-    // SAFETY: the caller's promise.
+    // SAFETY: the list has `count` items, and `index` is below that.
     let mut runtimes = (0..count).map(|index| unsafe { (*list.add(index)).runtime });
     runtimes.find(|&runtime| matches!(runtime, CUDA | CUDA_DRIVER)) == Some(CUDA_DRIVER)
 }
@@ -41,6 +41,7 @@ struct Request {
     thread: c_int,
 }
 
+/// The flag in [`Request`] that asks for the thread's implicit object.
 const IMPLICIT_OBJECT: u32 = 1;
 
 /// `dep_pack_t`.
@@ -50,6 +51,8 @@ struct DependencePack {
     lists: [*mut Dependence; 2],
 }
 
+/// Waits for the tasks that a `depend` clause names.
+///
 /// # Safety
 /// `list` has `count` dependences.
 unsafe fn wait_for(count: c_int, list: *mut Dependence) {
@@ -59,8 +62,10 @@ unsafe fn wait_for(count: c_int, list: *mut Dependence) {
     }
 }
 
+/// Waits for the tasks that both lists of a pack name.
+///
 /// # Safety
-/// The pack is the compiler's.
+/// Each list has as many dependences as its count says.
 unsafe fn wait_for_pack(pack: Option<&DependencePack>) {
     for (&count, &list) in pack.into_iter().flat_map(|pack| pack.counts.iter().zip(&pack.lists)) {
         // SAFETY: the caller's promise.
@@ -73,7 +78,7 @@ export! {
         _at: *const Ident, _thread: c_int, object: &mut *mut Interop, _kind: c_int, device: c_int,
         count: c_int, dependences: *mut Dependence,
     ) {
-        // SAFETY: the compiler's list.
+        // SAFETY: the compiler passes a list of `count` dependences.
         unsafe { wait_for(count, dependences) };
         let _call = PROCESS.enter(Caller::Program);
         let device = PROCESS.construct_device(device.into(), &Site::default());
@@ -84,7 +89,7 @@ export! {
         _at: *const Ident, _thread: c_int, object: &Option<&Interop>, _device: c_int,
         count: c_int, dependences: *mut Dependence,
     ) {
-        // SAFETY: the compiler's list.
+        // SAFETY: the compiler passes a list of `count` dependences.
         unsafe { wait_for(count, dependences) };
         object.inspect(|object| object.complete());
     }
@@ -93,7 +98,8 @@ export! {
         _at: *const Ident, _thread: c_int, object: &mut *mut Interop, _device: c_int,
         count: c_int, dependences: *mut Dependence,
     ) {
-        // SAFETY: the compiler's list and the program's object.
+        // SAFETY: the compiler passes a list of `count` dependences. The program's object is null
+        // or live, and its variable is set to null here.
         unsafe {
             wait_for(count, dependences);
             Interop::destroy(std::mem::take(object));
@@ -104,7 +110,7 @@ export! {
         _at: *const Ident, _kind: c_int, device: i64, preference_count: c_int,
         preferences: *const Preference, request: &Request, dependences: Option<&DependencePack>,
     ) -> *const Interop {
-        // SAFETY: the compiler's pack and list.
+        // SAFETY: the compiler passes each list with its true length.
         let driver = unsafe {
             wait_for_pack(dependences);
             prefers_driver(preference_count, preferences)
@@ -123,7 +129,7 @@ export! {
         _at: *const Ident, object: Option<&Interop>, _request: *const Request,
         dependences: Option<&DependencePack>,
     ) -> c_int {
-        // SAFETY: the compiler's pack.
+        // SAFETY: the compiler passes each list in the pack with its true length.
         unsafe { wait_for_pack(dependences) };
         object.inspect(|object| object.complete()).map_or(FAILURE, |_| SUCCESS)
     }
@@ -132,7 +138,8 @@ export! {
         _at: *const Ident, object: *mut Interop, _request: *const Request,
         dependences: Option<&DependencePack>,
     ) -> c_int {
-        // SAFETY: the compiler's pack and the program's object.
+        // SAFETY: the compiler passes each list in the pack with its true length. The program's
+        // object is null or live, and OpenMP forbids its use after this.
         unsafe {
             wait_for_pack(dependences);
             if Interop::destroy(object) { SUCCESS } else { FAILURE }

@@ -1,4 +1,5 @@
-//! `target` regions. A result other than zero has the program run the region on the host.
+//! The entry points for `target` regions. If one returns anything but zero, the program runs the
+//! region on the host.
 
 use std::cell::Cell;
 use std::ffi::{c_char, c_int};
@@ -12,15 +13,19 @@ use crate::state::PROCESS;
 
 const RAN_ON_DEVICE: c_int = 0;
 const RUN_ON_HOST: c_int = -1;
+/// The teams and threads of a region that has no `teams` construct.
 const NO_TEAMS: [c_int; 2] = [-1, 0];
 
 thread_local! {
-    /// For the next launch through one of the older calls.
+    /// The loop's trip count for this thread's next region. Before `KernelArgs`, compilers passed
+    /// it in a call of its own.
     static TRIP_COUNT: Cell<u64> = const { Cell::new(0) };
 }
 
+/// Runs a target region. `region` is the host address that identifies its kernel.
+///
 /// # Safety
-/// The arguments are the compiler's.
+/// `at` is null or the compiler's location, and `arguments` is the compiler's structure.
 #[inline]
 unsafe fn target_region(
     at: *const Ident,
@@ -29,7 +34,8 @@ unsafe fn target_region(
     region: usize,
     arguments: *const KernelArgs,
 ) -> c_int {
-    // SAFETY: the caller's promise.
+    // SAFETY: `at` and `arguments` are the compiler's, so the map list matches the kernel's
+    // parameters. The program keeps the memory that it maps valid until the region has finished.
     unsafe {
         let mut site = Site::new(Activity::Target, Ident::source(at));
         let request = match KernelArgs::request(arguments, teams, threads) {
@@ -55,16 +61,16 @@ export! {
         at: *const Ident, device: i64, teams: c_int, threads: c_int,
         region: usize, arguments: *const KernelArgs,
     ) -> c_int {
-        // SAFETY: the compiler's arguments.
+        // SAFETY: the location, the arguments and their arrays are the compiler's.
         unsafe { target_region(at, device, [teams, threads], region, arguments) }
     }
 
-    /// Dependences follow, for which the compiler's task has already waited.
+    /// Dependences follow as further arguments. The compiler's task has already waited for them.
     fn __tgt_target_kernel_nowait(
         at: *const Ident, device: i64, teams: c_int, threads: c_int,
         region: usize, arguments: *const KernelArgs,
     ) -> c_int {
-        // SAFETY: the compiler's arguments.
+        // SAFETY: the location, the arguments and their arrays are the compiler's.
         unsafe { target_region(at, device, [teams, threads], region, arguments) }
     }
 
@@ -77,7 +83,8 @@ export! {
     }
 }
 
-/// The calls from before `KernelArgs`, each without and with mappers.
+/// Defines the entry points from before `KernelArgs`. Each has a plain form, and a form with a
+/// location and mappers.
 macro_rules! legacy_calls {
     ($($plain:ident, $with_mappers:ident: ($($shape:ident),*) => $size:expr;)*) => {$(export! {
         fn $plain(
@@ -87,7 +94,7 @@ macro_rules! legacy_calls {
         ) -> c_int {
             let maps = RawMaps { bases, begins, sizes, types, names: ptr::null(), mappers: ptr::null() };
             let arguments = KernelArgs::legacy(count, maps, TRIP_COUNT.take());
-            // SAFETY: the compiler's arguments.
+            // SAFETY: the location, the arguments and their arrays are the compiler's.
             unsafe { target_region(ptr::null(), device, $size, region, &arguments) }
         }
 
@@ -99,7 +106,7 @@ macro_rules! legacy_calls {
         ) -> c_int {
             let maps = RawMaps { bases, begins, sizes, types, names, mappers };
             let arguments = KernelArgs::legacy(count, maps, TRIP_COUNT.take());
-            // SAFETY: the compiler's arguments.
+            // SAFETY: the location, the arguments and their arrays are the compiler's.
             unsafe { target_region(at, device, $size, region, &arguments) }
         }
     })*};

@@ -12,7 +12,8 @@ use offramp_omp_process::{Caller, Memory};
 use super::{FAILURE, SUCCESS};
 use crate::state::PROCESS;
 
-/// Does `on_device` for a device, or else `on_host`. `None` after a failure, which is reported.
+/// Calls `on_host` or `on_device`, whichever the device number means. After a failure it prints a
+/// warning and returns `None`.
 fn on_host_or_device<T>(
     routine: &str,
     number: c_int,
@@ -32,7 +33,7 @@ fn allocate(routine: &str, kind: MemoryKind, size: usize, number: c_int) -> *mut
     if size == 0 {
         return ptr::null_mut();
     }
-    // SAFETY: any size may be asked for.
+    // SAFETY: `malloc` has no preconditions.
     let on_host = || unsafe { libc::malloc(size) };
     let memory = on_host_or_device(routine, number, on_host, |device| {
         let address = device.allocate(&Site::default(), kind, size);
@@ -41,16 +42,19 @@ fn allocate(routine: &str, kind: MemoryKind, size: usize, number: c_int) -> *mut
     memory.unwrap_or(ptr::null_mut())
 }
 
+/// Frees memory on the device that owns it.
+///
 /// # Safety
-/// `pointer` is null or from [`allocate`], and no unfinished work uses it.
+/// `pointer` is null or came from [`allocate`], and no unfinished work uses it.
 unsafe fn free(routine: &str, pointer: *mut c_void, number: c_int) {
     if pointer.is_null() {
         return;
     }
     let _call = PROCESS.enter(Caller::Program);
-    // libomp's allocators free on whatever the default device is by then, so each is asked.
+    // libomp's allocators pass the current default device, which may not be the one that allocated.
+    // So every device is asked whether it owns the pointer.
     let owner = PROCESS.runtime().known_devices().find(|device| device.owns(pointer as u64));
-    // SAFETY: the caller's promise.
+    // SAFETY: nothing uses the memory any more. It came from a device, or else from `malloc`.
     unsafe {
         let free = |device: &Device| device.free(&Site::default(), pointer as u64);
         match owner {
@@ -62,6 +66,7 @@ unsafe fn free(routine: &str, pointer: *mut c_void, number: c_int) {
     }
 }
 
+/// Defines the routines that allocate and free each kind of memory.
 macro_rules! allocators {
     ($($kind:ident: $allocate:ident, $free:ident;)*) => {$(export! {
         fn $allocate(size: usize, device: c_int) -> *mut c_void {
@@ -69,7 +74,7 @@ macro_rules! allocators {
         }
 
         fn $free(pointer: *mut c_void, device: c_int) {
-            // SAFETY: the routine's contract.
+            // SAFETY: OpenMP requires null, or an allocation that is no longer in use.
             unsafe { free(stringify!($free), pointer, device) }
         }
     })*};
@@ -92,16 +97,16 @@ export! {
     }
 
     fn llvm_omp_target_lock_mem(host: usize, size: usize, device: c_int) -> u64 {
-        // SAFETY: the routine's contract.
+        // SAFETY: the program keeps the range valid until it unlocks it.
         let pin = |device: &Device| unsafe { device.pin(host, size) };
         let wanted = host != 0 && size > 0;
         wanted.then(|| on_host_or_device("llvm_omp_target_lock_mem", device, || host as u64, pin)).flatten().unwrap_or(0)
     }
 
     fn llvm_omp_target_unlock_mem(host: usize, device: c_int) {
-        // SAFETY: the routine's contract.
+        // SAFETY: the program has waited for all work that uses the range.
         let unpin = |device: &Device| unsafe { device.unpin(host) };
-        // A device may have been given up since it pinned the range.
+        // A disabled device's number means the host, but it may have pinned the range earlier.
         let on_host = || drop(PROCESS.runtime().known_devices().nth(device as usize).map(unpin));
         on_host_or_device("llvm_omp_target_unlock_mem", device, on_host, unpin);
     }
@@ -116,7 +121,8 @@ export! {
         (host != 0).then(|| on_host_or_device("omp_get_mapped_ptr", device, || host as u64, ask)).flatten().unwrap_or(0)
     }
 
-    /// libomp passes on `omp_pause_resource` for a device. Mapped data stays, whatever the kind.
+    /// libomp calls this for `omp_pause_resource` on a device. It frees the pool's unused memory.
+    /// Mapped data stays, even for a hard pause.
     fn tgt_pause_resource(_kind: c_int, number: c_int) -> c_int {
         let _call = PROCESS.enter(Caller::Program);
         let is_meant = |device: &&Device| number == ALL_DEVICES || number as usize == device.number();
@@ -137,7 +143,7 @@ export! {
         }
         let copy = copy.wrapping_add(offset as u64);
         on_host_or_device("omp_target_associate_ptr", device, || FAILURE, |device| {
-            // SAFETY: the routine's contract.
+            // SAFETY: OpenMP requires both ranges to stay valid until they are disassociated.
             unsafe { device.associate(&Site::default(), host, copy, size) }.map(|()| SUCCESS)
         })
         .unwrap_or(FAILURE)

@@ -1,4 +1,4 @@
-//! Routines that copy and set memory, at once or as a task.
+//! The routines that copy and fill memory, and their asynchronous forms, which run as tasks.
 
 use std::ffi::c_int;
 use std::ptr;
@@ -13,13 +13,13 @@ use offramp_omp_process::{Caller, Memory};
 use super::{FAILURE, SUCCESS};
 use crate::state::PROCESS;
 
-/// The depend objects of an asynchronous routine.
+/// The number and the list of an asynchronous routine's depend objects.
 type Depends = (c_int, *const *const Dependence);
 
-/// Does `work` now, or with `depends` as a task.
+/// Runs `work` now, or as a deferred task if the routine is asynchronous and so has `depends`.
 ///
 /// # Safety
-/// The depend objects are valid, and `work` is sound to do on any thread.
+/// The depend objects are valid, and it is sound to run `work` on any thread.
 unsafe fn run_or_defer(
     routine: &'static str,
     depends: Option<Depends>,
@@ -31,7 +31,7 @@ unsafe fn run_or_defer(
             .inspect_err(|error| PROCESS.routine_failed(routine, error))
             .map_or(FAILURE, |()| SUCCESS);
     };
-    // By the time it fails, the program has been told that it would not.
+    // The routine returns success before the task runs, so a failure has to stop the program.
     let job = move || {
         let _call = PROCESS.enter(Caller::DeferredTask);
         work().unwrap_or_else(|error| PROCESS.fatal(format_args!("{routine} failed: {error}")));
@@ -44,8 +44,11 @@ unsafe fn run_or_defer(
     SUCCESS
 }
 
+/// Copies `rect` between two devices, either of which may be the host. `devices` has the
+/// destination first.
+///
 /// # Safety
-/// The block is valid on both sides until it has been copied, and so are the depend objects now.
+/// Both sides of `rect` stay valid until it has been copied. The depend objects are valid.
 unsafe fn copy(
     routine: &'static str,
     rect: Result<Rect>,
@@ -59,7 +62,7 @@ unsafe fn copy(
         return FAILURE;
     };
     let site = Site::default();
-    // SAFETY: the caller's promise.
+    // SAFETY: both sides stay valid until the copy is done, and any thread can make it.
     unsafe {
         run_or_defer(routine, depends, move || match (to, from) {
             (Memory::Host, Memory::Host) => rect.for_each_row(|to, from| {
@@ -76,6 +79,7 @@ unsafe fn copy(
     }
 }
 
+/// Checks the arguments of a contiguous copy. Each pair has the destination first.
 fn contiguous([to, from]: [Address; 2], size: usize, offsets: [usize; 2]) -> Result<Rect> {
     if size > 0 && (to == 0 || from == 0) {
         return Err(error!(InvalidArgument, "a pointer is null"));
@@ -86,7 +90,7 @@ fn contiguous([to, from]: [Address; 2], size: usize, offsets: [usize; 2]) -> Res
     Ok(Rect::new(to.wrapping_add(offsets[0] as u64), from.wrapping_add(offsets[1] as u64), size))
 }
 
-/// The arguments of `omp_target_memcpy_rect`. Each pair is the destination's and the source's.
+/// The arguments of `omp_target_memcpy_rect`. Each pair has the destination first.
 struct Subarray {
     arrays: [Address; 2],
     element_size: usize,
@@ -97,6 +101,8 @@ struct Subarray {
 }
 
 impl Subarray {
+    /// Checks the arguments, and converts them to byte addresses and pitches.
+    ///
     /// # Safety
     /// Each list is null or has `rank` numbers.
     unsafe fn rect(&self) -> Result<Rect> {
@@ -108,7 +114,7 @@ impl Subarray {
                 "the rank or element size is zero, or a list is null"
             ));
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: no list is null, so each has `rank` numbers.
         let lists =
             lists.map(|list| unsafe { std::slice::from_raw_parts(list, self.rank as usize) });
         let [volume, to_offsets, from_offsets, to_dimensions, from_dimensions] = lists;
@@ -124,7 +130,7 @@ impl Subarray {
         Ok(rect)
     }
 
-    /// One side's offset in bytes, and its pitches from the innermost dimension out.
+    /// One side's offset in bytes, and its pitches from the innermost dimension outwards.
     fn offset_and_pitches(
         &self,
         volume: &[usize],
@@ -149,7 +155,8 @@ impl Subarray {
     }
 
     /// # Safety
-    /// The routine's contract.
+    /// Each list is null or has `rank` numbers. Both arrays stay valid until the copy is done, and
+    /// the depend objects are valid.
     unsafe fn copy(
         &self,
         routine: &'static str,
@@ -160,13 +167,15 @@ impl Subarray {
         if self.arrays == [0, 0] {
             return c_int::MAX;
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller vouches for the lists, both arrays and the depend objects.
         unsafe { copy(routine, self.rect(), devices, depends) }
     }
 }
 
+/// Fills `size` bytes with `value`. Returns `to`, or zero after a failure.
+///
 /// # Safety
-/// The routine's contract.
+/// The range stays valid until it has been filled, and the depend objects are valid.
 unsafe fn set(
     routine: &'static str,
     to: Address,
@@ -176,7 +185,7 @@ unsafe fn set(
     depends: Option<Depends>,
 ) -> Address {
     let Some(memory) = PROCESS.routine_device(routine, device) else { return 0 };
-    // SAFETY: the caller's promise.
+    // SAFETY: the range stays valid until it has been filled, and any thread can fill it.
     let status = unsafe {
         run_or_defer(routine, depends, move || match memory {
             _ if to == 0 || size == 0 => Ok(()),
@@ -190,7 +199,7 @@ unsafe fn set(
     if status == SUCCESS { to } else { 0 }
 }
 
-/// The three routines, with the parameters that their asynchronous forms add.
+/// Defines the three routines. Their asynchronous forms take the `extra` parameters too.
 macro_rules! routines {
     ($($memcpy:ident, $rect:ident, $memset:ident: ($($extra:ident: $ty:ty),*) => $depends:expr;)*) => {$(export! {
         fn $memcpy(
@@ -198,7 +207,7 @@ macro_rules! routines {
             to_device: c_int, from_device: c_int, $($extra: $ty,)*
         ) -> c_int {
             let rect = contiguous([to, from], size, [to_offset, from_offset]);
-            // SAFETY: the routine's contract.
+            // SAFETY: OpenMP requires valid ranges and depend objects.
             unsafe { copy(stringify!($memcpy), rect, [to_device, from_device], $depends) }
         }
 
@@ -211,12 +220,12 @@ macro_rules! routines {
             let offsets = [to_offsets, from_offsets];
             let dimensions = [to_dimensions, from_dimensions];
             let subarray = Subarray { arrays: [to, from], element_size, rank, volume, offsets, dimensions };
-            // SAFETY: the routine's contract.
+            // SAFETY: OpenMP requires valid arrays and depend objects, and lists of `rank` numbers.
             unsafe { subarray.copy(stringify!($rect), [to_device, from_device], $depends) }
         }
 
         fn $memset(to: Address, value: c_int, size: usize, device: c_int, $($extra: $ty,)*) -> Address {
-            // SAFETY: the routine's contract.
+            // SAFETY: OpenMP requires a valid range and valid depend objects.
             unsafe { set(stringify!($memset), to, value as u8, size, device, $depends) }
         }
     })*};

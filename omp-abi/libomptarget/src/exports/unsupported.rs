@@ -1,4 +1,4 @@
-//! The exports that offramp has only in order to say that it does not do what they ask.
+//! Entry points of LLVM's that offramp does not implement. Each stops the program with a message.
 
 use std::ffi::c_int;
 

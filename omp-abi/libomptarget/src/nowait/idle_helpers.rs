@@ -1,8 +1,9 @@
-//! Keeping libomp's idle helper threads off the CPU while the device works for long.
+//! Puts libomp's idle helper threads to sleep while the device runs something long.
 //!
-//! They spin for as long as any target task is unfinished, and only a task can make one sleep. So
-//! once no `nowait` construct has begun or ended for a while, each is given a task that naps. A new
-//! construct is not seen before a helper takes it up, which keeps the naps short.
+//! The helper threads spin for as long as any target task is unfinished, and the only way to make
+//! one sleep is to give it a task that sleeps. Each idle helper gets such a task once no `nowait`
+//! construct has begun or ended for a while. A new construct cannot start until a helper is awake
+//! to run it, so each sleep is short.
 
 use std::ptr;
 use std::sync::atomic::Ordering::SeqCst;
@@ -15,27 +16,31 @@ use offramp_omp_abi::libomp::libomp;
 
 use crate::ompt::Ompt;
 
-/// Waking the helpers takes under a hundredth of this.
+/// How long it must be quiet before any helper sleeps. Waking them takes under a hundredth of this.
 const SHORTEST_QUIET: Duration = Duration::from_millis(16);
-/// A nap is this many times shorter than the lull so far.
+/// A sleep lasts for the quiet time so far divided by this, and at most [`LONGEST_SLEEP`].
 const QUIET_PER_SLEEP: u32 = 32;
 const LONGEST_SLEEP: Duration = Duration::from_millis(1);
 
+/// How many times a `nowait` construct has begun or ended.
 static ACTIVITY: AtomicU64 = AtomicU64::new(0);
-/// Naps that are queued or under way.
+/// How many sleep tasks are queued or running.
 static SLEEP_TASKS: AtomicUsize = AtomicUsize::new(0);
 static SLEEP_LOCK: Mutex<()> = Mutex::new(());
 static WAKE_UP: Condvar = Condvar::new();
 
-/// A `nowait` construct has begun or ended, so others may be about to.
+/// Wakes the helpers because a `nowait` construct has begun or ended. More are likely to follow.
 pub(super) fn note_activity() {
     ACTIVITY.fetch_add(1, SeqCst);
     if SLEEP_TASKS.load(SeqCst) > 0 {
+        // A sleep task that has checked `ACTIVITY` holds the lock until it waits, so it cannot miss
+        // the notification.
         drop(SLEEP_LOCK.lock());
         WAKE_UP.notify_all();
     }
 }
 
+/// Sleeps until the deadline, or until [`ACTIVITY`] no longer equals `activity`.
 fn sleep_task(until: Instant, activity: u64) {
     if let Ok(guard) = SLEEP_LOCK.lock() {
         let left = until.saturating_duration_since(Instant::now());
@@ -45,30 +50,32 @@ fn sleep_task(until: Instant, activity: u64) {
     SLEEP_TASKS.fetch_sub(1, SeqCst);
 }
 
-/// One suspended task's view of the quiet.
+/// What one suspended task keeps in order to put idle helpers to sleep.
 #[derive(Default)]
 pub(super) struct IdleHelpers {
-    /// The count of interruptions, and when the task first saw it.
+    /// The latest value of [`ACTIVITY`] that the task has seen, and when it first saw that value.
     quiet_since: Option<(u64, Instant)>,
-    /// Shared with each nap that is a child of the task.
+    /// How many of the sleep tasks that this task has created are unfinished.
     sleep_tasks: Option<Arc<AtomicUsize>>,
 }
 
 impl IdleHelpers {
-    /// Called from within the task, while `busy` helpers have tasks to poll.
+    /// Gives each idle helper a sleep task, if it has been quiet for long enough. It is called from
+    /// within the suspended task. `busy` is the number of helpers that have a task to poll.
     pub(super) fn put_to_sleep(&mut self, busy: usize) {
         let activity = ACTIVITY.load(SeqCst);
         let now = Instant::now();
         let began = self.quiet_since.filter(|&(seen, _)| seen == activity);
         let (_, since) = *self.quiet_since.insert(began.unwrap_or((activity, now)));
         let quiet = now - since;
-        // A tool would take the naps for the program's own tasks.
+        // An OMPT tool would mistake the sleep tasks for the program's own.
         if quiet < SHORTEST_QUIET || Ompt.is_listening() {
             return;
         }
         let Some(libomp) = libomp() else { return };
         let idle = libomp.helper_count().unwrap_or(0).saturating_sub(busy);
-        // One round at a time: between two, every helper looks for real work.
+        // Start a new round only once the last has ended. In between, every helper looks for real
+        // work.
         if SLEEP_TASKS.compare_exchange(0, idle, SeqCst, SeqCst).is_err() {
             return;
         }
@@ -80,13 +87,13 @@ impl IdleHelpers {
                 sleep_task(until, activity);
                 unfinished.fetch_sub(1, SeqCst);
             };
-            // SAFETY: there are no depend objects, and any thread can nap.
+            // SAFETY: there are no depend objects, and the job can run on any thread.
             unsafe { libomp.defer(0, ptr::null(), Box::new(job)) };
         }
     }
 
-    /// The task must outlast its naps. No barrier waits for them, and libomp visits a task's
-    /// ancestors when it ends.
+    /// Whether any of this task's sleep tasks is unfinished. The task must not end before them: no
+    /// barrier waits for them, and libomp reads a task's ancestors when that task ends.
     pub(super) fn has_sleep_tasks(&self) -> bool {
         self.sleep_tasks.as_ref().is_some_and(|unfinished| unfinished.load(SeqCst) > 0)
     }

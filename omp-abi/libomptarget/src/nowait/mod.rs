@@ -1,7 +1,8 @@
-//! Letting a `nowait` construct's task leave its thread while the device works.
+//! Suspends the task of a `nowait` construct, so that its thread is free while the device works.
 //!
-//! The task leaves a handle behind. libomp then calls `__tgt_target_nowait_query` in place of the
-//! task's body until the handle is gone, and only then counts the task as done.
+//! A task suspends itself by leaving a handle with libomp, and returning. libomp then queues the
+//! task again, and calls `__tgt_target_nowait_query` in place of its body. The task counts as done
+//! only once the handle is gone.
 
 mod idle_helpers;
 
@@ -16,28 +17,30 @@ use offramp_omp_abi::libomp::{RunningTask, SuspendedTask, libomp};
 use self::idle_helpers::IdleHelpers;
 use crate::state::PROCESS;
 
-/// Work that ends within this is cheaper to wait for than to have libomp queue the task again.
+/// How long a construct polls before it suspends. Work that ends within this time is cheaper to
+/// wait for than to have libomp queue the task again.
 const WORTH_WAITING: Duration = Duration::from_micros(24);
 
-/// Each suspended construct has a stream and its pinned buffer. Beyond this many, a construct keeps
-/// its thread, so that libomp starts no more. A GPU runs no more kernels at once to any advantage.
+/// Each suspended construct holds a stream and its pinned buffer, so their number is limited.
+/// Beyond the limit a construct keeps its thread, which stops libomp from starting more. A GPU
+/// gains nothing from more kernels at once.
 const MOST_SUSPENDED: usize = 64;
 
-/// Handles that have been, or are about to be, left with libomp.
+/// How many constructs are suspended, or about to be.
 static SUSPENDED: AtomicUsize = AtomicUsize::new(0);
 
-/// Gives suspended tasks a while to finish. libomp's helpers stop polling them when it shuts down,
-/// and it would then wait for them for ever.
+/// Called when the exit begins, to give suspended tasks time to finish. When libomp shuts down, its
+/// helper threads stop polling those tasks, and it would wait for them for ever.
 pub(crate) fn wait_for_suspended_tasks() {
     let mut backoff = Backoff::new(Duration::from_secs(10));
     while SUSPENDED.load(Ordering::SeqCst) > 0 && backoff.spin() {}
 }
 
-/// What a handle points to.
+/// The state of a suspended task, to which its handle points.
 pub(crate) struct SuspendedConstruct {
     task: SuspendedTask,
     device: &'static Device,
-    /// Until it has finished.
+    /// `None` once the construct has finished. The task may still wait for its sleep tasks.
     construct: Option<Construct<'static>>,
     backoff: Backoff,
     idle_helpers: IdleHelpers,
@@ -58,13 +61,15 @@ impl SuspendedConstruct {
         }
     }
 
-    /// Whether the task may end.
+    /// Polls the construct, and returns whether the task may end. During the exit this waits for
+    /// the construct instead.
     fn poll(&mut self) -> bool {
         const POLL_INTERVAL: Duration = Duration::from_micros(20);
         if let Some(construct) = &mut self.construct {
             let polled = construct.poll();
             if matches!(polled, Ok(false)) && !PROCESS.is_exiting() {
-                // libomp asks again at once, so a long kernel would burn a core.
+                // libomp polls again at once. Without a sleep, a long kernel would keep a core
+                // busy.
                 if !self.backoff.spin() {
                     self.idle_helpers.put_to_sleep(SUSPENDED.load(Ordering::Relaxed));
                     platform::current().sleep(POLL_INTERVAL);
@@ -81,10 +86,11 @@ impl SuspendedConstruct {
     }
 }
 
-/// The running task's place for a handle.
+/// Permission to suspend the running task, which is already counted in [`SUSPENDED`].
 pub(crate) struct TaskHandle(RunningTask);
 
 impl TaskHandle {
+    /// Leaves the construct with the task, for libomp to poll.
     pub(crate) fn suspend(self, device: &'static Device, construct: Construct<'static>) {
         let spin = Duration::from_micros(PROCESS.runtime().settings().spin_microseconds.into());
         let construct = Some(construct);
@@ -92,22 +98,25 @@ impl TaskHandle {
         let idle_helpers = IdleHelpers::default();
         let handle =
             |task| Box::new(SuspendedConstruct { task, device, construct, backoff, idle_helpers });
-        // SAFETY: a slot cannot leave its thread, and is used within the construct that got it.
+        // SAFETY: a `TaskHandle` cannot move to another thread, and the construct that got it uses
+        // it before it returns. So this thread is still running the task.
         unsafe { self.0.suspend(|task| Box::into_raw(handle(task)).cast()) };
     }
 }
 
-/// Finishes the construct, unless that would take a while and its task can be suspended.
+/// Finishes the construct and returns `None`, unless that would take a while and its task can be
+/// suspended. Then the caller has to suspend it with the returned handle.
 pub(crate) fn finish_or_suspend(construct: &mut Construct<'_>) -> Result<Option<TaskHandle>> {
     idle_helpers::note_activity();
     let mut backoff = Backoff::new(WORTH_WAITING);
     while !construct.poll()? {
         if !backoff.spin() {
-            // libomp looks the query function up once, when it starts. If this library came later,
-            // libomp would crash on a handle, so the construct blocks its task instead.
+            // libomp looks up `__tgt_target_nowait_query` once, when it starts. If this library was
+            // loaded later, libomp would crash on a handle. The construct then keeps its thread.
             let libomp = libomp().filter(|_| PROCESS.was_loaded_at_start());
             if let Some(task) = libomp.and_then(|libomp| libomp.suspendable_task()) {
-                // Counted first: either the exit waits for this task, or the task sees the exit.
+                // Count the task before looking at the exit. Then either the exit waits for this
+                // task, or this task sees the exit.
                 let others = SUSPENDED.fetch_add(1, Ordering::SeqCst);
                 if others < MOST_SUSPENDED && !PROCESS.is_exiting() {
                     return Ok(Some(TaskHandle(task)));

@@ -11,7 +11,7 @@ use super::tool::Tool;
 /// `ompt_addr_none`.
 const NO_ADDRESS: usize = !0;
 
-/// What the tool has yet to hear the end of.
+/// The devices and images whose beginning the tool has been told of, and not yet their end.
 #[derive(Default)]
 struct Unfinished {
     devices: Vec<c_int>,
@@ -24,7 +24,7 @@ fn unfinished() -> MutexGuard<'static, Unfinished> {
     UNFINISHED.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// There is no tracing interface, so every entry point that a tool looks up is absent.
+/// The lookup function for a device's tracing interface. offramp has none, so it finds nothing.
 extern "C" fn no_tracing(_name: *const c_char) -> *mut c_void {
     ptr::null_mut()
 }
@@ -32,7 +32,7 @@ extern "C" fn no_tracing(_name: *const c_char) -> *mut c_void {
 pub(super) fn initialize(tool: &Tool, device: c_int, info: &DeviceInfo) {
     unfinished().devices.push(device);
     if let Some(initialize) = tool.device_initialize() {
-        // Never freed, since tools keep the pointer.
+        // The string is never freed, because tools keep the pointer.
         let kind = CString::new(info.target.processor.as_bytes()).unwrap_or_default().into_raw();
         initialize(device, kind, ptr::from_ref(info).cast(), no_tracing, ptr::null());
     }
@@ -50,7 +50,8 @@ pub(super) fn unload(tool: &Tool, device: c_int, module: u64) {
     tool.device_unload().inspect(|unload| unload(device, module));
 }
 
-/// Tells the tool that every image is unloaded and every device finalized, and then nothing more.
+/// Tells the tool that every image is unloaded and every device finalized. Nothing is reported to
+/// it after this.
 pub(crate) fn finalize_devices() {
     let Some(tool) = Tool::get() else { return };
     Tool::end();

@@ -1,7 +1,7 @@
-//! OMPT's device and target callbacks, plain and EMI.
+//! Reports the runtime's events to an OMPT tool, through the plain or the EMI callbacks.
 //!
-//! libomp starts the tool and keeps its callbacks. It is asked for them when the first device starts,
-//! and if it has no tool, the runtime reports nothing here again.
+//! libomp starts the tool and stores its callbacks. We ask libomp for the tool when a device
+//! starts. If there is none, this observer stops listening and costs nothing.
 
 mod devices;
 mod scope;
@@ -18,6 +18,7 @@ pub(crate) use self::tool::{Client, connect_plugin};
 use self::tool::{Endpoint, Operation, Tool};
 use crate::state::PROCESS;
 
+/// The observer that turns events into OMPT callbacks.
 pub(crate) struct Ompt;
 
 impl From<Edge> for Endpoint {
@@ -29,7 +30,8 @@ impl From<Edge> for Endpoint {
     }
 }
 
-/// `operation` on `range`, between the site's device and the device or host numbered `other`.
+/// Describes `operation` on `range`. One end is the site's device, and the other is the device or
+/// host that has the number `other`.
 fn transfer(site: &Site, operation: Operation, range: &Range, other: usize) -> Transfer {
     let on_device = (range.device as usize, site.device as c_int);
     let on_other = (range.host, other as c_int);
@@ -40,6 +42,8 @@ fn transfer(site: &Site, operation: Operation, range: &Range, other: usize) -> T
     Transfer { operation, from, to, bytes: range.size }
 }
 
+/// Reports one edge of some data operations. A routine has no construct around it, so its operation
+/// opens the scope.
 fn report(tool: &Tool, site: &Site, edge: Edge, transfers: &[Transfer]) {
     let scope = Scope::of(site);
     if site.activity == Activity::Routine && edge == Edge::Begin {
@@ -83,7 +87,8 @@ impl Observer for Ompt {
                 report(tool, site, edge, &transfers);
             }
             Event::CopyFromDevice(edge, source, range) => {
-                // OpenMP 5.2 has no operation for this, and LLVM reports it as this one.
+                // OpenMP 5.2 has no operation for a copy between devices. LLVM reports it as a copy
+                // from the source device, and so do we.
                 let mut transfer = transfer(site, Operation::ToDevice, &range, source);
                 transfer.operation = Operation::FromDevice;
                 report(tool, site, edge, &[transfer]);
@@ -96,7 +101,8 @@ impl Observer for Ompt {
         Tool::get().is_some()
     }
 
-    /// A tool may read the data at the end of a transfer, and keep its state by thread.
+    /// With a tool, each operation is waited for before its end is reported. The tool may read the
+    /// data at the end of a transfer, and may keep its state for each thread.
     fn wants_timing(&self) -> bool {
         Tool::get().is_some()
     }

@@ -20,19 +20,23 @@ pub(super) struct Transfer {
     pub(super) bytes: usize,
 }
 
-/// What the tool is given throughout one construct or routine. One thread has it at a time, but a
-/// `nowait` construct may end on another, and the tool writes through pointers into it.
+/// The words and ids that the tool is given throughout one construct or routine.
+///
+/// Only one thread uses a scope at a time. The fields are atomic because a `nowait` construct may
+/// end on another thread, and because the tool writes through pointers to them.
 #[derive(Default)]
 pub(super) struct Scope {
     task: AtomicPtr<u64>,
     target_task: AtomicPtr<u64>,
-    /// Stands for the target task where there is none, as tools expect a word from LLVM's runtime.
+    /// What `target_task` points to if there is no target task. LLVM's runtime never passes null
+    /// there, and tools rely on that.
     no_target_task: AtomicU64,
-    /// The tool's word for the construct in the EMI callbacks, where the plain ones have `id`.
+    /// The tool's own word for the construct, in the EMI callbacks. The plain callbacks get `id`.
     target: AtomicU64,
     id: AtomicU64,
     return_address: AtomicUsize,
-    /// A word for each operation under way, which stays in place from its beginning to its end.
+    /// The tool's word for each operation under way. A word must not move between the operation's
+    /// beginning and its end.
     operations: Mutex<Vec<u64>>,
 }
 
@@ -54,8 +58,9 @@ fn kind(site: &Site) -> c_int {
 }
 
 impl Scope {
-    /// A stream carries one construct at a time, and a thread one routine. A scope is never freed,
-    /// so that it serves exit handlers too, and there are no more than streams and threads.
+    /// The scope of the site's construct or routine. There is one for each stream, which carries
+    /// one construct at a time, and one for each thread's routines. Scopes are never freed, so that
+    /// exit handlers can still use them.
     pub(super) fn of(site: &Site) -> &'static Self {
         static STREAMS: Mutex<BTreeMap<(usize, u32), &Scope>> = Mutex::new(BTreeMap::new());
         thread_local!(static ROUTINE: &'static Scope = Box::leak(Box::default()));
@@ -66,7 +71,7 @@ impl Scope {
         streams.entry((site.device, site.stream)).or_insert_with(|| Box::leak(Box::default()))
     }
 
-    /// Makes it ready for a new construct or routine.
+    /// Resets the scope for a new construct or routine.
     pub(super) fn open(&self, tool: &Tool, id: u64) {
         self.task.store((tool.current_task)(), Relaxed);
         self.no_target_task.store(0, Relaxed);
@@ -76,7 +81,7 @@ impl Scope {
         self.return_address.store(0, Relaxed);
     }
 
-    /// Unwinds only for a tool that has a callback to receive the result.
+    /// Where the program called from. Finding that unwinds the stack, so it is done on first use.
     fn return_address(&self) -> usize {
         if self.return_address.load(Relaxed) == 0 {
             self.return_address.store(return_address(), Relaxed);
@@ -84,13 +89,14 @@ impl Scope {
         self.return_address.load(Relaxed)
     }
 
+    /// Reports the beginning or the end of a construct.
     pub(super) fn construct(&self, tool: &Tool, site: &Site, endpoint: Endpoint) {
         if endpoint == Endpoint::Begin {
             self.open(tool, new_id());
             if site.nowait {
-                // It runs within its target task, which lasts until the construct has ended.
+                // A `nowait` construct runs inside its target task, which lasts until it has ended.
                 self.target_task.store(self.task.load(Relaxed), Relaxed);
-                // By then its caller has left the stack.
+                // Find the caller now. When the construct ends, the caller may have left the stack.
                 self.return_address();
             }
         }
@@ -106,7 +112,8 @@ impl Scope {
         }
     }
 
-    /// The words of `count` operations: new ones at their beginning, and the same at their end.
+    /// The tool's words for `count` operations. They are new at the beginning, and the same ones at
+    /// the end.
     fn words(&self, endpoint: Endpoint, count: usize) -> Data {
         let mut words = self.operations.lock().unwrap_or_else(PoisonError::into_inner);
         if endpoint == Endpoint::Begin {
@@ -116,7 +123,8 @@ impl Scope {
         words.as_mut_ptr()
     }
 
-    /// Operations that travel together all begin, and then end in reverse, so that they nest.
+    /// Reports one edge of data operations that are issued together. They begin in order and end in
+    /// reverse, so that the tool sees them nested.
     pub(super) fn data(&self, tool: &Tool, endpoint: Endpoint, transfers: &[Transfer]) {
         if let Some(data_op) = tool.data_op_emi() {
             let words = self.words(endpoint, transfers.len());
@@ -153,6 +161,7 @@ impl Scope {
         }
     }
 
+    /// Reports the beginning or the end of a kernel launch.
     pub(super) fn submit(&self, tool: &Tool, endpoint: Endpoint, teams: u32) {
         if let Some(submit) = tool.submit_emi() {
             submit(endpoint, self.target.as_ptr(), self.words(endpoint, 1), teams);

@@ -1,4 +1,4 @@
-//! The tool's side of OMPT: the types of `omp-tools.h`, and the way to its callbacks through libomp.
+//! The types of `omp-tools.h`, and the connection through libomp to the tool's callbacks.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::mem::transmute_copy;
@@ -12,7 +12,7 @@ use offramp_omp_abi::libomp::function;
 pub(super) type Data = *mut u64;
 pub(super) type Lookup = unsafe extern "C" fn(*const c_char) -> *mut c_void;
 
-/// `ompt_start_tool_result_t`, by which libomp also talks to an offload runtime.
+/// `ompt_start_tool_result_t`. An offload runtime also uses it, to connect to libomp.
 #[repr(C)]
 pub(crate) struct Client {
     initialize: Option<unsafe extern "C" fn(Lookup, c_int, Data) -> c_int>,
@@ -47,7 +47,8 @@ pub(super) struct Tool {
     pub(super) current_task: extern "C" fn() -> Data,
 }
 
-/// Each is asked for when it is needed, since a tool may set and clear callbacks at any time.
+/// Defines a method for each callback, given its `ompt_callbacks_t` number. The method asks libomp
+/// every time, because a tool may set and clear its callbacks at any time.
 macro_rules! callbacks {
     ($($number:literal: $name:ident($($parameter:ty),*);)*) => {
         impl Tool {$(
@@ -80,28 +81,31 @@ static TOOL: OnceLock<Tool> = OnceLock::new();
 static ENDED: AtomicBool = AtomicBool::new(false);
 
 impl Tool {
-    /// Asks libomp for its tool, which starts libomp. Asking twice does no harm.
+    /// Asks libomp for its tool. This starts libomp, if it has not started. A second call is
+    /// harmless.
     pub(super) fn connect() {
         static CLIENT: Client =
             Client { initialize: Some(on_tool_start), finalize: Some(on_tool_end), data: 0 };
-        // SAFETY: the function's type in every release. It only reads its argument.
+        // SAFETY: the function has this type in every release of libomp, and only reads its
+        // argument.
         let connect = unsafe { function::<extern "C" fn(&'static Client)>(c"ompt_libomp_connect") };
         connect.inspect(|connect| connect(&CLIENT));
     }
 
-    /// The tool, from its connection to its end.
+    /// The tool, if one is connected and has not ended.
     pub(super) fn get() -> Option<&'static Self> {
         TOOL.get().filter(|_| !ENDED.load(Ordering::Relaxed))
     }
 
+    /// Stops all further callbacks.
     pub(super) fn end() {
         ENDED.store(true, Ordering::Relaxed);
     }
 
-    /// `None` with libomp 16, which keeps no target callbacks.
+    /// Looks up libomp's entry points. libomp 16 stores no target callbacks, and gives `None`.
     ///
     /// # Safety
-    /// `lookup` is the one that libomp gives an offload runtime.
+    /// `lookup` is the function that libomp gives an offload runtime.
     unsafe fn find(lookup: Lookup) -> Option<Self> {
         unsafe fn entry<F>(lookup: Lookup, name: &CStr) -> Option<F> {
             // SAFETY: the caller names a function of type `F`.
@@ -120,7 +124,7 @@ impl Tool {
 
 /// libomp calls this only if it has a tool.
 unsafe extern "C" fn on_tool_start(lookup: Lookup, _host: c_int, _data: Data) -> c_int {
-    // SAFETY: libomp's own lookup.
+    // SAFETY: only libomp calls this function, and it passes its own lookup function.
     unsafe { Tool::find(lookup) }.map(|tool| TOOL.set(tool)).is_some().into()
 }
 

@@ -1,4 +1,4 @@
-//! Starting the plugin, and questions about its devices.
+//! Starting the plugin, and counting and describing its devices.
 
 use std::ffi::{CString, c_char, c_int};
 
@@ -37,7 +37,8 @@ export! {
         SUCCESS.into()
     }
 
-    /// LLVM 18 calls this for every device, so each starts only when it is first used.
+    /// This only checks the id. LLVM 18 calls it for every device, even unused ones, so a device
+    /// starts when it is first used instead.
     fn __tgt_rtl_init_device(id: c_int) -> c_int {
         status(id, |_, _| Ok(()))
     }
@@ -67,7 +68,7 @@ export! {
         })
     }
 
-    /// Tells offramp's plugins from LLVM's.
+    /// LLVM's plugins have no such symbol, so it also shows that a plugin is offramp's.
     fn offramp_plugin_version() -> *const c_char {
         concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
     }

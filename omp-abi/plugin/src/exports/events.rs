@@ -9,10 +9,10 @@ use offramp_omp_abi::export;
 use super::{SUCCESS, status};
 use crate::queue::{AsyncInfo, Mark};
 
-/// What LLVM holds as an event. Empty is complete.
+/// What LLVM is given as an event. An empty cell counts as complete.
 type EventCell = Mutex<Option<Mark>>;
 
-/// The mark in `slot`, unless it is known to be passed.
+/// The mark in `cell`, unless its queue is known to have passed it.
 fn pending(cell: &EventCell) -> Option<Mark> {
     let mut mark = cell.lock();
     mark.take_if(|mark| mark.is_passed());
@@ -21,7 +21,7 @@ fn pending(cell: &EventCell) -> Option<Mark> {
 
 export! {
     fn __tgt_rtl_create_event(_id: c_int, cell: *mut Box<EventCell>) -> c_int {
-        // SAFETY: LLVM passes a place for a pointer.
+        // SAFETY: LLVM passes the address of a pointer, for this call to fill in.
         unsafe { cell.write(Box::default()) };
         SUCCESS
     }
@@ -36,6 +36,7 @@ export! {
     }
 
     fn __tgt_rtl_wait_event(id: c_int, cell: &EventCell, info: &mut AsyncInfo) -> c_int {
+        // A queue runs its work in order, so it need not wait for a mark of its own.
         let is_ours = |mark: &Mark| info.queue.is_some_and(|queue| ptr::eq(queue, mark.queue));
         let Some(mark) = pending(cell).filter(|mark| !is_ours(mark)) else { return SUCCESS };
         status(id, |plugin, device| {

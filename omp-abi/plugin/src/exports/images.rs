@@ -13,8 +13,10 @@ use super::{FAILURE, SUCCESS, on_device};
 use crate::images::LoadedImage;
 use crate::state::{Plugin, log_error, plugin};
 
+/// Whether any of the plugin's devices can run the image.
+///
 /// # Safety
-/// The image is the compiler's.
+/// The image is the compiler's, and its library is loaded.
 unsafe fn fits_a_device(image: &DeviceImage) -> bool {
     static REPORTED: Once = Once::new();
     let Some(plugin) = plugin() else { return false };
@@ -28,6 +30,8 @@ unsafe fn fits_a_device(image: &DeviceImage) -> bool {
     }
 }
 
+/// Writes the address that `find` gives for `name` to `found`, and returns a status.
+///
 /// # Safety
 /// `name` ends in a NUL.
 unsafe fn look_up(
@@ -37,7 +41,8 @@ unsafe fn look_up(
 ) -> c_int {
     // SAFETY: the caller's promise.
     let address = find(&unsafe { CStr::from_ptr(name) }.to_string_lossy());
-    // LLVM goes on after a failure, and would take the host's address for the device's.
+    // Write zero after a failure. LLVM goes on regardless, and would otherwise use the host's
+    // address on the device.
     *found = address.inspect_err(|error| log_error(format_args!("{error}"))).unwrap_or(0);
     if *found == 0 { FAILURE } else { SUCCESS }
 }
@@ -48,9 +53,9 @@ export! {
         unsafe { fits_a_device(image) }.into()
     }
 
-    /// The information is the architecture, which the image has too.
+    /// The second argument has the image's architecture, which is read from the image instead.
     fn __tgt_rtl_is_valid_binary_info(image: &DeviceImage, _information: *const c_void) -> c_int {
-        // SAFETY: as above.
+        // SAFETY: LLVM passes on the compiler's image.
         unsafe { fits_a_device(image) }.into()
     }
 
@@ -58,12 +63,13 @@ export! {
         0
     }
 
-    /// For LLVM 18 this fills `handle` and returns a status. Earlier releases pass no such
-    /// argument, and get a table or null.
+    /// LLVM 18 expects this to fill `handle` and return a status. Earlier releases pass no
+    /// `handle`, and expect a table of entries or null.
     fn __tgt_rtl_load_binary(id: c_int, image: &DeviceImage, handle: *mut &LoadedImage) -> isize {
         let is_llvm_18 = plugin().is_some_and(Plugin::is_llvm_18);
         let result = on_device(id, |plugin, device| {
-            // SAFETY: LLVM passes on the compiler's image, and release 18 a place for the handle.
+            // SAFETY: LLVM passes on the compiler's image. `handle` is written only for LLVM 18,
+            // which passes a valid one.
             unsafe {
                 let loaded = LoadedImage::new(plugin, device, image)?;
                 if !is_llvm_18 {
@@ -77,12 +83,12 @@ export! {
     }
 
     fn __tgt_rtl_get_global(loaded: &LoadedImage, size: usize, name: *const c_char, found: &mut Address) -> c_int {
-        // SAFETY: the name is an entry's.
+        // SAFETY: LLVM passes the name of an entry, which is a C string.
         unsafe { look_up(name, found, |name| loaded.variable(name, size)) }
     }
 
     fn __tgt_rtl_get_function(loaded: &LoadedImage, name: *const c_char, found: &mut Address) -> c_int {
-        // SAFETY: the name is an entry's.
+        // SAFETY: LLVM passes the name of an entry, which is a C string.
         unsafe { look_up(name, found, |name| loaded.kernel(name)) }
     }
 

@@ -7,7 +7,8 @@ use offramp_omp_abi::export;
 
 use super::{SUCCESS, status};
 
-/// An `__tgt_async_info` whose queue LLVM hands to the program, and never back to us for work.
+/// The `__tgt_async_info` of an interop object. LLVM hands its first word to the program as the
+/// vendor's stream, and never gives it back to us with work.
 #[repr(C)]
 struct ForeignQueue {
     native: usize,
@@ -26,13 +27,13 @@ export! {
         status(id, |_, device| {
             let mut stream = device.context()?.stream()?;
             let native = stream.native();
-            // SAFETY: LLVM passes a place for a pointer.
+            // SAFETY: LLVM passes the address of a pointer, for this call to fill in.
             unsafe { queue.write(Box::new(ForeignQueue { native, stream })) };
             Ok(())
         })
     }
 
-    /// Waits for the foreign work, and frees the stream.
+    /// Dropping the stream waits for the program's work on it, and frees it.
     fn __tgt_rtl_release_async_info(_id: c_int, _queue: Option<Box<ForeignQueue>>) -> c_int {
         SUCCESS
     }

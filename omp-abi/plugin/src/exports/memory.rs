@@ -1,5 +1,4 @@
-//! Allocating, copying and pinning. Addresses and sizes are LLVM's, which keeps them valid until it
-//! has waited for the work.
+//! Allocating, copying and pinning memory.
 
 use std::ffi::c_int;
 
@@ -12,43 +11,46 @@ use super::{SUCCESS, on_device, status};
 use crate::placement::start_of;
 use crate::queue::{AsyncInfo, Download};
 
-/// `TargetAllocTy`, whose other values both mean the device's own memory.
+/// Two values of `TargetAllocTy`. The other two both mean the device's own memory.
 const HOST: c_int = 1;
 const SHARED: c_int = 2;
 
 /// # Safety
-/// The piece is valid until the work has finished.
+/// Both sides of the piece stay valid until the work has finished.
 unsafe fn upload(id: c_int, piece: Piece, info: Option<&mut AsyncInfo>) -> c_int {
     status(id, |plugin, device| {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps both sides valid until the queue has finished.
         plugin.queues(device).issue(device, info, |_, work| unsafe { work.stream.upload(&[piece]) })
     })
 }
 
+/// Issues a download, and records it for an event that may follow.
+///
 /// # Safety
-/// As [`upload`].
+/// Both sides of the piece stay valid until the work has finished.
 unsafe fn download(id: c_int, piece: Piece, info: Option<&mut AsyncInfo>) -> c_int {
     status(id, |plugin, device| {
         plugin.queues(device).issue(device, info, |queue, work| {
             let bytes = piece.device..piece.device + piece.size as Address;
             let unfinished_kernels = plugin.queues(device).kernels_using(bytes, queue);
             work.last_download = Some(Download { piece, unfinished_kernels });
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller keeps both sides valid until the queue has finished.
             unsafe { work.stream.download(&[piece]) }
         })
     })
 }
 
-/// Copies between two devices, after the work in `info`, which is the source's, and waits.
+/// Copies between two devices, and waits for the copy. It first waits for the work in `info`, which
+/// belongs to the source device.
 ///
 /// # Safety
-/// Both sides are valid.
+/// Both sides of `rect` are valid.
 unsafe fn exchange([from, to]: [c_int; 2], rect: &Rect, info: Option<&mut AsyncInfo>) -> c_int {
     status(from, |plugin, source| {
         if let Some(info) = info {
             plugin.queues(source).return_if_idle(source.context()?, info, true)?;
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: both sides are valid now, and these copies finish before they return.
         unsafe {
             if from == to {
                 source.copy(&Site::default(), Direction::Within, rect)
@@ -79,7 +81,8 @@ export! {
 
     fn __tgt_rtl_data_delete(id: c_int, address: Address, _kind: c_int) -> c_int {
         status(id, |plugin, device| {
-            // libomp's allocators free on whatever the default device is by then.
+            // libomp's allocators pass the current default device, which may not be the one that
+            // allocated. So every device is asked whether it owns the address.
             let mut owners = [device].into_iter().chain(plugin.runtime.known_devices());
             let found = owners.find_map(|device| Some((device, start_of(device, address)?)));
             let (owner, start) = found.unwrap_or((device, address));
@@ -89,36 +92,36 @@ export! {
     }
 
     fn __tgt_rtl_data_submit(id: c_int, to: Address, from: *mut u8, size: usize) -> c_int {
-        // SAFETY: see the top of this file.
+        // SAFETY: LLVM keeps both sides valid until it has waited for the copy.
         unsafe { upload(id, Piece::new(from, to, size), None) }
     }
 
     fn __tgt_rtl_data_submit_async(
         id: c_int, to: Address, from: *mut u8, size: usize, info: Option<&mut AsyncInfo>,
     ) -> c_int {
-        // SAFETY: see the top of this file.
+        // SAFETY: LLVM keeps both sides valid until it has waited for the copy.
         unsafe { upload(id, Piece::new(from, to, size), info) }
     }
 
     fn __tgt_rtl_data_retrieve(id: c_int, to: *mut u8, from: Address, size: usize) -> c_int {
-        // SAFETY: see the top of this file.
+        // SAFETY: LLVM keeps both sides valid until it has waited for the copy.
         unsafe { download(id, Piece::new(to, from, size), None) }
     }
 
     fn __tgt_rtl_data_retrieve_async(
         id: c_int, to: *mut u8, from: Address, size: usize, info: Option<&mut AsyncInfo>,
     ) -> c_int {
-        // SAFETY: see the top of this file.
+        // SAFETY: LLVM keeps both sides valid until it has waited for the copy.
         unsafe { download(id, Piece::new(to, from, size), info) }
     }
 
-    /// Devices that cannot reach each other go through the host.
+    /// Any two devices can exchange data. Those with no direct path copy through the host.
     fn __tgt_rtl_is_data_exchangable(_source: c_int, _target: c_int) -> c_int {
         1
     }
 
     fn __tgt_rtl_data_exchange(source: c_int, from: Address, target: c_int, to: Address, size: usize) -> c_int {
-        // SAFETY: see the top of this file.
+        // SAFETY: LLVM keeps both sides valid until it has waited for the copy.
         unsafe { exchange([source, target], &Rect::new(to, from, size), None) }
     }
 
@@ -126,7 +129,7 @@ export! {
         source: c_int, from: Address, target: c_int, to: Address, size: usize,
         info: Option<&mut AsyncInfo>,
     ) -> c_int {
-        // SAFETY: see the top of this file.
+        // SAFETY: LLVM keeps both sides valid until it has waited for the copy.
         unsafe { exchange([source, target], &Rect::new(to, from, size), info) }
     }
 
@@ -140,7 +143,8 @@ export! {
         status(id, |_, device| unsafe { device.unpin(host) })
     }
 
-    /// A chance to pin mapped memory, which staging makes needless.
+    /// LLVM offers the plugin a chance to pin mapped memory. Copies are staged, so there is no
+    /// need.
     fn __tgt_rtl_data_notify_mapped(_id: c_int, _host: usize, _size: usize) -> c_int {
         SUCCESS
     }

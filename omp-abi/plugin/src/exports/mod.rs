@@ -17,8 +17,8 @@ use crate::state::{Plugin, log_error, plugin};
 const SUCCESS: c_int = 0;
 const FAILURE: c_int = -1;
 
-/// Does `work` on the device with this id. A failure is printed, as LLVM learns only that there
-/// was one.
+/// Runs `work` on the device with this id. A failure is printed here, because LLVM can only be told
+/// that there was one.
 #[inline]
 fn on_device<T>(
     id: c_int,
@@ -29,7 +29,7 @@ fn on_device<T>(
     result.inspect_err(|error| log_error(format_args!("device {id}: {error}"))).ok()
 }
 
-/// As [`on_device`], for the calls that return a status.
+/// Like [`on_device`], for the entry points that return a status.
 #[inline]
 fn status(id: c_int, work: impl FnOnce(&'static Plugin, &'static Device) -> Result<()>) -> c_int {
     on_device(id, work).map_or(FAILURE, |()| SUCCESS)

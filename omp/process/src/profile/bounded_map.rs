@@ -1,9 +1,9 @@
-//! A map of bounded size.
+//! A map that forgets entries, so that a long run cannot make the profiler use up the memory.
 
 use std::collections::HashMap;
 use std::hash::Hash;
 
-/// Forgets half of its entries whenever it is full.
+/// A hash map that drops half of its entries whenever it is full.
 pub(super) struct BoundedMap<K, V>(HashMap<K, V>);
 
 impl<K, V> Default for BoundedMap<K, V> {
@@ -15,10 +15,10 @@ impl<K, V> Default for BoundedMap<K, V> {
 impl<K: Hash + Eq, V> BoundedMap<K, V> {
     const CAPACITY: usize = 1 << 15;
 
-    /// Returns what the key had, if that is still known.
+    /// Stores `value`, and returns the key's previous value unless that has been dropped.
     pub(super) fn replace(&mut self, key: K, value: V) -> Option<V> {
         if self.0.len() >= Self::CAPACITY {
-            // Removing in place would leave marks behind, for which the table would grow.
+            // Removing entries in place would leave tombstones, and those make the table grow.
             let kept = Vec::from_iter(self.0.drain().step_by(2));
             self.0.extend(kept);
         }

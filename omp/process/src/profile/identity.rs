@@ -1,15 +1,16 @@
-//! Which process this is, among those of a job.
+//! Identifies this process among those of a job, for the report's title and the timeline's name.
 
 use std::{env, fmt, fs, process};
 
-/// Where launchers put a process's rank in the whole job.
+/// The variables in which launchers put a process's rank in the whole job.
 const RANKS: [&str; 5] =
     ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "MV2_COMM_WORLD_RANK", "PALS_RANKID"];
 
 pub(super) struct Identity {
     program: String,
     pub(super) rank: Option<u32>,
-    /// The same in every process that must not overwrite another's trace.
+    /// Identifies the run. Processes that have the same value never overwrite each other's
+    /// timelines.
     pub(super) run: String,
 }
 
@@ -17,14 +18,14 @@ impl Identity {
     pub(super) fn new(run: Option<&str>) -> Self {
         let path = env::args_os().next().unwrap_or_default();
         let program = path.to_string_lossy().rsplit('/').next().unwrap_or_default().into();
-        // Slurm also gives a rank to a batch script, which is no step.
+        // Slurm also sets `SLURM_PROCID` for a batch script. It is a rank only within a job step.
         let slurm = env::var_os("SLURM_STEP_ID").map(|_| "SLURM_PROCID");
         let rank = RANKS.into_iter().chain(slurm).find_map(|it| env::var(it).ok()?.parse().ok());
         Self { program, rank, run: run.map_or_else(this_process, String::from) }
     }
 }
 
-/// The process id and the time at which it began, neither of which `exec` changes.
+/// Identifies this process by its id and its start time, neither of which `exec` changes.
 fn this_process() -> String {
     const START_TIME_AFTER_NAME: usize = 19;
     let status = fs::read_to_string("/proc/self/stat").unwrap_or_default();

@@ -1,4 +1,6 @@
-//! Copies of the program's names and lines, which would vanish with a library that is closed.
+//! The names of constructs and variables, as the profile shows them.
+//!
+//! The program's own strings vanish when their library is closed, so the profiler keeps copies.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
@@ -10,25 +12,27 @@ use offramp_omp::{Name, Source};
 
 use crate::caller;
 
-/// Text that is kept for good, once however often it is seen. Empty means unknown.
+/// Text that is stored once and never freed. The empty text means "unknown".
 pub(super) type Interned = &'static str;
 
 /// Reads the function and the line out of a kernel's symbol.
 pub(super) type ParseKernel = fn(&str) -> Option<(&str, u32)>;
 
-/// A program that keeps compiling new libraries has no end of texts.
+/// The limit on stored text. A program that keeps compiling new libraries has no end of names.
 const MOST_TEXT_BYTES: usize = 4 << 20;
 
-/// A construct of the program's source.
+/// Identifies a construct in the program's source. The report has a row for each label.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct ConstructLabel {
+    /// The file and line, or without `-g` the kernel's line or the call's address.
     location: Interned,
     function: Interned,
     kind: Interned,
+    /// `location` came from debug information.
     has_line: bool,
 }
 
-/// What leads to a pair of labels.
+/// Something whose names are slow to read, and so are cached.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Key {
     Source(Source),
@@ -40,6 +44,7 @@ enum Key {
 struct Labels {
     texts: BTreeSet<Interned>,
     text_bytes: usize,
+    /// The location and the function for each key. A variable's name is in the first of the two.
     known: BTreeMap<Key, [Interned; 2]>,
 }
 
@@ -63,7 +68,8 @@ fn intern(text: &str) -> Interned {
     label
 }
 
-/// `read` runs with no lock held, since it may wait for the dynamic loader.
+/// The names for `key`, which `read` finds the first time. No lock is held during `read`, because
+/// it may wait for the dynamic loader.
 fn cached(key: Key, read: impl FnOnce() -> [String; 2]) -> [Interned; 2] {
     let known = labels().known.get(&key).copied();
     known.unwrap_or_else(|| {
@@ -73,17 +79,19 @@ fn cached(key: Key, read: impl FnOnce() -> [String; 2]) -> [Interned; 2] {
     })
 }
 
-/// Another library may come to have the addresses of one that is closed.
+/// Empties the cache when a library is closed, because the next library may get its addresses.
 pub(crate) fn forget_addresses() {
     labels().known.clear();
 }
 
+/// The list item as the program wrote it. That is empty without `-g`.
 pub(super) fn variable(name: Name) -> Interned {
     cached(Key::Name(name), || [name.expression().unwrap_or_default().into(), String::new()])[0]
 }
 
 impl ConstructLabel {
-    /// The site's line, or without one its call's address. The program has to be on the stack.
+    /// Labels a site by its source line, or without one by the address of its call. The program's
+    /// call must therefore still be on this thread's stack.
     pub(super) fn of(site: &Site) -> Self {
         let kind = match site.activity {
             Activity::Target => "target",
@@ -103,14 +111,15 @@ impl ConstructLabel {
         if !location.is_empty() {
             return Self { location, function, kind, has_line: true };
         }
-        // The byte before a return address is in the call, and so on its line.
+        // A return address may belong to the next line. The byte before it is in the call.
         let call = caller::return_address().saturating_sub(1);
         let [location, function] =
             cached(Key::Caller(call), || [describe_code(call), String::new()]);
         Self { location, function, kind, has_line: false }
     }
 
-    /// A kernel's symbol has its line even without `-g`, and tells a template's instances apart.
+    /// Improves the label with the kernel's symbol. The symbol has the line even without `-g`, and
+    /// it tells the instances of a template apart.
     pub(super) fn with_kernel(self, symbol: &str, parse: ParseKernel) -> Self {
         let [line, function] = cached(Key::Kernel(intern(symbol)), || match parse(symbol) {
             Some((function, line)) => [format!("line {line}"), demangled(function)],
@@ -120,7 +129,7 @@ impl ConstructLabel {
         Self { location, function, ..self }
     }
 
-    /// Whether `-g` would have said more.
+    /// Whether building with `-g` would give a better label.
     pub(super) fn lacks_line(&self) -> bool {
         !self.has_line && self.kind != "memcpy"
     }
@@ -133,10 +142,11 @@ impl fmt::Display for ConstructLabel {
     }
 }
 
-/// A C++ program has a demangler in its own standard library.
+/// Demangles a C++ name, with the demangler in the program's own C++ library if it has one.
 fn demangled(function: &str) -> String {
     type Demangle = unsafe extern "C" fn(*const c_char, usize, usize, *mut c_int) -> *mut c_char;
-    // SAFETY: the C++ ABI's function, which returns null or a string from `malloc`.
+    // SAFETY: the C++ ABI gives the function this type. It returns null or a C string from
+    // `malloc`.
     let demangle = |mangled: CString| unsafe {
         let address = libc::dlsym(libc::RTLD_DEFAULT, c"__cxa_demangle".as_ptr());
         let demangle = mem::transmute::<*mut c_void, Option<Demangle>>(address)?;
@@ -149,10 +159,10 @@ fn demangled(function: &str) -> String {
     mangled.and_then(demangle).unwrap_or_else(|| function.into())
 }
 
-/// `file+offset`, as `addr2line` takes them.
+/// Describes a code address as `file+offset`, in the form that `addr2line` takes.
 fn describe_code(address: usize) -> String {
-    // SAFETY: on success the name is a C string and the base an ELF header, and both last while the
-    // object's code is on this stack.
+    // SAFETY: all zeros is a valid `Dl_info`. On success its name is a C string and its base is an
+    // ELF header. Both stay valid, because the object's code is on this thread's stack.
     unsafe {
         let mut object: libc::Dl_info = mem::zeroed();
         if libc::dladdr(address as _, &mut object) == 0 || object.dli_fname.is_null() {

@@ -1,6 +1,7 @@
 //! The profiler: a report at exit for `OFFRAMP_PROFILE`, and a timeline for `LIBOMPTARGET_PROFILE`.
 //!
-//! Labels and hashes are worked out here, outside the recording's lock and the times that it takes.
+//! This file does the slow work, such as reading names and hashing data. That keeps it outside the
+//! recording's lock, and out of the times that are measured.
 
 mod bounded_map;
 mod identity;
@@ -30,12 +31,15 @@ use self::report::{Printable, Report, live_mappings};
 use self::totals::LARGEST_SCALAR;
 use self::trace::{Destination, Trace};
 
+/// The observer that records every construct.
 pub(crate) struct Profiler {
     parse_kernel: ParseKernel,
     prints_report: bool,
+    /// Where the timeline goes, if one was asked for.
     destination: Option<Destination>,
     identity: Identity,
-    /// The process that `recording` is of. After a fork that is the parent, until the child offloads.
+    /// The id of the process that `recording` describes. After a fork it is still the parent's,
+    /// until the child offloads and starts a recording of its own.
     owner: AtomicU32,
     recording: Mutex<Recording>,
 }
@@ -46,8 +50,8 @@ impl Profiler {
         let identity = Identity::new(settings.trace_run.as_deref());
         let path = settings.trace.as_deref();
         let destination = path.map(|path| Destination::new(path, settings.trace_limit, &identity));
-        // The name is taken now, before any child can. If it is another's, this process may be such
-        // a child, and gets a file only if it offloads.
+        // Claim the timeline's file now, before a child process can. If another process has it,
+        // this may be such a child. It then gets a file of its own, but only if it offloads.
         let reserve = |to: &Destination| Trace::open(to, Some(to.reserve()?), &identity);
         let trace = destination.as_ref().and_then(reserve);
         let owner = if destination.is_some() && trace.is_none() { NOBODY } else { process::id() };
@@ -66,6 +70,7 @@ impl Profiler {
         self.recording.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Records the beginning of a construct or routine.
     fn begin(&self, site: &Site, items: &[Item]) {
         let construct = ConstructLabel::of(site);
         let process = process::id();
@@ -78,7 +83,8 @@ impl Profiler {
         recording.begin(site, construct, items);
     }
 
-    /// A routine is a construct with nothing but its copy.
+    /// Records one edge of a copy. A routine such as `omp_target_memcpy` is recorded as a construct
+    /// that begins and ends with its copy.
     fn copy(&self, site: &Site, edge: Edge, direction: Direction, ranges: &[Range]) {
         let is_routine = site.activity == Activity::Routine;
         match edge {
@@ -87,14 +93,16 @@ impl Profiler {
             Edge::End => {}
         }
         let ended = now();
-        // A strided copy comes alone, and its range is not the bytes that it moves.
+        // A strided copy must not be hashed, because its range is not the bytes that it moves. Such
+        // a copy is always reported alone.
         let can_hash = self.prints_report
             && !is_routine
             && (ranges.len() > 1
                 || ranges.iter().all(|it| self.recording().is_contiguous(site, it)));
         let describe = |&range: &Range| {
             let hash = (can_hash && range.size > LARGEST_SCALAR).then(|| {
-                // SAFETY: the construct has just copied these bytes, and still holds them.
+                // SAFETY: the construct has just copied these host bytes, and they stay valid until
+                // it has finished.
                 xxh3_64(unsafe { slice::from_raw_parts(range.host as *const u8, range.size) })
             });
             CopiedRange { range, name: labels::variable(range.name), hash }
@@ -107,6 +115,7 @@ impl Profiler {
         }
     }
 
+    /// Completes the timeline and prints the report, which lists what `devices` still have mapped.
     pub(crate) fn finish<'a>(&self, devices: impl Iterator<Item = &'a Device>) {
         if self.owner.load(Ordering::Relaxed) != process::id() {
             return;
@@ -120,9 +129,10 @@ impl Profiler {
             if let Some(trace) = trace {
                 text += &format!("\nThe timeline is in {}\n", Printable(trace.path().display()));
             }
-            // SAFETY: a null stream flushes them all, so that the program's own output comes first.
+            // Flush C's streams, so that the program's own output comes first.
+            // SAFETY: `fflush` takes null to mean all streams.
             unsafe { libc::fflush(std::ptr::null_mut()) };
-            // One write, so that the prints_report of several ranks stay whole.
+            // Use a single write, so that the reports of several ranks do not interleave.
             let _ = io::stderr().write_all(text.as_bytes());
         }
     }
@@ -156,7 +166,8 @@ impl Profiler {
 
 impl Observer for Profiler {
     fn observe(&self, site: &Site, event: &Event<'_>) {
-        // A signal handler may call `exit`, whose report needs the recording's lock and the heap.
+        // A signal handler may call `exit`, and the report then needs the recording's lock and the
+        // heap. So no signal may arrive while this thread holds either.
         platform::without_signals(|| self.record(site, event));
     }
 

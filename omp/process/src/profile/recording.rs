@@ -1,4 +1,5 @@
-//! Following each construct from its beginning to its end, into the ledger and the trace.
+//! Follows each construct from its beginning to its end, and adds it to the totals and the
+//! timeline.
 
 use std::collections::HashMap;
 use std::ops;
@@ -13,13 +14,13 @@ use super::totals::{ConstructRecord, Extent, Totals, Variable};
 use super::trace::{Span, Trace, Track};
 use crate::thread;
 
-/// Copies that travel together are named in the trace by this many of their variables.
+/// Copies that are issued together are one span of the timeline, which names this many variables.
 const NAMES_SHOWN: usize = 8;
 
-/// The clock that every process on the machine shares, so that their traces line up.
+/// Reads the monotonic clock. All processes on a machine share it, so their timelines line up.
 pub(super) fn now() -> Duration {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: writes the one value.
+    // SAFETY: `time` is a valid place for the result.
     unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut time) };
     Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
@@ -28,7 +29,8 @@ fn this_thread() -> Track {
     Track::Thread(thread::current_id() as u32)
 }
 
-/// Where the site's copies and kernels are drawn. One construct or routine has a track at a time.
+/// The row of the timeline for the site's copies and kernels. A track has only one construct or
+/// routine at a time, so it also identifies that construct.
 fn track_of(site: &Site) -> Track {
     match site.activity {
         Activity::Routine => this_thread(),
@@ -40,20 +42,22 @@ fn track_of(site: &Site) -> Track {
 pub(super) struct CopiedRange {
     pub(super) range: Range,
     pub(super) name: Interned,
-    /// Of the host's bytes, if they can count as waste.
+    /// A hash of the host's bytes, if sending them twice would count as waste.
     pub(super) hash: Option<u64>,
 }
 
-/// A construct or routine under way.
+/// A construct or routine that has begun and not ended.
 struct OpenConstruct {
     record: ConstructRecord,
     thread: Track,
     began: Duration,
+    /// When its latest copy or kernel began.
     step_began: Duration,
-    /// An update's contiguous items. Whatever else it copies is strided.
+    /// For `target update`, the host ranges of its contiguous items. Its other copies are strided.
     contiguous: Vec<ops::Range<usize>>,
 }
 
+/// Everything that the profiler has recorded for one process.
 pub(super) struct Recording {
     open: HashMap<Track, OpenConstruct>,
     pub(super) totals: Totals,
@@ -98,14 +102,15 @@ impl Recording {
         self.open.get(&track_of(site)).map(|open| open.record.construct).unwrap_or_default()
     }
 
-    /// Whether the site's copy of `range` is known to be of adjacent bytes.
+    /// Whether the site's copy of `range` is known not to be strided.
     pub(super) fn is_contiguous(&self, site: &Site, range: &Range) -> bool {
         let listed =
             |open: &OpenConstruct| open.contiguous.iter().any(|it| it.contains(&range.host));
         site.activity != Activity::Update || self.open.get(&track_of(site)).is_some_and(listed)
     }
 
-    /// A copy or a kernel is about to be issued.
+    /// Notes that a copy or a kernel is about to be issued. A kernel gives the construct a new
+    /// label.
     pub(super) fn begin_step(&mut self, site: &Site, new_label: Option<ConstructLabel>) {
         if let Some(open) = self.open.get_mut(&track_of(site)) {
             open.record.construct = new_label.unwrap_or(open.record.construct);

@@ -11,17 +11,18 @@ use super::totals::{Cost, Extent, Findings, Totals, Variable};
 
 const MOST_COSTS: usize = 50;
 const MOST_FINDINGS: usize = 10;
-/// A construct that maps the same data just once more is hardly in a loop.
+/// A construct that repeats a mapping only once is probably not in a loop, and is not reported.
 const FEWEST_REMAPPINGS: u64 = 2;
 
+/// Displays as the whole report.
 pub(super) struct Report<'a> {
     pub(super) title: String,
     pub(super) totals: &'a Totals,
     pub(super) live: Findings,
 }
 
-/// The mappings that constructs made and did not end. `declare target` variables and associated
-/// pointers have no count, and are meant to stay.
+/// The mappings that constructs created and never removed. This leaves out `declare target`
+/// variables and associated pointers, which have no reference count and are meant to stay.
 pub(super) fn live_mappings<'a>(
     totals: &Totals,
     devices: impl Iterator<Item = &'a Device>,
@@ -89,6 +90,8 @@ fn write_cost(f: &mut Formatter<'_>, cost: &Cost, what: &dyn Display) -> fmt::Re
     writeln!(f, "{calls:>9} {device:>12} {kernel:>12} {to:>12} {from:>12}  {what}")
 }
 
+/// Writes one table, with the rows that happened at least `fewest` times. `counted` is the heading
+/// of the column that says how often.
 fn write_findings(
     f: &mut Formatter<'_>,
     heading: &str,
@@ -140,7 +143,8 @@ fn size(bytes: u64) -> String {
     }
 }
 
-/// The program's text with its control characters spelt out, so that a terminal shows them.
+/// Displays text from the program with its control characters escaped, so that a terminal does not
+/// act on them.
 pub(super) struct Printable<T>(pub(super) T);
 
 impl<T: Display> Display for Printable<T> {

@@ -1,4 +1,4 @@
-//! The sums behind the report: what each construct cost, and what it could have been spared.
+//! The sums behind the report: what each construct cost, and which of its work was wasted.
 
 use std::collections::HashMap;
 use std::ops::AddAssign;
@@ -10,10 +10,12 @@ use offramp_omp::observe::Range;
 use super::bounded_map::BoundedMap;
 use super::labels::{ConstructLabel, Interned};
 
-/// Scalars are no waste: reductions and flags have to be mapped and sent again and again.
+/// Items up to this size never count as waste. Reduction variables and flags have to be mapped and
+/// sent again and again.
 pub(super) const LARGEST_SCALAR: usize = 16;
 const MOST_FINDINGS: usize = 1 << 12;
 
+/// The time and the bytes that some constructs took.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Cost {
     pub(super) calls: u64,
@@ -39,7 +41,7 @@ impl AddAssign for Cost {
     }
 }
 
-/// Host bytes as one device has them.
+/// Identifies the copy that one device has of a range of host memory.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Extent {
     device: usize,
@@ -53,7 +55,7 @@ impl Extent {
     }
 }
 
-/// A list item: its name, or in a program that has none, its size.
+/// Identifies a list item by its name, or by its size if the program has no names.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) enum Variable {
     Named(Interned),
@@ -72,7 +74,7 @@ pub(super) struct Occurrences {
     pub(super) bytes: u64,
 }
 
-/// How often something happened to each variable at each place.
+/// How often one kind of waste happened, for each construct and variable.
 #[derive(Default)]
 pub(super) struct Findings(pub(super) HashMap<(ConstructLabel, Variable), Occurrences>);
 
@@ -86,7 +88,8 @@ impl Findings {
     }
 }
 
-/// What one construct has done so far. Its place is not final until its kernel is known.
+/// What one run of a construct has done so far. It is added to the totals only at its end, because
+/// its label is not final until its kernel is known.
 #[derive(Default)]
 pub(super) struct ConstructRecord {
     pub(super) construct: ConstructLabel,
@@ -104,16 +107,19 @@ impl ConstructRecord {
 #[derive(Default)]
 pub(super) struct Totals {
     pub(super) costs: HashMap<ConstructLabel, Cost>,
+    /// Uploads of the same bytes as were last copied, in either direction.
     pub(super) resent: Findings,
+    /// New mappings of data that the same construct has mapped before.
     pub(super) remapped: Findings,
-    /// Where each live mapping was made.
+    /// The construct and the variable that created each live mapping.
     pub(super) origins: HashMap<Extent, (ConstructLabel, Variable)>,
-    /// A hash of the bytes that last travelled, either way.
+    /// A hash of the bytes that were last copied, in either direction.
     contents: BoundedMap<Extent, u64>,
     mapped_before: BoundedMap<(ConstructLabel, Extent), ()>,
 }
 
 impl Totals {
+    /// Notes that a construct has created a mapping.
     pub(super) fn mapped(
         &mut self,
         record: &mut ConstructRecord,
@@ -126,6 +132,7 @@ impl Totals {
         }
     }
 
+    /// Notes a copy of bytes that have this hash. An upload of unchanged bytes is waste.
     pub(super) fn copied(
         &mut self,
         record: &mut ConstructRecord,
@@ -139,6 +146,7 @@ impl Totals {
         }
     }
 
+    /// Adds a construct that has ended.
     pub(super) fn add(&mut self, record: ConstructRecord) {
         let ConstructRecord { construct, cost, resent, mapped } = record;
         *self.costs.entry(construct).or_default() += Cost { calls: 1, ..cost };

@@ -11,7 +11,8 @@ use super::bounded_map::BoundedMap;
 use super::identity::Identity;
 use super::trace_file::{TraceFile, tagged};
 
-/// Events wait in memory until there are this many bytes, or until one comes this much later.
+/// Events are buffered until they have this many bytes, or until one arrives [`FLUSH_TIME`] after
+/// the last write.
 const FLUSH_BYTES: usize = 64 << 10;
 const FLUSH_TIME: Duration = Duration::from_millis(100);
 
@@ -23,7 +24,8 @@ pub(super) enum Track {
 }
 
 impl Track {
-    /// The format knows only threads, so streams get ids above any that Linux gives.
+    /// The row's thread id. The format has only threads, so a stream gets an id above any of
+    /// Linux's.
     fn id(self) -> u32 {
         match self {
             Self::Thread(id) => id,
@@ -42,7 +44,7 @@ impl Display for Track {
     }
 }
 
-/// Something that took time.
+/// A construct, copy or kernel, as one bar of the timeline.
 pub(super) struct Span<'a> {
     pub(super) track: Track,
     pub(super) category: &'static str,
@@ -52,7 +54,8 @@ pub(super) struct Span<'a> {
     pub(super) texts: &'a [(&'static str, &'a dyn Display)],
 }
 
-/// Where traces go. It is settled at the start, before the program can change its folder.
+/// Where timelines are written. The path is made absolute at the start, because the program may
+/// change its working directory.
 pub(super) struct Destination {
     path: PathBuf,
     header: String,
@@ -69,12 +72,14 @@ impl Destination {
         Self { path, header, limit }
     }
 
-    /// Takes the plain name if it is free. A failure is reported by [`Trace::open`].
+    /// Claims the file under the name that was asked for, if that is free. Errors are ignored here,
+    /// since [`Trace::open`] meets and reports them later.
     pub(super) fn reserve(&self) -> Option<TraceFile> {
         TraceFile::claim(&self.path, &self.header).ok().flatten()
     }
 }
 
+/// The timeline of one process, as it is being written.
 pub(super) struct Trace {
     file: TraceFile,
     limit: u64,
@@ -82,6 +87,7 @@ pub(super) struct Trace {
     pending: String,
     flushed_at: Duration,
     process: u32,
+    /// The tracks whose names have been written.
     named_tracks: BoundedMap<Track, ()>,
 }
 
@@ -95,6 +101,8 @@ fn cannot_write(path: &Path, error: &io::Error) {
 }
 
 impl Trace {
+    /// Starts a timeline in the `reserved` file, or else in any free one. If that fails, it prints
+    /// a warning and returns `None`.
     pub(super) fn open(
         destination: &Destination,
         reserved: Option<TraceFile>,
@@ -174,6 +182,7 @@ impl Trace {
     }
 }
 
+/// Displays a time in microseconds, which is the format's unit.
 struct Micros(Duration);
 
 impl Display for Micros {
@@ -182,7 +191,7 @@ impl Display for Micros {
     }
 }
 
-/// Any text as a JSON string.
+/// Displays any text as a JSON string.
 struct Json<T>(T);
 
 impl<T: Display> Display for Json<T> {

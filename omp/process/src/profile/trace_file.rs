@@ -1,17 +1,19 @@
-//! A file for each process's trace, which is whole JSON between any two writes.
+//! The file that holds one process's timeline. It is valid JSON after every write, so a crash
+//! leaves a file that can be opened.
 
 use std::fs::{File, TryLockError};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::{io, process};
 
+/// Closes the JSON. Each write replaces it and adds it again.
 const ENDING: &str = "\n]}\n";
 
 pub(super) struct TraceFile {
     pub(super) path: PathBuf,
-    /// Locked for as long as it is open.
+    /// The file is locked for as long as it is open.
     file: File,
-    /// Where the ending begins.
+    /// The file's length without [`ENDING`].
     length: u64,
 }
 
@@ -21,8 +23,8 @@ pub(super) fn tagged(path: &Path, tag: &str) -> PathBuf {
 }
 
 impl TraceFile {
-    /// Starts the file with `header`. `None` if a live process is writing it, or if it has that
-    /// header already, which means that it is from the same run.
+    /// Empties the file and writes `header`. Returns `None` if the file is taken: a live process is
+    /// writing it, or it has this header already and so is from the same run.
     pub(super) fn claim(path: &Path, header: &str) -> io::Result<Option<Self>> {
         // Opening a pipe could block, and neither it nor a terminal can be rewritten.
         if path.metadata().is_ok_and(|it| !it.is_file()) {
@@ -30,7 +32,7 @@ impl TraceFile {
         }
         let file =
             File::options().read(true).write(true).create(true).truncate(false).open(path)?;
-        // Some cluster file systems have no locks, and then the header has to do.
+        // Some cluster file systems have no locks. There, only the header protects the file.
         if let Err(TryLockError::WouldBlock) = file.try_lock() {
             return Ok(None);
         }
@@ -44,10 +46,10 @@ impl TraceFile {
         Ok(Some(claimed))
     }
 
-    /// As [`claim`](Self::claim), with the process id in the name if the plain one is taken.
+    /// Like [`claim`](Self::claim), but adds the process id to the name if the plain name is taken.
     pub(super) fn claim_any(path: &Path, header: &str) -> io::Result<Self> {
         let pid = process::id();
-        // A process that calls `exec` keeps its id.
+        // A process keeps its id across `exec`, so the name with the id may be taken too.
         let again = (2..1000).map(|count| format!("pid{pid}-{count}"));
         let others = [format!("pid{pid}")].into_iter().chain(again).map(|tag| tagged(path, &tag));
         let mut paths = [path.to_owned()].into_iter().chain(others);
@@ -63,7 +65,7 @@ impl TraceFile {
         let written = self.file.write_all_at([text, ENDING].concat().as_bytes(), self.length);
         match written {
             Ok(()) => self.length += text.len() as u64,
-            // On a full disk, there is still room for what the file had.
+            // Restore the previous contents. Even a full disk has room for those.
             Err(_) => {
                 self.file.set_len(self.length)?;
                 self.file.write_all_at(ENDING.as_bytes(), self.length)?;
