@@ -46,7 +46,9 @@ fn fuzz(quick: u64, mut case: impl FnMut(&mut Random)) {
 
 fn snprintf(format: &CStr, arg: Arg) -> String {
     let mut text = [0u8; 8192];
-    let (to, room, format) = (text.as_mut_ptr().cast(), text.len(), format.as_ptr());
+    let to = text.as_mut_ptr().cast();
+    let room = text.len();
+    let format = format.as_ptr();
     // SAFETY: the format has one conversion, which matches the argument.
     let length = unsafe {
         match arg {
@@ -160,7 +162,8 @@ fn a_call_that_cannot_go_on_is_one_fault() {
         (1, 0x6300_0002, 1 << 30, Cause::TooLarge(1 << 30)),
     ] {
         with_raw_port(|words, ports| {
-            let (mut server, mut host) = (Server::on_heap(ports), Recorder::default());
+            let mut server = Server::on_heap(ports);
+            let mut host = Recorder::default();
             words[word::MASK].store(mask, Relaxed);
             words[word::OPCODE].store(opcode, Relaxed);
             words[word::PACKETS].store(first_word, Relaxed);
@@ -176,7 +179,8 @@ fn any_packets_leave_a_server_that_works_once_abandoned() {
     let mut finished_writes = 0;
     fuzz(3000, |random| {
         with_raw_port(|words, ports| {
-            let (mut server, mut host) = (Server::on_heap(ports), Recorder::default());
+            let mut server = Server::on_heap(ports);
+            let mut host = Recorder::default();
             server.set_memory_limit(1 << 16);
             for step in 1..random.below(40) {
                 for (at, word) in words[word::PACKETS..].iter().enumerate() {
@@ -217,7 +221,8 @@ fn an_express_call_waits_for_its_last_word_and_leaves_none_pending() {
     const PENDING: u64 = 1 << 63;
     for late in 0..4 {
         with_raw_port(|words, ports| {
-            let (mut server, mut host) = (Server::on_heap(ports), Recorder::default());
+            let mut server = Server::on_heap(ports);
+            let mut host = Recorder::default();
             let second_lane = |index: usize| &words[word::EXPRESS + index * 2 + 1];
             let send = |index| {
                 let head = 24 << 48 | 77;

@@ -19,12 +19,14 @@ const LLVM: &str = "/usr/lib/llvm-19";
 fn our_client_and_layout_suit_llvm_19s_server() {
     let archive = format!("{LLVM}/lib/libllvmlibc_rpc_server.a");
     assert!(fs::exists(&archive).unwrap(), "{archive} is missing: install libllvmlibc-19-dev");
-    let (program, shared) = (scratch("llvm19-server"), scratch("llvm19-buffer"));
+    let program = scratch("llvm19-server");
+    let shared = scratch("llvm19-buffer");
     // LLVM's libc comes last, to supply only the server's printf.
     let libraries = format!("{archive} -lstdc++ -lc {LLVM}/lib/libllvmlibc.a");
     clang(&format!("llvm19_server.c -idirafter {LLVM}/include {libraries}"), &program);
     let mut server = Command::new(&program).arg(&shared).stdout(Stdio::piped()).spawn().unwrap();
-    let (mut output, mut line) = (BufReader::new(server.stdout.take().unwrap()), String::new());
+    let mut output = BufReader::new(server.stdout.take().unwrap());
+    let mut line = String::new();
     output.read_line(&mut line).unwrap();
     let numbers = Vec::from_iter(line.split_whitespace().map(|n| n.parse::<u64>().unwrap()));
     let [address, size, function, client_size, ref fields @ ..] = numbers[..] else { panic!() };
@@ -37,7 +39,8 @@ fn our_client_and_layout_suit_llvm_19s_server() {
     let file = fs::File::options().read(true).write(true).open(&shared).unwrap();
     // SAFETY: a fresh mapping of the whole buffer, which is never unmapped.
     let ports = unsafe {
-        let (access, descriptor) = (libc::PROT_READ | libc::PROT_WRITE, file.as_raw_fd());
+        let access = libc::PROT_READ | libc::PROT_WRITE;
+        let descriptor = file.as_raw_fd();
         let at =
             libc::mmap(ptr::null_mut(), size as usize, access, libc::MAP_SHARED, descriptor, 0);
         assert_ne!(at, libc::MAP_FAILED);

@@ -106,7 +106,8 @@ fn model(test: fn(Arc<Memory>)) {
 fn serve(memory: Arc<Memory>, steps: usize, client: fn(&mut Caller<Yielding>)) {
     let shared = memory.clone();
     let wave = thread::spawn(move || client(&mut shared.client().into_caller(Yielding(&|| {}))));
-    let (mut server, mut served) = (Server::on_heap(memory.ports()), 0);
+    let mut server = Server::on_heap(memory.ports());
+    let mut served = 0;
     while served < steps {
         served += server.poll(&mut Summing).unwrap();
         thread::yield_now();
@@ -146,7 +147,8 @@ fn two_waves_share_a_port_in_turn() {
     model(|memory| {
         let serving = Arc::new(Mutex::new(()));
         let waves = [1, 2].map(|number| {
-            let (memory, serving) = (memory.clone(), serving.clone());
+            let memory = memory.clone();
+            let serving = serving.clone();
             thread::spawn(move || {
                 let poll = || {
                     let _alone = serving.lock().unwrap();

@@ -117,8 +117,10 @@ impl Wave for ScheduledWave<'_> {
 
 /// Whether `waves` resident waves, each writing a long stream, all finish.
 fn all_finish(layout: Layout, waves: u32) -> bool {
-    let (buffer, scheduler) = (&HeapBuffer::new(layout), &UnfairScheduler::default());
-    let (mut server, mut host) = (Server::on_heap(buffer.ports()), Recorder::default());
+    let buffer = &HeapBuffer::new(layout);
+    let scheduler = &UnfairScheduler::default();
+    let mut server = Server::on_heap(buffer.ports());
+    let mut host = Recorder::default();
     thread::scope(|scope| {
         let threads = Vec::from_iter((0..waves).map(|wave| {
             scope.spawn(move || {

@@ -19,11 +19,11 @@ static void check_events(const char *expected) {
   memset(events, 0, sizeof events);
 }
 
-// Under the test runner, launches come by way of its witness.
+// Under the test runner, launches come by way of its guard library.
 static int in_program(const void *pc) {
   Dl_info caller, program;
   return dladdr(pc, &caller) && dladdr(&device, &program) &&
-         (caller.dli_fbase == program.dli_fbase || strstr(caller.dli_fname, "/witness.so"));
+         (caller.dli_fbase == program.dli_fbase || strstr(caller.dli_fname, "/guard.so"));
 }
 
 static void on_target(ompt_target_t kind, ompt_scope_endpoint_t end, int number, ompt_data_t *task, ompt_id_t id, const void *pc) {

@@ -123,7 +123,8 @@ fn sources(names: &[&str]) -> Result<Vec<Source>> {
 }
 
 fn build_floor() -> Result<PathBuf> {
-    let (toolkit, floor) = (toolchain::gpu::cuda()?, workspace::target().join("bench/floor"));
+    let toolkit = toolchain::gpu::cuda()?;
+    let floor = workspace::target().join("bench/floor");
     let mut cc = Command::new("cc");
     cc.args(["-O2", "-fopenmp"]).arg(workspace::root().join("bench/floor.c"));
     cc.arg("-I").arg(toolkit.join("include")).arg("-L").arg(toolkit.join("lib64/stubs"));

@@ -11,13 +11,14 @@ use crate::{dist, plugins, shell, workspace};
 
 /// The architecture of a bundle, unless another is asked for.
 pub(crate) const DEFAULT_ARCH: &str = "sm_90";
-/// The folders of offramp and of libomp. They are apart so that LLVM's runtime can have libomp too.
+/// The bundle's folders for offramp and for libomp. They are separate so that LLVM's runtime can
+/// use libomp without finding offramp.
 pub(crate) const OFFRAMP: &str = "lib";
 pub(crate) const LIBOMP: &str = "libomp";
 
 pub(crate) struct Bundle {
     pub(crate) root: PathBuf,
-    /// It has offramp's plugins, and LLVM's runtime to load them.
+    /// Whether it holds offramp's plugins, and LLVM's runtime to load them.
     plugin: bool,
 }
 
@@ -95,8 +96,9 @@ impl Bundle {
         shell::copy(&folder.join(ARCHIVE), &self.root.join(ARCHIVE))
     }
 
-    /// Adds the manifest, the runner and the script that starts its `task`, `test` or `bench`. With
-    /// the plugins these are named for the task, so that both can share one copy of LLVM.
+    /// Adds the manifest, the runner, and the script that starts `task`, which is `test` or
+    /// `bench`. With the plugins, the manifest and script are named after the task, so that both
+    /// tasks can share a folder and its copy of LLVM.
     pub(crate) fn finish(self, manifest: &impl Serialize, task: &str) -> Result<()> {
         let (run, list) =
             if self.plugin { (format!("run-{task}"), task) } else { ("run".into(), "manifest") };
@@ -110,7 +112,8 @@ impl Bundle {
         shell::write_executable(&self.root.join(&run), script)?;
         let files = shell::files_under(&self.root)?;
         let bytes: u64 = files.iter().flat_map(|it| it.symlink_metadata()).map(|it| it.len()).sum();
-        let (root, mebibytes) = (self.root.display(), bytes as f64 / f64::from(1 << 20));
+        let root = self.root.display();
+        let mebibytes = bytes as f64 / f64::from(1 << 20);
         println!(
             "Wrote {root} ({mebibytes:.1} MiB). Copy it to the machine and start its `{run}`."
         );

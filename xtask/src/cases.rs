@@ -10,24 +10,25 @@ use crate::openmp::rust_kernel::SIMULATED_ARCH;
 use crate::openmp::{Builder, Source};
 use crate::{plugins, workspace};
 
-/// What a program's work is divided by when it runs as a test: on a real device, and on a simulated one.
+/// The values of `SCALE`, which divides a program's work when it runs as a test: one for a real
+/// device, and one for a simulated one.
 type Scale = Option<(u32, u32)>;
 
-/// Programs that are judged alike.
-pub(crate) struct Family {
+/// Programs that share a rule for passing, and a scale.
+pub(crate) struct ProgramSet {
     pub(crate) sources: Vec<Source>,
     expect: Expect,
     scale: Scale,
 }
 
-impl Family {
+impl ProgramSet {
     /// The tests of `testing/programs`.
     pub(crate) fn tests() -> Result<Self> {
         let sources = Source::all_in(&workspace::root().join("testing/programs"))?;
         Ok(Self { sources, expect: Expect::PrintsOk, scale: None })
     }
 
-    /// The programs on which LLVM's own runtime vouches for the HSA simulator.
+    /// The programs that test the HSA simulator itself, by running on LLVM's own runtime.
     pub(crate) fn controls() -> Result<Self> {
         let sources = Source::all_in(&workspace::root().join("testing/hsa-sim/control"))?;
         Ok(Self { sources, expect: Expect::NeverSkips, scale: None })
@@ -44,28 +45,29 @@ impl Family {
     }
 }
 
-/// Where built programs run.
-pub(crate) struct Stage<'a> {
+/// A build of the programs, and the runtime and driver that they run on.
+pub(crate) struct RunSetup<'a> {
     pub(crate) builder: &'a Builder,
     pub(crate) runtime: Runtime,
     pub(crate) library_path: Vec<PathBuf>,
     pub(crate) simulated: bool,
 }
 
-impl Stage<'_> {
-    /// Builds those programs of `families` that suit the stage and the filters, and makes a test
+impl RunSetup<'_> {
+    /// Builds those programs of `sets` that suit the setup and the filters, and makes a test
     /// of each.
-    pub(crate) fn cases(&self, families: &[Family], options: &Options) -> Vec<Case> {
+    pub(crate) fn cases(&self, sets: &[ProgramSet], options: &Options) -> Vec<Case> {
         let Builder { clang, target, .. } = self.builder;
-        let (mut cases, mut to_build) = (Vec::new(), Vec::new());
+        let mut cases = Vec::new();
+        let mut to_build = Vec::new();
         let runs_rust = target.to_string() == SIMULATED_ARCH;
-        for family in families {
-            for source in &family.sources {
+        for set in sets {
+            for source in &set.sources {
                 if !options.selects(&source.name) || !source.suits(clang.release, target.backend())
                 {
                     continue;
                 }
-                let mut case = self.case(source, family);
+                let mut case = self.case(source, set);
                 if self.simulated && source.needs_real_device {
                     case.expect = Expect::Skip("not for a simulated GPU".into());
                 } else if self.simulated && source.rust_kernel.is_some() && !runs_rust {
@@ -83,21 +85,22 @@ impl Stage<'_> {
         cases
     }
 
-    fn case(&self, source: &Source, family: &Family) -> Case {
+    fn case(&self, source: &Source, set: &ProgramSet) -> Case {
         let backend = self.builder.target.backend();
         let mut launch = Launch::new(self.builder.executable(source), backend, Some(self.runtime));
         launch.library_path.clone_from(&self.library_path);
         launch.simulated = self.simulated;
-        if let Some((real, simulated)) = family.scale {
+        if let Some((real, simulated)) = set.scale {
             launch.set("SCALE", if self.simulated { simulated } else { real });
         }
         if self.runtime != Runtime::Offramp {
             launch.set("TEST_ANY_RUNTIME", 1);
         }
         launch.env.extend(source.env.clone());
-        let (name, variant) = (source.name.clone(), self.builder.variant());
+        let name = source.name.clone();
+        let variant = self.builder.variant();
         let runs_alone = source.needs_whole_device && !self.simulated;
-        Case { name, variant, launch, expect: family.expect.clone(), gpu: None, runs_alone }
+        Case { name, variant, launch, expect: set.expect.clone(), gpu: None, runs_alone }
     }
 }
 

@@ -56,15 +56,19 @@ fn draw(bars: &[(&str, f64)]) -> Result<String> {
         bottom + 30
     );
     for decade in 0..=DECADES {
-        let (x, label) =
-            (LEFT + f64::from(decade) * DECADE_WIDTH, 10i32.pow(decade.unsigned_abs()));
+        let x = LEFT + f64::from(decade) * DECADE_WIDTH;
+        let label = 10i32.pow(decade.unsigned_abs());
         writeln!(svg, "<path d='M{x} {}V{bottom}' stroke='#ccc'/>", TOP - 6)?;
         writeln!(svg, "<text x='{x}' y='{}' text-anchor='middle'>{label}</text>", bottom + 18)?;
     }
     for (index, &(name, ratio)) in bars.iter().enumerate() {
-        let (y, length) = (TOP + index * BAR_PITCH, ratio.log10() * DECADE_WIDTH);
-        let (x, width, text_y) = (LEFT + length.min(0.0), length.abs(), y + 12);
-        let (after, digits) = (x + width + 6.0, usize::from(ratio < 100.0));
+        let y = TOP + index * BAR_PITCH;
+        let length = ratio.log10() * DECADE_WIDTH;
+        let x = LEFT + length.min(0.0);
+        let width = length.abs();
+        let text_y = y + 12;
+        let after = x + width + 6.0;
+        let digits = usize::from(ratio < 100.0);
         writeln!(svg, "<text x='{}' y='{text_y}' text-anchor='end'>{name}</text>", LEFT - 10.0)?;
         writeln!(svg, "<rect x='{x:.1}' y='{y}' width='{width:.1}' height='16' fill='#2a6fb0'/>")?;
         writeln!(svg, "<text x='{after:.1}' y='{text_y}'>{ratio:.digits$}</text>")?;

@@ -18,7 +18,8 @@ pub(crate) fn cuda_standin() -> Result<PathBuf> {
 }
 
 fn place(library: PathBuf, folder: &str, name: &str) -> Result<PathBuf> {
-    let (folder, soname) = (workspace::target().join(folder), format!("{name}.1"));
+    let folder = workspace::target().join(folder);
+    let soname = format!("{name}.1");
     shell::copy(&library, &folder.join(&soname))?;
     // LLVM's runtime opens the name that has no version.
     shell::link(soname, &folder.join(name))?;

@@ -9,7 +9,7 @@ use offramp_runner::parallel;
 
 use crate::{shell, workspace};
 
-/// What each reads, its test binary, and its test.
+/// For each fuzzer: the input that it makes, its test binary, and its test.
 const FUZZERS: [(&str, Binary, &str); 6] = [
     ("images and wrappers", CORE, "images::fuzz_images"),
     ("settings", CORE, "settings::fuzz_settings"),
@@ -36,7 +36,8 @@ pub(crate) fn run(Arguments { seconds }: Arguments) -> Result<()> {
     let fuzzers = FUZZERS.into_iter().map(built).collect::<Result<Vec<_>>>()?;
     println!("Running {} fuzzers for {seconds} s", fuzzers.len());
     let passed = parallel::map(&fuzzers, fuzzers.len(), |(subject, binary, test)| {
-        let (mut command, started) = (Command::new(binary), Instant::now());
+        let mut command = Command::new(binary);
+        let started = Instant::now();
         command.args([test, "--exact", "--nocapture"]).env("FUZZ_SECONDS", seconds.to_string());
         let cases = shell::output(&mut command).and_then(|output| {
             let counted = output.lines().find_map(|line| line.strip_suffix(" cases"));
@@ -54,7 +55,7 @@ pub(crate) fn run(Arguments { seconds }: Arguments) -> Result<()> {
     Ok(())
 }
 
-/// Optimised, and still checking for overflow.
+/// Builds a test binary with optimisation, but still with overflow checks.
 fn build((package, test): Binary) -> Result<PathBuf> {
     let mut cargo = workspace::cargo(&format!("test -p {package} --test {test}"));
     cargo.env("CARGO_TARGET_DIR", workspace::target().join("fuzz"));

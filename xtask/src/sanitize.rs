@@ -30,7 +30,7 @@ pub(crate) fn run(Arguments { sanitizer }: Arguments) -> Result<()> {
             Sanitizer::Thread => "thread",
         };
         println!("\n== {name}");
-        // Naming the target keeps the flags from build scripts.
+        // With an explicit target, cargo does not apply the sanitizer's flags to build scripts.
         let mut test = workspace::cargo(
             "test --quiet --no-fail-fast --tests --all-features --target x86_64-unknown-linux-gnu",
         );
@@ -38,10 +38,12 @@ pub(crate) fn run(Arguments { sanitizer }: Arguments) -> Result<()> {
         test.env("CARGO_TARGET_DIR", workspace::target().join("sanitize").join(name));
         test.env("RUSTFLAGS", format!("-Zsanitizer={name}"));
         if let Sanitizer::Thread = sanitizer {
-            // It would take the standard library's own locks and channels for races.
-            rust::lend_sources(test.arg("-Zbuild-std"))?;
+            // ThreadSanitizer reports false races in the standard library's locks and channels
+            // unless that library is instrumented too.
+            rust::enable_build_std(test.arg("-Zbuild-std"))?;
         }
-        // Some tests leak on purpose, as after a device fault. The mock device counts what must not.
+        // Some tests leak on purpose, as the runtime does after a device fault. The mock device has
+        // its own checks for leaks.
         test.env("ASAN_OPTIONS", "detect_leaks=0").env("PROPTEST_CASES", "32");
         shell::run(test.env("RUSTC_BOOTSTRAP", "1").env("CARGO_INCREMENTAL", "0"))?;
     }

@@ -68,29 +68,30 @@ pub(crate) fn file_name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
-/// Makes a file under another name and renames it, so that whoever has the old one mapped is safe.
+/// Writes a file under a temporary name and then renames it, so that a process which has the old
+/// file mapped is not disturbed.
 fn replace(path: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> Result<()> {
-    let draft = path.with_added_extension(process::id().to_string());
+    let temporary = path.with_added_extension(process::id().to_string());
     fs::create_dir_all(path.parent().unwrap_or(path))
-        .and_then(|()| make(&draft))
-        .and_then(|()| fs::rename(&draft, path))
+        .and_then(|()| make(&temporary))
+        .and_then(|()| fs::rename(&temporary, path))
         .with_context(|| format!("cannot write {}", path.display()))
 }
 
 pub(crate) fn write(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
-    replace(path, |draft| fs::write(draft, contents))
+    replace(path, |temporary| fs::write(temporary, contents))
 }
 
 pub(crate) fn write_executable(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
-    replace(path, |draft| {
-        fs::write(draft, contents)?;
-        fs::set_permissions(draft, fs::Permissions::from_mode(0o755))
+    replace(path, |temporary| {
+        fs::write(temporary, contents)?;
+        fs::set_permissions(temporary, fs::Permissions::from_mode(0o755))
     })
 }
 
 pub(crate) fn copy(from: &Path, to: &Path) -> Result<()> {
     ensure!(from.is_file(), "{} is missing", from.display());
-    replace(to, |draft| fs::copy(from, draft).map(drop))
+    replace(to, |temporary| fs::copy(from, temporary).map(drop))
 }
 
 pub(crate) fn copy_folder(from: &Path, to: &Path) -> Result<()> {
@@ -99,7 +100,7 @@ pub(crate) fn copy_folder(from: &Path, to: &Path) -> Result<()> {
 
 /// Makes `path` a symbolic link that holds `target`.
 pub(crate) fn link(target: impl AsRef<Path>, path: &Path) -> Result<()> {
-    replace(path, |draft| symlink(target, draft))
+    replace(path, |temporary| symlink(target, temporary))
 }
 
 /// Leaves `folder` existing and empty.

@@ -7,7 +7,7 @@ use offramp_runner::suite::{Case, Expect, Options, Suite};
 use offramp_runner::{Backend, Launch, Runtime, gpu};
 
 use crate::bundle::{self, Bundle};
-use crate::cases::{self, Family, Stage};
+use crate::cases::{self, ProgramSet, RunSetup};
 use crate::checks::examples;
 use crate::openmp::{Builder, Target};
 use crate::toolchain::Clang;
@@ -45,7 +45,7 @@ pub(crate) fn run(arguments: Arguments) -> Result<()> {
     archs.dedup();
     let targets = archs.iter().map(|arch| Target::gpu(arch)).collect::<Result<Vec<_>>>()?;
 
-    // A run here goes through the same folder as a run elsewhere, so that neither can rot.
+    // A local run also goes through a bundle, so that both ways of running use the same code.
     let clang =
         compiler.or(plugin.then_some(plugins::GPU_RELEASE)).map_or_else(Clang::main, Clang::get)?;
     let runtime = if plugin { Runtime::Plugin } else { Runtime::Offramp };
@@ -56,7 +56,8 @@ pub(crate) fn run(arguments: Arguments) -> Result<()> {
     }
     let mut suite = Suite::default();
     for target in targets {
-        let (arch, mut cases) = (target.to_string(), Vec::new());
+        let arch = target.to_string();
+        let mut cases = Vec::new();
         if !no_conformance && !plugin && options.selects("conformance") {
             let program = packed.add_tool("offramp-conformance")?;
             cases.push(cases::conformance(
@@ -84,14 +85,14 @@ fn pack(
     options: &Options,
 ) -> Result<Vec<Case>> {
     let library_path = vec![bundle::OFFRAMP.into(), bundle::LIBOMP.into()];
-    let stage = Stage { builder, runtime, library_path, simulated: false };
-    let families = Family::all()?;
-    let mut cases = stage.cases(&families, options);
+    let setup = RunSetup { builder, runtime, library_path, simulated: false };
+    let sets = ProgramSet::all()?;
+    let mut cases = setup.cases(&sets, options);
     let is_built = |case: &Case| !matches!(case.expect, Expect::Skip(_));
     for case in cases.iter_mut().filter(|case| is_built(case)) {
         case.launch.program = bundle.add(&case.launch.program)?;
     }
-    let sources = families.iter().flat_map(|family| &family.sources);
+    let sources = sets.iter().flat_map(|family| &family.sources);
     for source in
         sources.filter(|it| cases.iter().any(|case| case.name == it.name && is_built(case)))
     {

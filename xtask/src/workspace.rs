@@ -9,7 +9,8 @@ use serde::Deserialize;
 use crate::shell;
 
 pub(crate) fn root() -> &'static Path {
-    // `cargo run` sets the variable, which stays right if this binary serves several checkouts.
+    // `cargo run` sets the variable at run time. That value is right even if several checkouts
+    // share this binary.
     static ROOT: LazyLock<PathBuf> = LazyLock::new(|| {
         let xtask = env::var_os("CARGO_MANIFEST_DIR").unwrap_or(env!("CARGO_MANIFEST_DIR").into());
         Path::new(&xtask).ancestors().nth(1).unwrap_or(Path::new(".")).into()
@@ -30,7 +31,8 @@ pub(crate) fn target() -> &'static Path {
 pub(crate) fn cargo(args: &str) -> Command {
     let mut command = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
     command.current_dir(root()).env("CARGO_TARGET_DIR", target()).args(args.split_whitespace());
-    // These describe xtask itself. Build scripts that watch them would be run again.
+    // These variables describe xtask itself. If they were passed on, build scripts that watch them
+    // would run again.
     for (name, _) in env::vars_os() {
         if ["CARGO_PKG_", "CARGO_MANIFEST_"]
             .iter()
@@ -42,8 +44,9 @@ pub(crate) fn cargo(args: &str) -> Command {
     command
 }
 
-/// Has clippy be the compiler, for code that only this command's flags or target switch on.
-pub(crate) fn lint_too(cargo: &mut Command) -> &mut Command {
+/// Makes clippy the compiler. This lints code that only this command's flags or target switch on,
+/// which the `clippy` step never sees.
+pub(crate) fn compile_with_clippy(cargo: &mut Command) -> &mut Command {
     cargo.env("RUSTC_WRAPPER", "clippy-driver").env("CLIPPY_ARGS", "-Dwarnings")
 }
 

@@ -30,7 +30,7 @@ impl Gpu {
 /// NVIDIA's GPUs and then AMD's.
 pub fn present() -> Vec<Gpu> {
     let mut gpus = Vec::new();
-    // The driver has already applied the variable: device n is the nth that it lists.
+    // CUDA's driver has already applied the variable, so its device n is the variable's nth entry.
     let visible = visible_ids(Backend::Cuda);
     for (index, arch) in nvidia_archs().unwrap_or_default().into_iter().enumerate() {
         let listed = visible.as_ref().and_then(|ids| ids.get(index).cloned());
@@ -81,7 +81,8 @@ fn nvidia_archs() -> Option<Vec<String>> {
             return None;
         }
         let arch = |device| {
-            let (mut major, mut minor) = (0, 0);
+            let mut major = 0;
+            let mut minor = 0;
             let known = attribute(&mut major, CAPABILITY_MAJOR, device) == 0
                 && attribute(&mut minor, CAPABILITY_MINOR, device) == 0;
             known.then(|| format!("sm_{major}{minor}"))
@@ -99,7 +100,8 @@ fn amd_archs() -> Vec<String> {
         .collect()
 }
 
-/// The kernel writes gfx90a as 90010, in decimal pairs, and a CPU as 0.
+/// Reads the architecture from a node's properties. Linux writes gfx90a as 90010, with two decimal
+/// digits for each of the last two parts, and a CPU as 0.
 fn amd_arch(properties: &str) -> Option<String> {
     let version = properties.lines().find_map(|line| line.strip_prefix("gfx_target_version "))?;
     let version: u32 = version.trim().parse().ok().filter(|&version| version != 0)?;

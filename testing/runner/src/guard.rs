@@ -1,38 +1,39 @@
 //! Proves which runtime a program ran on, and that no region fell back to the host.
 //!
-//! `witness.c` gathers the evidence from inside the process, so programs need no change.
+//! A program can get right answers on the wrong runtime. So `guard.c` is preloaded into it and logs
+//! what it sees, and this module reads that log. The program needs no change.
 
 use std::{fs, io, path::Path, process::Command};
 
 use crate::Runtime;
 
-const WITNESS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/witness.so"));
-const TESTIMONY: &str = "testimony";
+const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/guard.so"));
+const LOG: &str = "guard.log";
 
-/// Makes `command` load the witness, whose files go in the folder `scratch`.
-pub(crate) fn post(command: &mut Command, scratch: &Path) -> io::Result<()> {
-    let library = scratch.join("witness.so");
-    fs::write(&library, WITNESS)?;
+/// Makes `command` preload the guard library. The library and its log go in the folder `scratch`.
+pub(crate) fn attach(command: &mut Command, scratch: &Path) -> io::Result<()> {
+    let library = scratch.join("guard.so");
+    fs::write(&library, LIBRARY)?;
     let mut preload = library.into_os_string();
     if let Some(others) = std::env::var_os("LD_PRELOAD") {
         preload.push(":");
         preload.push(others);
     }
-    command.env("LD_PRELOAD", preload).env("TEST_WITNESS", scratch.join(TESTIMONY));
+    command.env("LD_PRELOAD", preload).env("TEST_GUARD_LOG", scratch.join(LOG));
     Ok(())
 }
 
-/// What is wrong with the run that the witness posted in `scratch` saw, if anything.
-pub(crate) fn objection(scratch: &Path, expected: Runtime) -> Option<String> {
-    // No file is the same as no runtime seen.
-    let testimony = fs::read_to_string(scratch.join(TESTIMONY)).unwrap_or_default();
-    if testimony.is_empty() {
+/// Reads the guard's log in `scratch`, and says what was wrong with the run, if anything.
+pub(crate) fn find_violation(scratch: &Path, expected: Runtime) -> Option<String> {
+    // The guard creates no log if it sees no runtime.
+    let log = fs::read_to_string(scratch.join(LOG)).unwrap_or_default();
+    if log.is_empty() {
         return Some("no libomptarget was loaded".into());
     }
-    let has_plugin = testimony.lines().any(|line| line.starts_with("plugin "));
+    let has_plugin = log.lines().any(|line| line.starts_with("plugin "));
     let no_plugin = (expected == Runtime::Plugin && !has_plugin)
         .then(|| "no plugin of offramp's was loaded".into());
-    let wrong = testimony.lines().find_map(|line| match (line.split_once(' '), expected) {
+    let wrong = log.lines().find_map(|line| match (line.split_once(' '), expected) {
         (Some(("llvm" | "plugin", _)), Runtime::Plugin) | (Some(("other", _)), Runtime::Llvm) => {
             None
         }
@@ -44,7 +45,7 @@ pub(crate) fn objection(scratch: &Path, expected: Runtime) -> Option<String> {
         (Some(("llvm", path)), _) => Some(format!("{path} was loaded in place of offramp")),
         (Some(("offramp", path)), _) => Some(format!("{path} was loaded in place of LLVM's")),
         (Some(("fallback", _)), _) => Some("a region fell back to the host".into()),
-        _ => Some(format!("the witness wrote {line:?}")),
+        _ => Some(format!("the guard wrote {line:?}")),
     });
     wrong.or(no_plugin)
 }

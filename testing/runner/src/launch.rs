@@ -71,8 +71,8 @@ pub struct Launch {
 pub struct Finished {
     /// `None` if it ran out of time.
     status: Option<ExitStatus>,
-    /// The guard's objection to the run.
-    pub(crate) objection: Option<String>,
+    /// What the guard found wrong, such as the wrong runtime or a region that ran on the host.
+    pub(crate) violation: Option<String>,
     /// Its standard output.
     pub stdout: String,
     /// Its standard error.
@@ -90,7 +90,7 @@ impl Finished {
     pub fn fault(&self) -> Option<String> {
         match self.status {
             None => Some(format!("timed out after {} s", self.took.as_secs())),
-            Some(status) if status.success() => self.objection.clone(),
+            Some(status) if status.success() => self.violation.clone(),
             Some(status) => Some(status.to_string()),
         }
     }
@@ -139,12 +139,13 @@ impl Launch {
     /// Runs it to its end, or for `limit`. Relative paths start at `root`.
     pub fn run(&self, root: &Path, limit: Duration) -> Result<Finished> {
         let scratch = tempfile::tempdir()?;
-        let (stdout, stderr) = (scratch.path().join("stdout"), scratch.path().join("stderr"));
+        let stdout = scratch.path().join("stdout");
+        let stderr = scratch.path().join("stderr");
         let mut command = self.command(root)?;
         command.stdin(Stdio::null());
         command.stdout(fs::File::create(&stdout)?).stderr(fs::File::create(&stderr)?);
         if self.runtime.is_some() {
-            guard::post(&mut command, scratch.path())?;
+            guard::attach(&mut command, scratch.path())?;
         }
         isolate(&mut command);
 
@@ -157,15 +158,17 @@ impl Launch {
         Ok(Finished {
             status,
             took: started.elapsed(),
-            objection: self.runtime.and_then(|runtime| guard::objection(scratch.path(), runtime)),
+            violation: self
+                .runtime
+                .and_then(|runtime| guard::find_violation(scratch.path(), runtime)),
             stdout: text(stdout)?,
             stderr: text(stderr)?,
         })
     }
 }
 
-/// Gives the program a process group, so that a timeout also ends its children. That puts it out
-/// of reach of Ctrl-C, so it is also made to end with the runner.
+/// Gives the program its own process group, so that a timeout can also kill its children. Ctrl-C
+/// then no longer reaches it, so the kernel is told to kill it when the runner ends.
 fn isolate(command: &mut Command) {
     let end_with_parent = || {
         // SAFETY: this option takes one integer and touches no memory.

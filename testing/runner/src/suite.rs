@@ -49,7 +49,7 @@ pub enum Expect {
     NeverSkips,
     /// Fail, for this reason, on the runtime that it was meant for. That counts as a skip.
     Fails(String),
-    /// Nothing: it is skipped, for this reason.
+    /// It is not run, for this reason.
     Skip(String),
 }
 
@@ -142,7 +142,8 @@ impl Suite {
         let gpus = gpu::present();
         ensure!(!gpus.is_empty(), "no NVIDIA or AMD GPU was found, and these tests need one");
         for (number, gpu) in gpus.iter().enumerate() {
-            let (before, arch) = (cases.len(), &gpu.arch);
+            let before = cases.len();
+            let arch = &gpu.arch;
             for case in for_gpus.iter().filter(|case| case.gpu.as_ref() == Some(arch)) {
                 let mut case = case.clone();
                 case.variant += &format!(", GPU {number}");
@@ -168,14 +169,14 @@ impl Case {
 
     fn judge(&self, run: &Finished) -> Verdict {
         if let Expect::Fails(why) = &self.expect {
-            return match (&run.objection, run.exit_code()) {
-                (Some(objection), _) => Verdict::Failed(objection.clone()),
+            return match (&run.violation, run.exit_code()) {
+                (Some(violation), _) => Verdict::Failed(violation.clone()),
                 (_, Some(0 | SKIP)) => Verdict::Failed(format!("it did not fail, though {why}")),
                 _ => Verdict::Skipped(format!("fails, as {why}")),
             };
         }
-        let fault = if run.objection.is_some() && run.exit_code() == Some(SKIP) {
-            run.objection.clone()
+        let fault = if run.violation.is_some() && run.exit_code() == Some(SKIP) {
+            run.violation.clone()
         } else if run.exit_code() == Some(SKIP) && !matches!(self.expect, Expect::NeverSkips) {
             let reason = run.stdout.lines().last().or(run.stderr.lines().last());
             return Verdict::Skipped(reason.unwrap_or("no reason given").into());

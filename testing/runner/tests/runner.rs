@@ -53,7 +53,8 @@ impl Mocks {
         for (name, value) in env.split(' ').filter_map(|pair| pair.split_once('=')) {
             launch.set(name, value);
         }
-        let (name, variant) = ("mock".into(), "host".into());
+        let name = "mock".into();
+        let variant = "host".into();
         let cases = vec![Case { name, variant, launch, expect, gpu: None, runs_alone: false }];
         let mut runner = self.runner("test", &Suite { cases });
         let output = runner.args(env.contains("hang").then_some("--timeout=1")).output().unwrap();

@@ -28,7 +28,8 @@ pub(super) fn check() -> Result<()> {
 
 /// A program that links no runtime opens a module whose `DT_RPATH` leads to LLVM's.
 fn runs_modules(dist: &Path) -> Result<()> {
-    let (clang, sources) = (Clang::main()?, workspace::root().join("testing/programs/libraries"));
+    let clang = Clang::main()?;
+    let sources = workspace::root().join("testing/programs/libraries");
     let scratch = tempfile::tempdir()?;
     let opener = scratch.path().join("opener");
     shell::run(Command::new("cc").arg(sources.join("opener.c")).args(["-ldl", "-o"]).arg(&opener))?;
@@ -61,17 +62,19 @@ fn expect(command: &mut Command, phrases: &[&str]) -> Result<()> {
     Ok(())
 }
 
-/// LLVM's runtime always has four host devices, so only offramp can answer with three.
+/// Checks that `offramp run` puts `program` on offramp. LLVM's runtime always has four host
+/// devices, so only offramp can answer with three.
 pub(super) fn runs_on_offramp(mut run: Command, program: &Path) -> Result<()> {
     run.args(["run", "--bind-device"]).arg(program).env("OMP_TARGET_OFFLOAD", "mandatory");
     run.env("OFFRAMP_HOST_DEVICES", "3").env("OMPI_COMM_WORLD_LOCAL_RANK", "5");
     expect(&mut run, &["on device 2 of 3"])
 }
 
-/// With a simulated gfx942 as the only device.
+/// Checks `info` and `inspect` with a simulated gfx942 as the only device.
 fn describes_gpus(dist: &Path) -> Result<()> {
     let saxpy = Source::named(&workspace::root().join("examples/openmp"), "saxpy")?;
-    let (clang, simulator) = (Clang::main()?, drivers::hsa_simulator()?);
+    let clang = Clang::main()?;
+    let simulator = drivers::hsa_simulator()?;
     let simulated = |args| {
         let mut command = offramp(dist, args);
         command.env("LD_LIBRARY_PATH", &simulator).env("OFFRAMP_SIM_ARCH", "gfx942");

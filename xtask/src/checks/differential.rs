@@ -26,7 +26,8 @@ struct Agreement {
 
 pub(super) fn check(arguments: &Arguments) -> Result<()> {
     let manual = shell::read_text(&workspace::root().join("docs/compatibility.md"))?;
-    let (ours, compilers) = (dist::libraries()?, Clang::available(&RELEASES)?);
+    let ours = dist::libraries()?;
+    let compilers = Clang::available(&RELEASES)?;
     let source = Source::named(&workspace::root().join("testing/differential"), "sequences")?;
     let compare_with = |clang: &Clang| -> Result<Agreement> {
         let program = Builder::new("differential", clang, Target::Host)?.build(&source)?;
@@ -57,14 +58,16 @@ pub(super) fn check(arguments: &Arguments) -> Result<()> {
     Ok(())
 }
 
-/// Compares each sequence up to its first difference. A step under a rule may change only a count,
-/// so the difference may show later.
+/// Compares each sequence up to its first difference. A difference is accepted if this step or an
+/// earlier one names a rule from `docs/compatibility.md`. Earlier steps count because one may
+/// change only a reference count, which shows later.
 fn compare(llvm: &str, ours: &str) -> Result<Agreement> {
     let mut agreement = Agreement::default();
     let [llvm, ours] = [llvm, ours].map(|text| text.split("seed ").collect::<Vec<&str>>());
     ensure!(llvm.len() == ours.len(), "the runs have different numbers of sequences");
     for (llvm, ours) in llvm.into_iter().zip(ours) {
-        let (mut rule, mut history) = (None, String::new());
+        let mut rule = None;
+        let mut history = String::new();
         for (theirs, own) in llvm.lines().zip(ours.lines()) {
             let step = theirs.split_once(" |").map_or(theirs, |(step, _)| step);
             let named = step.strip_suffix(']').and_then(|step| step.rsplit_once(" ["));

@@ -30,12 +30,12 @@ pub(super) fn check(arguments: &Arguments) -> Result<()> {
         case("saxpy", on_standin(saxpy), Expect::PrintsOk),
         case("minimal", on_standin(minimal()?), Expect::PrintsOk),
         case("rpc", on_host(rpc), Expect::NeverSkips),
-        case("backend", on_host(build_apart("backend", false)?), Expect::NeverSkips),
+        case("backend", on_host(build_standalone("backend", false)?), Expect::NeverSkips),
     ];
     require_success(Suite { cases }.run(workspace::target(), &arguments.options)?)?;
 
     for name in ["minimal", "backend"] {
-        shell::run(apart(name, "clippy --quiet").args(["--", "--deny", "warnings"]))?;
+        shell::run(standalone_cargo(name, "clippy --quiet").args(["--", "--deny", "warnings"]))?;
     }
     Ok(())
 }
@@ -53,7 +53,7 @@ pub(crate) fn case(name: &str, launch: Launch, expect: Expect) -> Case {
 
 /// Builds the example that has no `std`, and holds it to its size.
 pub(crate) fn minimal() -> Result<PathBuf> {
-    let program = build_apart("minimal", true)?;
+    let program = build_standalone("minimal", true)?;
     let size = shell::stripped(&program)?.len();
     println!("the minimal example has {} KiB stripped", size >> 10);
     ensure!(size < MINIMAL_LIMIT, "that is over its {} KiB", MINIMAL_LIMIT >> 10);
@@ -69,16 +69,16 @@ fn target() -> PathBuf {
 }
 
 /// A cargo command for an example that is a workspace of its own.
-fn apart(name: &str, args: &str) -> Command {
+fn standalone_cargo(name: &str, args: &str) -> Command {
     let mut command = cargo(args);
     command.current_dir(folder(name)).env("CARGO_TARGET_DIR", target());
     command
 }
 
-fn build_apart(name: &str, release: bool) -> Result<PathBuf> {
+fn build_standalone(name: &str, release: bool) -> Result<PathBuf> {
     // Cargo keeps the versions that it finds there, and drops the rest.
     shell::copy(&workspace::root().join("Cargo.lock"), &folder(name).join("Cargo.lock"))?;
-    shell::run(apart(name, "build --quiet").args(release.then_some("--release")))?;
+    shell::run(standalone_cargo(name, "build --quiet").args(release.then_some("--release")))?;
     let profile = if release { "release" } else { "debug" };
     Ok(target().join(profile).join(format!("offramp-example-{name}")))
 }

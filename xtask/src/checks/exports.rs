@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use offramp_runner::Backend;
 use offramp_soname::SONAMES;
 
-use crate::cases::Family;
+use crate::cases::ProgramSet;
 use crate::openmp::{Builder, Target};
 use crate::toolchain::Clang;
 use crate::{dist, shell, workspace};
@@ -44,7 +44,8 @@ pub(super) fn check(jobs: usize) -> Result<()> {
         let theirs = clang.library("libomptarget.so")?;
         let soname = dynamic_entries(&theirs, "SONAME")?.concat();
         ensure!(SONAMES.contains(&&*soname), "we have no {soname}");
-        let (wanted, offered) = (symbols(&theirs, true)?, symbols(&ours.join(&soname), true)?);
+        let wanted = symbols(&theirs, true)?;
+        let offered = symbols(&ours.join(&soname), true)?;
         ensure!(!wanted.is_empty(), "no export was found in {}", theirs.display());
         println!("{soname}: {} exports in LLVM's, {} in ours", wanted.len(), offered.len());
         faults.extend(wanted.difference(&offered).map(|name| format!("{soname} lacks {name}")));
@@ -61,7 +62,8 @@ pub(super) fn check(jobs: usize) -> Result<()> {
 }
 
 fn packaging_fault(library: &Path) -> Result<Option<String>> {
-    let (soname, size) = (dynamic_entries(library, "SONAME")?, library.metadata()?.len());
+    let soname = dynamic_entries(library, "SONAME")?;
+    let size = library.metadata()?.len();
     Ok(if soname != [shell::file_name(library)] {
         Some(format!("has the SONAME {soname:?}"))
     } else if dynamic_entries(library, "NEEDED")?.iter().any(|name| name.contains("LLVM")) {
@@ -74,7 +76,7 @@ fn packaging_fault(library: &Path) -> Result<Option<String>> {
 /// What `clang` calls when it compiles the tests. These are the builds that the tests run.
 fn imported_by_tests(clang: &Clang, jobs: usize) -> Result<BTreeSet<String>> {
     let builder = Builder::new("programs", clang, Target::Host)?;
-    let mut sources = Family::tests()?.sources;
+    let mut sources = ProgramSet::tests()?.sources;
     sources.retain(|source| source.suits(clang.release, Backend::Host));
     builder.build_all(&sources, jobs);
     let mut imported = BTreeSet::new();

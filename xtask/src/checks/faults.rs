@@ -14,14 +14,16 @@ use crate::{dist, drivers, shell, workspace};
 
 /// Unless every call is asked for, one in this many fails.
 const STRIDE: usize = 3;
-/// Now and then timing makes a pool grow by a signal or two. A leak shows in this many runs in a row.
+/// Timing sometimes makes a pool grow by a signal or two. So growth counts as a leak only if it
+/// shows in this many runs in a row.
 const RUNS_FOR_A_LEAK: usize = 3;
 
 struct Setting {
     /// `OMP_TARGET_OFFLOAD`.
     policy: &'static str,
     variables: &'static [(&'static str, u32)],
-    /// What the runtime keeps does not depend on timing, so anything more is a leak.
+    /// Whether leaks can be checked. With these variables, what the runtime keeps does not depend
+    /// on timing, so anything more is a leak.
     shows_leaks: bool,
 }
 
@@ -73,26 +75,30 @@ fn workload(target: Target, driver: PathBuf, arguments: &Arguments) -> Result<La
     let builder = Builder::new("programs", &Clang::main()?, target)?;
     let source = Source::named(&workspace::root().join("testing/programs"), "every_feature")?;
     builder.build_all(std::slice::from_ref(&source), arguments.options.jobs);
-    let (program, backend) = (builder.executable(&source), builder.target.backend());
+    let program = builder.executable(&source);
+    let backend = builder.target.backend();
     let library_path = vec![dist::libraries()?, driver, builder.clang.libraries];
     let mut launch = Launch::new(program, backend, Some(Runtime::Offramp));
-    (launch.library_path, launch.simulated) = (library_path, true);
-    // So that a number means much the same call in every run.
+    launch.library_path = library_path;
+    launch.simulated = true;
+    // With one copy thread, a call's number means much the same call in every run.
     launch.set("OFFRAMP_COPY_THREADS", 1);
     Ok(launch)
 }
 
 /// Sets `variable` to each number up to the count named `total`. Returns how many runs went wrong.
 fn fail_each(launch: &Launch, variable: &str, total: &str, arguments: &Arguments) -> Result<usize> {
-    let (limit, mut failed) = (Duration::from_secs(arguments.options.timeout), 0);
+    let limit = Duration::from_secs(arguments.options.timeout);
+    let mut failed = 0;
     for Setting { policy, variables, shows_leaks } in SETTINGS {
-        let (mut launch, started) = (launch.clone(), Instant::now());
+        let mut launch = launch.clone();
+        let started = Instant::now();
         launch.set("OMP_TARGET_OFFLOAD", policy);
         variables.iter().for_each(|(name, value)| launch.set(name, value));
         let label = format!("{}, {policy}, {variable}", launch.backend.name());
-        let (sound, usual) = run(&launch, limit)?;
-        let is_sound = judge(&sound) == Ok(Outcome::RightResults) && sound.stderr.is_empty();
-        ensure!(is_sound, "{label}: it fails with no fault:\n{}{}", sound.stdout, sound.stderr);
+        let (baseline, usual) = run(&launch, limit)?;
+        let passes = judge(&baseline) == Ok(Outcome::RightResults) && baseline.stderr.is_empty();
+        ensure!(passes, "{label}: it fails with no fault:\n{}{}", baseline.stdout, baseline.stderr);
 
         let total = *usual.get(total).context("the stand-in counted nothing")?;
         let stride = if arguments.every_fault { 1 } else { STRIDE };
@@ -104,8 +110,10 @@ fn fail_each(launch: &Launch, variable: &str, total: &str, arguments: &Arguments
             outcome.inspect_err(|why| println!("FAIL  {label}={call}: {why:#}")).ok()
         });
         let count = |outcome| outcomes.iter().filter(|&&it| it == outcome).count();
-        let (right, clear) = (count(Some(Outcome::RightResults)), count(Some(Outcome::ClearError)));
-        let (tried, seconds) = (calls.len(), started.elapsed().as_secs());
+        let right = count(Some(Outcome::RightResults));
+        let clear = count(Some(Outcome::ClearError));
+        let tried = calls.len();
+        let seconds = started.elapsed().as_secs();
         println!(
             "{label}: {tried} of {total} failed; {right} right results, {clear} clear errors; {seconds} s"
         );
@@ -115,25 +123,27 @@ fn fail_each(launch: &Launch, variable: &str, total: &str, arguments: &Arguments
     Ok(failed)
 }
 
-/// With the `usual` counts, a run that goes on must hold no more than those at its end.
+/// Runs with one injected fault. If the `usual` counts are given, a run that survives the fault
+/// must end with no more live objects than those.
 fn run_with_fault(launch: &Launch, limit: Duration, usual: Option<&Counts>) -> Result<Outcome> {
     let mut runs_left = RUNS_FOR_A_LEAK;
     loop {
         let (finished, counts) = run(launch, limit)?;
-        let blame = |why| anyhow!("{why}\n{}{}", finished.stdout, finished.stderr);
-        let outcome = judge(&finished).map_err(blame)?;
+        let with_output = |why| anyhow!("{why}\n{}{}", finished.stdout, finished.stderr);
+        let outcome = judge(&finished).map_err(with_output)?;
         let usual = usual.filter(|_| outcome == Outcome::RightResults);
         runs_left -= 1;
         match usual.and_then(|usual| leak(&finished, &counts, usual)) {
             None => return Ok(outcome),
-            Some(why) if runs_left == 0 => return Err(blame(why)),
+            Some(why) if runs_left == 0 => return Err(with_output(why)),
             Some(_) => {}
         }
     }
 }
 
 fn run(launch: &Launch, limit: Duration) -> Result<(Finished, Counts)> {
-    let (file, mut launch) = (tempfile::NamedTempFile::new()?, launch.clone());
+    let file = tempfile::NamedTempFile::new()?;
+    let mut launch = launch.clone();
     launch.set("OFFRAMP_SIM_COUNTS", file.path().display());
     let finished = launch.run(workspace::target(), limit)?;
     let text = shell::read_text(file.path())?;
@@ -161,12 +171,13 @@ fn judge(run: &Finished) -> Result<Outcome, String> {
 
 /// What was never released, beyond what a run with no fault keeps.
 fn leak(run: &Finished, counts: &Counts, usual: &Counts) -> Option<String> {
-    // A pool that is refused a slab silently takes one stream's buffer, and gets the slab later.
+    // This is not a leak: a pool whose slab is refused silently allocates one stream's buffer
+    // instead, and gets the slab later.
     let extra = |name: &str| counts.get(name)?.checked_sub(usual[name]);
-    let made_do = !run.stderr.contains("offramp: ")
+    let used_smaller_buffer = !run.stderr.contains("offramp: ")
         && (extra("live_allocations"), extra("live_bytes")) == (Some(1), Some(64 << 10));
     let is_watched = |name: &str| match name {
-        "live_allocations" | "live_bytes" => !made_do,
+        "live_allocations" | "live_bytes" => !used_smaller_buffer,
         _ => name.starts_with("live_"),
     };
     usual.iter().filter(|(name, _)| is_watched(name)).find_map(|(name, usual)| {

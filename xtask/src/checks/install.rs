@@ -41,7 +41,8 @@ pub(super) fn check(from_git: bool) -> Result<()> {
     works("the tarball", &unpacked)?;
 
     // Packagers install into a staging folder, and the files then move.
-    let (staged, prefix) = (scratch.join("staged"), scratch.join("usr"));
+    let staged = scratch.join("staged");
+    let prefix = scratch.join("usr");
     dist::install(&dist::Layout { prefix: staged.clone(), libdir: "lib64".into() })?;
     fs::rename(staged, &prefix)?;
     ensure!(!prefix.join("lib").exists(), "--libdir lib64 wrote to lib");
@@ -50,16 +51,16 @@ pub(super) fn check(from_git: bool) -> Result<()> {
     if from_git {
         let root = scratch.join("cargo");
         cargo_install(&scratch.join("clone"), &root)?;
-        works("cargo install --git", &root)?;
+        works("cargo install", &root)?;
     }
     Ok(())
 }
 
-/// Installs the last commit from a clone, and deletes that and the build.
+/// Runs the README's `cargo install` in a clone of the last commit, and then deletes the clone.
 fn cargo_install(clone: &Path, root: &Path) -> Result<()> {
     shell::run(Command::new("git").args(["clone", "--quiet"]).arg(workspace::root()).arg(clone))?;
-    let mut install = workspace::cargo("install --quiet offramp --git");
-    install.arg(format!("file://{}", clone.display())).arg("--root").arg(root);
+    let mut install = workspace::cargo("install --quiet --locked --path cli --root");
+    install.arg(root);
     shell::run(install.current_dir(clone).env("CARGO_TARGET_DIR", clone.join("target")))?;
     Ok(fs::remove_dir_all(clone)?)
 }

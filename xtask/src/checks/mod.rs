@@ -49,7 +49,7 @@ pub(crate) struct Arguments {
     /// The seed of the first of them
     #[arg(long, value_name = "N", default_value_t = 0)]
     first_seed: u64,
-    /// In the `install` step, also try `cargo install --git` on the last commit
+    /// In the `install` step, also try `cargo install` in a clone of the last commit
     #[arg(long)]
     from_git: bool,
     #[command(flatten)]
@@ -67,7 +67,7 @@ enum Device {
     Amdgpu,
 }
 
-/// In the order in which they run: the quick ones first.
+/// The steps, in the order in which they run. The quick ones come first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, ValueEnum)]
 enum Step {
     /// rustfmt has nothing to change
@@ -152,7 +152,7 @@ impl Arguments {
     }
 
     fn steps(&self) -> Vec<Step> {
-        // A filter for programs is a request for that step.
+        // Naming programs or compilers, with no `--only`, runs just the `programs` step.
         let filtered = !self.options.names.is_empty() || !self.compiler.is_empty() || self.on_llvm;
         let steps: &[Step] = match &*self.only {
             [] if filtered => &[Step::Programs],
@@ -171,7 +171,8 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     let mut failed = Vec::new();
     let steps = arguments.steps();
     thread::scope(|threads| {
-        // The steps before it often leave a processor idle, and downloads need none.
+        // The programs are set up and built in the background. The earlier steps often leave a
+        // processor idle, and downloads need none.
         let builds_ahead = steps.iter().skip(1).any(|&step| step == Step::Programs);
         let mut ahead = builds_ahead.then(|| threads.spawn(|| programs::build_ahead(arguments)));
         for &step in &steps {

@@ -21,7 +21,8 @@ pub(super) fn check() -> Result<()> {
         return Ok(());
     };
     let clang = Clang::main()?;
-    let (program, scratch) = (build(&clang, &compiler)?, tempfile::tempdir()?);
+    let program = build(&clang, &compiler)?;
+    let scratch = tempfile::tempdir()?;
 
     let mut mpirun = Command::new(launcher);
     // The ranks talk through shared memory, and to the launcher over the loopback interface.

@@ -8,7 +8,7 @@ use offramp_runner::Runtime;
 use offramp_runner::suite::Suite;
 
 use super::{Arguments, Device, exports, require_success};
-use crate::cases::{Family, Stage};
+use crate::cases::{ProgramSet, RunSetup};
 use crate::openmp::{Builder, Target};
 use crate::toolchain::Clang;
 use crate::{drivers, plugins, shell, workspace};
@@ -25,7 +25,8 @@ pub(super) fn check(arguments: &Arguments) -> Result<()> {
     let all = workspace::target().join("dist/lib").join(plugins::FOLDER);
     plugins::write(&all)?;
 
-    let (families, mut cases) = (Family::all()?, Vec::new());
+    let sets = ProgramSet::all()?;
+    let mut cases = Vec::new();
     for clang in &compilers {
         let ours = plugins::for_release(&all, clang.release);
         offers_every_call(&ours, clang)?;
@@ -35,21 +36,26 @@ pub(super) fn check(arguments: &Arguments) -> Result<()> {
             targets.push((Target::Amd("gfx90a".into()), Some(drivers::hsa_simulator()?)));
         }
         for (target, driver) in targets {
-            let (builder, simulated) =
-                (&Builder::new("programs", clang, target)?, driver.is_some());
-            let folders =
-                [Some(ours.clone()), driver, unbound(clang)?, Some(clang.libraries.clone())];
+            let builder = &Builder::new("programs", clang, target)?;
+            let simulated = driver.is_some();
+            let folders = [
+                Some(ours.clone()),
+                driver,
+                runtime_without_plugins(clang)?,
+                Some(clang.libraries.clone()),
+            ];
             let library_path = folders.into_iter().flatten().collect();
-            let stage = Stage { builder, runtime: Runtime::Plugin, library_path, simulated };
-            cases.extend(stage.cases(&families, &arguments.options));
+            let setup = RunSetup { builder, runtime: Runtime::Plugin, library_path, simulated };
+            cases.extend(setup.cases(&sets, &arguments.options));
         }
     }
     require_success(Suite { cases }.run(workspace::target(), &arguments.options)?)
 }
 
-/// A folder with a link to LLVM's runtime, if that has a `DT_RPATH`, as conda-forge's has. Such a
-/// runtime takes the plugins beside it, whatever `LD_LIBRARY_PATH` says.
-fn unbound(clang: &Clang) -> Result<Option<PathBuf>> {
+/// A folder that holds only a link to LLVM's runtime, if that runtime has a `DT_RPATH`, as
+/// conda-forge's does. Such a runtime loads the plugins in its own folder, whatever
+/// `LD_LIBRARY_PATH` says.
+fn runtime_without_plugins(clang: &Clang) -> Result<Option<PathBuf>> {
     let runtime = clang.library("libomptarget.so")?;
     if exports::dynamic_entries(&runtime, "RPATH")?.is_empty() {
         return Ok(None);
@@ -63,7 +69,8 @@ fn unbound(clang: &Clang) -> Result<Option<PathBuf>> {
 fn offers_every_call(folder: &Path, clang: &Clang) -> Result<()> {
     const PREFIX: &str = "__tgt_rtl_";
     let runtime = clang.library("libomptarget.so")?;
-    let (text, theirs) = (shell::read_text(&runtime)?, exports::symbols(&runtime, true)?);
+    let text = shell::read_text(&runtime)?;
+    let theirs = exports::symbols(&runtime, true)?;
     let is_name = |it: &&str| it.starts_with(PREFIX) && !theirs.contains(*it);
     let wanted: BTreeSet<_> = text.split('\0').filter(is_name).map(String::from).collect();
     let offered = exports::symbols(&folder.join("libomptarget.rtl.x86_64.so"), true)?;

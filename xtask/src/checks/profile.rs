@@ -1,4 +1,4 @@
-//! `offramp run --profile` and `--trace`, on the scenes of `testing/programs/profile_workload.c`.
+//! `offramp run --profile` and `--trace`, on the scenarios of `testing/programs/profile_workload.c`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -48,21 +48,22 @@ impl Trace {
 }
 
 /// A program, and an empty folder to run it in.
-struct Stage {
+struct Fixture {
     offramp: PathBuf,
     program: PathBuf,
     folder: TempDir,
 }
 
-impl Stage {
+impl Fixture {
     /// Returns what was printed on standard error.
-    fn run(&self, options: &str, scene: &str, env: &[(&str, &str)]) -> Result<String> {
+    fn run(&self, options: &str, scenario: &str, env: &[(&str, &str)]) -> Result<String> {
         let mut command = Command::new(&self.offramp);
-        command.arg("run").args(options.split_whitespace()).arg(&self.program).arg(scene);
+        command.arg("run").args(options.split_whitespace()).arg(&self.program).arg(scenario);
         command.current_dir(&self.folder).env("OMP_TARGET_OFFLOAD", "mandatory");
         let output = command.envs(env.iter().copied()).output()?;
         let [stdout, stderr] = [output.stdout, output.stderr].map(String::from_utf8);
-        let (stdout, stderr) = (stdout?, stderr?);
+        let stdout = stdout?;
+        let stderr = stderr?;
         ensure!(output.status.success(), "{command:?} failed:\n{stdout}{stderr}");
         Ok(stderr)
     }
@@ -85,8 +86,9 @@ fn expect(printed: &str, phrases: &[&str]) -> Result<()> {
 }
 
 pub(super) fn check() -> Result<()> {
-    type Check = fn(&Stage) -> Result<()>;
-    let (offramp, clang) = (dist::folder()?.join("bin/offramp"), Clang::main()?);
+    type Check = fn(&Fixture) -> Result<()>;
+    let offramp = dist::folder()?.join("bin/offramp");
+    let clang = Clang::main()?;
     let mut source =
         Source::named(&workspace::root().join("testing/programs"), "profile_workload")?;
     let plain = Builder::new("profile-plain", &clang, Target::Host)?.build(&source)?;
@@ -105,19 +107,22 @@ pub(super) fn check() -> Result<()> {
         ("long run", &labelled, long_run),
     ];
     for (name, program, check) in checks {
-        let (offramp, program, folder) = (offramp.clone(), program.into(), TempDir::new()?);
-        check(&Stage { offramp, program, folder }).context(name)?;
+        let offramp = offramp.clone();
+        let program = program.into();
+        let folder = TempDir::new()?;
+        check(&Fixture { offramp, program, folder }).context(name)?;
         println!("{name}: ok");
     }
     Ok(())
 }
 
-fn timeline(stage: &Stage) -> Result<()> {
-    let report = stage.run("--profile --trace T.json", "threads", &[])?;
+fn timeline(fixture: &Fixture) -> Result<()> {
+    let report = fixture.run("--profile --trace T.json", "threads", &[])?;
     expect(&report, &[&REGION.replace('\t', "\\t"), "T.json"])?;
-    let trace = stage.trace("T.json")?;
-    let (constructs, kernels, copies) =
-        (trace.spans("construct"), trace.spans("kernel"), trace.spans("copy"));
+    let trace = fixture.trace("T.json")?;
+    let constructs = trace.spans("construct");
+    let kernels = trace.spans("kernel");
+    let copies = trace.spans("copy");
     ensure!((constructs.len(), kernels.len(), copies.len()) == (14, 13, 26), "spans are missing");
     ensure!(kernels.iter().filter(|it| it.name == REGION).count() == 12, "a name is garbled");
     ensure!(copies.iter().all(|it| it.args["bytes"] == 1024), "a copy has the wrong size");
@@ -141,17 +146,17 @@ fn timeline(stage: &Stage) -> Result<()> {
     Ok(())
 }
 
-fn without_lines(stage: &Stage) -> Result<()> {
-    let report = stage.run("--profile", "threads", &[])?;
+fn without_lines(fixture: &Fixture) -> Result<()> {
+    let report = fixture.run("--profile", "threads", &[])?;
     let places = ["target at line ", " in add\n", "enter data at profile_workload+0x"];
     expect(&report, &[&places[..], &["an item of 1024 bytes", "Build with -g"]].concat())?;
-    ensure!(stage.kernels_by_file()?.is_empty(), "a trace was written unasked");
+    ensure!(fixture.kernels_by_file()?.is_empty(), "a trace was written unasked");
     Ok(())
 }
 
-fn children(stage: &Stage) -> Result<()> {
-    stage.run("--trace t.json", "family", &[])?;
-    let files = stage.kernels_by_file()?;
+fn children(fixture: &Fixture) -> Result<()> {
+    fixture.run("--trace t.json", "family", &[])?;
+    let files = fixture.kernels_by_file()?;
     let mut counts = Vec::from_iter(files.values().copied());
     counts.sort_unstable();
     ensure!(files.get("t.json") == Some(&1) && counts == [1, 2, 3], "kernels by file: {files:?}");
@@ -159,43 +164,43 @@ fn children(stage: &Stage) -> Result<()> {
 }
 
 /// A later run replaces a trace, and a later process of the same run does not.
-fn ranks(stage: &Stage) -> Result<()> {
-    stage.run("--trace t.json", "threads", &[("PMI_RANK", "2")])?;
-    stage.run("--trace t.json", "three", &[("PMI_RANK", "2")])?;
+fn ranks(fixture: &Fixture) -> Result<()> {
+    fixture.run("--trace t.json", "threads", &[("PMI_RANK", "2")])?;
+    fixture.run("--trace t.json", "three", &[("PMI_RANK", "2")])?;
     let env = [
         ("LIBOMPTARGET_PROFILE", "t.json"),
         ("OMPI_COMM_WORLD_RANK", "11"),
         ("OFFRAMP_TRACE_RUN", "a"),
     ];
-    ensure!(stage.run("", "three", &env)?.is_empty(), "a report was printed unasked");
-    stage.run("", "threads", &env)?;
-    let files = stage.kernels_by_file()?;
+    ensure!(fixture.run("", "three", &env)?.is_empty(), "a report was printed unasked");
+    fixture.run("", "threads", &env)?;
+    let files = fixture.kernels_by_file()?;
     let kept = ["t.rank2.json", "t.rank11.json"].iter().all(|&name| files.get(name) == Some(&3));
     ensure!(kept && files.len() == 3, "kernels by file: {files:?}");
     Ok(())
 }
 
-fn closed_library(stage: &Stage) -> Result<()> {
-    let report = stage.run("--profile", "closed", &[])?;
+fn closed_library(fixture: &Fixture) -> Result<()> {
+    let report = fixture.run("--profile", "closed", &[])?;
     let row =
         report.lines().find(|line| line.contains("plugin.cpp:") && line.ends_with("in deposit"));
     ensure!(row.is_some_and(|row| row.trim_start().starts_with("2 ")), "wrong row:\n{report}");
     Ok(())
 }
 
-fn sudden_end(stage: &Stage) -> Result<()> {
-    stage.run("--trace t.json", "killed", &[])?;
-    let kernels = stage.trace("t.json")?.spans("kernel").len();
+fn sudden_end(fixture: &Fixture) -> Result<()> {
+    fixture.run("--trace t.json", "killed", &[])?;
+    let kernels = fixture.trace("t.json")?.spans("kernel").len();
     ensure!(kernels > 800, "only {kernels} of 1000 kernels were written");
     Ok(())
 }
 
 /// The program checks its own memory.
-fn long_run(stage: &Stage) -> Result<()> {
+fn long_run(fixture: &Fixture) -> Result<()> {
     let report =
-        stage.run("--profile --trace t.json", "lengthy", &[("OFFRAMP_TRACE_LIMIT", "1M")])?;
+        fixture.run("--profile --trace t.json", "lengthy", &[("OFFRAMP_TRACE_LIMIT", "1M")])?;
     expect(&report, &["200000 ", "OFFRAMP_TRACE_LIMIT"])?;
-    ensure!(!stage.trace("t.json")?.spans("kernel").is_empty(), "the trace is empty");
-    ensure!(shell::read(&stage.folder.path().join("t.json"))?.len() <= 1 << 20, "it is too long");
+    ensure!(!fixture.trace("t.json")?.spans("kernel").is_empty(), "the trace is empty");
+    ensure!(shell::read(&fixture.folder.path().join("t.json"))?.len() <= 1 << 20, "it is too long");
     Ok(())
 }

@@ -7,7 +7,7 @@ use offramp_runner::suite::{Case, Suite};
 use offramp_runner::{Backend, Launch, Runtime};
 
 use super::{Arguments, Device, require_success};
-use crate::cases::{self, Family, Stage};
+use crate::cases::{self, ProgramSet, RunSetup};
 use crate::openmp::{Builder, Target};
 use crate::toolchain::Clang;
 use crate::{dist, drivers, workspace};
@@ -88,8 +88,8 @@ pub(super) fn control(arguments: &Arguments) -> Result<()> {
     for arch in SIMULATED_ARCHS {
         let builder = &Builder::new("control", &clang, Target::Amd(arch.into()))?;
         let library_path = library_path.clone();
-        let stage = Stage { builder, runtime: Runtime::Llvm, library_path, simulated: true };
-        for mut case in stage.cases(&[Family::controls()?], &arguments.options) {
+        let setup = RunSetup { builder, runtime: Runtime::Llvm, library_path, simulated: true };
+        for mut case in setup.cases(&[ProgramSet::controls()?], &arguments.options) {
             case.launch.set("OFFRAMP_SIM_ARCH", arch);
             cases.push(case);
         }
@@ -139,12 +139,12 @@ impl Build {
         let Self { builder, queues } = self;
         let runtime = if arguments.on_llvm { Runtime::Llvm } else { Runtime::Offramp };
         let simulated = builder.target != Target::Host;
-        let stage = Stage { builder, runtime, library_path, simulated };
+        let setup = RunSetup { builder, runtime, library_path, simulated };
         let mut options = arguments.options.clone();
         if arguments.quick && options.names.is_empty() {
             options.names = QUICK_PROGRAMS.map(String::from).into();
         }
-        let cases = stage.cases(&Family::all()?, &options);
+        let cases = setup.cases(&ProgramSet::all()?, &options);
         let Some(queues) = queues else { return Ok(cases) };
         let arch = builder.target.to_string();
         let mut variants = Vec::new();
@@ -155,8 +155,8 @@ impl Build {
     }
 }
 
-/// Sets up the compilers and builds the programs, with whatever time the processors have left over.
-/// A failure is left for [`run`] to meet again.
+/// Sets up the compilers and builds the programs, at the lowest priority. Errors are ignored here,
+/// since [`run`] repeats the work and reports them.
 pub(super) fn build_ahead(arguments: &Arguments) {
     // SAFETY: on Linux this only lowers the priority of this thread and of what it starts.
     unsafe { libc::nice(19) };
@@ -181,7 +181,8 @@ pub(super) fn run(arguments: &Arguments) -> Result<()> {
     run_cases(cases, arguments)
 }
 
-/// The case on a simulated `arch`. A program's own choice of queues stands.
+/// A copy of `case` that runs on a simulated `arch` with these queues. A program's own `env:`
+/// directive overrides them.
 fn with_queues(case: &Case, arch: &str, Queues { count, packets }: Queues) -> Case {
     let mut case = case.clone();
     case.variant += &format!(", queues {count} x {packets}");
@@ -198,7 +199,7 @@ mod tests {
 
     #[test]
     fn each_quick_program_exists_and_runs_on_every_back_end() {
-        let sources = Family::tests().unwrap().sources;
+        let sources = ProgramSet::tests().unwrap().sources;
         for name in QUICK_PROGRAMS {
             let source = sources.iter().find(|it| it.name == name).expect(name);
             let backends = [Backend::Host, Backend::Cuda, Backend::Amdgpu];

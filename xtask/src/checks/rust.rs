@@ -16,8 +16,8 @@ const NO_STD: [&str; 6] = [
 ];
 
 pub(super) fn format() -> Result<()> {
-    let apart = ["rpc/device-example", "examples/rust/minimal", "examples/rust/backend"];
-    apart.into_iter().try_for_each(|folder| {
+    let standalone = ["rpc/device-example", "examples/rust/minimal", "examples/rust/backend"];
+    standalone.into_iter().try_for_each(|folder| {
         shell::run(cargo("fmt --check").current_dir(workspace::root().join(folder)))
     })?;
     shell::run(&mut cargo("fmt --all --check"))
@@ -64,7 +64,7 @@ pub(super) fn loom() -> Result<()> {
             command.env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "1");
             command.env("CARGO_PROFILE_RELEASE_DEBUG_ASSERTIONS", "true");
             command.env("CARGO_TARGET_DIR", workspace::target().join("loom"));
-            shell::run(workspace::lint_too(&mut command))?;
+            shell::run(workspace::compile_with_clippy(&mut command))?;
             models += 1;
         }
     }
@@ -84,8 +84,8 @@ pub(crate) fn no_std() -> Result<()> {
                 cargo(&format!("build --quiet --no-default-features -p {name}{features}"));
             build.env("CARGO_TARGET_DIR", workspace::target().join("no-std"));
             build.env("CARGO_PROFILE_DEV_DEBUG", "false");
-            toolchain::rust::aim_at_bare_metal(&mut build)?;
-            shell::run(workspace::lint_too(&mut build))?;
+            toolchain::rust::target_bare_metal(&mut build)?;
+            shell::run(workspace::compile_with_clippy(&mut build))?;
             println!("built {name}{features} for {}", toolchain::rust::BARE_METAL);
         }
     }

@@ -1,4 +1,4 @@
-//! The one place that knows clang's command lines.
+//! Compiles OpenMP programs. This is the only place that knows clang's command lines.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
@@ -65,7 +65,8 @@ pub(crate) struct Builder {
 impl Builder {
     /// `purpose` names the folder. It keeps apart programs that have the same name.
     pub(crate) fn new(purpose: &str, clang: &Clang, target: Target) -> Result<Self> {
-        let (mut flags, mut path) = (Vec::<String>::new(), None);
+        let mut flags = Vec::<String>::new();
+        let mut path = None;
         match &target {
             Target::Host => {
                 flags.push("-fopenmp-targets=x86_64-pc-linux-gnu".into());
@@ -147,32 +148,33 @@ impl Builder {
 
         if let Some(folder) = &source.rust_kernel {
             let image = super::rust_kernel::build(folder, &self.target)?;
-            // The time makes the command change with the image.
+            // The image's time makes the fingerprint change whenever the image does.
             clang.env("RUST_KERNEL_BUILT", format!("{:?}", image.metadata()?.modified()?));
             clang.arg(format!("-DRUST_KERNEL={image:?}"));
         }
 
-        let receipt = output.with_added_extension("inputs");
+        let stamp = output.with_added_extension("inputs");
         let inputs = fingerprint(&clang, source)?;
-        if output.exists() && fs::read_to_string(&receipt).is_ok_and(|known| known == inputs) {
+        if output.exists() && fs::read_to_string(&stamp).is_ok_and(|known| known == inputs) {
             return Ok(());
         }
         // Also makes the folder.
-        shell::write(&receipt, "")?;
+        shell::write(&stamp, "")?;
         fs::remove_file(output).ok();
         shell::output(&mut clang)?;
-        shell::write(&receipt, inputs)
+        shell::write(&stamp, inputs)
     }
 }
 
-/// Changes with the command, the compiler, the source, and any of our headers that it can see.
+/// A hash that tells whether a program must be rebuilt. It covers the command, the compiler, the
+/// source, and any of our headers that the source can see.
 fn fingerprint(command: &Command, source: &Source) -> Result<String> {
     let mut hasher = DefaultHasher::new();
     format!("{command:?}").hash(&mut hasher);
     fs::metadata(command.get_program())?.modified()?.hash(&mut hasher);
     let folder = source.path.parent().unwrap_or(workspace::root());
-    let family = if folder.ends_with("libraries") { folder.join("..") } else { folder.into() };
-    let mut files = shell::files_under(&family)?;
+    let programs = if folder.ends_with("libraries") { folder.join("..") } else { folder.into() };
+    let mut files = shell::files_under(&programs)?;
     files.extend(shell::files_under(&workspace::root().join("include"))?);
     files.retain(|file| has_extension(file, "h") || has_extension(file, "hpp"));
     for file in files.iter().chain([&source.path]) {

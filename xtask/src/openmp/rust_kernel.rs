@@ -22,8 +22,8 @@ pub(super) fn build(folder: &Path, target: &Target) -> Result<PathBuf> {
     let mut cargo = workspace::cargo("rustc --quiet --release -Zbuild-std=core --target");
     cargo.arg(triple).arg("--crate-type").args(kind.split(' '));
     cargo.current_dir(workspace::root().join(folder)).env("CARGO_TARGET_DIR", &output);
-    toolchain::rust::lend_sources(cargo.env("RUSTFLAGS", format!("-Ctarget-cpu={arch}")))?;
-    shell::output(workspace::lint_too(&mut cargo))?;
+    toolchain::rust::enable_build_std(cargo.env("RUSTFLAGS", format!("-Ctarget-cpu={arch}")))?;
+    shell::output(workspace::compile_with_clippy(&mut cargo))?;
 
     // An earlier compiler's image may be here too.
     let mut images = shell::entries(&output.join(triple).join("release/deps"))?;

@@ -4,7 +4,7 @@
 use offramp_runner::Backend;
 use offramp_runner::suite::{Case, Expect};
 
-/// A program, the releases of LLVM that it is beyond, and what those do.
+/// A program, the releases of LLVM on which it does not pass, and what those releases do wrong.
 type Limit = (&'static str, &'static [u32], &'static str);
 
 const BOTH: &[u32] = &[16, 18];
@@ -49,16 +49,17 @@ const NOT_RUN_ON_GPUS: &[Limit] = &[
     ("interop_cublas", BOTH, "does not wait for the stream in `interop use`"),
 ];
 
-/// The rows of `overhead.c` but `deep_copy`, which frees an array that LLVM has left mapped. That
-/// works only if `malloc` puts the next one in the same place. LLVM 16's own use of the heap decides
-/// against it; under LLVM 18 the row passes as long as the plugin keeps out of that heap.
-const SOUND_ROWS: &str = "launch scalar small_maps reduction update temporary big_maps strided \
+/// The rows of `overhead.c` other than `deep_copy`. That row frees an array that LLVM has left
+/// mapped, and works only if `malloc` puts the next array in the same place. LLVM 16's own
+/// allocations prevent that. Under LLVM 18 it passes as long as the plugin does not allocate from
+/// the same heap.
+const SAFE_ROWS: &str = "launch scalar small_maps reduction update temporary big_maps strided \
                           triad contended threads nowait_chain";
 
 /// Makes a case that runs on LLVM's runtime of `release` expect what that runtime can do.
 pub(crate) fn apply_limits(case: &mut Case, release: u32) {
     if case.name == "overhead" && release == 16 {
-        case.launch.args = SOUND_ROWS.split(' ').map(String::from).collect();
+        case.launch.args = SAFE_ROWS.split(' ').map(String::from).collect();
     }
     let reason = |limits: &[Limit]| {
         let limit = limits.iter().find(|it| it.0 == case.name && it.1.contains(&release))?;

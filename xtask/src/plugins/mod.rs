@@ -1,4 +1,4 @@
-//! offramp's plugins: where they go, and what LLVM's runtime makes of the tests through them.
+//! Lays out offramp's plugins, and lists the tests that LLVM's runtime cannot pass through them.
 
 mod limits;
 
@@ -21,9 +21,11 @@ pub(crate) fn write(folder: &Path) -> Result<()> {
     let plugin = shell::stripped(&workspace::build("offramp-plugin", "libofframp_plugin.so")?)?;
     for device in DEVICES {
         let [file, plain] = [".nextgen", ""].map(|it| format!("libomptarget.rtl.{device}{it}.so"));
-        // A copy for each device, since the loader takes links to one file for one library.
+        // Each device gets its own copy, because the loader would treat links to one file as a
+        // single library.
         shell::write_executable(&folder.join(&file), &plugin)?;
-        // 16 tries this name when the first has no devices, and would find LLVM's older plugin.
+        // LLVM 16 tries this name when the first has no devices. Without the link it would find its
+        // own older plugin.
         shell::link(&file, &folder.join(&plain))?;
         for release in LATER_RELEASES {
             shell::link(format!("../{file}"), &for_release(folder, release).join(&plain))?;

@@ -29,7 +29,8 @@ fn apt_as_root() -> Command {
     command
 }
 
-/// One broken source fails the update, though the lists that matter may have come, so it only warns.
+/// Updates apt's lists. A failure is only a warning, because one broken source fails the update
+/// even if the lists that matter have arrived.
 fn update_lists() {
     static UPDATED: Once = Once::new();
     UPDATED.call_once(|| {
@@ -46,7 +47,7 @@ pub(crate) fn install(packages: &str) -> Result<()> {
         return Ok(());
     }
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-    let _turn = ONE_AT_A_TIME.lock();
+    let _lock = ONE_AT_A_TIME.lock();
     let missing: Vec<_> = packages.split(' ').filter(|package| !is_installed(package)).collect();
     if missing.is_empty() {
         return Ok(());

@@ -22,23 +22,25 @@ fn cache() -> Result<PathBuf> {
     Ok(std::path::absolute(chosen.context("set XTASK_CACHE to a folder for downloads")?)?)
 }
 
-/// The cache's folder `name`. `fill` is run on it, empty, unless it was finished from `recipe`.
+/// Returns the cache's folder `name`. Unless it was already filled from the same `recipe`, it is
+/// emptied and `fill` is run on it. The recipe describes the contents, in words for the user.
 pub(crate) fn cached(
     name: &str,
     recipe: &str,
     fill: impl FnOnce(&Path) -> Result<()>,
 ) -> Result<PathBuf> {
     let cache = cache()?;
-    let (folder, receipt) = (cache.join(name), cache.join(name).join(".recipe"));
+    let folder = cache.join(name);
+    let stamp = cache.join(name).join(".recipe");
     let lock = fs::create_dir_all(&cache)
         .and_then(|()| fs::File::create(folder.with_added_extension("lock")))
         .with_context(|| format!("cannot write to {cache:?}; set XTASK_CACHE"))?;
     lock.lock()?;
-    if fs::read_to_string(&receipt).ok().as_deref() != Some(recipe) {
+    if fs::read_to_string(&stamp).ok().as_deref() != Some(recipe) {
         eprintln!("Setting up {recipe} in {}", folder.display());
         shell::reset_folder(&folder)?;
         fill(&folder)?;
-        shell::write(&receipt, recipe)?;
+        shell::write(&stamp, recipe)?;
     }
     Ok(folder)
 }

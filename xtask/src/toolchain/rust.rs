@@ -12,24 +12,26 @@ pub(crate) const BARE_METAL: &str = "x86_64-unknown-none";
 const SOURCES: &str = "lib/rustlib/src/rust/library";
 
 /// Makes `cargo` build for bare metal: with rustup's target, or else with `core` built from source.
-pub(crate) fn aim_at_bare_metal(cargo: &mut Command) -> Result<()> {
+pub(crate) fn target_bare_metal(cargo: &mut Command) -> Result<()> {
     cargo.args(["--target", BARE_METAL]);
     let sysroot = PathBuf::from(ask_rustc("--print=sysroot")?);
     if sysroot.join("lib/rustlib").join(BARE_METAL).exists() {
         return Ok(());
     }
     let remedy = || format!("no bare-metal target: run `rustup target add {BARE_METAL}`");
-    lend_sources(cargo.arg("-Zbuild-std=core,alloc")).with_context(remedy)
+    enable_build_std(cargo.arg("-Zbuild-std=core,alloc")).with_context(remedy)
 }
 
-/// Lets `cargo` take `-Zbuild-std`.
-pub(crate) fn lend_sources(cargo: &mut Command) -> Result<()> {
+/// Lets `cargo` take `-Zbuild-std`, by allowing unstable flags and providing the standard library's
+/// sources.
+pub(crate) fn enable_build_std(cargo: &mut Command) -> Result<()> {
     cargo.env("RUSTC_BOOTSTRAP", "1");
     let sysroot = PathBuf::from(ask_rustc("--print=sysroot")?);
     if !sysroot.join(SOURCES).exists() {
         let remedy = "no sources of `core`: run `rustup component add rust-src`";
         let rustc = rustc_with_sources(&sysroot).context(remedy)?;
-        // Clippy stands in for the compiler, and so has to be told of the sysroot itself.
+        // When clippy is the compiler it does not run our wrapper, so it has to be told the sysroot
+        // separately.
         cargo.envs(rustc.parent().map(|sysroot| ("SYSROOT", sysroot))).env("RUSTC", &rustc);
     }
     Ok(())

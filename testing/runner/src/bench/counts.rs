@@ -1,4 +1,5 @@
-//! Counts what each runtime asks of the HSA simulator, whose timing means nothing.
+//! Counts the calls, packets and copies that each runtime makes on the HSA simulator. Times would
+//! mean nothing there.
 
 use std::{fs, path::Path};
 
@@ -28,7 +29,8 @@ pub(super) fn compare(comparison: &Comparison, root: &Path, options: &Options) -
         let mut launch = comparison.launch(&OVERHEAD, runtime);
         launch.args = vec![row.into()];
         launch.set("SCALE", SCALE);
-        // Both runtimes add a barrier only behind a copy that is still under way, else left to chance.
+        // Both runtimes add a barrier packet only behind a copy that is still under way. Delaying
+        // every copy keeps the count from depending on timing.
         launch.set("OFFRAMP_SIM_LAZY_COPIES", 1);
         launch.set("OFFRAMP_SIM_COUNTS", file.path().display());
         let run = launch.run(root, options.limit())?;
@@ -45,8 +47,8 @@ pub(super) fn compare(comparison: &Comparison, root: &Path, options: &Options) -
     });
 
     let mut report = Report::default();
-    let rival = comparison.name(Runtime::Llvm);
-    let headings = COUNTERS.iter().flat_map(|name| [format!("offramp {name}"), rival.clone()]);
+    let llvm_name = comparison.name(Runtime::Llvm);
+    let headings = COUNTERS.iter().flat_map(|name| [format!("offramp {name}"), llvm_name.clone()]);
     let mut cells = vec![["Row".into()].into_iter().chain(headings).collect()];
     let mut lines = Vec::new();
     for (row, counted) in names.into_iter().zip(counted) {
@@ -57,7 +59,7 @@ pub(super) fn compare(comparison: &Comparison, root: &Path, options: &Options) -
                 let mut figures = vec![row.to_owned()];
                 for ((counter, offramp), llvm) in COUNTERS.into_iter().zip(ours).zip(theirs) {
                     if offramp > llvm {
-                        report.faults.push(format!("{row}: more {counter} than {rival}"));
+                        report.faults.push(format!("{row}: more {counter} than {llvm_name}"));
                     }
                     figures.extend([offramp.to_string(), llvm.to_string()]);
                     lines.push(Line { row, counter, offramp, llvm });

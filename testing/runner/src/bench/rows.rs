@@ -1,11 +1,13 @@
-//! The benchmarks, their rows, and what each row's floor is made of.
+//! The benchmarks, their rows, and each row's floor: what the same work costs through the driver
+//! alone.
 
 use std::collections::BTreeMap;
 
 /// A program that prints `row value` lines, in the order of `rows`, for the rows named to it.
 pub(super) struct Benchmark {
     pub(super) program: &'static str,
-    /// Whether it is run once, whatever the number of rounds: it is long and takes its own medians.
+    /// Whether it is run only once, whatever the number of rounds. Such a program is long, and
+    /// takes its own medians.
     pub(super) once: bool,
     pub(super) rows: &'static [Row],
 }
@@ -15,7 +17,7 @@ pub(super) struct Row {
     pub(super) unit: &'static str,
     pub(super) llvm: Llvm,
     pub(super) floor: Option<Floor>,
-    /// Whether it means nothing on the CPU.
+    /// Whether the row is left out on the CPU, where it means nothing.
     pub(super) needs_gpu: bool,
 }
 
@@ -67,7 +69,7 @@ impl Row {
     }
 
     /// Only offramp serves the calls of `offramp/rpc.h`.
-    const fn of_rpc(self) -> Self {
+    const fn rpc_only(self) -> Self {
         Self { needs_gpu: true, ..self.llvm(Llvm::Nowhere) }
     }
 
@@ -109,10 +111,10 @@ pub(super) const ALL: &[Benchmark] = &[
         program: "rpc",
         once: true,
         rows: &[
-            row("ping_pong").of_rpc(),
-            row("host_call").of_rpc().floor(&[(1, "ping_pong")]),
-            row("host_call_48").of_rpc().floor(&[(2, "ping_pong")]),
-            Row { unit: "million/s", ..row("call_rate").of_rpc() },
+            row("ping_pong").rpc_only(),
+            row("host_call").rpc_only().floor(&[(1, "ping_pong")]),
+            row("host_call_48").rpc_only().floor(&[(2, "ping_pong")]),
+            Row { unit: "million/s", ..row("call_rate").rpc_only() },
         ],
     },
     Benchmark {

@@ -14,7 +14,7 @@ use crate::{Backend, Launch, Runtime, suite::tail};
 const ATTEMPTS: u32 = 3;
 /// A row on which LLVM's runtime is this many times slower is not run on it again: such rows take
 /// most of the time, and noise cannot change what they say.
-const SETTLED_RATIO: f64 = 50.0;
+const CONCLUSIVE_RATIO: f64 = 50.0;
 
 #[derive(Default, Serialize)]
 struct Samples {
@@ -41,7 +41,7 @@ struct Line {
     samples: Samples,
 }
 
-struct Contest<'a> {
+struct Measurement<'a> {
     comparison: &'a Comparison,
     root: &'a Path,
     options: &'a Options,
@@ -50,66 +50,73 @@ struct Contest<'a> {
 }
 
 pub(super) fn compare(comparison: &Comparison, root: &Path, options: &Options) -> Result<Report> {
-    let (samples, report) = Default::default();
-    let mut contest = Contest { comparison, root, options, samples, report };
+    let samples = BTreeMap::new();
+    let report = Report::default();
+    let mut measurement = Measurement { comparison, root, options, samples, report };
     for round in 0..options.rounds {
         eprintln!("{}: round {} of {}", comparison.title, round + 1, options.rounds);
-        // Whoever goes second finds the device warm, so they take turns at it.
+        // The runtime that goes second finds the device warm, so the order alternates.
         let mut order = [Runtime::Offramp, Runtime::Llvm];
         order.rotate_left(round as usize % 2);
         for benchmark in rows::ALL.iter().filter(|benchmark| round == 0 || !benchmark.once) {
-            order.into_iter().try_for_each(|runtime| contest.take_turn(benchmark, runtime))?;
+            order
+                .into_iter()
+                .try_for_each(|runtime| measurement.sample_rows(benchmark, runtime))?;
         }
     }
-    contest.finish()
+    measurement.finish()
 }
 
-impl Contest<'_> {
+impl Measurement<'_> {
     fn selected(&self, benchmark: &Benchmark) -> Vec<&'static Row> {
         let mut rows = self.options.selected(benchmark);
         rows.retain(|row| !row.needs_gpu || self.comparison.backend != Backend::Host);
         rows
     }
 
-    fn is_due(&self, row: &Row, runtime: Runtime) -> bool {
+    fn needs_sample(&self, row: &Row, runtime: Runtime) -> bool {
         let on_host = self.comparison.backend == Backend::Host;
-        let bearable = row.llvm == Llvm::Everywhere || row.llvm == Llvm::OnTheHost && on_host;
+        let llvm_is_fast_enough =
+            row.llvm == Llvm::Everywhere || row.llvm == Llvm::OnTheHost && on_host;
         let ratio = self.samples.get(row.name).and_then(Samples::ratio);
-        let settled = ratio.is_some_and(|ratio| ratio > SETTLED_RATIO);
+        let is_conclusive = ratio.is_some_and(|ratio| ratio > CONCLUSIVE_RATIO);
         match runtime {
-            Runtime::Llvm => !self.options.no_llvm && bearable && !settled,
-            // Under a plugin the mapping table is still LLVM's.
-            _ => bearable || !self.comparison.plugin,
+            Runtime::Llvm => !self.options.no_llvm && llvm_is_fast_enough && !is_conclusive,
+            // Under a plugin the mapping table is still LLVM's, so the same rows are too slow.
+            _ => llvm_is_fast_enough || !self.comparison.plugin,
         }
     }
 
-    /// Takes one sample of each row that is due, starting the program again if it dies.
-    fn take_turn(&mut self, benchmark: &Benchmark, runtime: Runtime) -> Result<()> {
+    /// Takes one sample of each row that needs one, starting the program again if it dies.
+    fn sample_rows(&mut self, benchmark: &Benchmark, runtime: Runtime) -> Result<()> {
         let selected = self.selected(benchmark).into_iter();
-        let mut due: Vec<_> =
-            selected.filter(|row| self.is_due(row, runtime)).map(|row| row.name).collect();
+        let mut pending: Vec<_> =
+            selected.filter(|row| self.needs_sample(row, runtime)).map(|row| row.name).collect();
         let mut crashes = BTreeMap::<_, u32>::new();
         let mut launch = self.comparison.launch(benchmark, runtime);
-        while !due.is_empty() {
-            launch.args = due.iter().map(|&name| name.into()).collect();
+        while !pending.is_empty() {
+            launch.args = pending.iter().map(|&name| name.into()).collect();
             let run = launch.run(self.root, self.options.limit())?;
-            if let Some(objection) = &run.objection {
-                bail!("{}: {objection}{}", benchmark.program, tail(&run.stderr));
+            if let Some(violation) = &run.violation {
+                bail!("{}: {violation}{}", benchmark.program, tail(&run.stderr));
             }
             let printed = rows::parse(&run.stdout);
-            for (name, &value) in due.iter().filter_map(|&name| Some((name, printed.get(name)?))) {
+            for (name, &value) in
+                pending.iter().filter_map(|&name| Some((name, printed.get(name)?)))
+            {
                 let samples = self.samples.entry(name).or_default();
                 match runtime {
                     Runtime::Offramp | Runtime::Plugin => samples.offramp.push(value),
                     Runtime::Llvm => samples.llvm.push(value),
                 }
             }
-            due.retain(|&name| !printed.contains_key(name));
+            pending.retain(|&name| !printed.contains_key(name));
 
-            let unprinted = due.first().map(|_| "it printed no result".to_owned());
+            let unprinted = pending.first().map(|_| "it printed no result".to_owned());
             let Some(fault) = run.fault().or(unprinted) else { break };
-            let place = due.first().copied().unwrap_or("exit");
-            let (who, program) = (self.comparison.name(runtime), benchmark.program);
+            let place = pending.first().copied().unwrap_or("exit");
+            let who = self.comparison.name(runtime);
+            let program = benchmark.program;
             let remark = format!("{who} failed in {program} at {place}: {fault}");
             let attempts = crashes.entry(place).or_default();
             *attempts += 1;
@@ -120,9 +127,10 @@ impl Contest<'_> {
                 self.report.faults.push(remark + &tail(&run.stderr));
             }
             let hung = run.took >= self.options.limit();
-            // Both plugins meet the faults of LLVM's table, so neither gets a second try.
+            // When plugins are compared, both sides suffer from the bugs in LLVM's mapping table,
+            // so neither gets a second try.
             if !is_llvms || self.comparison.plugin || hung || *attempts == ATTEMPTS {
-                due.retain(|&name| name != place);
+                pending.retain(|&name| name != place);
             }
         }
         Ok(())

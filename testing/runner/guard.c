@@ -1,11 +1,11 @@
 // Preloaded into every program that the runner starts. It appends what it sees
-// to the file that TEST_WITNESS names, and leaves the verdict to the runner:
+// to the file that TEST_GUARD_LOG names, and leaves the verdict to the runner:
 //
 //   offramp PATH    a libomptarget that exports offramp_version is loaded
 //   llvm PATH       any other libomptarget is loaded
 //   plugin PATH     a plugin that exports offramp_plugin_version is loaded
 //   other PATH      any other plugin is loaded
-//   fallback DEVICE a region that had to run on a device was handed back
+//   fallback DEVICE a region that had to run on a device was left to the host
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -23,8 +23,8 @@ typedef int Launch(void *location, int64_t device, int teams, int threads, void 
 static Launch *runtime_launch;
 static pthread_once_t searched = PTHREAD_ONCE_INIT;
 
-static void testify(const char *what, const char *detail) {
-  const char *path = getenv("TEST_WITNESS");
+static void log_line(const char *what, const char *detail) {
+  const char *path = getenv("TEST_GUARD_LOG");
   int file = path ? open(path, O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0600) : -1;
   if (file < 0) return;
   dprintf(file, "%s %s\n", what, detail);
@@ -46,16 +46,16 @@ static void search(void) {
   for (int i = 0; i < found.count; i++) {
     void *runtime = dlopen(found.paths[i], RTLD_LAZY | RTLD_NOLOAD);
     if (strstr(found.paths[i], "/libomptarget.rtl.")) {
-      testify(runtime && dlsym(runtime, "offramp_plugin_version") ? "plugin" : "other", found.paths[i]);
+      log_line(runtime && dlsym(runtime, "offramp_plugin_version") ? "plugin" : "other", found.paths[i]);
       continue;
     }
-    testify(runtime && dlsym(runtime, "offramp_version") ? "offramp" : "llvm", found.paths[i]);
+    log_line(runtime && dlsym(runtime, "offramp_version") ? "offramp" : "llvm", found.paths[i]);
     if (runtime && !runtime_launch) runtime_launch = (Launch *)dlsym(runtime, "__tgt_target_kernel");
   }
   dlerror();
 }
 
-// Once now, for programs that launch nothing, and once at the first launch, for
+// The search runs at start-up, for programs that launch nothing, and again at the first launch, for
 // those that load their runtime late.
 __attribute__((constructor)) static void at_start(void) { search(); }
 
@@ -73,8 +73,9 @@ static int may_run_on_host(int64_t device) {
   return devices > 0 && (device == devices || device == -1);
 }
 
-// A result other than zero makes the caller run the region's host version. As a
-// non-default version, this takes the compiler's calls but is invisible to dlsym.
+// Wraps the runtime's launch. A result other than zero makes the caller run the region's host
+// version. The symbol has a non-default version, so the compiler's calls bind to it but dlsym does
+// not find it.
 __asm__(".symver watched_launch, __tgt_target_kernel@VERS1.0");
 int watched_launch(void *location, int64_t device, int teams, int threads, void *region, void *args) {
   pthread_once(&searched, search);
@@ -82,7 +83,7 @@ int watched_launch(void *location, int64_t device, int teams, int threads, void 
   if (declined && !may_run_on_host(device)) {
     char number[24];
     snprintf(number, sizeof number, "%lld", (long long)device);
-    testify("fallback", number);
+    log_line("fallback", number);
   }
   return declined;
 }
