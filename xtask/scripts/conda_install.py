@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import os
 from pathlib import Path
 
 import rattler
@@ -35,3 +36,6 @@ async def main():
 
 
 asyncio.run(main())
+# rattler's worker threads can still call into Python while it shuts down, which crashes
+# about one run in twenty. The work is done, so leave without that shutdown.
+os._exit(0)
