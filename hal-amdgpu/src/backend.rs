@@ -1,4 +1,4 @@
-//! The list of devices, as the settings shape it.
+//! The back end's entry points: listing the GPUs, opening one, and the methods of an open device.
 
 use alloc::boxed::Box;
 use alloc::vec::Vec;
@@ -30,9 +30,10 @@ pub struct Amdgpu {
 impl Amdgpu {
     /// Loads and starts the HSA runtime, and lists its GPUs. It prints nothing.
     ///
-    /// With no library, no driver or no GPU, the error is
-    /// [`Unavailable`](offramp_core::ErrorKind::Unavailable) and says which. A GPU that is there
-    /// but cannot be used, for lack of rights or of a recent ROCm, gives an error of another kind.
+    /// If there is no library, no driver or no GPU, the error is
+    /// [`Unavailable`](offramp_core::ErrorKind::Unavailable) and says which is missing. A GPU that
+    /// is present but cannot be used gives another kind of error. That happens if the user lacks
+    /// the rights, or if ROCm is too old for the GPU.
     pub fn discover(settings: &Settings) -> Result<Self> {
         let system = System::get()?;
         let devices = system.gpus.iter().map(|state| describe(&state.gpu, settings)).collect();
@@ -70,7 +71,8 @@ unsafe impl Device for AmdDevice {
     }
 
     unsafe fn free(&self, _: MemoryKind, address: Address, _: usize) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that this is an allocation which no work uses. After a fault
+        // the GPU might use it all the same, so it is leaked.
         if self.tracker.has_failed() { Ok(()) } else { unsafe { self.memory.free(address) } }
     }
 
@@ -91,12 +93,12 @@ unsafe impl Device for AmdDevice {
 
     unsafe fn pin(&self, host: *mut u8, size: usize) -> Result<Address> {
         self.tracker.check()?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the range allocated until it is unpinned.
         unsafe { self.pins.pin(host, size) }
     }
 
     unsafe fn unpin(&self, host: *mut u8) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that no unfinished work uses the range.
         unsafe { self.pins.unpin(host) }
     }
 
@@ -110,7 +112,7 @@ unsafe impl Device for AmdDevice {
         size: usize,
         copy: &mut dyn FnMut(Address) -> Result<()>,
     ) -> Option<Result<()>> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `Pins::while_pinned` has the same contract as this method.
         unsafe { self.pins.while_pinned(host, size, copy) }
     }
 
@@ -119,7 +121,7 @@ unsafe impl Device for AmdDevice {
     }
 
     fn wait_for_foreign_work(&self) -> Result<()> {
-        // After a fault HIP's work may never finish.
+        // After a fault, HIP's work may never finish, so do not wait for it.
         self.tracker.check()?;
         self.hip.wait()
     }
@@ -135,6 +137,7 @@ unsafe impl Device for AmdDevice {
     }
 }
 
+/// Combines a GPU's properties with the settings.
 fn describe(gpu: &Gpu, settings: &Settings) -> DeviceInfo {
     let queues = QueueModel::Shared {
         limit: settings.amdgpu_queues.min(gpu.max_queues).max(1) as usize,
@@ -148,7 +151,8 @@ fn describe(gpu: &Gpu, settings: &Settings) -> DeviceInfo {
     info.wave_size = gpu.wave_size;
     info.max_threads = gpu.limits.threads;
     info.max_groups = gpu.limits.max_groups([gpu.limits.threads; 3]);
-    // A `num_teams` clause is capped to this, and LLVM's runtime goes by the reported width.
+    // A `num_teams` clause is capped to this. Like LLVM's runtime, derive it from the grid width
+    // that ROCr reports.
     info.max_groups[0] = (gpu.reported_width / gpu.limits.threads).max(1);
     info.max_shared_bytes = gpu.limits.lds_bytes;
     info.default_threads = DEFAULT_THREADS.min(gpu.limits.threads);

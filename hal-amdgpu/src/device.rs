@@ -1,4 +1,4 @@
-//! A started GPU.
+//! The state of an open device. Its `Device` methods are in `backend.rs`.
 
 use alloc::sync::Arc;
 use core::any::Any;
@@ -15,6 +15,7 @@ use crate::system::{GpuState, System};
 use crate::topology::Gpu;
 use crate::tracker::Tracker;
 
+/// An open AMD GPU.
 pub(crate) struct AmdDevice {
     pub(crate) state: &'static GpuState,
     pub(crate) info: DeviceInfo,
@@ -27,7 +28,7 @@ pub(crate) struct AmdDevice {
     pub(crate) stack_size: Option<usize>,
 }
 
-/// The size that HSA takes which is nearest to the setting.
+/// The queue size from the settings, rounded up to a power of two and kept within the GPU's limits.
 fn queue_size(gpu: &Gpu, settings: &Settings) -> u32 {
     static WARNING: spin::Once = spin::Once::new();
     let wanted = settings.amdgpu_queue_size;
@@ -69,12 +70,12 @@ impl AmdDevice {
         })
     }
 
-    /// `device`, if it is an AMD GPU whose memory `agent` can use.
+    /// Returns `device` if it is an AMD GPU whose memory `agent` can be given access to.
     pub(crate) fn if_reachable_by(device: &dyn Device, agent: Agent) -> Option<&Self> {
         (device as &dyn Any).downcast_ref::<Self>().filter(|it| it.memory.is_reachable_by(agent))
     }
 
-    /// Lets `agent` read `owner`'s memory at `address`.
+    /// Makes sure that `agent` can read the memory of `owner` at `address`.
     pub(crate) fn grant_peer_access(
         owner: &dyn Device,
         address: Address,

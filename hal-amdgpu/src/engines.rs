@@ -1,11 +1,12 @@
-//! Keeps ROCr's copy rings from filling.
+//! Limits the number of unfinished copies, so that ROCr's copy rings never fill.
 //!
-//! ROCr waits without end for room in a ring, and a fault can leave one full for good. So the wait
-//! happens here instead, where it notices a fault.
+//! If a ring is full, ROCr waits for room with no timeout, and after a fault the ring may never
+//! drain. So we wait before calling ROCr, in a loop that notices a fault.
 //!
-//! The smallest rings are two queues of 64 packets, of which a copy takes up to two. One serves
-//! large copies within the GPU and the loader. Without SDMA engines, which ROCr does not report,
-//! that one takes all downloads and copies within the GPU, and the other all uploads.
+//! The limits come from ROCr's smallest rings: two queues of 64 packets, of which a copy takes up
+//! to two. The first queue always serves the code loader and large copies within the GPU. On a GPU
+//! without SDMA engines, it takes all downloads and all copies within the GPU, and the second takes
+//! all uploads. ROCr does not report whether there are SDMA engines, so we assume the worst.
 
 use alloc::collections::VecDeque;
 
@@ -15,9 +16,10 @@ use offramp_core::sync::Mutex;
 
 use crate::tracker::{CopyHandle, Tracker};
 
-/// The latest copies of one direction, oldest first. All earlier ones have finished.
+/// The latest copies in one direction, oldest first. All copies before these have finished.
 type RecentCopies = Mutex<VecDeque<CopyHandle>>;
 
+/// The copies that may be unfinished on one GPU.
 #[derive(Default)]
 pub(crate) struct CopyEngines {
     uploads: RecentCopies,
@@ -26,7 +28,8 @@ pub(crate) struct CopyEngines {
 }
 
 impl CopyEngines {
-    /// Calls `submit` once there is room for its copy.
+    /// Waits until the ring for `direction` has room for one more copy, and calls `submit` to add
+    /// it.
     pub(crate) fn submit_when_room(
         &self,
         tracker: &Tracker,
@@ -42,8 +45,8 @@ impl CopyEngines {
         submit().map(|copy_handle| recent.push_back(copy_handle))
     }
 
-    /// Calls `load` while no copy within the GPU is unfinished, since ROCr's loader would wait
-    /// behind one.
+    /// Calls `load` while no copy within the GPU is unfinished. ROCr's loader shares a ring with
+    /// those copies, and would wait behind them without noticing a fault.
     pub(crate) fn while_loading<T>(
         &self,
         tracker: &Tracker,
@@ -54,7 +57,7 @@ impl CopyEngines {
     }
 }
 
-/// Waits for all but the last `length` copies. Fails once the GPU has.
+/// Waits until at most `length` of the copies are unfinished. Fails if the GPU has faulted.
 fn wait_until_at_most(
     recent: &mut VecDeque<CopyHandle>,
     length: usize,

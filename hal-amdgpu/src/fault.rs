@@ -1,8 +1,11 @@
-//! How a GPU's failure becomes known.
+//! Records that a GPU has faulted, and words the error.
 //!
-//! The runtime's callbacks only raise an [`FaultState`]; every wait is short and looks at it. An alarm
-//! stands for the rest of the process, because the copy engines and the other queues may be stuck
-//! behind a signal that will never complete.
+//! ROCr reports a fault through a callback, and completes no signal. Our callbacks only record the
+//! cause in the GPU's [`FaultState`]. No wait sleeps for long, and each checks that state when it
+//! wakes.
+//!
+//! A fault lasts for the rest of the process. The GPU's copy engines and other queues may be stuck
+//! behind a signal that will never complete, so the GPU cannot be used again.
 
 use alloc::format;
 use alloc::string::String;
@@ -14,49 +17,45 @@ use offramp_core::{Error, Result, error};
 
 use crate::hsa::Hsa;
 
+/// Why a GPU can no longer be used.
 #[derive(Clone, Copy)]
 pub(crate) enum FaultCause {
-    /// A trap or a bad packet stopped the queue at this address.
-    Queue {
-        queue: usize,
-        status: Status,
-    },
-    Memory {
-        address: u64,
-        reasons: u32,
-    },
-    /// The runtime reports only a process's first memory fault and its first reset, so a second on
-    /// any other GPU would be a hang.
+    /// A trap or a bad packet stopped the HSA queue whose address is `queue`.
+    Queue { queue: usize, status: Status },
+    /// The GPU touched memory that it may not. `reasons` is a mask of `FaultReason`s.
+    Memory { address: u64, reasons: u32 },
+    /// Another GPU had a memory fault or was reset. ROCr reports only the first of each in a
+    /// process, so a fault on this GPU would now be a silent hang.
     OtherGpu,
+    /// The hardware was reset.
     Reset,
-    Copy {
-        size: usize,
-    },
-    /// The runtime's threads, queues and memory stay with the parent of a fork.
+    /// A copy engine reported that a copy failed.
+    Copy { size: usize },
+    /// This process is a forked child. ROCr's threads, queues and memory stayed with the parent.
     Forked,
 }
 
 static FORKED: AtomicBool = AtomicBool::new(false);
 
-/// Sets off every alarm in a forked child.
+/// Runs in the child of a `fork`, and makes every GPU count as faulted there.
 pub(crate) extern "C" fn on_fork() {
     FORKED.store(true, Ordering::Relaxed);
 }
 
-/// Whether this process was forked after the runtime started, and so must never call it.
+/// Whether this process was forked after ROCr started. Such a process must never call ROCr.
 #[inline]
 pub(crate) fn is_forked() -> bool {
     FORKED.load(Ordering::Relaxed)
 }
 
-/// Fails in such a process.
+/// Fails if this process was forked after ROCr started.
 #[inline]
 pub(crate) fn check_not_forked() -> Result<()> {
-    if is_forked() { Err(forked()) } else { Ok(()) }
+    if is_forked() { Err(forked_error()) } else { Ok(()) }
 }
 
 #[cold]
-fn forked() -> Error {
+fn forked_error() -> Error {
     error!(
         Driver,
         "a forked child cannot use its parent's GPU; fork before the first use of a device, or \
@@ -64,15 +63,17 @@ fn forked() -> Error {
     )
 }
 
+/// Whether one GPU has faulted, and why.
 #[derive(Default)]
 pub(crate) struct FaultState {
     cause: spin::Once<FaultCause>,
-    /// The GPU's commands that the host has not yet seen finish.
+    /// How many of our commands on this GPU the host has not yet seen finish. The event handler
+    /// uses it to tell whether a fault can be ours.
     pub(crate) unfinished: AtomicUsize,
 }
 
 impl FaultState {
-    /// Keeps the first cause.
+    /// Records a fault. Only the first cause is kept.
     pub(crate) fn record(&self, cause: FaultCause) {
         self.cause.call_once(|| cause);
     }
@@ -84,9 +85,9 @@ impl FaultState {
 }
 
 impl FaultCause {
-    /// The error for this cause, given the kernels that may be behind it.
+    /// Words the error. `kernels` are those that were running, and so may have caused the fault.
     pub(crate) fn error(self, hsa: &Hsa, kernels: &[&str]) -> Error {
-        let who = match kernels {
+        let culprit = match kernels {
             [] => "the GPU".into(),
             [kernel] => format!("kernel {kernel}"),
             _ => format!("one of the kernels {}", kernels.join(", ")),
@@ -105,19 +106,19 @@ impl FaultCause {
                     }
                     _ => &format!("failed: {}", hsa.describe(status)),
                 };
-                error!(DeviceFault, "{who} {what}").with_call("the HSA queue", status.0.into())
+                error!(DeviceFault, "{culprit} {what}").with_call("the HSA queue", status.0.into())
             }
             Self::Memory { address, reasons } => error!(
                 DeviceFault,
-                "{who} made a memory fault at {address:#x}{}; check that what it uses is mapped",
+                "{culprit} made a memory fault at {address:#x}{}; check that what it uses is mapped",
                 describe_reasons(reasons)
             ),
             Self::OtherGpu => {
                 error!(DeviceFault, "another GPU of this process had a memory fault or was reset")
             }
-            Self::Reset => error!(DeviceFault, "{who} was stopped by a hardware reset"),
+            Self::Reset => error!(DeviceFault, "{culprit} was stopped by a hardware reset"),
             Self::Copy { size } => error!(DeviceFault, "a copy of {size} bytes failed on the GPU"),
-            Self::Forked => forked(),
+            Self::Forked => forked_error(),
         }
     }
 }
@@ -137,14 +138,16 @@ fn describe_reasons(mask: u32) -> String {
     given.map(|(_, words)| format!(" ({words})")).collect()
 }
 
+/// Records that a queue has stopped. ROCr calls it on a thread of its own.
+///
 /// # Safety
-/// `fault_state` points to an [`FaultState`].
+/// `faults` points to a [`FaultState`].
 pub(crate) unsafe extern "C" fn on_queue_error(
     status: Status,
     queue: *mut hsa_sys::Queue,
-    fault_state: *mut c_void,
+    faults: *mut c_void,
 ) {
-    // SAFETY: the caller's promise.
-    unsafe { &*fault_state.cast::<FaultState>() }
+    // SAFETY: ROCr passes back the pointer to a `FaultState` that the queue was created with.
+    unsafe { &*faults.cast::<FaultState>() }
         .record(FaultCause::Queue { queue: queue.addr(), status });
 }

@@ -1,6 +1,6 @@
-//! Waits for the program's HIP work, as `hipFree` does before it lets memory go.
+//! Waits for the program's own HIP work, as `hipFree` does before it frees memory.
 //!
-//! HIP is never loaded here. A process that does not have it has no such work.
+//! This module never loads HIP. If the program has not loaded it, there is no such work.
 
 use alloc::format;
 use alloc::string::String;
@@ -14,33 +14,36 @@ use offramp_core::platform::{self, Library};
 use offramp_core::sync::Mutex;
 use offramp_core::{Result, error};
 
-/// The start of the file's name. Python packages bring copies that add a hash to it.
+/// The start of HIP's file name. Python packages bring copies whose names continue with a hash.
 const LIBRARY: &str = "libamdhip64";
 const ERROR_NO_DEVICE: c_int = 100;
 
-/// The HIP work of one GPU.
+/// Waits for HIP's work on one GPU.
 pub(crate) struct HipWork {
-    /// The GPU's PCI address as HIP writes it, up to the function. HIP numbers GPUs in its own way.
+    /// The GPU's PCI address as HIP prints it, without the function number. HIP numbers GPUs
+    /// differently from HSA, so this is how we find ours.
     pci_slot: String,
-    /// The platform's count of loaded libraries when HIP was last looked for in vain.
+    /// How many libraries the process had loaded when we last failed to find HIP. We search again
+    /// only when that number has changed.
     absent_at: AtomicU64,
     found: Mutex<Option<Arc<Hip>>>,
 }
 
 impl HipWork {
-    /// For the GPU in this PCI domain whose bus, device and function HSA packs into `bdf_id`.
+    /// `domain` is the GPU's PCI domain, and `bdf_id` its bus, device and function as HSA packs
+    /// them.
     pub(crate) fn new(domain: u32, bdf_id: u32) -> Self {
         let pci_slot =
             format!("{domain:04x}:{:02x}:{:02x}.", bdf_id >> 8 & 0xff, bdf_id >> 3 & 0x1f);
         Self { pci_slot, absent_at: AtomicU64::new(0), found: Mutex::default() }
     }
 
-    /// Waits for all of it. The thread's current HIP device stays as it was.
+    /// Waits for all HIP work on the GPU. The thread's current HIP device stays as it was.
     pub(crate) fn wait(&self) -> Result<()> {
         self.runtime()?.map_or(Ok(()), |hip| hip.synchronize())
     }
 
-    /// HIP, if the program has loaded it.
+    /// Returns HIP's functions, if the program has loaded HIP.
     pub(crate) fn runtime(&self) -> Result<Option<Arc<Hip>>> {
         let loads = platform::current().library_loads();
         if loads == self.absent_at.load(Ordering::Relaxed) {
@@ -50,7 +53,7 @@ impl HipWork {
         if known.is_some() {
             return Ok(known);
         }
-        // No lock is held here, since this may wait for a thread that is loading a library.
+        // The search may wait for a thread that is loading a library, so we hold no lock during it.
         let Some(library) = platform::current().loaded_library(LIBRARY) else {
             self.absent_at.store(loads, Ordering::Relaxed);
             return Ok(None);
@@ -66,7 +69,8 @@ pub(crate) struct Hip {
     get_device: unsafe extern "C" fn(*mut c_int) -> c_int,
     set_device: extern "C" fn(c_int) -> c_int,
     synchronize: extern "C" fn() -> c_int,
-    /// HIP's numbers for the GPU: none if it is hidden from HIP, and several if it is partitioned.
+    /// HIP's device numbers for our GPU. There is none if the GPU is hidden from HIP, and there are
+    /// several if it is partitioned.
     devices: Vec<c_int>,
 }
 
@@ -80,12 +84,14 @@ fn check(call: &'static str, status: c_int) -> Result<()> {
     }
 }
 
+/// Looks up one of HIP's functions.
+///
 /// # Safety
-/// `F` is the function's type, and the library is never unloaded.
+/// `F` is the function's pointer type, and the library is never unloaded.
 unsafe fn find<F>(library: &dyn Library, name: &CStr) -> Result<F> {
     let lacks = || error!(Unsupported, "{LIBRARY} lacks {name:?}; update ROCm");
     let address = library.symbol(name).ok_or_else(lacks)?;
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller promises that `F` is the type of a pointer to this function.
     Ok(unsafe { transmute_copy(&address) })
 }
 
@@ -105,7 +111,7 @@ impl Hip {
             }
         };
         let mut count = 0;
-        // SAFETY: the pointer is to a local of the right type.
+        // SAFETY: HIP writes only `count`, which has the right type.
         match unsafe { count_devices(&mut count) } {
             ERROR_NO_DEVICE => return Ok(hip),
             status => check("hipGetDeviceCount", status)?,
@@ -125,7 +131,7 @@ impl Hip {
         let synchronize = || check("hipDeviceSynchronize", (self.synchronize)());
         self.devices.iter().try_for_each(|&device| {
             let mut current = 0;
-            // SAFETY: the pointer is to a local of the right type.
+            // SAFETY: HIP writes only `current`, which has the right type.
             check("hipGetDevice", unsafe { (self.get_device)(&mut current) })?;
             if current == device {
                 return synchronize();

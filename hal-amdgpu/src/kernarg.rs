@@ -1,7 +1,7 @@
-//! Room for kernel arguments.
+//! Allocates the buffers from which the GPU reads kernel arguments ("kernargs").
 //!
 //! Each signal keeps one buffer for the launches that it tracks. A signal is not reused before its
-//! launch has finished, so neither is the buffer, and a warm launch needs no allocator.
+//! launch has finished, so neither is the buffer. A warm launch therefore allocates nothing.
 
 use alloc::vec::Vec;
 
@@ -12,7 +12,8 @@ use crate::hsa::Hsa;
 use crate::memory::PoolAllocator;
 use crate::topology::Gpu;
 
-/// Holds the hidden arguments and 32 parameters. Also the alignment of every buffer.
+/// The smallest buffer, which holds the hidden arguments and 32 parameters. Every buffer is also
+/// aligned to this.
 const MIN_BUFFER: usize = 512;
 const BLOCK: usize = 64 << 10;
 
@@ -22,8 +23,10 @@ pub(crate) struct Buffer {
     pub(crate) size: usize,
 }
 
-/// Cuts buffers from larger blocks. One that is outgrown is not taken back: sizes double, so that
-/// wastes less than is in use.
+/// Cuts buffers from larger blocks.
+///
+/// A buffer that a signal has outgrown is never reused. Each new buffer is at least twice as large
+/// as the old one, so less memory is wasted than is in use.
 pub(crate) struct KernargAllocator {
     hsa: &'static Hsa,
     pool: PoolAllocator,
@@ -54,11 +57,14 @@ impl KernargAllocator {
         Ok(Buffer { address, size })
     }
 
+    /// Frees every buffer.
+    ///
     /// # Safety
     /// No buffer is used again, by the host or by unfinished work.
     pub(crate) unsafe fn free(&mut self) {
         for block in self.blocks.drain(..) {
-            // SAFETY: the caller's promise.
+            // SAFETY: the block came from a pool, and the caller promises that its buffers are
+            // unused.
             unsafe { (self.hsa.api.hsa_amd_memory_pool_free)(block as _) };
         }
     }

@@ -1,4 +1,7 @@
-//! Allocation and access grants.
+//! Allocates memory from HSA's pools, and grants GPUs access to it.
+//!
+//! A GPU can use memory from its own pool at once. For host memory or another GPU's memory, it must
+//! be granted access to each allocation.
 
 use alloc::vec::Vec;
 use alloc::{format, vec};
@@ -15,20 +18,19 @@ use crate::hsa::{Hsa, explain, status_of};
 use crate::pointer::inspect;
 use crate::topology::Gpu;
 
-/// A pool, and the GPUs to which its allocations are opened.
+/// Allocates from one HSA pool, and grants a fixed set of GPUs access to each allocation.
 pub(crate) struct PoolAllocator {
     pool: MemoryPool,
     users: Vec<Agent>,
-    /// Its only user owns it.
-    private: bool,
+    /// True if the only user is the GPU that owns the pool.
+    needs_no_grant: bool,
     name: &'static str,
 }
 
 impl PoolAllocator {
     pub(crate) fn kernargs(gpu: &Gpu) -> Self {
         let pool = gpu.host.kernarg_pool;
-        let users = vec![gpu.agent];
-        Self { pool, users, private: false, name: "kernel argument" }
+        Self { pool, users: vec![gpu.agent], needs_no_grant: false, name: "kernel argument" }
     }
 
     /// An allocator whose memory is granted to each of `gpus` that can use `pool`.
@@ -42,24 +44,29 @@ impl PoolAllocator {
         let allowed =
             |&agent| hsa.may_access(agent, pool).map(|may| may.then_some(agent)).transpose();
         let users: Vec<_> = gpus.iter().filter_map(allowed).collect::<Result<_>>()?;
-        Ok(Self { pool, private: pool != gpu.host.fine_pool && users.len() == 1, users, name })
+        Ok(Self {
+            pool,
+            needs_no_grant: pool != gpu.host.fine_pool && users.len() == 1,
+            users,
+            name,
+        })
     }
 
     pub(crate) fn allocate(&self, hsa: &Hsa, size: usize) -> Result<Address> {
         let mut start = null_mut();
-        // SAFETY: the pool is the runtime's own.
+        // SAFETY: the runtime gave us this pool's handle, and it writes only `start`.
         let allocated =
             unsafe { call!(hsa, hsa_amd_memory_pool_allocate(self.pool, size, 0, &mut start)) };
         let granted = allocated.and_then(|()| {
             self.grant_access(hsa, start).inspect_err(|_| {
-                // SAFETY: nothing has seen the allocation.
+                // SAFETY: the address has not been given out, so nothing uses the allocation.
                 unsafe { (hsa.api.hsa_amd_memory_pool_free)(start) };
             })
         });
         granted.map(|()| start as Address).map_err(|cause| {
             let action = format!("cannot allocate {size} bytes of {} memory", self.name);
             match status_of(&cause) {
-                // The second is the answer to a size beyond the whole pool.
+                // ROCr gives the second status for a size that is larger than the whole pool.
                 Some(Status::ERROR_OUT_OF_RESOURCES | Status::ERROR_INVALID_ALLOCATION) => {
                     explain(&cause, ErrorKind::OutOfMemory, &format!("{action}: out of memory"))
                 }
@@ -68,24 +75,26 @@ impl PoolAllocator {
         })
     }
 
-    /// A grant replaces the one before, so it always names every user.
+    /// Grants all users access to an allocation. A grant replaces the previous one, so it must
+    /// always name every user.
     fn grant_access(&self, hsa: &Hsa, start: *const c_void) -> Result<()> {
-        if self.private {
+        if self.needs_no_grant {
             return Ok(());
         }
         let count = self.users.len() as u32;
         let users = self.users.as_ptr();
-        // SAFETY: the list has that many agents, and the runtime checks the address.
+        // SAFETY: `users` points to `count` agents, and the runtime checks the address.
         unsafe { call!(hsa, hsa_amd_agents_allow_access(count, users, null(), start)) }
     }
 }
 
+/// The allocators of one device.
 pub(crate) struct Memory {
     hsa: &'static Hsa,
     gpu: &'static Gpu,
     device: PoolAllocator,
     host: PoolAllocator,
-    /// The sizes of device allocations, by their start.
+    /// The device memory that we have allocated, all of which peers can already use.
     allocations: Mutex<RangeMap<()>>,
 }
 
@@ -111,19 +120,20 @@ impl Memory {
     }
 
     /// # Safety
-    /// `start` is an allocation's, and no unfinished work uses it.
+    /// `start` came from [`allocate`](Self::allocate), and no unfinished work uses that memory.
     pub(crate) unsafe fn free(&self, start: Address) -> Result<()> {
         self.allocations.lock().remove(start);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that this is an allocation which nothing uses.
         unsafe { call!(self.hsa, hsa_amd_memory_pool_free(start as _)) }
     }
 
+    /// Whether the GPU `agent` can be given access to this device's memory.
     pub(crate) fn is_reachable_by(&self, agent: Agent) -> bool {
         self.device.users.contains(&agent)
     }
 
-    /// Opens the device memory at `address` to this GPU's peers. Allocations are open from the
-    /// start; a module's variables and other libraries' memory are not.
+    /// Lets this GPU's peers use the device memory at `address`. Our own allocations allow that
+    /// from the start, but a module's variables and other libraries' memory do not.
     pub(crate) fn grant_to_peers(&self, address: Address) -> Result<()> {
         if self.allocations.lock().holding(address).is_some() {
             return Ok(());

@@ -1,10 +1,11 @@
-//! Tells a machine that has no AMD GPU for this process from one whose GPU cannot be used.
+//! Explains why the HSA runtime has no GPU for us.
 //!
-//! ROCr answers both in the same way, but only the second deserves a warning.
+//! ROCr gives the same answer whether there is no AMD GPU or there is one that cannot be used. Only
+//! the second case deserves a warning, so we look at the driver's device file to tell them apart.
 
 use offramp_core::ErrorKind::{self, Driver, Unavailable};
 
-/// What opening the amdgpu driver's device file gives.
+/// The result of opening the amdgpu driver's device file.
 #[derive(Clone, Copy)]
 #[cfg_attr(not(feature = "std"), allow(dead_code, reason = "only `std` can open the file"))]
 enum Access {
@@ -13,7 +14,7 @@ enum Access {
     Granted,
 }
 
-/// Why the runtime did not start or found no GPU, and the kind of error that this is.
+/// Returns the kind of error, and the reason why the runtime did not start or found no GPU.
 #[cfg(feature = "std")]
 pub(crate) fn explain() -> (ErrorKind, &'static str) {
     let access = match std::fs::File::options().read(true).write(true).open("/dev/kfd") {
@@ -24,7 +25,7 @@ pub(crate) fn explain() -> (ErrorKind, &'static str) {
     diagnose(access, std::env::var("ROCR_VISIBLE_DEVICES").ok().as_deref())
 }
 
-/// Without files to look at, there is taken to be no driver.
+/// Without `std` we cannot open the file, so we assume that there is no driver.
 #[cfg(not(feature = "std"))]
 pub(crate) fn explain() -> (ErrorKind, &'static str) {
     diagnose(Access::Absent, None)

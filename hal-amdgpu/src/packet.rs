@@ -1,4 +1,4 @@
-//! AQL packets.
+//! The packets that an HSA queue holds, in the format that HSA calls AQL.
 
 use core::mem::transmute;
 use core::sync::atomic::{AtomicUsize, Ordering};
@@ -6,17 +6,19 @@ use core::sync::atomic::{AtomicUsize, Ordering};
 use hsa_sys::{BarrierAndPacket, DispatchPacket, FenceScope, HeaderField, PacketType, Signal};
 use offramp_core::hal::Address;
 
-/// The dependencies of a command that were pending when it was submitted: one barrier's worth.
+/// The signals that a command must wait for. One barrier packet can name five.
 pub(crate) type Dependencies = heapless::Vec<hsa_sys::Signal, 5>;
 
-/// A launch as a dispatch packet states it.
+/// A launch's shape, in the terms of a dispatch packet.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct DispatchShape {
     pub(crate) dimensions: u16,
     pub(crate) threads: [u16; 3],
-    /// In work-items.
+    /// The size of the whole grid in threads ("work-items"), not in groups.
     pub(crate) grid: [u32; 3],
+    /// Each group's shared memory ("local data share"), static and dynamic together.
     pub(crate) lds_bytes: u32,
+    /// Each thread's private memory, which includes its stack.
     pub(crate) private_bytes: u32,
 }
 
@@ -63,7 +65,8 @@ impl Drop for PacketPosition {
     }
 }
 
-/// The 64 bytes of a packet. The first word holds the header, which publishes the rest.
+/// The 64 bytes of a packet. The first word holds the header. The GPU may read the packet as soon
+/// as that word is written, so it is written last.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 pub(crate) struct Packet(pub(crate) [u32; 16]);
@@ -75,7 +78,8 @@ fn header(kind: PacketType, fences: FenceScope) -> u16 {
 }
 
 impl Packet {
-    /// Runs a kernel, with fences that let the host and the copy engines share its memory.
+    /// A packet that runs a kernel. Its fences have system scope, so the kernel sees earlier writes
+    /// by the host and the copy engines, and they see the kernel's.
     pub(crate) fn dispatch(
         kernel: u64,
         shape: &DispatchShape,
@@ -98,12 +102,14 @@ impl Packet {
             completion_signal: done,
             ..DispatchPacket::default()
         };
-        // SAFETY: the structure has no padding.
+        // SAFETY: the structure has no padding, so all 64 bytes are initialised.
         Self(unsafe { transmute::<DispatchPacket, [u32; 16]>(packet) })
     }
 
-    /// Holds up the queue until `after` have completed. Without `done` it only guards the next
-    /// packet, which has fences of its own.
+    /// A packet that holds up its queue until the signals in `after` have completed.
+    ///
+    /// Without `done`, its only purpose is to delay the next packet. That packet has its own
+    /// fences, so this one needs none.
     pub(crate) fn barrier(after: &Dependencies, done: Option<Signal>) -> Self {
         let fences = if done.is_some() { FenceScope::SYSTEM } else { FenceScope::NONE };
         let mut packet = BarrierAndPacket {
@@ -112,11 +118,11 @@ impl Packet {
             ..BarrierAndPacket::default()
         };
         packet.dep_signal[..after.len()].copy_from_slice(after);
-        // SAFETY: the structure has no padding.
+        // SAFETY: the structure has no padding, so all 64 bytes are initialised.
         Self(unsafe { transmute::<BarrierAndPacket, [u32; 16]>(packet) })
     }
 
-    /// Makes it wait for every earlier packet of its queue.
+    /// Sets the packet's barrier bit, which makes it wait for every earlier packet of its queue.
     pub(crate) fn after_all_earlier(mut self) -> Self {
         self.0[0] |= 1 << HeaderField::BARRIER.0;
         self

@@ -1,8 +1,10 @@
-//! Commands: launches and markers become packets, and copies go to the copy engines.
+//! Submits commands. Launches and markers become packets in a ring, and copies go to the GPU's copy
+//! engines.
 //!
-//! Streams share rings and engines, and both may run strictly in order, so a command that waits
-//! holds up those behind it. That cannot deadlock: a command only waits for commands that were
-//! submitted before it took its own place, so the oldest unfinished one is always free to run.
+//! Streams share rings and engines, and either may run its commands strictly in order. A command
+//! that is waiting can therefore hold up other streams' commands behind it. That cannot deadlock: a
+//! command waits only for commands that were submitted before it, so the oldest unfinished command
+//! is always free to run.
 
 use alloc::sync::Arc;
 use core::ptr::null;
@@ -21,18 +23,23 @@ use crate::signal::AmdSignal;
 use crate::system::GpuState;
 use crate::tracker::{PendingWork, Tracker};
 
+/// One HSA queue, which several streams may share.
 pub(crate) struct AmdQueue {
     producer: Mutex<Producer>,
+    /// The address of the HSA queue.
     address: usize,
-    /// How many of the program's own packets are known to have finished.
+    /// The program can add packets of its own through `interop`. This many are known to have
+    /// finished.
     foreign_finished: AtomicU64,
     tracker: Arc<Tracker>,
     engines: &'static CopyEngines,
 }
 
+/// What a thread must have to itself while it adds packets.
 struct Producer {
     ring: Ring,
-    /// Each unfinished packet depends on the one before, so to wait for the last is to wait for all.
+    /// Whether each unfinished packet in the ring depends on the one before it. If so, waiting for
+    /// the last packet is the same as waiting for all of them.
     is_one_chain: bool,
 }
 
@@ -44,6 +51,7 @@ struct WaitList<'a> {
 }
 
 impl<'a> WaitList<'a> {
+    /// Keeps those of `signals` that have not completed yet.
     fn of_pending(signals: &[&'a dyn Signal]) -> Result<Self> {
         let mut pending = Self::default();
         for &signal in signals {
@@ -53,19 +61,21 @@ impl<'a> WaitList<'a> {
             }
             match pending.handles.push(signal.handle()) {
                 Ok(()) => pending.last = Some(signal),
-                // Streams never ask for more than a barrier packet holds.
+                // A barrier packet cannot name this many signals, so wait on the host. Streams
+                // never pass so many.
                 Err(_) => while !signal.sleep()? {},
             }
         }
         Ok(pending)
     }
 
+    /// The one signal to wait for, if there is exactly one.
     fn only(&self) -> Option<&'a AmdSignal> {
         self.last.filter(|_| self.handles.len() == 1)
     }
 }
 
-/// The private unsafe methods share the contract of [`Queue::submit`].
+/// The unsafe methods here have the contract of [`Queue::submit`].
 impl AmdQueue {
     pub(crate) fn new(tracker: &Arc<Tracker>, state: &'static GpuState, size: u32) -> Result<Self> {
         let ring = Ring::new(Arc::clone(tracker), &state.spare_queues, size)?;
@@ -78,6 +88,7 @@ impl AmdQueue {
         })
     }
 
+    /// Writes a kernel's arguments, and adds the packet that runs it after the signals in `after`.
     unsafe fn launch(
         &self,
         launch: &Launch<'_>,
@@ -88,15 +99,17 @@ impl AmdQueue {
         let shape = kernel.layout.shape(launch)?;
         let size = kernel.layout.argument_bytes();
         let arguments = done.argument_buffer(size)?;
-        // SAFETY: the buffer is that large, and free because its signal is not pending.
+        // SAFETY: the buffer has `size` bytes. It belongs to `done`, which the caller promises is
+        // not pending, so no launch is still reading it.
         let bytes = unsafe { core::slice::from_raw_parts_mut(arguments as *mut u8, size) };
         kernel.layout.write_arguments(bytes, launch, &shape, self.address as u64);
         let dispatch = Packet::dispatch(kernel.object, &shape, arguments, done.handle());
 
         let mut producer = self.producer.lock();
         let Producer { ring, is_one_chain } = &mut *producer;
-        // The barrier bit is cheaper than a barrier packet, but also waits for other streams'
-        // kernels. It is used when there are none.
+        // There are two ways to wait for an earlier kernel. The barrier bit is cheaper than a
+        // barrier packet, but it waits for everything in the ring, other streams' kernels included.
+        // So use it only if all of that is work that this launch depends on anyway.
         let extends_chain = *is_one_chain
             && after
                 .only()
@@ -115,21 +128,24 @@ impl AmdQueue {
             kernel,
             after: after.handles,
         });
-        // SAFETY: the caller's promise.
+        // SAFETY: the launch's shape has been checked, and the caller keeps the kernel, its memory
+        // and the signals alive until it has finished.
         unsafe { ring.push(packets) }
     }
 
+    /// Makes `done` complete once the signals in `after` have.
     unsafe fn submit_marker(&self, after: WaitList<'_>, done: &AmdSignal) -> Result<()> {
         if after.handles.is_empty() {
             done.mark_complete();
             return Ok(());
         }
         let barrier = Packet::barrier(&after.handles, Some(done.handle()));
-        // SAFETY: the caller's promise.
-        unsafe { self.push_barrier(barrier, after.handles, done) }
+        // SAFETY: the packet names only `after` and `done`, which the caller keeps alive.
+        unsafe { self.submit_barrier(barrier, after.handles, done) }
     }
 
-    unsafe fn push_barrier(
+    /// Adds a barrier packet that waits for `after` and then completes `done`.
+    unsafe fn submit_barrier(
         &self,
         barrier: Packet,
         after: Dependencies,
@@ -143,10 +159,11 @@ impl AmdQueue {
             kernel: None,
             after,
         });
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the packet's signals alive until it has finished.
         unsafe { ring.push(&[barrier]) }
     }
 
+    /// Hands a copy to the copy engines. It starts once the signals in `after` have completed.
     unsafe fn copy(
         &self,
         direction: Direction,
@@ -155,18 +172,16 @@ impl AmdQueue {
         after: WaitList<'_>,
         done: &AmdSignal,
     ) -> Result<()> {
-        // The runtime would accept it and never complete the signal.
+        // ROCr would accept an empty copy, but never complete its signal.
         if size == 0 {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller keeps the signals alive until `done` has completed.
             return unsafe { self.submit_marker(after, done) };
         }
         let count = after.handles.len() as u32;
         let list = if count == 0 { null() } else { after.handles.as_ptr() };
-        let to = to as _;
-        let from = from as _;
         let signal = done.handle();
         let Tracker { hsa, gpu, .. } = *self.tracker;
-        // The agents choose the engine.
+        // ROCr chooses the copy engine from these two agents.
         let (to_agent, from_agent) = match direction {
             Direction::Upload => (gpu.agent, gpu.host.agent),
             Direction::Download => (gpu.host.agent, gpu.agent),
@@ -174,12 +189,13 @@ impl AmdQueue {
         };
         self.engines.submit_when_room(&self.tracker, direction, || {
             done.mark_pending(PendingWork::Copy { size });
-            // SAFETY: the caller's promise.
+            // SAFETY: `list` points to `count` signals. The caller keeps them and both ranges valid
+            // until the copy has finished, and has pinned any host memory.
             let submitted = unsafe {
                 call!(
                     hsa,
                     hsa_amd_memory_async_copy(
-                        to, to_agent, from, from_agent, size, count, list, signal
+                        to as _, to_agent, from as _, from_agent, size, count, list, signal
                     )
                 )
             };
@@ -191,7 +207,8 @@ impl AmdQueue {
     }
 }
 
-// SAFETY: each command waits for its `after` signals, and the GPU completes `done` when it has finished.
+// SAFETY: each command waits for its `after` signals, and the GPU completes `done` only when the
+// command has finished.
 unsafe impl Queue for AmdQueue {
     unsafe fn submit(
         &self,
@@ -204,7 +221,7 @@ unsafe impl Queue for AmdQueue {
             .ok_or_else(|| error!(InvalidArgument, "a command on a shared queue needs a signal"))
             .and_then(AmdSignal::of)?;
         let after = WaitList::of_pending(after)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: each of these methods has the same contract as `submit`.
         unsafe {
             match *command {
                 Command::Marker => self.submit_marker(after, done),
@@ -214,8 +231,9 @@ unsafe impl Queue for AmdQueue {
                 }
                 Command::CopyFromPeer { to, peer, from, size } => {
                     AmdDevice::grant_peer_access(peer, from, self.tracker.gpu.agent)?;
-                    // Naming the peer would use its engines, and one GPU's fault would then stall
-                    // the other's copies with nothing to report it.
+                    // Name only this GPU as the copy's agent. Naming the peer would use the peer's
+                    // engines. A fault on one GPU would then stall the other's copies, and nothing
+                    // would report that.
                     self.copy(Direction::Within, [to, from], size, after, done)
                 }
                 _ => Err(error!(Unsupported, "an AMD GPU does not take this command")),
@@ -223,8 +241,10 @@ unsafe impl Queue for AmdQueue {
         }
     }
 
-    /// The barrier also waits for other streams' packets, so it is used only if the program has
-    /// added some of its own.
+    /// Waits for the packets that the program has added through `interop`.
+    ///
+    /// That takes a barrier packet, which waits for other streams' packets too. So it is skipped if
+    /// the program has added nothing since the last wait.
     fn wait(&self) -> Result<()> {
         self.tracker.check()?;
         let added = self.producer.lock().ring.foreign_packets();
@@ -234,8 +254,9 @@ unsafe impl Queue for AmdQueue {
         let done = AmdSignal::new(&self.tracker)?;
         let after = Dependencies::new();
         let barrier = Packet::barrier(&after, Some(done.handle())).after_all_earlier();
-        // SAFETY: the packet names only `done`, which is not reused while it is pending.
-        unsafe { self.push_barrier(barrier, after, &done) }?;
+        // SAFETY: the packet names only `done`, which is never reused or destroyed while it is
+        // pending.
+        unsafe { self.submit_barrier(barrier, after, &done) }?;
         while !done.sleep()? {}
         self.foreign_finished.fetch_max(added, Ordering::Release);
         Ok(())

@@ -1,4 +1,4 @@
-//! An HSA queue's ring of packets.
+//! Creates HSA queues, and writes packets into their ring buffers.
 
 use alloc::boxed::Box;
 use alloc::sync::Arc;
@@ -14,13 +14,13 @@ use crate::fault;
 use crate::packet::{Packet, PacketCount, PacketPosition};
 use crate::tracker::Tracker;
 
-/// An HSA queue. None is ever destroyed: ROCr 6.1 and 6.2 go on listing it, and use the freed
-/// memory when an allocation fails.
+/// An HSA queue. We never destroy one, because ROCr 6.1 and 6.2 keep a destroyed queue in a list,
+/// and use its freed memory when an allocation fails.
 #[derive(Clone, Copy)]
 struct HsaQueue {
     queue: NonNull<hsa_sys::Queue>,
     size: u32,
-    /// The packets that rings have pushed. Any others are the program's.
+    /// How many packets we have added. Any others in the queue are the program's.
     pushed: u64,
     /// The serial number of our latest command.
     last_serial: u64,
@@ -31,62 +31,46 @@ struct HsaQueue {
 // SAFETY: HSA queues may be used from any thread.
 unsafe impl Send for HsaQueue {}
 
-/// A GPU's queues that no ring is using.
+/// The HSA queues of one GPU that are not in use. They are kept for the next ring of the same size.
 #[derive(Default)]
 pub(crate) struct SpareQueues(Mutex<Vec<HsaQueue>>);
 
 impl HsaQueue {
     fn take_or_create(tracker: &Tracker, spare: &SpareQueues, size: u32) -> Result<Self> {
         const NO_HINT: u32 = u32::MAX;
-        let gpu = tracker.gpu;
-        let mut queue = null_mut();
-        // Held throughout, since ROCr adds a new queue to a list of the GPU's that it does not lock.
+        // Hold the lock while creating a queue too: ROCr adds it to a list that it does not lock.
         let mut spare = spare.0.lock();
         if let Some(position) = spare.iter().position(|it| it.size == size) {
             return Ok(spare.swap_remove(position));
         }
-        let on_error = fault::on_queue_error;
-        let fault_state = ptr::from_ref(tracker.faults).cast_mut().cast();
-        // SAFETY: the callback takes an alarm, which lives for ever, and success gives a queue.
-        // It has several producers, since interoperating code may add packets too.
+        // The queue has several producers, because the program may add packets through `interop`.
+        let kind = QueueType::MULTI;
+        let agent = tracker.gpu.agent;
+        let on_error = Some(fault::on_queue_error as _);
+        let faults = ptr::from_ref(tracker.faults).cast_mut().cast();
+        let mut queue = null_mut();
+        // SAFETY: `on_queue_error` takes its data to be a `FaultState`, and this one is never freed.
         unsafe {
-            let agent = gpu.agent;
-            let kind = QueueType::MULTI;
-            let on_error = Some(on_error as _);
             call!(
                 tracker.hsa,
-                hsa_queue_create(
-                    agent,
-                    size,
-                    kind,
-                    on_error,
-                    fault_state,
-                    NO_HINT,
-                    NO_HINT,
-                    &mut queue
-                )
+                hsa_queue_create(agent, size, kind, on_error, faults, NO_HINT, NO_HINT, &mut queue)
             )
-            .map_err(|cause| {
-                cause.context(format_args!("cannot make a queue of {size} packets"))
-            })?;
-            let unfinished = Box::leak(Box::new(PacketCount::new(queue.addr())));
-            Ok(Self {
-                queue: NonNull::new_unchecked(queue),
-                size,
-                pushed: 0,
-                last_serial: 0,
-                unfinished,
-            })
         }
+        .map_err(|cause| cause.context(format_args!("cannot make a queue of {size} packets")))?;
+        let unfinished = Box::leak(Box::new(PacketCount::new(queue.addr())));
+        // SAFETY: the call succeeded, so it has set `queue`.
+        let queue = unsafe { NonNull::new_unchecked(queue) };
+        Ok(Self { queue, size, pushed: 0, last_serial: 0, unfinished })
     }
 }
 
+/// Writes packets into an HSA queue. The owner's lock keeps our own threads from interleaving.
 pub(crate) struct Ring {
     tracker: Arc<Tracker>,
     hsa_queue: HsaQueue,
     /// Where the HSA queue goes when the ring is dropped.
     spare: &'static SpareQueues,
-    /// Slots below this index are known to be free, so the runtime need not be asked.
+    /// The slots for indices below this are known to be free, so we need not ask the runtime.
     free_until: u64,
 }
 
@@ -105,38 +89,43 @@ impl Ring {
         self.hsa_queue.queue.addr().get()
     }
 
-    /// Whether the host has seen every packet that has a place finish.
+    /// Whether the host has seen all of our commands in this queue finish.
     pub(crate) fn is_idle(&self) -> bool {
         self.hsa_queue.unfinished.is_zero()
     }
 
-    /// The place of the packet that is about to be pushed.
+    /// Counts the command that is about to be pushed as unfinished, and returns its position.
     pub(crate) fn next_position(&mut self) -> PacketPosition {
         self.hsa_queue.last_serial += 1;
         self.hsa_queue.unfinished.add(self.hsa_queue.last_serial)
     }
 
+    /// Whether `position` is that of our latest command in this queue.
     pub(crate) fn ends_with(&self, position: &PacketPosition) -> bool {
         position.queue() == self.address() && position.serial == self.hsa_queue.last_serial
     }
 
-    /// How many packets the program has added through the queue's address.
+    /// How many packets the program itself has added, through `interop`.
     pub(crate) fn foreign_packets(&self) -> u64 {
         let reserve = self.tracker.hsa.api.hsa_queue_add_write_index_relaxed;
-        // SAFETY: the queue is alive, and reserving no slot only reads its write index.
+        // SAFETY: HSA queues are never destroyed. Reserving zero slots only reads the write index.
         unsafe { reserve(self.hsa_queue.queue.as_ptr(), 0) }.wrapping_sub(self.hsa_queue.pushed)
     }
 
-    /// Adds a few packets and rings the doorbell once. Fails only if the GPU has, when it no
-    /// longer matters that reserved slots stay empty.
+    /// Adds packets to the ring, and rings the doorbell once. If the ring is full, it waits for
+    /// room.
+    ///
+    /// It fails only if the GPU has faulted. The slots that it reserved then stay empty, which
+    /// would stall the queue, but the queue is of no more use anyway.
     ///
     /// # Safety
-    /// The packets are sound, and what they name lives until they have finished.
+    /// The packets are valid, and all that they name stays alive until they have finished.
     pub(crate) unsafe fn push(&mut self, packets: &[Packet]) -> Result<()> {
         let api = &self.tracker.hsa.api;
         let count = packets.len() as u64;
-        // SAFETY: the queue is alive and its description never changes. A slot is written only
-        // once it is both reserved and free, and the GPU reads it only after its header.
+        // SAFETY: HSA queues are never destroyed, and the fields that we read never change. We
+        // write a slot only once it is both reserved and free, and the GPU reads it only after its
+        // header.
         unsafe {
             let hsa_sys::Queue { base_address, doorbell_signal, size, .. } =
                 self.hsa_queue.queue.read();
@@ -151,8 +140,8 @@ impl Ring {
                 let slot = base_address.cast::<Packet>().add(index as usize & (size as usize - 1));
                 let slot = slot.cast::<u32>();
                 slot.add(1).copy_from_nonoverlapping(words[1..].as_ptr(), words.len() - 1);
-                // `HSA_ALLOCATE_QUEUE_DEV_MEM=1` makes the ring write-combined device memory, where
-                // a release alone does not keep stores in order.
+                // With `HSA_ALLOCATE_QUEUE_DEV_MEM=1`, the ring is in write-combined device memory.
+                // A release store is then not enough to keep the header behind the body.
                 fence(Ordering::SeqCst);
                 AtomicU32::from_ptr(slot).store(words[0], Ordering::Release);
             }
@@ -161,11 +150,12 @@ impl Ring {
         Ok(())
     }
 
-    /// Waits until the slot for `index` is free, and returns the first index whose slot is not.
+    /// Waits until the slot for `index` is free. Returns the first index whose slot is still in
+    /// use.
     fn wait_for_slot(&self, index: u64, size: u64) -> Result<u64> {
         let read_index = self.tracker.hsa.api.hsa_queue_load_read_index_scacquire;
         self.tracker.wait_until(|| {
-            // SAFETY: the queue is alive.
+            // SAFETY: HSA queues are never destroyed.
             let free_until = unsafe { read_index(self.hsa_queue.queue.as_ptr()) } + size;
             (index < free_until).then_some(free_until)
         })

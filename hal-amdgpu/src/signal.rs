@@ -1,4 +1,4 @@
-//! HSA signals as the HAL's signals: how one becomes pending, and how it is seen to complete.
+//! Implements signals: how one becomes pending, and how the host sees it complete or fail.
 
 use alloc::sync::Arc;
 use core::any::Any;
@@ -16,6 +16,7 @@ use crate::tracker::{CopyHandle, PendingWork, SignalState, Tracker};
 /// copy, which might be what holds it up.
 const POLLS_PER_COPY_CHECK: u32 = 1 << 14;
 
+/// An HSA signal that is on loan from a device's tracker.
 pub(crate) struct AmdSignal {
     state: Arc<SignalState>,
     tracker: Arc<Tracker>,
@@ -26,6 +27,7 @@ impl AmdSignal {
         Ok(Self { state: tracker.take_signal()?, tracker: Arc::clone(tracker) })
     }
 
+    /// Recovers the concrete type of a signal that this back end made.
     pub(crate) fn of(signal: &dyn Signal) -> Result<&Self> {
         (signal as &dyn Any)
             .downcast_ref()
@@ -36,7 +38,7 @@ impl AmdSignal {
         self.state.handle
     }
 
-    /// At least `size` bytes for the arguments of the launch that this signal will track.
+    /// Returns a buffer of at least `size` bytes, for the arguments of this signal's next launch.
     pub(crate) fn argument_buffer(&self, size: usize) -> Result<Address> {
         let mut buffer = self.state.arguments.lock();
         if buffer.size < size.max(1) {
@@ -45,13 +47,12 @@ impl AmdSignal {
         Ok(buffer.address)
     }
 
-    /// Makes it pending for `work`, which the caller then submits.
+    /// Makes the signal pending, and records the `work` that the caller is about to submit.
     pub(crate) fn mark_pending(&self, work: PendingWork) {
         let mut current = self.state.work.lock();
         *current = work;
-        self.state
-            .generation
-            .store(self.state.generation.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
+        let generation = &self.state.generation;
+        generation.store(generation.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
         drop(current);
         self.store(1);
         if !self.state.pending.swap(true, Ordering::AcqRel) {
@@ -59,7 +60,7 @@ impl AmdSignal {
         }
     }
 
-    /// For the copy that it was last armed with.
+    /// A handle to the copy for which this signal was last made pending.
     pub(crate) fn copy_handle(&self) -> CopyHandle {
         CopyHandle {
             state: Arc::clone(&self.state),
@@ -67,18 +68,19 @@ impl AmdSignal {
         }
     }
 
-    /// Makes it complete again when its work could not be submitted.
+    /// Undoes `mark_pending`, when the work could not be submitted.
     pub(crate) fn cancel(&self) {
         self.store(0);
         self.mark_complete();
     }
 
     fn store(&self, value: i64) {
-        // SAFETY: the signal is alive. Submitting its work orders this before the GPU's use.
+        // SAFETY: the tracker keeps the signal alive. A relaxed store is enough, because submitting
+        // the work orders it before the GPU's use.
         unsafe { (self.tracker.hsa.api.hsa_signal_store_relaxed)(self.state.handle, value) }
     }
 
-    /// Records that its work has finished.
+    /// Records that the signal's work has finished.
     pub(crate) fn mark_complete(&self) {
         *self.state.work.lock() = PendingWork::None;
         if self.state.pending.swap(false, Ordering::AcqRel) {
@@ -86,13 +88,14 @@ impl AmdSignal {
         }
     }
 
-    /// Whether it is pending for a packet whose place satisfies `test`.
+    /// Whether the signal is pending for a packet whose position satisfies `test`.
     pub(crate) fn position_matches(&self, test: impl FnOnce(&PacketPosition) -> bool) -> bool {
         matches!(&*self.state.work.lock(), PendingWork::Packet { position, .. } if test(position))
     }
 
-    /// Whether it has completed. `read` is asked for its value only if that is not known.
-    fn observe(&self, read: impl FnOnce() -> i64) -> Result<bool> {
+    /// Returns whether the signal has completed. Unless that is known already, it gets the signal's
+    /// value from `read`, and records a completion or a failed copy.
+    fn update(&self, read: impl FnOnce() -> i64) -> Result<bool> {
         let mut complete = !self.state.pending.load(Ordering::Acquire);
         if !complete && !fault::is_forked() {
             match read() {
@@ -104,15 +107,17 @@ impl AmdSignal {
                 1.. => {}
             }
         }
-        // Even if complete: a kernel can outlive its own memory fault.
+        // Check for a fault even if the signal is complete: a kernel can finish after a memory
+        // fault.
         self.tracker.check().map(|()| complete)
     }
 }
 
-// SAFETY: it completes when the GPU has finished its command, and fails only after a fault.
+// SAFETY: the GPU completes the signal only when its command has finished. It fails only after a
+// fault. Commands may then still be running, so this back end frees and unlocks nothing more.
 unsafe impl Signal for AmdSignal {
     fn poll(&self) -> Result<bool> {
-        let complete = self.observe(|| self.tracker.value(&self.state))?;
+        let complete = self.update(|| self.tracker.value(&self.state))?;
         if !complete && self.state.polls.fetch_add(1, Ordering::Relaxed) >= POLLS_PER_COPY_CHECK {
             self.state.polls.store(0, Ordering::Relaxed);
             self.tracker.check_failed_copies()?;
@@ -123,8 +128,8 @@ unsafe impl Signal for AmdSignal {
     fn sleep(&self) -> Result<bool> {
         let Tracker { hsa, sleep_ticks, .. } = *self.tracker;
         let wait = hsa.api.hsa_signal_wait_scacquire;
-        // SAFETY: the signal is alive.
-        let complete = self.observe(|| unsafe {
+        // SAFETY: the tracker keeps the signal alive.
+        let complete = self.update(|| unsafe {
             wait(self.state.handle, Condition::LT, 1, sleep_ticks, WaitState::BLOCKED)
         })?;
         if !complete {
@@ -136,7 +141,8 @@ unsafe impl Signal for AmdSignal {
 
 impl Drop for AmdSignal {
     fn drop(&mut self) {
-        // One that is still pending must not be handed out again.
+        // The GPU may still write to a pending signal, so it must be neither reused nor destroyed.
+        // Leaking a reference to the tracker keeps it alive for good.
         if self.tracker.has_failed() || self.poll().is_ok_and(|complete| !complete) {
             core::mem::forget(Arc::clone(&self.tracker));
         } else {

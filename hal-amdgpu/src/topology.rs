@@ -1,4 +1,4 @@
-//! The GPUs of this process and their memory pools, found once.
+//! Finds the GPUs, their properties and their memory pools. Nothing here changes afterwards.
 
 use alloc::format;
 use alloc::string::String;
@@ -15,26 +15,30 @@ use offramp_core::{Error, Result, error};
 use crate::hsa::Hsa;
 use crate::no_gpu;
 
-/// The one APU that some runtimes know without reporting it as one.
+/// The chip id of the MI300A. Some releases of ROCr support it, but do not report that it is an
+/// APU.
 const MI300A: u32 = 0x74A0;
 
-/// A NUMA node that has memory.
+/// A NUMA node that has memory. HSA presents it as a CPU agent.
 #[derive(Clone, Copy)]
 pub(crate) struct NumaNode {
     pub(crate) agent: Agent,
-    /// Coherent while a kernel runs.
+    /// Fine-grained memory, which the host and a GPU see coherently even while a kernel runs.
     pub(crate) fine_pool: MemoryPool,
+    /// Memory for kernel arguments.
     pub(crate) kernarg_pool: MemoryPool,
 }
 
+/// What the runtime says about one GPU.
 pub(crate) struct Gpu {
     pub(crate) agent: Agent,
     pub(crate) name: String,
     pub(crate) uid: String,
     pub(crate) target: Target,
     pub(crate) is_apu: bool,
-    /// The nearest node.
+    /// The NUMA node that is nearest to the GPU.
     pub(crate) host: NumaNode,
+    /// The pool for device memory.
     pub(crate) pool: MemoryPool,
     pub(crate) memory_bytes: u64,
     pub(crate) compute_units: u32,
@@ -42,26 +46,29 @@ pub(crate) struct Gpu {
     pub(crate) wave_size: u32,
     pub(crate) clock_hz: u64,
     pub(crate) limits: DispatchLimits,
-    /// The work-items along the first axis that ROCr reports as the most.
+    /// The most threads that a grid may have along x, according to ROCr.
     pub(crate) reported_width: u32,
     pub(crate) max_queues: u32,
     pub(crate) queue_sizes: RangeInclusive<u32>,
 }
 
-/// What a dispatch may ask for.
+/// The limits on a launch.
 #[derive(Clone, Copy)]
 pub(crate) struct DispatchLimits {
+    /// The most threads in a group.
     pub(crate) threads: u32,
-    /// How many groups the hardware can number along each axis.
+    /// The most groups that the hardware can number along each axis.
     groups: [u32; 3],
+    /// The most shared memory ("local data share") for a group.
     pub(crate) lds_bytes: u32,
 }
 
 impl DispatchLimits {
-    /// The most groups of this shape along each axis. A packet counts work-items in 32 bits.
+    /// The most groups of this shape along each axis. A packet holds the number of threads along an
+    /// axis in 32 bits, so larger groups mean fewer of them.
     ///
-    /// The grid that ROCr reports plays no part. From release 7 on it repeats HIP's limits on
-    /// groups, although the attribute counts work-items and the hardware has not changed.
+    /// We ignore the largest grid that ROCr reports. That attribute is meant to count threads, but
+    /// from release 7 on it repeats HIP's limits on groups, although the hardware has not changed.
     pub(crate) fn max_groups(&self, threads: [u32; 3]) -> [u32; 3] {
         [0, 1, 2].map(|axis| self.groups[axis].min(u32::MAX / threads[axis].max(1)))
     }
@@ -72,13 +79,15 @@ impl DispatchLimits {
     }
 }
 
-/// From gfx12 on, a wave gets its group's second and third index in the halves of one register.
+/// The most groups that a processor can number along each axis. From gfx12 on, a group's y and z
+/// indices share one 32-bit register.
 fn hardware_group_limits(processor: &str) -> [u32; 3] {
     let version = processor.strip_prefix("gfx").and_then(|number| number.parse::<u32>().ok());
-    let across = if version >= Some(1200) { u16::MAX.into() } else { u32::MAX };
-    [u32::MAX, across, across]
+    let y_and_z = if version >= Some(1200) { u16::MAX.into() } else { u32::MAX };
+    [u32::MAX, y_and_z, y_and_z]
 }
 
+/// Describes every GPU that can run kernels. Fails with the likely reason if there is none.
 pub(crate) fn find_gpus(hsa: &Hsa) -> Result<Vec<Gpu>> {
     let mut hosts = Vec::new();
     let mut gpus = Vec::new();
@@ -99,7 +108,8 @@ pub(crate) fn find_gpus(hsa: &Hsa) -> Result<Vec<Gpu>> {
     gpus.into_iter().map(|agent| Gpu::describe(hsa, agent, &hosts)).collect()
 }
 
-/// An agent's pools. Their order differs between releases, so they are told apart by flags.
+/// An agent's pools by purpose. ROCr lists them in an order that differs between releases, so we
+/// tell them apart by their flags.
 #[derive(Default)]
 struct Pools {
     coarse: Option<MemoryPool>,
@@ -112,7 +122,7 @@ impl Pools {
     fn of(hsa: &Hsa, agent: Agent) -> Result<Self> {
         let mut pools = Self::default();
         for pool in hsa.pools(agent)? {
-            let role = match Segment(hsa.pool_info(pool, PoolInfo::SEGMENT)?) {
+            let field = match Segment(hsa.pool_info(pool, PoolInfo::SEGMENT)?) {
                 Segment::GROUP => &mut pools.group,
                 Segment::GLOBAL
                     if hsa.pool_info::<u8>(pool, PoolInfo::RUNTIME_ALLOC_ALLOWED)? != 0 =>
@@ -126,7 +136,7 @@ impl Pools {
                 }
                 _ => continue,
             };
-            role.get_or_insert(pool);
+            field.get_or_insert(pool);
         }
         Ok(pools)
     }
@@ -135,7 +145,7 @@ impl Pools {
 impl NumaNode {
     fn describe(hsa: &Hsa, agent: Agent) -> Result<Option<Self>> {
         let Pools { fine, kernarg, .. } = Pools::of(hsa, agent)?;
-        // The kernarg pool is fine-grained too.
+        // The kernarg pool is fine-grained too, so it serves if there is no other such pool.
         Ok(kernarg.map(|pool| Self { agent, fine_pool: fine.unwrap_or(pool), kernarg_pool: pool }))
     }
 }
@@ -143,7 +153,7 @@ impl NumaNode {
 impl Gpu {
     fn describe(hsa: &Hsa, agent: Agent, hosts: &[NumaNode]) -> Result<Self> {
         let number = |what| hsa.agent_info::<u32>(agent, what);
-        // Older runtimes answer these with an error.
+        // Older releases of ROCr lack some attributes, and answer with an error.
         let optional = |what| hsa.agent_info::<u64>(agent, what).ok();
         let target = native_target(hsa, agent)?;
         let lacks = |what| error!(Driver, "the HSA runtime offers {target} no {what}");
@@ -161,7 +171,7 @@ impl Gpu {
         Ok(Self {
             agent,
             name: if name.is_empty() { format!("AMD {}", target.processor) } else { name },
-            // GPUs with no serial number all report the same.
+            // All GPUs without a serial number report this same UUID.
             uid: if uuid == "GPU-XX" {
                 format!("GPU-node{}", number(AgentInfo::NODE)?)
             } else {
@@ -177,9 +187,9 @@ impl Gpu {
             wave_size: number(AgentInfo::WAVEFRONT_SIZE)?,
             clock_hz: optional(AgentInfo::TIMESTAMP_FREQUENCY)
                 .filter(|&rate| rate > 0)
-                .unwrap_or_else(|| usual_clock_hz(&target.processor)),
+                .unwrap_or_else(|| default_clock_hz(&target.processor)),
             limits: DispatchLimits {
-                // A packet holds the size in 16 bits.
+                // A packet holds a group's size in 16 bits.
                 threads: number(AgentInfo::WORKGROUP_MAX_SIZE)?.clamp(1, u16::MAX.into()),
                 groups: hardware_group_limits(&target.processor),
                 lds_bytes: hsa.pool_info::<u64>(lds, PoolInfo::SIZE)? as u32,
@@ -192,12 +202,12 @@ impl Gpu {
     }
 }
 
-/// The rate of the kernels' clock, for runtimes that do not report it.
-fn usual_clock_hz(processor: &str) -> u64 {
+/// The rate of the clock that kernels read, for releases of ROCr that do not report it.
+fn default_clock_hz(processor: &str) -> u64 {
     if processor.starts_with("gfx90") { 25_000_000 } else { 100_000_000 }
 }
 
-/// The agent's own processor. The generic targets that it also lists follow from that.
+/// The GPU's own processor. The agent also lists generic targets, but those follow from this one.
 fn native_target(hsa: &Hsa, agent: Agent) -> Result<Target> {
     for isa in hsa.isas(agent)? {
         let target = Target::from_amd_id(&hsa.isa_name(isa)?);
@@ -213,7 +223,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_gfx12_and_later_number_few_groups_across() {
+    fn only_gfx12_and_later_limit_groups_along_y_and_z() {
         for (processor, most) in [("gfx90a", 1 << 26), ("gfx1100", 1 << 26), ("gfx1201", 1 << 16)] {
             let limits = DispatchLimits {
                 threads: 1024,

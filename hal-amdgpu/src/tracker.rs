@@ -1,4 +1,6 @@
-//! Signals, and the record of unfinished work that they keep.
+//! Owns a device's HSA signals, and records the work that each is pending for.
+//!
+//! That record lets us name the kernels that were running at a fault, and find a copy that failed.
 
 use alloc::string::String;
 use alloc::sync::Arc;
@@ -16,10 +18,11 @@ use crate::kernarg::{Buffer, KernargAllocator};
 use crate::packet::{Dependencies, PacketPosition};
 use crate::topology::Gpu;
 
-/// A sleeper wakes this often to look for a fault, which completes no signal.
+/// A fault completes no signal, so a sleeping waiter wakes this often to check for one.
 const WAKES_PER_SECOND: u64 = 50;
-/// How long a wait for room polls before the polls are spaced out.
+/// How long a wait for room in a ring spins, before it starts to sleep between polls.
 const RING_SPIN: Duration = Duration::from_micros(200);
+/// Such a wait looks for a failed copy once in this many polls.
 const RING_POLLS_PER_COPY_CHECK: u32 = 256;
 
 /// What a signal is pending for.
@@ -32,34 +35,39 @@ pub(crate) enum PendingWork {
     },
     Packet {
         position: PacketPosition,
-        /// None for a marker.
+        /// The kernel's name, or `None` for a barrier packet.
         kernel: Option<Arc<str>>,
         after: Dependencies,
     },
 }
 
-/// An HSA signal, which is 1 while pending, 0 once complete and negative if its copy failed.
+/// An HSA signal and our record of it. Its value is 1 while it is pending, 0 once it is complete,
+/// and negative if its copy failed.
 pub(crate) struct SignalState {
     pub(crate) handle: hsa_sys::Signal,
-    /// Cleared once the host has seen the 0, which saves asking again.
+    /// Cleared once the host has seen the value 0, so that later polls need not ask the runtime.
     pub(crate) pending: AtomicBool,
+    /// The polls that found it pending since the last check for a failed copy.
     pub(crate) polls: AtomicU32,
     pub(crate) work: Mutex<PendingWork>,
-    /// How often it has been armed. Changes only under the lock of `work`.
+    /// How often the signal has been made pending. It changes only while `work` is locked.
     pub(crate) generation: AtomicU64,
+    /// The buffer for the arguments of its launches.
     pub(crate) arguments: Mutex<Buffer>,
 }
 
-/// Lets any thread ask after a copy, even once its signal has been reused or destroyed.
+/// Lets any thread ask whether a copy has finished, even after its signal was reused or destroyed.
 pub(crate) struct CopyHandle {
     pub(crate) state: Arc<SignalState>,
     pub(crate) generation: u64,
 }
 
 impl CopyHandle {
-    /// `tracker` is any of the copy's GPU.
+    /// `tracker` may be that of any device on the copy's GPU. A failed copy never finishes, and is
+    /// recorded as a fault.
     pub(crate) fn has_finished(&self, tracker: &Tracker) -> bool {
-        // While it is held, the signal cannot be settled, and so not reused or destroyed.
+        // While we hold this lock, nobody can mark the signal complete, and so nobody can reuse or
+        // destroy it.
         let work = self.state.work.lock();
         match *work {
             PendingWork::Copy { size }
@@ -79,18 +87,20 @@ impl CopyHandle {
 #[derive(Default)]
 struct SignalLists {
     all: Vec<Arc<SignalState>>,
+    /// Those that are complete and that no `AmdSignal` holds.
     spare: Vec<Arc<SignalState>>,
 }
 
-/// The signals of one device, through which it knows what is unfinished.
+/// The signals of one open device. Through them it knows which work is unfinished.
 pub(crate) struct Tracker {
     pub(crate) hsa: &'static Hsa,
     pub(crate) gpu: &'static Gpu,
     pub(crate) faults: &'static FaultState,
+    /// The longest sleep on a signal, in ticks of HSA's clock.
     pub(crate) sleep_ticks: u64,
     signals: Mutex<SignalLists>,
     pub(crate) kernargs: Mutex<KernargAllocator>,
-    /// Worded once, so that every waiter reports the same.
+    /// The error for a fault. It is worded once, so that every waiter reports the same.
     failure: Mutex<Option<Error>>,
 }
 
@@ -126,7 +136,7 @@ impl Tracker {
     fn create(&self) -> Result<Arc<SignalState>> {
         fault::check_not_forked()?;
         let mut handle = hsa_sys::Signal::default();
-        // SAFETY: an empty list of consumers means any.
+        // SAFETY: the runtime writes only `handle`. An empty list of consumers lets any agent wait.
         unsafe { call!(self.hsa, hsa_amd_signal_create(0, 0, null(), 0, &mut handle)) }?;
         let state = Arc::new(SignalState {
             handle,
@@ -140,20 +150,22 @@ impl Tracker {
         Ok(state)
     }
 
-    /// After a fault nothing says that the GPU has let go of anything, and the runtime may block
-    /// on a stopped queue, so nothing is given back to it.
+    /// Whether the GPU has faulted. From then on we give nothing back to the runtime: the GPU may
+    /// still be using it, and the runtime may block on a stopped queue.
     pub(crate) fn has_failed(&self) -> bool {
         self.faults.cause().is_some()
     }
 
-    /// Fails once the GPU has.
+    /// Fails if the GPU has faulted.
     #[inline]
     pub(crate) fn check(&self) -> Result<()> {
         self.faults.cause().map_or(Ok(()), |&cause| Err(self.failure(cause)))
     }
 
-    /// As [`check`](Self::check), after looking for a failed copy. No callback reports one, and it
-    /// stalls whatever shares a queue or an engine with its dependents, in any stream.
+    /// Looks through all signals for a failed copy, and then fails if the GPU has faulted.
+    ///
+    /// No callback reports a failed copy. The commands that depend on it never start, and they
+    /// stall every command behind them in a shared queue or engine, whichever stream it belongs to.
     pub(crate) fn check_failed_copies(&self) -> Result<()> {
         for state in self.signals.lock().all.iter().filter(|it| it.pending.load(Ordering::Acquire))
         {
@@ -164,7 +176,7 @@ impl Tracker {
         self.check()
     }
 
-    /// Polls for room in a ring until `poll` finds it, or the GPU fails.
+    /// Calls `poll` until it finds room in a ring. Fails if the GPU faults first.
     pub(crate) fn wait_until<T>(&self, mut poll: impl FnMut() -> Option<T>) -> Result<T> {
         let mut backoff = Backoff::new(RING_SPIN);
         let mut polls = 0;
@@ -179,7 +191,8 @@ impl Tracker {
     }
 
     pub(crate) fn value(&self, state: &SignalState) -> i64 {
-        // SAFETY: signals live as long as the tracker.
+        // SAFETY: a signal is destroyed only when its tracker is dropped. Each caller either has
+        // that tracker, or holds a lock that keeps the signal pending.
         unsafe { (self.hsa.api.hsa_signal_load_scacquire)(state.handle) }
     }
 
@@ -203,7 +216,8 @@ impl Tracker {
         self.failure.lock().get_or_insert_with(describe).clone()
     }
 
-    /// The unfinished kernels whose dependencies have finished, on one queue or on all.
+    /// The names of the kernels that may be running, on one queue or on all. Those are the
+    /// unfinished kernels whose dependencies have finished.
     fn running_kernels(&self, queue: Option<usize>) -> Vec<String> {
         let signals = self.signals.lock();
         let unfinished = signals.all.iter().filter(|state| state.pending.load(Ordering::Acquire));
@@ -233,7 +247,8 @@ impl Drop for Tracker {
         if self.has_failed() {
             return;
         }
-        // SAFETY: every signal has been dropped, which its owner does once its work has finished.
+        // SAFETY: each `AmdSignal` holds the tracker, and leaks it if dropped while pending. So all
+        // signals are complete, and no launch is reading its arguments.
         unsafe {
             for state in &self.signals.get_mut().all {
                 (self.hsa.api.hsa_signal_destroy)(state.handle);

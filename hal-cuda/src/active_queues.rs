@@ -1,23 +1,25 @@
-//! Whether any of a context's queues has a kernel under way.
+//! Counts the queues of a context that have a kernel running.
 //!
-//! Freeing memory and loading a module wait for every running kernel, and no other thread can launch
-//! one meanwhile. If a running kernel needs a later one to run, that wait never ends. So calls that
-//! the program did not ask for are made only while nothing runs.
+//! In CUDA, freeing memory or loading a module waits for every running kernel, and no other thread
+//! can launch a kernel meanwhile. If a running kernel is waiting for a later one, that is a
+//! deadlock. So offramp makes such calls on its own initiative only while this count shows that no
+//! kernel is running.
 
 use core::sync::atomic::{AtomicU32, Ordering};
 use core::time::Duration;
 
 use offramp_core::sync::Backoff;
 
-/// Set while a thread relies on there being no kernel.
+/// This bit is set while a thread is inside [`ActiveQueues::run_exclusive`].
 const EXCLUSIVE: u32 = 1 << 31;
 
-/// The number of queues that have a kernel under way.
+/// The number of queues that have launched a kernel and have not been found idle since.
 #[derive(Default)]
 pub(crate) struct ActiveQueues(AtomicU32);
 
 impl ActiveQueues {
-    /// Counts a queue that is about to launch a kernel, once that is allowed.
+    /// Counts a queue that is about to launch a kernel. Waits while any exclusive call is under
+    /// way.
     pub(crate) fn begin(&self) {
         let mut state = self.0.fetch_add(1, Ordering::Acquire);
         let mut backoff = Backoff::new(Duration::from_micros(200));
@@ -27,11 +29,13 @@ impl ActiveQueues {
         }
     }
 
+    /// Stops counting a queue, because it has been found idle.
     pub(crate) fn end(&self) {
         self.0.fetch_sub(1, Ordering::Release);
     }
 
-    /// Calls `work` if no more than `own` queues are counted, and lets no other begin meanwhile.
+    /// Calls `work` if the only active queues are the caller's `own`, and keeps other queues from
+    /// launching meanwhile. Otherwise it returns `None` at once.
     pub(crate) fn run_exclusive<T>(&self, own: u32, work: impl FnOnce() -> T) -> Option<T> {
         self.0.compare_exchange(own, own | EXCLUSIVE, Ordering::Acquire, Ordering::Relaxed).ok()?;
         let result = work();

@@ -1,4 +1,4 @@
-//! The back end's entry points: listing the GPUs, opening one, and all that `core` asks of it.
+//! The back end's entry points: listing the GPUs, opening one, and the methods of an open device.
 
 use alloc::boxed::Box;
 use alloc::sync::Arc;
@@ -33,13 +33,15 @@ pub struct Cuda {
 }
 
 impl Cuda {
-    /// Loads and starts the driver, and lists its devices without starting any.
+    /// Loads and starts the driver, and lists its devices without starting any of them.
     ///
-    /// With no driver or no GPU the error is [`Unavailable`](offramp_core::ErrorKind::Unavailable).
+    /// If there is no driver or no GPU, the error is
+    /// [`Unavailable`](offramp_core::ErrorKind::Unavailable).
     pub fn discover(settings: &Settings) -> Result<Self> {
         let driver = Arc::new(Driver::load()?);
         let mut count = 0;
-        // SAFETY: the pointer is to a local of the right type.
+        // SAFETY: `cuInit` has no precondition, and the count is written to a local of the right
+        // type.
         unsafe {
             call!(driver.cuInit(0))?;
             call!(driver.cuDeviceGetCount(&mut count))?;
@@ -51,7 +53,7 @@ impl Cuda {
         let mut devices = Vec::new();
         for ordinal in 0..count {
             let mut handle = 0;
-            // SAFETY: as above.
+            // SAFETY: the driver writes only `handle`, which has the right type.
             unsafe { call!(driver.cuDeviceGet(&mut handle, ordinal)) }?;
             devices.push(info::describe(&driver, handle)?);
             handles.push(handle);
@@ -98,11 +100,12 @@ unsafe impl Device for CudaDevice {
     fn allocate(&self, kind: MemoryKind, size: usize) -> Result<Address> {
         let driver = self.context.enter()?;
         let mut address = 0;
-        // The driver calls some absurd sizes invalid, and takes others as managed memory.
+        // The driver is no judge of absurd sizes: it calls some invalid rather than too large, and
+        // accepts others for managed memory.
         if size > isize::MAX as usize >> 16 {
             return Err(error!(OutOfMemory, "out of memory"));
         }
-        // SAFETY: the pointer is to a local of the right type.
+        // SAFETY: the driver writes only `address`, which has the right type.
         unsafe {
             match kind {
                 MemoryKind::Device => call!(driver.cuMemAlloc_v2(&mut address, size)),
@@ -122,7 +125,7 @@ unsafe impl Device for CudaDevice {
     unsafe fn free(&self, kind: MemoryKind, address: Address, _size: usize) -> Result<()> {
         let driver = self.context.enter()?;
         self.context.memory.remove(address);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that this is an allocation of this kind, which no work uses.
         unsafe {
             match kind {
                 MemoryKind::Pinned => call!(driver.cuMemFreeHost(address)),
@@ -144,12 +147,12 @@ unsafe impl Device for CudaDevice {
     }
 
     unsafe fn pin(&self, host: *mut u8, size: usize) -> Result<Address> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the range allocated until it is unpinned.
         unsafe { self.pins.pin(&self.context, host, size) }
     }
 
     unsafe fn unpin(&self, host: *mut u8) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that no unfinished work uses the range.
         unsafe { self.pins.unpin(&self.context, host) }
     }
 
@@ -162,7 +165,7 @@ unsafe impl Device for CudaDevice {
         let mut memory: c_uint = 0;
         let which = sys::POINTER_MEMORY_TYPE;
         let mut answer = (&raw mut memory).cast();
-        // SAFETY: the answer has the type that the attribute is documented with.
+        // SAFETY: `answer` points to a `c_uint`, which is this attribute's documented type.
         let status = unsafe { (driver.cuPointerGetAttributes)(1, &which, &mut answer, address) };
         status == sys::SUCCESS && memory == sys::MEMORY_DEVICE
     }
@@ -171,25 +174,27 @@ unsafe impl Device for CudaDevice {
         true
     }
 
-    /// `cuCtxSynchronize` and `cuCtxRecordEvent` would spoil any stream capture that the program has
-    /// under way. Freeing a byte waits for the same work, and does not.
+    /// Waits for all work in the context by allocating one byte and freeing it, since `cuMemFree`
+    /// waits for that work. The obvious calls, `cuCtxSynchronize` and `cuCtxRecordEvent`, would
+    /// invalidate any stream capture that the program has under way.
     fn wait_for_foreign_work(&self) -> Result<()> {
         let driver = self.context.enter()?;
-        // Not through `call!`, since emptying the pool is what may have led here.
-        let byte = || {
+        // On a full device `call!` would empty the pool, but emptying the pool may be what called
+        // us.
+        let allocate_byte = || {
             let mut address = 0;
-            // SAFETY: the pointer is to a local of the right type.
+            // SAFETY: the driver writes only `address`, which has the right type.
             let status = unsafe { (driver.cuMemAlloc_v2)(&mut address, 1) };
             driver.check("cuMemAlloc_v2", status).map(|()| address)
         };
         let mut keepalive = self.keepalive.lock();
         if keepalive.is_none() {
-            *keepalive = byte().ok();
+            *keepalive = allocate_byte().ok();
         }
-        // On a full device the anchor itself is freed.
-        let spare = byte().or_else(|error| keepalive.take().ok_or(error))?;
+        // If the device has no room for another byte, free the keepalive byte instead.
+        let spare = allocate_byte().or_else(|error| keepalive.take().ok_or(error))?;
         drop(keepalive);
-        // SAFETY: nothing else knows the byte.
+        // SAFETY: the byte's address was never given out, so nothing uses it.
         driver.check("cuMemFree_v2", unsafe { (driver.cuMemFree_v2)(spare) })
     }
 

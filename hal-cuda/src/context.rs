@@ -1,4 +1,4 @@
-//! A GPU's primary context, which the program and its other libraries use too.
+//! A GPU's primary context, which offramp shares with the program and its other libraries.
 
 use alloc::sync::Arc;
 use alloc::vec::Vec;
@@ -15,30 +15,32 @@ use crate::copy_kernel::CopyKernel;
 use crate::driver::{Driver, RelaxedCapture, call};
 use crate::sys::{self, Handle};
 
-/// For each device, the handle of its primary context, or zero until it has been opened.
+/// The handle of each device's primary context, or zero if offramp has not opened that device.
 pub(crate) type OpenedContexts = Arc<[AtomicUsize]>;
 
-/// A reference to a primary context, held by everything that was made in it.
+/// Our reference to a GPU's primary context. Every object that we create in the context holds it.
 pub(crate) struct PrimaryContext {
     pub(crate) driver: Arc<Driver>,
     pub(crate) device: sys::Device,
     pub(crate) handle: Handle,
     pub(crate) info: DeviceInfo,
-    /// The most threads of a group in each dimension.
+    /// The most threads that a group may have in each dimension.
     pub(crate) max_threads: [u32; 3],
     pub(crate) use_graphs: bool,
     pub(crate) memory: OwnedMemory,
     pub(crate) active_queues: ActiveQueues,
-    /// The program had started the context before offramp did.
+    /// Whether the program had started the context before offramp did.
     pub(crate) was_active: bool,
     opened: OpenedContexts,
-    /// The contexts to which direct access has been asked for.
+    /// The contexts to whose memory we have already asked for direct access.
     peers: Mutex<Vec<Handle>>,
-    /// Tried once.
+    /// `None` until we first try to load it. A failure is kept, so that we never try again.
     copy_kernel: Mutex<Option<Result<CopyKernel>>>,
 }
 
 impl PrimaryContext {
+    /// Takes a reference to the device's primary context, which starts the GPU if it is not
+    /// running.
     pub(crate) fn retain(
         driver: &Arc<Driver>,
         device: sys::Device,
@@ -51,9 +53,9 @@ impl PrimaryContext {
         let mut handle = Handle::default();
         let mut flags = 0;
         let mut active = 0;
-        // SAFETY: the pointers are to locals of the right types.
+        // SAFETY: the driver writes only `flags` and `active`, which have the right types.
         unsafe { call!(driver.cuDevicePrimaryCtxGetState(device, &mut flags, &mut active)) }?;
-        // SAFETY: the pointer is to a local of the right type.
+        // SAFETY: the driver writes only `handle`, which has the right type.
         unsafe { call!(driver.cuDevicePrimaryCtxRetain(&mut handle, device)) }
             .map_err(|error| add_compute_mode_hint(driver, device, error))?;
         Ok(Self {
@@ -72,23 +74,26 @@ impl PrimaryContext {
         })
     }
 
-    /// Readies the thread for any call in this context.
+    /// Prepares the thread for any driver call in this context. It makes the context current, and
+    /// relaxes the thread's [capture mode](Driver::relax_capture_mode).
     pub(crate) fn enter(&self) -> Result<ContextGuard<'_>> {
         let mut guard = self.make_current()?;
         guard.relaxed = Some(self.driver.relax_capture_mode());
         Ok(guard)
     }
 
-    /// Readies the thread for calls that a stream capture never forbids, such as queueing work.
+    /// Makes the context current. That is enough for calls that a stream capture never forbids,
+    /// such as queueing work.
     ///
-    /// The context stays current afterwards, unless it displaced one that is not offramp's. So a
-    /// thread that keeps to one GPU never switches.
+    /// The context stays current after the guard is dropped, so a thread that keeps to one GPU
+    /// never pays for a switch. The exception is a thread whose current context was not one that
+    /// offramp opened: the guard restores that context.
     #[inline]
     pub(crate) fn make_current(&self) -> Result<ContextGuard<'_>> {
         let driver = &*self.driver;
         let mut current = Handle::default();
         let mut to_restore = None;
-        // SAFETY: the pointer is to a local of the right type, and the context is retained.
+        // SAFETY: the driver writes only `current`, and `self` keeps the context alive.
         unsafe {
             call!(driver.cuCtxGetCurrent(&mut current))?;
             if current != self.handle {
@@ -100,28 +105,31 @@ impl PrimaryContext {
         Ok(ContextGuard { driver, to_restore, relaxed: None })
     }
 
-    /// The copying kernel, if it is loaded or `load` says to try.
-    pub(crate) fn copy_kernel(&self, load: bool) -> Option<CopyKernel> {
-        let mut copy_kernel = self.copy_kernel.lock();
-        if load && copy_kernel.is_none() {
-            *copy_kernel = Some(self.enter().and_then(|driver| CopyKernel::load(&driver)));
-        }
-        copy_kernel.as_ref()?.as_ref().ok().copied()
+    /// The copy kernel, if it has been loaded.
+    pub(crate) fn copy_kernel(&self) -> Option<CopyKernel> {
+        self.copy_kernel.lock().as_ref()?.as_ref().ok().copied()
     }
 
-    /// Makes calls about whose failure there is nothing to do, such as destroying an object.
+    /// Loads the copy kernel, unless that has been tried. Loading waits for all running kernels.
+    pub(crate) fn load_copy_kernel(&self) -> Option<CopyKernel> {
+        let load = || self.enter().and_then(|driver| CopyKernel::load(&driver));
+        self.copy_kernel.lock().get_or_insert_with(load).as_ref().ok().copied()
+    }
+
+    /// Makes driver calls whose failure we could do nothing about, such as destroying an object.
     pub(crate) fn best_effort<T>(&self, calls: impl FnOnce(&Driver) -> T) {
         if let Ok(driver) = self.enter() {
             calls(&driver);
         }
     }
 
-    /// Asks, once, for direct access to `peer`. Without it the driver copies through the host.
+    /// Asks for direct access to the memory of `peer`, unless we have asked before. A refusal is
+    /// harmless, because the driver then copies through the host.
     pub(crate) fn enable_peer_access(&self, peer: &Self) {
         let mut peers = self.peers.lock();
         if peer.handle != self.handle && !peers.contains(&peer.handle) {
             peers.push(peer.handle);
-            // SAFETY: both contexts are retained.
+            // SAFETY: `self` and `peer` keep both contexts alive.
             self.best_effort(|driver| unsafe { (driver.cuCtxEnablePeerAccess)(peer.handle, 0) });
         }
     }
@@ -129,17 +137,19 @@ impl PrimaryContext {
 
 impl Drop for PrimaryContext {
     fn drop(&mut self) {
-        if let Some(CopyKernel { module, .. }) = self.copy_kernel(false) {
-            // SAFETY: the graphs that used it held the context, so they are gone.
+        if let Some(CopyKernel { module, .. }) = self.copy_kernel() {
+            // SAFETY: only graphs use this module. Each graph holds the context, so none is left.
             self.best_effort(|driver| unsafe { (driver.cuModuleUnload)(module) });
         }
         let _relaxed = self.driver.relax_capture_mode();
-        // SAFETY: pairs with the retain, and nothing made in the context is left.
+        // SAFETY: this undoes the call in `retain`. Each of our objects in the context holds
+        // `self`, so none is left.
         unsafe { (self.driver.cuDevicePrimaryCtxRelease_v2)(self.device) };
     }
 }
 
-/// The status alone may say no more than "unknown error".
+/// Explains why a GPU did not start. If its compute mode is the cause, the driver's status may say
+/// no more than "unknown error".
 fn add_compute_mode_hint(driver: &Driver, device: sys::Device, error: Error) -> Error {
     error.context(match driver.attribute(device, sys::COMPUTE_MODE) {
         Ok(sys::MODE_PROHIBITED) => "the GPU's compute mode is Prohibited (see nvidia-smi -c)",
@@ -150,7 +160,8 @@ fn add_compute_mode_hint(driver: &Driver, device: sys::Device, error: Error) -> 
     })
 }
 
-/// The driver, on a thread that has a context current. Dropping it gives the thread back.
+/// Gives access to the driver while a context is current. Dropping it restores the program's own
+/// context and capture mode, if they were changed.
 pub(crate) struct ContextGuard<'a> {
     driver: &'a Driver,
     to_restore: Option<Handle>,
@@ -169,16 +180,17 @@ impl Drop for ContextGuard<'_> {
     #[inline]
     fn drop(&mut self) {
         if let Some(to_restore) = self.to_restore {
-            // SAFETY: the driver gave this handle as the thread's own.
+            // SAFETY: the driver reported this handle as the thread's current context.
             unsafe { (self.driver.cuCtxSetCurrent)(to_restore) };
         }
     }
 }
 
-/// The memory whose end the back end will see: its allocations, and its modules' variables.
+/// The memory that only this back end can free: its allocations, and its modules' variables.
 ///
-/// An address that was freed and allocated again is another allocation to a graph. So a graph
-/// copies only such memory, and is dropped when any of it goes.
+/// A graph must not outlive the memory that it copies. Even if the same address is allocated again,
+/// the driver sees another allocation. We cannot tell when the program frees its own memory, so our
+/// graphs copy only the memory listed here, and are rebuilt after any of it is freed.
 #[derive(Default)]
 pub(crate) struct OwnedMemory {
     ranges: Mutex<RangeMap<()>>,
@@ -195,6 +207,8 @@ impl OwnedMemory {
         self.removals.fetch_add(1, Ordering::Release);
     }
 
+    /// How many ranges have ever been removed. A graph that copies is valid while this stays the
+    /// same.
     pub(crate) fn removals(&self) -> u64 {
         self.removals.load(Ordering::Acquire)
     }

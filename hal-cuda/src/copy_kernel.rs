@@ -1,5 +1,6 @@
-//! A kernel that copies. Inside a graph, a few kilobytes get across sooner this way than by handing
-//! over to a copy engine and back.
+//! A small kernel that takes the place of a copy inside a graph.
+//!
+//! For a few kilobytes, a kernel is faster than handing over to a copy engine and back.
 
 use core::ffi::{CStr, c_void};
 use core::ptr;
@@ -13,6 +14,7 @@ use crate::sys::{Handle, KernelNode};
 const WORD: usize = 4;
 const THREADS: usize = 256;
 
+/// Each thread copies one 4-byte word.
 const CODE: &CStr = c"
 .version 6.0
 .target sm_50
@@ -38,6 +40,7 @@ const CODE: &CStr = c"
     ret;
 }";
 
+/// The kernel, loaded in one context.
 #[derive(Clone, Copy)]
 pub(crate) struct CopyKernel {
     pub(crate) module: Handle,
@@ -45,11 +48,12 @@ pub(crate) struct CopyKernel {
 }
 
 impl CopyKernel {
-    /// Has the driver compile it, which is slow until the driver's cache on disk has it.
+    /// Has the driver compile and load the kernel in the current context. That is slow until the
+    /// driver's cache on disk has the result.
     pub(crate) fn load(driver: &Driver) -> Result<Self> {
         let mut module = Handle::default();
         let mut function = Handle::default();
-        // SAFETY: the texts end in a NUL, and the pointers are to locals of the right type.
+        // SAFETY: the code and the name end in a NUL, and the driver writes only the two handles.
         unsafe {
             call!(driver.cuModuleLoadData(&mut module, CODE.as_ptr().cast()))?;
             call!(driver.cuModuleGetFunction(&mut function, module, c"offramp_copy".as_ptr()))
@@ -58,7 +62,8 @@ impl CopyKernel {
         Ok(Self { module, function })
     }
 
-    /// Shows `add` the graph node for a copy, if that is one of whole words.
+    /// Calls `add` with the graph node that makes this copy. Returns `None` if the addresses or the
+    /// size are not multiples of a word.
     pub(crate) fn with_node<T>(
         &self,
         to: Address,

@@ -1,4 +1,4 @@
-//! A started GPU and its memory.
+//! The state of an open device. Its `Device` methods are in `backend.rs`.
 
 use alloc::sync::Arc;
 use core::any::Any;
@@ -12,14 +12,18 @@ use crate::driver::call;
 use crate::pins::Pins;
 use crate::sys;
 
+/// An open NVIDIA GPU.
 pub(crate) struct CudaDevice {
     pub(crate) context: Arc<PrimaryContext>,
     pub(crate) pins: Arc<Pins>,
-    /// One byte that keeps a page of the driver's in use, so that another comes and goes cheaply.
+    /// One byte that stays allocated. `wait_for_foreign_work` allocates and frees a byte, which is
+    /// cheap only if the driver does not have to map and unmap a page for it.
     pub(crate) keepalive: Mutex<Option<Address>>,
 }
 
 impl CudaDevice {
+    /// Applies the stack and heap sizes from the settings. If the driver refuses one, it only
+    /// warns.
     pub(crate) fn new(
         context: PrimaryContext,
         pins: Arc<Pins>,
@@ -33,7 +37,7 @@ impl CudaDevice {
         ] {
             let Some(bytes) = bytes else { continue };
             let driver = context.enter()?;
-            // SAFETY: takes plain numbers.
+            // SAFETY: the call takes no pointer.
             if let Err(error) = unsafe { call!(driver.cuCtxSetLimit(limit, bytes)) } {
                 let text = format_args!("{variable}={bytes} is ignored: {error}; {remedy}");
                 platform::current().log(platform::Level::Warning, text);
@@ -46,13 +50,13 @@ impl CudaDevice {
 impl Drop for CudaDevice {
     fn drop(&mut self) {
         if let Some(keepalive) = self.keepalive.get_mut().take() {
-            // SAFETY: nothing else knows the byte.
+            // SAFETY: the byte's address was never given out, so nothing uses it.
             self.context.best_effort(|driver| unsafe { (driver.cuMemFree_v2)(keepalive) });
         }
     }
 }
 
-/// The concrete type behind something that this back end made.
+/// Recovers the concrete type of a kernel, signal or device that this back end made.
 pub(crate) fn downcast<T: Any>(object: &dyn Any) -> Result<&T> {
     object
         .downcast_ref()

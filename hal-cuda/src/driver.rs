@@ -1,6 +1,7 @@
-//! The driver's functions, looked up once.
+//! Loads the driver's functions, and turns their statuses into errors.
 //!
-//! An exported name keeps its signature for ever: a later form gets a suffix such as `_v2`.
+//! It is safe to look a function up by name. NVIDIA never changes the signature of an exported
+//! name, and gives a later form a suffix such as `_v2`.
 
 use alloc::sync::Arc;
 use alloc::vec::Vec;
@@ -15,6 +16,7 @@ use offramp_core::{Error, Result, error};
 use crate::status::explain;
 use crate::sys::{self, Copy2d, Copy3d, Device, DevicePointer, Handle, KernelNode, Status};
 
+/// Declares a table of driver functions, whose `load` fails if any of them is missing.
 macro_rules! functions {
     ($table:ident { $($name:ident($($parameter:ty),*);)* }) => {
         #[allow(non_snake_case)]
@@ -38,6 +40,7 @@ macro_rules! functions {
     };
 }
 
+/// Looks up the function `name`, which ends in a NUL.
 fn find(library: &dyn Library, name: &str) -> Result<NonNull<c_void>> {
     let name = CStr::from_bytes_until_nul(name.as_bytes()).unwrap_or_default();
     library.symbol(name).ok_or_else(|| {
@@ -116,16 +119,17 @@ functions!(MigFunctions {
     cuDeviceGetUuid_v2(*mut [u8; 16], Device);
 });
 
-/// Frees a pool's unused memory, and says whether there was any.
+/// Frees a pool's unused memory, and returns whether there was any.
 type FreeUnused = Arc<dyn Fn() -> bool + Send + Sync>;
 
+/// The loaded CUDA driver. It dereferences to the functions that every supported driver has.
 pub(crate) struct Driver {
     required: RequiredFunctions,
-    /// Absent before CUDA 11.4.
+    /// `None` before CUDA 11.4.
     pub(crate) graphs: Option<GraphFunctions>,
-    /// Absent before CUDA 11.4.
+    /// `None` before CUDA 11.4.
     pub(crate) mig: Option<MigFunctions>,
-    /// The context and the pool of each open device.
+    /// For each open device, its context and the function that empties its memory pool.
     pub(crate) pools: Mutex<Vec<(Handle, FreeUnused)>>,
 }
 
@@ -137,8 +141,10 @@ impl Deref for Driver {
     }
 }
 
-/// Calls a driver function and turns its status into a `Result`. Nearly any call can run out of
-/// memory, and is then made again if the pools had some to give back.
+/// Calls a driver function, and turns its status into a `Result`.
+///
+/// Nearly any call can run out of device memory. If emptying our pool frees some, the call is made
+/// once more.
 macro_rules! call {
     ($driver:ident . $name:ident($($argument:expr),* $(,)?)) => {
         $driver.retrying(stringify!($name), || ($driver.$name)($($argument),*))
@@ -148,7 +154,7 @@ pub(crate) use call;
 
 impl Driver {
     pub(crate) fn load() -> Result<Self> {
-        // SAFETY: the vendor's driver is sound to load.
+        // SAFETY: the library of this name is NVIDIA's driver, whose constructors we trust.
         let library = unsafe { platform::current().open_library(c"libcuda.so.1") }?;
         Ok(Self {
             required: RequiredFunctions::load(&*library)?,
@@ -160,28 +166,31 @@ impl Driver {
 
     pub(crate) fn attribute(&self, device: Device, which: c_int) -> Result<u32> {
         let mut value = 0;
-        // SAFETY: the pointer is to a local of the right type.
+        // SAFETY: the driver writes only `value`, which has the right type.
         unsafe { call!(self.cuDeviceGetAttribute(&mut value, which, device)) }?;
         Ok(value.max(0).unsigned_abs())
     }
 
-    /// An attribute for each of x, y and z.
+    /// Reads three attributes: those for x, y and z.
     pub(crate) fn dimensions(&self, device: Device, which: [c_int; 3]) -> Result<[u32; 3]> {
         let [x, y, z] = which.map(|which| self.attribute(device, which));
         Ok([x?, y?, z?])
     }
 
-    /// Lets this thread allocate, query and wait while the program captures some stream into a
-    /// graph. Otherwise such a call fails, and spoils the capture.
+    /// Lets this thread allocate, query and wait until the result is dropped.
+    ///
+    /// While the program captures any stream into a graph, CUDA normally makes such calls fail, and
+    /// invalidates the capture too. The "relaxed" capture mode turns that off for one thread.
     #[inline]
     pub(crate) fn relax_capture_mode(&self) -> RelaxedCapture<'_> {
         let mut mode = sys::CAPTURE_RELAXED;
-        // SAFETY: the pointer is to a local of the right type.
+        // SAFETY: the driver reads and writes only `mode`, which has the right type.
         let status = unsafe { (self.cuThreadExchangeStreamCaptureMode)(&mut mode) };
         let changed = status == sys::SUCCESS && mode != sys::CAPTURE_RELAXED;
         RelaxedCapture { driver: self, previous: changed.then_some(mode) }
     }
 
+    /// The body of `call!`, for a function that is not among the required ones.
     #[inline]
     pub(crate) fn retrying(
         &self,
@@ -194,11 +203,11 @@ impl Driver {
         }
     }
 
-    /// Empties the pool of the thread's current context.
+    /// Empties the pool of the thread's current context, and returns whether that freed anything.
     #[cold]
     fn free_unused(&self) -> bool {
         let mut current = Handle::default();
-        // SAFETY: the pointer is to a local of the right type.
+        // SAFETY: the driver writes only `current`, which has the right type.
         unsafe { (self.cuCtxGetCurrent)(&mut current) };
         let pools = self.pools.lock().clone();
         pools.iter().filter(|(context, free)| *context == current && free()).count() > 0
@@ -209,7 +218,7 @@ impl Driver {
         if status == sys::SUCCESS { Ok(()) } else { Err(self.failure(call, status)) }
     }
 
-    /// For the functions that ask whether work has finished.
+    /// Turns the status of a query into whether the work has finished.
     #[inline]
     pub(crate) fn check_ready(&self, call: &'static str, status: Status) -> Result<bool> {
         if status == sys::NOT_READY { Ok(false) } else { self.check(call, status).map(|()| true) }
@@ -225,7 +234,7 @@ impl Driver {
         error.with_call(call, status.into())
     }
 
-    /// The toolkit's stub names nothing.
+    /// The driver's name for a status. The CUDA toolkit's stub library has no names.
     fn status_name(&self, status: Status) -> Option<&str> {
         let mut name = ptr::null();
         // SAFETY: on success the driver points `name` at static text that ends in a NUL.
@@ -236,7 +245,7 @@ impl Driver {
     }
 }
 
-/// Gives the thread its own capture mode back when dropped.
+/// Restores the thread's capture mode when it is dropped.
 #[must_use]
 pub(crate) struct RelaxedCapture<'a> {
     driver: &'a Driver,
@@ -247,7 +256,7 @@ impl Drop for RelaxedCapture<'_> {
     #[inline]
     fn drop(&mut self) {
         if let Some(mode) = &mut self.previous {
-            // SAFETY: the pointer is to a mode that the driver gave.
+            // SAFETY: `mode` holds the value that the driver returned when we changed the mode.
             unsafe { (self.driver.cuThreadExchangeStreamCaptureMode)(mode) };
         }
     }

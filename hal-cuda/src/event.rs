@@ -1,4 +1,8 @@
-//! CUDA events as signals.
+//! Implements signals with CUDA events.
+//!
+//! A queue may hold an event back in its batch (see `queue.rs`). Until the batch is issued, the
+//! driver would answer for the event's previous use. So whoever needs the event first makes that
+//! queue issue its batch.
 
 use alloc::sync::{Arc, Weak};
 use core::ffi::c_uint;
@@ -11,21 +15,24 @@ use crate::context::PrimaryContext;
 use crate::driver::call;
 use crate::sys::Handle;
 
-/// A queue that may hold back the recording of an event.
+/// A queue that may be holding an event back.
 pub(crate) trait EventRecorder: Send + Sync {
+    /// Issues the queue's batch, and with it the event.
     fn record_now(&self);
 }
 
-/// How far an event's latest use has come. Until it is issued, the driver answers for the one before.
+/// Whether the driver has been told of an event's latest use.
 #[derive(Clone, Default)]
 pub(crate) enum Recording {
+    /// Not yet: the event is in this queue's batch.
     Deferred(Weak<dyn EventRecorder>),
     #[default]
     Issued,
+    /// It never will be, because the batch could not be issued.
     Failed(Error),
 }
 
-/// An event, shared with the queue that holds back its recording and the graphs that record it.
+/// A CUDA event. The signal shares it with any batch or graph that records it.
 pub(crate) struct EventState {
     context: Arc<PrimaryContext>,
     pub(crate) handle: Handle,
@@ -38,14 +45,13 @@ impl CudaEvent {
     pub(crate) fn new(context: &Arc<PrimaryContext>, flags: c_uint) -> Result<Self> {
         let driver = context.enter()?;
         let mut handle = Handle::default();
-        // SAFETY: the pointer is to a local of the right type.
+        // SAFETY: the driver writes only `handle`, which has the right type.
         unsafe { call!(driver.cuEventCreate(&mut handle, flags)) }?;
         let context = Arc::clone(context);
-        let recording = Mutex::default();
-        Ok(Self(Arc::new(EventState { context, handle, recording })))
+        Ok(Self(Arc::new(EventState { context, handle, recording: Mutex::default() })))
     }
 
-    /// The driver's handle, once the driver knows of the event's latest use.
+    /// Makes sure that the driver knows of the event's latest use, and returns the event's handle.
     pub(crate) fn recorded_handle(&self) -> Result<Handle> {
         loop {
             let recording = self.0.recording.lock().clone();
@@ -67,14 +73,14 @@ unsafe impl Signal for CudaEvent {
         let driver = &self.0.context.driver;
         let handle = self.recorded_handle()?;
         let _relaxed = driver.relax_capture_mode();
-        // SAFETY: the event is alive, and supplies its own context.
+        // SAFETY: `self` keeps the event alive. A query of an event needs no current context.
         driver.check_ready("cuEventQuery", unsafe { (driver.cuEventQuery)(handle) })
     }
 }
 
 impl Drop for EventState {
     fn drop(&mut self) {
-        // SAFETY: the handle is not used again.
+        // SAFETY: this is the last reference to the event, so its handle is not used again.
         self.context.best_effort(|driver| unsafe { (driver.cuEventDestroy_v2)(self.handle) });
     }
 }

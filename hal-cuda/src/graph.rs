@@ -1,7 +1,7 @@
-//! Replaying a hot launch, with the small copies around it, as one CUDA graph.
+//! Replays a frequent launch, together with the small copies around it, as one CUDA graph.
 //!
-//! A graph reaches the GPU sooner than the same work issued call by call, but costs as much to
-//! build as some thirty launches save. So one is built only for a sequence that keeps coming back.
+//! A graph reaches the GPU sooner than the same work issued call by call. But building one costs
+//! about as much as thirty replays save, so we build one only for a sequence that keeps recurring.
 
 use alloc::boxed::Box;
 use alloc::sync::Arc;
@@ -18,12 +18,14 @@ use crate::driver::GraphFunctions;
 use crate::event::EventState;
 use crate::sys::{self, Handle, KernelNode};
 
-/// Sightings after which a kernel is hot, and then after which a sequence gets its graph.
+/// A kernel is hot after this many launches. A sequence of a hot kernel then gets its graph once
+/// its score reaches the same number.
 const HOT: u32 = 16;
+/// The most graphs that one kernel keeps.
 const CACHE_ENTRIES: usize = 8;
-/// Bytes from which a sequence copies by kernel, and the replays after which it is worth having the
-/// driver compile that kernel.
+/// If a sequence's copies come to this size, its graph is faster with the copy kernel.
 const COPY_KERNEL_MIN_BYTES: usize = 2 << 10;
+/// Compiling the copy kernel is slow, so a sequence must first have recurred this often.
 const COPY_KERNEL_MIN_REPLAYS: u32 = 1024;
 
 /// A copy between pinned and device memory.
@@ -34,13 +36,14 @@ pub(crate) struct Transfer {
     pub(crate) size: usize,
 }
 
-/// What one graph fixes. The kernel's arguments and shape can change between replays.
+/// The part of a batch that a graph fixes. The kernel's arguments and shape can change between
+/// replays.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct Sequence {
-    /// Replays of one graph do not overlap, so streams do not share one.
+    /// CUDA never overlaps two launches of one graph, so each stream needs its own graph.
     pub(crate) stream: Handle,
     pub(crate) upload: Option<Transfer>,
-    /// Recorded between the upload and the kernel.
+    /// The event to record between the upload and the kernel.
     pub(crate) event: Option<Handle>,
     pub(crate) download: Option<Transfer>,
 }
@@ -69,18 +72,18 @@ impl Parameters {
     }
 }
 
-/// One launch that may go as a graph.
+/// One batch that may be issued as a graph.
 pub(crate) struct Replay<'a> {
     pub(crate) sequence: Sequence,
     pub(crate) event: Option<&'a Arc<EventState>>,
     pub(crate) parameters: &'a Parameters,
-    /// The driver's description of `parameters`.
+    /// The same parameters, in the form that the driver takes.
     pub(crate) node: &'a KernelNode,
-    /// The stream has no earlier kernel under way.
+    /// Whether the stream had no kernel running before this batch.
     pub(crate) was_idle: bool,
 }
 
-/// The graphs of one kernel.
+/// The graphs of one kernel. The hash of a sequence chooses its entry.
 #[derive(Default)]
 pub(crate) struct GraphCache {
     launches: AtomicU32,
@@ -90,25 +93,28 @@ pub(crate) struct GraphCache {
 #[derive(Default)]
 struct GraphCacheEntry {
     sequence: Sequence,
-    /// Rises when the sequence comes and falls when another does, which takes over at zero.
+    /// Rises each time that this sequence is launched, and falls each time that another with the
+    /// same hash is. Once it is zero, the other sequence takes the entry.
     score: u32,
+    /// How often the sequence has recurred since it took the entry.
     replays: u32,
-    /// The context's count of removed memory when the slot was filled.
+    /// The value of `OwnedMemory::removals` when the sequence took the entry.
     removals: u64,
     graph: Option<Box<Graph>>,
 }
 
 impl GraphCache {
-    /// Counts a launch, and says whether the kernel has had enough to try graphs.
+    /// Counts a launch, and returns whether the kernel has had enough of them to try graphs.
     pub(crate) fn is_hot(&self) -> bool {
         self.launches.load(Ordering::Relaxed) >= HOT
             || self.launches.fetch_add(1, Ordering::Relaxed) >= HOT
     }
 
-    /// Issues the sequence as a graph. False means that nothing was issued.
+    /// Issues a batch as a graph, and builds the graph first if the sequence has recurred enough.
+    /// If it returns false, nothing was issued, and the caller issues the batch call by call.
     ///
     /// # Safety
-    /// The context is current, and the work is sound to run.
+    /// The context is current, and the batch's commands meet the contract of `Queue::submit`.
     pub(crate) unsafe fn replay(
         &self,
         context: &Arc<PrimaryContext>,
@@ -123,42 +129,37 @@ impl GraphCache {
             return Ok(false);
         };
         let removals = if addresses == [0, 0] { 0 } else { context.memory.removals() };
+        let new_entry = || GraphCacheEntry { sequence: *sequence, removals, ..<_>::default() };
+        // The graph may name memory that has been freed since it was built.
         if entry.removals != removals {
-            *entry =
-                GraphCacheEntry { sequence: *sequence, removals, ..GraphCacheEntry::default() };
+            *entry = new_entry();
         }
-        if entry.sequence == *sequence {
-            entry.score = (entry.score + 1).min(2 * HOT);
-        } else {
+        if entry.sequence != *sequence {
             match entry.score.checked_sub(1) {
                 Some(score) => entry.score = score,
-                None => {
-                    *entry = GraphCacheEntry {
-                        sequence: *sequence,
-                        removals,
-                        ..GraphCacheEntry::default()
-                    }
-                }
+                None => *entry = new_entry(),
             }
             return Ok(false);
         }
+        entry.score = (entry.score + 1).min(2 * HOT);
         entry.replays = entry.replays.saturating_add(1);
         let wants_copy_kernel =
             sequence.copies().map(|copy| copy.size).sum::<usize>() >= COPY_KERNEL_MIN_BYTES;
         let mut use_copy_kernel_now = wants_copy_kernel && entry.replays == COPY_KERNEL_MIN_REPLAYS;
-        if use_copy_kernel_now && context.copy_kernel(false).is_none() {
-            let load = || context.active_queues.run_exclusive(1, || context.copy_kernel(true));
-            // Loading would wait for running kernels, so it is tried again with the next replay.
+        if use_copy_kernel_now && context.copy_kernel().is_none() {
+            let load = || context.active_queues.run_exclusive(1, || context.load_copy_kernel());
+            // Loading waits for running kernels. If there are any, try again at the next replay.
             use_copy_kernel_now = replay.was_idle.then(load).flatten().is_some();
             entry.replays -= u32::from(!use_copy_kernel_now);
         }
         if use_copy_kernel_now || (entry.graph.is_none() && entry.score == HOT) {
-            let copy_kernel = wants_copy_kernel.then(|| context.copy_kernel(false)).flatten();
-            // SAFETY: the caller's promise.
+            let copy_kernel = wants_copy_kernel.then(|| context.copy_kernel()).flatten();
+            // SAFETY: `build` has the same contract as this function.
             entry.graph = unsafe { Graph::build(context, graphs, replay, copy_kernel) };
         }
         let Some(graph) = &mut entry.graph else { return Ok(false) };
-        // SAFETY: the graph is alive, and the caller vouches for the work.
+        // SAFETY: the locked entry keeps the graph alive, and the graph makes exactly the copies
+        // and the launch that the caller vouches for.
         unsafe {
             if graph.parameters != *parameters {
                 let update = graphs.cuGraphExecKernelNodeSetParams;
@@ -174,22 +175,26 @@ impl GraphCache {
     }
 }
 
+/// A chain of nodes: an upload, an event, the kernel and a download. Only the kernel is always
+/// there.
 struct Graph {
     context: Arc<PrimaryContext>,
-    /// Kept because `kernel_node` belongs to it.
+    /// The graph from which `executable` was made. We keep it because `kernel_node` belongs to it.
     definition: Handle,
     executable: Handle,
     kernel_node: Handle,
+    /// The parameters that `executable` was last updated to.
     parameters: Parameters,
-    /// Kept so that its handle stays that of the same event.
+    /// Keeps the event alive. Otherwise a new event could get its handle, and match this sequence.
     _event: Option<Arc<EventState>>,
 }
 
 impl Graph {
-    /// `None` if the driver refuses or the memory is not ours, which only costs speed.
+    /// Builds the graph for a batch. Returns `None` if the driver refuses, or if the batch copies
+    /// memory that is not ours. Either only costs speed.
     ///
     /// # Safety
-    /// As [`GraphCache::replay`].
+    /// As for [`GraphCache::replay`].
     unsafe fn build(
         context: &Arc<PrimaryContext>,
         graphs: &GraphFunctions,
@@ -212,16 +217,16 @@ impl Graph {
             parameters: Parameters::default(),
             _event: replay.event.cloned(),
         });
-        // SAFETY: every pointer is to a live value of the right type, and each node's one
-        // dependency, if it has any, is the node before it.
+        // SAFETY: every pointer is to a live value of the right type. Each node has at most one
+        // dependency, which is the node that was added before it.
         unsafe {
             ok((graphs.cuGraphCreate)(&mut graph.definition, 0))?;
             let definition = graph.definition;
+            let count = |after: Handle| usize::from(after != none);
             let add_kernel = |after: Handle, kernel: &KernelNode| {
                 let mut node = none;
-                let count = usize::from(after != none);
                 let add = graphs.cuGraphAddKernelNode;
-                ok(add(&mut node, definition, &after, count, kernel)).map(|()| node)
+                ok(add(&mut node, definition, &after, count(after), kernel)).map(|()| node)
             };
             let add_copy = |after: Handle, from: sys::Side3d, to: sys::Side3d, size: usize| {
                 let [source, target] = [&from, &to].map(|side| side.host | side.device);
@@ -230,10 +235,9 @@ impl Graph {
                 };
                 copy_kernel.and_then(by_kernel).unwrap_or_else(|| {
                     let mut node = none;
-                    let count = usize::from(after != none);
                     let copy = sys::Copy3d { from, to, extent: [size, 1, 1] };
                     let add = graphs.cuGraphAddMemcpyNode;
-                    ok(add(&mut node, definition, &after, count, &copy, context.handle))
+                    ok(add(&mut node, definition, &after, count(after), &copy, context.handle))
                         .map(|()| node)
                 })
             };
@@ -256,7 +260,7 @@ impl Graph {
     }
 }
 
-/// The host's side, the device's side and the size.
+/// Describes a copy to the driver: its host side, its device side and its size.
 fn sides(Transfer { host, device, size }: Transfer) -> (sys::Side3d, sys::Side3d, usize) {
     let flat = || sys::Side3d { pitch: size, height: 1, ..Default::default() };
     (
@@ -275,7 +279,8 @@ impl Drop for Graph {
                 (graphs.cuGraphDestroy, self.definition),
             ] {
                 if handle != Handle::default() {
-                    // SAFETY: the handle is not used again; a replay in flight still finishes.
+                    // SAFETY: the handle is not used again, and the driver lets a running replay
+                    // finish.
                     unsafe { destroy(handle) };
                 }
             }

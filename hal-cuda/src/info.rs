@@ -1,4 +1,4 @@
-//! A GPU's properties, read without starting it.
+//! Reads a GPU's properties, without starting the GPU.
 
 use alloc::format;
 use alloc::string::String;
@@ -18,7 +18,7 @@ pub(crate) fn describe(driver: &Driver, device: sys::Device) -> Result<DeviceInf
     let attribute = |which| driver.attribute(device, which);
     let mut name = [0u8; 256];
     let mut memory_bytes = 0;
-    // SAFETY: the pointers are to locals of the right types, and the name's last byte stays a NUL.
+    // SAFETY: the driver writes only these two locals, and is told that `name` has 255 bytes.
     unsafe {
         call!(driver.cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
         call!(driver.cuDeviceTotalMem_v2(&mut memory_bytes, device))?;
@@ -46,15 +46,16 @@ pub(crate) fn describe(driver: &Driver, device: sys::Device) -> Result<DeviceInf
     Ok(info)
 }
 
-/// As `nvidia-smi -L` prints it.
+/// The GPU's unique id, as `nvidia-smi -L` prints it.
 fn uid(driver: &Driver, device: sys::Device) -> Result<String> {
     let mut whole = [0; 16];
-    // SAFETY: the pointer is to a local of the right type.
+    // SAFETY: the driver writes 16 bytes, which is the size of `whole`.
     unsafe { call!(driver.cuDeviceGetUuid(&mut whole, device)) }?;
-    // Only the later form tells one MIG instance of a GPU from another.
+    // All MIG instances of a GPU have the same UUID above. Only the `_v2` function tells them
+    // apart.
     let mut bytes = whole;
     if let Some(mig) = &driver.mig {
-        // SAFETY: as above.
+        // SAFETY: the driver writes 16 bytes, which is the size of `bytes`.
         let status = unsafe { (mig.cuDeviceGetUuid_v2)(&mut bytes, device) };
         driver.check("cuDeviceGetUuid_v2", status)?;
     }

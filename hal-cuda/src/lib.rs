@@ -1,9 +1,11 @@
-//! NVIDIA GPUs, through the CUDA driver API.
+//! offramp's back end for NVIDIA GPUs, built on the CUDA driver API.
 //!
-//! The driver is loaded at run time, so nothing of CUDA is needed to build. Each device uses its
-//! primary context and leaves that context's flags alone, so pointers and streams work with cuBLAS,
-//! the CUDA runtime and GPU-aware MPI. That context stays current on the calling thread, unless
-//! the thread had one that this crate has not opened, which is put back.
+//! The driver is loaded at run time, so the crate builds without CUDA. Each device uses its GPU's
+//! primary context and leaves that context's flags alone. Pointers and streams therefore work with
+//! cuBLAS, the CUDA runtime and GPU-aware MPI.
+//!
+//! After a call, that context usually stays current on the calling thread. If the thread had a
+//! current context that this crate did not open, that one is restored.
 #![no_std]
 
 extern crate alloc;

@@ -1,4 +1,4 @@
-//! Loaded cubins and PTX, and their kernels.
+//! Loads cubins and PTX, and finds their kernels and variables.
 
 use alloc::boxed::Box;
 use alloc::ffi::CString;
@@ -20,19 +20,20 @@ use crate::driver::call;
 use crate::graph::GraphCache;
 use crate::sys::{self, Handle};
 
+/// A CUDA module. It is unloaded once the `CudaModule` and all its kernels have been dropped.
 struct LoadedModule {
     context: Arc<PrimaryContext>,
     handle: Handle,
-    /// Its code may call `printf` or `assert`.
+    /// Whether its code may print, through `printf` or a failed `assert`.
     prints: bool,
-    /// Those that are in the context's ledger.
+    /// The addresses of the variables that we have added to the context's `OwnedMemory`.
     variables: Mutex<Vec<Address>>,
 }
 
 impl Drop for LoadedModule {
     fn drop(&mut self) {
         self.variables.get_mut().iter().for_each(|&start| self.context.memory.remove(start));
-        // SAFETY: its kernels are gone, and their work has finished.
+        // SAFETY: each kernel holds the module, and is dropped only after its work has finished.
         self.context.best_effort(|driver| unsafe { (driver.cuModuleUnload)(self.handle) });
     }
 }
@@ -42,12 +43,14 @@ pub(crate) struct CudaModule(Arc<LoadedModule>);
 impl CudaModule {
     pub(crate) fn load(context: &Arc<PrimaryContext>, image: &Image<'_>) -> Result<Self> {
         check::image(&context.info, image)?;
-        // The driver wants ELF aligned and PTX ended by a NUL. It keeps its own copy.
+        // The driver needs an ELF image to be aligned and PTX to end in a NUL, so we pass it a copy
+        // that is both. The driver does not need that copy after the call.
         let bytes = image.bytes();
         let mut copy = vec![0u64; bytes.len() / 8 + 1];
         let driver = context.enter()?;
         let mut handle = Handle::default();
-        // SAFETY: `copy` is longer than the image, whose tables all lie within it.
+        // SAFETY: `copy` is longer than the image. `Image::parse` has checked that the tables which
+        // the driver reads lie inside the image.
         unsafe {
             ptr::copy_nonoverlapping(bytes.as_ptr(), copy.as_mut_ptr().cast(), bytes.len());
             call!(driver.cuModuleLoadData(&mut handle, copy.as_ptr().cast()))?;
@@ -56,11 +59,11 @@ impl CudaModule {
         let mentions = |name: &[u8]| names.windows(name.len()).any(|window| window == name);
         let prints = mentions(b"vprintf") || mentions(b"__assertfail");
         let context = Arc::clone(context);
-        let variables = Mutex::default();
-        Ok(Self(Arc::new(LoadedModule { context, handle, prints, variables })))
+        Ok(Self(Arc::new(LoadedModule { context, handle, prints, variables: <_>::default() })))
     }
 }
 
+/// Converts a symbol's name for the driver. A name that no symbol can have is `NotFound`.
 fn c_name(name: &str) -> Result<CString> {
     let usable = CString::new(name).ok().filter(|name| !name.is_empty());
     usable.ok_or_else(|| error!(NotFound, "no symbol can be named {name:?}"))
@@ -72,12 +75,13 @@ unsafe impl Module for CudaModule {
         let driver = self.0.context.enter()?;
         let symbol = c_name(name)?;
         let mut function = Handle::default();
-        // SAFETY: the module is loaded, and the pointer is to a local of the right type.
+        // SAFETY: the module is loaded, the name ends in a NUL, and the driver writes only
+        // `function`.
         unsafe { call!(driver.cuModuleGetFunction(&mut function, self.0.handle, symbol.as_ptr())) }
             .map_err(|error| error.context(format_args!("kernel {name}")))?;
         let attribute = |which| {
             let mut value = 0;
-            // SAFETY: as above.
+            // SAFETY: the function's module is loaded, and the driver writes only `value`.
             unsafe { call!(driver.cuFuncGetAttribute(&mut value, which, function)) }
                 .map(|()| value.unsigned_abs())
         };
@@ -103,14 +107,10 @@ unsafe impl Module for CudaModule {
         let symbol = c_name(name)?;
         let mut address = 0;
         let mut size = 0;
-        // SAFETY: as above.
+        let module = self.0.handle;
+        // SAFETY: the module is loaded, the name ends in a NUL, and the driver writes only locals.
         unsafe {
-            call!(driver.cuModuleGetGlobal_v2(
-                &mut address,
-                &mut size,
-                self.0.handle,
-                symbol.as_ptr()
-            ))
+            call!(driver.cuModuleGetGlobal_v2(&mut address, &mut size, module, symbol.as_ptr()))
         }
         .map_err(|error| error.context(format_args!("variable {name}")))?;
         let mut variables = self.0.variables.lock();
@@ -122,16 +122,19 @@ unsafe impl Module for CudaModule {
     }
 }
 
-/// A kernel has to ask for more shared memory than this.
+/// A kernel may use more shared memory than this only after it has opted in.
 const DEFAULT_SHARED_LIMIT: u32 = 48 << 10;
 
 pub(crate) struct CudaKernel {
-    /// Before `module`, so that graphs are destroyed while their function still exists.
+    /// This field comes before `module`, so that the graphs are destroyed while their kernel
+    /// exists.
     pub(crate) graph_cache: GraphCache,
     module: Arc<LoadedModule>,
     pub(crate) function: Handle,
     limits: LaunchLimits,
+    /// The dynamic shared memory that the driver currently allows this kernel.
     allowed_shared: AtomicU32,
+    /// Held while that is raised, so that one thread cannot lower what another has just raised.
     raising_shared: Mutex<()>,
 }
 
@@ -140,13 +143,15 @@ impl CudaKernel {
         self.module.prints
     }
 
-    /// Refuses a shape that the driver would, with a better message, and makes room for its
-    /// shared memory.
+    /// Checks a launch's shape, and opts in to the shared memory that it needs. The driver would
+    /// refuse a bad shape too, but only when the batch is issued, and with a vaguer message.
     pub(crate) fn prepare_launch(&self, launch: &Launch<'_>) -> Result<()> {
         check::launch(launch, &self.limits)?;
         self.allow_shared(launch.shared_bytes)
     }
 
+    /// Opts in to `shared_bytes` of dynamic shared memory, unless the kernel may use that much
+    /// already.
     #[inline]
     fn allow_shared(&self, shared_bytes: u32) -> Result<()> {
         if shared_bytes <= self.allowed_shared.load(Ordering::Acquire) {
@@ -157,7 +162,7 @@ impl CudaKernel {
         let driver = context.enter()?;
         let wanted = shared_bytes.max(self.allowed_shared.load(Ordering::Acquire));
         let attribute = sys::FUNCTION_MAX_DYNAMIC_SHARED_BYTES;
-        // SAFETY: the function's module is loaded.
+        // SAFETY: `self` keeps the function's module loaded.
         unsafe { call!(driver.cuFuncSetAttribute(self.function, attribute, wanted as c_int)) }?;
         self.allowed_shared.store(wanted, Ordering::Release);
         Ok(())
@@ -176,11 +181,11 @@ unsafe impl Kernel for CudaKernel {
         if shared_bytes > self.limits.shared_bytes {
             return None;
         }
-        // The driver finds room for no group that has more than the kernel has asked for.
+        // Opt in first. Otherwise the driver answers that no group with this much memory fits.
         self.allow_shared(shared_bytes).ok()?;
         let driver = context.enter().ok()?;
         let occupancy = driver.cuOccupancyMaxActiveBlocksPerMultiprocessor;
-        // SAFETY: the function's module is loaded, and the pointer is to a local.
+        // SAFETY: `self` keeps the function's module loaded, and the driver writes only `per_unit`.
         let status = unsafe {
             occupancy(&mut per_unit, self.function, threads as c_int, shared_bytes as usize)
         };

@@ -67,8 +67,8 @@ impl Pins {
     }
 }
 
-/// Whether a range is pinned as a whole, by anyone, and has one address for copies and kernels.
-/// Write-combined or registered memory may have two.
+/// Whether all of a range is pinned, by us or by the program, and kernels reach it at its host
+/// address. Write-combined or registered memory can have a different address on the device.
 pub(crate) fn is_pinned(context: &PrimaryContext, host: *const u8, size: usize) -> bool {
     let Ok(driver) = context.make_current() else { return false };
     let address = host as Address;
@@ -88,7 +88,7 @@ pub(crate) fn is_pinned(context: &PrimaryContext, host: *const u8, size: usize) 
         (&raw mut start).cast(),
         (&raw mut length).cast(),
     ];
-    // SAFETY: each answer has the type that its attribute is documented with.
+    // SAFETY: each pointer in `answers` is to a local of its attribute's documented type.
     let status = unsafe {
         (driver.cuPointerGetAttributes)(4, which.as_ptr(), answers.as_mut_ptr(), address)
     };

@@ -1,4 +1,9 @@
-//! CUDA streams as queues.
+//! Implements queues with CUDA streams.
+//!
+//! A typical region is a small upload, a launch and a small download. Those are fastest as one
+//! graph (see `graph.rs`), but `submit` gets them one at a time. So a queue holds such commands
+//! back in a *batch*. It issues the batch when the download arrives, when a command does not fit
+//! the pattern, or when someone flushes, polls or waits.
 
 use alloc::sync::{Arc, Weak};
 use alloc::vec::Vec;
@@ -17,10 +22,11 @@ use crate::graph::{Parameters, Replay, Sequence, Transfer};
 use crate::module::CudaKernel;
 use crate::sys::{self, Handle, KernelNode};
 
-/// Copies below this are worth putting in a graph.
+/// A copy below this size joins the batch. A larger one is issued at once.
 const GRAPH_COPY_LIMIT: usize = 32 << 10;
 
-/// An upload, an event, a launch and a download, in that order, that may yet go as one graph.
+/// The commands that a queue is holding back: at most an upload, an event, a launch and a download,
+/// in that order. It also has the rest of the queue's changing state, which shares its lock.
 #[derive(Default)]
 struct PendingBatch {
     upload: Option<Transfer>,
@@ -28,17 +34,18 @@ struct PendingBatch {
     kernel: Option<NonNull<CudaKernel>>,
     parameters: Parameters,
     download: Option<Transfer>,
-    /// A kernel that may print has been launched since the stream was last found idle.
+    /// Whether a kernel that may print has been launched since the stream was last found idle.
     may_have_printed: bool,
-    /// The queue counts in the context's activity.
+    /// Whether the context's `ActiveQueues` counts this queue.
     is_active: bool,
-    /// Commands that had been accepted were lost to this failure, and the owner has yet to hear.
+    /// Why a batch could not be issued. `submit` had accepted its commands, so the error stays here
+    /// until a `flush`, `poll` or `wait` has reported it to the queue's owner.
     unreported_error: Option<Error>,
-    /// The address of each argument, which is how the driver takes them.
+    /// The address of each argument, since the driver takes pointers to arguments.
     pointers: Vec<*mut c_void>,
 }
 
-// SAFETY: kernels are `Sync`, and the pointers are only into `parameters`.
+// SAFETY: `kernel` points to a `Sync` type, and `pointers` only into this batch's own `parameters`.
 unsafe impl Send for PendingBatch {}
 
 impl PendingBatch {
@@ -46,7 +53,7 @@ impl PendingBatch {
         self.upload.is_none() && self.kernel.is_none()
     }
 
-    /// Takes `command` if it can be the next step of the sequence.
+    /// Adds `command` if it can be the batch's next step, and returns whether it did.
     fn try_add(&mut self, command: &Command<'_>) -> Result<bool> {
         match *command {
             Command::Copy { direction: Direction::Upload, to, from, size }
@@ -77,7 +84,7 @@ impl PendingBatch {
     }
 }
 
-/// A queue that its held event can find.
+/// A queue. Its state is in an `Arc`, so that an event in its batch can refer back to it.
 pub(crate) struct CudaQueue(Arc<QueueState>);
 
 pub(crate) struct QueueState {
@@ -85,13 +92,16 @@ pub(crate) struct QueueState {
     context: Arc<PrimaryContext>,
     stream: Handle,
     batch: Mutex<PendingBatch>,
-    /// Wakes a sleeping waiter. The context's own way of waiting is not ours to set.
+    /// The event on which `wait` sleeps. Whether `cuStreamSynchronize` sleeps or spins depends on
+    /// the context's flags, which are the program's to set. An event has a flag of its own.
     wake_event: Mutex<Option<CudaEvent>>,
 }
 
-/// The private unsafe methods need work that is sound to run, and with a `driver` a current context.
+/// The unsafe methods here have the contract of [`Queue::submit`]. Those that take a `driver` also
+/// need the queue's context to be current.
 impl QueueState {
-    /// Issues whatever is held. A failure loses commands, so it stays until it has been reported.
+    /// Issues the commands in the batch, if there are any. If that fails they are lost, so every
+    /// later call fails too, until the queue's owner has been told.
     fn issue_batch(&self, batch: &mut PendingBatch) -> Result<()> {
         if let Some(error) = &batch.unreported_error {
             return Err(error.clone());
@@ -109,11 +119,14 @@ impl QueueState {
         issued
     }
 
-    /// As [`issue_batch`](Self::issue_batch), for the owner of the queue.
+    /// Issues the batch on behalf of the queue's owner. An error counts as reported once this has
+    /// returned it.
     fn issue_batch_and_report(&self, batch: &mut PendingBatch) -> Result<()> {
         self.issue_batch(batch).inspect_err(|_| batch.unreported_error = None)
     }
 
+    /// Empties the batch into the stream: as one graph if there is one for it, or else call by
+    /// call.
     fn issue_commands(
         &self,
         batch: &mut PendingBatch,
@@ -127,7 +140,8 @@ impl QueueState {
         if was_idle {
             self.context.active_queues.begin();
         }
-        // SAFETY: `submit` was promised that kernels and memory outlive their commands.
+        // SAFETY: the caller of `submit` keeps each command's kernel and memory alive until the
+        // command has finished. The context is current.
         unsafe {
             let launch = kernel.map(|kernel| {
                 let Parameters { arguments, groups, threads, shared_bytes } = &mut batch.parameters;
@@ -141,7 +155,8 @@ impl QueueState {
                     parameters: batch.pointers.as_mut_ptr(),
                     extra: ptr::null_mut(),
                 };
-                // The driver reads no argument of a kernel that has none, but checks the pointer.
+                // For a kernel with no arguments, pass null. The driver checks the pointer even
+                // though it reads nothing, and an empty vector's pointer is dangling.
                 let parameters = if arguments.is_empty() { node.extra } else { node.parameters };
                 (kernel.as_ref(), KernelNode { parameters, ..node })
             });
@@ -196,22 +211,18 @@ impl QueueState {
         from: Address,
         size: usize,
     ) -> Result<()> {
-        // SAFETY: the caller's promise.
+        let stream = self.stream;
+        // SAFETY: the caller keeps both ranges valid until the copy has finished.
         unsafe {
             match direction {
-                Direction::Upload => {
-                    call!(driver.cuMemcpyHtoDAsync_v2(to, from, size, self.stream))
-                }
-                Direction::Download => {
-                    call!(driver.cuMemcpyDtoHAsync_v2(to, from, size, self.stream))
-                }
-                Direction::Within => {
-                    call!(driver.cuMemcpyDtoDAsync_v2(to, from, size, self.stream))
-                }
+                Direction::Upload => call!(driver.cuMemcpyHtoDAsync_v2(to, from, size, stream)),
+                Direction::Download => call!(driver.cuMemcpyDtoHAsync_v2(to, from, size, stream)),
+                Direction::Within => call!(driver.cuMemcpyDtoDAsync_v2(to, from, size, stream)),
             }
         }
     }
 
+    /// Issues a strided copy as one 2D copy if the driver takes it, and otherwise row by row.
     unsafe fn copy_rows(
         &self,
         driver: &Driver,
@@ -220,12 +231,11 @@ impl QueueState {
         size: usize,
         rows: Rows,
     ) -> Result<()> {
-        let side = |on_host: bool, address: Address, pitch: usize| match on_host {
-            true => {
-                sys::Side2d { memory: sys::MEMORY_HOST, host: address, pitch, ..<_>::default() }
-            }
-            false => {
-                sys::Side2d { memory: sys::MEMORY_DEVICE, device: address, pitch, ..<_>::default() }
+        let side = |on_host: bool, address: Address, pitch: usize| {
+            let side = sys::Side2d { pitch, ..<_>::default() };
+            match on_host {
+                true => sys::Side2d { memory: sys::MEMORY_HOST, host: address, ..side },
+                false => sys::Side2d { memory: sys::MEMORY_DEVICE, device: address, ..side },
             }
         };
         let copy = sys::Copy2d {
@@ -234,7 +244,7 @@ impl QueueState {
             width: size,
             height: rows.count,
         };
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps every row valid on both sides until the copy has finished.
         unsafe {
             match call!(driver.cuMemcpy2DAsync_v2(&copy, self.stream)) {
                 // The driver may refuse pitches that it did not choose itself, and a last row
@@ -242,26 +252,22 @@ impl QueueState {
                 Err(error) if error.kind() == ErrorKind::InvalidArgument => (0..rows.count)
                     .try_for_each(|row| {
                         let to = to + (row * rows.to_pitch) as u64;
-                        self.copy(
-                            driver,
-                            direction,
-                            to,
-                            from + (row * rows.from_pitch) as u64,
-                            size,
-                        )
+                        let from = from + (row * rows.from_pitch) as u64;
+                        self.copy(driver, direction, to, from, size)
                     }),
                 result => result,
             }
         }
     }
 
-    /// Hands the driver a command that is not to be held.
+    /// Issues a command that cannot join a batch. The batch has been issued already.
     unsafe fn issue_directly(&self, command: &Command<'_>) -> Result<()> {
         if matches!(command, Command::Marker) {
             return Ok(());
         }
         let driver = &*self.context.make_current()?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the command's memory valid until the command has finished, and
+        // the context is current.
         unsafe {
             match *command {
                 Command::Copy { direction, to, from, size } => {
@@ -271,18 +277,11 @@ impl QueueState {
                     self.copy_rows(driver, direction, [to, from], size, rows)
                 }
                 Command::CopyFromPeer { to, peer, from, size } => {
-                    let here = &self.context;
-                    let there = &downcast::<CudaDevice>(peer)?.context;
-                    here.enable_peer_access(there);
-                    let stream = self.stream;
-                    call!(driver.cuMemcpyPeerAsync(
-                        to,
-                        here.handle,
-                        from,
-                        there.handle,
-                        size,
-                        stream
-                    ))
+                    let source = &downcast::<CudaDevice>(peer)?.context;
+                    self.context.enable_peer_access(source);
+                    let here = self.context.handle;
+                    let there = source.handle;
+                    call!(driver.cuMemcpyPeerAsync(to, here, from, there, size, self.stream))
                 }
                 Command::Fill { to, value, size } => {
                     call!(driver.cuMemsetD8Async(to, value, size, self.stream))
@@ -306,11 +305,12 @@ unsafe impl Queue for CudaQueue {
             let event = downcast::<CudaEvent>(signal)?.recorded_handle()?;
             queue.issue_batch(&mut queue.batch.lock())?;
             let driver = queue.context.make_current()?;
-            // SAFETY: the stream and the event are alive.
+            // SAFETY: `self` keeps the stream alive, and the caller the event.
             unsafe { call!(driver.cuStreamWaitEvent(queue.stream, event, 0)) }?;
         }
         let batch = &mut *queue.batch.lock();
         let done = done.map(|done| downcast::<CudaEvent>(done)).transpose()?;
+        // An event right after the upload joins the batch, so that it does not rule out a graph.
         if let (Command::Marker, Some(CudaEvent(event))) = (command, done)
             && batch.upload.is_some()
             && batch.event.is_none()
@@ -323,17 +323,20 @@ unsafe impl Queue for CudaQueue {
         if batch.unreported_error.is_some() || !batch.try_add(command)? {
             queue.issue_batch(batch)?;
             if !batch.try_add(command)? {
-                // SAFETY: the caller's promise.
+                // SAFETY: our caller makes the same promise about the command.
                 unsafe { queue.issue_directly(command) }?;
             }
         }
+        // A download completes the batch. `done` must be recorded after it, so it cannot wait
+        // either.
         if batch.download.is_some() || done.is_some() {
             queue.issue_batch(batch)?;
         }
         let Some(CudaEvent(event)) = done else { return Ok(()) };
         let driver = queue.context.make_current()?;
         *event.recording.lock() = Recording::Issued;
-        // SAFETY: as for the wait.
+        // SAFETY: `self` keeps the stream alive, the caller keeps the event, and the context is
+        // current.
         unsafe { call!(driver.cuEventRecord(event.handle, queue.stream)) }
     }
 
@@ -347,13 +350,14 @@ unsafe impl Queue for CudaQueue {
         let batch = &mut *batch.lock();
         self.0.issue_batch_and_report(batch)?;
         let _relaxed = driver.relax_capture_mode();
-        // SAFETY: the stream is alive, and supplies its own context.
+        // SAFETY: `self` keeps the stream alive. These calls need no current context.
         unsafe {
             let idle = driver.check_ready("cuStreamQuery", (driver.cuStreamQuery)(*stream))?;
             if idle && core::mem::take(&mut batch.is_active) {
                 context.active_queues.end();
             }
-            // The driver promises to write a kernel's output on a synchronization, not a query.
+            // CUDA promises to flush a kernel's `printf` output on a synchronization, but not on a
+            // query.
             if idle && core::mem::take(&mut batch.may_have_printed) {
                 call!(driver.cuStreamSynchronize(*stream))?;
             }
@@ -371,7 +375,7 @@ unsafe impl Queue for CudaQueue {
             Some(wake_event) => wake_event,
             None => wake_event.insert(CudaEvent::new(context, flags)?),
         };
-        // SAFETY: the stream and the event are alive, and their context is current.
+        // SAFETY: `self` keeps the stream and the event alive, and their context is current.
         unsafe {
             call!(driver.cuEventRecord(wake_event.handle, *stream))?;
             call!(driver.cuEventSynchronize(wake_event.handle))
@@ -387,24 +391,21 @@ impl CudaQueue {
     pub(crate) fn new(context: &Arc<PrimaryContext>) -> Result<Self> {
         let driver = context.enter()?;
         let mut stream = Handle::default();
-        // SAFETY: the pointer is to a local of the right type.
+        // SAFETY: the driver writes only `stream`, which has the right type.
         unsafe { call!(driver.cuStreamCreate(&mut stream, sys::STREAM_NON_BLOCKING)) }?;
-        let context = Arc::clone(context);
-        let batch = Mutex::default();
-        let wake_event = Mutex::default();
         Ok(Self(Arc::new_cyclic(|this| QueueState {
             this: this.clone(),
-            context,
+            context: Arc::clone(context),
             stream,
-            batch,
-            wake_event,
+            batch: Mutex::default(),
+            wake_event: Mutex::default(),
         })))
     }
 }
 
 impl EventRecorder for QueueState {
     fn record_now(&self) {
-        // The event and the queue's owner each learn of a failure.
+        // A failure is not lost: it is stored in the event, and kept for the queue's owner.
         let _ = self.issue_batch(&mut self.batch.lock());
     }
 }
@@ -414,7 +415,7 @@ impl Drop for QueueState {
         if self.batch.get_mut().is_active {
             self.context.active_queues.end();
         }
-        // SAFETY: the handle is not used again; the driver lets queued work finish.
+        // SAFETY: the handle is not used again, and the driver lets the stream's work finish.
         self.context.best_effort(|driver| unsafe { (driver.cuStreamDestroy_v2)(self.stream) });
     }
 }

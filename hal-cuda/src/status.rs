@@ -1,10 +1,10 @@
-//! What the driver's statuses mean.
+//! Translates the driver's statuses into kinds of error, and into messages that a user can act on.
 
 use offramp_core::ErrorKind::{self, *};
 
 use crate::sys::{self, Status};
 
-/// The kind of a failure, and its cause and remedy.
+/// Returns the kind of a failure, and a message with its cause and remedy.
 pub(crate) fn explain(status: Status) -> (ErrorKind, &'static str) {
     if let Some(cause) = fault_cause(status) {
         return (DeviceFault, cause);
@@ -48,7 +48,7 @@ pub(crate) fn explain(status: Status) -> (ErrorKind, &'static str) {
     }
 }
 
-/// The statuses after which the context's memory is lost or cannot be trusted.
+/// The message for a status after which the context's memory is lost or cannot be trusted.
 fn fault_cause(status: Status) -> Option<&'static str> {
     Some(match status {
         sys::ILLEGAL_ADDRESS => {
@@ -77,7 +77,8 @@ fn fault_cause(status: Status) -> Option<&'static str> {
     })
 }
 
-/// The statuses of a GPU that is there but cannot be used. Unlike an absent one, it is reported.
+/// The message for a status which means that a GPU is present but cannot be used. The user is
+/// warned of such a GPU, but not of an absent one.
 fn unusable_gpu_cause(status: Status) -> Option<&'static str> {
     Some(match status {
         sys::NOT_INITIALIZED => {

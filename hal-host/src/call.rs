@@ -4,8 +4,10 @@ use std::arch::naked_asm;
 
 const IN_REGISTERS: usize = 6;
 
+/// Calls the function at the address `function`.
+///
 /// # Safety
-/// `function` is a System V function that is sound with these integer or pointer arguments.
+/// `function` follows the System V ABI, and is sound with these integer or pointer arguments.
 #[inline]
 pub(crate) unsafe fn call(function: usize, arguments: &[u64]) {
     let mut padded = [0; IN_REGISTERS];
@@ -15,15 +17,18 @@ pub(crate) unsafe fn call(function: usize, arguments: &[u64]) {
     } else {
         arguments
     };
-    // SAFETY: there are enough words, and a function ignores registers that it does not take.
+    // SAFETY: there are at least six words, and a function ignores registers that it does not take.
+    // The caller vouches for the function.
     unsafe { call_with_words(function, words.as_ptr(), words.len()) }
 }
 
-/// Passes the first six of `count` words in registers and the rest on the stack.
+/// Calls `function` with the first six of `count` words in registers, and the rest on the stack.
+/// `count` is at least six.
 #[unsafe(naked)]
 unsafe extern "sysv64" fn call_with_words(function: usize, words: *const u64, count: usize) {
     naked_asm!(
-        // The frame is described so that debuggers and profilers see past a kernel.
+        // The `.cfi` directives describe this frame, so that debuggers and profilers can unwind
+        // through a kernel.
         ".cfi_startproc",
         "push rbp",
         ".cfi_def_cfa_offset 16",
@@ -32,7 +37,7 @@ unsafe extern "sysv64" fn call_with_words(function: usize, words: *const u64, co
         ".cfi_def_cfa_register rbp",
         "mov r11, rdi",
         "mov r10, rsi",
-        // The stack must be a multiple of 16 at the call.
+        // The stack pointer must be a multiple of 16 at the call, so pad an odd number of words.
         "test dl, 1",
         "jz 3f",
         "push rax",

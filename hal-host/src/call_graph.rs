@@ -1,24 +1,29 @@
 //! Proves that a function runs no code outside its image.
 //!
-//! Nothing is decoded: every byte is taken as the possible start of a branch. That finds each real
-//! branch and some that are not there, so the answer errs only towards "it may".
+//! Such a kernel cannot call libomp, so it can skip the cost of being placed on a thread.
+//!
+//! We do not decode instructions. Instead, every byte is taken as the possible start of a branch.
+//! That finds each real branch and some false ones. So we may wrongly conclude that a function can
+//! leave its image, but never that it cannot.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use offramp_core::image::{Image, SymbolKind, Symbols};
 
-/// What an image's functions branch to.
+/// Which functions of an image call which.
 pub(crate) struct CallGraph {
-    /// By start address, those that branch only to the starts of functions, and which ones.
+    /// For each function's start address, the functions that it may branch to. A function is left
+    /// out if it may branch to anything but the start of a function in this image.
     callees: BTreeMap<u64, Vec<u64>>,
 }
 
-/// An image's functions, by start address.
+/// The code of an image's functions, by start address.
 struct Functions<'a> {
     functions: BTreeMap<u64, &'a [u8]>,
     /// No code of the image lies at or past this address.
     end: u64,
-    /// Some functions have no symbol.
+    /// Whether the image lacks a full symbol table, so that some of its functions are unknown to
+    /// us.
     stripped: bool,
 }
 
@@ -29,7 +34,8 @@ impl CallGraph {
             .filter(|symbol| symbol.kind == SymbolKind::Function && symbol.size > 0)
             .filter_map(|symbol| Some((symbol.value, symbol.bytes?)))
             .collect();
-        // All code comes from the file, but padding may move it up, by less than this.
+        // Find an upper bound on code addresses. All code comes from the file, and padding between
+        // segments moves it up by less than 4 MiB.
         let last = symbols.iter().map(|symbol| symbol.value).max().unwrap_or_default();
         let end = last.saturating_add(image.bytes().len() as u64 + (4 << 20));
         Functions { functions, end, stripped: image.section(".symtab").is_none() }.scan()
@@ -53,7 +59,7 @@ impl Functions<'_> {
         CallGraph { callees: self.functions.iter().filter_map(known).collect() }
     }
 
-    /// The functions that this one may branch to, unless it may branch elsewhere too.
+    /// The functions that this one may branch to, or `None` if it may also branch somewhere else.
     fn callees(&self, start: u64, bytes: &[u8]) -> Option<Vec<u64>> {
         let body = start..start.checked_add(bytes.len() as u64)?;
         let mut callees = Vec::new();
@@ -67,15 +73,18 @@ impl Functions<'_> {
                 _ => continue,
             };
             let target = at.wrapping_add_signed(length + i64::from(distance));
-            // A call into its own body is how a retpoline makes an indirect jump.
+            // A target beyond the image means that these bytes are no branch, and a jump within the
+            // function is harmless. But a call into the function's own body is how a retpoline
+            // makes an indirect jump.
             if target >= self.end || (body.contains(&target) && bytes[offset] != 0xe8) {
                 continue;
             }
             if self.functions.contains_key(&target) {
                 callees.push(target);
             } else if length > 2 || self.stripped {
-                // Only the assembler makes short jumps, so a real one that leaves a function goes
-                // to the start of a neighbour.
+                // The target is unknown code. A short jump is exempt if all symbols are known:
+                // only the assembler makes short jumps, so a real one that leaves its function
+                // goes to the start of a neighbour, which the case above has handled.
                 return None;
             }
         }

@@ -1,4 +1,4 @@
-//! A host device, and its queue that does everything at once.
+//! A host device, and its queue, which runs each command before `submit` returns.
 
 use std::any::Any;
 use std::ptr;
@@ -18,6 +18,7 @@ use crate::{Placement, Workers, call, memory};
 /// Each device has a table of pins to itself, so a table has only one owner.
 const PIN_OWNER: usize = 0;
 
+/// An open host device.
 pub(crate) struct HostDevice {
     pub(crate) info: DeviceInfo,
     pub(crate) queue: HostQueue,
@@ -34,14 +35,15 @@ unsafe impl Device for HostDevice {
 
     fn allocate(&self, _: MemoryKind, size: usize) -> Result<Address> {
         let installed = self.info.memory_bytes;
-        // Linux may promise more than it has, and kill the process when that is touched.
+        // Linux may grant more memory than the machine has, and kill the process when it is
+        // touched.
         (size as u64 <= installed).then(|| memory::allocate(size)).flatten().ok_or_else(|| {
             error!(OutOfMemory, "the host cannot spare {size} of its {installed} bytes of memory")
         })
     }
 
     unsafe fn free(&self, _: MemoryKind, address: Address, size: usize) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that this is an allocation of this size, which nothing uses.
         unsafe { memory::free(address, size) };
         Ok(())
     }
@@ -78,7 +80,7 @@ unsafe impl Device for HostDevice {
     }
 }
 
-/// Nobody can see a host command unfinished.
+/// The host's signal. A command has finished before anyone can poll for it.
 struct AlwaysComplete;
 
 // SAFETY: a command has finished before its signal can be polled.
@@ -88,7 +90,7 @@ unsafe impl Signal for AlwaysComplete {
     }
 }
 
-/// The queue. It keeps no state of its own, so any number of threads can be inside it.
+/// The host's queue. It has no changing state, so any number of threads can submit at once.
 #[derive(Clone)]
 pub(crate) struct HostQueue {
     pub(crate) workers: Arc<Workers>,
@@ -96,6 +98,8 @@ pub(crate) struct HostQueue {
 }
 
 impl HostQueue {
+    /// Runs a kernel, on the thread that the placement chooses.
+    ///
     /// # Safety
     /// The kernel is sound with the arguments given.
     unsafe fn launch(&self, launch: &Launch<'_>) -> Result<()> {
@@ -104,7 +108,7 @@ impl HostQueue {
             .ok_or_else(|| error!(InvalidArgument, "the kernel is not one of a host device"))?;
         let entry = kernel.entry;
         let arguments = launch.arguments;
-        // SAFETY: the caller's promise, and the kernel keeps its image loaded.
+        // SAFETY: the caller vouches for the arguments, and the kernel keeps its image loaded.
         let run = || unsafe { call::call(entry, arguments) };
         match &self.placement {
             Some(placement) if !kernel.self_contained => placement.run(&run, &self.workers),
@@ -126,10 +130,11 @@ unsafe impl Queue for HostQueue {
     ) -> Result<()> {
         match *command {
             Command::Marker => Ok(()),
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller of `submit` promises that the kernel is sound with its arguments.
             Command::Launch(launch) => unsafe { self.launch(launch) },
             Command::Copy { to, from, size, .. } | Command::CopyFromPeer { to, from, size, .. } => {
-                // SAFETY: the caller's promise, and every host device's memory is this process's.
+                // SAFETY: the caller keeps both ranges valid, and every host device's memory is in
+                // this process.
                 unsafe { ptr::copy(from as *const u8, to as *mut u8, size) };
                 Ok(())
             }

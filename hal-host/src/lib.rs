@@ -1,7 +1,7 @@
-//! The CPU as a device, with memory apart from the program's.
+//! offramp's back end for the CPU. Its devices have memory apart from the program's, as a GPU does.
 //!
-//! [`Host`] runs x86_64 shared objects. A kernel is a C function that takes 64-bit words, and a
-//! launch calls it once, whatever its geometry: the kernel makes its own threads.
+//! [`Host`] runs x86_64 shared objects. A kernel is a C function that takes 64-bit words. A launch
+//! calls it once, whatever the launch's shape, and the kernel starts any threads that it needs.
 
 mod call;
 mod call_graph;
@@ -23,15 +23,17 @@ use offramp_core::{Result, Settings, error};
 use crate::device::{HostDevice, HostQueue};
 pub use crate::workers::Workers;
 
-/// Each device costs memory even when unused, so a slip of the keyboard must not make billions.
+/// Each device costs memory even when it is unused, so a mistyped setting must not create billions.
 const MAX_DEVICES: u32 = 1024;
 
-/// Chooses the thread for a kernel, on behalf of a runtime that keeps state in each thread.
+/// Chooses the thread on which a kernel runs.
 ///
-/// It is not asked about a kernel whose code provably stays within its image: that one cannot see
-/// such state, and runs on the thread that launched it.
+/// Some runtimes, such as libomp, keep state for each thread, and a kernel that calls them must not
+/// see the state of the thread that launched it. A kernel whose code provably calls nothing outside
+/// its image cannot see such state. It always runs on the launching thread, and `run` is not
+/// called.
 pub trait Placement: Send + Sync {
-    /// Calls `kernel` once, on this thread or through `workers`, and returns when it has.
+    /// Calls `kernel` once, on this thread or through `workers`, and returns when it has finished.
     fn run(&self, kernel: &(dyn Fn() + Sync), workers: &Workers) -> Result<()>;
 }
 

@@ -1,4 +1,4 @@
-//! A private instance of a shared object, loaded from memory.
+//! Loads a shared object from memory, as a new instance with its own variables.
 
 use std::ffi::{CStr, CString, c_void};
 use std::fs::{self, File};
@@ -15,15 +15,19 @@ use offramp_core::{Result, error};
 const DT_FINI_ARRAY: u64 = 26;
 const DT_FINI_ARRAYSZ: u64 = 28;
 
+/// A loaded image. Dropping it runs the image's destructors and unloads it.
 pub(crate) struct Library {
     handle: NonNull<c_void>,
+    /// The address at which the image was loaded.
     base: usize,
     destructors: Destructors,
     _file: Option<KeptFile>,
 }
 
-/// An image's file, kept open so that a debugger that attaches later can read the symbols. The
-/// loader does not need it, and a process has few descriptors, so only some images have one.
+/// An image's file, kept open so that a debugger that attaches later can read the symbols.
+///
+/// The loader does not need the file, and a process has few descriptors, so only a few images keep
+/// theirs.
 struct KeptFile {
     _file: File,
 }
@@ -48,11 +52,12 @@ impl Drop for KeptFile {
 
 // SAFETY: the dynamic loader's handles may be used from any thread.
 unsafe impl Send for Library {}
-// SAFETY: as above.
+// SAFETY: no method changes a `Library`, and only `drop` uses its handle.
 unsafe impl Sync for Library {}
 
-/// The image's `.fini_array`, which is hidden from the loader and run when the library is dropped.
-/// At exit the loader would run it while other libraries' destructors still launch kernels.
+/// The image's `.fini_array`, which we hide from the loader and run when the `Library` is dropped.
+///
+/// The loader would run it at exit, when other libraries' destructors may still launch its kernels.
 #[derive(Default)]
 struct Destructors {
     address: usize,
@@ -60,7 +65,7 @@ struct Destructors {
 }
 
 impl Destructors {
-    /// Empties the array in `file`, a copy of `image`.
+    /// Finds the array, and sets its size to zero in `file`, which is a copy of `image`.
     fn take(image: &Image<'_>, file: &File) -> io::Result<Self> {
         let (words, _) = image.section(".dynamic").unwrap_or_default().as_chunks::<8>();
         let (entries, _) = words.as_chunks::<2>();
@@ -84,7 +89,8 @@ impl Library {
         };
         let (destructors, path, file) = prepare()
             .map_err(|cause| error!(Driver, "cannot put the device image in a file: {cause}"))?;
-        // SAFETY: the path ends in a NUL. Running the image's code is what the caller asked for.
+        // SAFETY: the path ends in a NUL. The caller of `Device::load` vouches for the image's
+        // constructors.
         let handle = unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL) };
         let handle = NonNull::new(handle).ok_or_else(|| {
             let why = loader_error();
@@ -104,7 +110,7 @@ impl Library {
         Ok(Self { handle, base, destructors, _file: KeptFile::new(file) })
     }
 
-    /// Where an address within the image is in the process.
+    /// Translates an address in the image to its address in this process.
     pub(crate) fn runtime_address(&self, address: u64) -> usize {
         self.base.wrapping_add(address as usize)
     }
@@ -114,7 +120,9 @@ impl Drop for Library {
     fn drop(&mut self) {
         let Destructors { address, count } = self.destructors;
         let array = self.runtime_address(address as u64) as *const unsafe extern "C" fn();
-        // SAFETY: this is what the loader would do. Nothing uses the image any more.
+        // SAFETY: we call the destructors last to first, as the loader would, and the caller of
+        // `Device::load` vouched for them. The module and its kernels are gone, so nothing uses the
+        // image.
         unsafe {
             (0..count).rev().for_each(|index| (*array.add(index))());
             libc::dlclose(self.handle.as_ptr());
@@ -122,8 +130,10 @@ impl Drop for Library {
     }
 }
 
+/// An anonymous file in memory that holds `bytes`.
 fn memory_file(bytes: &[u8]) -> io::Result<File> {
-    // Where `vm.memfd_noexec` is set, code must be asked for. Older kernels refuse the flag.
+    // If `vm.memfd_noexec` is set, the file is executable only with `MFD_EXEC`. Older kernels
+    // refuse that flag, so try without it too.
     let descriptor = [libc::MFD_CLOEXEC | libc::MFD_EXEC, libc::MFD_CLOEXEC]
         .into_iter()
         // SAFETY: the name ends in a NUL.
@@ -138,14 +148,15 @@ fn memory_file(bytes: &[u8]) -> io::Result<File> {
 
 /// A path to `file` that no earlier load has used.
 ///
-/// The loader hands back any object that it still holds under the same name, and it may hold one
-/// after `dlclose`. Descriptors repeat, so a serial number is spelt out in steps that go nowhere.
+/// If the loader still holds an object with the same path, it returns that object, and it may hold
+/// one even after `dlclose`. Descriptor numbers are reused, so the path also encodes a serial
+/// number, with `./` for a one and `/` for a zero. Neither changes which file the path names.
 fn unique_path(file: &File) -> io::Result<CString> {
     static SERIAL: AtomicU64 = AtomicU64::new(1);
     let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
     let steps: String =
         (0..=serial.ilog2()).map(|bit| if serial >> bit & 1 == 1 { "./" } else { "/" }).collect();
-    // A debugger would take `self` to mean itself.
+    // Use the process id, because a debugger would take `/proc/self` to mean itself.
     let process = fs::read_link("/proc/self").unwrap_or_else(|_| PathBuf::from("self"));
     Ok(CString::new(format!("/proc/{}/fd/{steps}{}", process.display(), file.as_raw_fd()))?)
 }

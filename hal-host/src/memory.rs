@@ -1,4 +1,5 @@
-//! Device memory: the global allocator for small blocks, and huge pages for large ones.
+//! Allocates device memory. Small blocks come from the global allocator, and large ones from huge
+//! pages.
 
 use std::alloc::{self, Layout};
 use std::ffi::c_void;
@@ -9,7 +10,8 @@ use offramp_core::hal::{ALLOCATION_ALIGNMENT, Address};
 
 const PAGE: usize = 4 << 10;
 const HUGE_PAGE: usize = 2 << 20;
-/// Smaller blocks are often slabs that stay mostly untouched, which a huge page would fill.
+/// Blocks from this size up get huge pages. A smaller block is often a slab of the pool that stays
+/// mostly untouched, and a huge page would make all of it resident.
 const MMAP_THRESHOLD: usize = 2 * HUGE_PAGE;
 
 /// The machine's memory in bytes.
@@ -23,7 +25,7 @@ pub(crate) fn allocate(size: usize) -> Option<Address> {
     if size >= MMAP_THRESHOLD {
         return map(size);
     }
-    // SAFETY: the layout is not empty.
+    // SAFETY: `layout` never has a size of zero.
     let block = unsafe { alloc::alloc(layout(size)) };
     (!block.is_null()).then_some(block as Address)
 }
@@ -37,7 +39,8 @@ fn layout(size: usize) -> Layout {
 /// The block came from [`allocate`] with this size, and nothing uses it.
 pub(crate) unsafe fn free(address: Address, size: usize) {
     let address = address as usize;
-    // SAFETY: the caller's promise; a mapped block's pages start at the huge page before it.
+    // SAFETY: the caller promises that the block is unused and has this size, which tells how it
+    // was allocated. `map` starts a block's pages at the huge page boundary before it.
     unsafe {
         if size >= MMAP_THRESHOLD {
             unmap(address - address % HUGE_PAGE, (address + size).next_multiple_of(PAGE));
@@ -47,19 +50,21 @@ pub(crate) unsafe fn free(address: Address, size: usize) {
     }
 }
 
-/// Arrays that all start on a huge page would fight for the same cache sets in a loop over them.
+/// A small offset that differs from one block to the next. If all arrays started on a huge page
+/// boundary, a loop over several of them would keep hitting the same cache sets.
 fn next_cache_offset() -> usize {
     static COUNTER: AtomicUsize = AtomicUsize::new(0);
     COUNTER.fetch_add(1, Ordering::Relaxed) % 16 * (PAGE + ALLOCATION_ALIGNMENT)
 }
 
+/// Maps a block whose pages start on a huge page boundary.
 fn map(size: usize) -> Option<Address> {
     let offset = next_cache_offset();
     let used = size.checked_add(offset)?.checked_next_multiple_of(PAGE)?;
     let length = used.checked_add(HUGE_PAGE)?;
     let access = libc::PROT_READ | libc::PROT_WRITE;
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
-    // SAFETY: a new mapping, of which only the spare ends are unmapped.
+    // SAFETY: the mapping is new, so nothing else uses it. Only its unneeded ends are unmapped.
     unsafe {
         let mapping = libc::mmap(ptr::null_mut(), length, access, flags, -1, 0);
         if mapping == libc::MAP_FAILED {
@@ -68,17 +73,17 @@ fn map(size: usize) -> Option<Address> {
         let start = (mapping as usize).next_multiple_of(HUGE_PAGE);
         unmap(mapping as usize, start);
         unmap(start + used, mapping as usize + length);
-        // A refusal only costs speed.
+        // If Linux refuses huge pages, that only costs speed.
         libc::madvise(start as *mut c_void, used, libc::MADV_HUGEPAGE);
         Some((start + offset) as Address)
     }
 }
 
 /// # Safety
-/// The pages are ours and unused.
+/// We mapped these pages, and nothing uses them.
 unsafe fn unmap(start: usize, end: usize) {
     if start < end {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that the pages are ours and unused.
         unsafe { libc::munmap(start as *mut c_void, end - start) };
     }
 }

@@ -10,11 +10,14 @@ use offramp_core::{Result, error};
 use crate::call_graph::CallGraph;
 use crate::library::Library;
 
-/// The limit on groups and on threads. A launch ignores both; OpenMP counts them in an `int`.
+/// The limit on a launch's groups and on its threads. A launch ignores both numbers, so the only
+/// limit is that OpenMP counts them in an `int`.
 pub(crate) const MAX_LAUNCH_SIZE: u32 = i32::MAX as u32;
 
-/// Names come from the image's own tables: `dlsym` would also find those of the libraries that it
-/// needs, and would wait for the loader's lock.
+/// A loaded image.
+///
+/// We look names up in the image's own symbol tables. `dlsym` would also find the symbols of the
+/// libraries that the image needs, and it would wait for the loader's lock.
 pub(crate) struct HostModule {
     library: Arc<Library>,
     functions: HashMap<Box<str>, u64>,
@@ -63,12 +66,12 @@ unsafe impl Module for HostModule {
 
 pub(crate) struct HostKernel {
     pub(crate) entry: usize,
-    /// It runs no code outside its image, so any thread is as good as another.
+    /// Whether the kernel runs no code outside its image, so that it can run on any thread.
     pub(crate) self_contained: bool,
     _library: Arc<Library>,
 }
 
-// SAFETY: it takes a launch of one thread, which is one call of the function.
+// SAFETY: on a CPU, a launch of any shape is one call of the function, which the queue makes.
 unsafe impl Kernel for HostKernel {
     fn max_threads(&self) -> u32 {
         MAX_LAUNCH_SIZE

@@ -1,11 +1,11 @@
-//! How much stack the calling thread has.
+//! Measures the calling thread's stack, so that a worker can be given as much.
 
 use std::cell::Cell;
 use std::mem::MaybeUninit;
 
 use crate::memory;
 
-/// The usual `ulimit -s`, for a thread whose stack cannot be measured.
+/// The usual `ulimit -s`. It is assumed for a thread whose stack cannot be measured.
 const DEFAULT_SIZE: usize = 8 << 20;
 
 /// The size of this thread's stack in bytes.
@@ -14,7 +14,7 @@ pub(crate) fn size() -> usize {
         static SIZE: Cell<usize> = const { Cell::new(0) };
     }
     if SIZE.get() == 0 {
-        // SAFETY: neither call takes anything.
+        // SAFETY: neither call has a precondition.
         let is_main = unsafe { libc::gettid() == libc::getpid() };
         let size = measure().unwrap_or(DEFAULT_SIZE);
         SIZE.set(if is_main { size.min(max_reservable()) } else { size });
@@ -36,11 +36,13 @@ fn measure() -> Option<usize> {
     Some(size)
 }
 
-/// The main thread's stack grows on demand, and may have no limit. Another thread's is reserved
-/// whole, which Linux refuses beyond the machine's memory and beyond `ulimit -v`.
+/// The most stack to ask for on behalf of the main thread.
+///
+/// The main thread's stack grows on demand, and may have no limit. A worker's stack is reserved all
+/// at once, which Linux refuses beyond the machine's memory and beyond `ulimit -v`.
 fn max_reservable() -> usize {
     let mut space = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
-    // SAFETY: writes the one value.
+    // SAFETY: the call writes only `space`, which has the right type.
     unsafe { libc::getrlimit(libc::RLIMIT_AS, &mut space) };
     (memory::installed() / 2).min(space.rlim_cur / 8) as usize
 }

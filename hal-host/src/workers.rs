@@ -1,7 +1,4 @@
-//! Threads that run kernels for callers that must not run them themselves.
-//!
-//! They are plain pthreads. A `std::thread` registers thread-local destructors as it starts, which
-//! waits for the loader's lock: a launch from a library's constructor would never return.
+//! A pool of threads that run kernels, for callers that must not run a kernel on their own thread.
 
 use std::ffi::c_void;
 use std::sync::Arc;
@@ -14,17 +11,18 @@ use offramp_core::{Result, Settings, error};
 
 use crate::stack;
 
-/// Stacks are multiples of this, so that callers whose own differ a little share workers.
+/// Stack sizes are rounded up to a multiple of this, so that callers whose stacks differ a little
+/// can share workers.
 const STACK_UNIT: usize = 1 << 20;
-/// About what a sleep and a wake would cost.
+/// How long a thread polls before it sleeps. Sleeping and being woken would cost about as much.
 const SPIN: Duration = Duration::from_micros(50);
 
 type Job<'a> = &'a (dyn Fn() + Sync);
 
-/// A pool with as many threads as have ever been busy at once.
+/// A pool of worker threads, which grows to as many as have ever been busy at once.
 ///
-/// They never end, and do not hold up the process's exit. A runtime may take the end of a thread
-/// that it knows as its cue to shut down, as libomp does with its helper threads.
+/// The threads never end, because a runtime may shut down when a thread that it knows ends. libomp
+/// does that with its helper threads. They do not hold up the process's exit.
 pub struct Workers {
     idle: Mutex<Vec<Arc<Worker>>>,
     min_stack: usize,
@@ -32,9 +30,10 @@ pub struct Workers {
 
 #[derive(Default)]
 struct Worker {
-    /// A child of `fork` has the pool and none of its threads.
+    /// The process that has the thread. A forked child inherits the pool, but none of its threads.
     process: u32,
     stack_size: usize,
+    /// Points to the current `Job`, on the stack of the thread that is waiting for it.
     job: AtomicPtr<c_void>,
     posted: Handoff,
     finished: Handoff,
@@ -45,14 +44,15 @@ impl Workers {
         Self { idle: Mutex::default(), min_stack: settings.stack_size.unwrap_or(0) }
     }
 
-    /// Calls `job` on a thread that runs nothing else meanwhile, and returns when it has. That thread
-    /// has as much stack as this one, and at least [`Settings::stack_size`]. A panic in `job` aborts
-    /// the process.
+    /// Calls `job` on a worker that runs nothing else meanwhile, and waits for it to finish.
+    ///
+    /// The worker has as much stack as this thread, and at least [`Settings::stack_size`]. A panic
+    /// in `job` aborts the process.
     pub fn run(&self, job: &(dyn Fn() + Sync)) -> Result<()> {
         self.run_with_stack(0, job)
     }
 
-    /// As [`run`](Self::run), and the thread also has at least `bytes` of stack.
+    /// Like [`run`](Self::run), but the worker also has at least `bytes` of stack.
     pub fn run_with_stack(&self, bytes: usize, job: &(dyn Fn() + Sync)) -> Result<()> {
         let bytes = bytes.max(self.min_stack).max(stack::size());
         let process = std::process::id();
@@ -101,7 +101,8 @@ impl Worker {
     }
 }
 
-/// Passed from one thread to one other, along with all that the first has written.
+/// Lets one thread wake one other, which then sees all that the first has written. It can be used
+/// again after each `receive`.
 #[derive(Default)]
 struct Handoff(AtomicU32);
 
@@ -119,7 +120,8 @@ impl Handoff {
     fn receive(&self) {
         let platform = platform::current();
         let deadline = platform.now() + SPIN;
-        // Yielding, since a caller inside a parallel region often leaves the other side no core.
+        // Yield instead of spinning. Inside a parallel region every core is often busy, and the
+        // sender may need ours.
         while self.0.load(Ordering::Relaxed) != Self::SENT && platform.now() < deadline {
             platform.yield_now();
         }

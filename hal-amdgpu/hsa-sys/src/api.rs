@@ -1,4 +1,4 @@
-//! The functions.
+//! The table of HSA's functions, and the types of their callbacks.
 
 use core::ffi::{CStr, c_char, c_int, c_void};
 use core::fmt;
@@ -7,13 +7,13 @@ use core::ptr::NonNull;
 use crate::structs::*;
 use crate::values::*;
 
-/// Is shown each item of an iteration, and stops it by returning anything but success.
+/// A callback for each item of an iteration. Any status but success stops the iteration.
 pub type Visitor<T> = unsafe extern "C" fn(item: T, data: *mut c_void) -> Status;
-/// Is told, on one of the runtime's threads, that a queue has stopped.
+/// A callback that the runtime calls, on a thread of its own, when a queue has stopped.
 pub type QueueCallback = unsafe extern "C" fn(error: Status, queue: *mut Queue, data: *mut c_void);
-/// Is told of a system event. Unless some callback returns success, the runtime aborts.
+/// A callback for a system event. Unless some callback returns success, the runtime aborts.
 pub type EventCallback = unsafe extern "C" fn(event: *const Event, data: *mut c_void) -> Status;
-/// Supplies memory for a list that the runtime returns.
+/// A callback that allocates memory for a list that the runtime returns.
 pub type Allocator = unsafe extern "C" fn(size: usize) -> *mut c_void;
 
 /// The name of a function that the library lacks.

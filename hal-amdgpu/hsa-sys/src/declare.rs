@@ -1,8 +1,10 @@
-//! Macros that declare a binding together with its C name. Under test each also lists, as C
-//! expressions, what it claims about the headers, so that no binding can go unchecked.
+//! Macros that declare each binding together with its C name.
+//!
+//! In a test build, each macro also generates C assertions about its bindings, which `headers.rs`
+//! compiles against AMD's headers. So no binding can go unchecked.
 
-/// Integer newtypes. A group of constants has a C prefix and, if ROCr 5.2 lacks it, a minor
-/// version of AMD's interface that has it.
+/// Declares C enumerations as integer newtypes. Each group of constants gives its C prefix. A group
+/// that ROCr 5.2 lacks also gives a minor version of AMD's interface that has it.
 macro_rules! enumerations {
     ($($(#[$doc:meta])* $name:ident: $c:literal {
         $($prefix:literal $(since $minor:literal)? { $($constant:ident = $value:expr),* $(,)? })*
@@ -38,7 +40,7 @@ macro_rules! enumerations {
     };
 }
 
-/// C structures. A field gives its C name where that is another.
+/// Declares C structures. A field gives its C name with `as` if that differs from its Rust name.
 macro_rules! structures {
     ($($(#[$attribute:meta])* $name:ident: $c:literal {
         $($field:ident $(as $c_field:literal)?: $ty:ty),* $(,)?
@@ -69,7 +71,7 @@ macro_rules! structures {
     };
 }
 
-/// The table of functions.
+/// Declares the table of functions.
 macro_rules! functions {
     ($(fn $name:ident($($parameter:ident: $ty:ty),* $(,)?) $(-> $result:ty)?;)*) => {
         /// The runtime's functions, each under its C name. ROCr 5.2 has them all.

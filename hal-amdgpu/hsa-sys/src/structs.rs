@@ -11,7 +11,8 @@ structures! {
     Isa: "hsa_isa_t" { handle: u64 }
     /// Memory of one kind that belongs to one agent.
     MemoryPool: "hsa_amd_memory_pool_t" { handle: u64 }
-    /// A counter that the host and the GPUs can wait on. In a packet, 0 is none.
+    /// A counter that the host and the GPUs can wait on. In a packet, a handle of 0 means no
+    /// signal.
     Signal: "hsa_signal_t" { handle: u64 }
     /// A code object that is ready to be loaded.
     CodeObjectReader: "hsa_code_object_reader_t" { handle: u64 }
@@ -33,7 +34,7 @@ structures! {
         id: u64,
     }
 
-    /// Runs a kernel. The grid counts work-items.
+    /// A packet that runs a kernel. Its grid size counts threads ("work-items"), not groups.
     DispatchPacket: "hsa_kernel_dispatch_packet_t" {
         header: u16,
         setup: u16,
@@ -52,7 +53,7 @@ structures! {
         completion_signal: Signal,
     }
 
-    /// Holds up its queue until it has seen each dependency at 0.
+    /// A packet that holds up its queue until each of its dependencies has been seen at 0.
     BarrierAndPacket: "hsa_barrier_and_packet_t" {
         header: u16,
         reserved0: u16,

@@ -1,4 +1,5 @@
-//! What a launch of one kernel needs: its checked shape, and its argument segment.
+//! Turns a launch into what the GPU needs: a checked shape, and the bytes of the kernel's
+//! arguments.
 
 use alloc::sync::Arc;
 use alloc::vec::Vec;
@@ -16,14 +17,17 @@ const DEFAULT_STACK: usize = 16 << 10;
 /// The most private memory that ROCr gives one wave.
 const MAX_WAVE_SCRATCH: u32 = 8_387_584;
 
+/// What each launch of one kernel needs to know, worked out once from the kernel's metadata.
 pub(crate) struct KernelLayout {
     name: Arc<str>,
     arguments: Vec<Argument>,
     argument_bytes: usize,
+    /// How many of the arguments are the kernel's own parameters. The others are hidden.
     parameters: usize,
+    /// The kernel's static shared memory.
     lds_bytes: u32,
     private_bytes: u32,
-    /// The GPU's, narrowed to the kernel's.
+    /// The GPU's limits, narrowed to the kernel's largest group.
     limits: DispatchLimits,
 }
 
@@ -73,7 +77,8 @@ impl KernelLayout {
         self.argument_bytes
     }
 
-    /// Checks a launch, since a packet that is beyond the hardware stops its queue for good.
+    /// Checks a launch, and returns its shape for the packet. The check matters, because a packet
+    /// that is beyond the hardware's limits stops its queue for good.
     pub(crate) fn shape(&self, launch: &Launch<'_>) -> Result<DispatchShape> {
         let Launch { groups, threads, shared_bytes, .. } = *launch;
         let given = launch.arguments.len();
@@ -104,7 +109,8 @@ impl KernelLayout {
         cause.context(format_args!("cannot launch kernel {}", self.name))
     }
 
-    /// Fills an argument segment of [`argument_bytes`](Self::argument_bytes).
+    /// Writes the parameters and the hidden arguments into `segment`, which has
+    /// [`argument_bytes`](Self::argument_bytes) bytes.
     pub(crate) fn write_arguments(
         &self,
         segment: &mut [u8],
@@ -128,7 +134,8 @@ impl KernelLayout {
     }
 }
 
-/// Each thread's private memory, with room for a stack whose depth the compiler could not tell.
+/// The private memory for each thread. If the compiler could not tell how deep the kernel's stack
+/// gets, this includes `LIBOMPTARGET_STACK_SIZE` or its default.
 fn private_bytes(name: &str, kernel: &KernelMetadata, stack_size: Option<usize>) -> Result<u32> {
     let fixed = kernel.private_bytes as usize;
     let limit = MAX_WAVE_SCRATCH / kernel.wave_size;

@@ -1,7 +1,7 @@
-//! What a code object's notes say about its kernels.
+//! Reads the metadata of a code object's kernels from its ELF notes.
 //!
-//! The runtime can be asked for some of this, but not for the arguments or the largest group, and
-//! ROCr 5.2 never reports a dynamic stack.
+//! We cannot just ask the runtime. It does not report a kernel's arguments or its largest group,
+//! and ROCr 5.2 never reports a dynamic stack.
 
 use alloc::collections::BTreeMap;
 use alloc::string::String;
@@ -14,16 +14,17 @@ use super::msgpack::Value;
 
 const NOTE_OWNER: &[u8] = b"AMDGPU\0";
 const NOTE_METADATA: usize = 32;
-/// What the compiler adds to the stack of a version 4 kernel whose depth it cannot tell.
+/// In code object version 4, the compiler adds this much to a stack whose depth it cannot tell.
 const GUESSED_STACK: u32 = 16 << 10;
 
-/// What an argument holds.
+/// What an argument holds. All but `Parameter` are hidden arguments, which the compiler adds and
+/// the host must fill in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum ArgumentKind {
     Parameter,
-    /// Groups along an axis.
+    /// The number of groups along an axis.
     Groups(usize),
-    /// A group's threads along an axis.
+    /// The number of threads that a group has along an axis.
     Threads(usize),
     Dimensions,
     DynamicLds,
@@ -33,17 +34,18 @@ pub(super) enum ArgumentKind {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Argument {
     pub(super) kind: ArgumentKind,
-    /// Within the argument segment.
+    /// Where the argument is in the argument segment.
     pub(super) bytes: Range<usize>,
 }
 
 /// How much of a kernel's stack its private size covers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Stack {
+    /// All of it, because the compiler knows the stack's depth.
     Fixed,
-    /// It may include the compiler's guess at a dynamic part.
+    /// The fixed part, and perhaps the compiler's guess at the rest.
     Guessed,
-    /// Only the fixed part.
+    /// Only the fixed part. The host must add room for the rest.
     Dynamic,
 }
 
@@ -51,7 +53,7 @@ pub(super) enum Stack {
 pub(super) struct KernelMetadata {
     pub(super) symbol: String,
     pub(super) argument_bytes: usize,
-    /// Without the hidden arguments that stay zero.
+    /// The arguments, except for the hidden ones that we leave at zero.
     pub(super) arguments: Vec<Argument>,
     pub(super) lds_bytes: u32,
     pub(super) private_bytes: u32,
@@ -60,8 +62,10 @@ pub(super) struct KernelMetadata {
     pub(super) max_threads: u32,
 }
 
-/// The kernels, by name, in the note section of a code object of this version. Each has that
-/// section, so one without is too damaged to show to ROCr's loader, which checks little.
+/// Reads the kernels, by name, from the note section of a code object of this `version`.
+///
+/// Every code object has that section. One without it is damaged, and must not reach ROCr's loader,
+/// which checks little.
 pub(super) fn read(notes: Option<&[u8]>, version: u32) -> Result<BTreeMap<String, KernelMetadata>> {
     notes.and_then(|notes| kernels(notes, version)).ok_or_else(|| {
         error!(InvalidImage, "the device image's kernel metadata is damaged; rebuild the program")
@@ -70,7 +74,7 @@ pub(super) fn read(notes: Option<&[u8]>, version: u32) -> Result<BTreeMap<String
 
 fn kernels(mut notes: &[u8], version: u32) -> Option<BTreeMap<String, KernelMetadata>> {
     let mut kernels = BTreeMap::new();
-    // Linking keeps each object's note.
+    // There may be several metadata notes, because the linker keeps that of each object file.
     while !notes.is_empty() {
         let mut word = || Some(u32::from_le_bytes(notes.split_off(..4)?.try_into().ok()?) as usize);
         let owner_size = word()?;
@@ -97,7 +101,8 @@ fn kernel(entry: Value<'_>, version: u32) -> Option<KernelMetadata> {
         match kind(argument.get(".value_kind")?.text()?) {
             Some(kind) if bytes.end <= argument_bytes => arguments.push(Argument { kind, bytes }),
             Some(ArgumentKind::Parameter) => return None,
-            // The segment ends after the last hidden argument that the kernel reads.
+            // Hidden arguments may be listed beyond the segment, which ends after the last one that
+            // the kernel reads.
             _ => {}
         }
     }
@@ -120,7 +125,8 @@ fn kernel(entry: Value<'_>, version: u32) -> Option<KernelMetadata> {
     })
 }
 
-/// None for a hidden argument that stays zero: an offset, a remainder or another runtime's service.
+/// Classifies an argument. Returns `None` for a hidden argument that we leave at zero: a grid
+/// offset, a remainder, or a service of another runtime such as HIP's `printf`.
 fn kind(value_kind: &str) -> Option<ArgumentKind> {
     let Some(hidden) = value_kind.strip_prefix("hidden_") else {
         return Some(ArgumentKind::Parameter);

@@ -1,4 +1,4 @@
-//! Code objects: loading them, and finding their kernels and variables.
+//! Loads code objects, which are AMD's device images, and finds their kernels and variables.
 
 mod layout;
 mod metadata;
@@ -27,15 +27,16 @@ use crate::hsa::{explain, query, status_of};
 use crate::topology::Gpu;
 use crate::tracker::Tracker;
 
+/// The oldest version of the code object format whose metadata we can read.
 const OLDEST_VERSION: u32 = 4;
 /// The newest version that every supported runtime loads.
 const COMMON_VERSION: u32 = 5;
 
-/// A loaded code object. A handle of zero has not been made yet.
+/// A loaded code object. If loading fails part of the way, the handles not yet made stay zero.
 struct Executable {
     tracker: Arc<Tracker>,
     handle: hsa_sys::Executable,
-    /// HSA wants the reader to outlive the executable, and the bytes the reader.
+    /// HSA needs the reader to outlive the executable, and the bytes to outlive the reader.
     reader: CodeObjectReader,
     bytes: Vec<u64>,
 }
@@ -49,7 +50,8 @@ impl Executable {
         let (handle, reader) = Default::default();
         let mut this = Self { tracker: Arc::clone(tracker), handle, reader, bytes };
         let Self { handle, reader, .. } = &mut this;
-        // SAFETY: the copy has room for the image and stays in place until the reader is destroyed.
+        // SAFETY: `bytes` is at least as long as the image, and its buffer stays in place until the
+        // reader is destroyed. Each later call takes handles that the calls before it made.
         unsafe {
             start.cast::<u8>().copy_from_nonoverlapping(image.as_ptr(), image.len());
             call!(
@@ -70,14 +72,15 @@ impl Executable {
         Ok(this)
     }
 
-    /// The address of the symbol `name`, as the attribute `what` gives it.
+    /// Looks up the symbol `name`, and returns the address that its attribute `what` holds.
     fn address(&self, name: &str, what: SymbolInfo) -> Result<u64> {
         fault::check_not_forked()?;
         let hsa = self.tracker.hsa;
         let agent = &self.tracker.gpu.agent;
         let c_name = CString::new(name).map_err(|_| not_found("symbol", name))?;
         let mut symbol = hsa_sys::Symbol::default();
-        // SAFETY: the executable is frozen, and there is room for the attribute.
+        // SAFETY: the executable is loaded and frozen, the name ends in a NUL, and `query` supplies
+        // a buffer that is large enough for the attribute.
         let address = unsafe {
             call!(
                 hsa,
@@ -100,12 +103,14 @@ impl Executable {
 
 impl Drop for Executable {
     fn drop(&mut self) {
+        // After a fault we give nothing back to the runtime, so its reader still needs the bytes.
         if self.tracker.has_failed() {
             core::mem::forget(core::mem::take(&mut self.bytes));
             return;
         }
         let api = &self.tracker.hsa.api;
-        // SAFETY: a module is dropped only after its work has finished.
+        // SAFETY: the module and its kernels hold the executable, and their owner drops them only
+        // after their work has finished.
         unsafe {
             if self.handle.handle != 0 {
                 (api.hsa_executable_destroy)(self.handle);
@@ -121,8 +126,8 @@ fn not_found(what: &str, name: &str) -> Error {
     error!(NotFound, "the device image has no {what} {name}")
 }
 
-/// Adds the remedy to the runtime's refusal of an image.
-fn explain_refusal(cause: Error, version: u32) -> Error {
+/// Explains why the runtime refused an image, and what the user can do about it.
+fn explain_load_error(cause: Error, version: u32) -> Error {
     let (kind, why) = match status_of(&cause) {
         Some(Status::ERROR_INVALID_CODE_OBJECT) if version > COMMON_VERSION => (
             ErrorKind::IncompatibleImage,
@@ -158,7 +163,8 @@ fn explain_refusal(cause: Error, version: u32) -> Error {
 pub(crate) struct AmdModule {
     executable: Arc<Executable>,
     kernels: BTreeMap<String, KernelMetadata>,
-    /// Their sizes, which the runtime would cut to 32 bits.
+    /// The size of each variable, from the image's own symbols. The runtime would cut it to 32
+    /// bits.
     variables: BTreeMap<String, usize>,
     stack_size: Option<usize>,
 }
@@ -170,6 +176,7 @@ impl AmdModule {
         image: &Image<'_>,
         stack_size: Option<usize>,
     ) -> Result<Self> {
+        // The ELF header's ABI version is 0 for code object version 2.
         let version = u32::from(image.abi_version()) + 2;
         if version < OLDEST_VERSION {
             return Err(error!(
@@ -184,7 +191,7 @@ impl AmdModule {
             .map(|symbol| (symbol.name.into(), symbol.size as usize))
             .collect();
         let executable = Executable::load(tracker, engines, image.bytes())
-            .map_err(|cause| explain_refusal(cause, version))?;
+            .map_err(|cause| explain_load_error(cause, version))?;
         Ok(Self { executable: Arc::new(executable), kernels, variables, stack_size })
     }
 }
@@ -208,13 +215,14 @@ unsafe impl Module for AmdModule {
 }
 
 pub(crate) struct AmdKernel {
-    /// The address of its descriptor.
+    /// The address of the kernel's descriptor, which is how a packet names the kernel.
     pub(crate) object: u64,
     pub(crate) layout: KernelLayout,
     executable: Arc<Executable>,
 }
 
 impl AmdKernel {
+    /// Recovers the concrete type of a kernel, and checks that it was loaded on `gpu`.
     pub(crate) fn of<'a>(kernel: &'a dyn Kernel, gpu: &Gpu) -> Result<&'a Self> {
         let ours = (kernel as &dyn Any).downcast_ref::<Self>();
         ours.filter(|kernel| ptr::eq(kernel.executable.tracker.gpu, gpu))
@@ -222,7 +230,7 @@ impl AmdKernel {
     }
 }
 
-/// Occupancy is left untold, so that the default team count follows
+/// `resident_groups` is left out on purpose, so that the default number of teams follows
 /// `LIBOMPTARGET_AMDGPU_TEAMS_PER_CU`.
 // SAFETY: the limits are the code object's and the GPU's, and each launch is checked against them.
 unsafe impl Kernel for AmdKernel {

@@ -1,10 +1,12 @@
-//! Reads MessagePack in place. The crates that read documents of unknown shape need `std`.
+//! Reads MessagePack, the format of a code object's metadata, without copying it.
+//!
+//! The existing crates that read a document of unknown shape need `std`.
 
-/// The start of a value, and whatever follows it.
+/// A value, as the bytes from its start to the end of the document.
 #[derive(Clone, Copy)]
 pub(super) struct Value<'a>(&'a [u8]);
 
-/// A value without its elements.
+/// A scalar, or the element count with which an array or a map starts.
 enum Head<'a> {
     Number(u64),
     Bool(bool),
@@ -45,7 +47,8 @@ impl<'a> Value<'a> {
         entries.find(|(name, _)| name.text() == Some(key)).map(|(_, value)| value)
     }
 
-    /// Counts instead of recursing, so that deep nesting cannot overflow the stack.
+    /// Returns the next value, and moves past it. It counts the elements still to skip instead of
+    /// recursing, so that deep nesting cannot overflow the stack.
     fn take_value(&mut self) -> Option<Self> {
         let start = *self;
         let mut remaining = 1u64;
@@ -67,7 +70,7 @@ impl<'a> Value<'a> {
         Some(self.take_bytes(width)?.iter().fold(0, |number, &byte| number << 8 | u64::from(byte)))
     }
 
-    /// Bytes that follow their count, which is `width` bytes long and leaves out `extra`.
+    /// Reads a length of `width` bytes, and then takes that many bytes and `extra` more.
     fn take_counted(&mut self, width: u64, extra: u64) -> Option<&'a [u8]> {
         let count = self.take_number(width)?;
         self.take_bytes(count + extra)
@@ -117,7 +120,7 @@ mod tests {
     }
 
     #[test]
-    fn a_short_or_bottomless_document_is_refused() {
+    fn a_truncated_or_endlessly_nested_document_is_refused() {
         assert!((0..DOCUMENT.len()).all(|size| Value::parse(&DOCUMENT[..size]).is_none()));
         assert!(Value::parse(&[0x91; 1 << 16]).is_none());
         assert!(Value::parse(b"\xdf\xff\xff\xff\xff").is_none());

@@ -1,4 +1,6 @@
-//! The driver's types and constants. Statuses are plain numbers, since each release adds more.
+//! The driver's types and constants, as `cuda.h` defines them.
+//!
+//! A status is a plain number and not an enum, because each release of CUDA adds more.
 
 use core::ffi::{c_int, c_uint, c_void};
 
@@ -88,7 +90,8 @@ pub(crate) const MEMORY_DEVICE: c_uint = 2;
 pub(crate) const LIMIT_STACK_SIZE: c_int = 0;
 pub(crate) const LIMIT_HEAP_SIZE: c_int = 2;
 
-/// Pinned for every context and mapped into the devices. Allocating and registering agree on it.
+/// Flags that pin memory for every context and map it into the devices. `cuMemHostAlloc` and
+/// `cuMemHostRegister` use the same values.
 pub(crate) const HOST_PORTABLE_AND_MAPPED: c_uint = 1 | 2;
 pub(crate) const ATTACH_GLOBAL: c_uint = 1;
 pub(crate) const STREAM_NON_BLOCKING: c_uint = 1;

@@ -1,4 +1,4 @@
-//! Our constants and layouts against bindings generated from NVIDIA's header.
+//! Checks our constants and layouts against bindings generated from NVIDIA's header.
 
 use core::mem::offset_of;
 
