@@ -3,7 +3,7 @@
 use offramp_core::hal::{Address, Direction};
 use offramp_core::stream::Piece;
 
-use super::plan::{ItemEntries, Lifetime, PlacedScratch};
+use super::plan::{ItemEntries, Lifetime, OldAttachment};
 use super::table::Block;
 use super::{Exposure, NONE, POINTER_SIZE, Plan, Stop, Table};
 use crate::item::Role;
@@ -61,6 +61,7 @@ impl Plan {
         }
         self.upload_pointers(table, items);
         self.upload_privates(items);
+        self.upload_scratch_header();
         self.predict_results(table, items);
         self.uploads.finish(table, Direction::Upload, &(0..0), self.rules.observed);
         self.mark_round_trips(table, items);
@@ -104,28 +105,20 @@ impl Plan {
                 ..Block::default()
             });
         }
-        let blocks = &self.layout.blocks;
-        for &id in &self.turnover {
-            let entry = &mut table.entries[id];
-            let block = &blocks[core::mem::replace(&mut entry.last_copy, NONE) as usize];
-            (entry.block, entry.device) = (block.id, block.start + entry.device);
-            table.blocks[block.id].users += 1;
+        for new in &self.created {
+            let entry = &mut table.entries[new.id];
+            entry.block = self.layout.block_id(new.placement);
+            entry.device = self.layout.address(new.placement);
+            table.blocks[entry.block].users += 1;
             if self.rules.observed {
                 self.events.push(Event::Allocated(entry.range()));
             }
         }
-        let mut bind_scratch = |block: &mut u32, device: &mut Address| {
-            let new = &blocks[*block as usize];
-            (*block, *device) = (new.id, new.start + *device);
-            table.blocks[new.id].users += 1;
-            self.held_blocks.push(new.id);
-        };
-        for private in &mut self.privates {
-            bind_scratch(&mut private.block, &mut private.device);
-        }
-        if let Some(PlacedScratch { header, buffer, .. }) = &mut self.scratch {
-            bind_scratch(&mut header.0, &mut header.1);
-            bind_scratch(&mut buffer.0, &mut buffer.1);
+        let scratch = self.scratch.iter().flat_map(|scratch| [scratch.header, scratch.buffer]);
+        for placement in self.privates.iter().map(|private| private.placement).chain(scratch) {
+            let block = self.layout.block_id(placement);
+            table.blocks[block].users += 1;
+            self.held_blocks.push(block);
         }
     }
 
@@ -140,7 +133,7 @@ impl Plan {
         self.privates.iter().find_map(|private| {
             let item = &items[private.item];
             let inside = item.role() == Role::Private && (item.begin..item.end()).contains(&host);
-            inside.then(|| private.device + (host - item.begin) as u64)
+            inside.then(|| self.layout.address(private.placement) + (host - item.begin) as u64)
         })
     }
 
@@ -167,6 +160,8 @@ impl Plan {
             }
             let Some(entry) = self.surviving_entry(table, pointer_entry) else { continue };
             let pointer_is_new = entry.created_in == self.pass;
+            let old_attachment =
+                |attached_to| OldAttachment { pointer: item.base, attached_to, host_value };
             let Some(value) = value else {
                 // A pointer to nothing that is mapped keeps its value.
                 if pointer_is_new && role != Role::Attach {
@@ -174,7 +169,7 @@ impl Plan {
                 } else if self.rules.zero_copy && role != Role::Capture {
                     // The device uses the data in place, so its pointer needs the host's value.
                     let old = table.attachments.remove(&item.base);
-                    self.old_attachments.extend(old.map(|old| (item.base, Some(old), host_value)));
+                    self.old_attachments.extend(old.is_some().then(|| old_attachment(old)));
                     self.claim_entry(&mut table.entries[pointer_entry]);
                     self.item_entries[index].pointer_entry = pointer_entry;
                 }
@@ -195,8 +190,7 @@ impl Plan {
                 self.claim_entry(&mut table.entries[pointer_entry]);
                 table.entries[pointer_entry].has_attachments = true;
                 table.attachments.insert(item.base, value);
-                self.old_attachments
-                    .extend((!pointer_is_new).then_some((item.base, old, host_value)));
+                self.old_attachments.extend((!pointer_is_new).then(|| old_attachment(old)));
                 self.item_entries[index].pointer_entry = pointer_entry;
             }
         }
@@ -224,16 +218,24 @@ impl Plan {
             let is_pointer = item.role() == Role::PrivatePointer;
             let host = if is_pointer { item.base } else { item.begin };
             if (is_pointer || item.is(MapType::TO)) && item.size > 0 {
-                let range =
-                    Range { host, device: private.device, size: item.size, name: item.name };
-                self.uploads.add_private(range, private.block);
+                let range = Range {
+                    host,
+                    device: self.layout.address(private.placement),
+                    size: item.size,
+                    name: item.name,
+                };
+                self.uploads.add_private(range, self.layout.block_id(private.placement));
             }
         }
-        if let Some(PlacedScratch { contents, header, buffer }) = &self.scratch {
-            for (word, address) in contents.header(buffer.1).zip((header.1..).step_by(POINTER_SIZE))
-            {
-                self.uploads.add_word(address, word, header.0);
-            }
+    }
+
+    /// Plans the upload of the header of the launch's scratch memory.
+    fn upload_scratch_header(&mut self) {
+        let Some(scratch) = &self.scratch else { return };
+        let words = scratch.contents.header(self.layout.address(scratch.buffer));
+        let addresses = (self.layout.address(scratch.header)..).step_by(POINTER_SIZE);
+        for (word, address) in words.zip(addresses) {
+            self.uploads.add_word(address, word, self.layout.block_id(scratch.header));
         }
     }
 
@@ -244,14 +246,15 @@ impl Plan {
             let role = item.role();
             let private = matches!(role, Role::Private | Role::PrivatePointer)
                 .then(|| privates.next())
-                .flatten();
+                .flatten()
+                .map(|private| self.layout.address(private.placement));
             if !item.map_type.intersects(MapType::PARAMETER | MapType::RETURN) {
                 continue;
             }
             let address = match (role, private) {
-                (Role::PrivatePointer, Some(private)) => private.device,
+                (Role::PrivatePointer, Some(private)) => private,
                 (_, Some(private)) => {
-                    private.device.wrapping_add(item.base.wrapping_sub(item.begin) as u64)
+                    private.wrapping_add(item.base.wrapping_sub(item.begin) as u64)
                 }
                 (Role::Literal, _) => item.base as u64,
                 _ => {

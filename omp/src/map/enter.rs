@@ -4,8 +4,10 @@ use core::ops::Range;
 
 use offramp_core::error;
 
-use super::layout::{Footprint, PlacementLimits};
-use super::plan::{Lifetime, PlacedScratch, Private, counter_of, llvm_counts, spans_members};
+use super::layout::{Footprint, Placement, PlacementLimits};
+use super::plan::{
+    Lifetime, NewEntry, PlacedScratch, PrivateCopy, counter_of, llvm_counts, spans_members,
+};
 use super::pointers::has_lone_pointer;
 use super::table::{Counter, TableEntry};
 use super::{NONE, POINTER_SIZE, Plan, Stop, Table};
@@ -140,10 +142,9 @@ impl Plan {
     }
 
     fn create(&mut self, table: &mut Table, entry: TableEntry) -> u32 {
-        let (created_in, visited_in) = (self.pass, self.pass);
         let mut entry = TableEntry {
-            created_in,
-            visited_in,
+            created_in: self.pass,
+            visited_in: self.pass,
             block: NONE,
             last_copy: NONE,
             count_change: NONE,
@@ -151,7 +152,7 @@ impl Plan {
         };
         self.claim_entry(&mut entry);
         let id = table.insert(entry);
-        self.turnover.push(id);
+        self.created.push(NewEntry { id, placement: Placement::default() });
         // By its move, an abandoned pass finds the entry.
         self.count_change_of(&mut table.entries[id], id);
         id
@@ -296,14 +297,18 @@ impl Plan {
         };
         let emptied = |table: &Table, id: u32| table.entries[id].end == 0;
         self.count_changes.retain(|change| !emptied(table, change.entry));
-        self.turnover.retain(|&id| !emptied(table, id) || table.remove(id).is_some());
-        for &id in &self.turnover {
-            let entry = &mut table.entries[id];
+        self.created.retain(|new| {
+            let is_merged = emptied(table, new.id);
+            if is_merged {
+                table.remove(new.id);
+            }
+            !is_merged
+        });
+        for new in &mut self.created {
+            let entry = &table.entries[new.id];
             let size = entry.end - entry.begin;
             let footprint = Footprint::mirroring(entry.base, entry.begin, size, entry.is_structure);
-            let (block, offset) = self.layout.place(footprint, entry.name, limits);
-            // The block's index in the plan; `bind` gives it one in the table.
-            (entry.last_copy, entry.device) = (block, offset);
+            new.placement = self.layout.place(footprint, entry.name, limits);
         }
         for (index, item) in items.iter().enumerate() {
             let footprint = match item.role() {
@@ -313,8 +318,8 @@ impl Plan {
                 Role::PrivatePointer => Footprint::plain(item.size.max(POINTER_SIZE)),
                 _ => continue,
             };
-            let (block, device) = self.layout.place(footprint, item.name, limits);
-            self.privates.push(Private { item: index, block, device });
+            let placement = self.layout.place(footprint, item.name, limits);
+            self.privates.push(PrivateCopy { item: index, placement });
         }
         if let Some(contents) = scratch {
             let mut place =

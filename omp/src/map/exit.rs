@@ -4,7 +4,7 @@ use alloc::vec::Vec;
 
 use offramp_core::hal::{Address, Direction};
 
-use super::plan::{counter_of, llvm_counts, spans_members};
+use super::plan::{OldAttachment, counter_of, llvm_counts, spans_members};
 use super::pointers::has_lone_pointer;
 use super::table::{Block, Counter};
 use super::{NONE, POINTER_SIZE, Plan, Stop, Table};
@@ -152,10 +152,10 @@ impl Plan {
         self.count_changes = count_changes;
         self.count_changes.iter().try_for_each(|change| table.check_unclaimed(change.entry))?;
         // Whoever else has looked at the new entries may have changed them since the kernel.
-        let alone = self.turnover.iter().all(|&id| table.entries[id].visited_in == self.first_pass);
+        let alone =
+            self.created.iter().all(|new| table.entries[new.id].visited_in == self.first_pass);
         let read_ahead = if has_read_ahead && alone { self.likely_results.clone() } else { 0..0 };
         self.pass = table.next_pass();
-        self.turnover.clear();
         for (index, change) in self.count_changes.iter().enumerate() {
             self.visit(table, change.entry)?;
             table.entries[change.entry].count_change = index as u32;
@@ -189,7 +189,7 @@ impl Plan {
             let entry = &mut table.entries[change.entry];
             if entry.is_unreferenced() {
                 self.claim_entry(entry);
-                self.turnover.push(change.entry);
+                self.to_remove.push(change.entry);
             }
         }
         let mut downloads = core::mem::take(&mut self.downloads);
@@ -227,13 +227,13 @@ impl Plan {
     }
 
     pub(crate) fn has_anything_to_remove(&self) -> bool {
-        !self.turnover.is_empty() || !self.held_blocks.is_empty()
+        !self.to_remove.is_empty() || !self.held_blocks.is_empty()
     }
 
     /// Removes the entries that lost their last reference, and the region's private data.
     pub(crate) fn remove_unreferenced(&mut self, table: &mut Table) {
         // Last first, so that their indices are reused in the same order.
-        while let Some(id) = self.turnover.pop() {
+        while let Some(id) = self.to_remove.pop() {
             self.record_event(|| Event::Released(table.entries[id].range()));
             self.freed.extend(table.remove(id));
         }
@@ -250,30 +250,29 @@ impl Plan {
             }
         }
         self.restore_pointers(table);
-        self.turnover.clear();
+        self.to_remove.clear();
     }
 
     /// The words to write, in order, so that no pointer is left aimed at abandoned data.
     pub(crate) fn words_to_restore(&self, table: &mut Table) -> Vec<(Address, u64)> {
-        let word = |&(pointer, old, host_value): &(usize, Option<Address>, usize)| {
-            let pointer_entry = table.containing(pointer, pointer + POINTER_SIZE)?;
-            let address = self.surviving_entry(table, pointer_entry)?.translate(pointer);
-            Some((address, old.unwrap_or(host_value as u64)))
+        let word = |old: &OldAttachment| {
+            let id = table.containing(old.pointer, old.pointer + POINTER_SIZE)?;
+            let address = self.surviving_entry(table, id)?.translate(old.pointer);
+            Some((address, old.attached_to.unwrap_or(old.host_value as u64)))
         };
         self.old_attachments.iter().rev().filter_map(word).collect()
     }
 
     /// Takes back an entry, at any point, without copying anything.
     pub(crate) fn undo_enter(&mut self, table: &mut Table) {
-        while let Some((pointer, old, _)) = self.old_attachments.pop() {
-            match (old, table.attachments.get_mut(&pointer)) {
+        while let Some(OldAttachment { pointer, attached_to, .. }) = self.old_attachments.pop() {
+            match (attached_to, table.attachments.get_mut(&pointer)) {
                 (Some(old), Some(value)) => *value = old,
                 _ => _ = table.attachments.remove(&pointer),
             }
         }
         self.restore_pointers(table);
         // Entries emptied by a merge still have their moves, so every new entry is found here.
-        self.turnover.clear();
         for change in &self.count_changes {
             let entry = &mut table.entries[change.entry];
             if (1..=self.first_pass).contains(&entry.created_in) {
@@ -282,7 +281,7 @@ impl Plan {
                     [0, 1].map(|it| counts[it].saturating_sub(change.counted[it].into()));
                 // An entry that another construct has emptied, or is removing, is left to it.
                 let is_ours = entry.counts != counts || !change.is_named();
-                self.turnover.extend((is_ours && entry.is_unreferenced()).then_some(change.entry));
+                self.to_remove.extend((is_ours && entry.is_unreferenced()).then_some(change.entry));
             }
         }
         let unbound = self.layout.blocks.drain(..).filter_map(|block| block.memory);

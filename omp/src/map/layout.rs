@@ -89,6 +89,15 @@ impl NewBlock {
     }
 }
 
+/// Where something goes among a plan's new blocks.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Placement {
+    /// An index into [`Layout::blocks`].
+    block: u32,
+    /// It fits, since only a packed block has anything far from its start.
+    offset: u32,
+}
+
 #[derive(Default)]
 pub(crate) struct Layout {
     pub(crate) blocks: Vec<NewBlock>,
@@ -109,7 +118,7 @@ impl Layout {
         footprint: Footprint,
         name: Name,
         limits: PlacementLimits,
-    ) -> (u32, u64) {
+    ) -> Placement {
         let Footprint { size, mut align, mut phase, is_structure } = footprint;
         let packed = size <= limits.largest_packed;
         if let Some(index) = self.open.filter(|_| packed) {
@@ -117,7 +126,7 @@ impl Layout {
             let offset = block.size.saturating_sub(phase).next_multiple_of(align) + phase;
             if offset + size <= LARGEST_BLOCK {
                 (block.size, block.align) = (offset + size, block.align.max(align));
-                return (index as u32, offset as u64);
+                return Placement { block: index as u32, offset: offset as u32 };
             }
         }
         if packed {
@@ -132,7 +141,17 @@ impl Layout {
         }
         let size = size.saturating_add(phase);
         self.blocks.push(NewBlock { size, align, packed, name, memory: None, id: 0, start: 0 });
-        (self.blocks.len() as u32 - 1, phase as u64)
+        Placement { block: self.blocks.len() as u32 - 1, offset: phase as u32 }
+    }
+
+    /// The device address of a placement, once its block is bound.
+    pub(super) fn address(&self, placement: Placement) -> Address {
+        self.blocks[placement.block as usize].start + Address::from(placement.offset)
+    }
+
+    /// The table's index for the block of a placement, once that is bound.
+    pub(super) fn block_id(&self, placement: Placement) -> u32 {
+        self.blocks[placement.block as usize].id
     }
 }
 
@@ -146,8 +165,10 @@ mod tests {
         base: usize,
         begin: usize,
         size: usize,
-    ) -> (u32, u64) {
-        layout.place(Footprint::mirroring(base, begin, size, false), Name::default(), limits)
+    ) -> (u32, u32) {
+        let footprint = Footprint::mirroring(base, begin, size, false);
+        let placement = layout.place(footprint, Name::default(), limits);
+        (placement.block, placement.offset)
     }
 
     #[test]
@@ -164,7 +185,7 @@ mod tests {
         let (mut layout, limits) = (Layout::default(), PlacementLimits::for_region(true, false));
         place(&mut layout, limits, 0x1004, 0x1004, 20);
         let members = Footprint::mirroring(0x7400, 0x7404, 2044, true);
-        let (_, offset) = layout.place(members, Name::default(), limits);
+        let offset = layout.place(members, Name::default(), limits).offset;
         assert_eq!((offset, layout.blocks[0].align), (1024 + 4, 1024));
     }
 

@@ -8,7 +8,7 @@ use offramp_core::hal::{Address, Direction};
 use offramp_core::stream::Rect;
 
 use super::copies::Copies;
-use super::layout::Layout;
+use super::layout::{Layout, Placement};
 use super::table::{Block, Counter, TableEntry};
 use super::{Claim, NONE, Stop, Table};
 use crate::observe::{Event, Range};
@@ -32,11 +32,12 @@ pub(crate) struct Rules {
 }
 
 /// How long what a construct maps is meant to stay.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) enum Lifetime {
     /// Until the end of its region.
     Region,
     /// Until another directive unmaps it.
+    #[default]
     Data,
 }
 
@@ -77,23 +78,37 @@ impl CountChange {
     }
 }
 
-/// Device bytes that belong to the region alone.
-#[derive(Clone, Copy)]
-pub(super) struct Private {
-    pub(super) item: usize,
-    /// The block and offset at first; the device address once memory is bound.
-    pub(super) block: u32,
-    pub(super) device: Address,
+/// An entry that the construct has created.
+pub(super) struct NewEntry {
+    pub(super) id: u32,
+    /// Where its data goes, once the plan is laid out.
+    pub(super) placement: Placement,
 }
 
-/// A launch's scratch memory, with the block and offset of each of its parts.
-#[derive(Clone, Copy)]
+/// The region's own copy of a `private` or `firstprivate` item. It is not in the table.
+pub(super) struct PrivateCopy {
+    /// The item's index.
+    pub(super) item: usize,
+    pub(super) placement: Placement,
+}
+
+/// A launch's scratch memory, and where each of its two parts goes.
 pub(super) struct PlacedScratch {
     pub(super) contents: Scratch,
-    pub(super) header: (u32, Address),
-    pub(super) buffer: (u32, Address),
+    pub(super) header: Placement,
+    pub(super) buffer: Placement,
 }
 
+/// What a pointer was before the construct attached it, in case that has to be undone.
+pub(super) struct OldAttachment {
+    /// The pointer's host address.
+    pub(super) pointer: usize,
+    /// Its value on the device, if it was attached.
+    pub(super) attached_to: Option<Address>,
+    pub(super) host_value: usize,
+}
+
+#[derive(Default)]
 pub(crate) struct Plan {
     pub(crate) claim: Arc<Claim>,
     pub(super) claim_index: u32,
@@ -105,21 +120,22 @@ pub(crate) struct Plan {
     /// By item.
     pub(super) item_entries: Vec<ItemEntries>,
     pub(super) count_changes: Vec<CountChange>,
-    /// Entries that this construct makes, or is about to remove.
-    pub(super) turnover: Vec<u32>,
+    pub(super) created: Vec<NewEntry>,
+    /// The entries that have lost their last reference. They go once the downloads have finished.
+    pub(super) to_remove: Vec<u32>,
     /// The further entries of each item that spans several, with the item's index.
     pub(super) further_entries: Vec<(usize, u32)>,
     /// Entries for pointers that make way for a new one, with the bytes that they had.
     pub(super) replaced: Vec<(u32, core::ops::Range<usize>)>,
     /// Each pointer whose count has changed, with what it was.
     pub(super) pointer_changes: Vec<(usize, u32)>,
-    pub(super) privates: Vec<Private>,
+    pub(super) privates: Vec<PrivateCopy>,
     pub(super) scratch: Option<PlacedScratch>,
     pub(crate) layout: Layout,
     /// Blocks, in the table, that hold private data or data that is being updated.
     pub(super) held_blocks: Vec<u32>,
     /// Each pointer attached in an older entry, with its former attachment and its host value.
-    pub(super) old_attachments: Vec<(usize, Option<Address>, usize)>,
+    pub(super) old_attachments: Vec<OldAttachment>,
     pub(crate) uploads: Copies,
     pub(crate) downloads: Copies,
     /// Strided copies, each with its first byte and total size.
@@ -138,39 +154,9 @@ pub(crate) struct Plan {
 
 impl Plan {
     pub(crate) fn new(table: &mut Table) -> Self {
-        table.claims.push(Arc::default());
-        Self::with_claim(Arc::clone(&table.claims[table.claims.len() - 1]), table.claims.len() - 1)
-    }
-
-    fn with_claim(claim: Arc<Claim>, claim_index: usize) -> Self {
-        Self {
-            claim,
-            claim_index: claim_index as u32,
-            rules: Rules::default(),
-            pass: 0,
-            first_pass: 0,
-            lifetime: Lifetime::Data,
-            item_entries: Vec::new(),
-            count_changes: Vec::new(),
-            turnover: Vec::new(),
-            further_entries: Vec::new(),
-            replaced: Vec::new(),
-            pointer_changes: Vec::new(),
-            privates: Vec::new(),
-            scratch: None,
-            layout: Layout::default(),
-            held_blocks: Vec::new(),
-            old_attachments: Vec::new(),
-            uploads: Copies::default(),
-            downloads: Copies::default(),
-            rects: Vec::new(),
-            likely_results: 0..0,
-            arguments: Vec::new(),
-            returns: Vec::new(),
-            alias_mismatch: None,
-            freed: Vec::new(),
-            events: Vec::new(),
-        }
+        let plan = Self { claim_index: table.claims.len() as u32, ..Self::default() };
+        table.claims.push(Arc::clone(&plan.claim));
+        plan
     }
 
     /// Its number among the device's plans.
@@ -180,12 +166,16 @@ impl Plan {
 
     /// The device address of the header of the launch's scratch memory, if it has any.
     pub(crate) fn scratch_header(&self) -> Option<Address> {
-        self.scratch.as_ref().map(|scratch| scratch.header.1)
+        self.scratch.as_ref().map(|scratch| self.layout.address(scratch.header))
     }
 
     /// Gives back the memory of its lists.
     pub(crate) fn shrink(&mut self) {
-        *self = Self::with_claim(Arc::clone(&self.claim), self.claim_index as usize);
+        *self = Self {
+            claim: Arc::clone(&self.claim),
+            claim_index: self.claim_index,
+            ..Self::default()
+        };
     }
 
     /// Starts the first pass of a construct with `items` items.
@@ -195,7 +185,8 @@ impl Plan {
         self.item_entries.clear();
         self.item_entries.resize(items, ItemEntries { data: NONE, pointer_entry: NONE });
         self.count_changes.clear();
-        self.turnover.clear();
+        self.created.clear();
+        self.to_remove.clear();
         self.further_entries.clear();
         self.pointer_changes.clear();
         self.privates.clear();
