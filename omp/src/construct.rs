@@ -151,16 +151,20 @@ impl<'a> Construct<'a> {
             self.device.report_table(&self.site);
         }
 
-        let (name, mode, requested_teams) = (region.name(), region.mode(), request.teams[0]);
+        let name = region.name();
+        let mode = region.mode();
+        let requested_teams = request.teams[0];
         let launched = Launched { name, mode, requested_teams, geometry };
-        let (site, context) = (self.site, self.context);
+        let site = self.site;
+        let context = self.context;
         let Workspace { stream, plan, read_ahead, arguments, .. } = &mut **self.workspace;
         let stream = stream_or_new(stream, context)?;
         let parameters = plan.arguments.iter().copied();
         region.build_arguments(request, plan.scratch_header(), parameters, arguments);
         let results = plan.likely_results.clone();
         let reads_ahead = !results.is_empty() && context.info().queues != QueueModel::Immediate;
-        (self.stage, self.launched) = (Stage::Running(Arc::clone(&kernel), reads_ahead), true);
+        self.stage = Stage::Running(Arc::clone(&kernel), reads_ahead);
+        self.launched = true;
         let issued = issue_observed(
             observers,
             &site,
@@ -331,9 +335,11 @@ impl<'a> Construct<'a> {
 
     /// Issues the planned copies of one direction.
     unsafe fn copy(&mut self, direction: Direction) -> Result<()> {
-        let (observers, site) = (self.observers(), &self.site);
+        let observers = self.observers();
+        let site = &self.site;
         let Workspace { stream, plan, read_ahead, writable, .. } = &mut **self.workspace;
-        let (stream, device) = (stream_or_new(stream, self.context)?, self.context.device());
+        let stream = stream_or_new(stream, self.context)?;
+        let device = self.context.device();
         let copies =
             if direction == Direction::Upload { &mut plan.uploads } else { &mut plan.downloads };
         copies.check(|range| writable.classify(device, direction, range))?;
@@ -393,7 +399,8 @@ impl<'a> Construct<'a> {
     #[cold]
     fn undo(&mut self) {
         self.discard_stream();
-        let (plan, mut table) = (&mut self.workspace.plan, self.device.table.lock());
+        let plan = &mut self.workspace.plan;
+        let mut table = self.device.table.lock();
         match self.stage {
             Stage::Entering | Stage::Running(..) => {
                 // A device that cannot do this has lost its data anyway.
@@ -445,7 +452,8 @@ fn warn_about_aliases(site: &Site, item: &Item) {
 /// Gives each new block of the plan its memory.
 fn allocate(context: &Context, plan: &mut Plan) -> Result<()> {
     for block in &mut plan.layout.blocks {
-        let ((size, align), name) = (block.request(), block.name);
+        let (size, align) = block.request();
+        let name = block.name;
         block.memory = Some(context.allocate(size, align).map_err(|error| {
             let total = context.info().memory_bytes;
             match error.kind() {

@@ -27,7 +27,8 @@ pub(crate) struct Discovery {
 
 /// What a library's images are for, and what is wrong with the first that cannot be read.
 fn targets_of(library: &Library) -> (Vec<Target>, Option<Error>) {
-    let (mut targets, mut problem) = (Vec::new(), library.refusal.clone());
+    let mut targets = Vec::new();
+    let mut problem = library.refusal.clone();
     for bytes in library.images.lock().iter().flatten() {
         match Image::parse(bytes) {
             Ok(image) => targets.push(image.target().clone()),
@@ -77,7 +78,8 @@ impl Discovery {
 
     /// What keeps code for `targets` from a device, if anything does.
     fn diagnose(&mut self, targets: &[Target], settings: &Settings) -> Option<Error> {
-        let (mut absent, mut fitted) = (None, false);
+        let mut absent = None;
+        let mut fitted = false;
         for (position, machine) in ORDER.into_iter().enumerate() {
             let Some(target) = targets.iter().find(|target| target.machine == machine) else {
                 continue;

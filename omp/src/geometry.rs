@@ -121,7 +121,8 @@ pub(crate) fn choose(
     if kernel.mode == Mode::Bare {
         // Such a kernel indexes by its shape, so a smaller one would skip work.
         let at_least_one = |sizes: [u32; 3]| sizes.map(|size| size.max(1));
-        let (teams, threads) = (at_least_one(request.teams), at_least_one(request.threads));
+        let teams = at_least_one(request.teams);
+        let threads = at_least_one(request.threads);
         return Geometry { teams, threads, shared_bytes };
     }
 
@@ -136,7 +137,8 @@ pub(crate) fn choose(
     };
     let mut threads = wanted.min(lower(device.max_threads, kernel.max_threads)).max(1);
 
-    let (trips, units) = (request.trip_count, u64::from(device.compute_units));
+    let trips = request.trip_count;
+    let units = u64::from(device.compute_units);
     let flat_loop = matches!(kernel.mode, Mode::Spmd | Mode::SpmdNoLoop);
     if kernel.mode == Mode::SpmdNoLoop && trips > 0 {
         // Fewer teams would skip iterations, so the back end gets a grid that it has to refuse.
@@ -240,8 +242,11 @@ mod tests {
         fn shape(&self) -> (u32, u32) {
             let target = Target::new(Machine::Nvptx, "sm_90");
             let mut device = DeviceInfo::new("test", target, QueueModel::InOrder);
-            (device.compute_units, device.wave_size, device.max_threads) = (100, 32, 1024);
-            (device.max_groups, device.default_threads) = ([1 << 30; 3], 128);
+            device.compute_units = 100;
+            device.wave_size = 32;
+            device.max_threads = 1024;
+            device.max_groups = [1 << 30; 3];
+            device.default_threads = 128;
             let resident = |threads, _| Some(100 * (2048 / threads));
             let chosen = choose(&self.request, &self.kernel, &device, &self.settings, resident);
             (chosen.teams[0], chosen.threads[0])
@@ -272,16 +277,19 @@ mod tests {
         let mut case = case(Mode::Generic, 50);
         case.request.threads[0] = 64;
         assert_eq!(case.shape(), (50, 96));
-        (case.request.threads[0], case.settings.teams_thread_limit) = (0, Some(8));
+        case.request.threads[0] = 0;
+        case.settings.teams_thread_limit = Some(8);
         assert_eq!(case.shape(), (50, 40));
     }
 
     #[test]
     fn settings_lower_only_what_no_clause_fixes() {
         let mut case = case(Mode::Spmd, 0);
-        (case.settings.num_teams, case.settings.teams_thread_limit) = (Some(7), Some(48));
+        case.settings.num_teams = Some(7);
+        case.settings.teams_thread_limit = Some(48);
         assert_eq!(case.shape(), (7, 48));
-        (case.request.teams[0], case.request.threads[0]) = (500, 4000);
+        case.request.teams[0] = 500;
+        case.request.threads[0] = 4000;
         assert_eq!(case.shape(), (500, 1024));
     }
 
@@ -316,7 +324,8 @@ mod tests {
         assert_eq!(case(Mode::SpmdNoLoop, 1 << 38).shape(), (1 << 31, 128));
         assert_eq!(case(Mode::SpmdNoLoop, 1 << 40).shape(), (u32::MAX, 128));
         let mut bare = case(Mode::Bare, 0);
-        (bare.request.teams[0], bare.request.threads[0]) = (9, 5);
+        bare.request.teams[0] = 9;
+        bare.request.threads[0] = 5;
         bare.settings.num_teams = Some(7);
         assert_eq!(bare.shape(), (9, 5));
     }

@@ -103,7 +103,8 @@ pub(crate) unsafe fn download_through_buffer(
     let BufferedDownload { range, sent, kept } = copy;
     let mut buffer = vec![0u8; range.size.min(STEP)];
     for start in (0..range.size).step_by(STEP) {
-        let (size, host) = (STEP.min(range.size - start), (range.host + start) as *mut u8);
+        let size = STEP.min(range.size - start);
+        let host = (range.host + start) as *mut u8;
         let piece = Piece::new(buffer.as_mut_ptr(), range.device + start as u64, size);
         // SAFETY: the caller vouches for the device's bytes, and the buffer outlives the wait.
         let issued = unsafe { stream.download(&[piece]) };

@@ -52,7 +52,8 @@ impl Runtime {
     /// Numbers all the devices of `backend` now. This is for a runtime that is told of no library,
     /// because its caller loads [`Program`](crate::Program)s itself.
     pub fn adopt(&self, backend: Box<dyn Backend>) {
-        let (backend, _one_at_a_time) = (Arc::from(backend), self.discovery.lock());
+        let backend = Arc::from(backend);
+        let _one_at_a_time = self.discovery.lock();
         let count = &self.shared.device_count;
         let free = self.devices.iter().enumerate().skip(count.load(Ordering::Relaxed));
         for (index, (number, slot)) in free.take(Backend::devices(&*backend).len()).enumerate() {

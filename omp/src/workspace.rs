@@ -13,6 +13,7 @@ use crate::map::Plan;
 const KEPT_ITEMS: usize = 1 << 14;
 
 /// A stream and the working memory of one construct at a time.
+#[derive(Default)]
 pub(crate) struct Workspace {
     /// First, so that its work ends before the buffers go.
     pub(crate) stream: Option<Box<dyn Stream>>,
@@ -28,8 +29,7 @@ unsafe impl Send for Workspace {}
 
 impl Workspace {
     pub(crate) fn new(stream: Box<dyn Stream>, plan: Plan, list: MapList) -> Self {
-        let (read_ahead, arguments, writable) = Default::default();
-        Self { stream: Some(stream), plan, list, read_ahead, arguments, writable }
+        Self { stream: Some(stream), plan, list, ..Self::default() }
     }
 
     /// Readies it for the next construct.

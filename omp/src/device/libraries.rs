@@ -60,7 +60,8 @@ impl Device {
             None => check::best_image(self.info(), bytes.iter().copied())
                 .map(|image| image.bytes().to_vec()),
         };
-        let (settings, count) = (&self.shared.settings, &self.shared.device_count);
+        let settings = &self.shared.settings;
+        let count = &self.shared.device_count;
         let mut options = LoadOptions::new(self.number, count.load(Ordering::Relaxed));
         if self.is_zero_copy() {
             // SAFETY: the library is registered, so its variables are valid.
@@ -69,7 +70,8 @@ impl Device {
         drop(images);
 
         let loaded = bytes.and_then(|bytes| {
-            let (image, entries) = (Image::parse(&bytes)?, &library.entries);
+            let image = Image::parse(&bytes)?;
+            let entries = &library.entries;
             // SAFETY: `Library::new` was promised that the image is sound and the entries its own.
             let load = || unsafe { Program::load(context, settings, &image, entries, &options) };
             let program = context.retrying(load)?;
@@ -184,7 +186,8 @@ impl Device {
     /// The kernel of the target region with this identity, for the construct at `source`.
     #[inline]
     pub(crate) fn kernel(&self, identity: usize, source: Source) -> Result<Arc<Kernel>> {
-        let (mut libraries, key) = (self.libraries.lock(), (identity, source.address()));
+        let mut libraries = self.libraries.lock();
+        let key = (identity, source.address());
         if let Some(kernel) = libraries.launched.get(&key) {
             return Ok(Arc::clone(kernel));
         }

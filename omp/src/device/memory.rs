@@ -198,7 +198,8 @@ impl Device {
     /// Every row is valid on both sides, which do not overlap.
     pub unsafe fn copy(&self, site: &Site, direction: Direction, rect: &Rect) -> Result<()> {
         self.context()?;
-        let ((to, from), size) = (rect.start(), rect.bytes());
+        let (to, from) = rect.start();
+        let size = rect.bytes();
         let (host, device) = if direction == Direction::Download { (to, from) } else { (from, to) };
         let range = [Range::unnamed(host as usize, device, size)];
         let event = |edge| match direction {
@@ -217,7 +218,9 @@ impl Device {
     /// # Safety
     /// Every row is valid on both sides.
     pub unsafe fn copy_from(&self, site: &Site, source: &Self, rect: &Rect) -> Result<()> {
-        let (here, there, size) = (self.context()?, source.context()?, rect.row_size());
+        let here = self.context()?;
+        let there = source.context()?;
+        let size = rect.row_size();
         let (to, from) = rect.start();
         let range = Range::unnamed(from as usize, to, rect.bytes());
         self.notify(site, &Event::CopyFromDevice(Edge::Begin, source.number, range));
@@ -233,7 +236,8 @@ impl Device {
             let mut buffer = vec![0u8; size.min(BOUNCE_SIZE)];
             rect.for_each_row(|to, from| {
                 (0..size).step_by(BOUNCE_SIZE).try_for_each(|offset| {
-                    let (host, size) = (buffer.as_mut_ptr(), BOUNCE_SIZE.min(size - offset));
+                    let host = buffer.as_mut_ptr();
+                    let size = BOUNCE_SIZE.min(size - offset);
                     let piece = |row: Address| [Piece::new(host, row + offset as u64, size)];
                     // SAFETY: the caller's promise; the buffer has this size and outlives the wait.
                     source.run(|stream| unsafe { stream.download(&piece(from)) })?;

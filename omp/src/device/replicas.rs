@@ -73,7 +73,8 @@ impl Replica {
             runs.truncate(1);
         }
         self.reconciled = now;
-        let (start, mut stream) = (self.reconciled.as_mut_ptr(), context.stream()?);
+        let start = self.reconciled.as_mut_ptr();
+        let mut stream = context.stream()?;
         let piece = |run: core::ops::Range<usize>| {
             Piece::new(start.wrapping_add(run.start), self.device + run.start as u64, run.len())
         };
@@ -122,10 +123,8 @@ impl Replicas {
     ) -> Result<()> {
         let mut state = self.state.lock();
         state.reconcile(context)?;
-        let (value, own) = (
-            read(context, original, variable.size)?,
-            read(context, variable.device, variable.size)?,
-        );
+        let value = read(context, original, variable.size)?;
+        let own = read(context, variable.device, variable.size)?;
         let mut replica = Replica { library, device: variable.device, reconciled: own.clone() };
         if been_used {
             replica.write(
@@ -149,7 +148,8 @@ impl Replicas {
     /// Forgets the copies of a library that is being unloaded. Returns the variables whose first
     /// copy that was, each with the library and the address of the next.
     pub(crate) fn remove(&self, context: &Context, library: usize) -> Vec<(usize, usize, Address)> {
-        let (mut state, mut successors) = (self.state.lock(), Vec::new());
+        let mut state = self.state.lock();
+        let mut successors = Vec::new();
         // A device that cannot do this has lost its data anyway.
         drop(state.reconcile(context));
         for (host, copies) in state.variables.iter_mut() {

@@ -140,8 +140,8 @@ impl Plan {
     /// Records attachments, and leaves in each place only a holder whose pointer is to be written.
     unsafe fn attach_pointers(&mut self, table: &mut Table, items: &[Item]) {
         for (index, item) in items.iter().enumerate() {
-            let (role, ItemEntries { data, pointer_entry }) =
-                (item.role(), self.item_entries[index]);
+            let role = item.role();
+            let ItemEntries { data, pointer_entry } = self.item_entries[index];
             if pointer_entry == NONE && !matches!(role, Role::Capture | Role::PrivatePointer) {
                 continue;
             }
@@ -295,7 +295,8 @@ impl Plan {
     /// meanwhile. Reading that right behind the kernel saves a second wait.
     fn predict_results(&mut self, table: &Table, items: &[Item]) {
         let Some(block) = self.layout.blocks.iter().find(|block| block.packed) else { return };
-        let (mut start, mut end) = (Address::MAX, 0);
+        let mut start = Address::MAX;
+        let mut end = 0;
         for (item, entries) in items.iter().zip(&self.item_entries) {
             if item.is(MapType::FROM)
                 && item.role() == Role::Storage

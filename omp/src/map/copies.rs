@@ -187,7 +187,8 @@ impl Copies {
             self.spans.sort_unstable_by_key(|span| span.range.device);
         }
         self.spans.dedup_by(|next, kept| {
-            let (ours, its) = (&mut kept.range, next.range);
+            let ours = &mut kept.range;
+            let its = next.range;
             let offset = (its.device - ours.device) as usize;
             let overlaps = offset < ours.size && its.host == ours.host.wrapping_add(offset);
             if overlaps {
@@ -202,7 +203,8 @@ impl Copies {
             if observed && is_data {
                 self.ranges.push(range);
             }
-            let (begin, end) = (range.host, range.host + range.size);
+            let begin = range.host;
+            let end = range.host + range.size;
             let is_read_ahead = read_ahead.start <= range.device
                 && range.device + range.size as u64 <= read_ahead.end;
             let mut splitter = SpanSplitter {

@@ -106,7 +106,8 @@ impl Plan {
         base: usize,
         merged: &mut bool,
     ) -> Result<u32, Stop> {
-        let (begin, end) = (item.begin, item.end());
+        let begin = item.begin;
+        let end = item.end();
         if item.size > isize::MAX as usize || end - begin < item.size {
             return Err(Stop::Fail(error!(
                 InvalidArgument,
@@ -189,7 +190,9 @@ impl Plan {
         first: u32,
         end: usize,
     ) -> Result<Option<u32>, Stop> {
-        let (mut next, mut mapping, mut older) = (Some(first), None, 0);
+        let mut next = Some(first);
+        let mut mapping = None;
+        let mut older = 0;
         while let Some(id) = next {
             self.visit(table, id)?;
             let entry = &table.entries[id];
@@ -223,7 +226,9 @@ impl Plan {
     /// Makes one new entry for `bytes` and all the entries that have some of them. Those are this
     /// construct's own, or are only for pointers.
     fn merge(&mut self, table: &mut Table, mut new: TableEntry, bytes: Range<usize>) -> u32 {
-        let (mut counted, mut llvm_references, mut merged_count) = ([false; 2], 0, 0);
+        let mut counted = [false; 2];
+        let mut llvm_references = 0;
+        let mut merged_count = 0;
         while let Some(id) = table.overlapping(bytes.start, bytes.end) {
             let TableEntry {
                 begin, end, base, name, created_in, count_change, is_structure, ..
@@ -231,8 +236,10 @@ impl Plan {
             if merged_count == 0 && begin <= new.begin && created_in == self.pass {
                 new.name = name;
             }
-            (new.begin, new.end) = (new.begin.min(begin), new.end.max(end));
-            (new.base, merged_count) = (new.base.min(base), merged_count + 1);
+            new.begin = new.begin.min(begin);
+            new.end = new.end.max(end);
+            new.base = new.base.min(base);
+            merged_count = merged_count + 1;
             new.is_structure |= is_structure;
             if let Some(change) = self.count_changes.get(count_change as usize) {
                 counted = [0, 1].map(|counter| counted[counter] || change.counted[counter]);
@@ -254,11 +261,12 @@ impl Plan {
 
     /// The entry that has the item's pointer, made if the pointer would otherwise have no storage.
     fn acquire_pointer_entry(&mut self, table: &mut Table, item: &Item) -> Result<u32, Stop> {
-        let (begin, end) = (item.base, item.base.saturating_add(POINTER_SIZE));
+        let begin = item.base;
+        let end = item.base.saturating_add(POINTER_SIZE);
         // A region gets such a pointer by value. A data construct has no parameters, and there the
         // flag is how clang says that a clause names the pointer too.
-        let (is_named, in_region) =
-            (item.is(MapType::PARAMETER), self.lifetime == Lifetime::Region);
+        let is_named = item.is(MapType::PARAMETER);
+        let in_region = self.lifetime == Lifetime::Region;
         let is_lone = has_lone_pointer(item) && !(is_named && in_region);
         let id = match table.overlapping(begin, end) {
             Some(id) if table.entries[id].contains(begin, end) => id,

@@ -113,7 +113,8 @@ impl Plan {
                 && item.is(MapType::FROM)
                 && table.unmapped_early.contains(&item.begin)
         }) {
-            (self.alias_mismatch, table.unmapped_early) = (Some(*late.0), 0..0);
+            self.alias_mismatch = Some(*late.0);
+            table.unmapped_early = 0..0;
         }
         for change in &mut self.count_changes {
             let entry = &mut table.entries[change.entry];
@@ -127,13 +128,15 @@ impl Plan {
                 }
             } else if entry.counts[DYNAMIC] == 0 || entry.is_permanent() {
                 entry.llvm_surplus = 0;
-                (entry.unmapped_under_llvm, entry.aliases_exited_together) = (false, false);
+                entry.unmapped_under_llvm = false;
+                entry.aliases_exited_together = false;
             } else if under_llvm == 0 && entry.aliases_exited_together {
                 entry.llvm_surplus = 0;
                 self.alias_mismatch = item_of(change.entry).map(|index| items[index]);
             } else if under_llvm == 0 && !entry.unmapped_under_llvm {
-                (entry.unmapped_under_llvm, table.any_unmapped_under_llvm, change.ends) =
-                    (true, true, true);
+                entry.unmapped_under_llvm = true;
+                table.any_unmapped_under_llvm = true;
+                change.ends = true;
             }
         }
     }

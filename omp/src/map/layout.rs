@@ -109,7 +109,8 @@ pub(crate) struct Layout {
 impl Layout {
     pub(super) fn clear(&mut self) {
         self.blocks.clear();
-        (self.open, self.padded) = (None, 0);
+        self.open = None;
+        self.padded = 0;
     }
 
     /// Finds room, and returns its block and offset.
@@ -125,7 +126,8 @@ impl Layout {
             let block = &mut self.blocks[index];
             let offset = block.size.saturating_sub(phase).next_multiple_of(align) + phase;
             if offset + size <= LARGEST_BLOCK {
-                (block.size, block.align) = (offset + size, block.align.max(align));
+                block.size = offset + size;
+                block.align = block.align.max(align);
                 return Placement { block: index as u32, offset: offset as u32 };
             }
         }
@@ -173,7 +175,8 @@ mod tests {
 
     #[test]
     fn small_items_share_a_block_and_large_ones_do_not() {
-        let (mut layout, limits) = (Layout::default(), PlacementLimits::for_region(true, false));
+        let mut layout = Layout::default();
+        let limits = PlacementLimits::for_region(true, false);
         assert_eq!(place(&mut layout, limits, 0x1008, 0x1008, 8), (0, 0));
         assert_eq!(place(&mut layout, limits, 0x2010, 0x2010, 1 << 20), (1, 0));
         assert_eq!(place(&mut layout, limits, 0x3010, 0x3010, 1024), (0, 256));
@@ -182,7 +185,8 @@ mod tests {
 
     #[test]
     fn members_keep_their_alignment_within_their_structure() {
-        let (mut layout, limits) = (Layout::default(), PlacementLimits::for_region(true, false));
+        let mut layout = Layout::default();
+        let limits = PlacementLimits::for_region(true, false);
         place(&mut layout, limits, 0x1004, 0x1004, 20);
         let members = Footprint::mirroring(0x7400, 0x7404, 2044, true);
         let offset = layout.place(members, Name::default(), limits).offset;
@@ -191,7 +195,8 @@ mod tests {
 
     #[test]
     fn data_takes_its_own_size_whatever_its_address() {
-        let (mut layout, limits) = (Layout::default(), PlacementLimits::for_data(true, false));
+        let mut layout = Layout::default();
+        let limits = PlacementLimits::for_data(true, false);
         assert_eq!(place(&mut layout, limits, 0x10000, 0x10000, 64), (0, 0));
         assert_eq!(place(&mut layout, limits, 0x10000, 0x20000, 1 << 20), (1, 0));
         assert_eq!(place(&mut layout, limits, 0x10000, 0x10008, 9000), (2, 0));

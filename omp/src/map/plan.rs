@@ -206,8 +206,11 @@ impl Plan {
         if table.entries[id].visited_in != self.pass {
             table.check_unclaimed(id)?;
             let entry = &mut table.entries[id];
-            (entry.visited_in, entry.claimed_by, entry.last_copy) = (self.pass, NONE, NONE);
-            (entry.count_change, entry.remapped) = (NONE, false);
+            entry.visited_in = self.pass;
+            entry.claimed_by = NONE;
+            entry.last_copy = NONE;
+            entry.count_change = NONE;
+            entry.remapped = false;
         }
         Ok(())
     }

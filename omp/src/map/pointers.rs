@@ -89,7 +89,8 @@ impl Plan {
                 let is_gone = entry.unmapped_under_llvm
                     && entry.counts[Counter::Hold as usize] == 0
                     && count.saturating_add_signed(entry.llvm_surplus) == 0;
-                let (begin, end) = (entry.begin, entry.end);
+                let begin = entry.begin;
+                let end = entry.end;
                 let is_copied = item.is(MapType::TO) && !item.is(MapType::IMPLICIT);
                 let afresh = !entry.contains(item.begin, item.end())
                     || is_copied && item.size == end - begin;
@@ -166,8 +167,8 @@ impl Plan {
     pub(super) fn release_pointers(&mut self, table: &mut Table, items: &[Item]) {
         // Last first, since the array of one pointer may be the storage of the next.
         for (index, item) in items.iter().enumerate().rev() {
-            let (data, pointer_entry) =
-                (self.item_entries[index].data, self.item_entries[index].pointer_entry);
+            let data = self.item_entries[index].data;
+            let pointer_entry = self.item_entries[index].pointer_entry;
             let pointer = table.pointer_counts.pointer_of(item);
             table.pointer_counts.note_left(item);
             if pointer_entry == NONE || table.entries[pointer_entry].pointers == 0 {

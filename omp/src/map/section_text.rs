@@ -26,7 +26,8 @@ pub(crate) fn subscripts(mut text: &str) -> Vec<Subscript> {
             None | Some("") => default,
             Some(part) => evaluate(part),
         };
-        let (first, count) = (part(0, Some(0)), part(1, (parts.len() == 1).then_some(1)));
+        let first = part(0, Some(0));
+        let count = part(1, (parts.len() == 1).then_some(1));
         subscripts.insert(0, Subscript { first, count, step: part(2, Some(1)) });
         text = before;
     }
@@ -35,7 +36,10 @@ pub(crate) fn subscripts(mut text: &str) -> Vec<Subscript> {
 
 /// Splits at the colons of a section, and not at those of `?:`, `A::b` or an inner subscript.
 fn split_at_colons(text: &str) -> Vec<&str> {
-    let (mut parts, mut start, mut depth, mut conditions) = (Vec::new(), 0, 0, 0);
+    let mut parts = Vec::new();
+    let mut start = 0;
+    let mut depth = 0;
+    let mut conditions = 0;
     let bytes = text.as_bytes();
     let is_scope = |at: usize| {
         let name = text[..at].trim_end_matches(|it: char| it.is_alphanumeric() || it == '_');
@@ -75,7 +79,8 @@ fn evaluate(text: &str) -> Option<usize> {
             depth == 0 && operators.contains(&character)
         };
         if let Some((at, operator)) = text.char_indices().rev().find(is_outer) {
-            let (left, right) = (evaluate(&text[..at])?, evaluate(&text[at + 1..])?);
+            let left = evaluate(&text[..at])?;
+            let right = evaluate(&text[at + 1..])?;
             return match operator {
                 '+' => left.checked_add(right),
                 '-' => left.checked_sub(right),

@@ -114,7 +114,8 @@ impl Section {
             subscripts_in_text: &subscripts_in_text,
             budget: MAX_CANDIDATES,
         };
-        let (mut whole, mut in_part) = (Vec::new(), Vec::new());
+        let mut whole = Vec::new();
+        let mut in_part = Vec::new();
         let mut found = |offset: usize| {
             let Some(begin) = self.item.begin.checked_add(offset) else { return };
             let bytes = begin..begin.saturating_add(extent);
@@ -134,7 +135,8 @@ impl Section {
     /// Fails if the text has an index in front of the section that the call may have left out. For
     /// `a[i][0:n:2]`, clang passes the row if `a` holds pointers, and all of `a` if it holds arrays.
     fn check_leading_indices(&self, table: &mut Table, bytes: Option<&Range<usize>>) -> Result<()> {
-        let (item, subscripts_in_text) = (&self.item, self.subscripts_in_text());
+        let item = &self.item;
+        let subscripts_in_text = self.subscripts_in_text();
         let leading =
             &subscripts_in_text[..subscripts_in_text.len().saturating_sub(self.dimensions.len())];
         let Some(index) = leading.iter().map(|it| it.first.unwrap_or(1)).max().filter(|&it| it > 0)

@@ -253,7 +253,8 @@ impl Table {
     pub(super) fn resize(&mut self, id: u32, begin: usize, end: usize) {
         let entry = &mut self.entries[id];
         self.index.remove(&entry.begin);
-        (entry.begin, entry.end) = (begin, end);
+        entry.begin = begin;
+        entry.end = end;
         if begin < end {
             self.index.insert(begin, id);
         }
@@ -340,7 +341,9 @@ impl Table {
                 error!(InvalidArgument, "{size} bytes at {begin:#x} are mapped already").into()
             );
         }
-        let (created_in, block, claimed_by) = (self.next_pass(), NONE, NONE);
+        let created_in = self.next_pass();
+        let block = NONE;
+        let claimed_by = NONE;
         let entry = TableEntry {
             begin,
             end,

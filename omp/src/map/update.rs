@@ -47,9 +47,10 @@ impl Plan {
         host: usize,
         size: usize,
     ) -> Result<bool, Stop> {
-        let (end, range) =
-            (host.saturating_add(size), Range { host, device: 0, size, name: item.name });
-        let (mut next, mut missing) = (table.overlapping(host, end), size);
+        let end = host.saturating_add(size);
+        let range = Range { host, device: 0, size, name: item.name };
+        let mut next = table.overlapping(host, end);
+        let mut missing = size;
         while let Some(id) = next {
             self.use_entry(table, id)?;
             let entry = &mut table.entries[id];
@@ -78,7 +79,8 @@ impl Plan {
             return Ok(());
         }
         let Some(bytes) = section.locate(table)? else { return self.check_may_be_absent(item) };
-        let (host, host_address) = (bytes.start, bytes.start as u64);
+        let host = bytes.start;
+        let host_address = bytes.start as u64;
         let whole =
             table.containing(host, bytes.end).filter(|&id| !table.entries[id].has_attachments);
         let Some(id) = whole else {

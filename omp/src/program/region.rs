@@ -116,7 +116,8 @@ impl Region {
         arguments: &[u64],
     ) -> Result<()> {
         let mut launch = Launch::new(&*self.kernel, arguments, 1, 1);
-        (launch.groups, launch.threads) = (geometry.teams, geometry.threads);
+        launch.groups = geometry.teams;
+        launch.threads = geometry.threads;
         launch.shared_bytes = geometry.shared_bytes;
         let guard = self
             .properties

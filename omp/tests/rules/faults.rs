@@ -24,7 +24,8 @@ fn at_each_call(attempt: impl Fn(&Fixture, &dyn Fn()) -> bool) {
 fn a_region_that_ran_says_so_whatever_fails_afterwards() {
     at_each_call(|fixture, arm| {
         // Too large to be read ahead, so that it is copied back after the kernel has ended.
-        let (mut data, script) = (vec![0; 20_000], scrambling(None, 0));
+        let mut data = vec![0; 20_000];
+        let script = scrambling(None, 0);
         let items = [whole(&mut data, TO_FROM | MapType::PARAMETER)];
         let mut region = fixture.region(&script, &items).unwrap();
         arm();
@@ -40,7 +41,9 @@ fn a_region_that_ran_says_so_whatever_fails_afterwards() {
 #[test]
 fn a_failed_region_leaves_no_pointer_to_its_data() {
     at_each_call(|fixture, arm| {
-        let (mut structure, mut data, script) = ([0; 2], [0; 4], scrambling(Some(0), 0));
+        let mut structure = [0; 2];
+        let mut data = [0; 4];
+        let script = scrambling(Some(0), 0);
         let member = pointee(&mut structure, &mut data, TO_FROM);
         fixture.run(ConstructKind::Enter, &[whole(&mut structure, MapType::TO)]).unwrap();
         let items = [whole(&mut structure, MapType::PARAMETER), member];

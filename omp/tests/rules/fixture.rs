@@ -19,8 +19,15 @@ const REGION: usize = 1;
 /// An x86-64 ELF header with nothing after it.
 static IMAGE: [u8; 64] = {
     let mut header = [0; 64];
-    (header[0], header[1], header[2], header[3]) = (0x7f, b'E', b'L', b'F');
-    (header[4], header[5], header[6], header[16], header[18]) = (2, 1, 1, 3, 62);
+    header[0] = 0x7f;
+    header[1] = b'E';
+    header[2] = b'L';
+    header[3] = b'F';
+    header[4] = 2;
+    header[5] = 1;
+    header[6] = 1;
+    header[16] = 3;
+    header[18] = 62;
     header
 };
 
@@ -92,7 +99,8 @@ pub(crate) struct Fixture {
 
 impl Fixture {
     pub(crate) fn new(model: QueueModel, variables: &[(&str, &str)]) -> Self {
-        let (mock, mut info) = (Mock::default(), mock::info(model));
+        let mock = Mock::default();
+        let mut info = mock::info(model);
         mock.state().kernel = Some(kernel);
         // Low enough for a test's data to take every path of a staged copy.
         info.synchronous_copy_bytes = 256 << 10;
@@ -174,7 +182,8 @@ pub(crate) fn whole(words: &mut [u64], map_type: MapType) -> Item {
 /// What a member pointer, the first of `structure`'s words, is set to point to.
 pub(crate) fn pointee(structure: &mut [u64], words: &mut [u64], map_type: MapType) -> Item {
     let mut item = whole(words, map_type | MapType::POINTER_AND_OBJECT | MapType::MEMBER);
-    (structure[0], item.base) = (item.begin as u64, structure.as_mut_ptr() as usize);
+    structure[0] = item.begin as u64;
+    item.base = structure.as_mut_ptr() as usize;
     item
 }
 

@@ -163,7 +163,8 @@ impl Model {
         items: &[ListItem],
         is_region: bool,
     ) -> Result<References, Refusal> {
-        let (last_old, mut references) = (self.made, References::default());
+        let last_old = self.made;
+        let mut references = References::default();
         // OpenMP has no storage that is only for pointers. The test programs cover mapping over it.
         let mut overlapped = items.iter().flat_map(|item| self.overlapping(&item.words));
         if overlapped.any(|serial| !self.mappings[&serial].is_mapped()) {

@@ -37,7 +37,10 @@ fn interrupted(
 #[test]
 fn a_region_that_has_to_wait_keeps_the_references_that_it_took() {
     for fixture in MODELS.map(fixture) {
-        let (mut results, mut structure, mut ours, mut theirs) = ([5], [0], [0], [0]);
+        let mut results = [5];
+        let mut structure = [0];
+        let mut ours = [0];
+        let mut theirs = [0];
         let shared = whole(&mut results, TO_FROM | MapType::PARAMETER);
         fixture.run(ConstructKind::Enter, &[shared, whole(&mut structure, MapType::TO)]).unwrap();
         ConstructKind::Target
@@ -56,7 +59,9 @@ fn a_region_that_has_to_wait_keeps_the_references_that_it_took() {
 #[test]
 fn a_region_waits_for_another_to_attach_the_same_pointer() {
     for fixture in MODELS.map(fixture) {
-        let (mut structure, mut data, mut new) = ([0], [5], [0]);
+        let mut structure = [0];
+        let mut data = [5];
+        let mut new = [0];
         let member = pointee(&mut structure, &mut data, MapType::empty());
         let both = [whole(&mut structure, MapType::TO), whole(&mut data, MapType::TO)];
         fixture.run(ConstructKind::Enter, &both).unwrap();
@@ -73,7 +78,8 @@ fn an_update_that_outlives_its_mapping_disturbs_no_other() {
         // Two words that are aligned to eight bytes and no more, so that they need the same room.
         let mut words = [0; 4];
         let at = usize::from(words.as_ptr().addr().is_multiple_of(16));
-        (words[at], words[at + 2]) = (1, 2);
+        words[at] = 1;
+        words[at + 2] = 2;
         let [old, new] = [at, at + 2].map(|at| whole(&mut words[at..=at], MapType::TO));
         fixture.run(ConstructKind::Enter, &[old]).unwrap();
         let address = fixture.device().mapped_address(old.begin).unwrap();

@@ -84,7 +84,8 @@ impl Trial {
     }
 
     fn write(&mut self, at: usize, value: u64) {
-        (self.host[at], self.model.host[at]) = (value, Word::Value(value));
+        self.host[at] = value;
+        self.model.host[at] = Word::Value(value);
     }
 
     fn is_pointer(&self, word: usize) -> bool {
@@ -100,7 +101,8 @@ impl Trial {
     }
 
     fn compile(&mut self, kind: ConstructKind, clause: &Clause, to: &mut Directive) {
-        let (words, map_type) = (self.words(clause.section), clause.map_type);
+        let words = self.words(clause.section);
+        let map_type = clause.map_type;
         let base = words.start.saturating_sub(clause.lower_bound * self.unit);
         let parameter =
             if kind == ConstructKind::Target { MapType::PARAMETER } else { MapType::empty() };
@@ -187,7 +189,8 @@ impl Trial {
         to: &mut Directive,
     ) {
         const TEXTS: [&CStr; 2] = [c";a[i:m:1][j:n:s];;0;0;;", c";a[i:m:2][j:n:s];;0;0;;"];
-        let (sizes, unit) = ([4 * self.unit, self.unit], self.unit);
+        let sizes = [4 * self.unit, self.unit];
+        let unit = self.unit;
         let offsets = |n: usize| {
             let [first, count, step] = shape[n];
             (0..count).map(move |index| (first + index * step) * sizes[n])
@@ -216,9 +219,12 @@ impl Trial {
         references: &References,
         private: &[Word],
     ) -> (Script, Vec<Word>) {
-        let (mut script, mut seen, origin) = (Script::default(), Vec::new(), self.address(0));
+        let mut script = Script::default();
+        let mut seen = Vec::new();
+        let origin = self.address(0);
         for (parameter, Parameter { base, words, reach }) in parameters.iter().enumerate() {
-            let (mut base, holder) = (*base, self.model.containing(&(*base..*base + 1)));
+            let mut base = *base;
+            let holder = self.model.containing(&(base..base + 1));
             let through = matches!(reach, Reach::Pointer).then_some(0);
             let mapping = match (reach, holder) {
                 (Reach::Item(index), _) => references.of_item[*index].first().copied(),
@@ -261,8 +267,10 @@ impl Trial {
     fn construct(&mut self, kind: ConstructKind, clauses: &[Clause], failure: Option<Failure>) {
         let mut directive = Directive::default();
         clauses.iter().for_each(|clause| self.compile(kind, clause, &mut directive));
-        let (before, items) = (self.model.clone(), &directive.items);
-        let (mut script, mut to_see) = (Script::default(), Vec::new());
+        let before = self.model.clone();
+        let items = &directive.items;
+        let mut script = Script::default();
+        let mut to_see = Vec::new();
         let expected = match kind {
             ConstructKind::Enter => self.model.enter(items, false).map(drop),
             ConstructKind::Exit => self.model.exit(items),
@@ -342,7 +350,8 @@ impl Trial {
             }
             Step::Associate(section) => {
                 let words = self.words(section);
-                let (host, size) = (self.address(words.start), words.len() * WORD);
+                let host = self.address(words.start);
+                let size = words.len() * WORD;
                 let device = self.fixture.device();
                 let memory = device.allocate(site, MemoryKind::Device, size).unwrap();
                 // SAFETY: the memory is freed only once it is not associated.
@@ -377,7 +386,8 @@ impl Trial {
                 "host word {at} is {value}, not {expected:?}"
             );
         }
-        let (origin, table) = (self.address(0), self.fixture.device().mappings());
+        let origin = self.address(0);
+        let table = self.fixture.device().mappings();
         let mut expected: Vec<_> = self.model.mappings.iter().collect();
         expected.sort_by_key(|(_, mapping)| mapping.words.start);
         let rows = table.iter().map(|row| {
@@ -415,7 +425,8 @@ impl Trial {
 
 fn run(model: QueueModel, unit: usize, variables: &[(&str, &str)], steps: &[Step]) {
     let host: Vec<u64> = (0..(UNITS * unit) as u64).collect();
-    let (fixture, model) = (Fixture::new(model, variables), Model::new(&host));
+    let fixture = Fixture::new(model, variables);
+    let model = Model::new(&host);
     let mut trial = Trial { fixture, model, host, unit, associated: BTreeMap::new(), writes: 0 };
     for step in steps {
         trial.take(step);

@@ -14,12 +14,14 @@ fn no_threads_result_is_lost() {
     const ROUNDS: usize = 200;
     for fixture in MODELS.map(|model| Fixture::new(model, &[])) {
         // A pointer and then a word for each thread; and a word for each behind the pointer.
-        let (mut structure, mut payload) = ([0; 1 + THREADS], [0; THREADS]);
+        let mut structure = [0; 1 + THREADS];
+        let mut payload = [0; THREADS];
         let member = pointee(&mut structure, &mut payload, TO_FROM);
         let items = [whole(&mut structure, TO_FROM | MapType::PARAMETER), member];
         let work = |me: isize| {
             for _ in 0..ROUNDS {
-                let (direct, indirect) = (scrambling(None, 1 + me), scrambling(Some(0), me));
+                let direct = scrambling(None, 1 + me);
+                let indirect = scrambling(Some(0), me);
                 ConstructKind::Target
                     .complete(&mut fixture.region(&direct, &items[..1]).unwrap())
                     .unwrap();

@@ -37,7 +37,8 @@ unsafe impl GlobalAlloc for Counting {
 
 /// The allocations on the host and on the device that ten launches make.
 fn allocations(fixture: &'static Fixture, items: &[Item]) -> [usize; 2] {
-    let (script, before) = (Script::default(), fixture.mock.state().allocations);
+    let script = Script::default();
+    let before = fixture.mock.state().allocations;
     WATCHED.set(Some(&fixture.mock));
     for _ in 0..10 {
         ConstructKind::Target.complete(&mut fixture.region(&script, items).unwrap()).unwrap();
@@ -48,7 +49,8 @@ fn allocations(fixture: &'static Fixture, items: &[Item]) -> [usize; 2] {
 
 #[test]
 fn a_warm_launch_allocates_nothing() {
-    let (mut resident, mut small) = ([0; 1000], [[0; 100]; 8]);
+    let mut resident = [0; 1000];
+    let mut small = [[0; 100]; 8];
     let resident = whole(&mut resident, TO_FROM | MapType::PARAMETER);
     let types = [TO_FROM, MapType::TO, MapType::FROM, MapType::PRIVATE | MapType::TO];
     let small = small.iter_mut().zip(types.into_iter().cycle());

@@ -74,8 +74,8 @@ impl Block {
     }
 
     fn start_lease(&mut self, context: &Context, allocator: &Arc<Allocator>) -> Result<()> {
-        let (range, Global { address, size }) =
-            (self.space.allocate_largest(), allocator.descriptor);
+        let range = self.space.allocate_largest();
+        let Global { address, size } = allocator.descriptor;
         // The device runtime takes the heap to end this far from the descriptor, not the cursor.
         let reach = range.end.wrapping_sub(address);
         write(context, address, &[range.start, reach], size)
@@ -128,7 +128,8 @@ impl LeasedHeap {
 
     #[cold]
     fn find_free_block(&self, blocks: &mut Vec<Block>) -> Result<usize> {
-        let (clock, mut backoff) = (platform::current(), Backoff::new(Duration::ZERO));
+        let clock = platform::current();
+        let mut backoff = Backoff::new(Duration::ZERO);
         let mut deadline = clock.now() + LONGEST_WAIT;
         loop {
             for (index, block) in blocks.iter_mut().enumerate() {

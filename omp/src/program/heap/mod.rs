@@ -51,7 +51,8 @@ impl Heaps {
     pub(super) fn of(context: &Arc<Context>) -> Arc<Self> {
         static ALL: Mutex<Vec<(usize, Weak<Heaps>)>> = Mutex::new(Vec::new());
         // Heaps keep their context alive, so no other context can have its address meanwhile.
-        let (key, mut all) = (Arc::as_ptr(context).addr(), ALL.lock());
+        let key = Arc::as_ptr(context).addr();
+        let mut all = ALL.lock();
         all.retain(|(_, heaps)| heaps.strong_count() > 0);
         let known = all.iter().filter(|(its, _)| *its == key).find_map(|(_, it)| it.upgrade());
         known.unwrap_or_else(|| {

@@ -95,11 +95,15 @@ impl ServedHeap {
         if !self.may_grow || self.growth.as_ref().is_some_and(|last| !last.is_completed()) {
             return None;
         }
-        let (answer, platform) = (Arc::new(spin::Once::new()), platform::current());
-        let (theirs, heaps, owner) = (Arc::clone(&answer), Arc::clone(&self.heaps), self.identity);
+        let answer = Arc::new(spin::Once::new());
+        let platform = platform::current();
+        let theirs = Arc::clone(&answer);
+        let heaps = Arc::clone(&self.heaps);
+        let owner = self.identity;
         let ask = move || _ = theirs.call_once(|| heaps.grow(bytes, owner));
         platform.spawn("offramp-heap", Box::new(ask)).ok()?;
-        let (answer, deadline) = (self.growth.insert(answer), platform.now() + LONGEST_WAIT);
+        let answer = self.growth.insert(answer);
+        let deadline = platform.now() + LONGEST_WAIT;
         let mut backoff = Backoff::new(Duration::ZERO);
         while !answer.is_completed() && platform.now() < deadline {
             backoff.pause();

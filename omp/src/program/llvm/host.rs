@@ -26,7 +26,8 @@ pub(super) fn with_device_number(image: &Image<'_>, number: usize) -> Option<Vec
         .as_flattened()
         .get(number)
         .filter(|_| image.target().machine.is_cpu())?;
-    let (symbols, names) = (image.section(".dynsym")?, image.section(".dynstr")?);
+    let symbols = image.section(".dynsym")?;
+    let names = image.section(".dynstr")?;
     let is_import = |symbol: &&[u8; SYMBOL_SIZE]| {
         let name = u32::from_le_bytes([symbol[0], symbol[1], symbol[2], symbol[3]]) as usize;
         let name = names.get(name..).and_then(|name| CStr::from_bytes_until_nul(name).ok());

@@ -56,7 +56,8 @@ impl Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        let (device, size) = (self.context.device(), self.layout.buffer_bytes());
+        let device = self.context.device();
+        let size = self.layout.buffer_bytes();
         // SAFETY: the program's kernels have finished, and its server has stopped.
         let _ = unsafe { device.free(MemoryKind::Pinned, self.address, size) };
     }

@@ -100,7 +100,8 @@ impl Server {
     fn wait_for_sweep(&self) {
         let Shared { sweeps, watch, .. } = &*self.shared;
         // The sweep under way may have passed a port already.
-        let (enough, mut backoff) = (sweeps.load(Ordering::Acquire) + 2, Backoff::new(self.spin));
+        let enough = sweeps.load(Ordering::Acquire) + 2;
+        let mut backoff = Backoff::new(self.spin);
         while sweeps.load(Ordering::Acquire) < enough && !watch.is_closed() {
             backoff.pause();
         }
