@@ -11,7 +11,7 @@ use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering;
 use core::time::Duration;
 
-// `core/tests/loom.rs` includes this file.
+// `tests/loom.rs` includes this file.
 #[cfg(loom)]
 use loom::sync::atomic::AtomicU64;
 use offramp_core::sync::{Backoff, Mutex};

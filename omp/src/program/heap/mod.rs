@@ -49,10 +49,12 @@ pub(super) struct Heaps {
 
 impl Heaps {
     pub(super) fn of(context: &Arc<Context>) -> Arc<Self> {
-        static ALL: Mutex<Vec<(usize, Weak<Heaps>)>> = Mutex::new(Vec::new());
+        type ByContext = Vec<(usize, Weak<Heaps>)>;
+        // The `Once` is there because a lock cannot be a constant under loom.
+        static ALL: spin::Once<Mutex<ByContext>> = spin::Once::new();
         // Heaps keep their context alive, so no other context can have its address meanwhile.
         let key = Arc::as_ptr(context).addr();
-        let mut all = ALL.lock();
+        let mut all = ALL.call_once(Mutex::default).lock();
         all.retain(|(_, heaps)| heaps.strong_count() > 0);
         let known = all.iter().filter(|(its, _)| *its == key).find_map(|(_, it)| it.upgrade());
         known.unwrap_or_else(|| {
