@@ -79,7 +79,7 @@ impl Device {
             self.notify(&Site::default(), &Event::Loaded(library.identity, &bytes));
             Ok((program, variables))
         });
-        let (mut program, variables) = match loaded {
+        let (program, variables) = match loaded {
             Ok((program, variables)) => (Ok(program), variables),
             Err(error) => (Err(error), Vec::new()),
         };
@@ -97,8 +97,8 @@ impl Device {
         }
         for variable in &variables {
             if let Err(error) = self.add_global(context, library.identity, variable, generation) {
+                // The image stays loaded, since the table may have its other variables by now.
                 kernels.values_mut().for_each(|kernel| *kernel = Err(error.clone()));
-                program = program.and(Err(error));
             }
         }
         let library = Arc::clone(&library);

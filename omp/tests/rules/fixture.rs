@@ -17,7 +17,7 @@ pub(crate) const TO_FROM: MapType = MapType::TO.union(MapType::FROM);
 const REGION: usize = 1;
 
 /// An x86-64 ELF header with nothing after it.
-static IMAGE: [u8; 64] = {
+pub(crate) static IMAGE: [u8; 64] = {
     let mut header = [0; 64];
     header[0] = 0x7f;
     header[1] = b'E';
@@ -89,7 +89,7 @@ thread_local! {
 }
 
 fn discover(_: Machine, _: &Settings) -> Result<Box<dyn Backend>> {
-    Ok(Box::new(TO_DISCOVER.take().expect("a rig is being set up")))
+    Ok(Box::new(TO_DISCOVER.take().expect("a fixture is being set up")))
 }
 
 pub(crate) struct Fixture {

@@ -2,6 +2,7 @@
 
 mod faults;
 mod fixture;
+mod libraries;
 mod model;
 mod races;
 mod random;
