@@ -29,7 +29,7 @@ mod slab;
 mod workspace;
 
 pub use construct::Construct;
-pub use device::{Device, Fallback};
+pub use device::Device;
 pub use discovery::Discover;
 pub use geometry::{Geometry, Mode, Request};
 pub use item::{Dimension, Item, MapType};
@@ -38,7 +38,12 @@ pub use library::{Entry, EntryKind, Library, Requirements};
 pub use map::MapList;
 #[cfg(feature = "std")]
 pub use program::rpc_handlers;
-pub use program::{LoadOptions, Program, Region, rpc_layout};
 pub use runtime::Runtime;
+
+// These are for offramp's own crates, and may change in any release.
 #[doc(hidden)]
-pub use scratch::Scratch;
+pub use {
+    device::Fallback,
+    program::{LoadOptions, Program, Region, rpc_layout},
+    scratch::Scratch,
+};

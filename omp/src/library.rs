@@ -86,11 +86,13 @@ impl Library {
 
     /// Says where the library is in the host's memory. One source that is built into two libraries
     /// gives their regions the same identity, and only the caller's address tells them apart.
+    #[doc(hidden)]
     pub fn at(self, addresses: Range<usize>) -> Self {
         Self { addresses, ..self }
     }
 
     /// A library that could not be read. `why` is reported when one of its regions is reached.
+    #[doc(hidden)]
     pub fn refused(identity: usize, why: Error) -> Self {
         let images = Mutex::new(Some(Vec::new()));
         Self { identity, entries: Vec::new(), images, refusal: Some(why), addresses: 0..0 }

@@ -51,6 +51,7 @@ impl Runtime {
 
     /// Numbers all the devices of `backend` now. This is for a runtime that is told of no library,
     /// because its caller loads [`Program`](crate::Program)s itself.
+    #[doc(hidden)]
     pub fn adopt(&self, backend: Box<dyn Backend>) {
         let backend = Arc::from(backend);
         let _one_at_a_time = self.discovery.lock();

@@ -73,6 +73,7 @@ impl Device {
     }
 
     /// Whether [`allocate`](Self::allocate) returned this address, and it has not been freed.
+    #[doc(hidden)]
     pub fn owns(&self, address: Address) -> bool {
         self.user_memory.lock().get(address).is_some()
     }

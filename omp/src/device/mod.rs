@@ -94,6 +94,7 @@ impl Device {
     }
 
     /// The name of its back end.
+    #[doc(hidden)]
     pub fn backend_name(&self) -> &'static str {
         self.backend.name()
     }
@@ -187,6 +188,7 @@ impl Device {
     }
 
     /// Its pools, if it has started. Unlike [`context`](Self::context), this starts nothing.
+    #[doc(hidden)]
     pub fn started_context(&self) -> Option<&Arc<Context>> {
         self.context.get()?.as_ref().ok()
     }
@@ -224,6 +226,7 @@ impl Device {
     }
 
     /// Tells of the whole mapping table, if anyone wants it.
+    #[doc(hidden)]
     pub fn report_table(&self, site: &Site) {
         if self.shared.observers.want_table() {
             self.notify(site, &Event::Table(&self.mappings()));
@@ -236,6 +239,7 @@ impl Device {
     /// If it may, the device is [disabled](Self::is_disabled) from then on, so that a variable's
     /// value cannot come to live in two places. The exception is an error that concerns only one
     /// library's image: other libraries go on using the device.
+    #[doc(hidden)]
     pub fn try_host_fallback(&self, error: &Error) -> Fallback {
         let one_image = match error.kind() {
             ErrorKind::InvalidArgument | ErrorKind::DeviceFault => {
@@ -255,6 +259,7 @@ impl Device {
     }
 
     /// Whether all its constructs now run on the host.
+    #[doc(hidden)]
     pub fn is_disabled(&self) -> bool {
         self.disabled.load(Ordering::Relaxed)
     }
