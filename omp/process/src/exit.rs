@@ -15,8 +15,8 @@
 //! So the front end intercepts them, and they are deferred to step 4.
 
 use std::cell::Cell;
-use std::mem;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::{io, mem};
 
 use offramp_core::Result;
 use offramp_core::image::Machine;
@@ -192,7 +192,8 @@ impl<F: FrontEnd> Process<F> {
         self.gate.note_host_runtime_gone();
         if let Some(profiler) = self.profiler.get() {
             // If `exit` interrupted a construct, this thread may hold a mapping table's lock.
-            profiler.finish(self.runtime().known_devices().filter(|_| !gate::is_in_call()));
+            let devices = self.runtime().known_devices().filter(|_| !gate::is_in_call());
+            profiler.finish(devices, &mut io::stderr());
         }
     }
 }

@@ -14,6 +14,8 @@ mod gate;
 mod policy;
 mod profile;
 mod state;
+#[cfg(test)]
+mod tests;
 mod thread;
 
 pub use caller::return_address;

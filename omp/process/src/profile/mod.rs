@@ -15,7 +15,7 @@ mod trace_file;
 use std::io::Write;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::{io, process, slice};
+use std::{process, slice};
 
 use offramp_core::hal::Direction;
 use offramp_core::{Settings, platform};
@@ -115,8 +115,12 @@ impl Profiler {
         }
     }
 
-    /// Completes the timeline and prints the report, which lists what `devices` still have mapped.
-    pub(crate) fn finish<'a>(&self, devices: impl Iterator<Item = &'a Device>) {
+    /// Completes the timeline, and writes the report with what `devices` still have mapped.
+    pub(crate) fn finish<'a>(
+        &self,
+        devices: impl Iterator<Item = &'a Device>,
+        out: &mut dyn Write,
+    ) {
         if self.owner.load(Ordering::Relaxed) != process::id() {
             return;
         }
@@ -133,7 +137,7 @@ impl Profiler {
             // SAFETY: `fflush` takes null to mean all streams.
             unsafe { libc::fflush(std::ptr::null_mut()) };
             // Use a single write, so that the reports of several ranks do not interleave.
-            let _ = io::stderr().write_all(text.as_bytes());
+            let _ = out.write_all(text.as_bytes());
         }
     }
 
