@@ -50,7 +50,8 @@ unsafe impl Device for HostDevice {
 
     unsafe fn load(&self, image: &Image<'_>) -> Result<Box<dyn Module>> {
         check::image(&self.info, image)?;
-        Ok(Box::new(HostModule::load(image)?))
+        // SAFETY: the caller trusts the image.
+        Ok(Box::new(unsafe { HostModule::load(image) }?))
     }
 
     fn create_queue(&self) -> Result<Box<dyn Queue>> {

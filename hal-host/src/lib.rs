@@ -32,7 +32,11 @@ const MAX_DEVICES: u32 = 1024;
 /// see the state of the thread that launched it. A kernel whose code provably calls nothing outside
 /// its image cannot see such state. It always runs on the launching thread, and `run` is not
 /// called.
-pub trait Placement: Send + Sync {
+///
+/// # Safety
+/// If [`run`](Self::run) returns `Ok`, it has called the kernel exactly once. If it fails, it has
+/// not called the kernel. Safe code reads what a launch wrote as soon as the launch has succeeded.
+pub unsafe trait Placement: Send + Sync {
     /// Calls `kernel` once, on this thread or through `workers`, and returns when it has finished.
     fn run(&self, kernel: &(dyn Fn() + Sync), workers: &Workers) -> Result<()>;
 }

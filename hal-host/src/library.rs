@@ -82,14 +82,17 @@ impl Destructors {
 
 impl Library {
     /// Loads the image, which runs its constructors.
-    pub(crate) fn open(image: &Image<'_>) -> Result<Self> {
+    ///
+    /// # Safety
+    /// The image is trusted, as for `Device::load`.
+    pub(crate) unsafe fn open(image: &Image<'_>) -> Result<Self> {
         let prepare = || {
             let file = memory_file(image.bytes())?;
             io::Result::Ok((Destructors::take(image, &file)?, unique_path(&file)?, file))
         };
         let (destructors, path, file) = prepare()
             .map_err(|cause| error!(Driver, "cannot put the device image in a file: {cause}"))?;
-        // SAFETY: the path ends in a NUL. The caller of `Device::load` vouches for the image's
+        // SAFETY: the path ends in a NUL. The caller vouches for the image's
         // constructors.
         let handle = unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL) };
         let handle = NonNull::new(handle).ok_or_else(|| {

@@ -26,9 +26,12 @@ pub(crate) struct HostModule {
 }
 
 impl HostModule {
-    pub(crate) fn load(image: &Image<'_>) -> Result<Self> {
+    /// # Safety
+    /// The image is trusted, as for `Device::load`.
+    pub(crate) unsafe fn load(image: &Image<'_>) -> Result<Self> {
         let symbols = image.symbols()?;
-        let library = Arc::new(Library::open(image)?);
+        // SAFETY: the caller trusts the image.
+        let library = Arc::new(unsafe { Library::open(image) }?);
         let mut functions = HashMap::new();
         let mut variables = HashMap::new();
         for symbol in symbols.iter() {

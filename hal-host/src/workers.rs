@@ -53,6 +53,7 @@ impl Workers {
     }
 
     /// Like [`run`](Self::run), but the worker also has at least `bytes` of stack.
+    #[doc(hidden)]
     pub fn run_with_stack(&self, bytes: usize, job: &(dyn Fn() + Sync)) -> Result<()> {
         let bytes = bytes.max(self.min_stack).max(stack::size());
         let process = std::process::id();

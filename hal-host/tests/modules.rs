@@ -99,7 +99,8 @@ fn is_alone() -> bool {
 /// Sends every kernel that it is asked about to a worker, and counts them.
 struct AlwaysOnWorker(Arc<AtomicU64>);
 
-impl Placement for AlwaysOnWorker {
+// SAFETY: `Workers::run` calls the kernel once, or fails without calling it.
+unsafe impl Placement for AlwaysOnWorker {
     fn run(&self, kernel: &(dyn Fn() + Sync), workers: &Workers) -> Result<()> {
         self.0.fetch_add(1, Ordering::Relaxed);
         workers.run(kernel)

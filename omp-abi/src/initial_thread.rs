@@ -25,7 +25,9 @@ pub(crate) fn host_backend(settings: &Settings) -> Result<Host> {
 #[derive(Default)]
 struct OpenMpPlacement(OnceLock<InitialThread>);
 
-impl Placement for OpenMpPlacement {
+// SAFETY: each path calls the kernel once, on this thread or through `Workers`. The only error is
+// that no worker could be started.
+unsafe impl Placement for OpenMpPlacement {
     fn run(&self, kernel: &(dyn Fn() + Sync), workers: &Workers) -> Result<()> {
         let Some(libomp) = libomp() else {
             kernel();

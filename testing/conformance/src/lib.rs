@@ -7,7 +7,8 @@
 //! let mut options = Options::default();
 //! options.names.push("globals".into());
 //! let backend = offramp_hal_host::Host::discover(&options.settings)?;
-//! let report = run(&backend, IMAGES, &options);
+//! // SAFETY: these are the suite's own images.
+//! let report = unsafe { run(&backend, IMAGES, &options) };
 //! assert!(report.is_success(), "{report}");
 //! # Ok::<(), offramp_core::Error>(())
 //! ```
@@ -47,6 +48,7 @@ pub struct Options {
 
 impl Options {
     /// Whether the check with this name is to run.
+    #[doc(hidden)]
     pub fn selects(&self, name: &str) -> bool {
         self.names.is_empty() || self.names.iter().any(|part| name.contains(part))
     }
@@ -55,7 +57,11 @@ impl Options {
 /// Checks every device of `backend`, with those of `images` that it runs. The others serve as
 /// foreign images. A device that runs none fails. Its driver must load the first that fits, and may
 /// refuse the rest as incompatible.
-pub fn run(backend: &dyn Backend, images: &[&[u8]], options: &Options) -> Report {
+///
+/// # Safety
+/// The suite loads and runs the images. Each is one of [`IMAGES`], or a sound build of the kernels
+/// that the crate's README lists.
+pub unsafe fn run(backend: &dyn Backend, images: &[&[u8]], options: &Options) -> Report {
     let mut report = Report::new(options.echo);
     for (index, info) in backend.devices().iter().enumerate() {
         let device = format!("{}:{index}", backend.name());
@@ -102,7 +108,10 @@ pub fn run(backend: &dyn Backend, images: &[&[u8]], options: &Options) -> Report
 ///
 /// # Panics
 /// If the back end has no device at `index`.
-pub fn run_fault(
+///
+/// # Safety
+/// As for [`run`].
+pub unsafe fn run_fault(
     backend: &dyn Backend,
     index: usize,
     images: &[&[u8]],

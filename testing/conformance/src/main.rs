@@ -46,7 +46,8 @@ fn run_fault_child(backend: &dyn Backend, index: usize, options: &Options) -> Ex
         println!("a waiter never woke");
         std::process::abort();
     });
-    let (why, status) = match run_fault(backend, index, IMAGES, options) {
+    // SAFETY: these are the suite's own images.
+    let (why, status) = match unsafe { run_fault(backend, index, IMAGES, options) } {
         Outcome::Passed => return ExitCode::SUCCESS,
         Outcome::Skipped(why) => (why, SKIP.into()),
         Outcome::Failed(why) => (why, ExitCode::FAILURE),
@@ -72,7 +73,8 @@ fn check(name: &str, rest: &[String]) -> Result<ExitCode> {
     }
     options.names = rest.into();
     options.echo = true;
-    let mut report = run(&*backend, IMAGES, &options);
+    // SAFETY: these are the suite's own images.
+    let mut report = unsafe { run(&*backend, IMAGES, &options) };
     for index in devices {
         let check = format!("{name}:{index} faulting kernel");
         if options.selects(&check) {

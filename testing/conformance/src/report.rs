@@ -39,6 +39,7 @@ impl Report {
     }
 
     /// Runs one more check.
+    #[doc(hidden)]
     pub fn record(&mut self, name: &str, check: impl FnOnce() -> Outcome) {
         if self.echo {
             // The name goes out first, so that a hang or a crash shows where it is.

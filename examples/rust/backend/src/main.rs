@@ -14,7 +14,8 @@ use offramp_conformance::{IMAGES, Options};
 fn main() -> ExitCode {
     let mut options = Options::default();
     options.echo = true;
-    let report = offramp_conformance::run(&device::Threads::new(), IMAGES, &options);
+    // SAFETY: these are the suite's own images.
+    let report = unsafe { offramp_conformance::run(&device::Threads::new(), IMAGES, &options) };
     println!("{report}");
     if report.is_success() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

@@ -77,12 +77,9 @@ pub(super) fn damaged_image(fixture: &Fixture<'_>) -> CheckResult {
         bytes.extend(b"\n.visible .entry cut_short(.param");
     }
     let image = Image::parse(&bytes)?;
-    // SAFETY: the suite's caller vouches for the images.
-    ensure_error(
-        "loading it",
-        unsafe { fixture.context.device().load(&image) },
-        ErrorKind::InvalidImage,
-    )?;
+    // SAFETY: the suite's caller trusts the image, and a loader finds this damage before it runs any code.
+    let loaded = unsafe { fixture.context.device().load(&image) };
+    ensure_error("loading it", loaded, ErrorKind::InvalidImage)?;
     still_works(fixture)
 }
 
@@ -96,11 +93,8 @@ pub(super) fn foreign_images(fixture: &Fixture<'_>) -> CheckResult {
     for image in &foreign {
         let what = format!("loading an image for {}", image.target());
         // SAFETY: the suite's caller vouches for the images.
-        ensure_error(
-            &what,
-            unsafe { fixture.context.device().load(image) },
-            ErrorKind::IncompatibleImage,
-        )?;
+        let loaded = unsafe { fixture.context.device().load(image) };
+        ensure_error(&what, loaded, ErrorKind::IncompatibleImage)?;
     }
     still_works(fixture)
 }

@@ -20,9 +20,9 @@ pub(crate) fn fault(fixture: &Fixture<'_>) -> CheckResult {
     let mut poller = fixture.stream()?;
     let faulted = |who, result: Result<()>| ensure_error(who, result, ErrorKind::DeviceFault);
     gated(fixture, |stream, _| {
-        let nowhere = WORD as u64;
+        let bad_address = WORD as u64;
         let submitted = stream
-            .launch(&Launch::new(&*fixture.transform, &[nowhere, data.address, 1, 0], 1, 1))
+            .launch(&Launch::new(&*fixture.transform, &[bad_address, data.address, 1, 0], 1, 1))
             .and_then(|()| stream.download(host, data))
             .and_then(|()| stream.inner.record())
             .and_then(|event| stream.inner.flush().map(|()| event));

@@ -7,14 +7,14 @@ use crate::fixture::Fixture;
 use crate::memory::{Random, WORD, to_bytes, transformed};
 use crate::report::{CheckResult, Stop, ensure, ensure_equal, ensure_error};
 
-fn finish(fixture: &Fixture<'_>, launch: &Launch<'_>) -> Result<()> {
+fn run_and_wait(fixture: &Fixture<'_>, launch: &Launch<'_>) -> Result<()> {
     let mut stream = fixture.stream()?;
     stream.launch(launch)?;
     stream.inner.synchronize()
 }
 
-fn bump(fixture: &Fixture<'_>, kernel: &dyn Kernel) -> Result<()> {
-    finish(fixture, &Launch::new(kernel, &[], 1, 1))
+fn run_bump(fixture: &Fixture<'_>, kernel: &dyn Kernel) -> Result<()> {
+    run_and_wait(fixture, &Launch::new(kernel, &[], 1, 1))
 }
 
 fn counter(fixture: &Fixture<'_>, module: &dyn Module) -> Result<Vec<u64>> {
@@ -32,7 +32,7 @@ pub(super) fn geometry(fixture: &Fixture<'_>) -> CheckResult {
         let mut launch = Launch::new(&*kernel, &[], 1, 1);
         launch.groups = [3, 2, 4];
         launch.threads = [5, 3, 2];
-        finish(fixture, &launch)?;
+        run_and_wait(fixture, &launch)?;
         return ensure_equal(
             "a CPU kernel is called once",
             &counter(fixture, &*fixture.module)?,
@@ -57,7 +57,7 @@ pub(super) fn geometry(fixture: &Fixture<'_>) -> CheckResult {
         let mut launch = Launch::new(&*kernel, &arguments, 1, 1);
         launch.groups = groups;
         launch.threads = threads;
-        finish(fixture, &launch)?;
+        run_and_wait(fixture, &launch)?;
         ensure_equal(
             format_args!("{groups:?} groups of {threads:?}"),
             &fixture.fetch_words(to)?,
@@ -91,7 +91,7 @@ pub(super) fn shared_memory(fixture: &Fixture<'_>) -> CheckResult {
         let arguments = [data.address, count as u64];
         let mut launch = Launch::new(&*kernel, &arguments, 1, kernel.max_threads().min(192));
         launch.shared_bytes = (count * WORD) as u32;
-        finish(fixture, &launch)?;
+        run_and_wait(fixture, &launch)?;
         words.reverse();
         ensure_equal(format_args!("{count} words"), &fixture.fetch_words(data)?, &words)?;
     }
@@ -123,10 +123,10 @@ pub(super) fn globals(fixture: &Fixture<'_>) -> CheckResult {
     let zeros = Fixture::global(module, "zeros")?;
     ensure_equal("`zeros` at first", &fixture.fetch_words(zeros)?, &[0; 4])?;
     ensure_equal("`counter` at first", &counter(fixture, module)?, &[41])?;
-    bump(fixture, &*kernel)?;
+    run_bump(fixture, &*kernel)?;
     ensure_equal("a kernel's write", &counter(fixture, module)?, &[42])?;
     fixture.store(zeros.words(3, 1), &to_bytes(&[100]))?;
-    bump(fixture, &*kernel)?;
+    run_bump(fixture, &*kernel)?;
     ensure_equal("a kernel's read", &counter(fixture, module)?, &[143])
 }
 
@@ -139,11 +139,11 @@ pub(super) fn reloads(fixture: &Fixture<'_>) -> CheckResult {
         let module = unsafe { device.load(&offramp_core::image::Image::parse(&bytes)?) }?;
         bytes.fill(0);
         let kernel = module.kernel("bump")?;
-        bump(fixture, &*kernel)?;
+        run_bump(fixture, &*kernel)?;
         ensure_equal(format_args!("load {round}"), &counter(fixture, &*module)?, &[42])?;
         // A kernel keeps its module loaded.
         drop(module);
-        bump(fixture, &*kernel)?;
+        run_bump(fixture, &*kernel)?;
     }
     ensure_equal("a module loaded all along", &counter(fixture, &*fixture.module)?, &[41])
 }
