@@ -7,7 +7,7 @@ use core::sync::atomic::AtomicBool;
 
 use crate::Result;
 use crate::hal::Signal;
-use crate::stream::Plant;
+use crate::stream::StreamResources;
 use crate::sync::Backoff;
 
 /// A signal that may be reused once only one owner is left.
@@ -42,11 +42,11 @@ impl Deref for TrackedSignal {
 /// The default event is complete. Downloads reach host memory only when their own stream is polled
 /// or synchronized, whatever an event says.
 #[derive(Clone, Default)]
-pub struct Event(Option<(SharedSignal, Arc<Plant>)>);
+pub struct Event(Option<(SharedSignal, Arc<StreamResources>)>);
 
 impl Event {
-    pub(crate) fn new(signal: Option<SharedSignal>, plant: &Arc<Plant>) -> Self {
-        Self(signal.map(|signal| (signal, Arc::clone(plant))))
+    pub(crate) fn new(signal: Option<SharedSignal>, resources: &Arc<StreamResources>) -> Self {
+        Self(signal.map(|signal| (signal, Arc::clone(resources))))
     }
 
     pub(crate) fn signal(&self) -> Option<&SharedSignal> {
@@ -60,17 +60,17 @@ impl Event {
 
     /// Waits until it has.
     pub fn wait(&self) -> Result<()> {
-        let Some((signal, plant)) = &self.0 else { return Ok(()) };
-        wait(&***signal, &mut Backoff::new(plant.spin))
+        let Some((signal, resources)) = &self.0 else { return Ok(()) };
+        wait(&***signal, &mut Backoff::new(resources.spin))
     }
 }
 
 impl Drop for Event {
     fn drop(&mut self) {
-        if let Some((mut signal, plant)) = self.0.take()
+        if let Some((mut signal, resources)) = self.0.take()
             && SharedSignal::get_mut(&mut signal).is_some()
         {
-            plant.recycle(signal);
+            resources.return_signal(signal);
         }
     }
 }

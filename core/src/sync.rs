@@ -52,7 +52,7 @@ impl RawLock {
 
     /// Runs `work` under the lock. loom has no constants, so it cannot have a [`Mutex`] of this.
     #[cfg(loom)]
-    pub fn around(&self, work: impl FnOnce()) {
+    pub fn with_lock(&self, work: impl FnOnce()) {
         self.acquire();
         work();
         self.release();
@@ -123,7 +123,7 @@ pub struct Backoff {
 impl Backoff {
     /// Most launches end within this; past it, threads that share a core get their turn.
     const BUSY: Duration = Duration::from_micros(25);
-    const NAP: Duration = Duration::from_micros(50);
+    const SLEEP: Duration = Duration::from_micros(50);
 
     /// Allows polling for `limit`, counted from the first pause.
     pub fn new(limit: Duration) -> Self {
@@ -150,7 +150,7 @@ impl Backoff {
     /// to block on.
     pub fn pause(&mut self) {
         if !self.spin() {
-            platform::current().sleep(Self::NAP);
+            platform::current().sleep(Self::SLEEP);
         }
     }
 }

@@ -13,14 +13,14 @@ use crate::{Event, Result, Stream, platform};
 /// finish. Work that fails counts until a later [`check`](Self::check) finds that out.
 #[derive(Default)]
 pub struct Watch {
-    flights: Mutex<Flights>,
+    work: Mutex<Work>,
     /// Changes whenever the watching thread has a reason to wake.
-    news: AtomicU32,
+    wakeups: AtomicU32,
     closed: AtomicBool,
 }
 
 #[derive(Default)]
-struct Flights {
+struct Work {
     issuing: usize,
     issued: Vec<Event>,
 }
@@ -36,17 +36,17 @@ impl Watch {
         stream: &mut dyn Stream,
         issue: impl FnOnce(&mut dyn Stream) -> Result<()>,
     ) -> Result<()> {
-        self.flights.lock().issuing += 1;
+        self.work.lock().issuing += 1;
         self.wake();
         let event = issue(stream).and_then(|()| stream.record());
         if event.is_err() {
             // Some of the work may be running, and nothing marks its end.
             let _ = stream.synchronize();
         }
-        let mut flights = self.flights.lock();
-        flights.issuing -= 1;
-        flights.issued.retain(is_unfinished);
-        event.map(|event| flights.issued.push(event))
+        let mut work = self.work.lock();
+        work.issuing -= 1;
+        work.issued.retain(is_unfinished);
+        event.map(|event| work.issued.push(event))
     }
 
     /// Asks the driver whether any of the work has failed. Not for the watching thread.
@@ -56,31 +56,31 @@ impl Watch {
 
     /// Asks the driver whether all of the work has finished. Not for the watching thread.
     pub fn has_finished(&self) -> Result<bool> {
-        let flights = self.flights.lock();
-        let all_issued = flights.issuing == 0;
-        let pending: Vec<_> = flights.issued.iter().filter(|e| is_unfinished(e)).cloned().collect();
-        drop(flights);
+        let work = self.work.lock();
+        let all_issued = work.issuing == 0;
+        let pending: Vec<_> = work.issued.iter().filter(|e| is_unfinished(e)).cloned().collect();
+        drop(work);
         pending.iter().try_fold(all_issued, |finished, event| Ok(event.poll()? && finished))
     }
 
     /// Whether any work may still be running. Never, once closed.
     pub fn is_busy(&self) -> bool {
-        let mut flights = self.flights.lock();
-        flights.issued.retain(is_unfinished);
-        (flights.issuing > 0 || !flights.issued.is_empty()) && !self.is_closed()
+        let mut work = self.work.lock();
+        work.issued.retain(is_unfinished);
+        (work.issuing > 0 || !work.issued.is_empty()) && !self.is_closed()
     }
 
     /// Sleeps until there is work. False once closed.
     pub fn wait_for_work(&self) -> bool {
         loop {
-            let news = self.news.load(Ordering::Acquire);
+            let wakeups = self.wakeups.load(Ordering::Acquire);
             if self.is_closed() {
                 return false;
             }
             if self.is_busy() {
                 return true;
             }
-            platform::current().wait(&self.news, news);
+            platform::current().wait(&self.wakeups, wakeups);
         }
     }
 
@@ -96,7 +96,7 @@ impl Watch {
     }
 
     fn wake(&self) {
-        self.news.fetch_add(1, Ordering::Release);
-        platform::current().wake(&self.news);
+        self.wakeups.fetch_add(1, Ordering::Release);
+        platform::current().wake(&self.wakeups);
     }
 }

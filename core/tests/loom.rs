@@ -17,7 +17,7 @@ fn the_lock_excludes_and_wakes_every_sleeper() {
     model(3, || {
         let shared = Arc::new((RawLock::default(), Watched::default()));
         let theirs = Arc::clone(&shared);
-        together(3, move |_| theirs.0.around(|| _ = theirs.1.increment()));
+        together(3, move |_| theirs.0.with_lock(|| _ = theirs.1.increment()));
         assert_eq!(shared.1.increment(), 3);
     });
 }

@@ -159,10 +159,10 @@ impl<'a> File<'a> {
             _ => SymbolKind::Data,
         };
         let index = number::<2>(record, 6)? as usize;
-        let home = self.sections.get(index).filter(|_| index != 0 && !name.is_empty());
-        Some(home.map(|home| {
-            let offset = value.checked_sub(home.address);
-            let bytes = home.bytes.zip(offset).and_then(|(bytes, at)| slice(bytes, at, size));
+        let section = self.sections.get(index).filter(|_| index != 0 && !name.is_empty());
+        Some(section.map(|section| {
+            let offset = value.checked_sub(section.address);
+            let bytes = section.bytes.zip(offset).and_then(|(bytes, at)| slice(bytes, at, size));
             Symbol { name, kind, value, size, bytes }
         }))
     }

@@ -16,18 +16,18 @@ const FLAG_CODE: u64 = 4;
 const SYMBOL_OF_SECTION: u8 = 3;
 
 /// A section's index and an address. The index is zero on AMD, where all share one address space.
-type Place = (u64, u64);
+type Location = (u64, u64);
 /// As an address, it stands for any in its section.
 const ANYWHERE: u64 = u64::MAX;
 
 struct Graph<'a> {
     machine: Machine,
     file: File<'a>,
-    /// Each place that is referred to, with a place that does so.
-    references: BTreeSet<(Place, Place)>,
+    /// Each location that is referred to, with a location that does so.
+    references: BTreeSet<(Location, Location)>,
     /// The end of each function and variable, by its start.
-    extents: BTreeMap<Place, u64>,
-    names: Vec<(&'a str, Place)>,
+    extents: BTreeMap<Location, u64>,
+    names: Vec<(&'a str, Location)>,
 }
 
 /// As [`Image::users`](super::Image::users).
@@ -38,13 +38,13 @@ pub(super) fn users<'a>(
 ) -> Option<BTreeSet<&'a str>> {
     let graph = Graph::read(bytes, machine)?;
     let targets = graph.names.iter().filter(|(name, _)| is_target(name));
-    let mut pending: Vec<Place> = targets.map(|&(_, start)| start).collect();
+    let mut pending: Vec<Location> = targets.map(|&(_, start)| start).collect();
     let mut users = BTreeSet::new();
     while let Some(start) = pending.pop() {
         let (section, end) = (start.0, graph.extents[&start]);
         let within = graph.references.range((start, (0, 0))..((section, end), (0, 0)));
-        let vague = graph.references.range(((section, ANYWHERE), (0, 0))..);
-        for &(_, from) in within.chain(vague.take_while(|(to, _)| to.0 == section)) {
+        let anywhere_in_section = graph.references.range(((section, ANYWHERE), (0, 0))..);
+        for &(_, from) in within.chain(anywhere_in_section.take_while(|(to, _)| to.0 == section)) {
             // A table of addresses, or code whose symbol is stripped, may serve any function.
             let user = graph.start_of(from)?;
             pending.extend(users.insert(user).then_some(user));
@@ -77,14 +77,14 @@ impl<'a> Graph<'a> {
         Some(graph)
     }
 
-    fn place(&self, section: u64, address: u64) -> Place {
+    fn location(&self, section: u64, address: u64) -> Location {
         (if self.machine == Machine::Amdgcn { 0 } else { section }, address)
     }
 
-    /// The start of the function or variable that holds `place`.
-    fn start_of(&self, place: Place) -> Option<Place> {
-        let (&start, &end) = self.extents.range(..=place).next_back()?;
-        (start.0 == place.0 && place.1 < end).then_some(start)
+    /// The start of the function or variable that holds `location`.
+    fn start_of(&self, location: Location) -> Option<Location> {
+        let (&start, &end) = self.extents.range(..=location).next_back()?;
+        (start.0 == location.0 && location.1 < end).then_some(start)
     }
 
     fn read_symbols(&mut self, table: &Section<'a>) -> Option<()> {
@@ -99,7 +99,7 @@ impl<'a> Graph<'a> {
                 _ if symbol.size == 0 => continue,
                 _ => (symbol.value, symbol.value.checked_add(symbol.size)?),
             };
-            let start = self.place(section, start);
+            let start = self.location(section, start);
             let known = self.extents.entry(start).or_default();
             *known = end.max(*known);
             self.names.push((symbol.name, start));
@@ -122,8 +122,8 @@ impl<'a> Graph<'a> {
                 _ if symbol[4] & 0xf == SYMBOL_OF_SECTION => ANYWHERE,
                 _ => number::<8>(symbol, 8)?,
             };
-            let to = self.place(number::<2>(symbol, 6)?, address);
-            self.references.insert((to, self.place(table.info, number::<8>(record, 0)?)));
+            let to = self.location(number::<2>(symbol, 6)?, address);
+            self.references.insert((to, self.location(table.info, number::<8>(record, 0)?)));
         }
         Some(())
     }

@@ -13,19 +13,19 @@ use std::io::{self, Write};
 use std::thread;
 use std::time::Instant;
 
-use super::crew::Crew;
+use super::copy_threads::CopyThreads;
 use super::{Level, Library, Platform};
 use crate::{Result, error};
 
 pub(super) struct Linux {
     started: Instant,
-    crew: Crew,
+    copy_threads: CopyThreads,
 }
 
 impl Linux {
     pub(super) fn new() -> Self {
         process_cpus();
-        Self { started: Instant::now(), crew: Crew::default() }
+        Self { started: Instant::now(), copy_threads: CopyThreads::default() }
     }
 }
 
@@ -154,7 +154,7 @@ unsafe impl Platform for Linux {
     }
 
     fn parallel(&self, threads: usize, job: &(dyn Fn() + Sync)) {
-        self.crew.run(threads.min(cpu_count()).saturating_sub(1), job);
+        self.copy_threads.run(threads.min(cpu_count()).saturating_sub(1), job);
     }
 
     fn access(&self, address: usize) -> super::Access {

@@ -6,7 +6,7 @@
 #[cfg(feature = "std")]
 mod access;
 #[cfg(feature = "std")]
-mod crew;
+mod copy_threads;
 #[cfg(feature = "std")]
 #[doc(hidden)]
 pub mod linux;

@@ -9,8 +9,8 @@ use core::fmt;
 use bitflags::bitflags;
 
 use self::value::{
-    Bits, Bytes, Ceiling, Count, CountOrOff, Devices, Few, Kept, Positive, Switch, Text, Value,
-    Word,
+    Bits, Bytes, Count, CountOrOff, DeviceCount, Flags, PoolSize, Positive, SizeLimit, SmallCount,
+    Switch, Text, Value,
 };
 use crate::platform::{self, Level};
 use crate::{Result, error};
@@ -99,15 +99,15 @@ macro_rules! settings {
 
 settings! {
     /// The back ends that may be used: a list out of cuda, amdgpu and host.
-    backends: Backends as Word = Backends::all(), "OFFRAMP_BACKENDS";
+    backends: Backends as Flags = Backends::all(), "OFFRAMP_BACKENDS";
     /// How many devices the CPU appears as.
-    host_devices: u32 as Devices = 4, "OFFRAMP_HOST_DEVICES";
+    host_devices: u32 as DeviceCount = 4, "OFFRAMP_HOST_DEVICES";
     /// This process's rank on its node; its default device is the rank modulo the device count.
     local_rank: Option<u32> as Option<Count> = None, "OFFRAMP_LOCAL_RANK";
     /// The most bytes of unused device memory kept for reuse; unset is 1/16 of the device, 0 is no pool.
-    pool_limit: Option<usize> as Option<Kept> = None, "OFFRAMP_POOL_LIMIT";
+    pool_limit: Option<usize> as Option<PoolSize> = None, "OFFRAMP_POOL_LIMIT";
     /// Bytes of pinned memory for staging copies, per device.
-    staging_limit: usize as Ceiling = 96 << 20, "OFFRAMP_STAGING_LIMIT";
+    staging_limit: usize as SizeLimit = 96 << 20, "OFFRAMP_STAGING_LIMIT";
     /// The most threads that share one large copy.
     copy_threads: u32 as Positive = 16, "OFFRAMP_COPY_THREADS";
     /// Microseconds that a wait polls before it sleeps.
@@ -127,7 +127,7 @@ settings! {
     /// A file to write a timeline to, in the format that Perfetto opens.
     trace: Option<String> as Option<Text> = None, "LIBOMPTARGET_PROFILE";
     /// Bytes at which a timeline's file ends.
-    trace_limit: u64 as Ceiling = 1 << 30, "OFFRAMP_TRACE_LIMIT";
+    trace_limit: u64 as SizeLimit = 1 << 30, "OFFRAMP_TRACE_LIMIT";
     /// Names a run: processes with the same name never overwrite each other's timelines.
     trace_run: Option<String> as Option<Text> = None, "OFFRAMP_TRACE_RUN";
     /// The most teams in a launch that has no `num_teams` clause; 0 is no limit.
@@ -135,9 +135,9 @@ settings! {
     /// The most threads in a team that has no `thread_limit` clause; 0 is no limit.
     teams_thread_limit: Option<u32> as Option<CountOrOff> = None, "OMP_TEAMS_THREAD_LIMIT";
     /// Bits for what to print: 1 arguments, 2 hits, 4 the table, 8 changes, 16 launches, 32 copies.
-    info: Info as Word = Info::empty(), "LIBOMPTARGET_INFO";
+    info: Info as Flags = Info::empty(), "LIBOMPTARGET_INFO";
     /// Bytes above which allocations bypass the pool; unset pools every size, 0 is no pool.
-    pool_threshold: Option<usize> as Option<Kept> = None, "LIBOMPTARGET_MEMORY_MANAGER_THRESHOLD";
+    pool_threshold: Option<usize> as Option<PoolSize> = None, "LIBOMPTARGET_MEMORY_MANAGER_THRESHOLD";
     /// Bytes of stack for each device thread; unset is the device's own.
     stack_size: Option<usize> as Option<Bytes> = None, "LIBOMPTARGET_STACK_SIZE";
     /// Bytes of heap for `malloc` on the device; unset is the device's own.
@@ -147,9 +147,9 @@ settings! {
     /// Debug bits for the device runtime.
     device_rtl_debug: u32 as Bits = 0, "LIBOMPTARGET_DEVICE_RTL_DEBUG";
     /// Streams to make when a device starts.
-    initial_streams: u32 as Few = 1, "LIBOMPTARGET_NUM_INITIAL_STREAMS";
+    initial_streams: u32 as SmallCount = 1, "LIBOMPTARGET_NUM_INITIAL_STREAMS";
     /// Events to make when a device starts.
-    initial_events: u32 as Few = 1, "LIBOMPTARGET_NUM_INITIAL_EVENTS";
+    initial_events: u32 as SmallCount = 1, "LIBOMPTARGET_NUM_INITIAL_EVENTS";
     /// The fewest threads that a team shrinks to when a loop is short.
     min_threads_for_low_trip_count: u32 as Positive = 32, "LIBOMPTARGET_MIN_THREADS_FOR_LOW_TRIP_COUNT";
     /// Let each team take several chunks of a long loop.
@@ -165,7 +165,7 @@ settings! {
     /// Bytes from which copies of unpinned memory are synchronous.
     amdgpu_max_async_copy: usize as Bytes = 1 << 20, "LIBOMPTARGET_AMDGPU_MAX_ASYNC_COPY_BYTES";
     /// HSA signals to make when a device starts.
-    amdgpu_initial_signals: u32 as Few = 64, "LIBOMPTARGET_AMDGPU_NUM_INITIAL_HSA_SIGNALS";
+    amdgpu_initial_signals: u32 as SmallCount = 64, "LIBOMPTARGET_AMDGPU_NUM_INITIAL_HSA_SIGNALS";
     /// Microseconds that a wait on an AMD GPU polls before it sleeps; unset is as for others.
     amdgpu_busy_wait: Option<u32> as Option<CountOrOff> = None, "LIBOMPTARGET_AMDGPU_STREAM_BUSYWAIT";
     /// Teams per compute unit where the program leaves it open.
@@ -345,7 +345,7 @@ mod tests {
     }
 
     #[test]
-    fn a_slip_finds_the_variable_meant() {
+    fn a_misspelt_name_finds_the_variable_meant() {
         assert_eq!(nearest("OFFRAMP_POOL_LIMT"), "OFFRAMP_POOL_LIMIT");
         assert_eq!(nearest("OFFRAMP_backend"), "OFFRAMP_BACKENDS");
         assert_eq!(nearest("OFFRAMP_INFO"), "LIBOMPTARGET_INFO");

@@ -23,20 +23,20 @@ pub(super) trait Value<T> {
 pub(super) struct Count;
 pub(super) struct Positive;
 /// A count of things that are all made at once.
-pub(super) struct Few;
-pub(super) struct Devices;
+pub(super) struct SmallCount;
+pub(super) struct DeviceCount;
 /// A count whose 0 turns something off.
 pub(super) struct CountOrOff;
 pub(super) struct Bits;
 pub(super) struct Bytes;
 /// A size up to which memory is kept. Off keeps nothing.
-pub(super) struct Kept;
+pub(super) struct PoolSize;
 /// A size at which something stops growing. Off lets it grow.
-pub(super) struct Ceiling;
+pub(super) struct SizeLimit;
 pub(super) struct Switch;
 pub(super) struct Text;
 /// A type with a form of its own.
-pub(super) struct Word;
+pub(super) struct Flags;
 
 fn is_off(text: &str) -> bool {
     matches!(text, "off" | "false" | "no" | "n" | "f" | "none" | "disable" | "disabled")
@@ -77,7 +77,7 @@ impl Value<u32> for Positive {
     }
 }
 
-impl Value<u32> for Few {
+impl Value<u32> for SmallCount {
     const ACCEPTS: &'static str = "a whole number from 0 to 65536";
 
     fn parse(text: &str) -> Option<u32> {
@@ -89,7 +89,7 @@ impl Value<u32> for Few {
     }
 }
 
-impl Value<u32> for Devices {
+impl Value<u32> for DeviceCount {
     const ACCEPTS: &'static str = "a whole number from 0 to 1024";
 
     fn parse(text: &str) -> Option<u32> {
@@ -154,7 +154,7 @@ impl<T: TryFrom<u64> + ToString> Value<T> for Bytes {
     }
 }
 
-impl Value<usize> for Kept {
+impl Value<usize> for PoolSize {
     const ACCEPTS: &'static str = "a size in bytes such as 4096, 64K or 1.5GiB, off or unlimited";
 
     fn parse(text: &str) -> Option<usize> {
@@ -170,8 +170,8 @@ impl Value<usize> for Kept {
     }
 }
 
-impl<T: TryFrom<u64> + ToString> Value<T> for Ceiling {
-    const ACCEPTS: &'static str = Kept::ACCEPTS;
+impl<T: TryFrom<u64> + ToString> Value<T> for SizeLimit {
+    const ACCEPTS: &'static str = PoolSize::ACCEPTS;
 
     fn parse(text: &str) -> Option<T> {
         if is_off(text) || is_unlimited(text) {
@@ -215,7 +215,7 @@ impl Value<String> for Text {
     }
 }
 
-impl Value<Info> for Word {
+impl Value<Info> for Flags {
     const ACCEPTS: &'static str = Bits::ACCEPTS;
 
     fn parse(text: &str) -> Option<Info> {
@@ -227,7 +227,7 @@ impl Value<Info> for Word {
     }
 }
 
-impl Value<Backends> for Word {
+impl Value<Backends> for Flags {
     const ACCEPTS: &'static str = "a comma-separated list out of cuda, amdgpu and host, or all";
 
     fn parse(text: &str) -> Option<Backends> {

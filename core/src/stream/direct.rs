@@ -3,7 +3,7 @@
 use alloc::sync::Arc;
 use core::ptr;
 
-use super::transfer::{BYTES_PER_THREAD, share_out};
+use super::split::{BYTES_PER_THREAD, copy_in_parallel};
 use super::{Piece, Rect, Stream};
 use crate::hal::{Address, Command, Device, Direction, Launch, Queue};
 use crate::{Event, Result, Settings};
@@ -42,9 +42,9 @@ impl DirectStream {
             }
             return Ok(());
         }
-        share_out(piece.size, self.copy_threads, &|chunks| {
+        copy_in_parallel(piece.size, self.copy_threads, &|chunks| {
             for (offset, size) in chunks {
-                piece.prepare(direction, offset, size);
+                piece.prefault(direction, offset, size);
                 part(offset, size);
             }
             Ok(())

@@ -1,15 +1,15 @@
 //! Ordered lists of operations.
 
+mod commands;
 mod direct;
-mod pipe;
-mod plant;
 mod rect;
+mod resources;
+mod split;
 mod staged;
-mod transfer;
 
 pub(crate) use direct::DirectStream;
-pub(crate) use plant::Plant;
 pub use rect::Rect;
+pub(crate) use resources::StreamResources;
 
 use crate::hal::{Address, Device, Direction, Launch};
 use crate::{Event, Result};
@@ -45,7 +45,7 @@ impl Piece {
     }
 
     /// Readies part of a large piece's host memory for the copy that will write it, if one will.
-    fn prepare(&self, direction: Direction, offset: usize, size: usize) {
+    fn prefault(&self, direction: Direction, offset: usize, size: usize) {
         if direction == Direction::Download || self.comes_back {
             crate::platform::current().prepare_for_writing(self.host.wrapping_add(offset), size);
         }

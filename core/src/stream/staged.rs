@@ -5,10 +5,10 @@ use alloc::vec::Vec;
 use core::mem::ManuallyDrop;
 use core::ptr;
 
-use super::pipe::{Delivery, Pipe};
+use super::commands::{CommandList, StagedDownload};
 use super::rect::step;
-use super::transfer::{CHUNK, leading_run, share_out};
-use super::{Piece, Plant, Rect, Stream};
+use super::split::{LARGEST_CHUNK, copy_in_parallel, leading_run};
+use super::{Piece, Rect, Stream, StreamResources};
 use crate::hal::{Address, Command, Device, Direction, Launch, Rows};
 use crate::{Event, Result};
 
@@ -17,8 +17,8 @@ use crate::{Event, Result};
 const DIRECT_FROM: usize = 32 << 10;
 
 pub(crate) struct StagedStream {
-    plant: Arc<Plant>,
-    pipe: ManuallyDrop<Pipe>,
+    resources: Arc<StreamResources>,
+    commands: ManuallyDrop<CommandList>,
 }
 
 /// The copy between `host` and `device` that goes in `direction`.
@@ -29,19 +29,19 @@ fn copy(direction: Direction, host: Address, device: Address, size: usize) -> Co
 
 /// The private unsafe methods share the contract of the [`Stream`] method that they serve.
 impl StagedStream {
-    pub(super) fn new(plant: Arc<Plant>, pipe: Pipe) -> Self {
-        Self { plant, pipe: ManuallyDrop::new(pipe) }
+    pub(super) fn new(resources: Arc<StreamResources>, commands: CommandList) -> Self {
+        Self { resources, commands: ManuallyDrop::new(commands) }
     }
 
     unsafe fn submit(&mut self, command: &Command<'_>) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.pipe.submit(&self.plant, command, None, false) }
+        unsafe { self.commands.submit(&self.resources, command, None, false) }
     }
 
     /// An upload reads host memory at once, so an earlier download must have written it by then.
-    fn begin(&mut self, direction: Direction) -> Result<()> {
-        if direction == Direction::Upload && self.pipe.downloading {
-            self.pipe.synchronize(&self.plant)?;
+    fn finish_downloads_before(&mut self, direction: Direction) -> Result<()> {
+        if direction == Direction::Upload && self.commands.downloading {
+            self.commands.synchronize(&self.resources)?;
         }
         Ok(())
     }
@@ -62,7 +62,9 @@ impl StagedStream {
             }
             found
         };
-        while let Some(index) = pieces.iter().position(|it| is_on_device(&*self.plant.device, it)) {
+        while let Some(index) =
+            pieces.iter().position(|it| is_on_device(&*self.resources.device, it))
+        {
             let Piece { host, device, size, .. } = pieces[index];
             let [to, from] = match direction {
                 Direction::Upload => [device, host as Address],
@@ -84,20 +86,28 @@ impl StagedStream {
         direction: Direction,
         mut pieces: &[Piece],
     ) -> Result<()> {
-        self.begin(direction)?;
-        let largest = self.plant.device.info().synchronous_copy_bytes.saturating_sub(1).min(CHUNK);
+        self.finish_downloads_before(direction)?;
+        let largest = self
+            .resources
+            .device
+            .info()
+            .synchronous_copy_bytes
+            .saturating_sub(1)
+            .min(LARGEST_CHUNK);
         while let Some(first) = pieces.first() {
             let pinned = (first.size >= DIRECT_FROM || first.size > largest)
-                .then(|| self.plant.device.pinned_address(first.host, first.size))
+                .then(|| self.resources.device.pinned_address(first.host, first.size))
                 .flatten();
             let mut taken = 1;
             // SAFETY: the caller's promise, and `pinned` is the first piece's host memory.
             unsafe {
                 if first.size == 0 {
                 } else if let Some(host) = pinned {
-                    // An earlier download's delivery must not land on top of this one.
-                    if self.pipe.downloading && self.pipe.owes(first.host as Address, first.size) {
-                        self.pipe.synchronize(&self.plant)?;
+                    // An earlier download's download must not land on top of this one.
+                    if self.commands.downloading
+                        && self.commands.has_pending_download(first.host as Address, first.size)
+                    {
+                        self.commands.synchronize(&self.resources)?;
                     }
                     self.submit(&copy(direction, host, first.device, first.size))?;
                 } else if first.size > largest {
@@ -106,7 +116,7 @@ impl StagedStream {
                     taken = self.stage_front(direction, pieces, largest)?;
                 }
             }
-            self.pipe.downloading |= direction == Direction::Download;
+            self.commands.downloading |= direction == Direction::Download;
             pieces = &pieces[taken..];
         }
         Ok(())
@@ -115,25 +125,25 @@ impl StagedStream {
     /// Stages as many pieces from the front as make one copy, and says how many.
     unsafe fn stage_front(
         &mut self,
-        way: Direction,
+        direction: Direction,
         pieces: &[Piece],
         limit: usize,
     ) -> Result<usize> {
         let (count, span) = leading_run(pieces, limit);
         // SAFETY: the caller's promise, for these pieces and parts of them.
         unsafe {
-            if self.stage_run(way, &pieces[..count], span)? {
+            if self.stage_run(direction, &pieces[..count], span)? {
                 return Ok(count);
             }
             // The staging pool is used up, so go in steps that the stream's own buffer holds.
-            let (count, span) = leading_run(pieces, Pipe::ALWAYS_STAGED);
-            if span <= Pipe::ALWAYS_STAGED {
-                self.stage_run(way, &pieces[..count], span)?;
+            let (count, span) = leading_run(pieces, CommandList::ALWAYS_STAGED);
+            if span <= CommandList::ALWAYS_STAGED {
+                self.stage_run(direction, &pieces[..count], span)?;
                 return Ok(count);
             }
-            for offset in (0..span).step_by(Pipe::ALWAYS_STAGED) {
-                let size = Pipe::ALWAYS_STAGED.min(span - offset);
-                self.stage_run(way, &[pieces[0].part(offset, size)], size)?;
+            for offset in (0..span).step_by(CommandList::ALWAYS_STAGED) {
+                let size = CommandList::ALWAYS_STAGED.min(span - offset);
+                self.stage_run(direction, &[pieces[0].part(offset, size)], size)?;
             }
         }
         Ok(1)
@@ -146,8 +156,8 @@ impl StagedStream {
         run: &[Piece],
         span: usize,
     ) -> Result<bool> {
-        let (plant, start) = (&*self.plant, run[0].device);
-        self.pipe.with_staging(plant, span, |pipe, buffer, tracked| {
+        let (resources, start) = (&*self.resources, run[0].device);
+        self.commands.with_staging(resources, span, |commands, buffer, needs_signal| {
             let staged = |piece: &Piece| buffer + (piece.device - start);
             let command = copy(direction, buffer, start, span);
             // SAFETY: each piece lies within the buffer, and the caller vouches for its host bytes.
@@ -156,12 +166,18 @@ impl StagedStream {
                     for piece in run.iter().filter(|piece| piece.size > 0) {
                         ptr::copy_nonoverlapping(piece.host, staged(piece) as *mut u8, piece.size);
                     }
-                    return pipe.submit(plant, &command, None, tracked);
+                    return commands.submit(resources, &command, None, needs_signal);
                 }
-                pipe.submit(plant, &command, None, tracked)?;
+                commands.submit(resources, &command, None, needs_signal)?;
                 for piece in run.iter().filter(|piece| piece.size > 0) {
                     let (staged, host, size) = (staged(piece), piece.host as Address, piece.size);
-                    pipe.deliver(Delivery { staged, host, size, rows: 1, host_pitch: 0 });
+                    commands.defer_copy_to_host(StagedDownload {
+                        staged,
+                        host,
+                        size,
+                        rows: 1,
+                        host_pitch: 0,
+                    });
                 }
             }
             Ok(())
@@ -171,29 +187,31 @@ impl StagedStream {
     /// Moves one large piece before returning: in place if the device likes, or else with each
     /// thread pipelining chunks on a stream of its own.
     unsafe fn transfer_large(&mut self, direction: Direction, piece: &Piece) -> Result<()> {
-        let Self { plant, pipe } = self;
-        pipe.synchronize(plant)?;
+        let Self { resources, commands } = self;
+        commands.synchronize(resources)?;
         let mut in_place = |host| {
             let command = copy(direction, host, piece.device, piece.size);
             // SAFETY: the caller's promise, and `host` is the piece, pinned.
-            unsafe { pipe.submit(plant, &command, None, false) }?;
-            pipe.synchronize(plant)
+            unsafe { commands.submit(resources, &command, None, false) }?;
+            commands.synchronize(resources)
         };
         // SAFETY: the caller's promise, and the copy is waited for.
-        let moved = unsafe { plant.device.while_pinned(piece.host, piece.size, &mut in_place) };
+        let moved = unsafe { resources.device.while_pinned(piece.host, piece.size, &mut in_place) };
         if let Some(moved) = moved {
             return moved;
         }
-        share_out(piece.size, plant.copy_threads, &|chunks| {
+        copy_in_parallel(piece.size, resources.copy_threads, &|chunks| {
             let mut chunks = chunks.peekable();
             if chunks.peek().is_none() {
                 return Ok(());
             }
-            let mut stream = plant.stream()?;
+            let mut stream = resources.stream()?;
             for (offset, size) in chunks {
-                piece.prepare(direction, offset, size);
+                piece.prefault(direction, offset, size);
                 // SAFETY: a part of the caller's piece, finished before the caller goes on.
-                unsafe { stream.stage_front(direction, &[piece.part(offset, size)], CHUNK) }?;
+                unsafe {
+                    stream.stage_front(direction, &[piece.part(offset, size)], LARGEST_CHUNK)
+                }?;
                 stream.flush()?;
             }
             stream.synchronize()
@@ -209,8 +227,8 @@ impl StagedStream {
         size: usize,
         count: usize,
     ) -> Result<bool> {
-        let plant = &*self.plant;
-        self.pipe.with_staging(plant, size * count, |pipe, staged, tracked| {
+        let resources = &*self.resources;
+        self.commands.with_staging(resources, size * count, |commands, staged, needs_signal| {
             // SAFETY: the buffer holds `count` rows, and the caller vouches for both sides.
             unsafe {
                 if direction == Direction::Upload {
@@ -221,15 +239,21 @@ impl StagedStream {
                     let rows = Rows { count, to_pitch: device_pitch, from_pitch: size };
                     let command =
                         Command::CopyRows { direction, to: device, from: staged, size, rows };
-                    return pipe.submit(plant, &command, None, tracked);
+                    return commands.submit(resources, &command, None, needs_signal);
                 }
                 let rows = Rows { count, to_pitch: size, from_pitch: device_pitch };
                 let command = Command::CopyRows { direction, to: staged, from: device, size, rows };
-                pipe.submit(plant, &command, None, tracked)?;
+                commands.submit(resources, &command, None, needs_signal)?;
                 let (size, rows) =
                     if host_pitch == size { (size * count, 1) } else { (size, count) };
-                pipe.deliver(Delivery { staged, host, size, rows, host_pitch });
-                pipe.downloading = true;
+                commands.defer_copy_to_host(StagedDownload {
+                    staged,
+                    host,
+                    size,
+                    rows,
+                    host_pitch,
+                });
+                commands.downloading = true;
             }
             Ok(())
         })
@@ -246,16 +270,16 @@ impl StagedStream {
     ) -> Result<()> {
         let row = |index| [step(host, index, host_pitch), step(device, index, device_pitch)];
         let mut done = 0;
-        let pitched = (size..=self.plant.device.info().max_pitch).contains(&device_pitch);
-        if pitched && count > 1 && size <= Pipe::ALWAYS_STAGED {
-            let mut limit = CHUNK;
+        let pitched = (size..=self.resources.device.info().max_pitch).contains(&device_pitch);
+        if pitched && count > 1 && size <= CommandList::ALWAYS_STAGED {
+            let mut limit = LARGEST_CHUNK;
             while done < count {
                 let rows = (limit / size).min(count - done);
                 // SAFETY: the caller's promise, for some of its rows.
                 if unsafe { self.stage_rows(direction, row(done), pitches, size, rows) }? {
                     done += rows;
                 } else {
-                    limit = Pipe::ALWAYS_STAGED;
+                    limit = CommandList::ALWAYS_STAGED;
                 }
             }
             return Ok(());
@@ -280,7 +304,8 @@ impl StagedStream {
         size: usize,
         rows: Rows,
     ) -> Result<()> {
-        let (direction, pitches) = (Direction::Within, size..=self.plant.device.info().max_pitch);
+        let (direction, pitches) =
+            (Direction::Within, size..=self.resources.device.info().max_pitch);
         if rows.count > 1 && pitches.contains(&rows.to_pitch) && pitches.contains(&rows.from_pitch)
         {
             // SAFETY: the caller's promise.
@@ -306,10 +331,11 @@ impl Stream for StagedStream {
     }
 
     unsafe fn copy_rect(&mut self, direction: Direction, rect: &Rect) -> Result<()> {
-        self.begin(direction)?;
+        self.finish_downloads_before(direction)?;
         let (size, (to, from)) = (rect.row_size(), rect.start());
         let host = if direction == Direction::Upload { from } else { to };
-        let is_within = direction == Direction::Within || self.plant.device.is_device_memory(host);
+        let is_within =
+            direction == Direction::Within || self.resources.device.is_device_memory(host);
         let direction = if is_within { Direction::Within } else { direction };
         // SAFETY: the caller's promise, plane by plane.
         rect.for_each_plane(|to, from, rows @ Rows { count, to_pitch, from_pitch }| unsafe {
@@ -343,17 +369,22 @@ impl Stream for StagedStream {
         if size == 0 {
             return Ok(());
         }
-        if self.plant.device.info().fills {
+        if self.resources.device.info().fills {
             // SAFETY: the caller's promise.
             return unsafe { self.submit(&Command::Fill { to, value, size }) };
         }
         // Upload a little, then let the device double it.
-        let (plant, mut filled) = (&*self.plant, size.min(Pipe::ALWAYS_STAGED));
-        self.pipe.with_staging(plant, filled, |pipe, buffer, tracked| {
+        let (resources, mut filled) = (&*self.resources, size.min(CommandList::ALWAYS_STAGED));
+        self.commands.with_staging(resources, filled, |commands, buffer, needs_signal| {
             // SAFETY: the buffer has this size, and the caller vouches for the device's bytes.
             unsafe {
                 ptr::write_bytes(buffer as *mut u8, value, filled);
-                pipe.submit(plant, &copy(Direction::Upload, buffer, to, filled), None, tracked)
+                commands.submit(
+                    resources,
+                    &copy(Direction::Upload, buffer, to, filled),
+                    None,
+                    needs_signal,
+                )
             }
         })?;
         while filled < size {
@@ -371,45 +402,45 @@ impl Stream for StagedStream {
     }
 
     fn record(&mut self) -> Result<Event> {
-        Ok(Event::new(self.pipe.last_signal(&self.plant)?, &self.plant))
+        Ok(Event::new(self.commands.last_signal(&self.resources)?, &self.resources))
     }
 
     fn wait_for(&mut self, event: &Event) -> Result<()> {
         match event.signal() {
             // SAFETY: a marker touches no memory.
             Some(signal) if !signal.poll()? => unsafe {
-                self.pipe.submit(&self.plant, &Command::Marker, Some(signal), false)
+                self.commands.submit(&self.resources, &Command::Marker, Some(signal), false)
             },
             _ => Ok(()),
         }
     }
 
     fn flush(&mut self) -> Result<()> {
-        self.pipe.flush()
+        self.commands.flush()
     }
 
     fn poll(&mut self) -> Result<bool> {
-        self.pipe.poll(&self.plant)
+        self.commands.poll(&self.resources)
     }
 
     fn synchronize(&mut self) -> Result<()> {
-        self.pipe.synchronize(&self.plant)
+        self.commands.synchronize(&self.resources)
     }
 
     fn native(&mut self) -> usize {
-        self.pipe.exposed = true;
-        self.pipe.queue(&self.plant).native()
+        self.commands.handle_given_out = true;
+        self.commands.queue(&self.resources).native()
     }
 }
 
 impl Drop for StagedStream {
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
-        let mut pipe = unsafe { ManuallyDrop::take(&mut self.pipe) };
-        if pipe.synchronize(&self.plant).is_ok() && !pipe.exposed {
-            self.plant.park(pipe);
+        let mut commands = unsafe { ManuallyDrop::take(&mut self.commands) };
+        if commands.synchronize(&self.resources).is_ok() && !commands.handle_given_out {
+            self.resources.return_to_pool(commands);
         } else {
-            pipe.dismantle(&self.plant);
+            commands.destroy(&self.resources);
         }
     }
 }

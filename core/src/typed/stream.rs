@@ -43,7 +43,7 @@ pub struct Stream<'scope, 'env: 'scope> {
 
 impl<'scope> Stream<'scope, '_> {
     /// Admits `slice` as one side of a copy of `len` elements.
-    fn admit<T>(&self, slice: Slice<'scope, T>, len: usize) -> Result<Slice<'scope, T>> {
+    fn check_side<T>(&self, slice: Slice<'scope, T>, len: usize) -> Result<Slice<'scope, T>> {
         require_same(self.context, slice.context, "buffer")?;
         if slice.len() != len {
             let own = slice.len();
@@ -61,7 +61,7 @@ impl<'scope> Stream<'scope, '_> {
         to: impl Into<Slice<'scope, T>>,
         from: &'scope [T],
     ) -> Result<()> {
-        let to = self.admit(to.into(), from.len())?;
+        let to = self.check_side(to.into(), from.len())?;
         let piece = Piece::new(from.as_ptr().cast_mut().cast(), to.address(), to.size());
         // SAFETY: both sides have this size and are borrowed until the stream has finished.
         unsafe { self.raw.borrow_mut().upload(&[piece]) }
@@ -73,7 +73,7 @@ impl<'scope> Stream<'scope, '_> {
         to: &'scope mut [T],
         from: impl Into<Slice<'scope, T>>,
     ) -> Result<Download<'scope, T>> {
-        let from = self.admit(from.into(), to.len())?;
+        let from = self.check_side(from.into(), to.len())?;
         let to = NonNull::from(to);
         let piece = Piece::new(to.as_ptr().cast(), from.address(), from.size());
         // SAFETY: both sides have this size and are borrowed until the stream has finished, and
@@ -89,7 +89,7 @@ impl<'scope> Stream<'scope, '_> {
         from: impl Into<Slice<'scope, T>>,
     ) -> Result<()> {
         let to = to.into();
-        let from = self.admit(from.into(), to.len())?;
+        let from = self.check_side(from.into(), to.len())?;
         require_same(self.context, to.context, "buffer")?;
         if to.address().abs_diff(from.address()) < to.size() as u64 {
             return Err(error!(InvalidArgument, "the sides of a copy overlap; go by a third"));

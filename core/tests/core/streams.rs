@@ -50,7 +50,7 @@ impl Drop for Buffer<'_> {
 }
 
 /// Sends buffers of every staging path on one stream, and receives them on another.
-fn relay(context: &Context) -> Result<()> {
+fn round_trip(context: &Context) -> Result<()> {
     let sizes = [8, 60_000, 60_000, 900_000, 3 << 20, 100];
     let make = |(seed, size)| Buffer::new(context, size, seed);
     let mut buffers = (0..).zip(sizes).map(make).collect::<Result<Vec<_>>>()?;
@@ -136,7 +136,7 @@ fn staging_stays_within_its_limit() {
             let variables = [("OFFRAMP_STAGING_LIMIT", &*limit.to_string())];
             let context = mock.context(model, &variables).unwrap();
             assert_eq!(mock.state().peak_pinned, 0);
-            relay(&context).unwrap();
+            round_trip(&context).unwrap();
             assert!(mock.state().peak_pinned <= limit + OWN_BUFFERS, "{model:?}, {limit}");
         }
     }
@@ -168,13 +168,13 @@ fn each_call_can_fail_and_the_context_goes_on() {
             let mock = Mock::default();
             mock.state().failing_call = Some(failing);
             let context = mock.context(model, &[("OFFRAMP_COPY_THREADS", "1")]);
-            let outcome = context.as_ref().map_err(Clone::clone).and_then(relay);
+            let outcome = context.as_ref().map_err(Clone::clone).and_then(round_trip);
             if mock.state().calls < failing {
                 assert!(outcome.is_ok() && failing > 30);
                 break;
             }
             assert!(outcome.err().is_none_or(|error| error.kind() == ErrorKind::Driver));
-            context.iter().for_each(|context| relay(context).unwrap());
+            context.iter().for_each(|context| round_trip(context).unwrap());
             drop(context);
             assert!(mock.state().blocks.is_empty(), "{model:?} leaks after call {failing} fails");
         }

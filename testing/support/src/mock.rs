@@ -33,7 +33,7 @@ struct Job {
     after: Vec<usize>,
     signals: Vec<usize>,
     /// The next poll is told that the job has not finished.
-    hesitates: bool,
+    next_poll_is_pending: bool,
 }
 
 /// What the device has done, and the switches by which a test changes its behaviour.
@@ -56,7 +56,7 @@ pub struct State {
     /// For each signal ever made, the job that last took it.
     pub signals: Vec<Option<usize>>,
     /// Each job's signal is pending when first polled.
-    pub hesitant: bool,
+    pub first_poll_is_pending: bool,
     /// What every kernel does with its arguments.
     pub kernel: Option<fn(&[u64])>,
     /// Runs within the next allocation of device memory, as another thread might.
@@ -248,7 +248,7 @@ unsafe impl Queue for MockQueue {
         done: Option<&dyn Signal>,
     ) -> Result<()> {
         let mut state = self.mock.state();
-        let mut work = Job { hesitates: state.hesitant, ..Job::default() };
+        let mut work = Job { next_poll_is_pending: state.first_poll_is_pending, ..Job::default() };
         match *command {
             Command::Marker => {}
             Command::Launch(launch) => work.launch = Some(launch.arguments.into()),
@@ -299,7 +299,7 @@ unsafe impl Signal for MockSignal {
         let mut state = self.mock.state();
         let job = state.signals[self.id];
         let pending = job.and_then(|job| state.pending.get_mut(&job));
-        if pending.is_some_and(|job| std::mem::take(&mut job.hesitates)) {
+        if pending.is_some_and(|job| std::mem::take(&mut job.next_poll_is_pending)) {
             return Ok(false);
         }
         state.finish(job)

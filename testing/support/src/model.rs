@@ -46,7 +46,7 @@ pub fn together(threads: u64, work: impl Fn(u64) + Clone + 'static) {
 /// Runs `body` on a new device, which must have all its memory back afterwards.
 pub fn on_device(queues: QueueModel, variables: &[(&str, &str)], body: impl FnOnce(Arc<Context>)) {
     let mock = Mock::default();
-    mock.state().hesitant = true;
+    mock.state().first_poll_is_pending = true;
     body(Arc::new(mock.context(queues, variables).unwrap()));
     assert!(mock.state().blocks.is_empty());
 }

@@ -13,7 +13,7 @@ use crate::hal::Address;
 /// How long a block beyond the reserve may stay unused.
 pub(super) const LIFETIME: Duration = Duration::from_secs(1);
 /// How long the size of a block that went back to the driver is remembered.
-const MEMORY_SPAN: Duration = Duration::from_secs(10);
+const REMEMBERED_FOR: Duration = Duration::from_secs(10);
 const REMEMBERED_SIZES: usize = 64;
 /// More would make the search for one slow.
 const MOST_IDLE: usize = 1024;
@@ -27,7 +27,7 @@ pub(super) struct Block {
 }
 
 /// Whether a block of `size` bytes may serve a request for `wanted`, without wasting much.
-fn suits(size: usize, wanted: usize) -> bool {
+fn can_serve(size: usize, wanted: usize) -> bool {
     size.checked_sub(wanted).is_some_and(|spare| spare <= wanted / 16)
 }
 
@@ -48,16 +48,16 @@ impl IdleBlocks {
         Self { idle: Vec::new(), bytes: 0, returned: Deque::new(), reserve, limit }
     }
 
-    /// Takes the block that suits `size` and was freed last.
+    /// Takes the block that can_serve `size` and was freed last.
     pub(super) fn take(&mut self, size: usize) -> Option<Block> {
-        let index = self.idle.iter().rposition(|(block, _)| suits(block.size, size))?;
+        let index = self.idle.iter().rposition(|(block, _)| can_serve(block.size, size))?;
         Some(Block { repeated: true, ..self.remove(index) })
     }
 
     /// Whether a block of about this size went back to the driver a short while ago.
     pub(super) fn was_returned(&self, size: usize, now: Duration) -> bool {
-        let is_like = |other: usize| suits(other, size) || suits(size, other);
-        self.returned.iter().any(|&(other, when)| is_like(other) && now < when + MEMORY_SPAN)
+        let is_like = |other: usize| can_serve(other, size) || can_serve(size, other);
+        self.returned.iter().any(|&(other, when)| is_like(other) && now < when + REMEMBERED_FOR)
     }
 
     /// Takes in a freed block. [`surplus`](Self::surplus) says whether it may stay.
@@ -151,7 +151,7 @@ mod tests {
         assert!(!idle.was_returned(500, START));
         surplus(&mut idle, START);
         assert!(idle.was_returned(490, START) && !idle.was_returned(400, START));
-        assert!(!idle.was_returned(500, START + MEMORY_SPAN));
+        assert!(!idle.was_returned(500, START + REMEMBERED_FOR));
     }
 
     #[test]

@@ -168,16 +168,16 @@ impl SlabPool {
     fn grow(&self, class: usize) -> Result<Allocation> {
         let align = alignment_of(class, self.kind);
         let least = class + align.saturating_sub(ALLOCATION_ALIGNMENT);
-        let roomy = match self.kind {
+        let preferred = match self.kind {
             MemoryKind::Device => (class * 64).clamp(64 << 10, LARGEST_SHARED),
             _ if class > LARGEST_SHARED => class,
             _ => (class * 256).clamp(256 << 10, PAGE),
         };
-        let (address, size) = match self.new_slab(roomy) {
-            Err(error) if error.kind() == ErrorKind::OutOfMemory && roomy > least => {
+        let (address, size) = match self.new_slab(preferred) {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory && preferred > least => {
                 (self.new_slab(least)?, least)
             }
-            result => (result?, roomy),
+            result => (result?, preferred),
         };
         let mut slabs = self.slabs.lock();
         slabs.add(address, size, class, align);

@@ -11,7 +11,7 @@ use offramp_core::{Result, error};
 
 use crate::module::Function;
 
-const NAP: Duration = Duration::from_micros(50);
+const SLEEP: Duration = Duration::from_micros(50);
 
 type Job = Box<dyn FnOnce() + Send>;
 
@@ -53,7 +53,7 @@ impl Worker {
 
 fn wait_until(condition: impl Fn() -> bool) {
     while !condition() {
-        thread::sleep(NAP);
+        thread::sleep(SLEEP);
     }
 }
 

@@ -4,7 +4,7 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::time::Duration;
 
-use super::pipe::Pipe;
+use super::commands::CommandList;
 use super::staged::StagedStream;
 use crate::event::{SharedSignal, TrackedSignal};
 use crate::hal::{Device, MemoryKind, Queue, QueueModel};
@@ -19,8 +19,8 @@ const IDLE_SIGNALS: usize = 1024;
 /// The most pinned memory that is kept for the buffers of streams that do not exist.
 const IDLE_ARENA_BYTES: usize = 4 << 20;
 
-pub(crate) struct Plant {
-    idle: Mutex<Vec<Pipe>>,
+pub(crate) struct StreamResources {
+    idle: Mutex<Vec<CommandList>>,
     most_idle: usize,
     most_idle_signals: usize,
     signals: Mutex<Vec<SharedSignal>>,
@@ -36,7 +36,7 @@ pub(crate) struct Plant {
     pub(super) copy_threads: usize,
 }
 
-impl Plant {
+impl StreamResources {
     pub(crate) fn new(device: &Arc<dyn Device>, settings: &Settings) -> Result<Self> {
         let info = device.info();
         let queues = match info.queues {
@@ -51,7 +51,7 @@ impl Plant {
         let signals = (0..info.initial_signals.max(settings.initial_events as usize))
             .map(|_| device.create_signal().map(TrackedSignal::shared))
             .collect::<Result<Vec<SharedSignal>>>()?;
-        let plant = Self {
+        let resources = Self {
             idle: Mutex::default(),
             most_idle: IDLE_STREAMS.max(settings.initial_streams as usize),
             most_idle_signals: IDLE_SIGNALS.max(signals.len()),
@@ -65,25 +65,25 @@ impl Plant {
             copy_threads: settings.copy_threads as usize,
         };
         for _ in 0..settings.initial_streams {
-            let pipe = Pipe::new(&plant)?;
-            plant.idle.lock().push(pipe);
+            let commands = CommandList::new(&resources)?;
+            resources.idle.lock().push(commands);
         }
-        Ok(plant)
+        Ok(resources)
     }
 
     pub(crate) fn stream(self: &Arc<Self>) -> Result<StagedStream> {
         let idle = self.idle.lock().pop();
-        Ok(StagedStream::new(Arc::clone(self), idle.map_or_else(|| Pipe::new(self), Ok)?))
+        Ok(StagedStream::new(Arc::clone(self), idle.map_or_else(|| CommandList::new(self), Ok)?))
     }
 
-    /// Takes back a pipe that has no unfinished work.
-    pub(super) fn park(&self, pipe: Pipe) {
+    /// Takes back a commands that has no unfinished work.
+    pub(super) fn return_to_pool(&self, commands: CommandList) {
         let mut idle = self.idle.lock();
         if idle.len() < self.most_idle {
-            return idle.push(pipe);
+            return idle.push(commands);
         }
         drop(idle);
-        pipe.dismantle(self);
+        commands.destroy(self);
     }
 
     pub(super) fn signal(&self) -> Result<SharedSignal> {
@@ -92,7 +92,7 @@ impl Plant {
     }
 
     /// Takes back a signal that nobody else holds.
-    pub(crate) fn recycle(&self, signal: SharedSignal) {
+    pub(crate) fn return_signal(&self, signal: SharedSignal) {
         let mut signals = self.signals.lock();
         if signals.len() < self.most_idle_signals {
             signals.push(signal);
@@ -100,10 +100,10 @@ impl Plant {
     }
 }
 
-impl Drop for Plant {
+impl Drop for StreamResources {
     fn drop(&mut self) {
-        for pipe in core::mem::take(self.idle.get_mut()) {
-            pipe.dismantle(self);
+        for commands in core::mem::take(self.idle.get_mut()) {
+            commands.destroy(self);
         }
     }
 }

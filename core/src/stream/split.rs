@@ -9,7 +9,7 @@ use crate::{Result, platform};
 /// Moving this many spare bytes costs less than starting another copy.
 const LARGEST_GAP: u64 = 16 << 10;
 /// The most that one staged copy carries.
-pub(super) const CHUNK: usize = 2 << 20;
+pub(super) const LARGEST_CHUNK: usize = 2 << 20;
 /// What makes it worth waking another thread.
 pub(super) const BYTES_PER_THREAD: usize = 1 << 20;
 
@@ -46,14 +46,14 @@ impl Iterator for Chunks<'_> {
 }
 
 /// Has up to `threads` threads call `work`, which takes chunks until there are none.
-pub(super) fn share_out(
+pub(super) fn copy_in_parallel(
     total: usize,
     threads: usize,
     work: &(dyn Fn(Chunks<'_>) -> Result<()> + Sync),
 ) -> Result<()> {
     let threads = threads.min(total / BYTES_PER_THREAD).max(1);
     // Several chunks for each thread keep the host's half and the device's half overlapped.
-    let size = (total / threads / 4).next_power_of_two().clamp(256 << 10, CHUNK);
+    let size = (total / threads / 4).next_power_of_two().clamp(256 << 10, LARGEST_CHUNK);
     let (next, outcome) = (AtomicUsize::new(0), Mutex::new(Ok(())));
     platform::current().parallel(threads, &|| {
         if let Err(error) = work(Chunks { next: &next, total, size }) {
@@ -80,7 +80,7 @@ mod tests {
         assert_eq!(leading_run(&[first, piece(1016, 8, true)], 4096), (2, 24));
         assert_eq!(leading_run(&[first, piece(1008, 8, false)], 4096), (1, 8));
         assert_eq!(leading_run(&[first, piece(1004, 8, true)], 4096), (1, 8));
-        assert_eq!(leading_run(&[first, piece(100_000, 8, true)], CHUNK), (1, 8));
+        assert_eq!(leading_run(&[first, piece(100_000, 8, true)], LARGEST_CHUNK), (1, 8));
         assert_eq!(leading_run(&[first, piece(1008, 4096, true)], 4096), (1, 8));
     }
 
@@ -88,7 +88,7 @@ mod tests {
     fn every_byte_of_a_shared_copy_goes_once() {
         let total = (9 << 20) + 13;
         let seen = Mutex::new(Vec::new());
-        share_out(total, 4, &|chunks| {
+        copy_in_parallel(total, 4, &|chunks| {
             chunks.for_each(|chunk| seen.lock().push(chunk));
             Ok(())
         })

@@ -7,7 +7,7 @@ use alloc::vec::Vec;
 use core::ptr;
 use core::sync::atomic::Ordering;
 
-use super::Plant;
+use super::StreamResources;
 use crate::event::{self, SharedSignal};
 use crate::hal::{ALLOCATION_ALIGNMENT, Address, Command, Queue, Signal};
 use crate::memory::pool::Allocation;
@@ -22,7 +22,7 @@ const STAGED_LIMIT: usize = 4 << 20;
 const SPARE_SIGNALS: usize = 8;
 
 /// Rows in a staging buffer that are due in the caller's memory.
-pub(super) struct Delivery {
+pub(super) struct StagedDownload {
     pub(super) staged: Address,
     pub(super) host: Address,
     pub(super) size: usize,
@@ -34,116 +34,122 @@ pub(super) struct Delivery {
 /// What happens once a command has finished.
 enum Action {
     /// The second half of a staged download.
-    Deliver(Delivery),
+    CopyToHost(StagedDownload),
     ReleaseBuffer(Allocation),
     ReleaseSignal(SharedSignal),
 }
 
 /// A command that has a signal, and the number of actions that are due when it completes.
-struct Slot {
+struct TrackedCommand {
     done: SharedSignal,
     actions: usize,
 }
 
-enum Route {
+enum QueueSource {
     Own(Box<dyn Queue>),
     /// Holds a loan while it has unfinished work.
     Shared(Option<Loan<dyn Queue>>),
 }
 
-pub(super) struct Pipe {
-    route: Route,
-    slots: VecDeque<Slot>,
-    /// In the order of their commands. Those past the slots' counts are due when the queue is idle.
+pub(super) struct CommandList {
+    queue_source: QueueSource,
+    tracked: VecDeque<TrackedCommand>,
+    /// In the order of their commands. Those past the tracked' counts are due when the queue is idle.
     actions: VecDeque<Action>,
-    unslotted_actions: usize,
+    untracked_actions: usize,
     spare_signals: Vec<SharedSignal>,
     /// A completed signal that an event still had. Using the same one each time lets a back end
     /// replay a sequence that records it.
-    lent_signal: Option<SharedSignal>,
+    event_signal: Option<SharedSignal>,
     arena: Option<Allocation>,
     arena_used: usize,
     staged_bytes: usize,
     busy: bool,
-    /// A command came after the last slot, which therefore does not mark the end.
-    past_last_slot: bool,
+    /// A command came after the last last, which therefore does not mark the end.
+    last_is_untracked: bool,
     /// Others add work to the queue, so it is never known to be idle.
-    pub(super) exposed: bool,
+    pub(super) handle_given_out: bool,
     pub(super) downloading: bool,
     /// Once work has failed, nothing says that the device has let go of the stream's buffers.
     failure: Option<Error>,
 }
 
-impl Pipe {
-    pub(super) fn new(plant: &Plant) -> Result<Self> {
+impl CommandList {
+    pub(super) fn new(resources: &StreamResources) -> Result<Self> {
         Ok(Self {
-            route: match plant.queues {
-                Some(_) => Route::Shared(None),
-                None => Route::Own(plant.device.create_queue()?),
+            queue_source: match resources.queues {
+                Some(_) => QueueSource::Shared(None),
+                None => QueueSource::Own(resources.device.create_queue()?),
             },
-            slots: VecDeque::with_capacity(plant.depth),
-            actions: VecDeque::with_capacity(plant.depth),
-            unslotted_actions: 0,
+            tracked: VecDeque::with_capacity(resources.depth),
+            actions: VecDeque::with_capacity(resources.depth),
+            untracked_actions: 0,
             spare_signals: Vec::with_capacity(SPARE_SIGNALS),
-            lent_signal: None,
+            event_signal: None,
             arena: None,
             arena_used: 0,
             staged_bytes: 0,
             busy: false,
-            past_last_slot: false,
-            exposed: false,
+            last_is_untracked: false,
+            handle_given_out: false,
             downloading: false,
             failure: None,
         })
     }
 
-    pub(super) fn queue(&mut self, plant: &Plant) -> &dyn Queue {
-        match (&mut self.route, &plant.queues) {
-            (Route::Own(queue), _) => &**queue,
-            (Route::Shared(loan), Some(queues)) => {
-                let create = || plant.device.create_queue().map(Arc::from);
+    pub(super) fn queue(&mut self, resources: &StreamResources) -> &dyn Queue {
+        match (&mut self.queue_source, &resources.queues) {
+            (QueueSource::Own(queue), _) => &**queue,
+            (QueueSource::Shared(loan), Some(queues)) => {
+                let create = || resources.device.create_queue().map(Arc::from);
                 &*loan.get_or_insert_with(|| queues.lock().borrow(create)).queue
             }
-            (Route::Shared(_), None) => unreachable!("a pipe stays with the plant that made it"),
+            (QueueSource::Shared(_), None) => {
+                unreachable!("a commands stays with the resources that made it")
+            }
         }
     }
 
-    /// Adds a command that also waits for `event`. With `tracked`, it gets a slot even on a queue
+    /// Adds a command that also waits for `event`. With `needs_signal`, it gets a last even on a queue
     /// that does not need one, so that its end can be seen before the stream's.
     ///
     /// # Safety
     /// As [`Queue::submit`], signals aside.
     pub(super) unsafe fn submit(
         &mut self,
-        plant: &Plant,
+        resources: &StreamResources,
         command: &Command<'_>,
         event: Option<&SharedSignal>,
-        tracked: bool,
+        needs_signal: bool,
     ) -> Result<()> {
         self.check()?;
-        let chained = matches!(self.route, Route::Shared(_));
+        let chained = matches!(self.queue_source, QueueSource::Shared(_));
         if chained {
-            self.retire_finished(plant, plant.depth)?;
+            self.retire_finished(resources, resources.depth)?;
         }
-        let done = if chained || tracked {
-            let returned = self.lent_signal.take_if(|it| SharedSignal::get_mut(it).is_some());
-            Some(returned.or_else(|| self.spare_signals.pop()).map_or_else(|| plant.signal(), Ok)?)
+        let done = if chained || needs_signal {
+            let returned = self.event_signal.take_if(|it| SharedSignal::get_mut(it).is_some());
+            Some(
+                returned
+                    .or_else(|| self.spare_signals.pop())
+                    .map_or_else(|| resources.signal(), Ok)?,
+            )
         } else {
             None
         };
-        let previous = self.slots.back().filter(|_| chained).map(|slot| slot.done.clone());
+        let previous = self.tracked.back().filter(|_| chained).map(|last| last.done.clone());
         let held = [previous, event.cloned()];
         let after: heapless::Vec<&dyn Signal, 2> = held.iter().flatten().map(|s| &***s).collect();
         self.busy = true;
         // SAFETY: the caller vouches for the command. `done` has no other owner, and the actions
         // below hold the signals in `after` until the command has finished.
-        unsafe { self.queue(plant).submit(command, &after, done.as_ref().map(|s| &***s)) }?;
+        unsafe { self.queue(resources).submit(command, &after, done.as_ref().map(|s| &***s)) }?;
         drop(after);
-        self.past_last_slot = done.is_none();
+        self.last_is_untracked = done.is_none();
         if let Some(done) = done {
             done.is_unfinished.store(true, Ordering::Release);
-            let actions = core::mem::take(&mut self.unslotted_actions);
-            self.slots.push_back(Slot { done, actions });
+            let actions = core::mem::take(&mut self.untracked_actions);
+            self.tracked.push_back(TrackedCommand { done, actions });
         }
         held.into_iter().flatten().for_each(|signal| self.defer(Action::ReleaseSignal(signal)));
         Ok(())
@@ -152,9 +158,9 @@ impl Pipe {
     /// Schedules `action` for when the last command has finished.
     fn defer(&mut self, action: Action) {
         self.actions.push_back(action);
-        match self.slots.back_mut() {
-            Some(slot) if !self.past_last_slot => slot.actions += 1,
-            _ => self.unslotted_actions += 1,
+        match self.tracked.back_mut() {
+            Some(last) if !self.last_is_untracked => last.actions += 1,
+            _ => self.untracked_actions += 1,
         }
     }
 
@@ -162,14 +168,14 @@ impl Pipe {
     ///
     /// # Safety
     /// The host rows are writable until the stream has finished.
-    pub(super) unsafe fn deliver(&mut self, delivery: Delivery) {
-        self.defer(Action::Deliver(delivery));
+    pub(super) unsafe fn defer_copy_to_host(&mut self, download: StagedDownload) {
+        self.defer(Action::CopyToHost(download));
     }
 
     /// Whether a staged download has yet to be delivered to some of these host bytes.
-    pub(super) fn owes(&self, start: Address, length: usize) -> bool {
+    pub(super) fn has_pending_download(&self, start: Address, length: usize) -> bool {
         self.actions.iter().any(|action| match *action {
-            Action::Deliver(Delivery { host, size, rows, host_pitch, .. }) => {
+            Action::CopyToHost(StagedDownload { host, size, rows, host_pitch, .. }) => {
                 let end = host + (rows.saturating_sub(1) * host_pitch + size) as u64;
                 host < start + length as u64 && start < end
             }
@@ -178,13 +184,17 @@ impl Pipe {
     }
 
     /// The signal of the last command, if there is unfinished work.
-    pub(super) fn last_signal(&mut self, plant: &Plant) -> Result<Option<SharedSignal>> {
-        let exposed = self.exposed && matches!(self.route, Route::Own(_));
-        if self.past_last_slot || exposed {
+    pub(super) fn last_signal(
+        &mut self,
+        resources: &StreamResources,
+    ) -> Result<Option<SharedSignal>> {
+        let handle_given_out =
+            self.handle_given_out && matches!(self.queue_source, QueueSource::Own(_));
+        if self.last_is_untracked || handle_given_out {
             // SAFETY: a marker touches no memory.
-            unsafe { self.submit(plant, &Command::Marker, None, true) }?;
+            unsafe { self.submit(resources, &Command::Marker, None, true) }?;
         }
-        Ok(self.slots.back().map(|slot| slot.done.clone()))
+        Ok(self.tracked.back().map(|last| last.done.clone()))
     }
 
     /// Lends `use_buffer` pinned memory until the command that it submits has finished.
@@ -192,16 +202,16 @@ impl Pipe {
     /// [`Self::ALWAYS_STAGED`] always can.
     pub(super) fn with_staging(
         &mut self,
-        plant: &Plant,
+        resources: &StreamResources,
         size: usize,
         use_buffer: impl FnOnce(&mut Self, Address, bool) -> Result<()>,
     ) -> Result<bool> {
         self.check()?;
         if self.arena_used + size > ARENA_SIZE {
-            while self.staged_bytes + size > STAGED_LIMIT && !self.slots.is_empty() {
-                self.finish_oldest(plant, &mut Backoff::new(plant.spin))?;
+            while self.staged_bytes + size > STAGED_LIMIT && !self.tracked.is_empty() {
+                self.finish_oldest(resources, &mut Backoff::new(resources.spin))?;
             }
-            match plant.staging.allocate(size, ALLOCATION_ALIGNMENT) {
+            match resources.staging.allocate(size, ALLOCATION_ALIGNMENT) {
                 Ok(buffer) => {
                     self.staged_bytes += buffer.size();
                     let result = use_buffer(self, buffer.address(), true);
@@ -210,12 +220,12 @@ impl Pipe {
                 }
                 Err(error) if error.kind() != ErrorKind::OutOfMemory => return Err(error),
                 Err(_) if size > ARENA_SIZE => return Ok(false),
-                Err(_) => self.synchronize(plant)?,
+                Err(_) => self.synchronize(resources)?,
             }
         }
         let arena = match &self.arena {
             Some(arena) => arena,
-            None => self.arena.insert(plant.arenas.allocate(ARENA_SIZE, ALLOCATION_ALIGNMENT)?),
+            None => self.arena.insert(resources.arenas.allocate(ARENA_SIZE, ALLOCATION_ALIGNMENT)?),
         };
         let address = arena.address() + self.arena_used as u64;
         self.arena_used += size.next_multiple_of(64);
@@ -226,99 +236,101 @@ impl Pipe {
 
     pub(super) fn flush(&mut self) -> Result<()> {
         self.check()?;
-        let Route::Own(queue) = &self.route else { return Ok(()) };
+        let QueueSource::Own(queue) = &self.queue_source else { return Ok(()) };
         let flushed = queue.flush();
-        self.note(flushed)
+        self.record_failure(flushed)
     }
 
-    pub(super) fn poll(&mut self, plant: &Plant) -> Result<bool> {
+    pub(super) fn poll(&mut self, resources: &StreamResources) -> Result<bool> {
         self.check()?;
-        if let Route::Own(queue) = &self.route {
-            let idle = if self.busy || self.exposed { queue.poll() } else { Ok(true) };
-            if !self.note(idle)? {
+        if let QueueSource::Own(queue) = &self.queue_source {
+            let idle = if self.busy || self.handle_given_out { queue.poll() } else { Ok(true) };
+            if !self.record_failure(idle)? {
                 return Ok(false);
             }
-        } else if !self.retire_finished(plant, 0)? {
+        } else if !self.retire_finished(resources, 0)? {
             return Ok(false);
         }
-        self.retire_all(plant);
+        self.retire_all(resources);
         Ok(true)
     }
 
-    /// Retires finished commands until `kept` slots are left, and says whether it got that far.
+    /// Retires finished commands until `kept` tracked are left, and says whether it got that far.
     /// A long run of commands thus holds no more signals than the device has room for commands.
-    fn retire_finished(&mut self, plant: &Plant, kept: usize) -> Result<bool> {
+    fn retire_finished(&mut self, resources: &StreamResources, kept: usize) -> Result<bool> {
         // Oldest first: a command that fails may leave those behind it pending for ever.
-        while self.slots.len() > kept {
-            let complete = self.slots[0].done.poll();
-            if !self.note(complete)? {
+        while self.tracked.len() > kept {
+            let complete = self.tracked[0].done.poll();
+            if !self.record_failure(complete)? {
                 return Ok(false);
             }
-            self.retire_oldest(plant);
+            self.retire_oldest(resources);
         }
         Ok(true)
     }
 
-    pub(super) fn synchronize(&mut self, plant: &Plant) -> Result<()> {
-        let mut backoff = Backoff::new(plant.spin);
-        // Taking pooled buffers one by one overlaps their delivery with the copies behind them.
-        while self.staged_bytes > 0 && self.slots.len() > 1 {
-            self.finish_oldest(plant, &mut backoff)?;
+    pub(super) fn synchronize(&mut self, resources: &StreamResources) -> Result<()> {
+        let mut backoff = Backoff::new(resources.spin);
+        // Taking pooled buffers one by one overlaps their download with the copies behind them.
+        while self.staged_bytes > 0 && self.tracked.len() > 1 {
+            self.finish_oldest(resources, &mut backoff)?;
         }
-        while !self.poll(plant)? {
+        while !self.poll(resources)? {
             if backoff.spin() {
                 continue;
             }
-            match &self.route {
-                Route::Own(queue) => {
+            match &self.queue_source {
+                QueueSource::Own(queue) => {
                     let waited = queue.wait();
-                    self.note(waited)?;
+                    self.record_failure(waited)?;
                 }
-                Route::Shared(_) => self.finish_oldest(plant, &mut backoff)?,
+                QueueSource::Shared(_) => self.finish_oldest(resources, &mut backoff)?,
             }
         }
         // No signal of the stream's covers the work that others have added to a shared queue.
-        if let (Route::Shared(Some(loan)), true) = (&self.route, self.exposed) {
+        if let (QueueSource::Shared(Some(loan)), true) = (&self.queue_source, self.handle_given_out)
+        {
             let waited = loan.queue.wait();
-            self.note(waited)?;
+            self.record_failure(waited)?;
         }
         Ok(())
     }
 
-    fn finish_oldest(&mut self, plant: &Plant, backoff: &mut Backoff) -> Result<()> {
+    fn finish_oldest(&mut self, resources: &StreamResources, backoff: &mut Backoff) -> Result<()> {
         self.flush()?;
-        let waited = self.slots.front().map_or(Ok(()), |slot| event::wait(&**slot.done, backoff));
-        self.note(waited)?;
-        self.retire_oldest(plant);
+        let waited = self.tracked.front().map_or(Ok(()), |last| event::wait(&**last.done, backoff));
+        self.record_failure(waited)?;
+        self.retire_oldest(resources);
         Ok(())
     }
 
-    fn retire_oldest(&mut self, plant: &Plant) {
-        if let Some(Slot { mut done, actions }) = self.slots.pop_front() {
-            self.act(plant, actions);
+    fn retire_oldest(&mut self, resources: &StreamResources) {
+        if let Some(TrackedCommand { mut done, actions }) = self.tracked.pop_front() {
+            self.run_actions(resources, actions);
             done.is_unfinished.store(false, Ordering::Release);
-            let is_lent =
-                matches!(self.route, Route::Own(_)) && SharedSignal::get_mut(&mut done).is_none();
-            let free = if is_lent { self.lent_signal.replace(done) } else { Some(done) };
-            free.into_iter().for_each(|signal| self.release_signal(plant, signal));
+            let has_event = matches!(self.queue_source, QueueSource::Own(_))
+                && SharedSignal::get_mut(&mut done).is_none();
+            let free = if has_event { self.event_signal.replace(done) } else { Some(done) };
+            free.into_iter().for_each(|signal| self.release_signal(resources, signal));
         }
     }
 
-    fn retire_all(&mut self, plant: &Plant) {
-        while !self.slots.is_empty() {
-            self.retire_oldest(plant);
+    fn retire_all(&mut self, resources: &StreamResources) {
+        while !self.tracked.is_empty() {
+            self.retire_oldest(resources);
         }
-        let rest = core::mem::take(&mut self.unslotted_actions);
-        self.act(plant, rest);
+        let rest = core::mem::take(&mut self.untracked_actions);
+        self.run_actions(resources, rest);
         self.arena_used = 0;
-        (self.busy, self.past_last_slot, self.downloading) = (false, false, false);
-        if !self.exposed {
-            self.return_queue(plant);
+        (self.busy, self.last_is_untracked, self.downloading) = (false, false, false);
+        if !self.handle_given_out {
+            self.return_queue(resources);
         }
     }
 
-    fn return_queue(&mut self, plant: &Plant) {
-        if let (Route::Shared(loan), Some(queues)) = (&mut self.route, &plant.queues)
+    fn return_queue(&mut self, resources: &StreamResources) {
+        if let (QueueSource::Shared(loan), Some(queues)) =
+            (&mut self.queue_source, &resources.queues)
             && let Some(loan) = loan.take()
         {
             queues.lock().give_back(loan);
@@ -326,14 +338,20 @@ impl Pipe {
     }
 
     /// Runs the oldest `count` actions, whose commands have finished.
-    fn act(&mut self, plant: &Plant, count: usize) {
+    fn run_actions(&mut self, resources: &StreamResources, count: usize) {
         for _ in 0..count {
             match self.actions.pop_front() {
-                Some(Action::Deliver(Delivery { staged, host, size, rows, host_pitch })) => {
+                Some(Action::CopyToHost(StagedDownload {
+                    staged,
+                    host,
+                    size,
+                    rows,
+                    host_pitch,
+                })) => {
                     for row in 0..rows {
                         let from = (staged as usize + row * size) as *const u8;
                         let to = (host as usize + row * host_pitch) as *mut u8;
-                        // SAFETY: the buffer is released after this, and `deliver` was promised
+                        // SAFETY: the buffer is released after this, and `defer_copy_to_host` was promised
                         // the host rows.
                         unsafe {
                             match rows {
@@ -346,22 +364,22 @@ impl Pipe {
                 Some(Action::ReleaseBuffer(buffer)) => {
                     self.staged_bytes -= buffer.size();
                     // SAFETY: the one command that used it has finished.
-                    unsafe { plant.staging.release(buffer) };
+                    unsafe { resources.staging.release(buffer) };
                 }
-                Some(Action::ReleaseSignal(signal)) => self.release_signal(plant, signal),
+                Some(Action::ReleaseSignal(signal)) => self.release_signal(resources, signal),
                 None => {}
             }
         }
     }
 
-    fn release_signal(&mut self, plant: &Plant, mut signal: SharedSignal) {
+    fn release_signal(&mut self, resources: &StreamResources, mut signal: SharedSignal) {
         if SharedSignal::get_mut(&mut signal).is_none() {
             return;
         }
         if self.spare_signals.len() < SPARE_SIGNALS {
             self.spare_signals.push(signal);
         } else {
-            plant.recycle(signal);
+            resources.return_signal(signal);
         }
     }
 
@@ -369,26 +387,26 @@ impl Pipe {
         self.failure.clone().map_or(Ok(()), Err)
     }
 
-    fn note<T>(&mut self, result: Result<T>) -> Result<T> {
+    fn record_failure<T>(&mut self, result: Result<T>) -> Result<T> {
         result.inspect_err(|error| self.failure = Some(error.clone()))
     }
 
-    /// Frees what the pipe holds. After a failure it first waits, as far as the device allows, and
+    /// Frees what the commands holds. After a failure it first waits, as far as the device allows, and
     /// delivers nothing; what the device may still be using is left to it.
-    pub(super) fn dismantle(mut self, plant: &Plant) {
+    pub(super) fn destroy(mut self, resources: &StreamResources) {
         self.failure = None;
         for action in &mut self.actions {
-            if let Action::Deliver(delivery) = action {
-                delivery.rows = 0;
+            if let Action::CopyToHost(download) = action {
+                download.rows = 0;
             }
         }
-        let quiet = self.synchronize(plant).is_ok();
-        self.return_queue(plant);
-        if !quiet {
-            core::mem::forget((self.slots, self.actions));
+        let is_idle = self.synchronize(resources).is_ok();
+        self.return_queue(resources);
+        if !is_idle {
+            core::mem::forget((self.tracked, self.actions));
         } else if let Some(arena) = self.arena {
             // SAFETY: the stream has no unfinished work.
-            unsafe { plant.arenas.release(arena) };
+            unsafe { resources.arenas.release(arena) };
         }
     }
 }

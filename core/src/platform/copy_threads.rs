@@ -7,7 +7,7 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 type Job = &'static (dyn Fn() + Sync);
 
 #[derive(Default)]
-pub(super) struct Crew(Arc<Shared>);
+pub(super) struct CopyThreads(Arc<Shared>);
 
 #[derive(Default)]
 struct Shared {
@@ -20,9 +20,9 @@ struct Shared {
 struct State {
     job: Option<Job>,
     /// How many more threads may join the job.
-    vacancies: usize,
+    helpers_wanted: usize,
     working: usize,
-    hired: usize,
+    started: usize,
 }
 
 impl Shared {
@@ -33,11 +33,11 @@ impl Shared {
     fn serve(&self) {
         let mut state = self.lock();
         loop {
-            let Some(job) = state.job.filter(|_| state.vacancies > 0) else {
+            let Some(job) = state.job.filter(|_| state.helpers_wanted > 0) else {
                 state = self.posted.wait(state).unwrap_or_else(PoisonError::into_inner);
                 continue;
             };
-            state.vacancies -= 1;
+            state.helpers_wanted -= 1;
             state.working += 1;
             drop(state);
             job();
@@ -49,12 +49,12 @@ impl Shared {
 }
 
 /// Withdraws the job and waits for those who took it, also when the caller's own part unwinds.
-struct Posting<'a>(&'a Shared);
+struct PostedJob<'a>(&'a Shared);
 
-impl Drop for Posting<'_> {
+impl Drop for PostedJob<'_> {
     fn drop(&mut self) {
         let mut state = self.0.lock();
-        state.vacancies = 0;
+        state.helpers_wanted = 0;
         while state.working > 0 {
             state = self.0.finished.wait(state).unwrap_or_else(PoisonError::into_inner);
         }
@@ -62,26 +62,26 @@ impl Drop for Posting<'_> {
     }
 }
 
-impl Crew {
-    /// Runs `job` here and on up to `helpers` threads. A crew that is busy lends none.
+impl CopyThreads {
+    /// Runs `job` here and on up to `helpers` threads. A copy_threads that is busy lends none.
     pub(super) fn run(&self, helpers: usize, job: &(dyn Fn() + Sync)) {
         let mut state = self.0.lock();
         if helpers == 0 || state.job.is_some() {
             drop(state);
             return job();
         }
-        while state.hired < helpers {
+        while state.started < helpers {
             let shared = Arc::clone(&self.0);
             if super::current().spawn("offramp-copy", Box::new(move || shared.serve())).is_err() {
                 break;
             }
-            state.hired += 1;
+            state.started += 1;
         }
         // SAFETY: the posting below ends every use of the job before this call returns.
         state.job = Some(unsafe { core::mem::transmute::<&(dyn Fn() + Sync), Job>(job) });
-        state.vacancies = helpers;
+        state.helpers_wanted = helpers;
         drop(state);
-        let _posting = Posting(&self.0);
+        let _posted = PostedJob(&self.0);
         self.0.posted.notify_all();
         job();
     }
