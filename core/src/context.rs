@@ -5,7 +5,7 @@ use alloc::sync::Arc;
 
 use crate::hal::{Device, DeviceInfo, QueueModel};
 use crate::memory::pool::{Allocation, Pool};
-use crate::stream::{DirectStream, Stream, StreamResources};
+use crate::stream::{DirectStream, Stream, StreamPool};
 use crate::{Result, Settings, error};
 
 const LARGEST_ALIGNMENT: usize = 64 << 10;
@@ -19,7 +19,7 @@ pub struct Context {
 
 enum Streams {
     Direct(DirectStream),
-    Staged(Arc<StreamResources>),
+    Staged(Arc<StreamPool>),
 }
 
 impl Context {
@@ -28,7 +28,7 @@ impl Context {
         let device: Arc<dyn Device> = device.into();
         let streams = match device.info().queues {
             QueueModel::Immediate => Streams::Direct(DirectStream::new(&device, settings)?),
-            _ => Streams::Staged(Arc::new(StreamResources::new(&device, settings)?)),
+            _ => Streams::Staged(Arc::new(StreamPool::new(&device, settings)?)),
         };
         Ok(Self { streams, memory: Pool::new(&device, settings), device })
     }
@@ -47,7 +47,7 @@ impl Context {
     pub fn stream(&self) -> Result<Box<dyn Stream>> {
         Ok(match &self.streams {
             Streams::Direct(stream) => Box::new(stream.clone()),
-            Streams::Staged(resources) => Box::new(self.retrying(|| resources.stream())?),
+            Streams::Staged(pool) => Box::new(self.retrying(|| pool.stream())?),
         })
     }
 

@@ -11,13 +11,11 @@ extern crate std;
 
 mod context;
 mod error;
-mod event;
 pub mod hal;
 pub mod image;
 #[doc(hidden)]
 pub mod memory;
 pub mod platform;
-mod queues;
 pub mod settings;
 pub mod stream;
 pub mod sync;
@@ -26,8 +24,8 @@ mod watch;
 
 pub use context::Context;
 pub use error::{Error, ErrorKind, Result};
-pub use event::Event;
 pub use memory::pool::{Allocation, LARGEST_SHARED_ALLOCATION};
 pub use settings::Settings;
 pub use stream::Stream;
+pub use stream::event::Event;
 pub use watch::Watch;

@@ -25,10 +25,6 @@ struct Work {
     issued: Vec<Event>,
 }
 
-fn is_unfinished(event: &Event) -> bool {
-    event.signal().is_some_and(|signal| signal.is_unfinished.load(Ordering::Acquire))
-}
-
 impl Watch {
     /// Watches what `issue` adds to `stream`, from before the call, since issuing may block.
     pub fn follow(
@@ -45,7 +41,7 @@ impl Watch {
         }
         let mut work = self.work.lock();
         work.issuing -= 1;
-        work.issued.retain(is_unfinished);
+        work.issued.retain(Event::is_unfinished);
         event.map(|event| work.issued.push(event))
     }
 
@@ -58,7 +54,7 @@ impl Watch {
     pub fn has_finished(&self) -> Result<bool> {
         let work = self.work.lock();
         let all_issued = work.issuing == 0;
-        let pending: Vec<_> = work.issued.iter().filter(|e| is_unfinished(e)).cloned().collect();
+        let pending: Vec<_> = work.issued.iter().filter(|it| it.is_unfinished()).cloned().collect();
         drop(work);
         pending.iter().try_fold(all_issued, |finished, event| Ok(event.poll()? && finished))
     }
@@ -66,7 +62,7 @@ impl Watch {
     /// Whether any work may still be running. Never, once closed.
     pub fn is_busy(&self) -> bool {
         let mut work = self.work.lock();
-        work.issued.retain(is_unfinished);
+        work.issued.retain(Event::is_unfinished);
         (work.issuing > 0 || !work.issued.is_empty()) && !self.is_closed()
     }
 

@@ -7,11 +7,12 @@ use alloc::vec::Vec;
 use core::ptr;
 use core::sync::atomic::Ordering;
 
-use super::StreamResources;
-use crate::event::{self, SharedSignal};
+use super::piece::write_back;
+use super::queues::Loan;
+use super::resources::StreamResources;
+use super::signals::{self, SharedSignal};
 use crate::hal::{ALLOCATION_ALIGNMENT, Address, Command, Queue, Signal};
 use crate::memory::pool::Allocation;
-use crate::queues::Loan;
 use crate::sync::Backoff;
 use crate::{Error, ErrorKind, Result};
 
@@ -105,7 +106,7 @@ impl CommandList {
                 &*loan.get_or_insert_with(|| queues.lock().borrow(create)).queue
             }
             (QueueSource::Shared(_), None) => {
-                unreachable!("a commands stays with the resources that made it")
+                unreachable!("a list is used only with the resources that made it")
             }
         }
     }
@@ -132,7 +133,7 @@ impl CommandList {
             Some(
                 returned
                     .or_else(|| self.spare_signals.pop())
-                    .map_or_else(|| resources.signal(), Ok)?,
+                    .map_or_else(|| resources.signals.take(&*resources.device), Ok)?,
             )
         } else {
             None
@@ -209,7 +210,7 @@ impl CommandList {
         self.check()?;
         if self.arena_used + size > ARENA_SIZE {
             while self.staged_bytes + size > STAGED_LIMIT && !self.tracked.is_empty() {
-                self.finish_oldest(resources, &mut Backoff::new(resources.spin))?;
+                self.finish_oldest(resources, &mut resources.signals.backoff())?;
             }
             match resources.staging.allocate(size, ALLOCATION_ALIGNMENT) {
                 Ok(buffer) => {
@@ -270,7 +271,7 @@ impl CommandList {
     }
 
     pub(super) fn synchronize(&mut self, resources: &StreamResources) -> Result<()> {
-        let mut backoff = Backoff::new(resources.spin);
+        let mut backoff = resources.signals.backoff();
         // Taking pooled buffers one by one overlaps their download with the copies behind them.
         while self.staged_bytes > 0 && self.tracked.len() > 1 {
             self.finish_oldest(resources, &mut backoff)?;
@@ -298,7 +299,8 @@ impl CommandList {
 
     fn finish_oldest(&mut self, resources: &StreamResources, backoff: &mut Backoff) -> Result<()> {
         self.flush()?;
-        let waited = self.tracked.front().map_or(Ok(()), |last| event::wait(&**last.done, backoff));
+        let waited =
+            self.tracked.front().map_or(Ok(()), |last| signals::wait(&**last.done, backoff));
         self.record_failure(waited)?;
         self.retire_oldest(resources);
         Ok(())
@@ -355,7 +357,7 @@ impl CommandList {
                         // the host rows.
                         unsafe {
                             match rows {
-                                1 => super::write_back(to, from, size),
+                                1 => write_back(to, from, size),
                                 _ => ptr::copy_nonoverlapping(from, to, size),
                             }
                         }
@@ -379,7 +381,7 @@ impl CommandList {
         if self.spare_signals.len() < SPARE_SIGNALS {
             self.spare_signals.push(signal);
         } else {
-            resources.return_signal(signal);
+            resources.signals.give_back(signal);
         }
     }
 

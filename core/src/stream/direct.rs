@@ -3,10 +3,13 @@
 use alloc::sync::Arc;
 use core::ptr;
 
+use super::Stream;
+use super::event::Event;
+use super::piece::{Piece, write_back};
+use super::rect::Rect;
 use super::split::{BYTES_PER_THREAD, copy_in_parallel};
-use super::{Piece, Rect, Stream};
 use crate::hal::{Address, Command, Device, Direction, Launch, Queue};
-use crate::{Event, Result, Settings};
+use crate::{Result, Settings};
 
 #[derive(Clone)]
 pub(crate) struct DirectStream {
@@ -31,7 +34,7 @@ impl DirectStream {
             // SAFETY: a part of the ranges that the caller vouches for.
             unsafe {
                 match direction {
-                    Direction::Download => super::write_back(host, device as *const u8, size),
+                    Direction::Download => write_back(host, device as *const u8, size),
                     _ => ptr::copy(host, device as *mut u8, size),
                 }
             }

@@ -2,7 +2,7 @@
 
 use core::sync::atomic::{AtomicUsize, Ordering};
 
-use super::Piece;
+use super::piece::Piece;
 use crate::sync::Mutex;
 use crate::{Result, platform};
 

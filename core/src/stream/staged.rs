@@ -5,19 +5,65 @@ use alloc::vec::Vec;
 use core::mem::ManuallyDrop;
 use core::ptr;
 
+use super::Stream;
 use super::commands::{CommandList, StagedDownload};
-use super::rect::step;
+use super::event::Event;
+use super::piece::Piece;
+use super::rect::{Rect, step};
+use super::resources::StreamResources;
 use super::split::{LARGEST_CHUNK, copy_in_parallel, leading_run};
-use super::{Piece, Rect, Stream, StreamResources};
 use crate::hal::{Address, Command, Device, Direction, Launch, Rows};
-use crate::{Event, Result};
+use crate::sync::Mutex;
+use crate::{Result, Settings};
 
+/// The most idle streams that are kept, unless the settings ask for more at the start.
+const IDLE_STREAMS: usize = 32;
 /// Below this, staging is cheaper than asking the driver whether memory is pinned and then giving
 /// up on batching.
 const DIRECT_FROM: usize = 32 << 10;
 
+/// Makes the streams of one device, and keeps the idle ones, since a new one may need a queue and
+/// pinned memory from the driver.
+pub(crate) struct StreamPool {
+    idle: Mutex<Vec<CommandList>>,
+    most_idle: usize,
+    resources: StreamResources,
+}
+
+impl StreamPool {
+    pub(crate) fn new(device: &Arc<dyn Device>, settings: &Settings) -> Result<Self> {
+        let count = settings.initial_streams as usize;
+        let resources = StreamResources::new(device, settings)?;
+        let idle = (0..count).map(|_| CommandList::new(&resources)).collect::<Result<_>>()?;
+        Ok(Self { idle: Mutex::new(idle), most_idle: IDLE_STREAMS.max(count), resources })
+    }
+
+    /// Takes an idle stream, or makes one.
+    pub(crate) fn stream(self: &Arc<Self>) -> Result<StagedStream> {
+        let idle = self.idle.lock().pop();
+        let commands = idle.map_or_else(|| CommandList::new(&self.resources), Ok)?;
+        Ok(StagedStream { pool: Arc::clone(self), commands: ManuallyDrop::new(commands) })
+    }
+
+    /// Takes back the command list of a stream that has no unfinished work.
+    fn return_to_pool(&self, commands: CommandList) {
+        let mut idle = self.idle.lock();
+        if idle.len() < self.most_idle {
+            return idle.push(commands);
+        }
+        drop(idle);
+        commands.destroy(&self.resources);
+    }
+}
+
+impl Drop for StreamPool {
+    fn drop(&mut self) {
+        self.idle.get_mut().drain(..).for_each(|commands| commands.destroy(&self.resources));
+    }
+}
+
 pub(crate) struct StagedStream {
-    resources: Arc<StreamResources>,
+    pool: Arc<StreamPool>,
     commands: ManuallyDrop<CommandList>,
 }
 
@@ -29,19 +75,15 @@ fn copy(direction: Direction, host: Address, device: Address, size: usize) -> Co
 
 /// The private unsafe methods share the contract of the [`Stream`] method that they serve.
 impl StagedStream {
-    pub(super) fn new(resources: Arc<StreamResources>, commands: CommandList) -> Self {
-        Self { resources, commands: ManuallyDrop::new(commands) }
-    }
-
     unsafe fn submit(&mut self, command: &Command<'_>) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.commands.submit(&self.resources, command, None, false) }
+        unsafe { self.commands.submit(&self.pool.resources, command, None, false) }
     }
 
     /// An upload reads host memory at once, so an earlier download must have written it by then.
     fn finish_downloads_before(&mut self, direction: Direction) -> Result<()> {
         if direction == Direction::Upload && self.commands.downloading {
-            self.commands.synchronize(&self.resources)?;
+            self.commands.synchronize(&self.pool.resources)?;
         }
         Ok(())
     }
@@ -63,7 +105,7 @@ impl StagedStream {
             found
         };
         while let Some(index) =
-            pieces.iter().position(|it| is_on_device(&*self.resources.device, it))
+            pieces.iter().position(|it| is_on_device(&*self.pool.resources.device, it))
         {
             let Piece { host, device, size, .. } = pieces[index];
             let [to, from] = match direction {
@@ -88,6 +130,7 @@ impl StagedStream {
     ) -> Result<()> {
         self.finish_downloads_before(direction)?;
         let largest = self
+            .pool
             .resources
             .device
             .info()
@@ -96,7 +139,7 @@ impl StagedStream {
             .min(LARGEST_CHUNK);
         while let Some(first) = pieces.first() {
             let pinned = (first.size >= DIRECT_FROM || first.size > largest)
-                .then(|| self.resources.device.pinned_address(first.host, first.size))
+                .then(|| self.pool.resources.device.pinned_address(first.host, first.size))
                 .flatten();
             let mut taken = 1;
             // SAFETY: the caller's promise, and `pinned` is the first piece's host memory.
@@ -107,7 +150,7 @@ impl StagedStream {
                     if self.commands.downloading
                         && self.commands.has_pending_download(first.host as Address, first.size)
                     {
-                        self.commands.synchronize(&self.resources)?;
+                        self.commands.synchronize(&self.pool.resources)?;
                     }
                     self.submit(&copy(direction, host, first.device, first.size))?;
                 } else if first.size > largest {
@@ -156,7 +199,7 @@ impl StagedStream {
         run: &[Piece],
         span: usize,
     ) -> Result<bool> {
-        let (resources, start) = (&*self.resources, run[0].device);
+        let (resources, start) = (&self.pool.resources, run[0].device);
         self.commands.with_staging(resources, span, |commands, buffer, needs_signal| {
             let staged = |piece: &Piece| buffer + (piece.device - start);
             let command = copy(direction, buffer, start, span);
@@ -187,7 +230,8 @@ impl StagedStream {
     /// Moves one large piece before returning: in place if the device likes, or else with each
     /// thread pipelining chunks on a stream of its own.
     unsafe fn transfer_large(&mut self, direction: Direction, piece: &Piece) -> Result<()> {
-        let Self { resources, commands } = self;
+        let Self { pool, commands } = self;
+        let resources = &pool.resources;
         commands.synchronize(resources)?;
         let mut in_place = |host| {
             let command = copy(direction, host, piece.device, piece.size);
@@ -205,7 +249,7 @@ impl StagedStream {
             if chunks.peek().is_none() {
                 return Ok(());
             }
-            let mut stream = resources.stream()?;
+            let mut stream = pool.stream()?;
             for (offset, size) in chunks {
                 piece.prefault(direction, offset, size);
                 // SAFETY: a part of the caller's piece, finished before the caller goes on.
@@ -227,7 +271,7 @@ impl StagedStream {
         size: usize,
         count: usize,
     ) -> Result<bool> {
-        let resources = &*self.resources;
+        let resources = &self.pool.resources;
         self.commands.with_staging(resources, size * count, |commands, staged, needs_signal| {
             // SAFETY: the buffer holds `count` rows, and the caller vouches for both sides.
             unsafe {
@@ -270,7 +314,7 @@ impl StagedStream {
     ) -> Result<()> {
         let row = |index| [step(host, index, host_pitch), step(device, index, device_pitch)];
         let mut done = 0;
-        let pitched = (size..=self.resources.device.info().max_pitch).contains(&device_pitch);
+        let pitched = (size..=self.pool.resources.device.info().max_pitch).contains(&device_pitch);
         if pitched && count > 1 && size <= CommandList::ALWAYS_STAGED {
             let mut limit = LARGEST_CHUNK;
             while done < count {
@@ -305,7 +349,7 @@ impl StagedStream {
         rows: Rows,
     ) -> Result<()> {
         let (direction, pitches) =
-            (Direction::Within, size..=self.resources.device.info().max_pitch);
+            (Direction::Within, size..=self.pool.resources.device.info().max_pitch);
         if rows.count > 1 && pitches.contains(&rows.to_pitch) && pitches.contains(&rows.from_pitch)
         {
             // SAFETY: the caller's promise.
@@ -335,7 +379,7 @@ impl Stream for StagedStream {
         let (size, (to, from)) = (rect.row_size(), rect.start());
         let host = if direction == Direction::Upload { from } else { to };
         let is_within =
-            direction == Direction::Within || self.resources.device.is_device_memory(host);
+            direction == Direction::Within || self.pool.resources.device.is_device_memory(host);
         let direction = if is_within { Direction::Within } else { direction };
         // SAFETY: the caller's promise, plane by plane.
         rect.for_each_plane(|to, from, rows @ Rows { count, to_pitch, from_pitch }| unsafe {
@@ -369,12 +413,12 @@ impl Stream for StagedStream {
         if size == 0 {
             return Ok(());
         }
-        if self.resources.device.info().fills {
+        if self.pool.resources.device.info().fills {
             // SAFETY: the caller's promise.
             return unsafe { self.submit(&Command::Fill { to, value, size }) };
         }
         // Upload a little, then let the device double it.
-        let (resources, mut filled) = (&*self.resources, size.min(CommandList::ALWAYS_STAGED));
+        let (resources, mut filled) = (&self.pool.resources, size.min(CommandList::ALWAYS_STAGED));
         self.commands.with_staging(resources, filled, |commands, buffer, needs_signal| {
             // SAFETY: the buffer has this size, and the caller vouches for the device's bytes.
             unsafe {
@@ -402,14 +446,17 @@ impl Stream for StagedStream {
     }
 
     fn record(&mut self) -> Result<Event> {
-        Ok(Event::new(self.commands.last_signal(&self.resources)?, &self.resources))
+        Ok(Event::new(
+            self.commands.last_signal(&self.pool.resources)?,
+            &self.pool.resources.signals,
+        ))
     }
 
     fn wait_for(&mut self, event: &Event) -> Result<()> {
         match event.signal() {
             // SAFETY: a marker touches no memory.
             Some(signal) if !signal.poll()? => unsafe {
-                self.commands.submit(&self.resources, &Command::Marker, Some(signal), false)
+                self.commands.submit(&self.pool.resources, &Command::Marker, Some(signal), false)
             },
             _ => Ok(()),
         }
@@ -420,16 +467,16 @@ impl Stream for StagedStream {
     }
 
     fn poll(&mut self) -> Result<bool> {
-        self.commands.poll(&self.resources)
+        self.commands.poll(&self.pool.resources)
     }
 
     fn synchronize(&mut self) -> Result<()> {
-        self.commands.synchronize(&self.resources)
+        self.commands.synchronize(&self.pool.resources)
     }
 
     fn native(&mut self) -> usize {
         self.commands.handle_given_out = true;
-        self.commands.queue(&self.resources).native()
+        self.commands.queue(&self.pool.resources).native()
     }
 }
 
@@ -437,10 +484,10 @@ impl Drop for StagedStream {
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
         let mut commands = unsafe { ManuallyDrop::take(&mut self.commands) };
-        if commands.synchronize(&self.resources).is_ok() && !commands.handle_given_out {
-            self.resources.return_to_pool(commands);
+        if commands.synchronize(&self.pool.resources).is_ok() && !commands.handle_given_out {
+            self.pool.return_to_pool(commands);
         } else {
-            commands.destroy(&self.resources);
+            commands.destroy(&self.pool.resources);
         }
     }
 }

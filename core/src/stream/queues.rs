@@ -6,12 +6,12 @@ use alloc::vec::Vec;
 use crate::Result;
 
 /// A queue on loan. Give it back to the set that lent it.
-pub(crate) struct Loan<Q: ?Sized> {
-    pub(crate) queue: Arc<Q>,
+pub(super) struct Loan<Q: ?Sized> {
+    pub(super) queue: Arc<Q>,
     index: usize,
 }
 
-pub(crate) struct QueueSet<Q: ?Sized> {
+pub(super) struct QueueSet<Q: ?Sized> {
     /// Each queue, with the number of streams that have unfinished work on it.
     queues: Vec<(Arc<Q>, usize)>,
     limit: usize,
@@ -20,12 +20,12 @@ pub(crate) struct QueueSet<Q: ?Sized> {
 }
 
 impl<Q: ?Sized> QueueSet<Q> {
-    pub(crate) fn new(first: Arc<Q>, limit: usize, track_busy: bool) -> Self {
+    pub(super) fn new(first: Arc<Q>, limit: usize, track_busy: bool) -> Self {
         Self { queues: Vec::from([(first, 0)]), limit: limit.max(1), track_busy, turn: 0 }
     }
 
     /// Lends a queue, calling `create` only if another is both wanted and allowed.
-    pub(crate) fn borrow(&mut self, create: impl FnOnce() -> Result<Arc<Q>>) -> Loan<Q> {
+    pub(super) fn borrow(&mut self, create: impl FnOnce() -> Result<Arc<Q>>) -> Loan<Q> {
         let made = self.queues.len();
         let start = self.turn;
         self.turn = self.turn.wrapping_add(1);
@@ -55,7 +55,7 @@ impl<Q: ?Sized> QueueSet<Q> {
         Loan { queue: Arc::clone(queue), index }
     }
 
-    pub(crate) fn give_back(&mut self, loan: Loan<Q>) {
+    pub(super) fn give_back(&mut self, loan: Loan<Q>) {
         self.queues[loan.index].1 -= 1;
     }
 }

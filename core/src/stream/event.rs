@@ -1,0 +1,51 @@
+//! A point in a stream that the host, or another stream, can wait for.
+
+use alloc::sync::Arc;
+use core::sync::atomic::Ordering;
+
+use super::signals::{self, SharedSignal, SignalPool};
+use crate::Result;
+
+/// Completes when the work that came before it in its stream has finished.
+///
+/// The default event is already complete. A completed event does not mean that downloads have
+/// reached host memory: they do so only when their own stream is polled or synchronized.
+#[derive(Clone, Default)]
+pub struct Event(Option<(SharedSignal, Arc<SignalPool>)>);
+
+impl Event {
+    /// An event for `signal`, which came from `pool`. With no signal, the event is complete.
+    pub(super) fn new(signal: Option<SharedSignal>, pool: &Arc<SignalPool>) -> Self {
+        Self(signal.map(|signal| (signal, Arc::clone(pool))))
+    }
+
+    pub(super) fn signal(&self) -> Option<&SharedSignal> {
+        self.0.as_ref().map(|(signal, _)| signal)
+    }
+
+    /// Whether the event's stream has yet to see its work finish. This makes no driver call.
+    pub(crate) fn is_unfinished(&self) -> bool {
+        self.signal().is_some_and(|signal| signal.is_unfinished.load(Ordering::Acquire))
+    }
+
+    /// Whether the event has completed.
+    pub fn poll(&self) -> Result<bool> {
+        self.signal().map_or(Ok(true), |signal| signal.poll())
+    }
+
+    /// Waits until the event has completed.
+    pub fn wait(&self) -> Result<()> {
+        let Some((signal, pool)) = &self.0 else { return Ok(()) };
+        signals::wait(&***signal, &mut pool.backoff())
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        if let Some((mut signal, pool)) = self.0.take()
+            && SharedSignal::get_mut(&mut signal).is_some()
+        {
+            pool.give_back(signal);
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! The signals of one device: sharing them, reusing them, and waiting for one.
+
+use alloc::boxed::Box;
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+use core::ops::Deref;
+use core::sync::atomic::AtomicBool;
+use core::time::Duration;
+
+use crate::hal::{Device, Signal};
+use crate::sync::{Backoff, Mutex};
+use crate::{Result, Settings};
+
+/// The most idle signals that are kept, unless the settings ask for more at the start.
+const IDLE_SIGNALS: usize = 1024;
+
+/// A signal that its command, later commands and events may all hold. The last owner to let go of
+/// it may reuse it, since nothing can be waiting for it then.
+#[cfg(not(loom))]
+pub(super) type SharedSignal = Arc<TrackedSignal>;
+#[cfg(loom)]
+pub(super) type SharedSignal = loom::sync::Arc<TrackedSignal>;
+
+/// A back end's signal, with what its stream knows of it.
+pub(super) struct TrackedSignal {
+    signal: Box<dyn Signal>,
+    /// The stream has submitted the signal's command, and has not yet seen it finish.
+    pub(super) is_unfinished: AtomicBool,
+}
+
+impl Deref for TrackedSignal {
+    type Target = dyn Signal;
+
+    fn deref(&self) -> &Self::Target {
+        &*self.signal
+    }
+}
+
+/// Keeps a device's idle signals, because making one is a driver call.
+pub(super) struct SignalPool {
+    idle: Mutex<Vec<SharedSignal>>,
+    most_idle: usize,
+    /// How long a wait polls before it sleeps.
+    spin: Duration,
+}
+
+fn create(device: &dyn Device) -> Result<SharedSignal> {
+    let signal = device.create_signal()?;
+    Ok(SharedSignal::new(TrackedSignal { signal, is_unfinished: AtomicBool::new(false) }))
+}
+
+impl SignalPool {
+    pub(super) fn new(device: &dyn Device, settings: &Settings) -> Result<Self> {
+        let info = device.info();
+        let count = info.initial_signals.max(settings.initial_events as usize);
+        Ok(Self {
+            idle: Mutex::new((0..count).map(|_| create(device)).collect::<Result<_>>()?),
+            most_idle: IDLE_SIGNALS.max(count),
+            spin: info.spin.unwrap_or(Duration::from_micros(settings.spin_microseconds.into())),
+        })
+    }
+
+    /// Takes an idle signal, or has `device` make one.
+    pub(super) fn take(&self, device: &dyn Device) -> Result<SharedSignal> {
+        let idle = self.idle.lock().pop();
+        idle.map_or_else(|| create(device), Ok)
+    }
+
+    /// Takes back a signal that has no other owner.
+    pub(super) fn give_back(&self, signal: SharedSignal) {
+        let mut idle = self.idle.lock();
+        if idle.len() < self.most_idle {
+            idle.push(signal);
+        }
+    }
+
+    /// Starts the pacing of one wait for this device.
+    pub(super) fn backoff(&self) -> Backoff {
+        Backoff::new(self.spin)
+    }
+}
+
+/// Waits until `signal` completes. It polls for as long as `backoff` allows, and then sleeps.
+pub(super) fn wait(signal: &dyn Signal, backoff: &mut Backoff) -> Result<()> {
+    let mut complete = signal.poll()?;
+    while !complete {
+        complete = if backoff.spin() { signal.poll()? } else { signal.sleep()? };
+    }
+    Ok(())
+}
