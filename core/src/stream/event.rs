@@ -23,6 +23,11 @@ impl Event {
         self.0.as_ref().map(|(signal, _)| signal)
     }
 
+    /// Whether the event has a signal that did not come from `pool`.
+    pub(super) fn is_foreign_to(&self, pool: &Arc<SignalPool>) -> bool {
+        self.0.as_ref().is_some_and(|(_, own)| !Arc::ptr_eq(own, pool))
+    }
+
     /// Whether the event's stream has yet to see its work finish. This makes no driver call.
     pub(crate) fn is_unfinished(&self) -> bool {
         self.signal().is_some_and(|signal| signal.is_unfinished.load(Ordering::Acquire))

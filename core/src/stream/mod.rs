@@ -90,7 +90,8 @@ pub trait Stream: Send + sealed::Sealed {
     /// An event that completes after everything so far, once the stream has been flushed.
     fn record(&mut self) -> Result<Event>;
 
-    /// Makes later operations wait for an event of the same device.
+    /// Makes later operations wait for `event`. If the event is another context's, this call waits
+    /// for it on the host, so its stream must have been flushed.
     fn wait_for(&mut self, event: &Event) -> Result<()>;
 
     /// Makes sure that everything so far will run without another call. Polling and synchronizing

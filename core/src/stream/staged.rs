@@ -453,6 +453,10 @@ impl Stream for StagedStream {
     }
 
     fn wait_for(&mut self, event: &Event) -> Result<()> {
+        // A queue may only be given its own device's signals.
+        if event.is_foreign_to(&self.pool.resources.signals) {
+            return event.wait();
+        }
         match event.signal() {
             // SAFETY: a marker touches no memory.
             Some(signal) if !signal.poll()? => unsafe {

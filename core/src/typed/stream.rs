@@ -3,7 +3,7 @@
 use alloc::boxed::Box;
 use core::cell::RefCell;
 use core::marker::PhantomData;
-use core::ptr::{self, NonNull};
+use core::ptr::NonNull;
 
 use super::{Arguments, Grid, Kernel, Plain, Slice, require_same};
 use crate::hal::{Launch, check};
@@ -133,16 +133,12 @@ impl<'scope> Stream<'scope, '_> {
         let mut raw = self.raw.borrow_mut();
         let event = raw.record()?;
         raw.flush()?;
-        Ok(Signal { context: self.context, event })
+        Ok(Signal { event, scope: PhantomData })
     }
 
     /// Makes later operations wait for `signal`. For one of another context, the host waits now.
     pub fn wait_for(&self, signal: &Signal<'_>) -> Result<()> {
-        if ptr::eq(self.context, signal.context) {
-            self.raw.borrow_mut().wait_for(&signal.event)
-        } else {
-            signal.wait()
-        }
+        self.raw.borrow_mut().wait_for(&signal.event)
     }
 
     /// Waits until the work so far has finished.
@@ -170,8 +166,8 @@ impl<'scope, T> Download<'scope, T> {
 /// A point in a [`Stream`] that the host, or another stream, can wait for.
 #[derive(Clone)]
 pub struct Signal<'scope> {
-    context: &'scope Context,
     event: Event,
+    scope: PhantomData<&'scope Context>,
 }
 
 impl Signal<'_> {

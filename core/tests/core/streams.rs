@@ -98,6 +98,20 @@ fn a_signal_is_not_reused_while_an_event_holds_it() {
     assert!(event.poll().unwrap());
 }
 
+#[test]
+fn an_event_of_another_device_is_waited_for_on_the_host() {
+    let mocks = [Mock::default(), Mock::default()];
+    let [near, far] = mocks.each_ref().map(|mock| mock.context(SHARED, &[]).unwrap());
+    let mut buffer = Buffer::new(&far, 8, 1).unwrap();
+    let mut producer = far.stream().unwrap();
+    mocks[1].state().first_poll_is_pending = true;
+    buffer.send(&mut *producer).unwrap();
+    near.stream().unwrap().wait_for(&producer.record().unwrap()).unwrap();
+    assert_eq!(mocks[0].state().signals, [None], "the other device's signal was submitted");
+    // SAFETY: the mock's memory is the host's, and the upload has run.
+    assert_eq!(unsafe { std::slice::from_raw_parts(buffer.device as *const u8, 8) }, buffer.sent);
+}
+
 /// The mock panics at a signal that is resubmitted or destroyed while a command needs it.
 #[test]
 fn signals_outlast_the_commands_of_every_stream() {
