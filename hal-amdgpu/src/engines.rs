@@ -17,14 +17,14 @@ use offramp_core::sync::Mutex;
 use crate::tracker::{CopyHandle, Tracker};
 
 /// The latest copies in one direction, oldest first. All copies before these have finished.
-type RecentCopies = Mutex<VecDeque<CopyHandle>>;
+type RecentCopies = VecDeque<CopyHandle>;
 
 /// The copies that may be unfinished on one GPU.
 #[derive(Default)]
 pub(crate) struct CopyEngines {
-    uploads: RecentCopies,
-    downloads: RecentCopies,
-    within: RecentCopies,
+    uploads: Mutex<RecentCopies>,
+    downloads: Mutex<RecentCopies>,
+    within: Mutex<RecentCopies>,
 }
 
 impl CopyEngines {
@@ -58,11 +58,7 @@ impl CopyEngines {
 }
 
 /// Waits until at most `length` of the copies are unfinished. Fails if the GPU has faulted.
-fn wait_until_at_most(
-    recent: &mut VecDeque<CopyHandle>,
-    length: usize,
-    tracker: &Tracker,
-) -> Result<()> {
+fn wait_until_at_most(recent: &mut RecentCopies, length: usize, tracker: &Tracker) -> Result<()> {
     while recent.len() > length {
         tracker.wait_until(|| recent[0].has_finished(tracker).then_some(()))?;
         recent.pop_front();

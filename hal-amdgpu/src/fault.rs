@@ -110,7 +110,8 @@ impl FaultCause {
             }
             Self::Memory { address, reasons } => error!(
                 DeviceFault,
-                "{culprit} made a memory fault at {address:#x}{}; check that what it uses is mapped",
+                "{culprit} made a memory fault at {address:#x}{}; check that what it uses is \
+                 mapped",
                 describe_reasons(reasons)
             ),
             Self::OtherGpu => {

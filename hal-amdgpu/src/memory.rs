@@ -33,25 +33,6 @@ impl PoolAllocator {
         Self { pool, users: vec![gpu.agent], needs_no_grant: false, name: "kernel argument" }
     }
 
-    /// An allocator whose memory is granted to each of `gpus` that can use `pool`.
-    fn shared(
-        hsa: &Hsa,
-        gpu: &Gpu,
-        gpus: &[Agent],
-        pool: MemoryPool,
-        name: &'static str,
-    ) -> Result<Self> {
-        let allowed =
-            |&agent| hsa.may_access(agent, pool).map(|may| may.then_some(agent)).transpose();
-        let users: Vec<_> = gpus.iter().filter_map(allowed).collect::<Result<_>>()?;
-        Ok(Self {
-            pool,
-            needs_no_grant: pool != gpu.host.fine_pool && users.len() == 1,
-            users,
-            name,
-        })
-    }
-
     pub(crate) fn allocate(&self, hsa: &Hsa, size: usize) -> Result<Address> {
         let mut start = null_mut();
         // SAFETY: the runtime gave us this pool's handle, and it writes only `start`.
@@ -99,14 +80,18 @@ pub(crate) struct Memory {
 }
 
 impl Memory {
+    /// Each allocation will be granted to all of `gpus` that can use its pool.
     pub(crate) fn new(hsa: &'static Hsa, gpu: &'static Gpu, gpus: &[Agent]) -> Result<Self> {
-        Ok(Self {
-            hsa,
-            gpu,
-            device: PoolAllocator::shared(hsa, gpu, gpus, gpu.pool, "device")?,
-            host: PoolAllocator::shared(hsa, gpu, gpus, gpu.host.fine_pool, "pinned host")?,
-            allocations: Mutex::default(),
-        })
+        let allocator = |pool, name| {
+            let allowed = |&agent| hsa.may_access(agent, pool).map(|may| may.then_some(agent));
+            let users: Vec<_> =
+                gpus.iter().map(allowed).filter_map(Result::transpose).collect::<Result<_>>()?;
+            let needs_no_grant = pool != gpu.host.fine_pool && users.len() == 1;
+            Result::Ok(PoolAllocator { pool, users, needs_no_grant, name })
+        };
+        let device = allocator(gpu.pool, "device")?;
+        let host = allocator(gpu.host.fine_pool, "pinned host")?;
+        Ok(Self { hsa, gpu, device, host, allocations: Mutex::default() })
     }
 
     pub(crate) fn allocate(&self, kind: MemoryKind, size: usize) -> Result<Address> {

@@ -151,7 +151,8 @@ impl Pins {
         // The table stays locked during the call, so that no new pin finds the old lock.
         let mut pinned = PINNED.lock();
         match pinned.table.unpin(self.gpu.agent.handle as usize, host.addr())? {
-            // SAFETY: every pin of the lock has been undone, each by a caller whose work had finished.
+            // SAFETY: every pin of the lock has been undone, each by a caller whose work had
+            // finished.
             Some(Lock { host, state: PointerType::LOCKED, .. }) => unsafe {
                 self.unlock(host.start as _)
             },
@@ -212,7 +213,8 @@ impl Pins {
         }
         pinned.temporary.push(start..start + size);
         drop(pinned);
-        // SAFETY: the range is allocated throughout, and `copy` waits for its work before the unlock.
+        // SAFETY: the range is allocated throughout, and `copy` waits for its work before the
+        // unlock.
         let copied =
             unsafe { self.lock(host, size).ok().map(|at| copy(at).and(self.unlock(host))) };
         PINNED.lock().temporary.retain(|range| range.start != start);

@@ -97,7 +97,7 @@ impl AmdQueue {
     ) -> Result<()> {
         let kernel = AmdKernel::of(launch.kernel, self.tracker.gpu)?;
         let shape = kernel.layout.shape(launch)?;
-        let size = kernel.layout.argument_bytes();
+        let size = kernel.layout.argument_bytes;
         let arguments = done.argument_buffer(size)?;
         // SAFETY: the buffer has `size` bytes. It belongs to `done`, which the caller promises is
         // not pending, so no launch is still reading it.
@@ -110,10 +110,8 @@ impl AmdQueue {
         // There are two ways to wait for an earlier kernel. The barrier bit is cheaper than a
         // barrier packet, but it waits for everything in the ring, other streams' kernels included.
         // So use it only if all of that is work that this launch depends on anyway.
-        let extends_chain = *is_one_chain
-            && after
-                .only()
-                .is_some_and(|signal| signal.position_matches(|position| ring.ends_with(position)));
+        let is_last = |signal: &AmdSignal| signal.position_matches(|it| ring.ends_with(it));
+        let extends_chain = *is_one_chain && after.only().is_some_and(is_last);
         *is_one_chain = extends_chain || ring.is_idle();
         let packets: &[Packet] = if extends_chain {
             &[dispatch.after_all_earlier()]
@@ -122,12 +120,9 @@ impl AmdQueue {
         } else {
             &[Packet::barrier(&after.handles, None), dispatch]
         };
-        let kernel = Some(Arc::clone(kernel.layout.name()));
-        done.mark_pending(PendingWork::Packet {
-            position: ring.next_position(),
-            kernel,
-            after: after.handles,
-        });
+        let kernel = Some(Arc::clone(&kernel.layout.name));
+        let position = ring.next_position();
+        done.mark_pending(PendingWork::Packet { position, kernel, after: after.handles });
         // SAFETY: the launch's shape has been checked, and the caller keeps the kernel, its memory
         // and the signals alive until it has finished.
         unsafe { ring.push(packets) }
@@ -154,11 +149,8 @@ impl AmdQueue {
         let mut producer = self.producer.lock();
         let Producer { ring, is_one_chain } = &mut *producer;
         *is_one_chain = ring.is_idle();
-        done.mark_pending(PendingWork::Packet {
-            position: ring.next_position(),
-            kernel: None,
-            after,
-        });
+        let position = ring.next_position();
+        done.mark_pending(PendingWork::Packet { position, kernel: None, after });
         // SAFETY: the caller keeps the packet's signals alive until it has finished.
         unsafe { ring.push(&[barrier]) }
     }

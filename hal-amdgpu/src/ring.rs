@@ -49,7 +49,8 @@ impl HsaQueue {
         let on_error = Some(fault::on_queue_error as _);
         let faults = ptr::from_ref(tracker.faults).cast_mut().cast();
         let mut queue = null_mut();
-        // SAFETY: `on_queue_error` takes its data to be a `FaultState`, and this one is never freed.
+        // SAFETY: `on_queue_error` takes its data to be a `FaultState`, and this one is never
+        // freed.
         unsafe {
             call!(
                 tracker.hsa,

@@ -43,6 +43,7 @@ pub(crate) enum PendingWork {
 
 /// An HSA signal and our record of it. Its value is 1 while it is pending, 0 once it is complete,
 /// and negative if its copy failed.
+#[derive(Default)]
 pub(crate) struct SignalState {
     pub(crate) handle: hsa_sys::Signal,
     /// Cleared once the host has seen the value 0, so that later polls need not ask the runtime.
@@ -138,14 +139,7 @@ impl Tracker {
         let mut handle = hsa_sys::Signal::default();
         // SAFETY: the runtime writes only `handle`. An empty list of consumers lets any agent wait.
         unsafe { call!(self.hsa, hsa_amd_signal_create(0, 0, null(), 0, &mut handle)) }?;
-        let state = Arc::new(SignalState {
-            handle,
-            pending: AtomicBool::new(false),
-            polls: AtomicU32::new(0),
-            work: Mutex::default(),
-            generation: AtomicU64::new(0),
-            arguments: Mutex::default(),
-        });
+        let state = Arc::new(SignalState { handle, ..SignalState::default() });
         self.signals.lock().all.push(Arc::clone(&state));
         Ok(state)
     }

@@ -81,8 +81,8 @@ impl Workers {
         started.map(|()| worker).map_err(|cause| {
             error!(
                 OutOfMemory,
-                "cannot start a thread with {stack_size} bytes of stack for a kernel: {cause}; check \
-                 `ulimit -a`, OMP_STACKSIZE and LIBOMPTARGET_STACK_SIZE"
+                "cannot start a thread with {stack_size} bytes of stack for a kernel: {cause}; \
+                 check `ulimit -a`, OMP_STACKSIZE and LIBOMPTARGET_STACK_SIZE"
             )
         })
     }

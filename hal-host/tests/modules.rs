@@ -14,7 +14,9 @@ use offramp_hal_host::{Host, Placement, Workers};
 const COUNTER: &str = "
     long counter, *destructor_calls;
     __attribute__((constructor)) static void construct(void) { counter = 41; }
-    __attribute__((destructor)) static void destroy(void) { if (destructor_calls) ++*destructor_calls; }
+    __attribute__((destructor)) static void destroy(void) {
+        if (destructor_calls) ++*destructor_calls;
+    }
     void bump(long *where) { counter++; destructor_calls = where; }
     void leave(void (*callback)(void)) { callback(); }";
 

@@ -82,7 +82,8 @@ structures! {
         fault_reason_mask: u32,
     }
 
-    /// A system event. In C the second field is a union, each of whose members starts with the agent.
+    /// A system event. In C the second field is a union, each of whose members starts with the
+    /// agent.
     Event: "hsa_amd_event_t" {
         event_type: EventType,
         memory_fault: MemoryFault,

@@ -19,16 +19,16 @@ const MAX_WAVE_SCRATCH: u32 = 8_387_584;
 
 /// What each launch of one kernel needs to know, worked out once from the kernel's metadata.
 pub(crate) struct KernelLayout {
-    name: Arc<str>,
+    pub(crate) name: Arc<str>,
     arguments: Vec<Argument>,
-    argument_bytes: usize,
+    pub(crate) argument_bytes: usize,
     /// How many of the arguments are the kernel's own parameters. The others are hidden.
     parameters: usize,
     /// The kernel's static shared memory.
     lds_bytes: u32,
     private_bytes: u32,
     /// The GPU's limits, narrowed to the kernel's largest group.
-    limits: DispatchLimits,
+    pub(crate) limits: DispatchLimits,
 }
 
 impl KernelLayout {
@@ -49,9 +49,7 @@ impl KernelLayout {
         if kernel.lds_bytes > limits.lds_bytes {
             return Err(error!(
                 Unsupported,
-                "kernel {name} uses {} bytes of shared memory, and the GPU has {}",
-                kernel.lds_bytes,
-                limits.lds_bytes
+                "kernel {name} uses more shared memory than the GPU has"
             ));
         }
         Ok(Self {
@@ -63,18 +61,6 @@ impl KernelLayout {
             private_bytes: private_bytes(name, kernel, stack_size)?,
             limits: limits.narrowed(kernel.max_threads),
         })
-    }
-
-    pub(crate) fn name(&self) -> &Arc<str> {
-        &self.name
-    }
-
-    pub(crate) fn limits(&self) -> &DispatchLimits {
-        &self.limits
-    }
-
-    pub(crate) fn argument_bytes(&self) -> usize {
-        self.argument_bytes
     }
 
     /// Checks a launch, and returns its shape for the packet. The check matters, because a packet

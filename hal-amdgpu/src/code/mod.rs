@@ -235,10 +235,10 @@ impl AmdKernel {
 // SAFETY: the limits are the code object's and the GPU's, and each launch is checked against them.
 unsafe impl Kernel for AmdKernel {
     fn max_threads(&self) -> u32 {
-        self.layout.limits().threads
+        self.layout.limits.threads
     }
 
     fn max_groups(&self, threads: [u32; 3]) -> Option<[u32; 3]> {
-        Some(self.layout.limits().max_groups(threads))
+        Some(self.layout.limits.max_groups(threads))
     }
 }

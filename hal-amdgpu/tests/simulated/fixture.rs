@@ -102,7 +102,7 @@ impl Fixture {
     }
 
     fn atomics(&self) -> &[AtomicU64] {
-        // SAFETY: the rig owns these words.
+        // SAFETY: the fixture owns these words.
         unsafe { slice::from_raw_parts(self.shared as *const AtomicU64, 8) }
     }
 

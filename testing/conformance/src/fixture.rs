@@ -35,7 +35,7 @@ pub(crate) struct Fixture<'a> {
     pub(crate) index: usize,
     pub(crate) context: &'a Context,
     pub(crate) image: &'a Image<'a>,
-    /// For every device, not only this one.
+    /// The images for every device, not only this one.
     pub(crate) all_images: &'a [&'a [u8]],
     pub(crate) module: Box<dyn Module>,
     pub(crate) transform: Box<dyn Kernel>,
@@ -69,7 +69,7 @@ impl<'a> Fixture<'a> {
     /// Device memory that holds `bytes`.
     pub(crate) fn device(&self, bytes: &[u8]) -> Result<Span<'_, OnDevice>> {
         let allocation = self.context.allocate(bytes.len(), 256)?;
-        // SAFETY: it is released only when the rig is dropped.
+        // SAFETY: it is released only when the fixture is dropped.
         let span = unsafe { Span::new(allocation.address(), bytes.len()) };
         self.owned.lock().push(Owned::Pooled(allocation));
         self.store(span, bytes)?;
@@ -86,7 +86,7 @@ impl<'a> Fixture<'a> {
             alloc::handle_alloc_error(layout);
         }
         self.owned.lock().push(Owned::Heap(address, layout));
-        // SAFETY: it is freed only when the rig is dropped.
+        // SAFETY: it is freed only when the fixture is dropped.
         let span = unsafe { Span::<OnHost>::new(address, bytes.len()) };
         span.write(bytes);
         span
@@ -111,15 +111,15 @@ impl<'a> Fixture<'a> {
             HostKind::Managed => optional(from_driver(MemoryKind::Managed), "no managed memory")?,
             HostKind::Locked => {
                 let host = self.pageable(bytes).address;
-                // SAFETY: the rig unpins it before it frees it.
+                // SAFETY: the fixture unpins it before it frees it.
                 let pinned = unsafe { device.pin(host as *mut u8, size) };
                 let pinned = optional(pinned, "it cannot pin host memory")?;
                 self.owned.lock().push(Owned::Lock(host));
                 [host, pinned]
             }
         };
-        // SAFETY: it is freed only when the rig is dropped. Checks show pageable memory only to a
-        // device that has unified memory.
+        // SAFETY: it is freed only when the fixture is dropped. Checks show pageable memory only to
+        // a device that has unified memory.
         let spans = unsafe { (Span::<OnHost>::new(host, size), Span::new(device, size)) };
         spans.0.write(bytes);
         Ok(spans)
@@ -134,7 +134,7 @@ impl<'a> Fixture<'a> {
 
     /// Writes device memory by one plain copy, on a stream of its own.
     pub(crate) fn store(&self, to: Span<'_, OnDevice>, bytes: &[u8]) -> Result<()> {
-        // SAFETY: an upload only reads the bytes, which outlive the lane.
+        // SAFETY: an upload only reads the bytes, which outlive the stream.
         let from = unsafe { Span::new(bytes.as_ptr() as Address, bytes.len()) };
         let mut stream = self.stream()?;
         stream.upload(to, from)?;
@@ -144,7 +144,7 @@ impl<'a> Fixture<'a> {
     /// Reads device memory in the same way.
     pub(crate) fn fetch(&self, from: Span<'_, OnDevice>) -> Result<Vec<u8>> {
         let mut bytes = vec![0; from.size];
-        // SAFETY: the bytes outlive the lane.
+        // SAFETY: the bytes outlive the stream.
         let to = unsafe { Span::new(bytes.as_mut_ptr() as Address, bytes.len()) };
         let mut stream = self.stream()?;
         stream.download(to, from)?;
@@ -161,7 +161,8 @@ impl Drop for Fixture<'_> {
     fn drop(&mut self) {
         let device = self.context.device();
         for owned in self.owned.get_mut().drain(..).rev() {
-            // SAFETY: lanes borrow the rig, so all have finished. Each thing goes back whence it came.
+            // SAFETY: streams borrow the fixture, so all work has finished. `Owned` records how
+            // each piece of memory must be given back.
             unsafe {
                 match owned {
                     Owned::Pooled(allocation) => self.context.release(allocation),

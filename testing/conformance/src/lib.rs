@@ -38,7 +38,7 @@ pub const IMAGES: &[&[u8]] = include!(concat!(env!("OUT_DIR"), "/images.rs"));
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Options {
-    /// For the contexts that the suite makes.
+    /// The settings for the contexts that the suite makes.
     pub settings: Settings,
     /// Run only the checks whose names contain one of these. Empty runs all.
     pub names: Vec<String>,
@@ -54,8 +54,10 @@ impl Options {
     }
 }
 
-/// Checks every device of `backend`, with those of `images` that it runs. The others serve as
-/// foreign images. A device that runs none fails. Its driver must load the first that fits, and may
+/// Checks every device of `backend`, using those of `images` that fit it. The other images serve to
+/// check that it refuses foreign code.
+///
+/// A device that no image fits fails. Its driver must load the first image that fits, but may
 /// refuse the rest as incompatible.
 ///
 /// # Safety
@@ -152,6 +154,7 @@ fn starved(settings: &Settings) -> Settings {
     settings
 }
 
+/// Runs a check. A panic counts as a failure.
 fn outcome_of(check: impl FnOnce() -> CheckResult) -> Outcome {
     match panic::catch_unwind(AssertUnwindSafe(check)) {
         Ok(Ok(())) => Outcome::Passed,

@@ -10,9 +10,9 @@ use offramp_core::{ErrorKind, Result, Settings, error};
 
 const USAGE: &str = "usage: offramp-conformance cuda|amdgpu|host [PART_OF_A_CHECK'S_NAME]...";
 const SKIP: u8 = 77;
-/// Followed by a device's index, it makes this process the child that runs the faulting kernel.
+/// This flag and a device's index make the process the child that runs the faulting kernel.
 const FAULT_FLAG: &str = "--fault-child";
-/// A waiter that a fault has not woken by now never will be.
+/// If a fault has not woken a waiter after this long, the check fails.
 const FAULT_TIMEOUT: Duration = Duration::from_secs(60);
 
 fn discover(name: &str, settings: &Settings) -> Result<Box<dyn Backend>> {

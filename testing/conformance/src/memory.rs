@@ -1,7 +1,7 @@
 //! Handles to a check's memory, and the data that goes in it.
 //!
-//! The [`Fixture`](crate::fixture::Fixture) owns all memory and outlives every stream, so a handle is valid for
-//! as long as any work can use it.
+//! The [`Fixture`](crate::fixture::Fixture) owns all memory and outlives every stream, so a handle
+//! is valid for as long as any work can use it.
 
 use std::marker::PhantomData;
 use std::{ptr, slice};
@@ -15,7 +15,7 @@ pub(crate) enum OnHost {}
 #[derive(Clone, Copy)]
 pub(crate) enum OnDevice {}
 
-/// Bytes on one side.
+/// A range of memory on the host or on the device.
 #[derive(Clone, Copy)]
 pub(crate) struct Span<'a, Side> {
     pub(crate) address: Address,
@@ -49,7 +49,7 @@ impl Span<'_, OnHost> {
 
     pub(crate) fn write(&self, bytes: &[u8]) {
         assert_eq!(bytes.len(), self.size);
-        // SAFETY: as above.
+        // SAFETY: the range is valid host memory, and has as many bytes as the slice.
         unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), self.address as *mut u8, self.size) };
     }
 
@@ -90,7 +90,8 @@ impl Random {
         (0..count).map(|_| self.word()).collect()
     }
 
-    /// Long runs repeat with a prime period, so that a misplaced chunk still shows.
+    /// Random bytes. To save time a long run repeats, but with a prime period, so that a chunk
+    /// which is copied to the wrong place still shows.
     pub(crate) fn bytes(&mut self, size: usize) -> Vec<u8> {
         const PERIOD: usize = 4093;
         let mut bytes = to_bytes(&self.words(size.min(PERIOD).div_ceil(WORD)));

@@ -1,18 +1,18 @@
-//! How checks end.
+//! The outcomes of checks, and the helpers with which a check fails or is skipped.
 
 use std::fmt;
 use std::io::{self, Write};
 
 use offramp_core::{Error, ErrorKind};
 
-/// The end of one check.
+/// The outcome of one check.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Outcome {
-    /// The device did as it must.
+    /// The device behaved correctly.
     Passed,
-    /// It did not, in this way.
+    /// The device behaved wrongly. The text says how.
     Failed(String),
-    /// It lacks this optional ability.
+    /// The device lacks an optional ability. The text says which.
     Skipped(String),
 }
 
@@ -38,7 +38,7 @@ impl Report {
         Self { outcomes: Vec::new(), echo }
     }
 
-    /// Runs one more check.
+    /// Runs a check, and adds its outcome to the report.
     #[doc(hidden)]
     pub fn record(&mut self, name: &str, check: impl FnOnce() -> Outcome) {
         if self.echo {

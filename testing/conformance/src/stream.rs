@@ -1,4 +1,4 @@
-//! A stream that takes spans, so that checks need no `unsafe`.
+//! Wraps a stream in methods that take [`Span`]s, so that checks need no `unsafe`.
 
 use offramp_core::hal::{Device, Direction, Kernel, Launch, Rows};
 use offramp_core::stream::{Piece, Rect};
@@ -9,7 +9,7 @@ use crate::memory::{OnDevice, OnHost, Span, WORD};
 type HostSpan<'a> = Span<'a, OnHost>;
 type DeviceSpan<'a> = Span<'a, OnDevice>;
 
-/// Dropping it waits for its work, and all that it is given outlives it.
+/// A stream. Dropping it waits for its work, and every span that it is given outlives it.
 pub(crate) struct TestStream<'a> {
     pub(crate) inner: Box<dyn Stream>,
     transform: &'a dyn Kernel,
@@ -23,7 +23,7 @@ pub(crate) struct Shape<'a> {
 }
 
 impl Shape<'_> {
-    /// The bytes from its first to its last, at the destination and at the source.
+    /// The distance from the block's first byte to its end, at the destination and at the source.
     pub(crate) fn extents(&self) -> (usize, usize) {
         self.dimensions.iter().fold((self.row, self.row), |(to, from), rows| {
             (to + (rows.count - 1) * rows.to_pitch, from + (rows.count - 1) * rows.from_pitch)
@@ -60,13 +60,13 @@ impl<'a> TestStream<'a> {
     }
 
     pub(crate) fn download_all(&mut self, pairs: &[Pair<'a>]) -> Result<()> {
-        // SAFETY: as above.
+        // SAFETY: the spans outlive the stream.
         unsafe { self.inner.download(&pairs.iter().map(piece).collect::<Vec<_>>()) }
     }
 
     pub(crate) fn copy(&mut self, to: DeviceSpan<'a>, from: DeviceSpan<'a>) -> Result<()> {
         assert_eq!(to.size, from.size);
-        // SAFETY: as above.
+        // SAFETY: the spans have the same size, and outlive the stream.
         unsafe { self.inner.copy(to.address, from.address, to.size) }
     }
 
@@ -77,7 +77,7 @@ impl<'a> TestStream<'a> {
         from: DeviceSpan<'a>,
     ) -> Result<()> {
         assert_eq!(to.size, from.size);
-        // SAFETY: as above.
+        // SAFETY: the spans have the same size, and outlive the stream.
         unsafe { self.inner.copy_from_peer(to.address, peer, from.address, to.size) }
     }
 

@@ -9,7 +9,7 @@ use crate::stream::Pair;
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
-/// Either side of each size at which a stream takes another path.
+/// Sizes on both sides of each threshold at which a stream changes how it copies.
 #[rustfmt::skip]
 const SIZES: [usize; 17] = [
     0, 1, 3, 8, 63, 257, 4099, 32 * KIB - 1, 32 * KIB, 64 * KIB, 64 * KIB + 1, 300_001,
@@ -133,7 +133,8 @@ pub(super) fn separate(fixture: &Fixture<'_>) -> CheckResult {
     pieces(fixture, false)
 }
 
-/// One list of pieces, mostly small and near, that rise on the device and fall on the host.
+/// Copies one list of pieces, most of them small and close together. Their device addresses rise
+/// while their host addresses fall.
 fn pieces(fixture: &Fixture<'_>, joined: bool) -> CheckResult {
     let mut random = Random(5);
     let mut places = Vec::new();

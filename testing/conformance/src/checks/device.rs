@@ -1,4 +1,4 @@
-//! What a device says of itself, its memory, and what it refuses.
+//! Checks a device's description and its memory, and that it refuses bad requests.
 
 use offramp_core::ErrorKind;
 use offramp_core::hal::{ALLOCATION_ALIGNMENT, MemoryKind};
@@ -41,7 +41,7 @@ pub(super) fn allocations(fixture: &Fixture<'_>) -> CheckResult {
             blocks.push((device.allocate(kind, size)?, size));
         }
         for &(address, size) in &blocks {
-            // SAFETY: it was allocated so, and never used.
+            // SAFETY: it was allocated with this kind and size, and never used.
             unsafe { device.free(kind, address, size) }?;
         }
         blocks.sort_unstable();
@@ -63,7 +63,8 @@ pub(super) fn exhaustion(fixture: &Fixture<'_>) -> CheckResult {
     still_works(fixture)
 }
 
-/// Damage that the image reader lets through, for the back end's loader to find.
+/// Damages an image in a way that `Image::parse` accepts, so that the back end's loader must find
+/// it.
 pub(super) fn damaged_image(fixture: &Fixture<'_>) -> CheckResult {
     const TYPE: usize = 16;
     const SEGMENT_COUNT: usize = 56;
@@ -77,7 +78,8 @@ pub(super) fn damaged_image(fixture: &Fixture<'_>) -> CheckResult {
         bytes.extend(b"\n.visible .entry cut_short(.param");
     }
     let image = Image::parse(&bytes)?;
-    // SAFETY: the suite's caller trusts the image, and a loader finds this damage before it runs any code.
+    // SAFETY: the suite's caller trusts the image, and a loader finds this damage before it runs
+    // any code.
     let loaded = unsafe { fixture.context.device().load(&image) };
     ensure_error("loading it", loaded, ErrorKind::InvalidImage)?;
     still_works(fixture)

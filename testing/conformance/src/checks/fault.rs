@@ -1,4 +1,4 @@
-//! A kernel that writes to no memory at all.
+//! Checks that a kernel's write to a bad address wakes every waiter with an error.
 
 use std::thread;
 

@@ -10,8 +10,9 @@ use crate::fixture::{Fixture, HostKind};
 use crate::report::CheckResult;
 use crate::stream::TestStream;
 
-/// The gate opens by the clock, since a stream may block its caller whenever it likes. No verdict
-/// depends on the time: a slow machine only makes a check see less.
+/// The gate opens after a fixed time, and not when the check says so, because a stream may block
+/// its caller at any point. No result depends on this time: a slow machine only makes a check test
+/// less.
 const CLOSED_FOR: Duration = Duration::from_millis(50);
 
 pub(super) struct Gate<'a>(&'a AtomicU64);
@@ -28,7 +29,7 @@ pub(super) fn gated<'a>(
     check: impl FnOnce(&mut TestStream<'a>, &Gate<'_>) -> CheckResult,
 ) -> CheckResult {
     let (host, device) = fixture.shared(HostKind::Pinned, &[0; 8])?;
-    // SAFETY: the word is aligned and the rig's, and the device only reads it.
+    // SAFETY: the word is aligned and the fixture's, and the device only reads it.
     let flag = unsafe { AtomicU64::from_ptr(host.address as *mut u64) };
     let kernel = fixture.module.kernel("await")?;
     let mut stream = fixture.stream()?;

@@ -1,4 +1,4 @@
-//! Strided blocks, against plain loops.
+//! Compares copies of strided blocks with what plain loops give.
 
 use offramp_core::hal::{Direction, Rows};
 

@@ -96,7 +96,8 @@ pub(super) fn repeated(fixture: &Fixture<'_>) -> CheckResult {
     let mut random = Random(14);
     for (phase, change) in CHANGES.iter().enumerate() {
         let mut round = Round::PLAIN;
-        // The same for long enough to be recorded, then changing each time, then now and then.
+        // Keep the round the same for long enough to be recorded. Then change it at every step, and
+        // then only now and then.
         for step in 0..300 {
             if (100..200).contains(&step) || (step > 200 && step % 20 == 0) {
                 change(&mut round, &mut random);
@@ -118,21 +119,22 @@ pub(super) fn repeated(fixture: &Fixture<'_>) -> CheckResult {
     Ok(())
 }
 
-/// The driver is likely to give the same address again, for other memory.
+/// Frees the memory between rounds. The driver is likely to give out the same address again, and a
+/// recorded launch must not mistake that for the old allocation.
 pub(super) fn across_frees(fixture: &Fixture<'_>) -> CheckResult {
     const SIZE: usize = 4 << 20;
     let device = fixture.context.device();
     for seed in 0..5 {
         let address = device.allocate(MemoryKind::Device, SIZE)?;
         let run_round = || {
-            // SAFETY: it is freed after the lane is gone.
+            // SAFETY: it is freed after the stream is gone.
             let mut repeater =
                 Repeater::new(fixture, unsafe { Span::new(address, WORDS * WORD) }, seed)?;
             let mut stream = fixture.stream()?;
             (0..100).try_for_each(|_| repeater.run_round(&mut stream, &Round::PLAIN))
         };
         let result = run_round();
-        // SAFETY: it was allocated so, and its work has finished.
+        // SAFETY: it was allocated with this kind and size, and its work has finished.
         unsafe { device.free(MemoryKind::Device, address, SIZE) }?;
         result?;
     }
