@@ -1,4 +1,4 @@
-//! A device with its pools.
+//! A started device, together with the pools that make it fast to use.
 
 use alloc::boxed::Box;
 use alloc::sync::Arc;
@@ -23,7 +23,7 @@ enum Streams {
 }
 
 impl Context {
-    /// Wraps `device` and makes its first queue.
+    /// Wraps `device`, and makes the first queues and signals that the settings ask for.
     pub fn new(device: Box<dyn Device>, settings: &Settings) -> Result<Self> {
         let device: Arc<dyn Device> = device.into();
         let streams = match device.info().queues {
@@ -33,17 +33,17 @@ impl Context {
         Ok(Self { streams, memory: Pool::new(&device, settings), device })
     }
 
-    /// The device beneath.
+    /// The back end's device.
     pub fn device(&self) -> &dyn Device {
         &*self.device
     }
 
-    /// Its properties and limits.
+    /// The device's properties and limits.
     pub fn info(&self) -> &DeviceInfo {
         self.device.info()
     }
 
-    /// Takes an idle stream. Dropping it waits for its work and returns it to the pool.
+    /// Takes an idle stream. Dropping the stream waits for its work and returns it to the pool.
     pub fn stream(&self) -> Result<Box<dyn Stream>> {
         Ok(match &self.streams {
             Streams::Direct(stream) => Box::new(stream.clone()),
@@ -51,12 +51,11 @@ impl Context {
         })
     }
 
-    /// Allocates device memory at a multiple of `align`, a power of two up to
-    /// 64 KiB. Exhaustion is reported only after the pool has given back all that it can.
+    /// Allocates device memory at a multiple of `align`, which is a power of two up to 64 KiB. It
+    /// reports that memory has run out only after the pool has given back all that it can.
     ///
-    /// Above [`LARGEST_SHARED_ALLOCATION`](crate::LARGEST_SHARED_ALLOCATION), the memory begins an
-    /// allocation of the driver's, unless `align` is more than the driver itself
-    /// [keeps](crate::hal::ALLOCATION_ALIGNMENT).
+    /// An allocation of more than 8 KiB starts at the beginning of an allocation of the driver's,
+    /// unless `align` is more than the driver [guarantees](crate::hal::ALLOCATION_ALIGNMENT).
     pub fn allocate(&self, size: usize, align: usize) -> Result<Allocation> {
         if !align.is_power_of_two() || align > LARGEST_ALIGNMENT {
             return Err(error!(InvalidArgument, "{align} is not a power of two up to 65536"));
@@ -67,21 +66,24 @@ impl Context {
     /// Makes device memory available again.
     ///
     /// # Safety
-    /// It came from this context, and no unfinished work uses it.
+    /// The allocation came from this context, and no unfinished work uses it.
     pub unsafe fn release(&self, allocation: Allocation) {
         // SAFETY: the caller's promise.
         unsafe { self.memory.release(allocation) }
     }
 
-    /// As [`release`](Self::release), for memory whose address the program may know. The program
-    /// can still have work of its own queued on it, which a vendor's own `free` would wait for. So
-    /// the memory is reused only after the next [`wait_for_foreign_work`](Self::wait_for_foreign_work),
-    /// which this calls once much memory is waiting.
+    /// As [`release`](Self::release), for memory whose address the program may know.
+    ///
+    /// The program may have queued its own CUDA or HIP work on that memory, and the vendor's `free`
+    /// would wait for such *foreign work*. So the memory is reused only after the next
+    /// [`wait_for_foreign_work`](Self::wait_for_foreign_work). This function waits too, once much
+    /// memory has piled up.
     ///
     /// # Safety
-    /// It came from this context, and no unfinished work of a stream uses it.
+    /// The allocation came from this context, and no unfinished work of a stream uses it.
     pub unsafe fn release_exposed(&self, allocation: Allocation) {
-        // SAFETY: the caller's promise, and without foreign work nothing else can be using it.
+        // SAFETY: no stream uses the memory, and it is released at once only if there is no foreign
+        // work.
         unsafe {
             if !self.device.may_have_foreign_work() {
                 self.memory.release(allocation);
@@ -91,14 +93,14 @@ impl Context {
         }
     }
 
-    /// If [handle_given_out](Self::release_exposed) memory is waiting, waits for the program's own work on
-    /// the device and makes that memory available again.
+    /// If any [exposed](Self::release_exposed) memory has been released, waits for the program's
+    /// own work on the device and makes that memory available again.
     pub fn wait_for_foreign_work(&self) {
         self.memory.release_deferred();
     }
 
-    /// Whether allocations are pooled. A user who turns the pool off wants each buffer on its own,
-    /// where a memory checker can see its bounds.
+    /// Whether allocations are pooled. If not, callers should not pack buffers together either: a
+    /// user turns the pool off so that a memory checker can see each buffer's bounds.
     pub fn pools_memory(&self) -> bool {
         self.memory.is_on()
     }
@@ -108,13 +110,13 @@ impl Context {
         self.memory.trim()
     }
 
-    /// Runs `work`, and again if it ran out of memory while the pool had some to give back.
+    /// Runs `work`. If it runs out of memory and the pool has some to give back, runs it once more.
     pub fn retrying<T>(&self, work: impl FnMut() -> Result<T>) -> Result<T> {
         self.memory.retrying(work)
     }
 
-    /// Stops the thread that gives unused memory back, before the driver shuts down. False if the
-    /// thread is in a driver call, and has to be asked again.
+    /// Stops the thread that gives unused memory back, so that the driver can shut down. Returns
+    /// false if that thread is in a driver call now, and the caller must then try again.
     pub fn stop_trimming(&self) -> bool {
         self.memory.stop_timer()
     }

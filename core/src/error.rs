@@ -1,4 +1,4 @@
-//! One error type for every layer: a kind to branch on, and text for people.
+//! The error type of every layer: a kind for code to branch on, and a message for people.
 
 use alloc::boxed::Box;
 use alloc::format;
@@ -21,7 +21,7 @@ pub enum ErrorKind {
     OutOfMemory,
     /// An image is damaged.
     InvalidImage,
-    /// An image is sound, but built for another device.
+    /// An image is intact, but was built for another device.
     IncompatibleImage,
     /// An image has no such kernel or variable.
     NotFound,
@@ -47,7 +47,7 @@ struct Details {
 }
 
 impl Error {
-    /// An error whose message should give the cause and, where there is one, the remedy.
+    /// Makes an error. Its message should give the cause and, where there is one, the remedy.
     #[cold]
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
         Self(Box::new(Details { kind, message: message.to_string(), call: None }))

@@ -1,8 +1,10 @@
 //! What every offramp back end shares.
 //!
-//! A back end implements the few traits of [`hal`]. A [`Context`] wraps one of its devices and adds
-//! the rest: pooled memory, and [`Stream`]s that stage, batch and order work. The crate needs an
-//! allocator and a [`platform::Platform`], and no operating system.
+//! A back end implements the traits of [`hal`]. A [`Context`] wraps one of its devices, and adds
+//! pooled memory and [`Stream`]s that stage, batch and order work. [`typed`] is a safe layer on top
+//! of those.
+//!
+//! The crate needs an allocator and a [`platform::Platform`], but no operating system.
 #![no_std]
 
 extern crate alloc;

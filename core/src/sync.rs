@@ -1,4 +1,4 @@
-//! A lock and a way to wait, both built on the [platform].
+//! A lock, and the pacing of polling loops. Both are built on the [platform].
 
 #[cfg(loom)]
 mod modelled;
@@ -22,6 +22,7 @@ pub type MutexGuard<'a, T> = lock_api::MutexGuard<'a, RawLock, T>;
 
 const FREE: u32 = 0;
 const HELD: u32 = 1;
+/// The lock is held, and another thread may be asleep waiting for it.
 const CONTENDED: u32 = 2;
 
 /// A word that threads sleep on.
@@ -47,10 +48,12 @@ impl Futex {
 pub struct RawLock(Futex);
 
 impl RawLock {
-    /// Longer than the usual critical section, and far shorter than a sleep and a wake.
+    /// How often to try before sleeping. That takes longer than the usual critical section, and far
+    /// less than a sleep and a wake.
     const SPINS: u32 = if cfg!(loom) { 1 } else { 400 };
 
-    /// Runs `work` under the lock. loom has no constants, so it cannot have a [`Mutex`] of this.
+    /// Runs `work` under the lock, for loom's test of it. A `lock_api` mutex needs a constant
+    /// initial value, which loom's atomics do not have.
     #[cfg(loom)]
     pub fn with_lock(&self, work: impl FnOnce()) {
         self.acquire();
@@ -114,14 +117,15 @@ unsafe impl lock_api::RawMutex for RawLock {
     }
 }
 
-/// Paces a polling loop: flat out at first, then yielding, and at last not at all.
+/// Paces a polling loop. At first it spins, then it yields the core, and at last it tells the
+/// caller to block.
 pub struct Backoff {
     limit: Duration,
     started: Option<Duration>,
 }
 
 impl Backoff {
-    /// Most launches end within this; past it, threads that share a core get their turn.
+    /// How long to spin without yielding. Most launches end within this time.
     const BUSY: Duration = Duration::from_micros(25);
     const SLEEP: Duration = Duration::from_micros(50);
 
@@ -130,7 +134,8 @@ impl Backoff {
         Self { limit, started: None }
     }
 
-    /// Pauses between two polls. False once the time is up and the caller should block instead.
+    /// Pauses between two polls. Returns false once the time is up, and the caller should then
+    /// block instead.
     pub fn spin(&mut self) -> bool {
         let platform = platform::current();
         let now = platform.now();
@@ -146,8 +151,8 @@ impl Backoff {
         true
     }
 
-    /// As [`spin`](Self::spin), with a short sleep once the time is up: for waits with nothing
-    /// to block on.
+    /// As [`spin`](Self::spin), but sleeps briefly once the time is up. It is for waits that have
+    /// nothing to block on.
     pub fn pause(&mut self) {
         if !self.spin() {
             platform::current().sleep(Self::SLEEP);

@@ -1,4 +1,4 @@
-//! Tells a thread that serves running kernels when there are any.
+//! Tells the RPC server's thread when kernels are running.
 
 use alloc::vec::Vec;
 use core::sync::atomic::{AtomicBool, AtomicU32, Ordering};
@@ -6,27 +6,33 @@ use core::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use crate::sync::Mutex;
 use crate::{Event, Result, Stream, platform};
 
-/// Work in flight, as one thread sees it that may not call the driver.
+/// Tells the RPC server's thread whether kernels are running, without a driver call.
 ///
-/// A driver can make every call wait behind one that waits for a kernel, so a thread that the
-/// kernel needs must keep out of it. Work therefore counts as over once its own stream has seen it
-/// finish. Work that fails counts until a later [`check`](Self::check) finds that out.
+/// That thread must not call the driver. The call could block behind another thread's wait for a
+/// kernel, while that kernel waits for the server.
+///
+/// So work counts as running until its own stream has seen it finish. Work that has failed goes on
+/// counting, and other threads can find that out with [`check`](Self::check).
 #[derive(Default)]
 pub struct Watch {
     work: Mutex<Work>,
-    /// Changes whenever the watching thread has a reason to wake.
+    /// The word that the server's thread sleeps on. It changes whenever that thread should wake.
     wakeups: AtomicU32,
     closed: AtomicBool,
 }
 
 #[derive(Default)]
 struct Work {
+    /// How many calls of `follow` are still adding work to their stream.
     issuing: usize,
+    /// An event after the work of each call that has returned.
     issued: Vec<Event>,
 }
 
 impl Watch {
-    /// Watches what `issue` adds to `stream`, from before the call, since issuing may block.
+    /// Calls `issue`, and watches the work that it adds to `stream`. The work counts as running
+    /// from before the call, because a launch may not return until the server has answered its
+    /// kernel.
     pub fn follow(
         &self,
         stream: &mut dyn Stream,
@@ -36,7 +42,8 @@ impl Watch {
         self.wake();
         let event = issue(stream).and_then(|()| stream.record());
         if event.is_err() {
-            // Some of the work may be running, and nothing marks its end.
+            // Some of the work may be running, and there is no event to mark its end. So wait for
+            // it here.
             let _ = stream.synchronize();
         }
         let mut work = self.work.lock();
@@ -45,12 +52,12 @@ impl Watch {
         event.map(|event| work.issued.push(event))
     }
 
-    /// Asks the driver whether any of the work has failed. Not for the watching thread.
+    /// Asks the driver whether any of the work has failed. The server's thread must not call this.
     pub fn check(&self) -> Result<()> {
         self.has_finished().map(drop)
     }
 
-    /// Asks the driver whether all of the work has finished. Not for the watching thread.
+    /// Asks the driver whether all the work has finished. The server's thread must not call this.
     pub fn has_finished(&self) -> Result<bool> {
         let work = self.work.lock();
         let all_issued = work.issuing == 0;
@@ -59,14 +66,14 @@ impl Watch {
         pending.iter().try_fold(all_issued, |finished, event| Ok(event.poll()? && finished))
     }
 
-    /// Whether any work may still be running. Never, once closed.
+    /// Whether any work may still be running. It is always false once the watch is closed.
     pub fn is_busy(&self) -> bool {
         let mut work = self.work.lock();
         work.issued.retain(Event::is_unfinished);
         (work.issuing > 0 || !work.issued.is_empty()) && !self.is_closed()
     }
 
-    /// Sleeps until there is work. False once closed.
+    /// Sleeps until there is work, and returns true. Returns false once the watch is closed.
     pub fn wait_for_work(&self) -> bool {
         loop {
             let wakeups = self.wakeups.load(Ordering::Acquire);
@@ -80,13 +87,13 @@ impl Watch {
         }
     }
 
-    /// Ends the watch.
+    /// Closes the watch, and wakes the server's thread.
     pub fn close(&self) {
         self.closed.store(true, Ordering::Release);
         self.wake();
     }
 
-    /// Whether it has been ended.
+    /// Whether the watch has been closed.
     pub fn is_closed(&self) -> bool {
         self.closed.load(Ordering::Acquire)
     }

@@ -1,5 +1,5 @@
-//! Hand-offs between threads, under the interleavings and stale reads of the C++ memory model. The
-//! mock device panics if memory or a signal is reused too soon.
+//! Tests hand-offs between threads, under the interleavings and stale reads that the C++ memory
+//! model allows. The mock device panics if memory or a signal is reused too soon.
 //!
 //! Run with `RUSTFLAGS="--cfg loom" cargo test -p offramp-core --test loom`.
 #![cfg(loom)]
@@ -49,7 +49,8 @@ fn streams_and_their_queues_pass_between_threads() {
         model(2, move || {
             on_device(queues, &[], |context| {
                 let memory = context.allocate(16, 8).unwrap();
-                let (theirs, start) = (Arc::clone(&context), memory.address());
+                let theirs = Arc::clone(&context);
+                let start = memory.address();
                 together(2, move |number| {
                     // The second stream may be the one that the other thread has just dropped.
                     upload(&mut *theirs.stream().unwrap(), start + 8 * number, number + 1);
@@ -71,9 +72,10 @@ fn a_signal_is_reused_only_once_its_last_waiter_is_done() {
         model(2, move || {
             on_device(queues, &[], |context| {
                 let memory = context.allocate(16, 8).unwrap();
-                let (first, second) = (memory.address(), memory.address() + 8);
-                let (mut producer, mut consumer) =
-                    (context.stream().unwrap(), context.stream().unwrap());
+                let first = memory.address();
+                let second = memory.address() + 8;
+                let mut producer = context.stream().unwrap();
+                let mut consumer = context.stream().unwrap();
                 upload(&mut *producer, first, 1);
                 let event = producer.record().unwrap();
                 let waiter = thread::spawn(move || {

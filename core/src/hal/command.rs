@@ -1,4 +1,4 @@
-//! The verbs that a queue understands.
+//! The commands that a queue runs.
 
 use super::{Address, Device, Kernel};
 
@@ -17,11 +17,11 @@ pub enum Direction {
 /// Rows of equal length, evenly spaced on each side of a copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rows {
-    /// How many there are.
+    /// The number of rows.
     pub count: usize,
     /// Bytes from one row's start to the next at the destination.
     pub to_pitch: usize,
-    /// The same at the source.
+    /// Bytes from one row's start to the next at the source.
     pub from_pitch: usize,
 }
 
@@ -44,7 +44,8 @@ pub struct Launch<'a> {
 impl<'a> Launch<'a> {
     /// A one-dimensional launch with no dynamic shared memory.
     pub fn new(kernel: &'a dyn Kernel, arguments: &'a [u64], groups: u32, threads: u32) -> Self {
-        let (groups, threads) = ([groups, 1, 1], [threads, 1, 1]);
+        let groups = [groups, 1, 1];
+        let threads = [threads, 1, 1];
         Self { kernel, arguments, groups, threads, shared_bytes: 0 }
     }
 }
@@ -52,30 +53,30 @@ impl<'a> Launch<'a> {
 /// One step of work. Sizes are never zero, and the two sides of a copy do not overlap.
 ///
 /// A back end answers a command that it does not know with
-/// [`Unsupported`](crate::ErrorKind::Unsupported). New commands are sent only to devices whose
-/// [`DeviceInfo`](super::DeviceInfo) asks for them.
+/// [`Unsupported`](crate::ErrorKind::Unsupported). A command that a later release adds is sent only
+/// to devices whose [`DeviceInfo`](super::DeviceInfo) says that they take it.
 #[derive(Clone, Copy)]
 #[non_exhaustive]
 pub enum Command<'a> {
-    /// Does nothing, to carry signals.
+    /// Does nothing. It is submitted only to wait for signals, or to complete one.
     Marker,
     /// Runs a kernel.
     Launch(&'a Launch<'a>),
     /// Copies bytes.
     Copy {
-        /// Which side is the host's.
+        /// Which way the bytes go.
         direction: Direction,
         /// The destination.
         to: Address,
         /// The source.
         from: Address,
-        /// How many bytes.
+        /// The number of bytes.
         size: usize,
     },
-    /// Copies rows. Sent if the pitches are within
+    /// Copies rows. It is sent only if both pitches are at most
     /// [`max_pitch`](super::DeviceInfo::max_pitch).
     CopyRows {
-        /// Which side is the host's.
+        /// Which way the bytes go.
         direction: Direction,
         /// The first row's destination.
         to: Address,
@@ -83,7 +84,7 @@ pub enum Command<'a> {
         from: Address,
         /// Bytes in a row, at most either pitch.
         size: usize,
-        /// The rows.
+        /// How many rows there are, and how far apart.
         rows: Rows,
     },
     /// Copies bytes from a device that this one [reaches](Device::reaches).
@@ -94,16 +95,16 @@ pub enum Command<'a> {
         peer: &'a dyn Device,
         /// The source, on `peer`.
         from: Address,
-        /// How many bytes.
+        /// The number of bytes.
         size: usize,
     },
-    /// Sets bytes of device memory. Sent if the device [`fills`](super::DeviceInfo::fills).
+    /// Sets bytes of device memory. It is sent only if [`fills`](super::DeviceInfo::fills) is true.
     Fill {
         /// The first byte.
         to: Address,
-        /// What each becomes.
+        /// The value that each byte is set to.
         value: u8,
-        /// How many bytes.
+        /// The number of bytes.
         size: usize,
     },
 }

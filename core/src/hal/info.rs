@@ -1,4 +1,4 @@
-//! What a device says about itself.
+//! A device's description of itself.
 
 use alloc::string::String;
 use core::time::Duration;
@@ -13,12 +13,13 @@ pub enum QueueModel {
     Immediate,
     /// A queue runs its commands in order and is cheap, so each stream has its own.
     InOrder,
-    /// Queues are few and order nothing. Streams share them, and chain their commands by signals:
-    /// each has a `done`, and its predecessor's among its `after`.
+    /// The device has few queues, and they do not order their commands. Streams share the queues,
+    /// and order their commands with signals: each command has a `done` signal, and waits for that
+    /// of the command before it.
     Shared {
         /// The most queues to make.
         limit: usize,
-        /// Prefer idle queues; otherwise take turns.
+        /// Give a stream the least used queue. If false, the queues take turns.
         track_busy: bool,
     },
 }
@@ -29,13 +30,14 @@ pub enum QueueModel {
 pub struct DeviceInfo {
     /// The product name.
     pub name: String,
-    /// Tells it from every other device of the machine, across runs.
+    /// An identifier that differs from that of every other device in the machine, and is the same
+    /// in each run.
     pub uid: String,
-    /// The code that it runs.
+    /// The processor that code for this device is built for.
     pub target: Target,
-    /// Its memory in bytes.
+    /// The size of its memory, in bytes.
     pub memory_bytes: u64,
-    /// Multiprocessors or compute units.
+    /// The number of multiprocessors or compute units.
     pub compute_units: u32,
     /// The most warps or wavefronts resident on one unit.
     pub waves_per_unit: u32,
@@ -47,32 +49,35 @@ pub struct DeviceInfo {
     pub max_groups: [u32; 3],
     /// The most shared memory for a group, in bytes.
     pub max_shared_bytes: u32,
-    /// Threads in a group where the program leaves it open.
+    /// The threads in a group, if the program does not choose.
     pub default_threads: u32,
-    /// Groups in a launch where neither the program nor the kernel's occupancy says.
+    /// The groups in a launch, if the program does not choose and the kernel's occupancy is not
+    /// known.
     pub default_groups: u32,
     /// The rate of the clock that kernels read.
     pub clock_hz: u64,
     /// Kernels can use ordinary host memory.
     pub unified_memory: bool,
-    /// Ordinary host memory is as good as the device's, so that mapping need not copy.
+    /// Kernels use ordinary host memory as fast as the device's own, so mapping need not copy.
     pub prefers_zero_copy: bool,
-    /// How its queues behave.
+    /// How its queues order their commands.
     pub queues: QueueModel,
-    /// The longest pitch of [`CopyRows`](super::Command::CopyRows); zero without that command.
+    /// The longest pitch that [`CopyRows`](super::Command::CopyRows) takes, or zero if the device
+    /// does not have that command.
     pub max_pitch: usize,
-    /// It takes [`Fill`](super::Command::Fill).
+    /// The device takes the [`Fill`](super::Command::Fill) command.
     pub fills: bool,
     /// Copies of unpinned memory from this size up are synchronous.
     pub synchronous_copy_bytes: usize,
-    /// Signals to make when the device starts.
+    /// How many signals to make when the device starts.
     pub initial_signals: usize,
-    /// How long a wait polls before it sleeps, if not the `OFFRAMP_SPIN_MICROSECONDS` setting.
+    /// How long a wait polls before it sleeps. `None` uses the `OFFRAMP_SPIN_MICROSECONDS` setting.
     pub spin: Option<Duration>,
 }
 
 impl DeviceInfo {
-    /// A device that runs one thread and has no optional ability. Set the other fields after.
+    /// Describes a device that runs one thread and has no optional feature. Set the other fields
+    /// afterwards.
     pub fn new(name: impl Into<String>, target: Target, queues: QueueModel) -> Self {
         let name = name.into();
         Self {

@@ -1,9 +1,13 @@
-//! What a back end implements.
+//! The hardware abstraction layer (HAL): the traits that a back end implements.
 //!
-//! The traits are thin: they pool nothing, stage nothing and check little. [`Context`] does that
-//! once for every vendor. Any method may be called from any thread. What a device makes (modules,
-//! kernels, queues, signals) keeps alive whatever it needs of the device, and is only ever handed
-//! back to the same back end, which may downcast it through [`Any`].
+//! The traits are thin. They pool nothing, stage nothing and check little, because [`Context`] does
+//! all that once for every vendor. Any method may be called from any thread.
+//!
+//! A device makes modules, kernels, queues and signals. Each of those must keep alive whatever it
+//! needs of the device. Each is only ever handed back to the same back end, which may downcast it
+//! through [`Any`].
+//!
+//! Safe code trusts what these traits return, so they are unsafe to implement.
 //!
 //! [`Context`]: crate::Context
 
@@ -33,11 +37,11 @@ pub const ALLOCATION_ALIGNMENT: usize = 256;
 #[cfg_attr(all(feature = "defmt", target_os = "none"), derive(defmt::Format))]
 #[non_exhaustive]
 pub enum MemoryKind {
-    /// The device's own, which the host reaches only by copies.
+    /// The device's own memory, which the host reaches only by copies.
     Device,
     /// Host memory that the device reaches at the same address, coherently, even during a kernel.
     Pinned,
-    /// Memory at one address that may migrate to whichever side uses it.
+    /// Memory that has one address on both sides, and may migrate to whichever side uses it.
     Managed,
 }
 
@@ -50,7 +54,7 @@ pub unsafe trait Backend: Send + Sync {
     /// The name used in `OFFRAMP_BACKENDS`.
     fn name(&self) -> &'static str;
 
-    /// The devices present. Listing them starts none.
+    /// The devices that are present. Listing them does not start them.
     fn devices(&self) -> &[DeviceInfo];
 
     /// Starts the device at `index` in [`devices`](Self::devices).
@@ -80,10 +84,11 @@ pub struct NativeHandles {
 ///   [`while_pinned`](Self::while_pinned) reaches exactly the host bytes that were asked about.
 /// - The queues, signals and modules that it makes work with each other and with its memory.
 pub unsafe trait Device: Any + Send + Sync {
-    /// Its properties and limits.
+    /// The device's properties and limits.
     fn info(&self) -> &DeviceInfo;
 
-    /// Allocates `size` bytes, more than zero, aligned to [`ALLOCATION_ALIGNMENT`].
+    /// Allocates `size` bytes, aligned to [`ALLOCATION_ALIGNMENT`]. offramp never asks for zero
+    /// bytes, and a device may refuse that.
     fn allocate(&self, kind: MemoryKind, size: usize) -> Result<Address>;
 
     /// Frees what [`allocate`](Self::allocate) returned.
@@ -92,8 +97,8 @@ pub unsafe trait Device: Any + Send + Sync {
     /// `kind` and `size` are those of the allocation, and no unfinished work uses it.
     unsafe fn free(&self, kind: MemoryKind, address: Address, size: usize) -> Result<()>;
 
-    /// Loads an image that [fits](crate::image::Target::runs) this device. The module does not
-    /// borrow from it, and its variables start from their initial values.
+    /// Loads an image, or fails if it does not [fit](check::image) this device. The module does not
+    /// borrow from the image, and its variables start with their initial values.
     ///
     /// # Safety
     /// The image is trusted as a linked library is. A driver or the dynamic loader reads it, and
@@ -106,7 +111,11 @@ pub unsafe trait Device: Any + Send + Sync {
     /// Makes a signal.
     fn create_signal(&self) -> Result<Box<dyn Signal>>;
 
-    /// Pins host memory and returns the address by which the device reaches it.
+    /// Pins host memory, and returns the address at which the device reaches it.
+    ///
+    /// Pins are counted. A range inside one that is pinned already shares that pin. A range that
+    /// begins inside one of this device's pins and runs past its end is refused, and the driver may
+    /// refuse other overlaps.
     ///
     /// # Safety
     /// The range stays allocated until [`unpin`](Self::unpin).
@@ -114,7 +123,7 @@ pub unsafe trait Device: Any + Send + Sync {
         Err(error!(Unsupported, "{} cannot pin host memory", self.info().name))
     }
 
-    /// Undoes one [`pin`](Self::pin) that began at `host`.
+    /// Undoes one [`pin`](Self::pin) of this device that began at `host`.
     ///
     /// # Safety
     /// No unfinished work uses the range.
@@ -122,14 +131,17 @@ pub unsafe trait Device: Any + Send + Sync {
         Err(error!(Unsupported, "{} cannot pin host memory", self.info().name))
     }
 
-    /// The address for copies to or from a host range that is pinned as a whole, by anyone.
+    /// The address to use in a copy to or from a host range, if the whole range is pinned. It does
+    /// not matter who pinned it.
     fn pinned_address(&self, _host: *const u8, _size: usize) -> Option<Address> {
         None
     }
 
-    /// Pins a large host range just while `copy` runs with its address, if that suits the device
-    /// better than staging. `None` means that `copy` was not called. No other copy is ever given
-    /// such a pin by [`pinned_address`](Self::pinned_address).
+    /// Pins a large host range, calls `copy` with its address, and unpins it. A device for which
+    /// staging is better returns `None`, without calling `copy`.
+    ///
+    /// The pin may end at any moment, so [`pinned_address`](Self::pinned_address) must never report
+    /// it to another copy.
     ///
     /// # Safety
     /// The range is allocated, and `copy` leaves no unfinished work that uses it.
@@ -142,24 +154,28 @@ pub unsafe trait Device: Any + Send + Sync {
         None
     }
 
-    /// Whether an address that the program gives as the host's is in fact memory of a GPU. A copy
-    /// [within](Direction::Within) this device must reach it, if so.
+    /// Whether an address that the program passes as host memory is in fact the memory of a GPU. If
+    /// so, a copy [within](Direction::Within) this device must be able to reach it.
     fn is_device_memory(&self, _address: Address) -> bool {
         false
     }
 
-    /// Whether the program can queue work of its own on this device, through the vendor's runtime.
+    /// Whether there can be *foreign work*: work that the program queues on this device itself,
+    /// through CUDA or HIP.
     fn may_have_foreign_work(&self) -> bool {
         false
     }
 
-    /// Waits for such work, as the vendor's runtime does when it frees memory.
+    /// Waits for foreign work, as the vendor's runtime does when it frees memory.
     fn wait_for_foreign_work(&self) -> Result<()> {
         Ok(())
     }
 
-    /// Calls `work`, unless a [`free`](Self::free) or a wait for foreign work would now have to wait
-    /// for a kernel of this device's queues. No such kernel starts meanwhile.
+    /// Calls `work` only if it can free memory without blocking.
+    ///
+    /// On some devices, [`free`](Self::free) and a wait for foreign work also wait for every
+    /// running kernel. Such a device skips `work` while one of its queues has a kernel running, and
+    /// starts no kernel during `work`.
     fn while_idle(&self, work: &mut dyn FnMut()) {
         work();
     }
@@ -169,8 +185,9 @@ pub unsafe trait Device: Any + Send + Sync {
         false
     }
 
-    /// Gives the back end a function to call when the driver runs out of memory in a call that
-    /// only the back end can repeat, such as a launch. It returns whether it freed any.
+    /// Gives the back end a function that frees unused memory, and returns whether there was any.
+    /// The back end calls it when the driver runs out of memory in a call that only the back end
+    /// can repeat, such as a launch.
     fn on_exhaustion(&self, _free_unused: Arc<dyn Fn() -> bool + Send + Sync>) {}
 
     /// Whether [`Command::CopyFromPeer`] works from `peer`, which may be of any back end.
@@ -187,14 +204,14 @@ pub unsafe trait Device: Any + Send + Sync {
 /// A variable in a loaded module.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Global {
-    /// Where it is.
+    /// Its address on the device.
     pub address: Address,
     /// Its size in bytes.
     pub size: usize,
 }
 
-/// A loaded image. It is unloaded once it and its kernels are dropped, which the owner does only
-/// after their work has finished.
+/// A loaded image. It is unloaded when the module and all its kernels have been dropped, which
+/// their owner does only after their work has finished.
 ///
 /// # Safety
 /// [`global`](Self::global) returns the true address and size of the variable, which stay valid
@@ -217,8 +234,8 @@ pub unsafe trait Kernel: Any + Send + Sync {
     /// The most threads that one of its groups may have.
     fn max_threads(&self) -> u32;
 
-    /// The most groups of this shape in each dimension, on a device that takes more small groups
-    /// than [`DeviceInfo::max_groups`].
+    /// The most groups in each dimension, if each has this many threads. Only a device that takes
+    /// more small groups than [`DeviceInfo::max_groups`] needs to answer.
     fn max_groups(&self, _threads: [u32; 3]) -> Option<[u32; 3]> {
         None
     }
@@ -229,27 +246,33 @@ pub unsafe trait Kernel: Any + Send + Sync {
     }
 }
 
-/// The hardware's list of work. [`QueueModel`] says how its commands are ordered.
+/// A list of commands that the hardware runs. [`QueueModel`] says how they are ordered.
+///
+/// After a [`DeviceFault`](crate::ErrorKind::DeviceFault), unfinished commands may still be running.
+/// A back end for which that is so must not give their memory back to the driver.
 ///
 /// # Safety
-/// Callers free and reuse memory once they are told that a command has finished. So a queue runs
-/// each command once, in the order that its [`QueueModel`] and the signals give, and touches only the
-/// memory that the command names. It reports a command as finished, by a signal, by
-/// [`poll`](Self::poll) or by [`wait`](Self::wait), only when the command's writes are visible.
-/// Once any of those has failed, the unfinished commands never touch host memory again.
+/// Callers free and reuse memory once they are told that a command has finished. So a queue must
+/// run each command once, in the order that its [`QueueModel`] and the signals require, and touch
+/// only the memory that the command names. It must not report that a command has finished, by a
+/// signal, [`poll`](Self::poll) or [`wait`](Self::wait), before the command's writes are visible.
 pub unsafe trait Queue: Send + Sync {
     /// Adds a command, which starts once every signal in `after` has completed.
     ///
-    /// `done` is made pending before this returns and completes when the command has, with its
-    /// writes visible to the host and to later commands. On an error nothing was added. A queue
-    /// that is full waits for room. An [in-order](QueueModel::InOrder) queue may hold a command
-    /// back until the next [`flush`](Self::flush), [`poll`](Self::poll) or [`wait`](Self::wait).
+    /// `done` is pending when this returns. It completes when the command has finished, and the
+    /// command's writes are visible to the host and to later commands.
+    ///
+    /// If this fails, no command was added. If the queue is full, this waits for room. An
+    /// [in-order](QueueModel::InOrder) queue may hold a command back until the next
+    /// [`flush`](Self::flush), [`poll`](Self::poll) or [`wait`](Self::wait).
     ///
     /// # Safety
-    /// Until the command has finished, its memory and kernel and the signals in `after` stay alive
-    /// and those signals are not submitted again. `done` is not pending, and nothing still waits
-    /// for its last use. Host addresses are pinned, unless the queue is
-    /// [immediate](QueueModel::Immediate). A kernel is sound with the arguments given.
+    /// - The command's memory and kernel, and the signals in `after`, stay alive until the command
+    ///   has finished. Those signals are not submitted again until then.
+    /// - `done` is not pending, and no command still waits for its previous use.
+    /// - The signals and the kernel come from this queue's device.
+    /// - Host memory is pinned, unless the queue is [immediate](QueueModel::Immediate).
+    /// - A kernel is sound with the arguments that it is given.
     unsafe fn submit(
         &self,
         command: &Command<'_>,
@@ -262,13 +285,15 @@ pub unsafe trait Queue: Send + Sync {
         Ok(())
     }
 
-    /// Whether all commands have finished. Asked of in-order queues only.
+    /// Whether all commands have finished. Only in-order queues are asked.
     fn poll(&self) -> Result<bool> {
         Ok(true)
     }
 
-    /// Sleeps until all commands have finished. A shared queue is asked only once its
-    /// [handle](Self::native) has been given out, and need only wait for what others have added.
+    /// Sleeps until all commands have finished.
+    ///
+    /// A shared queue is asked only after its [handle](Self::native) has been given to the program.
+    /// It need only wait for the work that the program has added.
     fn wait(&self) -> Result<()> {
         Ok(())
     }
@@ -279,14 +304,14 @@ pub unsafe trait Queue: Send + Sync {
     }
 }
 
-/// Completes or fails once for each time that it is submitted.
+/// Tells when a command has finished. It completes or fails once each time that it is submitted.
 ///
 /// # Safety
-/// Callers free and reuse a command's memory once its signal has completed or failed. So a signal
-/// completes only after its command has finished and the writes are visible, and it fails only if
-/// the command will never touch host memory again.
+/// Callers free and reuse a command's memory once its signal has completed. So a signal must not
+/// complete before its command has finished and the command's writes are visible.
 pub unsafe trait Signal: Any + Send + Sync {
-    /// Whether it has completed. Fails if its command did, or if the device can no longer run it.
+    /// Whether the signal has completed. Fails if its command failed, or if the device can no
+    /// longer run the command.
     fn poll(&self) -> Result<bool>;
 
     /// As [`poll`](Self::poll), after sleeping until it completes or a short while has passed.

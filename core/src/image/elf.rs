@@ -1,5 +1,7 @@
-//! ELF files. xmas-elf panics on bad offsets and alignment, so it is only shown aligned copies of
-//! headers whose bounds are already checked.
+//! Reads the sections and symbols of ELF files.
+//!
+//! xmas-elf panics on a bad offset or alignment. So it is only given an aligned copy of the file's
+//! header, and the tables are read here.
 
 use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
@@ -42,7 +44,7 @@ pub struct Symbol<'a> {
     pub value: u64,
     /// Its size in bytes.
     pub size: u64,
-    /// Its contents, unless it starts as zeros and so has none in the file.
+    /// Its initial contents. A variable that starts as zeros has none in the file.
     pub bytes: Option<&'a [u8]>,
 }
 
@@ -56,14 +58,15 @@ impl<'a> Symbols<'a> {
         self.0.get(name)
     }
 
-    /// All of them, in order of name.
+    /// All the symbols, in order of name.
     pub fn iter(&self) -> impl Iterator<Item = &Symbol<'a>> {
         self.0.values()
     }
 
-    /// The threads in a wave of an AMD image, whose compiler may have chosen either size.
+    /// The number of threads in a wave, for an AMD image. The compiler chooses 32 or 64, so this
+    /// may differ from the device's default.
     pub fn amd_wave_size(&self) -> Option<u32> {
-        /// In a kernel's descriptor: the byte and the bit that ask for 32.
+        /// The byte and the bit of a kernel descriptor that ask for waves of 32.
         const WAVE_32: (usize, u8) = (57, 1 << 2);
         let descriptors = self.iter().filter(|symbol| symbol.name.ends_with(".kd"));
         let flags = descriptors.filter_map(|symbol| symbol.bytes?.get(WAVE_32.0));
@@ -149,12 +152,15 @@ impl<'a> File<'a> {
         Ok(Self { sections, section_names: header.sh_str_index().into() })
     }
 
-    /// The outer `None` is damage; the inner one is a symbol that the image does not define.
+    /// Reads one record of a symbol table. Returns `None` if the record is damaged, and
+    /// `Some(None)` if it is not a function or variable that the image defines.
     pub(super) fn symbol(&self, names: &Section<'a>, record: &[u8]) -> Option<Option<Symbol<'a>>> {
         let name = names.string(number::<4>(record, 0)?)?;
-        let (value, size) = (number::<8>(record, 8)?, number::<8>(record, 16)?);
+        let value = number::<8>(record, 8)?;
+        let size = number::<8>(record, 16)?;
         let kind = match record[4] & 0xf {
             2 => SymbolKind::Function,
+            // The symbols of sections and of source files.
             3 | 4 => return Some(None),
             _ => SymbolKind::Data,
         };
@@ -178,7 +184,7 @@ pub(super) fn check(bytes: &[u8]) -> Result<Target> {
 pub(super) fn symbols(bytes: &[u8]) -> Result<Symbols<'_>> {
     let file = File::read(bytes)?;
     let mut symbols = BTreeMap::new();
-    // The dynamic table comes last, so that an export wins over a local of the same name.
+    // Read the dynamic table last, so that an export replaces a local symbol of the same name.
     for kind in [SECTION_SYMTAB, SECTION_DYNSYM] {
         let Some(table) = file.sections.iter().find(|section| section.kind == kind) else {
             continue;

@@ -1,4 +1,4 @@
-//! The one checked reader of device images.
+//! Reads device images: ELF files and PTX text.
 //!
 //! Nothing here trusts its input: every table is bounds-checked before it is read.
 
@@ -26,7 +26,7 @@ pub enum Format {
     Ptx,
 }
 
-/// Code for one device, checked and identified.
+/// Code for one kind of device, whose structure has been checked.
 #[derive(Clone, Debug)]
 pub struct Image<'a> {
     bytes: &'a [u8],
@@ -83,17 +83,17 @@ impl<'a> Image<'a> {
         self.format
     }
 
-    /// What it was built for.
+    /// What the image was built for.
     pub fn target(&self) -> &Target {
         &self.target
     }
 
-    /// The ELF header's ABI version, which gives an AMD code object's version less two.
+    /// The ELF header's ABI version. An AMD code object's version is this plus two.
     pub fn abi_version(&self) -> u8 {
         if self.format == Format::Elf { self.bytes[8] } else { 0 }
     }
 
-    /// The symbols that it defines. PTX has none to read.
+    /// The symbols that the image defines. For PTX the table is empty.
     pub fn symbols(&self) -> Result<Symbols<'a>> {
         match self.format {
             Format::Elf => elf::symbols(self.bytes),
@@ -101,10 +101,11 @@ impl<'a> Image<'a> {
         }
     }
 
-    /// The functions and variables that refer to a symbol whose name `is_target` accepts, directly
-    /// or through others. An address that code is handed at run time is not followed.
+    /// Finds the functions and variables that refer, directly or through others, to a symbol whose
+    /// name `is_target` accepts. An address that code is handed at run time is not followed.
     ///
-    /// `None` means that any function may, which is the answer for all but a GPU's machine code.
+    /// `None` means that the analysis cannot tell, so any function may. That is always the answer
+    /// for PTX and for CPU code.
     pub fn users(&self, is_target: impl Fn(&str) -> bool) -> Option<BTreeSet<&'a str>> {
         if self.format == Format::Ptx || self.target.machine.is_cpu() {
             return None;

@@ -1,7 +1,8 @@
-//! Finds which of a GPU image's functions can come by a variable's address.
+//! Finds the functions of a GPU image that can obtain a given variable's address.
 //!
-//! Code learns an address only through a relocation or, on AMD, by adding a constant to its program
-//! counter. All of those are followed. Whatever is not understood counts as a use.
+//! Code gets an address only through a relocation or, on AMD, by adding a constant to its program
+//! counter. All such references are followed. If anything is not understood, the answer is that any
+//! function may have the address.
 
 use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::vec::Vec;
@@ -15,15 +16,16 @@ const FLAG_LOADED: u64 = 2;
 const FLAG_CODE: u64 = 4;
 const SYMBOL_OF_SECTION: u8 = 3;
 
-/// A section's index and an address. The index is zero on AMD, where all share one address space.
+/// A section's index, and an address in it. On AMD all sections share one address space, so the
+/// index is always zero.
 type Location = (u64, u64);
-/// As an address, it stands for any in its section.
+/// In a [`Location`], this stands for any address in the section.
 const ANYWHERE: u64 = u64::MAX;
 
 struct Graph<'a> {
     machine: Machine,
     file: File<'a>,
-    /// Each location that is referred to, with a location that does so.
+    /// Each reference, as the location that is referred to and the location that refers to it.
     references: BTreeSet<(Location, Location)>,
     /// The end of each function and variable, by its start.
     extents: BTreeMap<Location, u64>,
@@ -41,11 +43,13 @@ pub(super) fn users<'a>(
     let mut pending: Vec<Location> = targets.map(|&(_, start)| start).collect();
     let mut users = BTreeSet::new();
     while let Some(start) = pending.pop() {
-        let (section, end) = (start.0, graph.extents[&start]);
+        let section = start.0;
+        let end = graph.extents[&start];
         let within = graph.references.range((start, (0, 0))..((section, end), (0, 0)));
         let anywhere_in_section = graph.references.range(((section, ANYWHERE), (0, 0))..);
         for &(_, from) in within.chain(anywhere_in_section.take_while(|(to, _)| to.0 == section)) {
-            // A table of addresses, or code whose symbol is stripped, may serve any function.
+            // A reference from outside any symbol is in a table of addresses or in stripped code.
+            // Any function may use that, so give up.
             let user = graph.start_of(from)?;
             pending.extend(users.insert(user).then_some(user));
         }
@@ -57,8 +61,13 @@ pub(super) fn users<'a>(
 impl<'a> Graph<'a> {
     fn read(bytes: &'a [u8], machine: Machine) -> Option<Self> {
         let file = File::read(bytes).ok()?;
-        let (references, extents, names) = Default::default();
-        let mut graph = Self { machine, file, references, extents, names };
+        let mut graph = Self {
+            machine,
+            file,
+            references: BTreeSet::new(),
+            extents: BTreeMap::new(),
+            names: Vec::new(),
+        };
         // Without sections there is no telling what is code.
         graph.file.sections.first()?;
         for index in 0..graph.file.sections.len() {
@@ -93,7 +102,8 @@ impl<'a> Graph<'a> {
             let Some(symbol) = self.file.symbol(&strings, record)? else { continue };
             let section = number::<2>(record, 6)?;
             let is_code = self.file.sections[section as usize].flags & FLAG_CODE != 0;
-            // The functions in one section of a cubin call each other with no relocation.
+            // Functions in one section of a cubin call each other without a relocation, so the
+            // whole section counts as one function.
             let (start, end) = match self.machine {
                 Machine::Nvptx if is_code => (0, ANYWHERE),
                 _ if symbol.size == 0 => continue,
@@ -128,9 +138,13 @@ impl<'a> Graph<'a> {
         Some(())
     }
 
-    /// Nothing is decoded: every word is taken as a possible instruction, which finds all real ones.
+    /// Finds the addresses that AMD code computes from its program counter.
+    ///
+    /// Instructions vary in length, and are not decoded here. Every word is treated as a possible
+    /// instruction, which may find false references but misses no real one.
     fn read_amd_code(&mut self, code: &Section<'a>) -> Option<()> {
-        /// gfx12 puts a few instructions between the two that matter.
+        /// How many words after `s_getpc_b64` to search for the addition. gfx12 puts a few
+        /// instructions between the two.
         const REACH: usize = 4;
         let words = code.bytes?.as_chunks::<4>().0;
         for (index, &word) in words.iter().enumerate() {

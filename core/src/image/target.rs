@@ -1,4 +1,4 @@
-//! What code was built for, and which devices run it.
+//! Names the processor that code was built for, and decides which devices can run that code.
 
 use alloc::format;
 use alloc::string::{String, ToString};
@@ -26,10 +26,10 @@ impl Machine {
     }
 }
 
-/// An AMD mode that code and device must agree on.
+/// The state of a mode of AMD GPUs, on which the code and the device must agree.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Feature {
-    /// Either will do, or the processor has no such mode.
+    /// The code works either way, or the processor has no such mode.
     Any,
     /// Off.
     Off,
@@ -45,9 +45,9 @@ pub struct Target {
     pub machine: Machine,
     /// The processor, as `--offload-arch` names it.
     pub processor: String,
-    /// Retry of faulting memory accesses.
+    /// Whether a memory access is retried after a page fault.
     pub xnack: Feature,
-    /// Error correction of on-chip memory.
+    /// Whether on-chip memory has error correction.
     pub sramecc: Feature,
     /// The code is PTX, which later generations can compile too.
     portable: bool,
@@ -79,9 +79,10 @@ const AMD_GENERICS: &[(&str, &[&str])] = &[
 ];
 
 impl Target {
-    /// A processor with no mode fixed.
+    /// A target that leaves both AMD modes open.
     pub fn new(machine: Machine, processor: impl Into<String>) -> Self {
-        let (xnack, sramecc) = (Feature::Any, Feature::Any);
+        let xnack = Feature::Any;
+        let sramecc = Feature::Any;
         Self { machine, processor: processor.into(), xnack, sramecc, portable: false }
     }
 
@@ -101,6 +102,7 @@ impl Target {
         target
     }
 
+    /// Reads the target from the `e_machine`, ABI version and `e_flags` of an ELF header.
     pub(super) fn of_elf(machine: u64, abi_version: u8, flags: u32) -> Result<Self> {
         let [low, high, ..] = flags.to_le_bytes();
         match machine {
@@ -119,7 +121,8 @@ impl Target {
                     Some((_, name)) => name.to_string(),
                     None => format!("an unknown AMD processor ({low:#x})"),
                 };
-                let (xnack, sramecc) = (feature(high), feature(high >> 2));
+                let xnack = feature(high);
+                let sramecc = feature(high >> 2);
                 Ok(Self { xnack, sramecc, ..Self::new(Machine::Amdgcn, processor) })
             }
             _ => Err(error!(
@@ -130,6 +133,7 @@ impl Target {
         }
     }
 
+    /// Reads the target from the `.target` directive of PTX text.
     pub(super) fn of_ptx(bytes: &[u8]) -> Option<Self> {
         let mut words = core::str::from_utf8(bytes)
             .ok()?
@@ -150,17 +154,19 @@ impl Target {
         self.machine == code.machine
             && agrees(self.xnack, code.xnack)
             && agrees(self.sramecc, code.sramecc)
-            && (self.processor == code.processor || self.runs_relative(code))
+            && (self.processor == code.processor || self.runs_other_processor(code))
     }
 
-    /// How well code that this device [runs](Self::runs) suits it. The greatest is for its very
-    /// processor, or else for the newest; after that, it needs no compiler and fixes most modes.
+    /// Ranks code that this device [runs](Self::runs), in the order that
+    /// [`best_image`](crate::hal::check::best_image) describes. The greatest is best.
     pub fn suitability(&self, code: &Self) -> impl Ord + use<> {
         let modes = [code.xnack, code.sramecc].iter().filter(|&&it| it != Feature::Any).count();
         (self.processor == code.processor, code.sm_number(), !code.portable, modes)
     }
 
-    fn runs_relative(&self, code: &Self) -> bool {
+    /// Whether this device runs code for a different processor. On NVIDIA that is older PTX, or an
+    /// older cubin of the same major version. On AMD it is code for the family's generic target.
+    fn runs_other_processor(&self, code: &Self) -> bool {
         match (self.sm_number(), code.sm_number()) {
             (Some(ours), Some(its)) => its <= ours && (code.portable || its / 10 == ours / 10),
             _ => AMD_GENERICS.iter().any(|(generic, members)| {

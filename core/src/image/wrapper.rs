@@ -1,4 +1,4 @@
-//! The container in which clang stores a device image.
+//! Reads the offload wrapper: the container in which clang stores a device image.
 
 use super::{damaged, number, slice};
 use crate::{Result, error};
@@ -7,7 +7,7 @@ const MAGIC: [u8; 4] = [0x10, 0xff, 0x10, 0xad];
 const HEADER_SIZE: u64 = 32;
 const ENTRY_SIZE: u64 = 40;
 
-/// Whether `bytes` begin as clang's offload wrapper does, and not as a bare image.
+/// Whether `bytes` begin with the signature of clang's offload wrapper.
 pub fn is_wrapper(bytes: &[u8]) -> bool {
     bytes.starts_with(&MAGIC)
 }
@@ -30,6 +30,8 @@ pub(super) fn open(bytes: &[u8]) -> Result<(&[u8], &[u8])> {
     contents(bytes).ok_or_else(cut_short)
 }
 
+/// As [`open`], once the signature and version are checked. `None` means that something lies
+/// outside the wrapper.
 fn contents(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
     let size = number::<8>(bytes, 8).filter(|&size| size >= HEADER_SIZE)?;
     let whole = slice(bytes, 0, size)?;

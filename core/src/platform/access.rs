@@ -1,12 +1,14 @@
-//! Asking Linux what the process may do with an address, without touching it.
+//! Asks Linux whether the process may read or write an address, without the risk of a crash.
 
 use core::ptr;
 
 use super::Access;
 
-/// The futex calls read or change a word in the kernel, and fail where the process would crash.
+/// Probes the word that holds `address` with futex calls. The kernel reads or writes the word for
+/// them, and returns `EFAULT` where the process itself would crash.
 pub(super) fn of(address: usize) -> Access {
-    let (word, unused) = (address & !3, 0u32);
+    let word = address & !3;
+    let unused = 0u32;
     let reaches = |operation: i32, [first, second]: [usize; 2], value: i32| {
         let operation = operation | libc::FUTEX_PRIVATE_FLAG;
         // SAFETY: the kernel checks both addresses. It adds zero to a word atomically or reads it,
@@ -32,7 +34,8 @@ mod tests {
 
     #[test]
     fn variables_constants_and_null_are_told_apart() {
-        let (variable, constant) = ([7u8; 3], "constant");
+        let variable = [7u8; 3];
+        let constant = "constant";
         assert_eq!(of(variable.as_ptr() as usize + 1), Access::Write);
         assert_eq!(of(constant.as_ptr() as usize), Access::Read);
         assert_eq!([of(0), of(4000)], [Access::None; 2]);

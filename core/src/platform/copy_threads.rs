@@ -1,4 +1,4 @@
-//! Threads that sleep until a large copy needs more hands.
+//! Helper threads that share large copies, and sleep between them.
 
 use alloc::boxed::Box;
 use alloc::sync::Arc;
@@ -6,6 +6,7 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
 type Job = &'static (dyn Fn() + Sync);
 
+/// The helpers work on one job at a time. They are started when first needed, and never end.
 #[derive(Default)]
 pub(super) struct CopyThreads(Arc<Shared>);
 
@@ -21,7 +22,9 @@ struct State {
     job: Option<Job>,
     /// How many more threads may join the job.
     helpers_wanted: usize,
+    /// How many helpers are running the job now.
     working: usize,
+    /// How many helper threads exist.
     started: usize,
 }
 
@@ -30,6 +33,7 @@ impl Shared {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// The loop of a helper thread.
     fn serve(&self) {
         let mut state = self.lock();
         loop {
@@ -48,7 +52,8 @@ impl Shared {
     }
 }
 
-/// Withdraws the job and waits for those who took it, also when the caller's own part unwinds.
+/// When dropped, withdraws the job and waits for the helpers that took it. That also happens if the
+/// caller's own share of the job panics.
 struct PostedJob<'a>(&'a Shared);
 
 impl Drop for PostedJob<'_> {
@@ -63,7 +68,8 @@ impl Drop for PostedJob<'_> {
 }
 
 impl CopyThreads {
-    /// Runs `job` here and on up to `helpers` threads. A copy_threads that is busy lends none.
+    /// Runs `job` on this thread and on up to `helpers` others. If the helpers are busy with
+    /// another job, this thread runs it alone.
     pub(super) fn run(&self, helpers: usize, job: &(dyn Fn() + Sync)) {
         let mut state = self.0.lock();
         if helpers == 0 || state.job.is_some() {
@@ -77,7 +83,8 @@ impl CopyThreads {
             }
             state.started += 1;
         }
-        // SAFETY: the posting below ends every use of the job before this call returns.
+        // SAFETY: dropping the `PostedJob` below ends every use of the job before this call
+        // returns.
         state.job = Some(unsafe { core::mem::transmute::<&(dyn Fn() + Sync), Job>(job) });
         state.helpers_wanted = helpers;
         drop(state);

@@ -1,4 +1,4 @@
-//! The platform under Linux.
+//! The platform under Linux, and the threads that offramp starts there.
 
 use alloc::boxed::Box;
 use alloc::ffi::CString;
@@ -24,6 +24,7 @@ pub(super) struct Linux {
 
 impl Linux {
     pub(super) fn new() -> Self {
+        // Read the CPUs now, before OpenMP binds any thread.
         process_cpus();
         Self { started: Instant::now(), copy_threads: CopyThreads::default() }
     }
@@ -96,7 +97,8 @@ pub fn spawn(
 }
 
 fn futex(word: &AtomicU32, operation: i32, value: u32) {
-    let (operation, no_timeout) = (operation | libc::FUTEX_PRIVATE_FLAG, ptr::null::<()>());
+    let operation = operation | libc::FUTEX_PRIVATE_FLAG;
+    let no_timeout = ptr::null::<()>();
     // SAFETY: waiting and waking only read the word, which outlives the call.
     unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), operation, value, no_timeout) };
 }
@@ -113,7 +115,8 @@ impl BlockedSignals {
         unsafe {
             let (mut blocked, mut before) = core::mem::zeroed();
             libc::sigfillset(&mut blocked);
-            // A thread causes these itself. Blocked, a fault would bypass the program's handler.
+            // A thread causes these signals itself. If they were blocked, a fault would kill the
+            // process without running the program's handler.
             for own in [SIGBUS, SIGFPE, SIGILL, SIGPIPE, SIGSEGV, SIGSYS, SIGTRAP, SIGXFSZ] {
                 libc::sigdelset(&mut blocked, own);
             }
@@ -164,7 +167,8 @@ unsafe impl Platform for Linux {
     fn prepare_for_writing(&self, start: *mut u8, size: usize) {
         const PAGE: usize = 4096;
         let before = start as usize % PAGE;
-        let (start, size) = (start.wrapping_sub(before).cast(), size + before);
+        let start = start.wrapping_sub(before).cast();
+        let size = size + before;
         // SAFETY: this only does what writing to each page would, and fails where that would fault.
         unsafe { libc::madvise(start, size, libc::MADV_POPULATE_WRITE) };
     }
@@ -180,7 +184,8 @@ unsafe impl Platform for Linux {
     }
 
     unsafe fn open_library(&self, name: &CStr) -> Result<Box<dyn Library>> {
-        // SAFETY: `name` ends in a NUL, and so does the text that follows a failure.
+        // SAFETY: the caller vouches for the library's constructors. `name` ends in a NUL, and so
+        // does the text from `dlerror`.
         unsafe {
             match NonNull::new(libc::dlopen(name.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL)) {
                 Some(handle) => Ok(Box::new(Loaded(handle))),
@@ -222,12 +227,12 @@ unsafe impl Platform for Linux {
             Level::Warning => "warning",
             Level::Info => "info",
         };
-        // One write, so that lines from several threads or ranks stay whole.
+        // Use one write, so that lines from several threads or MPI ranks do not mix.
         let _ = io::stderr().write_all(format!("offramp: {label}: {message}\n").as_bytes());
     }
 }
 
-/// The first answer that `pick` gives for one of the process's libraries.
+/// Calls `pick` for each library that the process has loaded, and returns its first answer.
 fn find_loaded<T, F: Fn(&libc::dl_phdr_info) -> Option<T>>(pick: F) -> Option<T> {
     unsafe extern "C" fn visit<T, F: Fn(&libc::dl_phdr_info) -> Option<T>>(
         library: *mut libc::dl_phdr_info,
@@ -241,7 +246,7 @@ fn find_loaded<T, F: Fn(&libc::dl_phdr_info) -> Option<T>>(pick: F) -> Option<T>
         found.is_some().into()
     }
     let mut search = (pick, None::<T>);
-    // SAFETY: the visitor and its data belong together.
+    // SAFETY: `search` has the type that `visit` casts it to, and outlives the call.
     unsafe { libc::dl_iterate_phdr(Some(visit::<T, F>), (&raw mut search).cast()) };
     search.1
 }
@@ -250,7 +255,7 @@ struct Loaded(NonNull<c_void>);
 
 // SAFETY: the dynamic loader's handles may be used from any thread.
 unsafe impl Send for Loaded {}
-// SAFETY: as above.
+// SAFETY: `dlsym` may be called on one handle from several threads at once.
 unsafe impl Sync for Loaded {}
 
 // SAFETY: the addresses are the dynamic loader's, and the library is never closed.

@@ -1,7 +1,7 @@
-//! What offramp asks of its surroundings: sleep, a clock, threads, symbol lookup and a log sink.
+//! What offramp needs from an operating system: sleep, a clock, threads, symbol lookup and a log.
 //!
-//! With the `std` feature the default is Linux. Without it the default spins, has one thread and
-//! finds no libraries; [`install`] replaces it.
+//! With the `std` feature, the default platform is Linux. Without it, the default waits by
+//! spinning, starts no threads and finds no libraries. [`install`] replaces the default.
 
 #[cfg(feature = "std")]
 mod access;
@@ -44,7 +44,8 @@ pub enum Access {
     Write,
 }
 
-/// A shared library. It stays loaded when this is dropped: drivers do not survive unloading.
+/// A shared library. It stays loaded when this is dropped, because drivers do not survive
+/// unloading.
 ///
 /// # Safety
 /// Callers call the addresses that [`symbol`](Self::symbol) returns. Each must be that of the
@@ -55,7 +56,7 @@ pub unsafe trait Library: Send + Sync {
     fn symbol(&self, name: &CStr) -> Option<NonNull<c_void>>;
 }
 
-/// The services of an operating system. Each default is what a machine without one can do.
+/// The services of an operating system. Each method's default does what is possible without one.
 ///
 /// # Safety
 /// - [`open_library`](Self::open_library) and [`loaded_library`](Self::loaded_library) return the
@@ -68,7 +69,8 @@ pub unsafe trait Library: Send + Sync {
 ///
 /// The defaults meet this contract.
 pub unsafe trait Platform: Sync {
-    /// Time since a fixed moment. The default counts its own calls, so that waits still move on.
+    /// The time since some fixed moment. The default counts its own calls, so that time limits
+    /// still expire.
     fn now(&self) -> Duration {
         static CALLS: AtomicU64 = AtomicU64::new(0);
         Duration::from_nanos(CALLS.fetch_add(100, Ordering::Relaxed))
@@ -92,8 +94,8 @@ pub unsafe trait Platform: Sync {
     /// Wakes one thread that is blocked in [`wait`](Self::wait) on `word`.
     fn wake(&self, _word: &AtomicU32) {}
 
-    /// Calls `job` on this thread and on up to `threads - 1` others, and returns when all calls
-    /// have. The calls share the work among themselves, so one alone finishes it.
+    /// Calls `job` on this thread and on up to `threads - 1` others, and returns when all the calls
+    /// have. The calls share the work among themselves, so a single call is enough to finish it.
     fn parallel(&self, _threads: usize, job: &(dyn Fn() + Sync)) {
         job();
     }
@@ -103,16 +105,18 @@ pub unsafe trait Platform: Sync {
         Access::Write
     }
 
-    /// A hint that these bytes are about to be written, so that their pages can be had in one go
-    /// and not fault by fault. It changes no contents, and may be given any range.
+    /// A hint that these bytes are about to be written, so that the system can provide all their
+    /// pages at once instead of faulting on each. It changes no contents, and may be given any
+    /// range.
     fn prepare_for_writing(&self, _start: *mut u8, _size: usize) {}
 
-    /// Calls `job` once, with asynchronous signals held back. Threads that it starts never take them.
+    /// Calls `job` once, with asynchronous POSIX signals blocked. Threads that `job` starts inherit
+    /// the block, so the program's signal handlers never run on them.
     fn without_signals(&self, job: &mut dyn FnMut()) {
         job();
     }
 
-    /// Starts a background thread, which takes no asynchronous signal.
+    /// Starts a background thread, on which asynchronous POSIX signals are blocked.
     fn spawn(&self, name: &str, _job: Box<dyn FnOnce() + Send>) -> Result<()> {
         Err(error!(Unsupported, "this platform cannot start the thread {name}"))
     }
@@ -125,7 +129,8 @@ pub unsafe trait Platform: Sync {
         Err(error!(Unavailable, "this platform cannot load {name:?}"))
     }
 
-    /// A library that the process has already, whose file's name starts with `prefix`.
+    /// Finds a library that the process has already loaded, and whose file name starts with
+    /// `prefix`.
     fn loaded_library(&self, _prefix: &str) -> Option<Box<dyn Library>> {
         None
     }
@@ -135,7 +140,8 @@ pub unsafe trait Platform: Sync {
         0
     }
 
-    /// Has every child that is forked from now on call `handler`, which may only set atomics.
+    /// Arranges that every child process forked from now on calls `handler`, which may do nothing
+    /// but set atomics.
     fn on_fork(&self, _handler: extern "C" fn()) -> Result<()> {
         Ok(())
     }
@@ -167,7 +173,8 @@ pub fn current() -> &'static dyn Platform {
 
 /// [`Platform::without_signals`] for a job with a result.
 pub fn without_signals<T>(job: impl FnOnce() -> T) -> T {
-    let (mut job, mut result) = (Some(job), None);
+    let mut job = Some(job);
+    let mut result = None;
     current().without_signals(&mut || result = job.take().map(|job| job()));
     result.expect("a platform calls the job once")
 }

@@ -1,4 +1,4 @@
-//! Every setting, typed, in one table.
+//! Every setting, with its type, default and environment variable, in one table.
 
 mod value;
 
@@ -45,7 +45,7 @@ bitflags! {
     }
 }
 
-/// One setting as it stands, for showing to a user.
+/// One setting and its current value, for showing to a user.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Description {
@@ -174,6 +174,7 @@ settings! {
     apu_maps: bool as Switch = false, "OMPX_APU_MAPS";
 }
 
+/// Parses `text` in the form `F`, and stores it in `field`.
 fn assign<T, F: Value<T>>(field: &mut T, variable: &str, text: &str) -> Result<()> {
     if text.trim().is_empty() {
         return Ok(());
@@ -186,8 +187,8 @@ fn assign<T, F: Value<T>>(field: &mut T, variable: &str, text: &str) -> Result<(
 }
 
 impl Settings {
-    /// The defaults with `variables` applied, or the first malformed value's error. An unknown
-    /// name that starts with `OFFRAMP_` is logged with the nearest known one.
+    /// Applies `variables` to the defaults, and fails at the first malformed value. An unknown name
+    /// that starts with `OFFRAMP_` is logged, with the known name that is most like it.
     pub fn parse<'a>(variables: impl IntoIterator<Item = (&'a str, &'a str)>) -> Result<Self> {
         let mut settings = Self::default();
         for (variable, text) in variables {
@@ -196,8 +197,8 @@ impl Settings {
         Ok(settings)
     }
 
-    /// The defaults with this process's environment applied. A malformed value or an unknown
-    /// `OFFRAMP_` name is logged as a warning, and is no error.
+    /// Applies this process's environment to the defaults. A malformed value or an unknown
+    /// `OFFRAMP_` name is only logged as a warning.
     #[cfg(feature = "std")]
     pub fn from_env() -> Result<Self> {
         Ok(Self::from_env_with(log))
@@ -208,7 +209,8 @@ impl Settings {
     pub fn from_env_with(mut warn: impl FnMut(fmt::Arguments<'_>)) -> Self {
         let mut settings = Self::default();
         for (variable, text) in std::env::vars_os() {
-            let (variable, text) = (variable.to_string_lossy(), text.to_string_lossy());
+            let variable = variable.to_string_lossy();
+            let text = text.to_string_lossy();
             let Err(error) = settings.set_or_suggest(&variable, &text, &mut warn) else { continue };
             let number = number_that_llvm_reads(&variable, &text);
             match number.filter(|number| settings.set(&variable, number).is_ok()) {
@@ -238,8 +240,11 @@ fn log(warning: fmt::Arguments<'_>) {
     platform::current().log(Level::Warning, warning);
 }
 
-/// LLVM's runtime reads the digits that a value starts with, and ignores the rest. A letter after
-/// them may be a unit, without which the number would be far too small.
+/// What to use instead of a malformed value of one of LLVM's variables.
+///
+/// LLVM's runtime reads the digits at the start and ignores the rest, so we do too. The exception
+/// is a value with a letter in it. The letter may be a unit, without which the number would be far
+/// too small.
 #[cfg(feature = "std")]
 fn number_that_llvm_reads<'a>(variable: &str, text: &'a str) -> Option<&'a str> {
     let digits = text.trim().split(|it: char| !it.is_ascii_digit()).next()?;
@@ -247,7 +252,8 @@ fn number_that_llvm_reads<'a>(variable: &str, text: &'a str) -> Option<&'a str> 
     (is_plain && !variable.starts_with("OFFRAMP_")).then_some(digits)
 }
 
-/// The known variable closest to `unknown`, prefixes aside, since a wrong prefix is a common slip.
+/// The known variable that is most like `unknown`. Prefixes are ignored, since a wrong prefix is a
+/// common mistake.
 fn nearest(unknown: &str) -> &'static str {
     fn stem(name: &str) -> &[u8] {
         name.split_once('_').map_or(name, |(_, stem)| stem).as_bytes()

@@ -1,4 +1,4 @@
-//! The forms that a setting's text can take.
+//! The forms that a setting's text can take, each with its parser.
 
 use alloc::format;
 use alloc::string::{String, ToString};
@@ -8,7 +8,7 @@ use super::{Backends, Info};
 
 /// A way to write a `T`.
 pub(super) trait Value<T> {
-    /// Completes "give ...".
+    /// Describes the form. An error message puts the word "give" in front of it.
     const ACCEPTS: &'static str;
 
     /// Whether `parse` gets the text as it was written, and not in lower case.
@@ -20,22 +20,29 @@ pub(super) trait Value<T> {
     fn show(value: &T) -> String;
 }
 
+/// A whole number.
 pub(super) struct Count;
+/// A whole number above zero.
 pub(super) struct Positive;
-/// A count of things that are all made at once.
+/// A count of things that are all made at the start, and which therefore has a low limit.
 pub(super) struct SmallCount;
+/// A number of devices.
 pub(super) struct DeviceCount;
-/// A count whose 0 turns something off.
+/// A count for which `off` means zero.
 pub(super) struct CountOrOff;
+/// A bit mask, as a number.
 pub(super) struct Bits;
+/// A size, with an optional unit.
 pub(super) struct Bytes;
-/// A size up to which memory is kept. Off keeps nothing.
+/// How much memory to keep. `off` means none.
 pub(super) struct PoolSize;
-/// A size at which something stops growing. Off lets it grow.
+/// A size at which something stops growing. `off` means no limit.
 pub(super) struct SizeLimit;
+/// On or off.
 pub(super) struct Switch;
+/// Any text.
 pub(super) struct Text;
-/// A type with a form of its own.
+/// One of the flag types, each of which has its own form.
 pub(super) struct Flags;
 
 fn is_off(text: &str) -> bool {

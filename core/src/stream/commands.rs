@@ -1,4 +1,11 @@
-//! The bookkeeping of one stream: its unfinished commands, and what to do as each finishes.
+//! The bookkeeping of one stream: its unfinished commands, and what to do when each finishes.
+//!
+//! A command is *tracked* if it has a signal, so that its end can be seen by itself. On a shared
+//! queue every command is tracked, because the signals put the commands in order. On a stream's own
+//! queue a signal costs a driver call, so most commands are untracked. Those are known to have
+//! finished only when a later tracked command has, or when the queue is idle.
+//!
+//! To *retire* a finished command is to run its actions and let go of its signal.
 
 use alloc::boxed::Box;
 use alloc::collections::VecDeque;
@@ -16,62 +23,79 @@ use crate::memory::pool::Allocation;
 use crate::sync::Backoff;
 use crate::{Error, ErrorKind, Result};
 
-/// The size of a stream's own staging buffer, which serves small copies without a lock.
+/// The size of a stream's arena: its own pinned buffer, which stages small copies without taking a
+/// lock.
 const ARENA_SIZE: usize = 64 << 10;
-/// Pooled staging memory that one stream may hold before it waits for its oldest copy.
+/// The most bytes of the shared staging pool that one stream holds. Beyond that, it waits for its
+/// oldest copy.
 const STAGED_LIMIT: usize = 4 << 20;
+/// The most idle signals that a stream keeps for itself, to avoid the lock of the device's pool.
 const SPARE_SIGNALS: usize = 8;
 
-/// Rows in a staging buffer that are due in the caller's memory.
+/// The second half of a download: rows that must be copied from a staging buffer to the caller's
+/// memory.
 pub(super) struct StagedDownload {
     pub(super) staged: Address,
     pub(super) host: Address,
+    /// The bytes in a row.
     pub(super) size: usize,
     /// The rows are packed in the staging buffer, and `host_pitch` apart on the host.
     pub(super) rows: usize,
     pub(super) host_pitch: usize,
 }
 
-/// What happens once a command has finished.
+/// Something to do once a command has finished.
 enum Action {
-    /// The second half of a staged download.
     CopyToHost(StagedDownload),
     ReleaseBuffer(Allocation),
     ReleaseSignal(SharedSignal),
 }
 
-/// A command that has a signal, and the number of actions that are due when it completes.
+/// An unfinished command that has a signal.
 struct TrackedCommand {
     done: SharedSignal,
+    /// How many actions, from the front of the list, are due when `done` completes.
     actions: usize,
 }
 
 enum QueueSource {
+    /// The stream has an in-order queue to itself.
     Own(Box<dyn Queue>),
-    /// Holds a loan while it has unfinished work.
+    /// The stream borrows one of the device's queues while it has unfinished work.
     Shared(Option<Loan<dyn Queue>>),
 }
 
+/// The state of one stream. It is kept for reuse when the stream is dropped.
 pub(super) struct CommandList {
     queue_source: QueueSource,
+    /// The oldest comes first.
     tracked: VecDeque<TrackedCommand>,
-    /// In the order of their commands. Those past the tracked' counts are due when the queue is idle.
+    /// The actions of all unfinished commands, in the order of those commands.
     actions: VecDeque<Action>,
+    /// How many actions, at the back of the list, belong to commands after the last tracked one.
     untracked_actions: usize,
     spare_signals: Vec<SharedSignal>,
-    /// A completed signal that an event still had. Using the same one each time lets a back end
-    /// replay a sequence that records it.
+    /// A signal that an event still held when its command was retired. It is the first choice for
+    /// reuse once the event is gone. A back end can only replay a recorded sequence of commands if
+    /// the sequence uses the same signal each time.
     event_signal: Option<SharedSignal>,
+    /// Allocated by the first copy that needs it.
     arena: Option<Allocation>,
+    /// The arena is filled from the front, and emptied when the stream becomes idle.
     arena_used: usize,
+    /// The bytes of the shared staging pool that unfinished commands hold.
     staged_bytes: usize,
+    /// A command has been submitted since the stream was last seen to be idle.
     busy: bool,
-    /// A command came after the last last, which therefore does not mark the end.
+    /// The newest command has no signal, so no signal marks the end of the stream's work.
     last_is_untracked: bool,
-    /// Others add work to the queue, so it is never known to be idle.
+    /// The program has the queue's native handle and may add work, so the queue is never known to
+    /// be idle without asking.
     pub(super) handle_given_out: bool,
+    /// A download is unfinished.
     pub(super) downloading: bool,
-    /// Once work has failed, nothing says that the device has let go of the stream's buffers.
+    /// The first failure of the stream's work. Every later call fails with it, because the device
+    /// may still be using the stream's buffers.
     failure: Option<Error>,
 }
 
@@ -98,6 +122,7 @@ impl CommandList {
         })
     }
 
+    /// The stream's queue. If queues are shared and the stream has none, this borrows one.
     pub(super) fn queue(&mut self, resources: &StreamResources) -> &dyn Queue {
         match (&mut self.queue_source, &resources.queues) {
             (QueueSource::Own(queue), _) => &**queue,
@@ -111,11 +136,13 @@ impl CommandList {
         }
     }
 
-    /// Adds a command that also waits for `event`. With `needs_signal`, it gets a last even on a queue
-    /// that does not need one, so that its end can be seen before the stream's.
+    /// Submits a command that runs after the stream's earlier commands, and after `event`.
+    ///
+    /// With `needs_signal`, the command is tracked even on the stream's own queue, so that its end
+    /// can be seen before the whole stream has finished.
     ///
     /// # Safety
-    /// As [`Queue::submit`], signals aside.
+    /// As [`Queue::submit`], except that this function looks after the signals.
     pub(super) unsafe fn submit(
         &mut self,
         resources: &StreamResources,
@@ -124,17 +151,16 @@ impl CommandList {
         needs_signal: bool,
     ) -> Result<()> {
         self.check()?;
+        // A shared queue orders nothing, so each command must wait for the signal of the one
+        // before.
         let chained = matches!(self.queue_source, QueueSource::Shared(_));
         if chained {
             self.retire_finished(resources, resources.depth)?;
         }
         let done = if chained || needs_signal {
             let returned = self.event_signal.take_if(|it| SharedSignal::get_mut(it).is_some());
-            Some(
-                returned
-                    .or_else(|| self.spare_signals.pop())
-                    .map_or_else(|| resources.signals.take(&*resources.device), Ok)?,
-            )
+            let spare = returned.or_else(|| self.spare_signals.pop());
+            Some(spare.map_or_else(|| resources.signals.take(&*resources.device), Ok)?)
         } else {
             None
         };
@@ -142,8 +168,8 @@ impl CommandList {
         let held = [previous, event.cloned()];
         let after: heapless::Vec<&dyn Signal, 2> = held.iter().flatten().map(|s| &***s).collect();
         self.busy = true;
-        // SAFETY: the caller vouches for the command. `done` has no other owner, and the actions
-        // below hold the signals in `after` until the command has finished.
+        // SAFETY: the caller keeps the command's memory and kernel valid. `done` has no other
+        // owner, and the actions below hold the signals in `after` until the command has finished.
         unsafe { self.queue(resources).submit(command, &after, done.as_ref().map(|s| &***s)) }?;
         drop(after);
         self.last_is_untracked = done.is_none();
@@ -165,7 +191,7 @@ impl CommandList {
         }
     }
 
-    /// Schedules the second half of the download that was just submitted.
+    /// Schedules the copy to the host that completes the download which was just submitted.
     ///
     /// # Safety
     /// The host rows are writable until the stream has finished.
@@ -173,7 +199,7 @@ impl CommandList {
         self.defer(Action::CopyToHost(download));
     }
 
-    /// Whether a staged download has yet to be delivered to some of these host bytes.
+    /// Whether a staged download has yet to be copied to some of these host bytes.
     pub(super) fn has_pending_download(&self, start: Address, length: usize) -> bool {
         self.actions.iter().any(|action| match *action {
             Action::CopyToHost(StagedDownload { host, size, rows, host_pitch, .. }) => {
@@ -184,23 +210,29 @@ impl CommandList {
         })
     }
 
-    /// The signal of the last command, if there is unfinished work.
+    /// A signal that completes after all the stream's work so far, or `None` if there is no such
+    /// work. If the newest command is untracked, this submits a marker to carry the signal.
     pub(super) fn last_signal(
         &mut self,
         resources: &StreamResources,
     ) -> Result<Option<SharedSignal>> {
-        let handle_given_out =
+        let has_foreign_work =
             self.handle_given_out && matches!(self.queue_source, QueueSource::Own(_));
-        if self.last_is_untracked || handle_given_out {
+        if self.last_is_untracked || has_foreign_work {
             // SAFETY: a marker touches no memory.
             unsafe { self.submit(resources, &Command::Marker, None, true) }?;
         }
         Ok(self.tracked.back().map(|last| last.done.clone()))
     }
 
-    /// Lends `use_buffer` pinned memory until the command that it submits has finished.
-    /// Returns false, with nothing done, if `size` is more than can be had now; a size up to
-    /// [`Self::ALWAYS_STAGED`] always can.
+    /// Finds `size` bytes of pinned memory, and calls `use_buffer` to submit one command that uses
+    /// them. The memory is reused once that command has finished.
+    ///
+    /// `use_buffer` is given the buffer's address and the `needs_signal` to submit with. A buffer
+    /// from the shared pool needs a signal, so that it can go back as soon as possible.
+    ///
+    /// Returns false, with nothing done, if the pool cannot spare that much now. That never happens
+    /// for a size up to [`Self::ALWAYS_STAGED`].
     pub(super) fn with_staging(
         &mut self,
         resources: &StreamResources,
@@ -221,6 +253,7 @@ impl CommandList {
                 }
                 Err(error) if error.kind() != ErrorKind::OutOfMemory => return Err(error),
                 Err(_) if size > ARENA_SIZE => return Ok(false),
+                // Waiting for the stream empties its arena.
                 Err(_) => self.synchronize(resources)?,
             }
         }
@@ -233,8 +266,10 @@ impl CommandList {
         use_buffer(self, address, false).map(|()| true)
     }
 
+    /// The largest copy that can be staged even when the shared pool is used up.
     pub(super) const ALWAYS_STAGED: usize = ARENA_SIZE;
 
+    /// Starts the commands that the stream's own queue has held back.
     pub(super) fn flush(&mut self) -> Result<()> {
         self.check()?;
         let QueueSource::Own(queue) = &self.queue_source else { return Ok(()) };
@@ -242,6 +277,7 @@ impl CommandList {
         self.record_failure(flushed)
     }
 
+    /// Whether all commands have finished. If so, they have been retired.
     pub(super) fn poll(&mut self, resources: &StreamResources) -> Result<bool> {
         self.check()?;
         if let QueueSource::Own(queue) = &self.queue_source {
@@ -256,10 +292,13 @@ impl CommandList {
         Ok(true)
     }
 
-    /// Retires finished commands until `kept` tracked are left, and says whether it got that far.
-    /// A long run of commands thus holds no more signals than the device has room for commands.
+    /// Retires finished commands until only `kept` tracked ones are left. Returns false if it meets
+    /// an unfinished command first.
+    ///
+    /// `submit` calls this so that a long run of commands does not pile up signals.
     fn retire_finished(&mut self, resources: &StreamResources, kept: usize) -> Result<bool> {
-        // Oldest first: a command that fails may leave those behind it pending for ever.
+        // Poll the oldest first. If a command has failed, those behind it may stay pending for
+        // ever.
         while self.tracked.len() > kept {
             let complete = self.tracked[0].done.poll();
             if !self.record_failure(complete)? {
@@ -270,9 +309,11 @@ impl CommandList {
         Ok(true)
     }
 
+    /// Waits for all commands, and retires them.
     pub(super) fn synchronize(&mut self, resources: &StreamResources) -> Result<()> {
         let mut backoff = resources.signals.backoff();
-        // Taking pooled buffers one by one overlaps their download with the copies behind them.
+        // Retire large copies one by one, so that the host empties one staging buffer while the
+        // device fills the next.
         while self.staged_bytes > 0 && self.tracked.len() > 1 {
             self.finish_oldest(resources, &mut backoff)?;
         }
@@ -288,7 +329,8 @@ impl CommandList {
                 QueueSource::Shared(_) => self.finish_oldest(resources, &mut backoff)?,
             }
         }
-        // No signal of the stream's covers the work that others have added to a shared queue.
+        // The program may have added its own work to the shared queue. None of our signals covers
+        // that work, so wait for the queue itself.
         if let (QueueSource::Shared(Some(loan)), true) = (&self.queue_source, self.handle_given_out)
         {
             let waited = loan.queue.wait();
@@ -297,6 +339,7 @@ impl CommandList {
         Ok(())
     }
 
+    /// Waits for the oldest tracked command, and retires it.
     fn finish_oldest(&mut self, resources: &StreamResources, backoff: &mut Backoff) -> Result<()> {
         self.flush()?;
         let waited =
@@ -306,6 +349,7 @@ impl CommandList {
         Ok(())
     }
 
+    /// Retires the oldest tracked command, which has finished.
     fn retire_oldest(&mut self, resources: &StreamResources) {
         if let Some(TrackedCommand { mut done, actions }) = self.tracked.pop_front() {
             self.run_actions(resources, actions);
@@ -317,6 +361,7 @@ impl CommandList {
         }
     }
 
+    /// Retires every command, once all have finished, and marks the stream as idle.
     fn retire_all(&mut self, resources: &StreamResources) {
         while !self.tracked.is_empty() {
             self.retire_oldest(resources);
@@ -324,7 +369,9 @@ impl CommandList {
         let rest = core::mem::take(&mut self.untracked_actions);
         self.run_actions(resources, rest);
         self.arena_used = 0;
-        (self.busy, self.last_is_untracked, self.downloading) = (false, false, false);
+        self.busy = false;
+        self.last_is_untracked = false;
+        self.downloading = false;
         if !self.handle_given_out {
             self.return_queue(resources);
         }
@@ -353,8 +400,8 @@ impl CommandList {
                     for row in 0..rows {
                         let from = (staged as usize + row * size) as *const u8;
                         let to = (host as usize + row * host_pitch) as *mut u8;
-                        // SAFETY: the buffer is released after this, and `defer_copy_to_host` was promised
-                        // the host rows.
+                        // SAFETY: the staging buffer is released only after this action, and the
+                        // caller of `defer_copy_to_host` keeps the host rows writable.
                         unsafe {
                             match rows {
                                 1 => write_back(to, from, size),
@@ -374,6 +421,7 @@ impl CommandList {
         }
     }
 
+    /// Lets go of a signal. If this was its last owner, the signal is kept for reuse.
     fn release_signal(&mut self, resources: &StreamResources, mut signal: SharedSignal) {
         if SharedSignal::get_mut(&mut signal).is_none() {
             return;
@@ -385,16 +433,21 @@ impl CommandList {
         }
     }
 
+    /// Fails if the stream's work has failed.
     fn check(&self) -> Result<()> {
         self.failure.clone().map_or(Ok(()), Err)
     }
 
+    /// Passes `result` on, and remembers it if it is a failure.
     fn record_failure<T>(&mut self, result: Result<T>) -> Result<T> {
         result.inspect_err(|error| self.failure = Some(error.clone()))
     }
 
-    /// Frees what the commands holds. After a failure it first waits, as far as the device allows, and
-    /// delivers nothing; what the device may still be using is left to it.
+    /// Frees what the list holds.
+    ///
+    /// After a failure there may be unfinished commands. This tries to wait for them, but copies
+    /// nothing to the host, whose memory may be gone. If the wait fails too, their buffers and
+    /// signals are leaked, since the device may still use them.
     pub(super) fn destroy(mut self, resources: &StreamResources) {
         self.failure = None;
         for action in &mut self.actions {

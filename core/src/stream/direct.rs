@@ -1,4 +1,5 @@
-//! The stream of a device whose memory the host can address: everything happens at once.
+//! The stream of a device whose memory the host can address. Each operation has finished when its
+//! call returns.
 
 use alloc::sync::Arc;
 use core::ptr;
@@ -23,15 +24,16 @@ impl DirectStream {
         Ok(Self { queue: device.create_queue()?.into(), copy_threads })
     }
 
-    /// Copies a piece. Within the device, its host side is the source.
+    /// Copies a piece, on several threads if it is large. For a copy within the device,
+    /// `piece.host` is the source.
     ///
     /// # Safety
-    /// Both ranges are valid, and they are the same or apart.
+    /// Both ranges are valid, and they are identical or do not overlap.
     #[inline]
     unsafe fn transfer(&self, direction: Direction, piece: &Piece) -> Result<()> {
         let part = |offset: usize, size: usize| {
             let Piece { host, device, .. } = piece.part(offset, size);
-            // SAFETY: a part of the ranges that the caller vouches for.
+            // SAFETY: the part lies within the piece, both sides of which the caller keeps valid.
             unsafe {
                 match direction {
                     Direction::Download => write_back(host, device as *const u8, size),
@@ -57,12 +59,12 @@ impl DirectStream {
 
 impl Stream for DirectStream {
     unsafe fn upload(&mut self, pieces: &[Piece]) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps each piece readable on the host and writable on the device.
         pieces.iter().try_for_each(|piece| unsafe { self.transfer(Direction::Upload, piece) })
     }
 
     unsafe fn download(&mut self, pieces: &[Piece]) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps each piece readable on the device and writable on the host.
         pieces.iter().try_for_each(|piece| unsafe { self.transfer(Direction::Download, piece) })
     }
 
@@ -70,7 +72,7 @@ impl Stream for DirectStream {
         rect.for_each_row(|to, from| {
             let (host, device) =
                 if direction == Direction::Download { (to, from) } else { (from, to) };
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller keeps every row valid on both sides, which do not overlap.
             unsafe { self.transfer(direction, &Piece::new(host as _, device, rect.row_size())) }
         })
     }
@@ -85,20 +87,21 @@ impl Stream for DirectStream {
         if size == 0 {
             return Ok(());
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps both ranges valid, and the size is not zero.
         unsafe { self.queue.submit(&Command::CopyFromPeer { to, peer, from, size }, &[], None) }
     }
 
     unsafe fn fill(&mut self, to: Address, value: u8, size: usize) -> Result<()> {
         if size > 0 {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller keeps the range writable, and the host can address this device's
+            // memory.
             unsafe { ptr::write_bytes(to as *mut u8, value, size) };
         }
         Ok(())
     }
 
     unsafe fn launch(&mut self, launch: &Launch<'_>) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller vouches for the kernel and its arguments, and no signal is involved.
         unsafe { self.queue.submit(&Command::Launch(launch), &[], None) }
     }
 

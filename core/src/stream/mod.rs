@@ -1,4 +1,9 @@
-//! Ordered lists of operations.
+//! Streams: ordered lists of copies and launches.
+//!
+//! There are two kinds. A device whose memory the host can address gets a `DirectStream`, which
+//! does everything at once. Any other gets a `StagedStream`, which passes host data through pinned
+//! buffers and turns each operation into commands for the back end's queue. Its `CommandList`
+//! remembers the unfinished commands, and what to do when each finishes.
 
 mod commands;
 mod direct;
@@ -30,11 +35,11 @@ mod sealed {
 /// Operations that run one after another on a device, while the host goes on.
 ///
 /// An operation is *unfinished* until [`poll`](Self::poll) has returned true,
-/// [`synchronize`](Self::synchronize) has returned, or the stream is dropped. Until then the memory
-/// and kernels that it names must stay alive, and the host must leave its host memory alone. Host
-/// memory need not be pinned. Sizes may be zero.
+/// [`synchronize`](Self::synchronize) has returned, or the stream is dropped. Until then, the
+/// memory and kernels that the operation names must stay alive, and the caller must not touch its
+/// host memory. Host memory need not be pinned. Sizes may be zero.
 ///
-/// Only this crate implements it. A back end implements [`Queue`](crate::hal::Queue).
+/// Only this crate implements the trait. A back end implements [`Queue`](crate::hal::Queue).
 pub trait Stream: Send + sealed::Sealed {
     /// Copies pieces to the device, in order.
     ///
@@ -48,7 +53,7 @@ pub trait Stream: Send + sealed::Sealed {
     /// Each piece is readable on the device and writable on the host until finished.
     unsafe fn download(&mut self, pieces: &[Piece]) -> Result<()>;
 
-    /// Copies a strided block, in any direction. A host address is given as its number.
+    /// Copies a strided block, in any direction. The block holds a host pointer as an [`Address`].
     ///
     /// # Safety
     /// Every row is valid on both sides until finished, and the two sides do not overlap.
@@ -59,7 +64,7 @@ pub trait Stream: Send + sealed::Sealed {
     /// # Safety
     /// Both ranges are valid until finished, and do not overlap.
     unsafe fn copy(&mut self, to: Address, from: Address, size: usize) -> Result<()> {
-        // SAFETY: the caller's promise, for a block of one row.
+        // SAFETY: the block's one row is the pair of ranges that the caller keeps valid.
         unsafe { self.copy_rect(Direction::Within, &Rect::new(to, from, size)) }
     }
 
@@ -87,25 +92,28 @@ pub trait Stream: Send + sealed::Sealed {
     /// The kernel is of this device, is sound with these arguments, and stays loaded until finished.
     unsafe fn launch(&mut self, launch: &Launch<'_>) -> Result<()>;
 
-    /// An event that completes after everything so far, once the stream has been flushed.
+    /// Returns an event that completes when all operations so far have finished. It may not
+    /// complete until the stream has been [flushed](Self::flush).
     fn record(&mut self) -> Result<Event>;
 
     /// Makes later operations wait for `event`. If the event is another context's, this call waits
     /// for it on the host, so its stream must have been flushed.
     fn wait_for(&mut self, event: &Event) -> Result<()>;
 
-    /// Makes sure that everything so far will run without another call. Polling and synchronizing
-    /// do this too.
+    /// Starts any operations that the back end has held back to batch them. Polling and
+    /// synchronizing do this too.
     fn flush(&mut self) -> Result<()>;
 
-    /// Whether everything has finished.
+    /// Whether all operations have finished.
     fn poll(&mut self) -> Result<bool>;
 
-    /// Waits until everything has finished: polling at first, and then asleep.
+    /// Waits until all operations have finished. It polls at first, and then sleeps.
     fn synchronize(&mut self) -> Result<()>;
 
-    /// The vendor's handle of the queue beneath. From now on the stream assumes that others add
-    /// work to that queue, and [`synchronize`](Self::synchronize) waits for that too.
+    /// The vendor's handle of the stream's queue, or zero if there is none.
+    ///
+    /// From now on the stream assumes that the program adds its own work to that queue, and
+    /// [`synchronize`](Self::synchronize) waits for that work too.
     fn native(&mut self) -> usize {
         0
     }

@@ -1,21 +1,24 @@
-//! Which hardware queue a stream borrows, on devices that have few.
+//! Chooses the hardware queue that a stream borrows, on devices whose streams share a few queues.
 
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 
 use crate::Result;
 
-/// A queue on loan. Give it back to the set that lent it.
+/// A queue that a stream has borrowed. It must go back to the set that lent it.
 pub(super) struct Loan<Q: ?Sized> {
     pub(super) queue: Arc<Q>,
     index: usize,
 }
 
+/// A device's queues. They are made as they are needed, up to a limit.
 pub(super) struct QueueSet<Q: ?Sized> {
     /// Each queue, with the number of streams that have unfinished work on it.
     queues: Vec<(Arc<Q>, usize)>,
     limit: usize,
+    /// Lend the least used queue. Otherwise the queues take turns.
     track_busy: bool,
+    /// Counts the loans, so that each search begins at a different queue.
     turn: usize,
 }
 
@@ -24,7 +27,8 @@ impl<Q: ?Sized> QueueSet<Q> {
         Self { queues: Vec::from([(first, 0)]), limit: limit.max(1), track_busy, turn: 0 }
     }
 
-    /// Lends a queue, calling `create` only if another is both wanted and allowed.
+    /// Lends a queue. It calls `create` for a new one only if no existing queue will do and the
+    /// limit allows another.
     pub(super) fn borrow(&mut self, create: impl FnOnce() -> Result<Arc<Q>>) -> Loan<Q> {
         let made = self.queues.len();
         let start = self.turn;
@@ -46,7 +50,7 @@ impl<Q: ?Sized> QueueSet<Q> {
             self.queues.push((queue, 0));
             made
         } else {
-            // The driver has no more to give; those that exist still do the work.
+            // The driver refused another queue, so make do with those that exist.
             self.limit = made;
             least_used
         };

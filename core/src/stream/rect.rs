@@ -1,29 +1,31 @@
-//! Strided blocks of any rank.
+//! Describes a strided block of any rank, for copying.
 
 use crate::hal::{Address, Rows};
 use crate::{Result, error};
 
 /// A block to copy: one row, repeated along any number of dimensions.
 ///
-/// Dimensions that continue the one inside them are merged as they are added, so a block that is
-/// really flat becomes one row and one face of a grid becomes one plane.
+/// A dimension that continues the one inside it without a gap is merged into that one. So a
+/// contiguous block becomes one row, and one face of a 3D grid becomes one plane.
 #[derive(Clone, Debug)]
 pub struct Rect {
     to: Address,
     from: Address,
+    /// The bytes in a row.
     row: usize,
-    /// Innermost first. Each at least doubles the size, so there cannot be more.
+    /// The innermost comes first. Each at least doubles the block's size, so the list cannot
+    /// overflow.
     dimensions: heapless::Vec<Rows, { usize::BITS as usize }>,
     bytes: usize,
 }
 
 impl Rect {
-    /// One row of `size` bytes.
+    /// A block of one row of `size` bytes.
     pub fn new(to: Address, from: Address, size: usize) -> Self {
         Self { to, from, row: size, dimensions: heapless::Vec::new(), bytes: size }
     }
 
-    /// Repeats all that it has so far along a new, outer dimension.
+    /// Adds an outer dimension, along which the whole block so far is repeated.
     pub fn repeat(&mut self, rows: Rows) -> Result<()> {
         let too_large = || error!(InvalidArgument, "a strided block is larger than memory");
         self.bytes = self.bytes.checked_mul(rows.count).ok_or_else(too_large)?;
@@ -49,7 +51,7 @@ impl Rect {
         (self.to, self.from)
     }
 
-    /// The bytes that it moves.
+    /// The number of bytes in all the rows together.
     pub fn bytes(&self) -> usize {
         self.bytes
     }
@@ -71,7 +73,8 @@ impl Rect {
         })
     }
 
-    /// Calls `visit` with each run of rows along the innermost dimension.
+    /// Calls `visit` with the destination, source and rows of each plane. A plane is one run of
+    /// rows along the innermost dimension.
     pub(super) fn for_each_plane(
         &self,
         mut visit: impl FnMut(Address, Address, Rows) -> Result<()>,
@@ -82,7 +85,8 @@ impl Rect {
         let single = Rows { count: 1, to_pitch: self.row, from_pitch: self.row };
         let (&plane, outer) = self.dimensions.split_first().unwrap_or((&single, &[]));
         (0..self.bytes / self.row / plane.count).try_for_each(|mut index| {
-            let (mut to, mut from) = (self.to, self.from);
+            let mut to = self.to;
+            let mut from = self.from;
             for rows in outer {
                 to = step(to, index % rows.count, rows.to_pitch);
                 from = step(from, index % rows.count, rows.from_pitch);
@@ -93,7 +97,7 @@ impl Rect {
     }
 }
 
-/// The start of row `index`.
+/// The address of row `index`, if rows begin at `first` and are `pitch` bytes apart.
 pub(super) fn step(first: Address, index: usize, pitch: usize) -> Address {
     first.wrapping_add(index.wrapping_mul(pitch) as u64)
 }

@@ -1,4 +1,5 @@
-//! How a list of pieces, or one large piece, is cut into copies.
+//! Decides how transfers are cut into copies: small pieces are merged, and a large one is split
+//! among threads.
 
 use core::sync::atomic::{AtomicUsize, Ordering};
 
@@ -6,30 +7,34 @@ use super::piece::Piece;
 use crate::sync::Mutex;
 use crate::{Result, platform};
 
-/// Moving this many spare bytes costs less than starting another copy.
+/// The most unwanted bytes between two pieces that share a copy. Moving them costs less than
+/// starting another copy.
 const LARGEST_GAP: u64 = 16 << 10;
-/// The most that one staged copy carries.
+/// The most bytes that one staged copy carries.
 pub(super) const LARGEST_CHUNK: usize = 2 << 20;
-/// What makes it worth waking another thread.
+/// The least share of a copy for which it is worth waking another thread.
 pub(super) const BYTES_PER_THREAD: usize = 1 << 20;
 
-/// How many pieces from the front can travel as one copy of at most `limit` bytes, and the size of
-/// that copy. The first piece always goes.
+/// Counts the pieces at the front that can share one copy of at most `limit` bytes. Returns that
+/// count and the size of the copy. The first piece is always included, whatever its size.
 pub(super) fn leading_run(pieces: &[Piece], limit: usize) -> (usize, usize) {
     let Some(first) = pieces.first() else { return (0, 0) };
-    let (mut count, mut end) = (1, first.device + first.size as u64);
+    let mut count = 1;
+    let mut end = first.device + first.size as u64;
     for piece in &pieces[1..] {
         let piece_end = piece.device + piece.size as u64;
         let near = piece.device.checked_sub(end).is_some_and(|gap| gap <= LARGEST_GAP);
         if !piece.joined || !near || piece_end - first.device > limit as u64 {
             break;
         }
-        (count, end) = (count + 1, piece_end);
+        count += 1;
+        end = piece_end;
     }
     (count, (end - first.device) as usize)
 }
 
-/// Offsets and sizes within a large copy. Each goes to whichever thread asks first.
+/// Yields the offset and size of each chunk of a large copy. The threads share one counter, so each
+/// chunk goes to whichever thread asks first.
 pub(super) struct Chunks<'a> {
     next: &'a AtomicUsize,
     total: usize,
@@ -45,16 +50,18 @@ impl Iterator for Chunks<'_> {
     }
 }
 
-/// Has up to `threads` threads call `work`, which takes chunks until there are none.
+/// Shares a copy of `total` bytes among up to `threads` threads. Each calls `work`, which copies
+/// chunks until there are none left.
 pub(super) fn copy_in_parallel(
     total: usize,
     threads: usize,
     work: &(dyn Fn(Chunks<'_>) -> Result<()> + Sync),
 ) -> Result<()> {
     let threads = threads.min(total / BYTES_PER_THREAD).max(1);
-    // Several chunks for each thread keep the host's half and the device's half overlapped.
+    // Each thread gets several chunks, so that it can stage one while the device copies another.
     let size = (total / threads / 4).next_power_of_two().clamp(256 << 10, LARGEST_CHUNK);
-    let (next, outcome) = (AtomicUsize::new(0), Mutex::new(Ok(())));
+    let next = AtomicUsize::new(0);
+    let outcome = Mutex::new(Ok(()));
     platform::current().parallel(threads, &|| {
         if let Err(error) = work(Chunks { next: &next, total, size }) {
             next.store(total, Ordering::Relaxed);

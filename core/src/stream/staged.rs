@@ -1,4 +1,7 @@
-//! The stream of a device with its own memory: host data passes through pinned buffers.
+//! The stream of a device that has memory of its own.
+//!
+//! Such a device copies only to and from pinned host memory. So other host data is *staged*: the
+//! host copies it into a pinned buffer before an upload, or out of one after a download.
 
 use alloc::sync::Arc;
 use alloc::vec::Vec;
@@ -18,8 +21,9 @@ use crate::{Result, Settings};
 
 /// The most idle streams that are kept, unless the settings ask for more at the start.
 const IDLE_STREAMS: usize = 32;
-/// Below this, staging is cheaper than asking the driver whether memory is pinned and then giving
-/// up on batching.
+/// The size from which a copy of pinned memory skips staging. For a smaller one, staging is cheaper
+/// than asking the driver whether the memory is pinned, and lets it share a copy with its
+/// neighbours.
 const DIRECT_FROM: usize = 32 << 10;
 
 /// Makes the streams of one device, and keeps the idle ones, since a new one may need a queue and
@@ -62,25 +66,30 @@ impl Drop for StreamPool {
     }
 }
 
+/// A command list on loan from its pool.
 pub(crate) struct StagedStream {
     pool: Arc<StreamPool>,
     commands: ManuallyDrop<CommandList>,
 }
 
-/// The copy between `host` and `device` that goes in `direction`.
+/// The command that copies between `host` and `device` in `direction`.
 fn copy(direction: Direction, host: Address, device: Address, size: usize) -> Command<'static> {
     let (to, from) = if direction == Direction::Upload { (device, host) } else { (host, device) };
     Command::Copy { direction, to, from, size }
 }
 
-/// The private unsafe methods share the contract of the [`Stream`] method that they serve.
+/// Each unsafe method here has the contract of the [`Stream`] method that it serves: the memory
+/// that it is given stays valid until the stream has finished.
 impl StagedStream {
+    /// Submits a command that needs no staging buffer.
     unsafe fn submit(&mut self, command: &Command<'_>) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the command's memory and kernel valid until the stream has
+        // finished.
         unsafe { self.commands.submit(&self.pool.resources, command, None, false) }
     }
 
-    /// An upload reads host memory at once, so an earlier download must have written it by then.
+    /// Before an upload, waits for any unfinished download. Staging reads host memory at once, and
+    /// would otherwise miss what that download has yet to write there.
     fn finish_downloads_before(&mut self, direction: Direction) -> Result<()> {
         if direction == Direction::Upload && self.commands.downloading {
             self.commands.synchronize(&self.pool.resources)?;
@@ -88,10 +97,14 @@ impl StagedStream {
         Ok(())
     }
 
-    /// Moves pieces. CUDA has one address space, so under LLVM's runtime a program may give device
-    /// memory where the host's belongs. The host cannot touch that, and the device copies it.
+    /// Uploads or downloads `pieces`.
+    ///
+    /// CUDA has one address space, so under LLVM's runtime a program may pass device memory as the
+    /// host side of a copy. The host cannot touch such memory, so those pieces become copies within
+    /// the device.
     unsafe fn transfer(&mut self, direction: Direction, mut pieces: &[Piece]) -> Result<()> {
-        // Device memory comes in whole pages of 2 MiB, so one answer serves for each.
+        // Asking the back end about an address is slow. Device memory comes in whole pages of 2
+        // MiB, so remember the last two pages that turned out to be the host's.
         let mut host_pages = [usize::MAX; 2];
         let mut is_on_device = |device: &dyn Device, piece: &Piece| {
             let page = piece.host as usize >> 21;
@@ -112,17 +125,20 @@ impl StagedStream {
                 Direction::Upload => [device, host as Address],
                 _ => [host as Address, device],
             };
-            // SAFETY: the caller's promise.
+            // SAFETY: these are the caller's pieces, and both sides of the last are device memory.
             unsafe {
                 self.transfer_with_host(direction, &pieces[..index])?;
                 self.submit(&Command::Copy { direction: Direction::Within, to, from, size })?;
             }
             pieces = &pieces[index + 1..];
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: these are the rest of the caller's pieces.
         unsafe { self.transfer_with_host(direction, pieces) }
     }
 
+    /// Moves pieces whose host side really is host memory. Each goes directly if it is large and
+    /// pinned, synchronously if it is too large to stage at once, and otherwise through a staging
+    /// buffer.
     unsafe fn transfer_with_host(
         &mut self,
         direction: Direction,
@@ -142,11 +158,13 @@ impl StagedStream {
                 .then(|| self.pool.resources.device.pinned_address(first.host, first.size))
                 .flatten();
             let mut taken = 1;
-            // SAFETY: the caller's promise, and `pinned` is the first piece's host memory.
+            // SAFETY: the caller keeps the pieces valid, and `pinned` is the device's address for
+            // the first piece's host memory.
             unsafe {
                 if first.size == 0 {
                 } else if let Some(host) = pinned {
-                    // An earlier download's download must not land on top of this one.
+                    // An earlier staged download reaches the host only when it is retired. It must
+                    // not then overwrite the bytes of this one.
                     if self.commands.downloading
                         && self.commands.has_pending_download(first.host as Address, first.size)
                     {
@@ -165,7 +183,8 @@ impl StagedStream {
         Ok(())
     }
 
-    /// Stages as many pieces from the front as make one copy, and says how many.
+    /// Stages as many pieces from the front as fit in one copy of `limit` bytes. Returns how many
+    /// it took.
     unsafe fn stage_front(
         &mut self,
         direction: Direction,
@@ -173,12 +192,12 @@ impl StagedStream {
         limit: usize,
     ) -> Result<usize> {
         let (count, span) = leading_run(pieces, limit);
-        // SAFETY: the caller's promise, for these pieces and parts of them.
+        // SAFETY: each run is made of the caller's pieces, or of parts of the first.
         unsafe {
             if self.stage_run(direction, &pieces[..count], span)? {
                 return Ok(count);
             }
-            // The staging pool is used up, so go in steps that the stream's own buffer holds.
+            // The staging pool is used up, so go in steps that fit in the stream's arena.
             let (count, span) = leading_run(pieces, CommandList::ALWAYS_STAGED);
             if span <= CommandList::ALWAYS_STAGED {
                 self.stage_run(direction, &pieces[..count], span)?;
@@ -192,18 +211,20 @@ impl StagedStream {
         Ok(1)
     }
 
-    /// Moves pieces that lie within `span` device bytes as one copy, if there is a buffer for it.
+    /// Moves `run`, whose pieces lie within `span` device bytes, as one staged copy. Returns false
+    /// if no buffer of that size can be had now.
     unsafe fn stage_run(
         &mut self,
         direction: Direction,
         run: &[Piece],
         span: usize,
     ) -> Result<bool> {
-        let (resources, start) = (&self.pool.resources, run[0].device);
+        let resources = &self.pool.resources;
+        let start = run[0].device;
         self.commands.with_staging(resources, span, |commands, buffer, needs_signal| {
             let staged = |piece: &Piece| buffer + (piece.device - start);
             let command = copy(direction, buffer, start, span);
-            // SAFETY: each piece lies within the buffer, and the caller vouches for its host bytes.
+            // SAFETY: each piece lies within the buffer, and the caller keeps both its sides valid.
             unsafe {
                 if direction == Direction::Upload {
                     for piece in run.iter().filter(|piece| piece.size > 0) {
@@ -213,7 +234,9 @@ impl StagedStream {
                 }
                 commands.submit(resources, &command, None, needs_signal)?;
                 for piece in run.iter().filter(|piece| piece.size > 0) {
-                    let (staged, host, size) = (staged(piece), piece.host as Address, piece.size);
+                    let staged = staged(piece);
+                    let host = piece.host as Address;
+                    let size = piece.size;
                     commands.defer_copy_to_host(StagedDownload {
                         staged,
                         host,
@@ -227,19 +250,21 @@ impl StagedStream {
         })
     }
 
-    /// Moves one large piece before returning: in place if the device likes, or else with each
-    /// thread pipelining chunks on a stream of its own.
+    /// Moves one large piece, and waits for it.
+    ///
+    /// The back end may prefer to pin the piece for the copy's duration. Otherwise several threads
+    /// stage it in chunks, each on a stream of its own.
     unsafe fn transfer_large(&mut self, direction: Direction, piece: &Piece) -> Result<()> {
         let Self { pool, commands } = self;
         let resources = &pool.resources;
         commands.synchronize(resources)?;
         let mut in_place = |host| {
             let command = copy(direction, host, piece.device, piece.size);
-            // SAFETY: the caller's promise, and `host` is the piece, pinned.
+            // SAFETY: the caller keeps the piece valid, and `host` is its pinned address.
             unsafe { commands.submit(resources, &command, None, false) }?;
             commands.synchronize(resources)
         };
-        // SAFETY: the caller's promise, and the copy is waited for.
+        // SAFETY: the caller keeps the piece allocated, and `in_place` waits for its copy.
         let moved = unsafe { resources.device.while_pinned(piece.host, piece.size, &mut in_place) };
         if let Some(moved) = moved {
             return moved;
@@ -252,7 +277,7 @@ impl StagedStream {
             let mut stream = pool.stream()?;
             for (offset, size) in chunks {
                 piece.prefault(direction, offset, size);
-                // SAFETY: a part of the caller's piece, finished before the caller goes on.
+                // SAFETY: the chunk is part of the caller's piece, and is waited for below.
                 unsafe {
                     stream.stage_front(direction, &[piece.part(offset, size)], LARGEST_CHUNK)
                 }?;
@@ -262,7 +287,8 @@ impl StagedStream {
         })
     }
 
-    /// Moves rows between the host and the device, packed in the staging buffer.
+    /// Moves `count` rows of `size` bytes as one pitched copy. The rows are packed together in the
+    /// staging buffer. Returns false if no buffer of that size can be had now.
     unsafe fn stage_rows(
         &mut self,
         direction: Direction,
@@ -273,11 +299,13 @@ impl StagedStream {
     ) -> Result<bool> {
         let resources = &self.pool.resources;
         self.commands.with_staging(resources, size * count, |commands, staged, needs_signal| {
-            // SAFETY: the buffer holds `count` rows, and the caller vouches for both sides.
+            // SAFETY: the buffer holds `count` rows, and the caller keeps the rows valid on both
+            // sides.
             unsafe {
                 if direction == Direction::Upload {
                     for row in 0..count {
-                        let (to, from) = (step(staged, row, size), step(host, row, host_pitch));
+                        let to = step(staged, row, size);
+                        let from = step(host, row, host_pitch);
                         ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, size);
                     }
                     let rows = Rows { count, to_pitch: device_pitch, from_pitch: size };
@@ -303,7 +331,8 @@ impl StagedStream {
         })
     }
 
-    /// Moves one plane of a block between the host and the device.
+    /// Moves `count` rows of `size` bytes between the host and the device. It uses pitched copies
+    /// if the device has them, and otherwise makes a piece of each row.
     unsafe fn transfer_plane(
         &mut self,
         direction: Direction,
@@ -319,7 +348,7 @@ impl StagedStream {
             let mut limit = LARGEST_CHUNK;
             while done < count {
                 let rows = (limit / size).min(count - done);
-                // SAFETY: the caller's promise, for some of its rows.
+                // SAFETY: these are some of the rows that the caller keeps valid.
                 if unsafe { self.stage_rows(direction, row(done), pitches, size, rows) }? {
                     done += rows;
                 } else {
@@ -328,19 +357,21 @@ impl StagedStream {
             }
             return Ok(());
         }
-        // The gaps between rows are the same allocation, but only a download may touch them.
+        // The gaps between the device's rows hold other data of the same allocation. A download may
+        // read them, but an upload must not overwrite them.
         let joined = direction == Direction::Download || device_pitch == size;
         let piece =
             |[host, device]: [Address; 2]| Piece { joined, ..Piece::new(host as _, device, size) };
         if count == 1 {
-            // SAFETY: the caller's promise.
+            // SAFETY: the piece is the caller's one row.
             return unsafe { self.transfer_with_host(direction, &[piece(row(0))]) };
         }
         let pieces: Vec<Piece> = (0..count).map(row).map(piece).collect();
-        // SAFETY: the caller's promise.
+        // SAFETY: each piece is one of the caller's rows.
         unsafe { self.transfer_with_host(direction, &pieces) }
     }
 
+    /// Copies rows within the device, as one pitched copy if the device can.
     unsafe fn copy_plane(
         &mut self,
         to: Address,
@@ -348,16 +379,18 @@ impl StagedStream {
         size: usize,
         rows: Rows,
     ) -> Result<()> {
-        let (direction, pitches) =
-            (Direction::Within, size..=self.pool.resources.device.info().max_pitch);
+        let direction = Direction::Within;
+        let pitches = size..=self.pool.resources.device.info().max_pitch;
         if rows.count > 1 && pitches.contains(&rows.to_pitch) && pitches.contains(&rows.from_pitch)
         {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller keeps the rows valid, and both pitches are within the device's
+            // limit.
             return unsafe { self.submit(&Command::CopyRows { direction, to, from, size, rows }) };
         }
         (0..rows.count).try_for_each(|row| {
-            let (to, from) = (step(to, row, rows.to_pitch), step(from, row, rows.from_pitch));
-            // SAFETY: the caller's promise.
+            let to = step(to, row, rows.to_pitch);
+            let from = step(from, row, rows.from_pitch);
+            // SAFETY: this is one of the rows that the caller keeps valid.
             unsafe { self.submit(&Command::Copy { direction, to, from, size }) }
         })
     }
@@ -376,12 +409,14 @@ impl Stream for StagedStream {
 
     unsafe fn copy_rect(&mut self, direction: Direction, rect: &Rect) -> Result<()> {
         self.finish_downloads_before(direction)?;
-        let (size, (to, from)) = (rect.row_size(), rect.start());
+        let size = rect.row_size();
+        let (to, from) = rect.start();
         let host = if direction == Direction::Upload { from } else { to };
+        // As in `transfer`, the program may have passed device memory as the host side.
         let is_within =
             direction == Direction::Within || self.pool.resources.device.is_device_memory(host);
         let direction = if is_within { Direction::Within } else { direction };
-        // SAFETY: the caller's promise, plane by plane.
+        // SAFETY: each plane is part of the block that the caller keeps valid.
         rect.for_each_plane(|to, from, rows @ Rows { count, to_pitch, from_pitch }| unsafe {
             match direction {
                 Direction::Within => self.copy_plane(to, from, size, rows),
@@ -405,7 +440,7 @@ impl Stream for StagedStream {
         if size == 0 {
             return Ok(());
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps both ranges valid, and the size is not zero.
         unsafe { self.submit(&Command::CopyFromPeer { to, peer, from, size }) }
     }
 
@@ -414,13 +449,15 @@ impl Stream for StagedStream {
             return Ok(());
         }
         if self.pool.resources.device.info().fills {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller keeps the range writable, and the device takes this command.
             return unsafe { self.submit(&Command::Fill { to, value, size }) };
         }
-        // Upload a little, then let the device double it.
-        let (resources, mut filled) = (&self.pool.resources, size.min(CommandList::ALWAYS_STAGED));
+        // The device cannot fill. Upload the first bytes, and double them by copies within the
+        // device.
+        let resources = &self.pool.resources;
+        let mut filled = size.min(CommandList::ALWAYS_STAGED);
         self.commands.with_staging(resources, filled, |commands, buffer, needs_signal| {
-            // SAFETY: the buffer has this size, and the caller vouches for the device's bytes.
+            // SAFETY: the buffer has this size, and the caller keeps the device's bytes writable.
             unsafe {
                 ptr::write_bytes(buffer as *mut u8, value, filled);
                 commands.submit(
@@ -433,7 +470,7 @@ impl Stream for StagedStream {
         })?;
         while filled < size {
             let more = filled.min(size - filled);
-            // SAFETY: two separate parts of the caller's range.
+            // SAFETY: both are parts of the caller's range, and they do not overlap.
             unsafe { self.copy(to + filled as u64, to, more) }?;
             filled += more;
         }
@@ -488,6 +525,7 @@ impl Drop for StagedStream {
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
         let mut commands = unsafe { ManuallyDrop::take(&mut self.commands) };
+        // A stream is not reused after a failure, or if the program may still use its queue.
         if commands.synchronize(&self.pool.resources).is_ok() && !commands.handle_given_out {
             self.pool.return_to_pool(commands);
         } else {

@@ -1,4 +1,5 @@
-//! What loom puts in place of the lock and of the platform's sleep. It cannot see into either.
+//! Replacements for the lock and for the platform's sleep in tests under loom, which cannot follow
+//! the real ones.
 
 use core::sync::atomic::Ordering;
 
@@ -43,7 +44,8 @@ pub(super) struct Futex {
 impl Futex {
     pub(super) fn wait(&self, expected: u32) {
         let queue = self.queue.lock();
-        // The kernel reads the newest value, which in loom only an exchange does.
+        // The kernel's futex reads the newest value. Under loom a plain load may be stale, but a
+        // read-modify-write is not.
         if self.word.fetch_add(0, Ordering::Relaxed) == expected {
             drop(self.woken.wait(queue));
         }

@@ -1,14 +1,14 @@
-//! What a kernel can be given.
+//! The values that can be passed to a kernel.
 
 use super::{Buffer, Slice, require_same};
 use crate::{Context, Result};
 
 /// A value for one of a kernel's parameters, each of which is a 64-bit word.
 ///
-/// An integer is extended, a float goes as its bits, and device memory as its address. What the
-/// word points to lives for `'scope`.
+/// An integer is extended to 64 bits, a float is passed as its bits, and device memory is passed as
+/// its address. Memory that the word points to stays alive for `'scope`.
 pub trait Argument<'scope> {
-    /// The word, for a launch on `context`.
+    /// Converts the value to a word, for a launch on `context`.
     fn word(self, context: &Context) -> Result<u64>;
 }
 
@@ -39,7 +39,7 @@ impl<'scope, 'buffer: 'scope, T> Argument<'scope> for &'buffer Buffer<'_, T> {
 
 /// All of a launch's arguments: a tuple of up to 16 [`Argument`]s.
 pub trait Arguments<'scope> {
-    /// Their words, in order.
+    /// Converts the arguments to words, in order.
     fn words(self, context: &Context) -> Result<impl AsRef<[u64]>>;
 }
 

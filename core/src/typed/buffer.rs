@@ -9,7 +9,7 @@ use core::ops::Range;
 use crate::hal::{ALLOCATION_ALIGNMENT, Address};
 use crate::{Allocation, Context, Result, error};
 
-/// Data that is nothing but its bytes.
+/// A type that can be copied to and from a device as plain bytes.
 ///
 /// # Safety
 /// The type has no padding, and every pattern of bits is a value of it.
@@ -28,12 +28,12 @@ unsafe impl<T: Plain, const N: usize> Plain for [T; N] {}
 
 /// An array in device memory, which goes back to the pool when dropped.
 ///
-/// Like a [`Cell`], it is written through shared references, and so belongs to one thread at a
-/// time. If two streams race on it with no [`Signal`](super::Signal) between them, its elements
-/// are unspecified.
+/// Like a [`Cell`], a buffer is written through shared references, so only one thread can use it at
+/// a time. If two streams use it with no [`Signal`](super::Signal) to order them, and one writes,
+/// its elements are unspecified.
 pub struct Buffer<'context, T> {
     context: &'context Context,
-    /// An array of no bytes has none.
+    /// `None` if the buffer has no bytes.
     allocation: Option<Allocation>,
     len: usize,
     elements: PhantomData<Cell<T>>,
@@ -54,7 +54,8 @@ impl<'context, T: Plain> Buffer<'context, T> {
         Ok(buffer)
     }
 
-    /// Private, since reading memory that was never written is unsound on the CPU.
+    /// Allocates without initialising. This is private, because on the CPU device it is unsound to
+    /// read memory that was never written.
     fn unwritten(context: &'context Context, len: usize) -> Result<Self> {
         let size = len.checked_mul(size_of::<T>()).ok_or_else(|| {
             error!(OutOfMemory, "no device holds {len} elements of {} bytes", size_of::<T>())
@@ -64,9 +65,10 @@ impl<'context, T: Plain> Buffer<'context, T> {
         Ok(Self { context, allocation, len, elements: PhantomData })
     }
 
-    /// Copies the elements to the host. It does not wait for the work of a scope that is open.
+    /// Copies the elements to the host. It does not wait for the work of a scope that is still
+    /// open.
     pub fn to_vec(&self) -> Result<Vec<T>> {
-        // SAFETY: any bits are a `T`.
+        // SAFETY: every pattern of bits is a value of a `Plain` type.
         let mut elements = vec![unsafe { core::mem::zeroed() }; self.len];
         self.context.scope(|stream| stream.download(&mut elements, self).map(drop))?;
         Ok(elements)
@@ -77,7 +79,7 @@ impl<'context, T: Plain> Buffer<'context, T> {
         self.len
     }
 
-    /// Whether there are none.
+    /// Whether there are no elements.
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
@@ -96,7 +98,8 @@ impl<'context, T: Plain> Buffer<'context, T> {
 impl<T> Drop for Buffer<'_, T> {
     fn drop(&mut self) {
         if let Some(allocation) = self.allocation.take() {
-            // SAFETY: it came from this context, and unfinished work would still borrow the buffer.
+            // SAFETY: the allocation came from this context, and unfinished work would still borrow
+            // the buffer.
             unsafe { self.context.release(allocation) };
         }
     }
@@ -112,7 +115,7 @@ pub struct Slice<'buffer, T> {
 }
 
 impl<T> Slice<'_, T> {
-    /// Where the device sees its first element.
+    /// The device address of the first element.
     pub fn address(&self) -> Address {
         self.address
     }
@@ -122,7 +125,7 @@ impl<T> Slice<'_, T> {
         self.len
     }
 
-    /// Whether there are none.
+    /// Whether there are no elements.
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }

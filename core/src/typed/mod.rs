@@ -1,9 +1,10 @@
 //! The safe layer: typed buffers, modules, streams and signals.
 //!
-//! Work is added to the [`Stream`] of a [`Context::scope`], which borrows all that the work names
-//! and waits for it before it returns. No destructor that the caller could forget has a part in
-//! that. The unsafe steps are the two that run device code: [`Module::load`] and
-//! [`Stream::launch`].
+//! Work is added to the [`Stream`] of a [`Context::scope`]. The scope borrows everything that the
+//! work uses, and waits for the work before it returns. That does not depend on any destructor that
+//! the caller could forget.
+//!
+//! Only the two steps that run device code are unsafe: [`Module::load`] and [`Stream::launch`].
 //!
 //! ```
 //! use offramp_core::typed::{Buffer, Module};
@@ -97,7 +98,8 @@ pub use stream::{Download, Signal, Stream};
 
 use crate::{Context, Result, error};
 
-/// Refuses a thing made on `its` context for work on `ours`.
+/// Fails unless a buffer or kernel that was made on the context `its` belongs to the stream's
+/// context, `ours`.
 fn require_same(ours: &Context, its: &Context, thing: &str) -> Result<()> {
     if core::ptr::eq(ours, its) {
         return Ok(());

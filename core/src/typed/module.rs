@@ -12,8 +12,8 @@ pub struct Module<'context> {
 }
 
 impl<'context> Module<'context> {
-    /// Loads whichever of `images` [suits the device best](check::best_image).
-    /// Each is an ELF file or PTX text.
+    /// Loads whichever of `images` [suits the device best](check::best_image). Each is an ELF file
+    /// or PTX text.
     ///
     /// # Safety
     /// Each image is trusted as a linked library is. A driver or the dynamic loader reads it, and
@@ -37,9 +37,10 @@ pub struct Kernel<'context> {
 }
 
 impl Kernel<'_> {
-    /// A one-dimensional grid with a thread for each of `count` items, as far as the device
-    /// allows. It may have more threads or fewer, and a CPU calls a kernel just once, so the kernel
-    /// should stride over its items.
+    /// A one-dimensional grid with a thread for each of `count` items, as far as the device allows.
+    ///
+    /// The grid may have more threads than items or fewer, and the CPU device calls a kernel just
+    /// once. So the kernel should loop over its items, in steps of the grid's size.
     pub fn grid_for(&self, count: usize) -> Grid {
         let info = self.context.info();
         let threads = info.default_threads.min(self.raw.max_threads()).max(1);
@@ -76,7 +77,8 @@ pub struct Grid {
 }
 
 impl Grid {
-    /// One dimension, and no dynamic shared memory. Set the fields for more.
+    /// A one-dimensional grid with no dynamic shared memory. Set the fields afterwards for anything
+    /// else.
     pub fn new(groups: u32, threads: u32) -> Self {
         Self { groups: [groups, 1, 1], threads: [threads, 1, 1], shared_bytes: 0 }
     }

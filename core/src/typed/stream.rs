@@ -13,14 +13,14 @@ use crate::{Context, Event, Result, error};
 type Raw = RefCell<Box<dyn crate::Stream>>;
 
 impl Context {
-    /// Lends `work` a stream, and waits for all that it added, even if it fails or panics. Nest
-    /// scopes to have several streams.
+    /// Lends `work` a stream, and waits for every operation that `work` added, even if `work` fails
+    /// or panics. Nest scopes to have several streams.
     pub fn scope<'env, R>(
         &'env self,
         work: impl for<'scope> FnOnce(&'scope Stream<'scope, 'env>) -> Result<R>,
     ) -> Result<R> {
         let raw = RefCell::new(self.stream()?);
-        // On an early exit, it is the raw stream's destructor that waits.
+        // If `work` fails or panics, the raw stream's destructor does the waiting.
         let stream = Stream { context: self, raw, scope: PhantomData, env: PhantomData };
         let result = work(&stream)?;
         stream.synchronize()?;
@@ -30,9 +30,9 @@ impl Context {
 
 /// Operations that run one after another on a device, while the host goes on.
 ///
-/// As in `std::thread::scope`, `'scope` lasts until the work has finished, and `'env` is the life
-/// of what it borrows. Memory of another context, and a copy between unequal lengths, are refused
-/// with [`InvalidArgument`](crate::ErrorKind::InvalidArgument).
+/// As in `std::thread::scope`, `'scope` lasts until the work has finished, and `'env` is the
+/// lifetime of what the work borrows. Memory of another context, or a copy between unequal lengths,
+/// is refused with [`InvalidArgument`](crate::ErrorKind::InvalidArgument).
 pub struct Stream<'scope, 'env: 'scope> {
     context: &'env Context,
     raw: Raw,
@@ -42,7 +42,7 @@ pub struct Stream<'scope, 'env: 'scope> {
 }
 
 impl<'scope> Stream<'scope, '_> {
-    /// Admits `slice` as one side of a copy of `len` elements.
+    /// Checks that `slice` can be one side of a copy of `len` elements on this stream.
     fn check_side<T>(&self, slice: Slice<'scope, T>, len: usize) -> Result<Slice<'scope, T>> {
         require_same(self.context, slice.context, "buffer")?;
         if slice.len() != len {
@@ -67,7 +67,8 @@ impl<'scope> Stream<'scope, '_> {
         unsafe { self.raw.borrow_mut().upload(&[piece]) }
     }
 
-    /// Copies to the host. `to` comes back when the scope ends, or from [`Download::wait`].
+    /// Copies to the host. `to` stays borrowed until the scope ends, or until [`Download::wait`]
+    /// hands it back.
     pub fn download<T: Plain>(
         &'scope self,
         to: &'scope mut [T],
@@ -92,9 +93,13 @@ impl<'scope> Stream<'scope, '_> {
         let from = self.check_side(from.into(), to.len())?;
         require_same(self.context, to.context, "buffer")?;
         if to.address().abs_diff(from.address()) < to.size() as u64 {
-            return Err(error!(InvalidArgument, "the sides of a copy overlap; go by a third"));
+            return Err(error!(
+                InvalidArgument,
+                "the sides of a copy overlap; copy through another buffer"
+            ));
         }
-        // SAFETY: both sides have this size, are apart, and are borrowed until it has finished.
+        // SAFETY: both sides have this size, do not overlap, and are borrowed until the stream has
+        // finished.
         unsafe { self.raw.borrow_mut().copy(to.address(), from.address(), to.size()) }
     }
 
@@ -102,7 +107,7 @@ impl<'scope> Stream<'scope, '_> {
     pub fn zero<T: Plain>(&self, to: impl Into<Slice<'scope, T>>) -> Result<()> {
         let to = to.into();
         require_same(self.context, to.context, "buffer")?;
-        // SAFETY: it has this size and is borrowed until the stream has finished.
+        // SAFETY: the slice has this size and is borrowed until the stream has finished.
         unsafe { self.raw.borrow_mut().fill(to.address(), 0, to.size()) }
     }
 
@@ -123,8 +128,8 @@ impl<'scope> Stream<'scope, '_> {
         let arguments = words.as_ref();
         let launch = Launch { kernel: &*kernel.raw, arguments, groups, threads, shared_bytes };
         check::launch(&launch, &kernel.limits(threads))?;
-        // SAFETY: the caller's promise. The kernel is this device's, and is borrowed until the
-        // stream has finished.
+        // SAFETY: the caller vouches that the kernel is sound with these arguments. The kernel is
+        // this device's, and is borrowed until the stream has finished.
         unsafe { self.raw.borrow_mut().launch(&launch) }
     }
 
@@ -136,7 +141,8 @@ impl<'scope> Stream<'scope, '_> {
         Ok(Signal { event, scope: PhantomData })
     }
 
-    /// Makes later operations wait for `signal`. For one of another context, the host waits now.
+    /// Makes later operations wait for `signal`. If the signal is another context's, this call
+    /// waits for it on the host.
     pub fn wait_for(&self, signal: &Signal<'_>) -> Result<()> {
         self.raw.borrow_mut().wait_for(&signal.event)
     }
@@ -171,12 +177,12 @@ pub struct Signal<'scope> {
 }
 
 impl Signal<'_> {
-    /// Whether the work before it has run.
+    /// Whether the work before the signal has finished.
     pub fn poll(&self) -> Result<bool> {
         self.event.poll()
     }
 
-    /// Waits until it has.
+    /// Waits until the work before the signal has finished.
     pub fn wait(&self) -> Result<()> {
         self.event.wait()
     }

@@ -26,9 +26,11 @@ fn elf() -> Vec<u8> {
         (0, 11, 0, symbols.concat()),
         (0, 8, 0x2000, vec![]),
     ];
-    let (mut body, mut headers) = (Vec::new(), Vec::new());
+    let mut body = Vec::new();
+    let mut headers = Vec::new();
     for (name, kind, address, bytes) in sections {
-        let (offset, size) = (BODY + body.len() as u64, bytes.len() as u64);
+        let offset = BODY + body.len() as u64;
+        let size = bytes.len() as u64;
         headers.extend(record(&[(name, 4), (kind, 4), (0, 8), (address, 8), (offset, 8)]));
         headers.extend(record(&[(size, 8), (2, 8), (1, 8), (0, 8)]));
         body.extend(bytes);
@@ -98,7 +100,8 @@ fn bitcode_is_refused_with_the_remedy() {
 }
 
 fn mutate(bytes: &mut Vec<u8>, random: &mut Random) {
-    let (at, length) = (random.below(bytes.len()), bytes.len() as u64);
+    let at = random.below(bytes.len());
+    let length = bytes.len() as u64;
     match random.below(10) {
         0 => bytes.truncate(at + 1),
         1 => bytes.insert(at, random.word() as u8),

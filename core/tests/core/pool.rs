@@ -36,16 +36,19 @@ fn threads_get_aligned_blocks_that_are_apart_and_all_go_back() {
         release(&context, allocation);
     };
     let work = |seed| {
-        let (mut random, mut live) = (Random(seed), Vec::new());
+        let mut random = Random(seed);
+        let mut live = Vec::new();
         for _ in 0..3000 {
             if random.below(100) < live.len() {
                 give_back(live.swap_remove(random.below(live.len())));
                 continue;
             }
-            let (scale, align) = (1 << random.below(22), 1 << random.below(14));
+            let scale = 1 << random.below(22);
+            let align = 1 << random.below(14);
             let size = random.below(scale);
             let block = context.allocate(size, align).unwrap();
-            let (start, end) = (block.address(), block.address() + block.size() as u64);
+            let start = block.address();
+            let end = block.address() + block.size() as u64;
             assert!(start.is_multiple_of(align as u64) && block.size() >= size.max(1));
             let driver_end =
                 mock.state().blocks.range(..=start).last().map(|(at, it)| at + it.1 as u64);

@@ -18,7 +18,8 @@ fn fuzz_settings() {
         let index = random.below(variables.len());
         let variable = variables[index].variable;
         let text: String = (0..=random.below(4)).map(|_| *random.pick(FRAGMENTS)).collect();
-        let (mut settings, mut again) = (Settings::default(), Settings::default());
+        let mut settings = Settings::default();
+        let mut again = Settings::default();
         match settings.set(variable, &text) {
             Ok(known) => {
                 let shown = &settings.describe()[index].value;

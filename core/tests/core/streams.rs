@@ -32,7 +32,7 @@ impl<'a> Buffer<'a> {
 
     fn receive(&mut self, stream: &mut dyn Stream) -> Result<()> {
         let piece = Piece::new(self.received.as_mut_ptr(), self.device, self.sent.len());
-        // SAFETY: as above.
+        // SAFETY: the buffer outlives the stream.
         unsafe { stream.download(&[piece]) }
     }
 
@@ -43,7 +43,7 @@ impl<'a> Buffer<'a> {
 
 impl Drop for Buffer<'_> {
     fn drop(&mut self) {
-        // SAFETY: as above.
+        // SAFETY: `new` allocated this memory, and the streams that used it are gone.
         unsafe { self.context.device().free(MemoryKind::Device, self.device, self.sent.len()) }
             .unwrap();
     }
@@ -54,7 +54,8 @@ fn round_trip(context: &Context) -> Result<()> {
     let sizes = [8, 60_000, 60_000, 900_000, 3 << 20, 100];
     let make = |(seed, size)| Buffer::new(context, size, seed);
     let mut buffers = (0..).zip(sizes).map(make).collect::<Result<Vec<_>>>()?;
-    let (mut first, mut second) = (context.stream()?, context.stream()?);
+    let mut first = context.stream()?;
+    let mut second = context.stream()?;
     buffers.iter_mut().try_for_each(|buffer| buffer.send(&mut *first))?;
     second.wait_for(&first.record()?)?;
     buffers.iter_mut().rev().try_for_each(|buffer| buffer.receive(&mut *second))?;
@@ -121,7 +122,8 @@ fn signals_outlast_the_commands_of_every_stream() {
         let mut streams = [(); 4].map(|()| context.stream().unwrap());
         let mut random = Random(1);
         for _ in 0..2000 {
-            let (one, other) = (random.below(4), random.below(4));
+            let one = random.below(4);
+            let other = random.below(4);
             match random.below(8) {
                 0 => streams[one].synchronize().unwrap(),
                 1 => streams[one] = context.stream().unwrap(),

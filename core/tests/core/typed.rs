@@ -25,8 +25,10 @@ fn saxpy(words: &[u64]) {
 
 /// With no pool, the mock sees a buffer go as soon as it is dropped.
 fn start(model: QueueModel) -> Result<(Mock, Context)> {
-    let (mock, mut info) = (Mock::default(), mock::info(model));
-    (info.target, info.max_groups) = (Target::new(Machine::Nvptx, "sm_90"), [8, 1, 1]);
+    let mock = Mock::default();
+    let mut info = mock::info(model);
+    info.target = Target::new(Machine::Nvptx, "sm_90");
+    info.max_groups = [8, 1, 1];
     mock.state().kernel = Some(saxpy);
     let settings = Settings::parse([("OFFRAMP_POOL_LIMIT", "0")])?;
     let context = Context::new(mock.device(info), &settings)?;
@@ -65,7 +67,8 @@ fn a_kernel_gets_numbers_buffers_and_slices() -> Result<()> {
 #[test]
 fn copies_touch_just_their_elements() -> Result<()> {
     on_each_model(|_, context, _| {
-        let (buffer, empty) = (Buffer::zeroed(context, 7)?, Buffer::<u16>::zeroed(context, 0)?);
+        let buffer = Buffer::zeroed(context, 7)?;
+        let empty = Buffer::<u16>::zeroed(context, 0)?;
         context.scope(|stream| {
             stream.upload(buffer.slice(0..3)?, &[1u16, 2, 3])?;
             stream.copy(buffer.slice(3..6)?, buffer.slice(0..3)?)?;
@@ -81,7 +84,8 @@ fn copies_touch_just_their_elements() -> Result<()> {
 #[test]
 fn a_download_hands_its_memory_back_filled() -> Result<()> {
     on_each_model(|_, context, _| {
-        let (buffer, mut host) = (Buffer::from_slice(context, &[5u8, 6])?, [0; 2]);
+        let buffer = Buffer::from_slice(context, &[5u8, 6])?;
+        let mut host = [0; 2];
         context.scope(|stream| {
             let host = stream.download(&mut host, &buffer)?.wait()?;
             host.reverse();
@@ -101,7 +105,8 @@ fn a_scope_waits_however_it_ends() -> Result<()> {
     ];
     on_each_model(|_, context, _| {
         for (index, ending) in endings.into_iter().enumerate() {
-            let (buffer, mut host) = (Buffer::from_slice(context, &[7u32])?, [0]);
+            let buffer = Buffer::from_slice(context, &[7u32])?;
+            let mut host = [0];
             let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
                 context.scope(|stream| {
                     let _forgotten = ManuallyDrop::new(stream.download(&mut host, &buffer)?);
@@ -118,7 +123,8 @@ fn a_scope_waits_however_it_ends() -> Result<()> {
 #[test]
 fn a_signal_orders_streams_of_one_context_or_two() -> Result<()> {
     on_each_model(|_, context, _| {
-        let (buffer, mut host) = (Buffer::zeroed(context, 1)?, [0u64]);
+        let buffer = Buffer::zeroed(context, 1)?;
+        let mut host = [0u64];
         let (_other_mock, other) = start(SHARED)?;
         context.scope(|first| {
             first.upload(&buffer, &[1])?;
@@ -143,7 +149,8 @@ fn bad_requests_are_refused() -> Result<()> {
     // SAFETY: the image is the test's own, and its constructors are sound.
     let foreign_kernel = unsafe { Module::load(&other, &[PTX]) }?.kernel("saxpy")?;
     on_each_model(|_, context, kernel| {
-        let (own, mut host) = (Buffer::<f32>::zeroed(context, 4)?, [0.0; 5]);
+        let own = Buffer::<f32>::zeroed(context, 4)?;
+        let mut host = [0.0; 5];
         refused(Buffer::<u64>::zeroed(context, usize::MAX / 4), ErrorKind::OutOfMemory);
         // SAFETY: the image is the test's own, and its constructors are sound.
         refused(unsafe { Module::load(context, &[NEWER_PTX]) }, ErrorKind::IncompatibleImage);
@@ -158,7 +165,8 @@ fn bad_requests_are_refused() -> Result<()> {
             refused(stream.copy(&own, &foreign), INVALID);
             refused(stream.copy(&foreign, &own), INVALID);
             refused(stream.zero(&foreign), INVALID);
-            let (one, mut shared) = (Grid::new(1, 1), Grid::new(1, 1));
+            let one = Grid::new(1, 1);
+            let mut shared = Grid::new(1, 1);
             shared.shared_bytes = 1;
             // SAFETY: none of these runs.
             unsafe {
@@ -177,7 +185,8 @@ fn bad_requests_are_refused() -> Result<()> {
 #[test]
 fn a_fault_fails_the_scope_and_its_download() -> Result<()> {
     let (mock, context) = start(QueueModel::InOrder)?;
-    let (buffer, mut host) = (Buffer::from_slice(&context, &[1u8])?, [0]);
+    let buffer = Buffer::from_slice(&context, &[1u8])?;
+    let mut host = [0];
     let outcome = context.scope(|stream| {
         let download = stream.download(&mut host, &buffer)?;
         mock.state().faulted = true;

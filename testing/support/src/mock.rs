@@ -183,7 +183,8 @@ unsafe impl Device for MockDevice {
 
     fn create_queue(&self) -> Result<Box<dyn Queue>> {
         self.mock.state().call()?;
-        let (mock, info) = (self.mock.clone(), self.info.clone());
+        let mock = self.mock.clone();
+        let info = self.info.clone();
         Ok(Box::new(MockQueue { mock, info, last: Mutex::new(None) }))
     }
 
@@ -260,8 +261,8 @@ unsafe impl Queue for MockQueue {
             }
             _ => panic!("the mock did not ask for this command"),
         }
-        let (in_order, immediate) =
-            [QueueModel::InOrder, QueueModel::Immediate].map(|it| self.info.queues == it).into();
+        let in_order = self.info.queues == QueueModel::InOrder;
+        let immediate = self.info.queues == QueueModel::Immediate;
         assert!(in_order || immediate || done.is_some(), "a shared queue's command has no signal");
         state.call()?;
         let mut signals: Vec<_> = after.iter().map(|&signal| id(signal)).collect();

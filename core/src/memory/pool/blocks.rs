@@ -1,7 +1,7 @@
-//! Which freed blocks are worth keeping. A block is one whole allocation of the driver's.
+//! Decides which freed blocks are worth keeping. A block is one whole allocation of the driver's.
 //!
-//! Kept memory is of no use to anyone else on the device. So beyond a small reserve, a block is
-//! kept only if its size keeps being asked for, and only for about a second.
+//! Other libraries and processes cannot use the memory that we keep. So beyond a small reserve, a
+//! block is kept only if its size is asked for repeatedly, and then only for about a second.
 
 use alloc::vec::Vec;
 use core::time::Duration;
@@ -15,14 +15,15 @@ pub(super) const LIFETIME: Duration = Duration::from_secs(1);
 /// How long the size of a block that went back to the driver is remembered.
 const REMEMBERED_FOR: Duration = Duration::from_secs(10);
 const REMEMBERED_SIZES: usize = 64;
-/// More would make the search for one slow.
+/// The most idle blocks that are kept. They are searched one by one, so more would be slow.
 const MOST_IDLE: usize = 1024;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Block {
     pub(super) start: Address,
     pub(super) size: usize,
-    /// It was asked for after a block of about its size had been freed.
+    /// This block was asked for after one of about its size had been freed, so the size will
+    /// probably be wanted again.
     pub(super) repeated: bool,
 }
 
@@ -32,8 +33,9 @@ fn can_serve(size: usize, wanted: usize) -> bool {
 }
 
 pub(super) struct IdleBlocks {
-    /// Each with the time at which it was freed, oldest first.
+    /// The idle blocks, each with the time at which it was freed. The oldest comes first.
     idle: Vec<(Block, Duration)>,
+    /// The total size of the idle blocks.
     bytes: usize,
     /// The sizes that last went back to the driver, and when.
     returned: Deque<(usize, Duration), REMEMBERED_SIZES>,
@@ -48,7 +50,7 @@ impl IdleBlocks {
         Self { idle: Vec::new(), bytes: 0, returned: Deque::new(), reserve, limit }
     }
 
-    /// Takes the block that can_serve `size` and was freed last.
+    /// Of the blocks that can serve `size`, takes the one that was freed last.
     pub(super) fn take(&mut self, size: usize) -> Option<Block> {
         let index = self.idle.iter().rposition(|(block, _)| can_serve(block.size, size))?;
         Some(Block { repeated: true, ..self.remove(index) })
@@ -60,7 +62,7 @@ impl IdleBlocks {
         self.returned.iter().any(|&(other, when)| is_like(other) && now < when + REMEMBERED_FOR)
     }
 
-    /// Takes in a freed block. [`surplus`](Self::surplus) says whether it may stay.
+    /// Adds a freed block. The caller then asks [`surplus`](Self::surplus) which blocks must go.
     pub(super) fn put(&mut self, block: Block, now: Duration) {
         self.bytes += block.size;
         self.idle.push((block, now));
@@ -76,8 +78,10 @@ impl IdleBlocks {
             && self.idle.first().is_some_and(|&(_, freed)| now >= freed + LIFETIME)
     }
 
-    /// Takes out a block that is not to be kept, if there is one. Without a timer, nothing would
-    /// end the stay of a block beyond the reserve, so none stays.
+    /// Takes out a block that should go back to the driver, if there is one.
+    ///
+    /// Without a timer thread, nothing would free a block later, so none is kept beyond the
+    /// reserve.
     pub(super) fn surplus(&mut self, now: Duration, has_timer: bool) -> Option<Block> {
         if !self.exceeds_reserve() && self.idle.len() <= MOST_IDLE {
             return None;
@@ -85,12 +89,14 @@ impl IdleBlocks {
         let is_wanted = |&(block, freed): &(Block, Duration)| {
             has_timer && block.repeated && block.size <= self.limit && now < freed + LIFETIME
         };
-        // A block that can never fit the reserve goes first, so that it drives out no other.
+        // A block that is larger than the whole reserve goes first, so that smaller ones are not
+        // freed in vain to make room for it.
         let too_large = |it: &(Block, Duration)| it.0.size > self.reserve && !is_wanted(it);
         let index = (self.idle.iter().position(too_large))
             .or_else(|| self.idle.iter().position(|it| !is_wanted(it)))
             .or((self.bytes > self.limit || self.idle.len() > MOST_IDLE).then_some(0))?;
         let block = self.remove(index);
+        // Remember the size. A run of equal sizes takes only one entry.
         if self.returned.iter().next_back().is_some_and(|&(size, _)| size == block.size) {
             self.returned.pop_back();
         } else if self.returned.is_full() {

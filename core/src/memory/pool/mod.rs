@@ -1,4 +1,8 @@
-//! Device memory, kept for reuse so that a warm program never calls the driver for it.
+//! Keeps freed device memory for reuse, so that a warm program never calls the driver for memory.
+//!
+//! Small allocations are cut from slabs. Each larger one is a *block*: a whole allocation of the
+//! driver's. The pool keeps a small *reserve* of unused memory for ever, and a timer thread frees
+//! what stays unused beyond that.
 
 mod blocks;
 mod slabs;
@@ -15,8 +19,10 @@ use crate::hal::{ALLOCATION_ALIGNMENT, Address, Device, MemoryKind};
 use crate::sync::Mutex;
 use crate::{ErrorKind, Result, Settings, error, platform};
 
-/// A larger allocation from [`Context::allocate`](crate::Context::allocate) is one of the driver's
-/// own, as it is under LLVM's runtime. Programs rely on that: an IPC handle names a whole one.
+/// The largest allocation that may share an allocation of the driver's with others.
+///
+/// A larger one gets its own, as it does under LLVM's runtime. Programs rely on that, because an
+/// IPC handle names a whole allocation of the driver's.
 pub const LARGEST_SHARED_ALLOCATION: usize = 8 << 10;
 
 /// Device memory from [`Context::allocate`](crate::Context::allocate).
@@ -30,57 +36,63 @@ pub struct Allocation {
 
 #[derive(Debug)]
 enum Source {
+    /// The allocation is part of the slab with this index.
     Slab(u32),
     /// A block that starts `skipped` bytes before the allocation.
-    Block {
-        skipped: u32,
-        repeated: bool,
-    },
+    Block { skipped: u32, repeated: bool },
 }
 
 impl Allocation {
-    /// Its first byte.
+    /// The address of the first byte.
     pub fn address(&self) -> Address {
         self.address
     }
 
-    /// Its size, which is at least what was asked for.
+    /// The size in bytes, which is at least what was asked for.
     pub fn size(&self) -> usize {
         self.size
     }
 
+    /// The block that holds this allocation, unless it is part of a slab.
     fn block(&self) -> Option<Block> {
         let Source::Block { skipped, repeated } = self.source else { return None };
-        let (start, size) = (self.address - u64::from(skipped), self.size + skipped as usize);
+        let start = self.address - u64::from(skipped);
+        let size = self.size + skipped as usize;
         Some(Block { start, size, repeated })
     }
 }
 
-/// Freed memory that work of the program's own may still be using.
+/// Freed memory that cannot be reused yet, because the program's own CUDA or HIP work may still use
+/// it.
 #[derive(Default)]
 struct Deferred {
     allocations: Vec<Allocation>,
-    /// The bytes of the small ones, and of the others.
+    /// The total size of those up to [`LARGEST_SMALL_BLOCK`], and of the larger ones.
     bytes: [usize; 2],
 }
 
-/// Beyond these, small deferred allocations are worth a wait.
+/// When small deferred allocations exceed this size in all, the pool waits for foreign work so that
+/// it can reuse them.
 const MOST_DEFERRED_BYTES: usize = 16 << 20;
+/// The pool also waits when more allocations than this are deferred.
 const MOST_DEFERRED: usize = 1 << 14;
 const LARGEST_SMALL_BLOCK: usize = 64 << 10;
 
+/// The device memory of one context.
 pub(crate) struct Pool {
     device: Arc<dyn Device>,
-    /// Larger requests go straight to the driver and back.
+    /// The largest size that is pooled. Larger requests go straight to the driver, and back to it.
     largest: usize,
     slabs: SlabPool,
-    /// Never held across a driver call.
+    /// This lock is never held across a driver call.
     blocks: Mutex<IdleBlocks>,
     deferred: Mutex<Deferred>,
+    /// The share of the reserve that deferred memory may take.
     most_deferred: usize,
-    /// A thread is giving back the blocks that stay unused. It changes under the lock of `blocks`.
+    /// The timer thread is running. This is set and cleared under the lock of `blocks`, unless the
+    /// thread fails to start.
     timer_runs: AtomicBool,
-    /// Whether that thread may call the driver. It holds the lock while it does.
+    /// Whether the timer thread may call the driver. The thread holds this lock while it does.
     timer_allowed: Mutex<bool>,
 }
 
@@ -128,6 +140,7 @@ impl Pool {
         Ok(Allocation { address, size: size - skipped as usize, source })
     }
 
+    /// Gets a block from the driver.
     #[cold]
     fn new_block(&self, size: usize) -> Result<Block> {
         let repeated = self.blocks.lock().was_returned(size, platform::current().now());
@@ -135,7 +148,7 @@ impl Pool {
         Ok(Block { start, size, repeated })
     }
 
-    /// Runs `work`, and again if it ran out of memory while the pool had some to give back.
+    /// Runs `work`. If it runs out of memory and the pool has some to give back, runs it once more.
     pub(crate) fn retrying<T>(&self, mut work: impl FnMut() -> Result<T>) -> Result<T> {
         match work() {
             Err(error) if error.kind() == ErrorKind::OutOfMemory && self.trim() => work(),
@@ -143,11 +156,14 @@ impl Pool {
         }
     }
 
+    /// Keeps an allocation for reuse, or frees it.
+    ///
     /// # Safety
     /// The allocation is this pool's, and no unfinished work uses it.
     pub(crate) unsafe fn release(self: &Arc<Self>, allocation: Allocation) {
         let Some(block) = allocation.block() else {
-            // SAFETY: the caller's promise.
+            // SAFETY: the allocation is from this pool's slabs, and the caller says that no work
+            // uses it.
             return unsafe { self.slabs.release(allocation) };
         };
         if block.size > self.largest {
@@ -159,8 +175,8 @@ impl Pool {
         }
     }
 
-    /// Takes in memory that may be reused only after the next wait for foreign work. True if that
-    /// wait is due.
+    /// Takes an allocation that may be reused only after the next wait for foreign work. Returns
+    /// true if so much has piled up that the caller should call `release_deferred` now.
     ///
     /// # Safety
     /// The allocation is this pool's, and no unfinished work of a stream uses it.
@@ -176,10 +192,13 @@ impl Pool {
 
     /// Waits for foreign work, and then releases the memory that was deferred before the wait.
     pub(crate) fn release_deferred(self: &Arc<Self>) {
-        // SAFETY: `defer` was promised that no stream uses it, and foreign work has finished.
+        // SAFETY: the caller of `defer` promised that no stream uses the allocation, and foreign
+        // work has finished.
         self.after_foreign_work(|allocation| unsafe { self.release(allocation) });
     }
 
+    /// Waits for foreign work, and then hands each allocation that was deferred before the wait to
+    /// `take`.
     fn after_foreign_work(&self, mut take: impl FnMut(Allocation)) {
         let Deferred { mut allocations, bytes } = core::mem::take(&mut *self.deferred.lock());
         if allocations.is_empty() {
@@ -189,7 +208,8 @@ impl Pool {
         if waited {
             allocations.drain(..).for_each(&mut take);
         }
-        // The list goes back with its capacity, and after a failure with its contents.
+        // Put the list back, so that its capacity is reused. If the wait failed, the list still has
+        // its allocations.
         let mut deferred = self.deferred.lock();
         allocations.append(&mut deferred.allocations);
         deferred.allocations = allocations;
@@ -198,8 +218,10 @@ impl Pool {
         }
     }
 
-    /// Frees the blocks that are not to be kept. True if some stay that a timer has to end, and
-    /// none runs; the caller then counts as that timer.
+    /// Frees the blocks that are not worth keeping.
+    ///
+    /// Returns true if blocks beyond the reserve remain and no timer thread is running to free them
+    /// later. `timer_runs` is then set, and the caller must start the thread.
     fn free_surplus(&self, has_timer: bool) -> bool {
         loop {
             let mut blocks = self.blocks.lock();
@@ -211,6 +233,7 @@ impl Pool {
         }
     }
 
+    /// Starts the timer thread. Returns false if the platform cannot.
     #[cold]
     fn start_timer(self: &Arc<Self>) -> bool {
         let weak = Arc::downgrade(self);
@@ -222,9 +245,11 @@ impl Pool {
         started
     }
 
-    /// The timer's thread, which ends once the pool is within its reserve.
+    /// The timer thread. It frees blocks that have stayed unused, and ends once the pool is within
+    /// its reserve.
     fn run_timer(pool: &Weak<Self>) {
-        // A busy device is idle only for moments, so it is asked more often.
+        // Blocks are freed only while the device is idle. A busy device is idle only for moments,
+        // so it is tried more often.
         const RETRY: Duration = Duration::from_millis(2);
         let mut was_idle = true;
         loop {
@@ -248,7 +273,8 @@ impl Pool {
         }
     }
 
-    /// Keeps the timer's thread from calling the driver again. False if it is in a call now.
+    /// Keeps the timer thread from calling the driver again. Returns false, with nothing done, if
+    /// it is in a driver call now.
     pub(crate) fn stop_timer(&self) -> bool {
         self.timer_allowed.try_lock().map(|mut allowed| *allowed = false).is_some()
     }
@@ -260,7 +286,7 @@ impl Pool {
             any = true;
             match allocation.block() {
                 Some(block) => self.free(block),
-                // SAFETY: as in `release_deferred`.
+                // SAFETY: no stream uses a deferred allocation, and foreign work has finished.
                 None => unsafe { self.slabs.release(allocation) },
             }
         });
@@ -270,8 +296,8 @@ impl Pool {
 
     /// Frees a block that has left the pool, and that no unfinished work uses.
     fn free(&self, block: Block) {
-        // A failed free loses no data, and whatever broke the device fails the next real work.
-        // SAFETY: the block is the driver's allocation, and `release` was promised that it is idle.
+        // The error is ignored: no data is lost, and a broken device will fail the next real work.
+        // SAFETY: the block is one allocation of the driver's, and no work uses it.
         let _ = unsafe { self.device.free(MemoryKind::Device, block.start, block.size) };
     }
 }

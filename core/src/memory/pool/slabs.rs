@@ -1,7 +1,7 @@
-//! Small allocations, cut from slabs.
+//! Cuts small allocations from slabs. A slab is one allocation of the driver's.
 //!
-//! A size is rounded up to a class, and each slab serves one class. Slabs that nobody uses are kept
-//! up to a limit, and the oldest go back to the driver first.
+//! Each request is rounded up to a size *class*, and each slab serves one class. Unused slabs are
+//! kept up to a limit, and those that have been unused longest go back to the driver first.
 
 use alloc::collections::BTreeMap;
 use alloc::sync::Arc;
@@ -13,13 +13,14 @@ use crate::sync::Mutex;
 use crate::{ErrorKind, Result, error};
 
 const SMALLEST: usize = 32;
-/// A larger class gets a slab for each allocation.
+/// The largest class whose allocations share a slab. Each allocation of a larger class gets a slab
+/// to itself.
 const LARGEST_SHARED: usize = 512 << 10;
 /// Drivers hand out large memory in pages of this size.
 const PAGE: usize = 2 << 20;
 
-/// The size that a request is rounded up to. A multiple of a power of two stays one, so rounding
-/// keeps alignment.
+/// The size that a request is rounded up to. If `size` is a multiple of a power of two then so is
+/// its class, so rounding keeps alignment.
 fn class_of(size: usize, kind: MemoryKind) -> usize {
     let size = size.max(SMALLEST);
     // Device memory is rounded no further than CUDA would. Staging buffers are few and come in
@@ -40,11 +41,13 @@ struct Slab {
     class: usize,
     /// Bytes that are left unused at the start, to align the first allocation.
     skipped: usize,
-    /// Bytes from the start that have been skipped, or handed out at some time.
+    /// The offset of the first byte that has not been handed out since the slab was last unused.
     cut: usize,
+    /// The offsets of allocations that were released, and can be handed out again.
     returned: Vec<u32>,
+    /// How many allocations are in use.
     live: usize,
-    /// When it last became unused.
+    /// The value of `Slabs::clock` when the slab last became unused.
     idle_since: u64,
 }
 
@@ -54,14 +57,19 @@ impl Slab {
     }
 }
 
+/// The slabs of one pool. Nothing here calls the driver.
 #[derive(Default)]
 struct Slabs {
     all: Vec<Slab>,
+    /// The indices in `all` whose slab has gone back to the driver.
     vacant: Vec<u32>,
     /// For each class, the slabs with room.
     open: BTreeMap<usize, Vec<u32>>,
+    /// The size of all slabs, including those that the driver is being asked for.
     held_bytes: usize,
+    /// The size of the slabs that have no allocation in use.
     idle_bytes: usize,
+    /// Counts the times that a slab has become unused.
     clock: u64,
 }
 
@@ -93,7 +101,7 @@ impl Slabs {
         slab.returned.push((address - slab.address) as u32);
         slab.live -= 1;
         if slab.live == 0 {
-            // Starting from the front again gives neighbours in time neighbouring addresses.
+            // Start from the front again, so that consecutive allocations get adjacent addresses.
             slab.returned.clear();
             slab.cut = slab.skipped;
             self.clock += 1;
@@ -102,7 +110,7 @@ impl Slabs {
         }
     }
 
-    /// Takes in a slab whose size is already counted in `held_bytes`.
+    /// Adds a new slab, whose size is already counted in `held_bytes`.
     fn add(&mut self, address: Address, size: usize, class: usize, align: usize) {
         let id = self.vacant.pop().unwrap_or_else(|| {
             self.all.push(Slab::default());
@@ -143,11 +151,12 @@ pub(crate) struct Limits {
     pub(crate) total: usize,
 }
 
+/// Small allocations of one kind of memory on one device.
 pub(crate) struct SlabPool {
     device: Arc<dyn Device>,
     kind: MemoryKind,
     limits: Limits,
-    /// Never held across a driver call.
+    /// This lock is never held across a driver call.
     slabs: Mutex<Slabs>,
 }
 
@@ -156,14 +165,16 @@ impl SlabPool {
         Self { device, kind, limits, slabs: Mutex::default() }
     }
 
-    /// Allocates a few megabytes at most, at a multiple of `align`. That is a power of two, and
-    /// for pinned memory no more than [`ALLOCATION_ALIGNMENT`].
+    /// Allocates up to a few megabytes, at a multiple of `align`. The alignment is a power of two,
+    /// and for pinned memory it is at most [`ALLOCATION_ALIGNMENT`].
     pub(crate) fn allocate(&self, size: usize, align: usize) -> Result<Allocation> {
         let class = class_of(size.max(1).next_multiple_of(align), self.kind);
         let cached = self.slabs.lock().take(class);
         cached.map_or_else(|| self.grow(class), Ok)
     }
 
+    /// Adds a slab for `class`, and allocates from it. If memory is short, the slab has room for
+    /// just this allocation.
     #[cold]
     fn grow(&self, class: usize) -> Result<Allocation> {
         let align = alignment_of(class, self.kind);
@@ -184,6 +195,8 @@ impl SlabPool {
         slabs.take(class).ok_or_else(|| error!(Driver, "a new slab has no room"))
     }
 
+    /// Gets `size` bytes from the driver. Unused slabs are freed first, if the pool's limit
+    /// requires it.
     fn new_slab(&self, size: usize) -> Result<Address> {
         let fits = |slabs: &Slabs| slabs.held_bytes.saturating_add(size) <= self.limits.total;
         self.evict_until(fits);
@@ -196,6 +209,8 @@ impl SlabPool {
         self.ask_driver(size).inspect_err(|_| self.slabs.lock().held_bytes -= size)
     }
 
+    /// Allocates from the driver. If memory has run out, frees the unused slabs and tries once
+    /// more.
     fn ask_driver(&self, size: usize) -> Result<Address> {
         match self.device.allocate(self.kind, size) {
             Err(error) if error.kind() == ErrorKind::OutOfMemory && self.trim() => {
@@ -205,6 +220,8 @@ impl SlabPool {
         }
     }
 
+    /// Makes an allocation available again.
+    ///
     /// # Safety
     /// The allocation is this pool's, and no unfinished work uses it.
     pub(crate) unsafe fn release(&self, allocation: Allocation) {
@@ -222,14 +239,16 @@ impl SlabPool {
         self.evict_until(|slabs| slabs.idle_bytes == 0)
     }
 
+    /// Frees unused slabs, oldest first, until `enough` is true. Returns whether it freed any.
     fn evict_until(&self, enough: impl Fn(&Slabs) -> bool) -> bool {
         let mut any = false;
         loop {
             let mut slabs = self.slabs.lock();
             let Some(slab) = (!enough(&slabs)).then(|| slabs.evict()).flatten() else { return any };
             drop(slabs);
-            // A failed free loses no data, and whatever broke the device fails the next real work.
-            // SAFETY: nothing was handed out of this slab, and it has left the pool.
+            // The error is ignored: no data is lost, and a broken device will fail the next real
+            // work.
+            // SAFETY: no allocation of this slab is in use, and the slab has left the pool.
             let _ = unsafe { self.device.free(self.kind, slab.address, slab.size) };
             any = true;
         }
@@ -237,7 +256,7 @@ impl SlabPool {
 }
 
 impl Drop for SlabPool {
-    /// Slabs still in use are left alone: the device may be writing to them.
+    /// Slabs that are still in use are leaked, because the device may be writing to them.
     fn drop(&mut self) {
         self.trim();
     }

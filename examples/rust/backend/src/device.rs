@@ -4,7 +4,7 @@ use std::alloc::{self, Layout};
 
 use offramp_core::hal::{
     ALLOCATION_ALIGNMENT, Address, Backend, Device, DeviceInfo, MemoryKind, Module, Queue,
-    QueueModel, Signal,
+    QueueModel, Signal, check,
 };
 use offramp_core::image::{Image, Machine, Target};
 use offramp_core::{Result, error};
@@ -14,6 +14,7 @@ use crate::queue::{Flag, Worker};
 
 const MEMORY_BYTES: usize = 1 << 30;
 
+/// This one type is both the back end and its device.
 #[derive(Clone)]
 pub(crate) struct Threads(DeviceInfo);
 
@@ -22,8 +23,9 @@ impl Threads {
         let target = Target::new(Machine::X86_64, "x86_64");
         let mut info = DeviceInfo::new("worker threads", target, QueueModel::InOrder);
         info.memory_bytes = MEMORY_BYTES as u64;
-        // A launch is one call whatever its shape.
-        (info.max_threads, info.max_groups) = (1024, [1024; 3]);
+        // A launch calls the kernel once, whatever its shape, so these limits are arbitrary.
+        info.max_threads = 1024;
+        info.max_groups = [1024; 3];
         Self(info)
     }
 }
@@ -73,10 +75,9 @@ unsafe impl Device for Threads {
     }
 
     unsafe fn load(&self, image: &Image<'_>) -> Result<Box<dyn Module>> {
-        if !self.0.target.runs(image.target()) {
-            return Err(error!(IncompatibleImage, "the image is for {}", image.target()));
-        }
-        Ok(Box::new(SharedObject::load(image)?))
+        check::image(&self.0, image)?;
+        // SAFETY: the caller trusts the image.
+        Ok(Box::new(unsafe { SharedObject::load(image) }?))
     }
 
     fn create_queue(&self) -> Result<Box<dyn Queue>> {

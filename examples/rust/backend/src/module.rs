@@ -18,7 +18,11 @@ struct Library {
 }
 
 impl Library {
-    fn open(bytes: &[u8]) -> io::Result<Self> {
+    /// Loads a shared object from memory, through an anonymous file.
+    ///
+    /// # Safety
+    /// Its constructors and destructors are sound.
+    unsafe fn open(bytes: &[u8]) -> io::Result<Self> {
         // SAFETY: the name ends in a NUL, and a new descriptor has no other owner.
         let mut file = match unsafe { libc::memfd_create(c"image".as_ptr(), libc::MFD_CLOEXEC) } {
             ..0 => return Err(io::Error::last_os_error()),
@@ -26,7 +30,7 @@ impl Library {
         };
         file.write_all(bytes)?;
         let path = CString::new(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
-        // SAFETY: the path ends in a NUL.
+        // SAFETY: the path ends in a NUL, and the caller trusts the code.
         match unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW) } as usize {
             0 => Err(io::Error::other("the dynamic loader refused it")),
             handle => Ok(Self { handle, _file: file }),
@@ -50,13 +54,17 @@ impl Drop for Library {
 
 pub(crate) struct SharedObject {
     library: Arc<Library>,
-    /// The image's own, with their sizes. `dlsym` alone would also find the C library's.
+    /// The symbols that the image defines, with their sizes. `dlsym` alone would also find those of
+    /// the C library.
     symbols: HashMap<String, (SymbolKind, usize)>,
 }
 
 impl SharedObject {
-    pub(crate) fn load(image: &Image<'_>) -> Result<Self> {
-        let library = Library::open(image.bytes())
+    /// # Safety
+    /// The image's constructors and destructors are sound.
+    pub(crate) unsafe fn load(image: &Image<'_>) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        let library = unsafe { Library::open(image.bytes()) }
             .map_err(|cause| error!(InvalidImage, "cannot load the image: {cause}"))?;
         let symbols = image.symbols()?;
         let symbols = symbols.iter().map(|it| (it.name.into(), (it.kind, it.size as usize)));
@@ -89,7 +97,7 @@ pub(crate) struct Function {
     _library: Arc<Library>,
 }
 
-// SAFETY: it takes a launch of one thread, which is one call of the function.
+// SAFETY: on the CPU, a launch of any shape is one call of the function.
 unsafe impl Kernel for Function {
     fn max_threads(&self) -> u32 {
         1024

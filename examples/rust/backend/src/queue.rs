@@ -57,11 +57,13 @@ fn wait_until(condition: impl Fn() -> bool) {
     }
 }
 
+/// Makes a job that calls the kernel.
+///
 /// # Safety
 /// When the job runs, the kernel is loaded and is sound with the arguments.
 unsafe fn call(launch: &Launch<'_>) -> Result<Job> {
-    /// On x86_64, C passes six words in registers and lays the rest out as this is laid out. A
-    /// function ignores those that it does not take.
+    /// On x86_64, C passes six words in registers, and puts the rest on the stack in the layout of
+    /// this struct. A function ignores the arguments that it does not take.
     #[repr(C)]
     struct Stacked([u64; 58]);
     type Entry = unsafe extern "sysv64" fn(u64, u64, u64, u64, u64, u64, Stacked);
@@ -73,9 +75,9 @@ unsafe fn call(launch: &Launch<'_>) -> Result<Job> {
     used.ok_or_else(|| error!(Unsupported, "a kernel takes at most 64 arguments"))?
         .copy_from_slice(launch.arguments);
     let [a, b, c, d, e, f, rest @ ..] = words;
-    // SAFETY: it is the address of a C function of words.
+    // SAFETY: a kernel is a C function whose parameters are all 64-bit words.
     let entry: Entry = unsafe { mem::transmute(function.entry as *const ()) };
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller keeps the kernel loaded, and vouches for its arguments.
     Ok(Box::new(move || unsafe { entry(a, b, c, d, e, f, Stacked(rest)) }))
 }
 
@@ -89,16 +91,19 @@ unsafe impl Queue for Worker {
     ) -> Result<()> {
         let work: Job = match *command {
             Command::Marker => Box::new(|| {}),
-            // SAFETY: the caller's promise lasts until the command has finished.
+            // SAFETY: the caller keeps the kernel loaded until the command has finished, and
+            // vouches for its arguments.
             Command::Launch(launch) => unsafe { call(launch) }?,
-            // SAFETY: as above.
+            // SAFETY: the caller keeps both ranges valid until the command has finished, and they
+            // do not overlap.
             Command::Copy { to, from, size, .. } => Box::new(move || unsafe {
                 ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, size);
             }),
             _ => return Err(error!(Unsupported, "the device does not take this command")),
         };
         let after = after.iter().map(|&signal| Flag::of(signal)).collect::<Result<Vec<_>>>()?;
-        let (done, unfinished) = (done.map(Flag::of).transpose()?, Arc::clone(&self.unfinished));
+        let done = done.map(Flag::of).transpose()?;
+        let unfinished = Arc::clone(&self.unfinished);
         if let Some(done) = &done {
             done.0.store(false, Ordering::Relaxed);
         }

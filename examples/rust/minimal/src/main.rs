@@ -31,7 +31,8 @@ fn run() -> Result<()> {
     let kernel = unsafe { Module::load(&context, &[PTX]) }?.kernel("saxpy")?;
     let x: [f32; COUNT] = core::array::from_fn(|i| i as f32);
     let mut y = [1.0f32; COUNT];
-    let (xs, ys) = (Buffer::from_slice(&context, &x)?, Buffer::from_slice(&context, &y)?);
+    let xs = Buffer::from_slice(&context, &x)?;
+    let ys = Buffer::from_slice(&context, &y)?;
     context.scope(|stream| {
         // SAFETY: the kernel takes these four, and touches `COUNT` elements of each buffer.
         unsafe { stream.launch(&kernel, kernel.grid_for(COUNT), (COUNT, 2.0f32, &xs, &ys)) }?;
@@ -60,7 +61,7 @@ extern "C" fn main() -> c_int {
 #[panic_handler]
 fn panic(panic: &PanicInfo<'_>) -> ! {
     print_line(STDERR_FILENO, format_args!("{panic}"));
-    // SAFETY: it may be called at any time.
+    // SAFETY: `abort` may be called at any time.
     unsafe { libc::abort() }
 }
 

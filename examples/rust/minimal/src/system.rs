@@ -16,7 +16,8 @@ unsafe extern "C" {}
 
 pub(crate) struct System;
 
-// SAFETY: libraries come from the dynamic loader, and the contract's other methods keep their defaults.
+// SAFETY: libraries come from the dynamic loader, and the other methods that the contract names
+// keep their defaults.
 unsafe impl Platform for System {
     fn now(&self) -> Duration {
         let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
@@ -26,12 +27,12 @@ unsafe impl Platform for System {
     }
 
     fn sleep(&self, time: Duration) {
-        // SAFETY: it takes any number.
+        // SAFETY: `usleep` takes any number.
         unsafe { libc::usleep(time.as_micros().try_into().unwrap_or(u32::MAX)) };
     }
 
     unsafe fn open_library(&self, name: &CStr) -> Result<Box<dyn Library>> {
-        // SAFETY: `name` ends in a NUL.
+        // SAFETY: `name` ends in a NUL, and the caller vouches for the library's constructors.
         match NonNull::new(unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_NOW) }) {
             Some(handle) => Ok(Box::new(Loaded(handle))),
             None => Err(error!(Unavailable, "cannot load {name:?}")),
@@ -47,7 +48,7 @@ struct Loaded(NonNull<c_void>);
 
 // SAFETY: the dynamic loader's handles may be used from any thread.
 unsafe impl Send for Loaded {}
-// SAFETY: as above.
+// SAFETY: `dlsym` may be called on one handle from several threads at once.
 unsafe impl Sync for Loaded {}
 
 // SAFETY: the addresses are the dynamic loader's, and the library is never closed.
