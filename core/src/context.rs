@@ -81,6 +81,7 @@ impl Context {
     ///
     /// # Safety
     /// The allocation came from this context, and no unfinished work of a stream uses it.
+    #[doc(hidden)]
     pub unsafe fn release_exposed(&self, allocation: Allocation) {
         // SAFETY: no stream uses the memory, and it is released at once only if there is no foreign
         // work.
@@ -95,12 +96,14 @@ impl Context {
 
     /// If any [exposed](Self::release_exposed) memory has been released, waits for the program's
     /// own work on the device and makes that memory available again.
+    #[doc(hidden)]
     pub fn wait_for_foreign_work(&self) {
         self.memory.release_deferred();
     }
 
     /// Whether allocations are pooled. If not, callers should not pack buffers together either: a
     /// user turns the pool off so that a memory checker can see each buffer's bounds.
+    #[doc(hidden)]
     pub fn pools_memory(&self) -> bool {
         self.memory.is_on()
     }
@@ -111,12 +114,14 @@ impl Context {
     }
 
     /// Runs `work`. If it runs out of memory and the pool has some to give back, runs it once more.
+    #[doc(hidden)]
     pub fn retrying<T>(&self, work: impl FnMut() -> Result<T>) -> Result<T> {
         self.memory.retrying(work)
     }
 
     /// Stops the thread that gives unused memory back, so that the driver can shut down. Returns
     /// false if that thread is in a driver call now, and the caller must then try again.
+    #[doc(hidden)]
     pub fn stop_trimming(&self) -> bool {
         self.memory.stop_timer()
     }

@@ -119,6 +119,7 @@ unsafe impl lock_api::RawMutex for RawLock {
 
 /// Paces a polling loop. At first it spins, then it yields the core, and at last it tells the
 /// caller to block.
+#[doc(hidden)]
 pub struct Backoff {
     limit: Duration,
     started: Option<Duration>,

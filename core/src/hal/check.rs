@@ -108,6 +108,7 @@ pub fn best_image<'a>(
 
 /// The error for a `device` that runs none of the targets that some code was `built_for`.
 #[cold]
+#[doc(hidden)]
 pub fn no_image_fits<'a>(
     device: &DeviceInfo,
     built_for: impl IntoIterator<Item = &'a Target>,

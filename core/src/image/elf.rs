@@ -65,6 +65,7 @@ impl<'a> Symbols<'a> {
 
     /// The number of threads in a wave, for an AMD image. The compiler chooses 32 or 64, so this
     /// may differ from the device's default.
+    #[doc(hidden)]
     pub fn amd_wave_size(&self) -> Option<u32> {
         /// The byte and the bit of a kernel descriptor that ask for waves of 32.
         const WAVE_32: (usize, u8) = (57, 1 << 2);

@@ -59,6 +59,7 @@ impl<'a> Image<'a> {
     }
 
     /// Reads each image in the `.llvm.offloading` section of a program or library.
+    #[doc(hidden)]
     pub fn parse_section(mut section: &'a [u8]) -> Vec<Result<Self>> {
         let mut images = Vec::new();
         // The linker may pad between two wrappers.
@@ -89,6 +90,7 @@ impl<'a> Image<'a> {
     }
 
     /// The ELF header's ABI version. An AMD code object's version is this plus two.
+    #[doc(hidden)]
     pub fn abi_version(&self) -> u8 {
         if self.format == Format::Elf { self.bytes[8] } else { 0 }
     }
@@ -106,6 +108,7 @@ impl<'a> Image<'a> {
     ///
     /// `None` means that the analysis cannot tell, so any function may. That is always the answer
     /// for PTX and for CPU code.
+    #[doc(hidden)]
     pub fn users(&self, is_target: impl Fn(&str) -> bool) -> Option<BTreeSet<&'a str>> {
         if self.format == Format::Ptx || self.target.machine.is_cpu() {
             return None;

@@ -87,6 +87,7 @@ impl Target {
     }
 
     /// Reads an AMD target id such as `amdgcn-amd-amdhsa--gfx942:sramecc+:xnack-`.
+    #[doc(hidden)]
     pub fn from_amd_id(id: &str) -> Self {
         let mut parts = id.split_once("--").map_or(id, |(_, rest)| rest).split(':');
         let mut target = Self::new(Machine::Amdgcn, parts.next().unwrap_or_default());
@@ -159,7 +160,7 @@ impl Target {
 
     /// Ranks code that this device [runs](Self::runs), in the order that
     /// [`best_image`](crate::hal::check::best_image) describes. The greatest is best.
-    pub fn suitability(&self, code: &Self) -> impl Ord + use<> {
+    pub(crate) fn suitability(&self, code: &Self) -> impl Ord + use<> {
         let modes = [code.xnack, code.sramecc].iter().filter(|&&it| it != Feature::Any).count();
         (self.processor == code.processor, code.sm_number(), !code.portable, modes)
     }

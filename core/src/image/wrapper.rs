@@ -8,6 +8,7 @@ const HEADER_SIZE: u64 = 32;
 const ENTRY_SIZE: u64 = 40;
 
 /// Whether `bytes` begin with the signature of clang's offload wrapper.
+#[doc(hidden)]
 pub fn is_wrapper(bytes: &[u8]) -> bool {
     bytes.starts_with(&MAGIC)
 }

@@ -172,6 +172,7 @@ pub fn current() -> &'static dyn Platform {
 }
 
 /// [`Platform::without_signals`] for a job with a result.
+#[doc(hidden)]
 pub fn without_signals<T>(job: impl FnOnce() -> T) -> T {
     let mut job = Some(job);
     let mut result = None;

@@ -206,6 +206,7 @@ impl Settings {
 
     /// As [`from_env`](Self::from_env), and gives each warning to `warn`.
     #[cfg(feature = "std")]
+    #[doc(hidden)]
     pub fn from_env_with(mut warn: impl FnMut(fmt::Arguments<'_>)) -> Self {
         let mut settings = Self::default();
         for (variable, text) in std::env::vars_os() {

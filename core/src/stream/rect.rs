@@ -47,6 +47,7 @@ impl Rect {
     }
 
     /// The first row's destination and source.
+    #[doc(hidden)]
     pub fn start(&self) -> (Address, Address) {
         (self.to, self.from)
     }
@@ -57,11 +58,13 @@ impl Rect {
     }
 
     /// The bytes in a row.
+    #[doc(hidden)]
     pub fn row_size(&self) -> usize {
         self.row
     }
 
     /// Calls `visit` with each row's destination and source.
+    #[doc(hidden)]
     pub fn for_each_row(
         &self,
         mut visit: impl FnMut(Address, Address) -> Result<()>,

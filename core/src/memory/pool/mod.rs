@@ -23,6 +23,7 @@ use crate::{ErrorKind, Result, Settings, error, platform};
 ///
 /// A larger one gets its own, as it does under LLVM's runtime. Programs rely on that, because an
 /// IPC handle names a whole allocation of the driver's.
+#[doc(hidden)]
 pub const LARGEST_SHARED_ALLOCATION: usize = 8 << 10;
 
 /// Device memory from [`Context::allocate`](crate::Context::allocate).
