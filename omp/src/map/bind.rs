@@ -1,4 +1,5 @@
-//! The start of a construct, second half: with memory in hand, work out addresses and uploads.
+//! The second half of a construct's start. Its blocks now have memory, so device addresses,
+//! attachments, uploads and the kernel's arguments can be worked out.
 
 use offramp_core::hal::{Address, Direction};
 use offramp_core::stream::Piece;
@@ -11,7 +12,8 @@ use crate::observe::{Event, Range};
 use crate::{Item, MapType};
 
 impl Plan {
-    /// Looks again at the entries whose pointers may be attached, after the table was unlocked.
+    /// Visits again the entries whose pointers may be attached. The table was unlocked during
+    /// allocation, so another construct may have claimed or visited them since.
     pub(crate) fn revisit_pointer_entries(&self, table: &mut Table) -> Result<(), Stop> {
         self.item_entries.iter().try_for_each(|entries| {
             match self.surviving_entry(table, entries.pointer_entry) {
@@ -21,22 +23,26 @@ impl Plan {
         })
     }
 
-    /// Completes [`enter`](Self::enter), or [`revisit_pointer_entries`](Self::revisit_pointer_entries), with the
-    /// table still locked.
+    /// Gives the new entries their memory, attaches pointers, and plans the uploads and the
+    /// arguments.
+    ///
+    /// The table must have stayed locked since [`enter`](Self::enter) or
+    /// [`revisit_pointer_entries`](Self::revisit_pointer_entries) returned.
     ///
     /// # Safety
-    /// As `enter`, with the same items.
+    /// As for `enter`, and `items` are the same.
     pub(crate) unsafe fn bind(&mut self, table: &mut Table, items: &[Item]) {
         self.bind_memory(table);
         self.take_over_pointers(table);
         if self.lifetime == Lifetime::Data {
             self.record_data_construct(table, items);
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that the items' base pointers are readable.
         unsafe {
             self.attach_pointers(table, items);
             self.pass_addresses(table, items);
         }
+        // A `to` item is uploaded if this construct has mapped its entry, or if it is `always`.
         for (index, item) in items.iter().enumerate() {
             let data = self.item_entries[index].data;
             if item.role() != Role::Storage || self.surviving_entry(table, data).is_none() {
@@ -45,7 +51,7 @@ impl Plan {
             let entry = &table.entries[data];
             let remapped = item.is(MapType::TO) && entry.remapped && entry.visited_in == self.pass;
             if remapped {
-                // SAFETY: the caller's promise.
+                // SAFETY: this is a `to` item, whose data the caller guarantees to be readable.
                 unsafe { self.prepare_remap(table, data, item) };
             }
             let entry = &mut table.entries[data];
@@ -67,7 +73,7 @@ impl Plan {
         self.mark_round_trips(table, items);
     }
 
-    /// Notes what a data construct leaves behind for later ones.
+    /// Records what later constructs need to know about data that outlasts this one.
     fn record_data_construct(&self, table: &mut Table, items: &[Item]) {
         for change in &self.count_changes {
             if self.surviving_entry(table, change.entry).is_some() {
@@ -90,6 +96,7 @@ impl Plan {
         }
     }
 
+    /// Moves the new blocks into the table, and gives each new entry its device address.
     fn bind_memory(&mut self, table: &mut Table) {
         for block in &mut self.layout.blocks {
             let memory = block.memory.take();
@@ -122,13 +129,13 @@ impl Plan {
         }
     }
 
-    /// What the device calls `host`, if the item's data is mapped.
+    /// The device address for `host`, by way of the entry of the item at `index`, if it has one.
     fn translated(&self, table: &Table, index: usize, host: usize) -> Option<Address> {
         let entry = self.surviving_entry(table, self.item_entries[index].data)?;
         Some(entry.translate(host))
     }
 
-    /// The device address of a host byte that has a private copy.
+    /// The device address of a host byte, if the region has a private copy of it.
     fn private_address(&self, items: &[Item], host: usize) -> Option<Address> {
         self.privates.iter().find_map(|private| {
             let item = &items[private.item];
@@ -137,7 +144,11 @@ impl Plan {
         })
     }
 
-    /// Records attachments, and leaves in each place only a holder whose pointer is to be written.
+    /// Decides which pointers to attach, and records their device values in the table. Afterwards
+    /// an item's `pointer_entry` is set only if its pointer has to be uploaded.
+    ///
+    /// # Safety
+    /// Each pointer that an item names as its base is readable.
     unsafe fn attach_pointers(&mut self, table: &mut Table, items: &[Item]) {
         for (index, item) in items.iter().enumerate() {
             let role = item.role();
@@ -146,12 +157,14 @@ impl Plan {
                 continue;
             }
             self.item_entries[index].pointer_entry = NONE;
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller guarantees that the item's base pointer is readable.
             let host_value = unsafe { item.data_base() };
             let value = self.translated(table, index, host_value).or_else(|| match role {
                 Role::Capture => self.private_address(items, host_value),
                 _ => None,
             });
+            // A pointer in a private copy is patched as that is uploaded. The table does not know
+            // it.
             if role == Role::PrivatePointer
                 || (role == Role::Capture && self.private_address(items, item.base).is_some())
             {
@@ -163,11 +176,11 @@ impl Plan {
             let old_attachment =
                 |attached_to| OldAttachment { pointer: item.base, attached_to, host_value };
             let Some(value) = value else {
-                // A pointer to nothing that is mapped keeps its value.
+                // The data is not mapped, so the pointer is uploaded with the host's value.
                 if pointer_is_new && role != Role::Attach {
                     self.item_entries[index].pointer_entry = pointer_entry;
                 } else if self.rules.zero_copy && role != Role::Capture {
-                    // The device uses the data in place, so its pointer needs the host's value.
+                    // The device uses the data in place, so any earlier attachment has to go.
                     let old = table.attachments.remove(&item.base);
                     self.old_attachments.extend(old.is_some().then(|| old_attachment(old)));
                     self.claim_entry(&mut table.entries[pointer_entry]);
@@ -176,6 +189,7 @@ impl Plan {
                 continue;
             };
             let old = table.attachments.get(&item.base).copied().filter(|_| !pointer_is_new);
+            // OpenMP attaches a pointer when it or its data is newly mapped.
             let due = pointer_is_new
                 || self
                     .surviving_entry(table, data)
@@ -183,7 +197,8 @@ impl Plan {
                 || item.is(MapType::ALWAYS)
                 || match role {
                     Role::Attach => self.rules.attach_always,
-                    // Programs built for the older form count on it attaching whenever it differs.
+                    // Programs whose compiler has no `ATTACH` items rely on LLVM's runtime
+                    // attaching whenever the value differs.
                     _ => old != Some(value),
                 };
             if due {
@@ -196,11 +211,13 @@ impl Plan {
         }
     }
 
+    /// Plans the upload of each pointer that [`attach_pointers`](Self::attach_pointers) has chosen.
     fn upload_pointers(&mut self, table: &mut Table, items: &[Item]) {
         for (item, entries) in
             items.iter().zip(&self.item_entries).filter(|(_, p)| p.pointer_entry != NONE)
         {
-            // A Fortran descriptor's bounds go along with its pointer.
+            // The item may be a Fortran descriptor, whose bounds are uploaded along with its
+            // pointer.
             let size = if item.role() == Role::Attach {
                 item.size.max(POINTER_SIZE)
             } else {
@@ -212,6 +229,7 @@ impl Plan {
         }
     }
 
+    /// Plans the upload of each `firstprivate` item.
     fn upload_privates(&mut self, items: &[Item]) {
         for private in &self.privates {
             let item = &items[private.item];
@@ -240,6 +258,9 @@ impl Plan {
     }
 
     /// Works out the kernel's arguments, and the addresses that the program wants back.
+    ///
+    /// # Safety
+    /// Each pointer that an item names as its base is readable.
     unsafe fn pass_addresses(&mut self, table: &Table, items: &[Item]) {
         let mut privates = self.privates.iter();
         for (index, item) in items.iter().enumerate() {
@@ -258,7 +279,7 @@ impl Plan {
                 }
                 (Role::Literal, _) => item.base as u64,
                 _ => {
-                    // SAFETY: the caller's promise.
+                    // SAFETY: the caller guarantees that the item's base pointer is readable.
                     let host = unsafe { item.data_base() };
                     let absent = if item.is(MapType::NULL_IF_ABSENT) { 0 } else { host as u64 };
                     self.translated(table, index, host).unwrap_or(absent)
@@ -273,7 +294,7 @@ impl Plan {
         }
     }
 
-    /// Marks the large uploads whose host bytes will be overwritten later.
+    /// Marks the large uploads whose data will be copied back later, as a hint to the stream.
     fn mark_round_trips(&mut self, table: &Table, items: &[Item]) {
         const LARGE: usize = 1 << 20;
         let returns = |item: &Item| {
@@ -281,7 +302,7 @@ impl Plan {
         };
         for (index, item) in items.iter().enumerate().filter(|(_, item)| returns(item)) {
             let Some(begin) = self.translated(table, index, item.begin) else { continue };
-            // Pieces are in the order of their device addresses.
+            // The pieces are sorted by device address.
             let first = self.uploads.pieces.partition_point(|piece| piece.device < begin);
             let inside =
                 |piece: &&mut Piece| piece.device + piece.size as u64 <= begin + item.size as u64;
@@ -291,8 +312,11 @@ impl Plan {
         }
     }
 
-    /// Finds what a region will copy back out of its first packed block, if nobody else maps it
-    /// meanwhile. Reading that right behind the kernel saves a second wait.
+    /// Finds the bytes of the first packed block that the end of a region will copy back, unless
+    /// another construct maps them meanwhile.
+    ///
+    /// What comes back is known only after the kernel, and would then take a second wait for the
+    /// device. Reading these bytes right behind the kernel saves that wait.
     fn predict_results(&mut self, table: &Table, items: &[Item]) {
         let Some(block) = self.layout.blocks.iter().find(|block| block.packed) else { return };
         let mut start = Address::MAX;

@@ -1,9 +1,14 @@
 //! How constructs on different threads keep out of each other's unfinished copies.
 //!
-//! A construct that is filling or emptying a mapping *claims* it for its flight. Whoever else needs
-//! that mapping waits for the flight to land and then plans afresh. Landing is one store, however
-//! many mappings were claimed. A flight waits only while all its claims are new mappings, and only
-//! for one that has claimed an older mapping, so there is no cycle.
+//! The table is not locked during a copy, so another thread could find a mapping whose data has not
+//! arrived, or one that is about to be freed. To prevent that, a construct *claims* the mappings
+//! that it is filling or emptying. A construct that needs one of them waits until the claim is
+//! released, and then plans again. Releasing is one atomic write, however many mappings were
+//! claimed.
+//!
+//! Waiting cannot deadlock. A construct usually releases its claim before it waits. The exception
+//! is the wait after allocating: it then holds only mappings that it has just created, and waits
+//! only for a construct that has claimed an older mapping.
 
 use alloc::sync::Arc;
 #[cfg(not(loom))]
@@ -11,16 +16,17 @@ use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering;
 use core::time::Duration;
 
-// `tests/loom.rs` includes this file.
+// `tests/loom.rs` includes this file, so it must import nothing from this crate.
 #[cfg(loom)]
 use loom::sync::atomic::AtomicU64;
 use offramp_core::sync::{Backoff, Mutex};
 use offramp_core::{Error, Event, Result};
 
-/// Why planning did not finish. The table is as it was.
+/// Why a step of planning did not finish. The step has left the table as it was.
 pub(crate) enum Stop {
-    /// Wait for this flight and stamp, and plan again.
+    /// Another construct holds this claim for this pass. Wait for it, and run the step again.
     Wait(Arc<Claim>, u64),
+    /// The construct fails.
     Fail(Error),
 }
 
@@ -30,15 +36,19 @@ impl From<Error> for Stop {
     }
 }
 
+/// One plan's claim on mappings. An entry is claimed if it names the claim, and the claim is still
+/// held by the pass that last visited the entry.
 #[derive(Default)]
 pub(crate) struct Claim {
-    /// The stamp of the pass that is in the air, or zero.
+    /// The number of the pass that holds the claim, or zero if none does.
     pass: AtomicU64,
-    /// Lets others see the landing for themselves, while the owner's kernel runs on.
+    /// An event that completes when the copies of the given pass have. With it, a waiter can
+    /// release the claim while the holder is still waiting for its kernel.
     release_event: Mutex<Option<(u64, Event)>>,
 }
 
 impl Claim {
+    /// Takes the claim for `pass`. The table is locked, which is what publishes this.
     pub(super) fn begin(&self, pass: u64) {
         self.pass.store(pass, Ordering::Relaxed);
     }
@@ -47,28 +57,31 @@ impl Claim {
         self.pass.load(Ordering::Acquire) == pass
     }
 
-    /// Whether anything is claimed.
+    /// Whether any mapping is claimed.
     pub(crate) fn is_held(&self) -> bool {
         !self.is_held_by(0)
     }
 
-    /// Says that the flight has landed once `event` completes.
+    /// Lets a waiter release the claim as soon as `event` has completed.
     pub(crate) fn release_after(&self, event: Event) {
         *self.release_event.lock() = Some((self.pass.load(Ordering::Relaxed), event));
     }
 
+    /// Releases every claimed mapping.
     pub(crate) fn release(&self) {
-        // A store would do, but loom does not order one after a waiter's exchange.
+        // A store would be enough, but loom does not order a store after a waiter's exchange.
         self.pass.swap(0, Ordering::Release);
         *self.release_event.lock() = None;
     }
 
+    /// Waits until `pass` no longer holds the claim.
     pub(crate) fn wait(&self, pass: u64) -> Result<()> {
         let mut backoff = Backoff::new(Duration::from_micros(500));
         while self.is_held_by(pass) {
             let release_event = self.release_event.lock().clone().filter(|(of, _)| *of == pass);
             if let Some((_, event)) = release_event {
                 event.wait()?;
+                // The holder may have gone on to a later pass, whose claim has to stay.
                 let _ = self.pass.compare_exchange(pass, 0, Ordering::Release, Ordering::Relaxed);
             } else {
                 backoff.pause();

@@ -1,4 +1,9 @@
-//! The bytes that a construct moves in one direction, gathered into as few pieces as possible.
+//! The bytes that a construct copies in one direction, gathered into as few copies as possible.
+//!
+//! Planning adds a *span* for each run of bytes to copy. [`Copies::finish`] then sorts the spans,
+//! and splits each around its attached pointers into the *pieces* that a stream takes. A piece is
+//! marked as *joined* to the one before it if the device bytes between them do not matter, so that
+//! the stream can send both in one copy.
 
 use alloc::vec::Vec;
 
@@ -11,38 +16,41 @@ use super::{NONE, POINTER_SIZE, Table};
 use crate::host_memory::{BufferedDownload, HostSide};
 use crate::observe::Range;
 
-/// Bytes to copy, within one mapping or private copy.
+/// A run of bytes to copy, within one entry or private copy.
 #[derive(Clone, Copy)]
 struct Span {
     range: Range,
-    /// The block in which everything that is not copied is spare, if there is one.
+    /// The span's block, if it is harmless to copy the block's other bytes too. Otherwise [`NONE`].
     joinable_block: u32,
     source: Source,
-    /// False for a pointer that is only being attached.
+    /// The span has data of the program's, and not just a pointer to attach or a word of ours.
     is_data: bool,
 }
 
+/// Where the bytes of a span come from.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Source {
-    /// Host bytes with no pointer to mind.
+    /// Host bytes that contain no attached pointer.
     Plain,
-    /// Host bytes around pointers that the table has attached.
+    /// Host bytes that may contain pointers which the table has attached.
     Attached,
-    /// Host bytes around the pointers in `private_pointers`.
+    /// Host bytes that may contain pointers from [`Copies::private_pointers`].
     Private,
-    /// A word that the host does not have.
+    /// One word that is not in the program's memory.
     Word(u64),
 }
 
-/// A word that is uploaded in place of host bytes, from byte `skip` on.
+/// A word that is uploaded in place of host bytes.
 struct Patch {
+    /// The index of the piece that uploads it.
     piece: usize,
     word: u64,
+    /// How many of its first bytes lie before the span, and are left out.
     skip: usize,
 }
 
 impl BufferedDownload {
-    /// A download of what has changed since `sent`, around the `attached` pointers.
+    /// A download of only the bytes that differ from `sent`. It skips the `attached` pointers.
     pub(super) fn changes(
         range: Range,
         sent: &[u8],
@@ -55,18 +63,22 @@ impl BufferedDownload {
     }
 }
 
+/// A construct's uploads, or its downloads.
 #[derive(Default)]
 pub(crate) struct Copies {
     spans: Vec<Span>,
+    /// Downloads that must not simply overwrite the host's bytes.
     pub(crate) buffered: Vec<BufferedDownload>,
     /// The device's value of each pointer in a private copy, by the pointer's host address.
     pub(super) private_pointers: Vec<(usize, Address)>,
     patches: Vec<Patch>,
-    /// Valid until the plan changes, since some point into `patches`.
+    /// What to give to the stream. Some pieces point into `patches`, so they are valid only until
+    /// the plan changes.
     pub(crate) pieces: Vec<Piece>,
-    /// Pieces that the host has already, from the read-ahead of a region's results.
+    /// Pieces of a download whose bytes were read ahead, so that the host only has to put them in
+    /// place.
     pub(crate) read_ahead: Vec<Piece>,
-    /// The program's data among them, if somebody is watching.
+    /// The program's data among the copies, for observers. It stays empty if none is listening.
     pub(crate) ranges: Vec<Range>,
 }
 
@@ -81,8 +93,11 @@ impl Copies {
         self.ranges.clear();
     }
 
-    /// Adds the part of `range` that lies in a visited entry. `may_join` says that the rest of
-    /// the entry's block may be copied along with it.
+    /// Adds the part of `range` that lies in a visited entry.
+    ///
+    /// `may_join` says that the rest of the entry's block may be copied too, which is true of any
+    /// download and of an upload to a new block. `is_data` is false for a pointer that is only
+    /// being attached.
     pub(super) fn add(
         &mut self,
         entry: &mut TableEntry,
@@ -95,7 +110,8 @@ impl Copies {
         if begin >= end {
             return;
         }
-        // The elements of a mapped array come one by one, each touching the one before.
+        // A mapper adds the elements of an array one by one, so extend the previous span if it
+        // touches.
         if let Some(last) = self.spans.get_mut(entry.last_copy as usize)
             && entry.contains(last.range.host, last.range.host)
             && (last.range.host..=last.range.host + last.range.size).contains(&begin)
@@ -118,6 +134,7 @@ impl Copies {
         });
     }
 
+    /// Adds the upload of a private copy, which lies in the new block `block`.
     pub(super) fn add_private(&mut self, range: Range, block: u32) {
         self.spans.push(Span {
             range,
@@ -127,6 +144,7 @@ impl Copies {
         });
     }
 
+    /// Adds the upload of one word to the new block `block`.
     pub(super) fn add_word(&mut self, device: Address, word: u64, block: u32) {
         let range = Range::unnamed(0, device, POINTER_SIZE);
         self.spans.push(Span {
@@ -137,8 +155,9 @@ impl Copies {
         });
     }
 
-    /// Asks `classify` about each range of the program's data. Read-only ones are compared with the
-    /// host's bytes in place of being copied over them.
+    /// Asks `classify` what kind of memory is at the host's side of each span of data, and reroutes
+    /// the pieces that an ordinary copy cannot handle. A download to read-only memory becomes a
+    /// comparison.
     pub(crate) fn check(
         &mut self,
         mut classify: impl FnMut(&Range) -> Result<HostSide>,
@@ -149,7 +168,8 @@ impl Copies {
                 HostSide::Usable => continue,
                 HostSide::ReadOnly => {}
                 HostSide::OnDevice => {
-                    // The host cannot deliver what it has read ahead, so the stream copies it.
+                    // The CPU cannot write the read-ahead bytes there, so the stream copies them
+                    // again.
                     let read_ahead =
                         self.read_ahead.extract_if(.., |it| device.contains(&it.device));
                     self.pieces
@@ -167,14 +187,15 @@ impl Copies {
                     };
                     self.buffered.push(BufferedDownload { range, sent: None, kept: Vec::new() });
                 }
-                // Each piece was joined to the one that came before it.
+                // A piece may have been joined to one that has just been removed.
                 pieces.iter_mut().for_each(|piece| piece.joined = false);
             }
         }
         Ok(())
     }
 
-    /// Turns the spans into pieces. Those within `read_ahead` go to [`Self::read_ahead`].
+    /// Turns the spans into pieces. Those within the device range `read_ahead` go to
+    /// [`Self::read_ahead`].
     pub(super) fn finish(
         &mut self,
         table: &Table,
@@ -182,10 +203,11 @@ impl Copies {
         read_ahead: &core::ops::Range<Address>,
         observed: bool,
     ) {
-        // In address order, the gap between two pieces is known to hold no third.
+        // Once the spans are sorted, the gap between two neighbours cannot hold a third.
         if !self.spans.is_sorted_by_key(|span| span.range.device) {
             self.spans.sort_unstable_by_key(|span| span.range.device);
         }
+        // Merge spans that overlap, as those of aliases do.
         self.spans.dedup_by(|next, kept| {
             let ours = &mut kept.range;
             let its = next.range;
@@ -218,13 +240,16 @@ impl Copies {
                 Source::Plain => {}
                 Source::Attached => table.attached(begin, end).for_each(|p| splitter.pointer(p)),
                 Source::Private => self.private_pointers.iter().for_each(|&p| splitter.pointer(p)),
+                // A word is uploaded in the same way as an attached pointer that fills its span.
                 Source::Word(word) => splitter.pointer((begin, word)),
             }
             splitter.emit(end);
-            // A span of nothing but pointers leaves a download no piece to join.
+            // Downloading a span that is all pointers makes no piece, so the next has nothing to
+            // join.
             let emitted = splitter.pieces.last().is_some_and(|piece| piece.device >= range.device);
             last_block = if emitted && !is_read_ahead { joinable_block } else { NONE };
         }
+        // The list has stopped growing, so pieces can point into it now.
         for patch in &mut self.patches {
             self.pieces[patch.piece].host =
                 (&raw mut patch.word).cast::<u8>().wrapping_add(patch.skip);
@@ -232,18 +257,20 @@ impl Copies {
     }
 }
 
-/// Cuts one span into pieces, from left to right.
+/// Splits one span into pieces around its attached pointers, from left to right.
 struct SpanSplitter<'a> {
     range: Range,
-    /// The host address reached.
+    /// The host address up to which the span has been dealt with.
     at: usize,
+    /// Whether the next piece is joined to the one before it.
     joined: bool,
     pieces: &'a mut Vec<Piece>,
-    /// Present for an upload, which sends a pointer's device value. A download leaves it out.
+    /// Present for an upload, which sends each pointer's device value. A download skips pointers.
     patches: Option<&'a mut Vec<Patch>>,
 }
 
 impl SpanSplitter<'_> {
+    /// Adds a piece for the bytes from the current position up to the host address `until`.
     fn emit(&mut self, until: usize) {
         if self.at < until {
             let device = self.range.device + (self.at - self.range.host) as u64;
@@ -254,6 +281,8 @@ impl SpanSplitter<'_> {
         }
     }
 
+    /// Deals with everything up to the end of the pointer at `address`, whose device value is
+    /// `word`.
     fn pointer(&mut self, (address, word): (usize, Address)) {
         let end = (address + POINTER_SIZE).min(self.range.host + self.range.size);
         if end <= self.at.max(address) {

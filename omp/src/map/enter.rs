@@ -1,4 +1,4 @@
-//! The start of a construct, first half: take references, and lay out what is new.
+//! The first half of a construct's start: take references, and lay out the data that is new.
 
 use core::ops::Range;
 
@@ -15,16 +15,19 @@ use crate::item::Role;
 use crate::scratch::Scratch;
 use crate::{Item, MapType, Name};
 
-/// One item of a block can keep the rest from being reused. So data constructs stop packing their
-/// items once the blocks that they have packed come to this size.
+/// One item that stays mapped keeps its whole packed block from being reused. To bound that waste,
+/// data constructs stop packing once their packed blocks add up to this size.
 const MAX_PACKED_DATA: usize = 16 << 20;
 
 impl Plan {
-    /// Takes the references of `items`. If [`layout`](Self::layout) then has blocks, the caller
-    /// gives each its memory. Either way [`bind`](Self::bind) or [`undo_enter`](Self::undo_enter) follows.
+    /// Finds or creates an entry for each of `items`, and takes the references.
+    ///
+    /// If [`layout`](Self::layout) has blocks afterwards, the caller allocates their memory. In any
+    /// case it then calls [`bind`](Self::bind), or [`undo_enter`](Self::undo_enter) on a failure.
     ///
     /// # Safety
-    /// The pointers that items name as their base are readable, and so is what they copy.
+    /// Each pointer that an item names as its base is readable, and so is all data that is to be
+    /// uploaded.
     pub(crate) unsafe fn enter(
         &mut self,
         table: &mut Table,
@@ -48,11 +51,16 @@ impl Plan {
         Ok(())
     }
 
+    /// Fills in `item_entries` and takes the references. If it stops, the caller undoes that.
+    ///
+    /// # Safety
+    /// Each pointer that an item names as its base is readable.
     unsafe fn acquire(&mut self, table: &mut Table, items: &[Item]) -> Result<(), Stop> {
-        // `present` is about what was mapped before, so it cannot wait for its turn.
+        // `present` asks about what was mapped before this construct, so it is checked before any
+        // entry is created.
         for (index, item) in items.iter().enumerate().filter(|(_, it)| it.is(MapType::PRESENT)) {
             let found = match item.role() {
-                // The members have the modifier too, and may have entered apart.
+                // The members have the modifier too, and may be in separate entries.
                 Role::Storage if spans_members(items, index) => continue,
                 Role::Storage if !item.is(MapType::IMPLICIT) => {
                     table.containing(item.begin, item.end())
@@ -62,9 +70,10 @@ impl Plan {
             };
             found.map_or_else(|| self.check_may_be_absent(item), |id| self.visit(table, id))?;
         }
+        // Next, give storage to each item that has data.
         let mut merged = false;
         for (index, item) in items.iter().enumerate().filter(|(_, i)| i.role() == Role::Storage) {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller guarantees that the item's base pointer is readable.
             let base = unsafe { item.data_base() };
             let id = self.acquire_storage(table, item, base, &mut merged)?;
             self.item_entries[index].data = id;
@@ -75,12 +84,14 @@ impl Plan {
                 table.entries[id].is_structure = true;
             }
         }
-        // Only now is it known what is mapped, whatever the order of the clauses.
+        // Last, look up the items that only refer to data, and the pointers to attach. They come
+        // after all storage exists, so that the order of the clauses does not matter.
         for (index, item) in items.iter().enumerate() {
             let role = item.role();
             if matches!(role, Role::Literal | Role::Private) {
                 continue;
             }
+            // A merge may have replaced the entry that the loop above recorded.
             let stale = merged && self.item_entries[index].data != NONE;
             if (role != Role::Storage || stale)
                 && let Some(id) = table.find_item(item)
@@ -99,6 +110,8 @@ impl Plan {
         Ok(())
     }
 
+    /// Finds or creates the entry for an item's data, and takes a reference to it. Returns [`NONE`]
+    /// if the device uses the data in place. Sets `merged` if other entries may have been replaced.
     fn acquire_storage(
         &mut self,
         table: &mut Table,
@@ -127,6 +140,7 @@ impl Plan {
                 id
             }
             Some(id) => {
+                // The item overlaps an entry without lying inside it.
                 *merged = true;
                 match self.older_mapping(table, item, id, bytes.end)? {
                     Some(id) => id,
@@ -142,6 +156,7 @@ impl Plan {
         Ok(id)
     }
 
+    /// Adds a new entry to the table, and claims it until its data has been uploaded.
     fn create(&mut self, table: &mut Table, entry: TableEntry) -> u32 {
         let mut entry = TableEntry {
             created_in: self.pass,
@@ -154,12 +169,13 @@ impl Plan {
         self.claim_entry(&mut entry);
         let id = table.insert(entry);
         self.created.push(NewEntry { id, placement: Placement::default() });
-        // By its move, an abandoned pass finds the entry.
+        // `undo_enter` finds entries through their count changes, so every new entry gets one.
         self.count_change_of(&mut table.entries[id], id);
         id
     }
 
-    /// Takes the reference that an item has to a visited entry.
+    /// Counts an item's reference to a visited entry. A data construct takes none for an item that
+    /// is only there for pointers, since those have [counts of their own](super::pointers).
     fn count_item(&mut self, table: &mut Table, id: u32, item: &Item) {
         let change = self.count_change_of(&mut table.entries[id], id);
         change.llvm_references += i32::from(llvm_counts(item));
@@ -169,11 +185,12 @@ impl Plan {
         }
     }
 
+    /// Raises a count of a visited entry, unless this construct has raised it already.
     fn take_reference(&mut self, table: &mut Table, id: u32, counter: Counter) {
         let entry = &mut table.entries[id];
         if !core::mem::replace(&mut self.count_change_of(entry, id).counted[counter as usize], true)
         {
-            // An entry that has nothing but pointers has nothing to copy again.
+            // An entry that consists of nothing but pointers has no data to upload again.
             let has_data = entry.end - entry.begin > entry.pointers as usize * POINTER_SIZE;
             entry.remapped |=
                 entry.is_only_for_pointers() && entry.created_in != self.pass && has_data;
@@ -181,8 +198,11 @@ impl Plan {
         }
     }
 
-    /// The older mapping that has part of an item, among the entries from `first` up to `end`. It
-    /// cannot move, so only an implicit item makes do with it.
+    /// For an item that fits in no one entry, looks at the entries from `first` up to host address
+    /// `end`, and returns the first that an earlier construct mapped.
+    ///
+    /// Such a mapping cannot grow, because its device address is in use. OpenMP lets an implicit
+    /// item use just the part that is mapped. For any other item this fails.
     fn older_mapping(
         &mut self,
         table: &mut Table,
@@ -223,8 +243,9 @@ impl Plan {
         }
     }
 
-    /// Makes one new entry for `bytes` and all the entries that have some of them. Those are this
-    /// construct's own, or are only for pointers.
+    /// Replaces all entries that overlap `bytes` by one new entry, which covers both them and
+    /// `new`. None of them has data to lose: this construct has just created them, or they are only
+    /// for pointers.
     fn merge(&mut self, table: &mut Table, mut new: TableEntry, bytes: Range<usize>) -> u32 {
         let mut counted = [false; 2];
         let mut llvm_references = 0;
@@ -245,7 +266,8 @@ impl Plan {
                 counted = [0, 1].map(|counter| counted[counter] || change.counted[counter]);
                 llvm_references += change.llvm_references;
             }
-            // Emptied now, and removed when the pass lays out its entries or binds them.
+            // The old entry is only emptied here. `lay_out` removes it if this pass created it.
+            // Otherwise `bind` does, so that `undo_enter` can still bring it back.
             table.resize(id, 0, 0);
             self.replaced.extend((created_in != self.pass).then_some((id, begin..end)));
         }
@@ -259,12 +281,14 @@ impl Plan {
         id
     }
 
-    /// The entry that has the item's pointer, made if the pointer would otherwise have no storage.
+    /// Returns the entry that has the pointer through which an item is reached, or [`NONE`]. A
+    /// pointer that is in no structure gets an entry of its own, if it has none.
     fn acquire_pointer_entry(&mut self, table: &mut Table, item: &Item) -> Result<u32, Stop> {
         let begin = item.base;
         let end = item.base.saturating_add(POINTER_SIZE);
-        // A region gets such a pointer by value. A data construct has no parameters, and there the
-        // flag is how clang says that a clause names the pointer too.
+        // For a region, `PARAMETER` means that the kernel gets the pointer by value, so it needs no
+        // storage. A data construct has no parameters, and there clang uses the flag to say that a
+        // clause names the pointer too.
         let is_named = item.is(MapType::PARAMETER);
         let in_region = self.lifetime == Lifetime::Region;
         let is_lone = has_lone_pointer(item) && !(is_named && in_region);
@@ -287,6 +311,7 @@ impl Plan {
             && !change.is_named()
             && !table.entries[id].is_permanent()
         {
+            // No clause names the pointer's storage, so the pointer's own count keeps it.
             self.count_change_of(&mut table.entries[id], id);
             let old = table.count_pointer(id, begin, |count| count + 1);
             self.pointer_changes.push((begin, old));
@@ -294,15 +319,18 @@ impl Plan {
         Ok(id)
     }
 
+    /// Decides where the new entries, the private copies and the scratch memory go in new blocks.
     fn lay_out(&mut self, table: &mut Table, items: &[Item], scratch: Option<Scratch>) {
         let limits = match self.lifetime {
             Lifetime::Region => PlacementLimits::for_region(self.rules.pack, self.rules.is_host),
             Lifetime::Data => {
+                // A mapper's items are packed in any case, since there can be very many of them.
                 let packs =
                     table.packed_bytes < MAX_PACKED_DATA || items.iter().any(|it| it.expanded);
                 PlacementLimits::for_data(self.rules.pack && packs, self.rules.is_host)
             }
         };
+        // Drop the entries that a merge has emptied.
         let emptied = |table: &Table, id: u32| table.entries[id].end == 0;
         self.count_changes.retain(|change| !emptied(table, change.entry));
         self.created.retain(|new| {

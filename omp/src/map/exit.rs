@@ -1,4 +1,5 @@
-//! The end of a construct: give up references, copy back, and remove what nobody refers to.
+//! The end of a construct: give up references, plan the downloads, and remove the entries that
+//! nothing refers to. The ways to undo a construct that has failed are here too.
 
 use alloc::vec::Vec;
 
@@ -16,10 +17,12 @@ use crate::{Item, MapType};
 const DYNAMIC: usize = Counter::Dynamic as usize;
 
 impl Plan {
-    /// Plans `exit data`. The caller runs the downloads, then calls [`remove_unreferenced`](Self::remove_unreferenced) or
-    /// [`undo_exit`](Self::undo_exit).
+    /// Plans `exit data`. The caller runs the downloads and then calls
+    /// [`remove_unreferenced`](Self::remove_unreferenced), or [`undo_exit`](Self::undo_exit) if
+    /// they fail.
     pub(crate) fn exit(&mut self, table: &mut Table, items: &[Item]) -> Result<(), Stop> {
         self.start(table, items.len());
+        // This loop changes no count, so there is nothing to undo if it stops.
         for (index, item) in items.iter().enumerate() {
             match item.role() {
                 Role::Storage | Role::ZeroLength => {
@@ -44,8 +47,8 @@ impl Plan {
         Ok(())
     }
 
-    /// Notes the references that one item gives up. An item that is wider than what is mapped
-    /// stands for each mapping that has a part of it.
+    /// Records which references the item at `index` gives up. An item that is wider than what is
+    /// mapped stands for every entry that has a part of it.
     fn find_leaving(
         &mut self,
         table: &mut Table,
@@ -56,7 +59,7 @@ impl Plan {
         let mut next = table.find_item(item);
         let fits = next.is_some_and(|id| table.entries[id].contains(item.begin, item.end()));
         if item.size > 0 && !fits && spans_members(items, index) {
-            // What lies between the members is not meant.
+            // The members have items of their own, and whatever lies between them stays mapped.
             return Ok(());
         }
         if next.is_none() || item.size > 0 && !fits && !item.is(MapType::IMPLICIT) {
@@ -77,7 +80,8 @@ impl Plan {
         Ok(())
     }
 
-    /// Notes the entry that has the item's pointer, if a count of that is to fall.
+    /// Records the entry that has the item's pointer, if the entry's count or the pointer's is to
+    /// fall.
     fn find_pointer(&mut self, table: &mut Table, item: &Item, index: usize) -> Result<(), Stop> {
         let is_named = has_lone_pointer(item) && item.is(MapType::PARAMETER);
         if !item.is(MapType::POINTER_AND_OBJECT) {
@@ -99,15 +103,20 @@ impl Plan {
         Ok(())
     }
 
-    /// The index of each item that has data, with each entry that has some of it.
+    /// Every pair of an item's index and an entry that has some of that item's data.
     fn entries_of_items(&self) -> impl Iterator<Item = (usize, u32)> {
         let first = self.item_entries.iter().map(|entries| entries.data).enumerate();
         first.filter(|&(_, id)| id != NONE).chain(self.further_entries.iter().copied())
     }
 
-    /// Follows the counts that LLVM's runtime would have, since programs were tested on those.
+    /// Follows the counts that LLVM's runtime would have, since programs were tested against those.
+    ///
+    /// That runtime changes a count once for each item, and not once for each construct. It also
+    /// counts an array as a reference to the structure that points to it. Where that would make it
+    /// copy data back and offramp does not, this either plans the copy or arranges for a warning.
     fn compare_with_llvm(&mut self, table: &mut Table, items: &[Item]) {
         let item_of = |id: u32| self.item_entries.iter().position(|entries| entries.data == id);
+        // A `from` item finds nothing, because offramp has ended its mapping before LLVM's would.
         if let Some(late) = items.iter().zip(&self.item_entries).find(|(item, entries)| {
             entries.data == NONE
                 && item.is(MapType::FROM)
@@ -122,18 +131,24 @@ impl Plan {
             entry.aliases_exited_together |= change.is_named() && change.llvm_references > 1;
             let under_llvm = entry.counts[DYNAMIC].saturating_add_signed(entry.llvm_surplus);
             if entry.is_unreferenced() && under_llvm > 0 && !change.deleted[DYNAMIC] {
+                // LLVM's runtime would keep the mapping, so the program may still ask for its data.
                 let item = item_of(change.entry).map(|index| &items[index]);
                 if item.is_some_and(|item| !item.is(MapType::FROM) && !item.is(MapType::MEMBER)) {
                     table.unmapped_early = entry.begin..entry.end;
                 }
             } else if entry.counts[DYNAMIC] == 0 || entry.is_permanent() {
+                // There is no count left that could differ.
                 entry.llvm_surplus = 0;
                 entry.unmapped_under_llvm = false;
                 entry.aliases_exited_together = false;
             } else if under_llvm == 0 && entry.aliases_exited_together {
+                // LLVM's runtime would unmap it now, because aliases left together. That is not
+                // copied.
                 entry.llvm_surplus = 0;
                 self.alias_mismatch = item_of(change.entry).map(|index| items[index]);
             } else if under_llvm == 0 && !entry.unmapped_under_llvm {
+                // LLVM's runtime would unmap a structure along with its arrays. Its data is copied
+                // back, but the entry stays, since the program may be counting as OpenMP does.
                 entry.unmapped_under_llvm = true;
                 table.any_unmapped_under_llvm = true;
                 change.ends = true;
@@ -141,20 +156,22 @@ impl Plan {
         }
     }
 
-    /// Plans the end of the region that this plan began, from the same items: what was mapped is
-    /// what is unmapped. `read_ahead` says that the host has [`likely_results`](Self::likely_results).
+    /// Plans the end of the region that this plan began: it gives up exactly the references that it
+    /// took. `has_read_ahead` says that the host has a copy of
+    /// [`likely_results`](Self::likely_results).
     pub(crate) fn end_region(
         &mut self,
         table: &mut Table,
         items: &[Item],
         has_read_ahead: bool,
     ) -> Result<(), Stop> {
-        // Another thread's `delete` may have removed some.
+        // Another thread's `delete` may have removed some of the entries.
         let mut count_changes = core::mem::take(&mut self.count_changes);
         count_changes.retain(|change| self.surviving_entry(table, change.entry).is_some());
         self.count_changes = count_changes;
         self.count_changes.iter().try_for_each(|change| table.check_unclaimed(change.entry))?;
-        // Whoever else has looked at the new entries may have changed them since the kernel.
+        // If another construct has visited the new entries, it may have changed their data after
+        // the kernel, and what was read ahead may be stale.
         let alone =
             self.created.iter().all(|new| table.entries[new.id].visited_in == self.first_pass);
         let read_ahead = if has_read_ahead && alone { self.likely_results.clone() } else { 0..0 };
@@ -168,6 +185,7 @@ impl Plan {
         Ok(())
     }
 
+    /// Applies the count changes to the table, and notes which mappings end.
     fn lower_counts(&mut self, table: &mut Table) {
         for change in &mut self.count_changes {
             let entry = &mut table.entries[change.entry];
@@ -181,7 +199,8 @@ impl Plan {
         }
     }
 
-    /// Claims the entries that are to be removed, and works out what comes back.
+    /// Claims the entries that are to be removed, and plans the copies back. Device bytes within
+    /// `read_ahead` are on the host already.
     fn plan_downloads(
         &mut self,
         table: &mut Table,
@@ -205,7 +224,8 @@ impl Plan {
                 && let ends = self.count_changes[entry.count_change as usize].ends
                 && (ends || item.is(MapType::ALWAYS) && entry.is_mapped())
             {
-                // With its reference gone, only the claim keeps others from freeing it.
+                // This construct's reference is gone, so only the claim stops another from freeing
+                // the entry during the download.
                 self.claim_entry(entry);
                 let device = entry.translate(item.begin);
                 let range = Range { host: item.begin, device, size: item.size, name: item.name };
@@ -229,13 +249,16 @@ impl Plan {
         self.downloads.finish(table, Direction::Download, read_ahead, self.rules.observed);
     }
 
+    /// Whether [`remove_unreferenced`](Self::remove_unreferenced) has work to do, and so is worth a
+    /// lock.
     pub(crate) fn has_anything_to_remove(&self) -> bool {
         !self.to_remove.is_empty() || !self.held_blocks.is_empty()
     }
 
-    /// Removes the entries that lost their last reference, and the region's private data.
+    /// Removes the entries that have lost their last reference, and gives up the blocks that the
+    /// construct held. Blocks that are now unused go to [`freed`](Self::freed).
     pub(crate) fn remove_unreferenced(&mut self, table: &mut Table) {
-        // Last first, so that their indices are reused in the same order.
+        // Going backwards lets the next construct reuse the indices in the same order.
         while let Some(id) = self.to_remove.pop() {
             self.record_event(|| Event::Released(table.entries[id].range()));
             self.freed.extend(table.remove(id));
@@ -244,7 +267,7 @@ impl Plan {
         self.freed.extend(self.held_blocks.drain(..).filter_map(|id| table.release_block(id)));
     }
 
-    /// Takes back an exit whose downloads failed.
+    /// Restores the counts, after the downloads of an exit have failed.
     pub(crate) fn undo_exit(&mut self, table: &mut Table) {
         for change in &self.count_changes {
             if self.surviving_entry(table, change.entry).is_some() {
@@ -256,7 +279,9 @@ impl Plan {
         self.to_remove.clear();
     }
 
-    /// The words to write, in order, so that no pointer is left aimed at abandoned data.
+    /// The device addresses and old values of the pointers that this construct has attached. Before
+    /// an undo, the caller writes them in this order, so that none is left pointing to freed
+    /// memory.
     pub(crate) fn words_to_restore(&self, table: &mut Table) -> Vec<(Address, u64)> {
         let word = |old: &OldAttachment| {
             let id = table.containing(old.pointer, old.pointer + POINTER_SIZE)?;
@@ -266,7 +291,8 @@ impl Plan {
         self.old_attachments.iter().rev().filter_map(word).collect()
     }
 
-    /// Takes back an entry, at any point, without copying anything.
+    /// Undoes [`enter`](Self::enter) and [`bind`](Self::bind), however far they got. It copies
+    /// nothing.
     pub(crate) fn undo_enter(&mut self, table: &mut Table) {
         while let Some(OldAttachment { pointer, attached_to, .. }) = self.old_attachments.pop() {
             match (attached_to, table.attachments.get_mut(&pointer)) {
@@ -275,14 +301,17 @@ impl Plan {
             }
         }
         self.restore_pointers(table);
-        // Entries emptied by a merge still have their moves, so every new entry is found here.
+        // An entry that a merge has emptied still has its count change, so this finds every new
+        // entry.
         for change in &self.count_changes {
             let entry = &mut table.entries[change.entry];
+            // Skip an entry that has been removed since, or whose index has been reused.
             if (1..=self.first_pass).contains(&entry.created_in) {
                 let counts = entry.counts;
                 entry.counts =
                     [0, 1].map(|it| counts[it].saturating_sub(change.counted[it].into()));
-                // An entry that another construct has emptied, or is removing, is left to it.
+                // If another construct has brought the count to zero, that construct removes the
+                // entry.
                 let is_ours = entry.counts != counts || !change.is_named();
                 self.to_remove.extend((is_ours && entry.is_unreferenced()).then_some(change.entry));
             }

@@ -1,5 +1,7 @@
-//! Where a construct's new data goes on the device. Small items share a block, so that they cost
-//! one allocation and one copy each way.
+//! Where a construct's new data goes on the device.
+//!
+//! Each *block* is one allocation. Small items are *packed* into a shared block, so that together
+//! they cost one allocation and one copy each way. A large item gets a block of its own.
 
 use alloc::vec::Vec;
 
@@ -8,22 +10,23 @@ use offramp_core::{Allocation, LARGEST_SHARED_ALLOCATION};
 
 use crate::Name;
 
+/// The largest item that a region packs.
 const LARGEST_PACKED: usize = 64 << 10;
-/// Also bounds what one long-lived item can keep from being reused.
+/// The largest packed block. This bounds the memory that one long-lived item can keep from reuse.
 const LARGEST_BLOCK: usize = 512 << 10;
 /// The alignment of the widest vector that a compiler may load from an array or structure.
 const VECTOR: usize = 64;
-/// Aligning a large block beyond what the driver does can cost a whole further page of the
-/// driver's, so a region does it for this many blocks at most.
+/// Aligning a large block more strictly than the driver does needs padding, which can cost a whole
+/// extra page of the driver's. So a region pads at most this many blocks.
 const MAX_PADDED: usize = 8;
 
 /// How the items of one construct may be placed.
 #[derive(Clone, Copy)]
 pub(super) struct PlacementLimits {
-    /// Items up to this size share blocks.
+    /// Items up to this size are packed.
     largest_packed: usize,
-    /// How many large items may be padded for their alignment. The others begin an allocation of
-    /// the driver's, as they do under LLVM's runtime.
+    /// How many large items may be padded to keep their alignment. The others start where the
+    /// driver's allocation does, as they do under LLVM's runtime.
     max_padded: usize,
 }
 
@@ -33,35 +36,42 @@ impl PlacementLimits {
         Self { largest_packed: if pack { LARGEST_PACKED } else { 0 }, max_padded }
     }
 
+    /// The program may share a data construct's memory through an IPC handle, which names a whole
+    /// allocation of the driver's. So on a GPU, large data is neither packed nor padded.
     pub(super) fn for_data(pack: bool, is_host: bool) -> Self {
         let largest_packed = if pack { LARGEST_SHARED_ALLOCATION } else { 0 };
         Self { largest_packed, max_padded: if is_host { usize::MAX } else { 0 } }
     }
 }
 
-/// Room that is wanted: `size` bytes that start `phase` past a multiple of `align`.
+/// The room that something needs: `size` bytes, starting `phase` bytes past a multiple of `align`.
 #[derive(Clone, Copy)]
 pub(super) struct Footprint {
     size: usize,
     align: usize,
     phase: usize,
-    /// The phase is needed for the members of a structure, and not just kept for speed.
+    /// The members of a structure need the phase to be aligned. Otherwise it is kept only for
+    /// speed.
     is_structure: bool,
 }
 
 impl Footprint {
+    /// Room for bytes that need no particular alignment.
     pub(super) fn plain(size: usize) -> Self {
-        // Arrays start on a cache line whatever the host's allocator did.
+        // An array starts on a cache line, wherever the host's allocator put the original.
         let align = if size < 256 { 16 } else { ALLOCATION_ALIGNMENT };
         Self { size, align, phase: 0, is_structure: false }
     }
 
-    /// Room for a copy of host bytes. Their type is unknown, so the copy keeps all the alignment
-    /// that a type of their size could need at their address.
+    /// Room for a copy of `size` host bytes at `begin`, which are reached through `base`.
+    ///
+    /// Their type is unknown. So the copy is aligned as strictly as any type of that size could
+    /// need to be, given the host's address.
     pub(super) fn mirroring(base: usize, begin: usize, size: usize, is_structure: bool) -> Self {
         let alignment = |number: usize| 1 << number.trailing_zeros().min(16);
-        // A type's size is a multiple of its alignment. Members of a structure are aligned from its
-        // base, and none of them is larger than all of them together.
+        // A type's size is a multiple of its alignment, so both the address and the size bound
+        // that. Members of a structure are aligned relative to its base, and none is larger than
+        // `size`.
         let for_members = if is_structure { VECTOR.max(1 << size.ilog2().min(12)) } else { VECTOR };
         let kept: usize =
             alignment(begin).min(alignment(size)).max(alignment(base).min(for_members));
@@ -69,16 +79,18 @@ impl Footprint {
     }
 }
 
-/// One allocation to make.
+/// A block that has to be allocated.
 pub(crate) struct NewBlock {
     size: usize,
     align: usize,
     pub(super) packed: bool,
-    /// The first item in it, for messages.
+    /// The name of the first item in it, for messages.
     pub(crate) name: Name,
+    /// The construct puts the allocation here, and binding moves it into the table.
     pub(crate) memory: Option<Allocation>,
-    /// Its index in the table, and its first byte, once bound.
+    /// The block's index in the table, once it is bound.
     pub(super) id: u32,
+    /// The block's device address, once it is bound.
     pub(super) start: Address,
 }
 
@@ -94,15 +106,17 @@ impl NewBlock {
 pub(super) struct Placement {
     /// An index into [`Layout::blocks`].
     block: u32,
-    /// It fits, since only a packed block has anything far from its start.
+    /// The offset in the block. It is small, since a large item starts near the start of its block.
     offset: u32,
 }
 
+/// The new blocks of one construct.
 #[derive(Default)]
 pub(crate) struct Layout {
     pub(crate) blocks: Vec<NewBlock>,
-    /// The packed block that is being filled.
+    /// The index of the packed block that is being filled.
     open: Option<usize>,
+    /// How many large blocks have been padded so far.
     padded: usize,
 }
 
@@ -113,7 +127,7 @@ impl Layout {
         self.padded = 0;
     }
 
-    /// Finds room, and returns its block and offset.
+    /// Finds room in the packed block that is being filled, or else in a new block.
     pub(super) fn place(
         &mut self,
         footprint: Footprint,

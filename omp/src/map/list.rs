@@ -14,14 +14,16 @@ use crate::{Dimension, Item, MapType, Name};
 #[derive(Default)]
 pub struct MapList {
     pub(crate) items: Vec<Item>,
+    /// The strided sections of an update.
     pub(crate) sections: Vec<Section>,
-    /// While a mapper runs, the modifiers and name that its components take from its item.
+    /// While a mapper runs, the modifiers and the name that its components inherit from its item.
     inherited: Option<(MapType, Name)>,
-    /// The device's table, which tells where a section with a mapper starts before the mapper runs.
+    /// The device's table. It is needed to tell where a strided section starts before its mapper
+    /// runs.
     pub(crate) table: Option<Arc<Mutex<Table>>>,
-    /// The user has declared that a step which is not known is 1.
+    /// The user has declared that any step which cannot be worked out is 1.
     pub(crate) unit_steps: bool,
-    /// Only a `target update` can have steps.
+    /// The construct is a `target update`, the only one whose sections can have steps.
     pub(crate) is_update: bool,
 }
 
@@ -44,7 +46,7 @@ impl MapList {
 
     /// Adds an item that has a mapper. `mapper` pushes the components that are mapped in its place.
     pub fn push_mapped(&mut self, item: Item, mapper: impl FnOnce(&mut Self)) {
-        // Compilers pass the map type on to the components, but not these.
+        // A compiler's mapper passes the map type on to its components, but not these modifiers.
         let modifiers = MapType::ALWAYS | MapType::DELETE | MapType::CLOSE | MapType::HOLD;
         self.push(Item { expanded: true, ..item });
         let Item { map_type, name, .. } = self.items[self.items.len() - 1];
@@ -70,7 +72,8 @@ impl MapList {
         let section = Section { item, dimensions, unit_steps: self.unit_steps };
         let located = self.table.as_ref().map(|table| section.locate(&mut table.lock()));
         let Some(bytes) = located.transpose()?.flatten() else {
-            // As a plain section it copies nothing either, and is held to `present`.
+            // Nothing is mapped there. As an ordinary section it copies nothing, but `present` is
+            // checked.
             self.sections.push(section);
             return Ok(());
         };
@@ -83,8 +86,9 @@ impl MapList {
         })
     }
 
-    /// The strided section that a contiguous item of an update is, if its text has a step that the
-    /// compiler dropped. The result is as [`push_strided`](Self::push_strided) takes it.
+    /// Clang sometimes passes a strided section of an update as a contiguous item. If the item's
+    /// text shows that, this returns the section in the form that
+    /// [`push_strided`](Self::push_strided) takes.
     #[doc(hidden)]
     pub fn dropped_step(&self, item: &Item) -> Result<Option<(Item, Vec<Dimension>)>> {
         if self.is_update { Section::from_text(item) } else { Ok(None) }

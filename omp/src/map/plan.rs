@@ -1,4 +1,6 @@
-//! What one construct is going to do. A plan is reused, so that a warm construct allocates nothing.
+//! What one construct is going to do. The other files of this module fill the plan in.
+//!
+//! A plan is reused for one construct after another, so that a warm construct allocates nothing.
 
 use alloc::sync::Arc;
 use alloc::vec::Vec;
@@ -15,23 +17,26 @@ use crate::observe::{Event, Range};
 use crate::scratch::Scratch;
 use crate::{Item, MapType};
 
-/// What varies with the device and the settings.
+/// The parts of the mapping rules that vary with the device and the settings.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Rules {
-    /// Data that is not mapped is used where it is.
+    /// The device uses the host's memory in place, so an item gets no entry unless it is `close`.
     pub(crate) zero_copy: bool,
-    /// Under `zero_copy`, data constructs still make their data present.
+    /// Under `zero_copy`, data constructs still record which ranges count as present.
     pub(crate) tracks_presence: bool,
-    /// No vendor's library can be given the device's memory, so nothing has to begin an allocation.
+    /// The device is the CPU. No vendor's library will be given its memory, so large data need not
+    /// start where one of the driver's allocations does.
     pub(crate) is_host: bool,
+    /// An `ATTACH` item attaches its pointer even if neither the pointer nor its data is newly
+    /// mapped.
     pub(crate) attach_always: bool,
     /// Small items may share an allocation.
     pub(crate) pack: bool,
-    /// Somebody wants [`Plan::events`].
+    /// An observer is listening, so [`Plan::events`] has to be filled in.
     pub(crate) observed: bool,
 }
 
-/// How long what a construct maps is meant to stay.
+/// How long the data that a construct maps is meant to stay.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) enum Lifetime {
     /// Until the end of its region.
@@ -41,38 +46,41 @@ pub(crate) enum Lifetime {
     Data,
 }
 
-/// The entries that one item has to do with.
+/// The table's entries that one item concerns. Either may be [`NONE`].
 #[derive(Clone, Copy)]
 pub(super) struct ItemEntries {
+    /// The entry that has the item's data.
     pub(super) data: u32,
-    /// The one that has the item's pointer.
+    /// The entry that has the pointer through which the item is reached.
     pub(super) pointer_entry: u32,
 }
 
-/// What the construct does to the counts of one entry. The arrays are by [`Counter`].
+/// What the construct does to the reference counts of one entry, for all its items together. The
+/// arrays are indexed by [`Counter`].
 #[derive(Clone, Copy, Default)]
 pub(super) struct CountChange {
     pub(super) entry: u32,
-    /// The references that it takes or gives up.
+    /// Whether the construct takes or gives up a reference.
     pub(super) counted: [bool; 2],
+    /// Whether a `delete` sets the count to zero.
     pub(super) deleted: [bool; 2],
-    /// How far each count fell, once it has.
+    /// How far the count actually fell, so that an exit can be undone.
     pub(super) fell_by: [u32; 2],
-    /// The items for which LLVM's runtime would move the count.
+    /// How often LLVM's runtime would change the dynamic count. It does so for each item.
     pub(super) llvm_references: i32,
-    /// An item is there only for pointers in the entry.
+    /// A [`POINTERS_ONLY`](MapType::POINTERS_ONLY) item names the entry.
     pub(super) for_pointers: bool,
-    /// The entry's data is due back on the host.
+    /// The mapping ends with this construct, so its `from` items are copied back.
     pub(super) ends: bool,
 }
 
 impl CountChange {
-    /// Whether a clause names the entry, and not just arrays that it points to.
+    /// Whether a clause names the entry itself, and not only arrays that it points to.
     pub(super) fn is_named(&self) -> bool {
         self.counted != [false; 2]
     }
 
-    /// How much further LLVM's runtime would move the dynamic count.
+    /// How much further LLVM's runtime would change the dynamic count than this construct does.
     pub(super) fn llvm_surplus(&self) -> i32 {
         (self.llvm_references - i32::from(self.counted[Counter::Dynamic as usize])).max(0)
     }
@@ -108,58 +116,70 @@ pub(super) struct OldAttachment {
     pub(super) host_value: usize,
 }
 
+/// Everything that one construct has decided, and all that is needed to undo it.
 #[derive(Default)]
 pub(crate) struct Plan {
     pub(crate) claim: Arc<Claim>,
+    /// The index of `claim` in [`Table::claims`].
     pub(super) claim_index: u32,
     pub(crate) rules: Rules,
+    /// The number of the current pass. A region has a second pass, after its kernel.
     pub(super) pass: u64,
-    /// The stamp of the pass that filled `item_entries`.
+    /// The number of the construct's first pass, which filled `item_entries`.
     pub(super) first_pass: u64,
     pub(super) lifetime: Lifetime,
-    /// By item.
+    /// The entries of each item, by the item's index. An update lists all its entries here instead.
     pub(super) item_entries: Vec<ItemEntries>,
+    /// One element for each entry whose counts the construct changes.
     pub(super) count_changes: Vec<CountChange>,
     pub(super) created: Vec<NewEntry>,
     /// The entries that have lost their last reference. They go once the downloads have finished.
     pub(super) to_remove: Vec<u32>,
-    /// The further entries of each item that spans several, with the item's index.
+    /// An item that is being unmapped may span several entries. These are the ones after its first,
+    /// each with the item's index.
     pub(super) further_entries: Vec<(usize, u32)>,
-    /// Entries for pointers that make way for a new one, with the bytes that they had.
+    /// Entries that held only pointers and are being merged into a new entry, each with the host
+    /// bytes that it had.
     pub(super) replaced: Vec<(u32, core::ops::Range<usize>)>,
-    /// Each pointer whose count has changed, with what it was.
+    /// The host address and the former count of each pointer whose count has changed.
     pub(super) pointer_changes: Vec<(usize, u32)>,
     pub(super) privates: Vec<PrivateCopy>,
     pub(super) scratch: Option<PlacedScratch>,
+    /// The blocks of device memory that have to be allocated.
     pub(crate) layout: Layout,
-    /// Blocks, in the table, that hold private data or data that is being updated.
+    /// The table's blocks that the construct keeps in use until it ends. They hold its private
+    /// copies and scratch memory, or the data that it updates.
     pub(super) held_blocks: Vec<u32>,
-    /// Each pointer attached in an older entry, with its former attachment and its host value.
+    /// The pointers that the construct has changed in entries that it did not create.
     pub(super) old_attachments: Vec<OldAttachment>,
     pub(crate) uploads: Copies,
     pub(crate) downloads: Copies,
-    /// Strided copies, each with its first byte and total size.
+    /// Strided copies. The range gives observers the first byte and the total size.
     pub(crate) rects: Vec<(Direction, Rect, Range)>,
-    /// Device bytes that the end of the region will probably copy back.
+    /// Device bytes that the end of the region will probably copy back. They are read ahead.
     pub(crate) likely_results: core::ops::Range<Address>,
-    /// The kernel's arguments.
+    /// The value of each of the region's parameters.
     pub(crate) arguments: Vec<u64>,
-    /// The device address for each item that asked for it.
+    /// The device address for each `use_device_ptr` or `use_device_addr` item.
     pub(crate) returns: Vec<Address>,
-    /// An item that stays mapped, or was unmapped too soon, where LLVM's count of aliases differs.
+    /// An item for which nothing is copied back, though LLVM's runtime would copy it because it
+    /// counts aliases differently. The program gets a warning.
     pub(crate) alias_mismatch: Option<Item>,
+    /// Blocks that are no longer used. They go back to the pool once the table is unlocked.
     pub(crate) freed: Vec<Block>,
+    /// Events for the observers, who may be called only once the table is unlocked.
     pub(crate) events: Vec<Event<'static>>,
 }
 
 impl Plan {
+    /// Makes a plan, and registers its claim with `table`.
     pub(crate) fn new(table: &mut Table) -> Self {
         let plan = Self { claim_index: table.claims.len() as u32, ..Self::default() };
         table.claims.push(Arc::clone(&plan.claim));
         plan
     }
 
-    /// Its number among the device's plans.
+    /// The plan's number among those of its device.
     pub(crate) fn index(&self) -> u32 {
         self.claim_index
     }
@@ -169,7 +189,7 @@ impl Plan {
         self.scratch.as_ref().map(|scratch| self.layout.address(scratch.header))
     }
 
-    /// Gives back the memory of its lists.
+    /// Frees the memory of the plan's lists.
     pub(crate) fn shrink(&mut self) {
         *self = Self {
             claim: Arc::clone(&self.claim),
@@ -178,7 +198,7 @@ impl Plan {
         };
     }
 
-    /// Starts the first pass of a construct with `items` items.
+    /// Forgets the previous construct, and starts the first pass of one that has `items` items.
     pub(super) fn start(&mut self, table: &mut Table, items: usize) {
         self.pass = table.next_pass();
         self.first_pass = self.pass;
@@ -201,7 +221,8 @@ impl Plan {
         self.likely_results = 0..0;
     }
 
-    /// Looks at an entry in this pass, unless another construct has claimed it.
+    /// Marks an entry as seen by this pass, and clears the notes of the previous pass. Every entry
+    /// is visited before it is used. Stops if another construct has claimed the entry.
     pub(super) fn visit(&self, table: &mut Table, id: u32) -> Result<(), Stop> {
         if table.entries[id].visited_in != self.pass {
             table.check_unclaimed(id)?;
@@ -215,13 +236,13 @@ impl Plan {
         Ok(())
     }
 
-    /// Keeps others from a visited entry until the flight lands.
+    /// Keeps other constructs from a visited entry until the claim is released.
     pub(super) fn claim_entry(&self, entry: &mut TableEntry) {
         entry.claimed_by = self.claim_index;
         self.claim.begin(self.pass);
     }
 
-    /// What the construct does to the counts of a visited entry.
+    /// The record of what the construct does to a visited entry's counts. It starts out empty.
     pub(super) fn count_change_of(&mut self, entry: &mut TableEntry, id: u32) -> &mut CountChange {
         if entry.count_change == NONE {
             entry.count_change = self.count_changes.len() as u32;
@@ -230,7 +251,8 @@ impl Plan {
         &mut self.count_changes[entry.count_change as usize]
     }
 
-    /// An entry found by the first pass, unless it has been removed since.
+    /// An entry that the first pass found, unless `id` is [`NONE`] or the entry has been removed
+    /// since. A newer entry that has reused the index does not count.
     pub(super) fn surviving_entry<'a>(&self, table: &'a Table, id: u32) -> Option<&'a TableEntry> {
         table
             .entries
@@ -238,13 +260,14 @@ impl Plan {
             .filter(|entry| entry.begin < entry.end && entry.created_in <= self.first_pass)
     }
 
+    /// Queues an event, if an observer is listening.
     pub(super) fn record_event(&mut self, event: impl FnOnce() -> Event<'static>) {
         if self.rules.observed {
             self.events.push(event());
         }
     }
 
-    /// Fails if an item that must be mapped is not.
+    /// Called for an item that is not mapped. Fails if it has the `present` modifier.
     pub(super) fn check_may_be_absent(&self, item: &Item) -> Result<(), Stop> {
         if item.is(MapType::PRESENT) && !self.rules.zero_copy {
             return Err(Stop::Fail(error!(
@@ -257,16 +280,18 @@ impl Plan {
     }
 }
 
+/// The reference count that an item changes.
 pub(super) fn counter_of(item: &Item) -> Counter {
     if item.is(MapType::HOLD) { Counter::Hold } else { Counter::Dynamic }
 }
 
-/// Whether LLVM's runtime moves the dynamic count of the item's data.
+/// Whether LLVM's runtime changes the dynamic count of the item's data for this item.
 pub(super) fn llvm_counts(item: &Item) -> bool {
     !item.is(MapType::HOLD) && (!item.is(MapType::MEMBER) || item.is(MapType::POINTER_AND_OBJECT))
 }
 
-/// Whether the item at `index` is one that the compiler adds to span the members that follow.
+/// Whether the item at `index` is one that no clause names. When clauses name members of a
+/// structure, the compiler puts an item before them that reaches from the first to the last.
 pub(super) fn spans_members(items: &[Item], index: usize) -> bool {
     let own = MapType::TO | MapType::FROM | MapType::POINTER_AND_OBJECT | MapType::IMPLICIT;
     !items[index].map_type.intersects(own)

@@ -7,12 +7,13 @@ use core::ops::Range;
 use super::POINTER_SIZE;
 use crate::{Item, MapType};
 
-/// How often each pointer's array has entered through it, by the pointer's host address.
+/// The counts of all such pointers on one device.
 #[derive(Default)]
 pub(super) struct PointerCounts {
+    /// For the pointer at each host address, how often its array has been mapped through it.
     counts: BTreeMap<usize, u32>,
-    /// `use_device_ptr` overwrites an item's base, so the end of its construct has to find the
-    /// pointer from the array. These are pairs of the two.
+    /// Pairs of an array's address and its pointer's address. `use_device_ptr` overwrites an item's
+    /// base, so the end of its construct can find the pointer only from the array.
     returned: Vec<(usize, usize)>,
 }
 
@@ -35,19 +36,23 @@ impl PointerCounts {
         self.counts.range(bytes).map(|(&pointer, _)| pointer).collect()
     }
 
+    /// Drops the counts of the pointers that start in these host bytes.
     pub(super) fn forget(&mut self, bytes: Range<usize>) {
         self.counts.extract_if(bytes, |_, _| true).for_each(drop);
     }
 
-    /// The address of the pointer that an item of an `exit data` is reached through.
+    /// The address of the pointer through which an item of an `exit data` is reached.
     pub(super) fn pointer_of(&self, item: &Item) -> usize {
         self.returned_at(item).map_or(item.base, |index| self.returned[index].1)
     }
 
+    /// Remembers the pointer of an item that is being mapped, if its base is going to be
+    /// overwritten.
     pub(super) fn note_entered(&mut self, item: &Item) {
         self.returned.extend(is_returned(item).then_some((item.begin, item.base)));
     }
 
+    /// Undoes [`note_entered`](Self::note_entered), for an item that is being unmapped.
     pub(super) fn note_left(&mut self, item: &Item) {
         self.returned_at(item).map(|index| self.returned.remove(index));
     }
@@ -58,6 +63,7 @@ impl PointerCounts {
     }
 }
 
+/// Whether the item is reached through a pointer and is also a `use_device_ptr` item.
 fn is_returned(item: &Item) -> bool {
     item.is(MapType::POINTER_AND_OBJECT | MapType::RETURN) && !item.expanded
 }

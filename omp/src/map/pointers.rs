@@ -1,12 +1,14 @@
-//! Storage for pointers that no clause maps, as clang 16 to 21 need it.
+//! Storage for pointers that no clause maps, which programs built by clang 16 to 21 need.
 //!
-//! For `map(s.a[:n])` those compilers also map the pointer `s.a`, and later regions rely on finding
-//! it. LLVM's runtime counts that as a reference to `s`. Its counts then go wrong when arrays enter
-//! together and leave apart, and it cannot put two such pointers of one structure back together.
+//! For `map(s.a[:n])`, those compilers also map the pointer `s.a`, and later regions rely on
+//! finding it. LLVM's runtime counts that as a reference to `s`. Its counts then go wrong when the
+//! arrays of `s` are mapped together and unmapped separately. It also cannot join two such pointers
+//! of one structure into one mapping.
 //!
-//! So each pointer has a count of its own here, beside the structure's. An entry that only those
-//! counts keep is not mapped as far as OpenMP goes: mapping it copies as if it were new, and it
-//! makes way for a larger entry when an item needs one.
+//! So here each pointer has a count of its own, apart from the structure's. An entry that only
+//! those counts keep is *only for pointers*, and is not mapped as far as OpenMP goes. Mapping it
+//! uploads its data as if it were new, and a larger entry replaces it when an item needs more
+//! bytes.
 
 use alloc::vec::Vec;
 use core::ops::Range;
@@ -16,17 +18,18 @@ use super::{NONE, POINTER_SIZE, Plan, Stop, Table};
 use crate::item::Role;
 use crate::{Item, MapType, observe};
 
-/// Pointers that are further than this from the start of their structure keep separate storage.
+/// Pointers that lie further than this from the start of their structure keep separate entries.
 const LARGEST_STRUCTURE: usize = 4 << 10;
 
-/// Whether the item's pointer is in no structure, so that no other item gives it storage.
+/// Whether the item is reached through a pointer that is in no structure. No other item gives such
+/// a pointer storage.
 pub(super) fn has_lone_pointer(item: &Item) -> bool {
     let exempt = MapType::MEMBER | MapType::LITERAL;
     item.is(MapType::POINTER_AND_OBJECT) && !item.map_type.intersects(exempt)
 }
 
 impl Table {
-    /// Sets the count of a pointer in entry `id`, and returns what it was.
+    /// Applies `change` to the count of a pointer in entry `id`, and returns the old count.
     pub(super) fn count_pointer(
         &mut self,
         id: u32,
@@ -38,23 +41,25 @@ impl Table {
         old
     }
 
-    /// The attached pointers in these host bytes, each with whether the host still aims it at
-    /// mapped data. If not, its array has gone, or its bytes now belong to another variable.
+    /// The attached pointers in these host bytes, each with whether it still points to mapped data
+    /// on the host. If it does not, its array has been unmapped, or its bytes now belong to another
+    /// variable.
     ///
     /// # Safety
     /// The bytes are readable.
     unsafe fn attached_pointers(&mut self, bytes: Range<usize>) -> Vec<(usize, bool)> {
         let whole = bytes.start..bytes.end.saturating_sub(POINTER_SIZE - 1).max(bytes.start);
         let pointers: Vec<usize> = self.attachments.range(whole).map(|(&at, _)| at).collect();
-        // SAFETY: each pointer lies within the bytes.
+        // SAFETY: each pointer lies within the bytes, which the caller guarantees to be readable.
         let value = |pointer: usize| unsafe { (pointer as *const usize).read_unaligned() };
         pointers.into_iter().map(|at| (at, self.matching(value(at)).is_some())).collect()
     }
 }
 
 impl Plan {
-    /// The bytes that an item of pointers needs: its own, and those of its structure's pointers
-    /// that entered before. A kernel reaches them all from one address.
+    /// Widens the bytes of a `POINTERS_ONLY` item to take in the entries on either side, if they
+    /// hold only pointers of the same structure. A kernel reaches all of those from one address, so
+    /// they have to be in one entry.
     pub(super) fn with_neighbours(&self, table: &Table, item: &Item, base: usize) -> Range<usize> {
         let is_part = |entry: &&TableEntry| {
             entry.base == base
@@ -68,11 +73,14 @@ impl Plan {
         below.map_or(item.begin, |it| it.begin)..above.map_or(item.end(), |it| it.end)
     }
 
-    /// Removes the structures that a program takes to be unmapped because LLVM's runtime would have
-    /// unmapped them. It shows that by mapping one afresh when none of its arrays is left.
+    /// Removes the entries that the program believes to be unmapped, because LLVM's runtime would
+    /// have unmapped them.
+    ///
+    /// The program shows that belief by mapping such a structure afresh when none of its arrays is
+    /// mapped any more. Until then, it may be counting references as OpenMP does.
     ///
     /// # Safety
-    /// Items that are copied to the device are readable.
+    /// The data of each `to` item is readable.
     #[cold]
     pub(super) unsafe fn remove_unmapped_under_llvm(
         &mut self,
@@ -99,7 +107,8 @@ impl Plan {
                 }
                 let read = begin.max(item.begin)..end.min(item.end());
                 if item.is(MapType::TO)
-                    // SAFETY: the caller's promise.
+                    // SAFETY: the bytes are part of a `to` item, which the caller guarantees to be
+                    // readable.
                     && unsafe { table.attached_pointers(read) }.iter().any(|it| it.1)
                 {
                     continue;
@@ -113,7 +122,8 @@ impl Plan {
         Ok(())
     }
 
-    /// Gives each new entry the pointers of those that it replaces.
+    /// Removes the old entries that a merge has replaced, and moves their pointers to the new
+    /// entries.
     pub(super) fn take_over_pointers(&mut self, table: &mut Table) {
         while let Some((old, bytes)) = self.replaced.pop() {
             let Some(id) = table.containing(bytes.start, bytes.end) else { continue };
@@ -141,10 +151,11 @@ impl Plan {
         }
     }
 
-    /// Readies an entry that only pointers have kept for the upload of `item`.
+    /// Prepares entry `id`, which was only for pointers, for the upload of `item`. Attachments that
+    /// are out of date are dropped, so that the upload overwrites them.
     ///
     /// # Safety
-    /// The item is readable.
+    /// The item's data is readable.
     #[cold]
     pub(super) unsafe fn prepare_remap(&mut self, table: &mut Table, id: u32, item: &Item) {
         // SAFETY: the caller's promise.
@@ -154,18 +165,20 @@ impl Plan {
                 table.count_pointer(id, pointer, |_| 0);
             }
         }
-        // LLVM's runtime copies nothing for such an item, so the program may be changing the
-        // structure while the region runs. Only what the region changes is to come back.
+        // LLVM's runtime would copy such an item neither way, so the host may be changing the
+        // structure while the region runs. A snapshot lets the download bring back only what the
+        // region changed.
         if item.is(MapType::IMPLICIT | MapType::FROM) {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller guarantees that the item's data is readable.
             let bytes = unsafe { core::slice::from_raw_parts(item.begin as *const u8, item.size) };
             table.snapshots.insert(id, (item.begin, bytes.into()));
         }
     }
 
-    /// Lowers the counts of the pointers whose arrays are leaving, once all other counts have moved.
+    /// Lowers the counts of the pointers whose arrays are being unmapped. It runs after the
+    /// entries' own counts have fallen.
     pub(super) fn release_pointers(&mut self, table: &mut Table, items: &[Item]) {
-        // Last first, since the array of one pointer may be the storage of the next.
+        // Go backwards, because the array of one pointer may hold the next pointer.
         for (index, item) in items.iter().enumerate().rev() {
             let data = self.item_entries[index].data;
             let pointer_entry = self.item_entries[index].pointer_entry;
@@ -182,7 +195,8 @@ impl Plan {
             });
             self.pointer_changes.push((pointer, old));
         }
-        // Pointers do not outlast a `delete` of their storage, or a release that finds no reference.
+        // The pointers in an entry go too if the program deletes the entry, or releases it when it
+        // has no reference left.
         for change in self.count_changes.iter().filter(|change| change.is_named()) {
             let entry = &table.entries[change.entry];
             if entry.is_only_for_pointers()

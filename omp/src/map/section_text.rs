@@ -1,8 +1,10 @@
-//! Reading the subscripts of an array section from its text, as clang prints it.
+//! Reading the subscripts of an array section from its text, as clang prints it. The text has the
+//! steps, which clang leaves out of its calls.
 
 use alloc::vec::Vec;
 
-/// What one pair of brackets has. A number is `None` unless the text is enough to work it out.
+/// The `[first:count:step]` in one pair of brackets. A number is `None` if the text does not give
+/// it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Subscript {
     pub(crate) first: Option<usize>,
@@ -69,7 +71,8 @@ fn split_at_colons(text: &str) -> Vec<&str> {
     parts
 }
 
-/// The value of arithmetic on whole numbers, which is what a macro such as `N / 2` is printed as.
+/// Evaluates arithmetic on whole numbers. Clang prints a bound such as `N / 2` with its macros
+/// expanded.
 fn evaluate(text: &str) -> Option<usize> {
     let text = text.trim();
     for operators in [['+', '-'], ['*', '/']] {

@@ -1,9 +1,12 @@
-//! Which elements a strided section names.
+//! Which elements a strided section of a `target update` names.
 //!
-//! For each dimension clang gives the lower bound as an index, and the distance between chosen
-//! elements in bytes. It does not give the size of one index, which is the distance divided by the
-//! step. In the last dimension that is the element's size. Further out it has to be worked out,
-//! from the section's text or by ruling out the other steps. If two remain, the update fails.
+//! For each dimension, clang passes the lower bound as an index, and the distance in bytes between
+//! the chosen elements. To find the first element we also need the *unit*, which is the size of one
+//! index: that distance divided by the step. But clang passes neither the unit nor the step.
+//!
+//! In the last dimension, the unit is the element's size. In the others it comes from the section's
+//! text, or else by trying every possible step and keeping the *candidates* that lie in mapped
+//! data. If two candidates remain, the update fails, since a guess could copy the wrong data.
 
 use alloc::vec::Vec;
 use core::ops::Range;
@@ -16,18 +19,19 @@ use super::Table;
 use super::section_text::{Subscript, subscripts};
 use crate::{Dimension, Item, MapType};
 
-/// A search that tries more combinations of steps than this leaves the section undecided.
+/// A search that has tried this many combinations of steps gives up, and the update fails.
 const MAX_CANDIDATES: usize = 1 << 16;
 
 /// A strided section of the array at `item.begin`, whose elements have `item.size` bytes.
 pub(crate) struct Section {
     pub(crate) item: Item,
-    /// Outermost first.
+    /// The dimensions, outermost first.
     pub(crate) dimensions: Vec<Dimension>,
-    /// The user has declared that a step which is not known is 1.
+    /// The user has declared that any step which cannot be worked out is 1.
     pub(crate) unit_steps: bool,
 }
 
+/// The error for a section that could mean more than one set of elements.
 fn ambiguous(item: &Item) -> Error {
     let remedy = match item.name.expression() {
         Some(_) => "write each step as a number",
@@ -42,8 +46,8 @@ fn ambiguous(item: &Item) -> Error {
 }
 
 impl Section {
-    /// The section that a contiguous `item` of an update is, if its text has a step that clang left
-    /// out of the call.
+    /// Clang sometimes drops a section's step and passes it as a contiguous `item`. If the item's
+    /// text has such a step, this returns the strided section that was meant.
     pub(crate) fn from_text(item: &Item) -> Result<Option<(Item, Vec<Dimension>)>> {
         let has_step = |text: &&str| text.bytes().filter(|&byte| byte == b':').count() >= 2;
         let Some(text) = item.name.expression().filter(has_step) else { return Ok(None) };
@@ -51,12 +55,12 @@ impl Section {
         let Some(&Subscript { first, count, step }) = subscripts_in_text.last() else {
             return Ok(None);
         };
-        // Clang also gives the text to the item for the pointer that leads to the section.
+        // The item for the pointer that leads to the section has the same text, but is not copied.
         let moves = item.map_type.intersects(MapType::TO | MapType::FROM);
         if step == Some(1) || count == Some(1) || item.size == 0 || !moves {
             return Ok(None);
         }
-        // The size of one index follows from the length, or from how far the section is from its base.
+        // The unit follows from the section's length, or from its distance to the base address.
         let is_direct = subscripts_in_text.len() == 1
             && !text.contains(['.', '>'])
             && !item.is(MapType::POINTER_AND_OBJECT);
@@ -74,13 +78,14 @@ impl Section {
                 item.name
             ));
         };
-        // As a member, it is known to start where the call says.
+        // `MEMBER` tells `check_leading_indices` that the section does start at `begin`.
         let map_type = (item.map_type - MapType::POINTER_AND_OBJECT) | MapType::MEMBER;
         let dimensions = Vec::from([Dimension { first: 0, count: item.size / unit, stride }]);
         Ok(Some((Item { base: item.begin, size: unit, map_type, ..*item }, dimensions)))
     }
 
-    /// The host bytes from the first element to the end of the last, unless none of them is mapped.
+    /// The host bytes from the first element to the end of the last, or `None` if none of them is
+    /// mapped.
     pub(crate) fn locate(&self, table: &mut Table) -> Result<Option<Range<usize>>> {
         let [whole, in_part] =
             self.candidates(|bytes| match table.overlapping(bytes.start, bytes.end) {
@@ -88,7 +93,7 @@ impl Section {
                 Some(_) => Mapped::Partly,
                 None => Mapped::Not,
             })?;
-        // A reading that lies in one mapping rules out those that do not.
+        // A candidate that lies wholly in one mapping rules out those that do not.
         let bytes = match (&whole[..], &in_part[..]) {
             ([], []) => None,
             ([only], _) | ([], [only]) => Some(only.clone()),
@@ -97,7 +102,8 @@ impl Section {
         self.check_leading_indices(table, bytes.as_ref()).map(|()| bytes)
     }
 
-    /// Up to two different readings that are mapped as a whole, and up to two that are in part.
+    /// The ranges that the section could mean: up to two that are wholly mapped, and up to two that
+    /// are partly mapped. Two are enough to show that the section is ambiguous.
     fn candidates(
         &self,
         mut mapped: impl FnMut(&Range<usize>) -> Mapped,
@@ -132,8 +138,12 @@ impl Section {
         if search.budget == 0 { Err(ambiguous(&self.item)) } else { Ok([whole, in_part]) }
     }
 
-    /// Fails if the text has an index in front of the section that the call may have left out. For
-    /// `a[i][0:n:2]`, clang passes the row if `a` holds pointers, and all of `a` if it holds arrays.
+    /// Fails if the text has an index before the section, and clang may have left it out of the
+    /// call.
+    ///
+    /// For `a[i][0:n:2]`, clang passes the address of the row if `a` holds pointers, but that of
+    /// `a` itself if it holds arrays. The two cannot be told apart if enough is mapped for the
+    /// second.
     fn check_leading_indices(&self, table: &mut Table, bytes: Option<&Range<usize>>) -> Result<()> {
         let item = &self.item;
         let subscripts_in_text = self.subscripts_in_text();
@@ -143,7 +153,8 @@ impl Section {
         else {
             return Ok(());
         };
-        // The least that an array of such rows would have to be mapped up to.
+        // If `a` held arrays, its mapping would reach at least to the end of the row with that
+        // index.
         let has_later_rows = match bytes {
             Some(bytes) => {
                 let size = (bytes.end - item.begin).saturating_mul(index.saturating_add(1));
@@ -166,7 +177,7 @@ impl Section {
         self.item.name.expression().map(subscripts).unwrap_or_default()
     }
 
-    /// The section as a copy that starts at these addresses.
+    /// The section as a strided copy whose first element goes from `from` to `to`.
     pub(crate) fn rect(&self, to: Address, from: Address) -> Result<Rect> {
         let mut rect = Rect::new(to, from, self.item.size);
         for &Dimension { count, stride, .. } in self.dimensions.iter().rev() {
@@ -176,21 +187,27 @@ impl Section {
     }
 }
 
+/// How much of a candidate lies in one mapping.
 enum Mapped {
     Not,
     Partly,
     Wholly,
 }
 
+/// A search through the units that each dimension could have.
 struct Search<'a> {
     section: &'a Section,
     subscripts_in_text: &'a [Subscript],
+    /// How many more candidates may be tried.
     budget: usize,
 }
 
 impl Search<'_> {
-    /// Tries sizes for one index of the innermost of the first `left` dimensions. One index of the
-    /// dimension inside has `inner_unit` bytes, and the section reaches `reach` bytes into it.
+    /// Calls `found` with each possible offset of the section's first element, working outwards.
+    ///
+    /// The first `left` dimensions are still to be decided, and those further in add `offset`
+    /// bytes. The next dimension in has the unit `inner_unit`, and the section reaches `reach`
+    /// bytes along it.
     fn resolve(
         &mut self,
         left: usize,
@@ -203,7 +220,7 @@ impl Search<'_> {
         if self.budget == 0 {
             return;
         }
-        // A step moves the start only along with a lower bound.
+        // If every remaining lower bound is zero, the remaining units cannot move the start.
         if dimensions[..left].iter().all(|dimension| dimension.first == 0) {
             self.budget -= 1;
             return found(offset);
@@ -231,7 +248,7 @@ impl Search<'_> {
     }
 }
 
-/// The divisors of `number`, of which a square root may come twice.
+/// The divisors of `number`. Its square root may come twice.
 fn divisors(number: usize) -> impl Iterator<Item = usize> {
     let small = (1..=number.isqrt()).filter(move |&divisor| number.is_multiple_of(divisor));
     small.flat_map(move |divisor| [divisor, number / divisor])

@@ -1,4 +1,4 @@
-//! Which host bytes have a copy on one device, and where.
+//! The mapping table: which host bytes have a copy on one device, and where that copy is.
 
 use alloc::boxed::Box;
 use alloc::collections::BTreeMap;
@@ -28,71 +28,87 @@ pub(crate) enum Origin {
     Associated,
 }
 
-/// The two reference counts.
+/// The two reference counts of an entry.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Counter {
+    /// OpenMP's ordinary reference count.
     Dynamic = 0,
+    /// References taken with `ompx_hold`, which `release` and `delete` cannot reach.
     Hold = 1,
 }
 
-/// One mapping. A vacant one has no bytes.
+/// One mapping: the host bytes `begin..end`, and their copy on the device. The default value has no
+/// bytes, and stands in the place of an entry that was removed.
 #[derive(Default)]
 pub(super) struct TableEntry {
     pub(super) begin: usize,
     pub(super) end: usize,
-    /// The address by which it was mapped. Pointers between that and the data match it too.
+    /// The address through which the data was mapped, such as `p` for `p[2:n]`. A pointer that lies
+    /// between this and the data matches the entry too.
     pub(super) base: usize,
+    /// The device address of `begin`.
     pub(super) device: Address,
     pub(super) name: Name,
-    /// The stamps of the passes that made it and that last looked at it.
+    /// The pass that created the entry.
     pub(super) created_in: u64,
+    /// The pass that last visited the entry. The fields described as notes belong to that pass.
     pub(super) visited_in: u64,
+    /// The reference counts, indexed by [`Counter`].
     pub(super) counts: [u32; 2],
-    /// The sum of the [counts](super::pointers) of the pointers in it.
+    /// The sum of the [counts of the pointers](super::pointers) that lie in the entry.
     pub(super) pointers: u32,
-    /// How much higher its count would be under LLVM's runtime, which counts other things.
+    /// How much higher the dynamic count would be under LLVM's runtime. It may be negative.
     pub(super) llvm_surplus: i32,
+    /// The block that holds the device copy. It is [`NONE`] until the entry is bound, and for
+    /// memory that the table does not own.
     pub(super) block: u32,
-    /// The flight that claimed it, if the last visitor did.
+    /// A note: the index in [`Table::claims`] of the claim that was put on the entry, if any.
     pub(super) claimed_by: u32,
-    /// The last visitor's notes: its latest span of this entry, and its move of the counts.
+    /// A note: the index of the latest span planned for the entry, which the next one may extend.
     pub(super) last_copy: u32,
+    /// A note: the index of the plan's [`CountChange`](super::plan::CountChange) for the entry.
     pub(super) count_change: u32,
-    /// The last visitor found it to be [only for pointers](Self::is_only_for_pointers).
+    /// A note: the entry was [only for pointers](Self::is_only_for_pointers) and is now being
+    /// mapped, so its data has to be uploaded as if the entry were new.
     pub(super) remapped: bool,
-    /// It is some members of a structure, whose alignment it has to keep.
+    /// The entry spans members of a structure, which have to keep their alignment.
     pub(super) is_structure: bool,
-    /// LLVM's runtime would have unmapped it by now, along with an array that it points to.
+    /// LLVM's runtime would have unmapped the entry by now, along with an array that it points to.
     pub(super) unmapped_under_llvm: bool,
-    /// Several aliases of it have left in one directive, which LLVM's runtime counts one by one.
+    /// One directive has unmapped several aliases of the entry. LLVM's runtime counts each of them.
     pub(super) aliases_exited_together: bool,
     pub(super) origin: Origin,
+    /// The entry may contain attached pointers, so copies have to look for them.
     pub(super) has_attachments: bool,
 }
 
 impl TableEntry {
+    /// Whether the entry has all of `begin..end`. An empty range stands for the byte at `begin`.
     pub(super) fn contains(&self, begin: usize, end: usize) -> bool {
         self.begin <= begin && end <= self.end && begin < self.end
     }
 
+    /// The device address for a host address, which may lie outside the entry.
     pub(super) fn translate(&self, host: usize) -> Address {
         self.device.wrapping_add(host.wrapping_sub(self.begin) as u64)
     }
 
+    /// Whether the entry has an infinite reference count.
     pub(super) fn is_permanent(&self) -> bool {
         matches!(self.origin, Origin::Global | Origin::Associated)
     }
 
-    /// Whether OpenMP counts it as mapped.
+    /// Whether OpenMP counts the entry's bytes as mapped.
     pub(super) fn is_mapped(&self) -> bool {
         self.counts != [0, 0] || self.is_permanent()
     }
 
-    /// Whether it is there only so that [pointers in it](super::pointers) have storage.
+    /// Whether the entry exists only to give storage to [pointers in it](super::pointers).
     pub(super) fn is_only_for_pointers(&self) -> bool {
         !self.is_mapped() && self.pointers > 0
     }
 
+    /// Whether nothing keeps the entry in the table.
     pub(super) fn is_unreferenced(&self) -> bool {
         !self.is_mapped() && self.pointers == 0
     }
@@ -107,20 +123,22 @@ impl TableEntry {
     }
 }
 
-/// Device memory that the mappings and private data of one construct share.
+/// One allocation of device memory. Several entries and private copies of one construct may share
+/// it.
 #[derive(Default)]
 pub(crate) struct Block {
     pub(crate) memory: Option<Allocation>,
     pub(crate) exposure: Exposure,
-    /// It was laid out for several small items.
+    /// The block was laid out to hold several small items.
     pub(crate) is_packed: bool,
+    /// How many entries and constructs use the block. It is freed when none does.
     pub(super) users: u32,
-    /// Its part of [`Table::packed_bytes`].
+    /// What the block adds to [`Table::packed_bytes`].
     pub(super) packed_bytes: u32,
 }
 
 impl Block {
-    /// Memory that nothing was put in.
+    /// Wraps memory that was allocated for a construct which then failed.
     pub(super) fn unused(memory: Allocation) -> Self {
         Self { memory: Some(memory), ..Self::default() }
     }
@@ -138,40 +156,47 @@ pub(crate) enum Exposure {
     Certain,
 }
 
+/// The mappings of one device. Entries and blocks are named by their indices, called `id` in the
+/// code.
 #[derive(Default)]
 pub(crate) struct Table {
-    /// Entries by their first byte. They never overlap.
+    /// The entries, by their first host byte. They never overlap.
     pub(super) index: BTreeMap<usize, u32>,
     pub(super) entries: Slab<TableEntry>,
     pub(super) blocks: Slab<Block>,
     /// The device's value of each attached pointer, by the pointer's host address.
     pub(super) attachments: BTreeMap<usize, Address>,
     pub(super) pointer_counts: PointerCounts,
-    /// What was last sent to some entries that only pointers keep: see [`super::pointers`].
+    /// For some entries, the host address and a copy of the bytes that were last uploaded. See
+    /// [`Plan::prepare_remap`](super::Plan::prepare_remap).
     pub(super) snapshots: BTreeMap<u32, (usize, Box<[u8]>)>,
-    /// What data constructs have mapped on a device that uses the host's memory in place.
+    /// What data constructs have made present on a device that uses the host's memory in place.
     pub(super) zero_copy: ZeroCopyRanges,
-    /// Bytes in the blocks that several items of a data construct share.
+    /// The total size of the packed blocks that data constructs have made.
     pub(super) packed_bytes: usize,
-    /// An entry has been marked as [lapsed](TableEntry::lapsed) at some time.
+    /// Some entry has been marked [`TableEntry::unmapped_under_llvm`] at some time.
     pub(super) any_unmapped_under_llvm: bool,
-    /// The last mapping to end with no copy back that LLVM's runtime would have kept.
+    /// The latest mapping that ended with no copy back, though LLVM's runtime would have kept it.
     pub(super) unmapped_early: core::ops::Range<usize>,
+    /// The claim of each of the device's plans.
     pub(super) claims: Vec<Arc<Claim>>,
-    /// A deep copy keeps coming back to the array of structures between their payloads.
+    /// The last two entries that were found, which are tried before the index. There are two
+    /// because a deep copy alternates between an array of structures and the data that they point
+    /// to.
     recent: [u32; 2],
     last_pass: u64,
+    /// How many entries are `declare target` variables.
     globals: usize,
 }
 
 impl Table {
-    /// A number for one pass over a map list, higher than any before.
+    /// The number for a new pass. Numbers start at one and only rise.
     pub(super) fn next_pass(&mut self) -> u64 {
         self.last_pass += 1;
         self.last_pass
     }
 
-    /// The lowest entry with bytes in `begin..end`, which is not empty.
+    /// The lowest entry that has a byte of `begin..end`. The range must not be empty.
     pub(super) fn overlapping(&mut self, begin: usize, end: usize) -> Option<u32> {
         for (position, id) in self.recent.into_iter().enumerate() {
             if self.entries.get(id).is_some_and(|entry| entry.contains(begin, begin + 1)) {
@@ -199,8 +224,9 @@ impl Table {
         self.entries[id].contains(begin, end).then_some(id)
     }
 
-    /// The neighbour whose extended range, from its base address to its data, has a pointer that
-    /// is in no entry. The address just past an entry is left to whatever comes next.
+    /// For a pointer that is in no entry, the neighbouring entry whose *extended range* has it.
+    /// That range reaches from the entry's base address to its data. The address just past an
+    /// entry's data is not part of it, since other data may start there.
     pub(super) fn extended_over(&self, pointer: usize) -> Option<u32> {
         let below = self.index.range(..pointer).next_back().map(|(_, &id)| id);
         let above = self.index.range(pointer..).next().map(|(_, &id)| id);
@@ -209,7 +235,8 @@ impl Table {
             .or(below.filter(|&id| pointer <= self.entries[id].base))
     }
 
-    /// The entry that a pointer matches.
+    /// The entry that a pointer matches by OpenMP's rules: the one that it points into, or else one
+    /// whose extended range has it. A null pointer matches none.
     pub(super) fn matching(&mut self, pointer: usize) -> Option<u32> {
         let inside = (pointer != 0).then(|| self.containing(pointer, pointer))?;
         inside.or_else(|| self.extended_over(pointer))
@@ -224,13 +251,13 @@ impl Table {
         }
     }
 
-    /// The next entry after `id` that has bytes below `end`.
+    /// The entry that follows entry `id`, if it starts below `end`.
     pub(super) fn next_before(&self, id: u32, end: usize) -> Option<u32> {
         let rest = self.entries[id].end;
         self.index.range(rest..end.max(rest)).next().map(|(_, &id)| id)
     }
 
-    /// Fails with the flight to wait for, if another construct has claimed the entry.
+    /// Stops with the claim to wait for, if the entry is claimed.
     pub(super) fn check_unclaimed(&self, id: u32) -> Result<(), Stop> {
         let entry = &self.entries[id];
         match self.claims.get(entry.claimed_by as usize) {
@@ -249,7 +276,8 @@ impl Table {
         id
     }
 
-    /// Gives an entry new bounds, which overlap no other.
+    /// Gives an entry new bounds, which must overlap no other entry. With empty bounds it keeps its
+    /// `id`, but no lookup finds it.
     pub(super) fn resize(&mut self, id: u32, begin: usize, end: usize) {
         let entry = &mut self.entries[id];
         self.index.remove(&entry.begin);
@@ -260,7 +288,8 @@ impl Table {
         }
     }
 
-    /// Removes an entry, and returns its block if nothing else uses that.
+    /// Removes an entry and all that is recorded about its bytes. Returns its block, if nothing
+    /// else uses that.
     pub(super) fn remove(&mut self, id: u32) -> Option<Block> {
         let entry = self.entries.remove(id);
         if entry.begin < entry.end {
@@ -277,6 +306,7 @@ impl Table {
         self.release_block(entry.block)
     }
 
+    /// Gives up one use of a block, and returns the block if that was the last.
     pub(super) fn release_block(&mut self, block: u32) -> Option<Block> {
         if block == NONE {
             return None;
@@ -287,7 +317,7 @@ impl Table {
         Some(block)
     }
 
-    /// Notes that the program may know the address of an entry.
+    /// Records that the program may know the device address of an entry.
     pub(super) fn expose(&mut self, id: u32, exposure: Exposure) {
         let block = self.entries[id].block;
         if block != NONE {
@@ -322,8 +352,8 @@ impl Table {
         Ok(is_there.then(|| entry.translate(host)))
     }
 
-    /// Maps bytes for good, to device memory that is not the table's. Doing so again with the same
-    /// range changes nothing, and returns false.
+    /// Adds an entry with an infinite reference count, for device memory that the table does not
+    /// own. Returns false if exactly that entry exists already.
     pub(crate) fn associate(&mut self, range: Range, origin: Origin) -> Result<bool, Stop> {
         let Range { host: begin, device, size, name } = range;
         let Some(end) = begin.checked_add(size).filter(|&end| end > begin) else {
@@ -371,7 +401,7 @@ impl Table {
         Ok(range)
     }
 
-    /// Has the `declare target` variable at `host` live at another device address.
+    /// Changes the device address of the `declare target` variable at `host`.
     pub(crate) fn move_global(&mut self, host: usize, device: Address) {
         if let Some(&id) = self.index.get(&host) {
             self.entries[id].device = device;
@@ -383,6 +413,7 @@ impl Table {
         self.index.len() > self.globals
     }
 
+    /// Lists the entries, in order of host address.
     pub(crate) fn snapshot(&self) -> Vec<Mapping> {
         let row = |entry: &TableEntry| Mapping {
             range: entry.range(),
@@ -392,7 +423,8 @@ impl Table {
         self.index.values().map(|&id| row(&self.entries[id])).collect()
     }
 
-    /// Drops every name, since the library that holds their text may be going away.
+    /// Forgets every entry's name, because the library that holds its text may be about to be
+    /// unloaded.
     pub(crate) fn forget_names(&mut self) {
         self.entries.iter_mut().for_each(|entry| entry.name = Name::default());
     }

@@ -1,4 +1,4 @@
-//! `target update`.
+//! Planning `target update`, which copies mapped data and changes no reference count.
 
 use offramp_core::hal::Direction;
 
@@ -10,7 +10,8 @@ use crate::observe::Range;
 use crate::{Item, MapList, MapType};
 
 impl Plan {
-    /// Plans the copies of an update. The caller runs them, then calls [`remove_unreferenced`](Self::remove_unreferenced).
+    /// Plans the copies of an update. The caller runs them, and then calls
+    /// [`remove_unreferenced`](Self::remove_unreferenced) to give up the blocks.
     pub(crate) fn update(&mut self, table: &mut Table, list: &MapList) -> Result<(), Stop> {
         self.start(table, 0);
         for (index, item) in list.items.iter().enumerate() {
@@ -29,7 +30,8 @@ impl Plan {
         list.sections.iter().try_for_each(|section| self.update_section(table, section))?;
         self.uploads.finish(table, Direction::Upload, &(0..0), self.rules.observed);
         self.downloads.finish(table, Direction::Download, &(0..0), self.rules.observed);
-        // It takes no reference, so another thread may unmap the data. The memory has to stay.
+        // An update takes no reference, so another thread may unmap the data during the copy.
+        // Holding the blocks keeps their memory from being reused until the copy has finished.
         for block in self.item_entries.iter().map(|entries| table.entries[entries.data].block) {
             if block != NONE && self.held_blocks.last() != Some(&block) {
                 table.blocks[block].users += 1;
@@ -39,7 +41,8 @@ impl Plan {
         Ok(())
     }
 
-    /// Copies whatever is mapped of some bytes of an item, and says whether that is all of them.
+    /// Plans the copy of whatever is mapped of `size` bytes at `host`. Returns whether all of them
+    /// are.
     fn update_bytes(
         &mut self,
         table: &mut Table,
@@ -66,6 +69,7 @@ impl Plan {
         Ok(missing == 0)
     }
 
+    /// Visits an entry, and lists it among those whose blocks the update holds.
     fn use_entry(&mut self, table: &mut Table, id: u32) -> Result<(), Stop> {
         if self.item_entries.last().is_none_or(|entries| entries.data != id) {
             self.item_entries.push(ItemEntries { data: id, pointer_entry: NONE });
@@ -73,6 +77,7 @@ impl Plan {
         self.visit(table, id)
     }
 
+    /// Plans the copies of a strided section.
     fn update_section(&mut self, table: &mut Table, section: &Section) -> Result<(), Stop> {
         let item = &section.item;
         if section.dimensions.iter().any(|dimension| dimension.count == 0) {
@@ -84,6 +89,8 @@ impl Plan {
         let whole =
             table.containing(host, bytes.end).filter(|&id| !table.entries[id].has_attachments);
         let Some(id) = whole else {
+            // The section spans several entries or may have attached pointers, so it goes row by
+            // row.
             let rect = section.rect(host_address, host_address)?;
             let mut moved = Ok(true);
             rect.for_each_row(|row, _| {

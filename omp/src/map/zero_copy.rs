@@ -1,7 +1,8 @@
-//! What counts as mapped on a device that uses the host's memory in place.
+//! What counts as present on a device that uses the host's memory in place.
 //!
-//! Such a device needs no mapping table, but a program that did not ask for shared memory still
-//! expects mapped data to be present. Any sections may overlap there, and then share one count.
+//! Such a device needs no entries. But a program that did not ask for unified shared memory still
+//! expects `omp_target_is_present` to find what it has mapped, so the ranges are recorded here. Any
+//! sections may overlap, and then share one count.
 
 use offramp_core::memory::RangeMap;
 
