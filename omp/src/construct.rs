@@ -17,7 +17,7 @@ use crate::observe::{Activity, Edge, Event, Launched, Range, Site};
 use crate::observers::Observers;
 use crate::scratch::Scratch;
 use crate::workspace::{Workspace, stream_or_new};
-use crate::{Device, Item, MapList, Request};
+use crate::{Device, Geometry, Item, MapList, Request};
 
 /// What is left to do once the stream is idle, or to undo if it fails.
 enum Stage {
@@ -25,7 +25,10 @@ enum Stage {
     /// References are taken and uploads are under way.
     Entering,
     /// The same, and then a kernel; its results are read ahead if the flag is set.
-    Running(Arc<Kernel>, bool),
+    Running {
+        kernel: Arc<Kernel>,
+        reads_ahead: bool,
+    },
     /// References are given up and downloads are under way.
     Leaving,
     Updating,
@@ -43,7 +46,7 @@ pub struct Construct<'a> {
     workspace: ManuallyDrop<Box<Workspace>>,
     site: Site,
     stage: Stage,
-    has_begun: bool,
+    is_reported: bool,
     launched: bool,
     /// An item is a variable that several images define.
     touches_replica: bool,
@@ -62,7 +65,7 @@ impl Device {
             site: Site { device: self.number(), stream: workspace.plan.index(), ..site },
             workspace: ManuallyDrop::new(workspace),
             stage: Stage::Unplanned,
-            has_begun: false,
+            is_reported: false,
             launched: false,
             touches_replica: false,
         })
@@ -85,7 +88,7 @@ impl<'a> Construct<'a> {
     /// # Safety
     /// The items describe valid host memory, until the construct has finished.
     pub unsafe fn enter(&mut self) -> Result<()> {
-        self.begin()?;
+        self.prepare()?;
         // SAFETY: the caller's promise.
         unsafe { self.map(Lifetime::Data, None) }?;
         self.stream()?.flush()
@@ -101,7 +104,7 @@ impl<'a> Construct<'a> {
     /// # Safety
     /// As [`enter`](Self::enter).
     pub unsafe fn exit(&mut self) -> Result<()> {
-        self.begin()?;
+        self.prepare()?;
         let Workspace { plan, list, .. } = &mut **self.workspace;
         self.device.with_table(|table| plan.exit(table, &list.items)).map(drop)?;
         if let Some(item) = plan.alias_mismatch.take() {
@@ -117,15 +120,15 @@ impl<'a> Construct<'a> {
     /// # Safety
     /// As [`enter`](Self::enter).
     pub unsafe fn update(&mut self) -> Result<()> {
-        self.begin()?;
+        self.prepare()?;
         let Workspace { plan, list, .. } = &mut **self.workspace;
         self.device.with_table(|table| plan.update(table, list)).map(drop)?;
         self.stage = Stage::Updating;
         self.device.mark_used();
         // SAFETY: the caller's promise.
         unsafe {
-            self.copy(Direction::Upload)?;
-            self.copy(Direction::Download)?;
+            self.issue_copies(Direction::Upload)?;
+            self.issue_copies(Direction::Download)?;
         }
         self.stream()?.flush()
     }
@@ -137,7 +140,7 @@ impl<'a> Construct<'a> {
     pub unsafe fn launch(&mut self, identity: usize, request: &Request) -> Result<()> {
         let kernel = self.device.kernel(identity, self.site.source)?;
         let region = &kernel.region;
-        self.begin()?;
+        self.prepare()?;
         let geometry = region.geometry(request, &self.device.shared.settings);
         // SAFETY: the caller's promise.
         unsafe { self.map(Lifetime::Region, region.scratch(request, &geometry)) }?;
@@ -146,46 +149,11 @@ impl<'a> Construct<'a> {
             self.device.replicas.note_written(User::Table);
         }
         self.device.replicas.prepare_for(self.context, User::Library(kernel.library))?;
-        let observers = self.observers();
-        if observers.any() {
+        if self.observers().any() {
             self.device.report_table(&self.site);
         }
-
-        let name = region.name();
-        let mode = region.mode();
-        let requested_teams = request.teams[0];
-        let launched = Launched { name, mode, requested_teams, geometry };
-        let site = self.site;
-        let context = self.context;
-        let Workspace { stream, plan, read_ahead, arguments, .. } = &mut **self.workspace;
-        let stream = stream_or_new(stream, context)?;
-        let parameters = plan.arguments.iter().copied();
-        region.build_arguments(request, plan.scratch_header(), parameters, arguments);
-        let results = plan.likely_results.clone();
-        let reads_ahead = !results.is_empty() && context.info().queues != QueueModel::Immediate;
-        self.stage = Stage::Running(Arc::clone(&kernel), reads_ahead);
-        self.launched = true;
-        let issued = issue_observed(
-            observers,
-            &site,
-            stream,
-            |edge| Event::Launch(edge, launched),
-            |stream| {
-                // SAFETY: the caller's promise, and the stage keeps the region.
-                unsafe { region.launch(stream, &geometry, arguments) }
-            },
-        );
-        let issued = issued.and_then(|()| {
-            if reads_ahead {
-                let size = (results.end - results.start) as usize;
-                read_ahead.resize(read_ahead.len().max(size), 0);
-                // SAFETY: the range is in this construct's block, and the buffer outlives the stream.
-                unsafe {
-                    stream.download(&[Piece::new(read_ahead.as_mut_ptr(), results.start, size)])
-                }?;
-            }
-            stream.flush()
-        });
+        // SAFETY: the caller guarantees that the parameters are the kernel's.
+        let issued = unsafe { self.issue_kernel(&kernel, request, geometry) };
         issued.map_err(|error| self.add_kernel_name(error))
     }
 
@@ -202,33 +170,19 @@ impl<'a> Construct<'a> {
     pub fn finish(&mut self) -> Result<()> {
         let waited = self.stream()?.synchronize();
         waited.map_err(|error| self.add_kernel_name(error))?;
-        let Workspace { plan, list, .. } = &mut **self.workspace;
+        let plan = &mut self.workspace.plan;
         plan.claim.release();
-        let replicas = &self.device.replicas;
-        if let Stage::Running(ref kernel, read_ahead) = self.stage {
-            replicas.note_written(User::Library(kernel.library));
-            if self.touches_replica {
-                replicas.prepare_for(self.context, User::Table)?;
-            }
-            self.device
-                .with_table(|table| plan.end_region(table, &list.items, read_ahead))
-                .map(drop)?;
-            // SAFETY: `launch` was promised the items until now.
-            if let Err(error) = unsafe { self.unmap() } {
-                self.discard_stream();
-                self.workspace.plan.undo_exit(&mut self.device.table.lock());
-                self.stage = Stage::Entering;
-                return Err(error);
-            }
-        } else {
-            if self.touches_replica {
-                replicas.note_written(User::Table);
-            }
-            if matches!(self.stage, Stage::Updating) && plan.has_anything_to_remove() {
-                plan.remove_unreferenced(&mut self.device.table.lock());
-            }
-            self.release_claim_and_memory();
+        if let Stage::Running { ref kernel, reads_ahead } = self.stage {
+            self.device.replicas.note_written(User::Library(kernel.library));
+            return self.end_region(reads_ahead);
         }
+        if self.touches_replica {
+            self.device.replicas.note_written(User::Table);
+        }
+        if matches!(self.stage, Stage::Updating) && plan.has_anything_to_remove() {
+            plan.remove_unreferenced(&mut self.device.table.lock());
+        }
+        self.release_claim_and_memory();
         self.stage = Stage::Finished;
         Ok(())
     }
@@ -246,9 +200,9 @@ impl<'a> Construct<'a> {
         stream_or_new(&mut self.workspace.stream, self.context)
     }
 
-    fn begin(&mut self) -> Result<()> {
+    fn prepare(&mut self) -> Result<()> {
         let MapList { items, sections, .. } = &self.workspace.list;
-        self.has_begun = true;
+        self.is_reported = true;
         self.observers().notify(&self.site, &Event::Construct(Edge::Begin, items));
         let replicas = &self.device.replicas;
         self.touches_replica =
@@ -258,7 +212,7 @@ impl<'a> Construct<'a> {
 
     fn add_kernel_name(&self, error: Error) -> Error {
         match &self.stage {
-            Stage::Running(kernel, _) => kernel.region.add_kernel_name(error),
+            Stage::Running { kernel, .. } => kernel.region.add_kernel_name(error),
             _ => error,
         }
     }
@@ -277,7 +231,7 @@ impl<'a> Construct<'a> {
         self.stage = Stage::Entering;
         if !plan.layout.blocks.is_empty() {
             drop(table);
-            allocate(self.context, plan)?;
+            allocate_blocks(self.context, plan)?;
             // The references stay taken while it waits: another's exit may have counted on them.
             ((), table) = self.device.with_table(|table| plan.revisit_pointer_entries(table))?;
         }
@@ -287,7 +241,7 @@ impl<'a> Construct<'a> {
         self.device.mark_used();
         self.report_events();
         // SAFETY: the caller's promise.
-        unsafe { self.copy(Direction::Upload) }?;
+        unsafe { self.issue_copies(Direction::Upload) }?;
 
         let Workspace { stream, plan, .. } = &mut **self.workspace;
         if !plan.claim.is_held() {
@@ -302,11 +256,71 @@ impl<'a> Construct<'a> {
         Ok(())
     }
 
+    /// Issues the kernel of a region whose items are mapped, and a read of its likely results.
+    ///
+    /// # Safety
+    /// The items that are marked as parameters are the kernel's.
+    #[inline]
+    unsafe fn issue_kernel(
+        &mut self,
+        kernel: &Arc<Kernel>,
+        request: &Request,
+        geometry: Geometry,
+    ) -> Result<()> {
+        let region = &kernel.region;
+        let observers = self.observers();
+        let Workspace { stream, plan, read_ahead, arguments, .. } = &mut **self.workspace;
+        let stream = stream_or_new(stream, self.context)?;
+        let parameters = plan.arguments.iter().copied();
+        region.build_arguments(request, plan.scratch_header(), parameters, arguments);
+        // A device that copies at once has no second wait to save.
+        let results = &plan.likely_results;
+        let reads_ahead =
+            !results.is_empty() && self.context.info().queues != QueueModel::Immediate;
+        self.stage = Stage::Running { kernel: Arc::clone(kernel), reads_ahead };
+        self.launched = true;
+
+        let requested_teams = request.teams[0];
+        let launched =
+            Launched { name: region.name(), mode: region.mode(), requested_teams, geometry };
+        // SAFETY: the arguments are the kernel's, and the stage keeps it loaded until it has ended.
+        let issue =
+            |stream: &mut dyn Stream| unsafe { region.launch(stream, &geometry, arguments) };
+        issue_observed(observers, &self.site, stream, |edge| Event::Launch(edge, launched), issue)?;
+        if reads_ahead {
+            let size = (results.end - results.start) as usize;
+            read_ahead.resize(read_ahead.len().max(size), 0);
+            // SAFETY: the range is in this construct's block, and the buffer outlives the stream.
+            unsafe {
+                stream.download(&[Piece::new(read_ahead.as_mut_ptr(), results.start, size)])
+            }?;
+        }
+        stream.flush()
+    }
+
+    /// Copies back and unmaps the items of a region whose kernel has finished.
+    #[inline]
+    fn end_region(&mut self, has_read_ahead: bool) -> Result<()> {
+        if self.touches_replica {
+            self.device.replicas.prepare_for(self.context, User::Table)?;
+        }
+        let Workspace { plan, list, .. } = &mut **self.workspace;
+        let end = |table: &mut _| plan.end_region(table, &list.items, has_read_ahead);
+        self.device.with_table(end).map(drop)?;
+        // SAFETY: the caller of `launch` keeps the items' host memory valid until now.
+        unsafe { self.unmap() }.inspect_err(|_| {
+            // Go back to holding the references, so that the drop undoes the whole region.
+            self.discard_stream();
+            self.workspace.plan.undo_exit(&mut self.device.table.lock());
+            self.stage = Stage::Entering;
+        })
+    }
+
     /// Runs a planned exit to its end.
     unsafe fn unmap(&mut self) -> Result<()> {
         self.stage = Stage::Leaving;
         // SAFETY: the caller's promise.
-        unsafe { self.copy(Direction::Download) }?;
+        unsafe { self.issue_copies(Direction::Download) }?;
         self.stream()?.synchronize()?;
         let plan = &mut self.workspace.plan;
         if plan.has_anything_to_remove() {
@@ -334,7 +348,7 @@ impl<'a> Construct<'a> {
     }
 
     /// Issues the planned copies of one direction.
-    unsafe fn copy(&mut self, direction: Direction) -> Result<()> {
+    unsafe fn issue_copies(&mut self, direction: Direction) -> Result<()> {
         let observers = self.observers();
         let site = &self.site;
         let Workspace { stream, plan, read_ahead, writable, .. } = &mut **self.workspace;
@@ -365,28 +379,20 @@ impl<'a> Construct<'a> {
         if copies.ranges.is_empty() {
             issue(stream)?;
         } else {
-            issue_observed(
-                observers,
-                site,
-                stream,
-                |edge| Event::Copy(edge, direction, &copies.ranges),
-                issue,
-            )?;
+            let event = |edge| Event::Copy(edge, direction, &copies.ranges);
+            issue_observed(observers, site, stream, event, issue)?;
         }
-        for (_, rect, range) in plan.rects.iter().filter(|(way, ..)| *way == direction) {
+        for (_, rect, range) in
+            plan.rects.iter().filter(|(its_direction, ..)| *its_direction == direction)
+        {
             if writable.classify(device, direction, range)? == HostSide::ReadOnly {
                 return Err(read_only_error(range));
             }
             let range: &[Range] = core::slice::from_ref(range);
             // SAFETY: as above.
             let issue = |stream: &mut dyn Stream| unsafe { stream.copy_rect(direction, rect) };
-            issue_observed(
-                observers,
-                site,
-                stream,
-                |edge| Event::Copy(edge, direction, range),
-                issue,
-            )?;
+            let event = |edge| Event::Copy(edge, direction, range);
+            issue_observed(observers, site, stream, event, issue)?;
         }
         Ok(())
     }
@@ -402,7 +408,7 @@ impl<'a> Construct<'a> {
         let plan = &mut self.workspace.plan;
         let mut table = self.device.table.lock();
         match self.stage {
-            Stage::Entering | Stage::Running(..) => {
+            Stage::Entering | Stage::Running { .. } => {
                 // A device that cannot do this has lost its data anyway.
                 drop(write_words(self.context, &plan.words_to_restore(&mut table)));
                 plan.undo_enter(&mut table);
@@ -423,7 +429,7 @@ impl Drop for Construct<'_> {
         {
             self.undo();
         }
-        if self.has_begun {
+        if self.is_reported {
             self.observers()
                 .notify(&self.site, &Event::Construct(Edge::End, &self.workspace.list.items));
         }
@@ -437,8 +443,8 @@ impl Drop for Construct<'_> {
 /// Tells the program, once, that it counts the references of aliases as LLVM's runtime does.
 #[cold]
 fn warn_about_aliases(site: &Site, item: &Item) {
-    static TOLD: AtomicBool = AtomicBool::new(false);
-    if !TOLD.swap(true, Ordering::Relaxed) {
+    static HAS_WARNED: AtomicBool = AtomicBool::new(false);
+    if !HAS_WARNED.swap(true, Ordering::Relaxed) {
         let message = format_args!(
             "nothing comes back for {item} at {}, where LLVM's runtime would unmap it. A directive \
              moves a reference count once, however many of its items are aliases of the same data, \
@@ -450,7 +456,7 @@ fn warn_about_aliases(site: &Site, item: &Item) {
 }
 
 /// Gives each new block of the plan its memory.
-fn allocate(context: &Context, plan: &mut Plan) -> Result<()> {
+fn allocate_blocks(context: &Context, plan: &mut Plan) -> Result<()> {
     for block in &mut plan.layout.blocks {
         let (size, align) = block.request();
         let name = block.name;

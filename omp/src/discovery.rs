@@ -43,9 +43,9 @@ impl Discovery {
         Self { discover, backends: [None, None, None], numbered: BTreeSet::new() }
     }
 
-    fn backend(&mut self, position: usize, settings: &Settings) -> &Result<Arc<dyn Backend>> {
-        self.backends[position]
-            .get_or_insert_with(|| (self.discover)(ORDER[position], settings).map(Arc::from))
+    fn backend(&mut self, kind: usize, settings: &Settings) -> &Result<Arc<dyn Backend>> {
+        self.backends[kind]
+            .get_or_insert_with(|| (self.discover)(ORDER[kind], settings).map(Arc::from))
     }
 
     /// Calls `add` for each device that one of `libraries` is the first to fit. Returns why, if
@@ -58,13 +58,13 @@ impl Discovery {
     ) -> Option<Error> {
         let read: Vec<_> = libraries.iter().map(|library| targets_of(library)).collect();
         let all = || read.iter().flat_map(|(targets, _)| targets);
-        for (position, machine) in ORDER.into_iter().enumerate() {
+        for (kind, machine) in ORDER.into_iter().enumerate() {
             if all().any(|target| target.machine == machine)
-                && let Ok(backend) = self.backend(position, settings).clone()
+                && let Ok(backend) = self.backend(kind, settings).clone()
             {
                 for (index, info) in backend.devices().iter().enumerate() {
                     let fits = all().any(|target| info.target.runs(target));
-                    if fits && self.numbered.insert((position, index)) {
+                    if fits && self.numbered.insert((kind, index)) {
                         add(&backend, index);
                     }
                 }
@@ -80,11 +80,11 @@ impl Discovery {
     fn diagnose(&mut self, targets: &[Target], settings: &Settings) -> Option<Error> {
         let mut absent = None;
         let mut fitted = false;
-        for (position, machine) in ORDER.into_iter().enumerate() {
+        for (kind, machine) in ORDER.into_iter().enumerate() {
             let Some(target) = targets.iter().find(|target| target.machine == machine) else {
                 continue;
             };
-            match self.backend(position, settings) {
+            match self.backend(kind, settings) {
                 Err(error) if error.kind() == ErrorKind::Unavailable => {
                     let why =
                         || error.clone().context(format_args!("there is no device for {target}"));
@@ -105,8 +105,8 @@ impl Discovery {
             return None;
         }
         // Nothing can run, so it is worth starting the other vendor's driver to say what could.
-        let other_gpu = (0..ORDER.len() - 1).find_map(|position| {
-            let info = self.backend(position, settings).as_ref().ok()?.devices().first()?;
+        let other_gpu = (0..ORDER.len() - 1).find_map(|kind| {
+            let info = self.backend(kind, settings).as_ref().ok()?.devices().first()?;
             Some(check::no_image_fits(info, targets))
         });
         other_gpu.or(absent)

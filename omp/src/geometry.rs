@@ -130,12 +130,12 @@ pub(crate) fn choose(
     let main_wave = if kernel.mode == Mode::Generic { device.wave_size } else { 0 };
     let wanted = match request.threads[0] {
         0 => {
-            let limit = lower(device.max_threads, settings.teams_thread_limit.unwrap_or(0));
+            let limit = lower_limit(device.max_threads, settings.teams_thread_limit.unwrap_or(0));
             device.default_threads.max(kernel.min_threads).min(limit + main_wave)
         }
         limit => limit.saturating_add(main_wave),
     };
-    let mut threads = wanted.min(lower(device.max_threads, kernel.max_threads)).max(1);
+    let mut threads = wanted.min(lower_limit(device.max_threads, kernel.max_threads)).max(1);
 
     let trips = request.trip_count;
     let units = u64::from(device.compute_units);
@@ -180,12 +180,12 @@ pub(crate) fn choose(
         // A last round that fills only part of the device would take as long as a full one.
         if wanted > safe && safe > full { safe - safe % full } else { wanted.min(safe) }
     };
-    let room = max_total_threads(trips);
+    let max_total = max_total_threads(trips);
     if flat_loop {
-        threads = u64::from(threads).min(room) as u32;
+        threads = u64::from(threads).min(max_total) as u32;
     }
-    let limit = lower(device.max_groups[0], settings.num_teams.unwrap_or(0));
-    flat(teams.min(room / u64::from(threads)).clamp(1, limit.max(1).into()) as u32, threads)
+    let limit = lower_limit(device.max_groups[0], settings.num_teams.unwrap_or(0));
+    flat(teams.min(max_total / u64::from(threads)).clamp(1, limit.max(1).into()) as u32, threads)
 }
 
 /// The device multiplies the number of teams by a `dist_schedule` chunk, which the runtime never
@@ -208,7 +208,7 @@ fn max_total_threads(trips: u64) -> u64 {
 }
 
 /// `limit`, lowered to `other` unless that is zero.
-pub(crate) fn lower(limit: u32, other: u32) -> u32 {
+pub(crate) fn lower_limit(limit: u32, other: u32) -> u32 {
     if other == 0 { limit } else { limit.min(other) }
 }
 

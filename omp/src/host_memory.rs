@@ -39,19 +39,19 @@ impl WritablePages {
     pub(crate) fn classify(
         &mut self,
         device: &dyn Device,
-        way: Direction,
+        direction: Direction,
         range: &Range,
     ) -> Result<HostSide> {
         let page = range.host / PAGE;
         let known = &mut self.0[page % REMEMBERED_PAGES];
         // A page may have become read-only since. A small download then still works if it changes
         // nothing, and a large one is worth asking again.
-        if *known == page && (way == Direction::Upload || range.size <= COMPARED_UP_TO) {
+        if *known == page && (direction == Direction::Upload || range.size <= COMPARED_UP_TO) {
             return Ok(HostSide::Usable);
         }
         match platform::current().access(range.host) {
             Access::Write => *known = page,
-            Access::Read if way == Direction::Upload => {}
+            Access::Read if direction == Direction::Upload => {}
             Access::Read => return Ok(HostSide::ReadOnly),
             Access::None if device.is_device_memory(range.host as u64) => {
                 return Ok(HostSide::OnDevice);

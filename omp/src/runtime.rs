@@ -27,7 +27,7 @@ pub struct Runtime {
     /// Only ever added to, so that a device number keeps its meaning and is looked up with no lock.
     devices: Box<[Once<Box<Device>>]>,
     discovery: Mutex<Discovery>,
-    discovered: AtomicU64,
+    discovered_generation: AtomicU64,
     problem: Mutex<Option<Error>>,
 }
 
@@ -44,7 +44,7 @@ impl Runtime {
             shared: Arc::new(Shared { settings, observers, ..Shared::default() }),
             devices: (0..MAX_DEVICES).map(|_| Once::new()).collect(),
             discovery: Mutex::new(Discovery::new(discover)),
-            discovered: AtomicU64::new(0),
+            discovered_generation: AtomicU64::new(0),
             problem: Mutex::default(),
         }
     }
@@ -106,7 +106,8 @@ impl Runtime {
     /// How many devices can run something that is registered.
     #[inline]
     pub fn device_count(&self) -> usize {
-        if self.discovered.load(Ordering::Acquire) != self.shared.generation.load(Ordering::Acquire)
+        if self.discovered_generation.load(Ordering::Acquire)
+            != self.shared.generation.load(Ordering::Acquire)
         {
             self.discover();
         }
@@ -133,7 +134,7 @@ impl Runtime {
     #[cold]
     fn discover(&self) {
         let mut discovery = self.discovery.lock();
-        let seen = self.discovered.load(Ordering::Relaxed);
+        let seen = self.discovered_generation.load(Ordering::Relaxed);
         let (libraries, generation) = self.shared.libraries_since(seen);
         let count = &self.shared.device_count;
         let mut number = count.load(Ordering::Relaxed);
@@ -154,6 +155,6 @@ impl Runtime {
             Some(why) => *self.problem.lock() = Some(why),
             None => {}
         }
-        self.discovered.store(generation, Ordering::Release);
+        self.discovered_generation.store(generation, Ordering::Release);
     }
 }

@@ -135,14 +135,17 @@ impl Device {
                 first.size
             ));
         }
-        let been_used = first.loaded_in != generation;
-        self.replicas.add(context, (first.library, first.device), (library, variable), been_used)
+        let was_used = first.loaded_in != generation;
+        self.replicas.add(context, (first.library, first.device), (library, variable), was_used)
     }
 
     pub(crate) fn run_destructors(&self, identity: usize) {
         let libraries = self.libraries.lock();
-        let resident = libraries.loaded.iter().find(|it| it.library.identity == identity);
-        let Some(Ok(program)) = resident.map(|resident| resident.program.clone()) else { return };
+        let loaded_library = libraries.loaded.iter().find(|it| it.library.identity == identity);
+        let Some(Ok(program)) = loaded_library.map(|loaded_library| loaded_library.program.clone())
+        else {
+            return;
+        };
         drop(libraries);
         // At the end of a process the driver may have gone first.
         if let Err(error) = program.run_destructors()
@@ -161,7 +164,7 @@ impl Device {
         let mut libraries = self.libraries.lock();
         let position = libraries.loaded.iter().position(|it| it.library.identity == identity);
         // It has every kernel, and is dropped only once the lock is: that may call the dynamic loader.
-        let Some(resident) = position.map(|at| libraries.loaded.remove(at)) else { return };
+        let Some(loaded_library) = position.map(|at| libraries.loaded.remove(at)) else { return };
         libraries.launched.retain(|_, kernel| kernel.library != identity);
         for &(host, library, device) in successors.iter().flatten() {
             libraries
@@ -178,7 +181,7 @@ impl Device {
         for host in gone {
             drop(self.with_table(|table| table.disassociate(host, Origin::Global)));
         }
-        if resident.program.is_ok() {
+        if loaded_library.program.is_ok() {
             self.notify(&Site::default(), &Event::Unloaded(identity));
         }
     }
@@ -201,9 +204,11 @@ impl Libraries {
     /// Several libraries may have the region. The caller's own comes first, and then the oldest.
     #[cold]
     fn find(&self, (identity, caller): (usize, usize), device: &Target) -> Result<Arc<Kernel>> {
-        let has_it = self.loaded.iter().filter(|it| it.kernels.contains_key(&identity));
-        if let Some(resident) = has_it.min_by_key(|it| !it.library.addresses.contains(&caller)) {
-            return resident.kernels[&identity].clone();
+        let candidates = self.loaded.iter().filter(|it| it.kernels.contains_key(&identity));
+        if let Some(loaded_library) =
+            candidates.min_by_key(|it| !it.library.addresses.contains(&caller))
+        {
+            return loaded_library.kernels[&identity].clone();
         }
         let refusal = self.loaded.iter().find_map(|it| it.library.refusal.clone());
         Err(refusal.unwrap_or_else(|| {

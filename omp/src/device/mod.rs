@@ -49,14 +49,14 @@ pub struct Device {
     number: usize,
     pub(crate) table: Arc<Mutex<Table>>,
     pub(crate) replicas: Replicas,
-    #[expect(clippy::vec_box, reason = "a lane is large, and changes hands on every construct")]
+    #[expect(clippy::vec_box, reason = "a workspace is large, and every construct moves one")]
     idle_workspaces: Mutex<Vec<Box<Workspace>>>,
     libraries: Mutex<Libraries>,
     user_memory: Mutex<RangeMap<UserAllocation>>,
     /// Held while the device starts and while it loads libraries.
     starting: Mutex<()>,
     /// The generation of libraries that is loaded.
-    loaded: AtomicU64,
+    loaded_generation: AtomicU64,
     /// It has held or run something, so it may have state that the host lacks.
     used: AtomicBool,
     disabled: AtomicBool,
@@ -81,7 +81,7 @@ impl Device {
             libraries: Mutex::default(),
             user_memory: Mutex::default(),
             starting: Mutex::default(),
-            loaded: AtomicU64::new(0),
+            loaded_generation: AtomicU64::new(0),
             used: AtomicBool::new(false),
             disabled: AtomicBool::new(false),
             context: Once::new(),
@@ -109,7 +109,9 @@ impl Device {
     pub fn context(&self) -> Result<&Arc<Context>> {
         let generation = self.shared.generation.load(Ordering::Acquire);
         match self.context.get() {
-            Some(Ok(context)) if self.loaded.load(Ordering::Acquire) == generation => Ok(context),
+            Some(Ok(context)) if self.loaded_generation.load(Ordering::Acquire) == generation => {
+                Ok(context)
+            }
             _ => self.start_and_load(),
         }
     }
@@ -128,9 +130,10 @@ impl Device {
         }
         let _starting = self.starting.lock();
         let context = self.context.call_once(|| self.start()).as_ref().map_err(Error::clone)?;
-        let (new, generation) = self.shared.libraries_since(self.loaded.load(Ordering::Relaxed));
+        let (new, generation) =
+            self.shared.libraries_since(self.loaded_generation.load(Ordering::Relaxed));
         new.into_iter().for_each(|library| self.load(context, library, generation));
-        self.loaded.store(generation, Ordering::Release);
+        self.loaded_generation.store(generation, Ordering::Release);
         Ok(context)
     }
 

@@ -113,20 +113,20 @@ impl State {
 
 impl Replicas {
     /// Adds the copy that `library` has of a variable, which `first` had before at `original`. If
-    /// that has `been_used`, the new copy takes its value.
+    /// that has `was_used`, the new copy takes its value.
     pub(crate) fn add(
         &self,
         context: &Arc<Context>,
         (first, original): (usize, Address),
         (library, variable): (usize, &Range),
-        been_used: bool,
+        was_used: bool,
     ) -> Result<()> {
         let mut state = self.state.lock();
         state.reconcile(context)?;
         let value = read(context, original, variable.size)?;
         let own = read(context, variable.device, variable.size)?;
         let mut replica = Replica { library, device: variable.device, reconciled: own.clone() };
-        if been_used {
+        if was_used {
             replica.write(
                 context,
                 own,

@@ -21,12 +21,12 @@ impl Program {
             return Err(error!(NotFound, "{name} is not among the image's entries"));
         };
         let kernel = self.memory.module.kernel(name)?;
-        let max_threads = geometry::lower(kernel.max_threads(), properties.max_threads);
+        let max_threads = geometry::lower_limit(kernel.max_threads(), properties.max_threads);
         Ok(Region {
             name: name.into(),
             properties: KernelProperties { max_threads, ..properties },
             kernel,
-            residency: AtomicU64::new(0),
+            occupancy_cache: AtomicU64::new(0),
             program: Arc::clone(self),
         })
     }
@@ -38,7 +38,7 @@ pub struct Region {
     properties: KernelProperties,
     kernel: Box<dyn Kernel>,
     /// The last answer about occupancy: threads, shared bytes and teams, packed.
-    residency: AtomicU64,
+    occupancy_cache: AtomicU64,
     program: Arc<Program>,
 }
 
@@ -87,13 +87,13 @@ impl Region {
     pub fn geometry(&self, request: &Request, settings: &Settings) -> Geometry {
         let device: &DeviceInfo = &self.program.info;
         let resident = |threads: u32, shared_bytes: u32| {
-            let question = (u64::from(threads) << 20 | u64::from(shared_bytes.min(0xf_ffff))) << 32;
-            let known = self.residency.load(Ordering::Relaxed);
-            let teams = if known >> 32 == question >> 32 {
-                known as u32
+            let key = (u64::from(threads) << 20 | u64::from(shared_bytes.min(0xf_ffff))) << 32;
+            let cached = self.occupancy_cache.load(Ordering::Relaxed);
+            let teams = if cached >> 32 == key >> 32 {
+                cached as u32
             } else {
                 let teams = self.kernel.resident_groups(threads, shared_bytes).unwrap_or(0);
-                self.residency.store(question | u64::from(teams), Ordering::Relaxed);
+                self.occupancy_cache.store(key | u64::from(teams), Ordering::Relaxed);
                 teams
             };
             (teams > 0).then_some(teams)

@@ -68,7 +68,7 @@ pub(in crate::program) struct ServedHeap {
     /// False if the user has fixed the heap's size.
     may_grow: bool,
     /// The answer of the thread that last asked the driver, once it has one.
-    growth: Option<Arc<spin::Once<Option<Address>>>>,
+    last_growth: Option<Arc<spin::Once<Option<Address>>>>,
     heaps: Arc<Heaps>,
 }
 
@@ -87,28 +87,28 @@ impl ServedHeap {
             heaps.served.lock().push(block);
         }
         let identity = NEXT_IDENTITY.fetch_add(1, Ordering::Relaxed);
-        Ok(Self { identity, may_grow: settings.heap_size.is_none(), growth: None, heaps })
+        Ok(Self { identity, may_grow: settings.heap_size.is_none(), last_growth: None, heaps })
     }
 
     /// Has another thread ask the driver, unless the last such thread is still stuck in it.
     fn grow(&mut self, bytes: u64) -> Option<Address> {
-        if !self.may_grow || self.growth.as_ref().is_some_and(|last| !last.is_completed()) {
+        if !self.may_grow || self.last_growth.as_ref().is_some_and(|last| !last.is_completed()) {
             return None;
         }
-        let answer = Arc::new(spin::Once::new());
+        let result = Arc::new(spin::Once::new());
         let platform = platform::current();
-        let theirs = Arc::clone(&answer);
+        let for_thread = Arc::clone(&result);
         let heaps = Arc::clone(&self.heaps);
         let owner = self.identity;
-        let ask = move || _ = theirs.call_once(|| heaps.grow(bytes, owner));
+        let ask = move || _ = for_thread.call_once(|| heaps.grow(bytes, owner));
         platform.spawn("offramp-heap", Box::new(ask)).ok()?;
-        let answer = self.growth.insert(answer);
+        let result = self.last_growth.insert(result);
         let deadline = platform.now() + LONGEST_WAIT;
         let mut backoff = Backoff::new(Duration::ZERO);
-        while !answer.is_completed() && platform.now() < deadline {
+        while !result.is_completed() && platform.now() < deadline {
             backoff.pause();
         }
-        *answer.get()?
+        *result.get()?
     }
 }
 

@@ -58,11 +58,11 @@ impl Server {
         let spin = Duration::from_micros(settings.spin_microseconds.into());
         let worker = Mutex::new(Some(Worker { servers, host }));
         let shared = Arc::new(Shared { watch, sweeps: 0.into(), worker });
-        let theirs = Arc::clone(&shared);
+        let for_thread = Arc::clone(&shared);
         let body = move || {
-            while theirs.watch.wait_for_work() {
-                if let Some(worker) = &mut *theirs.worker.lock() {
-                    worker.run(&theirs, spin);
+            while for_thread.watch.wait_for_work() {
+                if let Some(worker) = &mut *for_thread.worker.lock() {
+                    worker.run(&for_thread, spin);
                 }
             }
         };
