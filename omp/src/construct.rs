@@ -1,4 +1,7 @@
-//! Carrying out one directive: plan it, issue the plan, and wait once.
+//! Carrying out one directive: have [`crate::map`] plan it, issue the plan to a stream, and wait.
+//!
+//! This file has the whole path of a target region. [`Construct::launch`] maps the items and issues
+//! the kernel. [`Construct::finish`] waits, copies back and unmaps.
 
 use alloc::boxed::Box;
 use alloc::sync::Arc;
@@ -19,41 +22,49 @@ use crate::scratch::Scratch;
 use crate::workspace::{Workspace, stream_or_new};
 use crate::{Device, Geometry, Item, MapList, Request};
 
-/// What is left to do once the stream is idle, or to undo if it fails.
+/// How far a construct has got. That decides what is left to do, or what to undo if it is dropped.
 enum Stage {
+    /// The table has not been changed.
     Unplanned,
-    /// References are taken and uploads are under way.
+    /// The references are taken, and the uploads may be under way.
     Entering,
-    /// The same, and then a kernel; its results are read ahead if the flag is set.
+    /// The kernel has been issued. With `reads_ahead`, so has a read of its likely results.
     Running {
         kernel: Arc<Kernel>,
         reads_ahead: bool,
     },
-    /// References are given up and downloads are under way.
+    /// The references are given up, and the downloads are under way.
     Leaving,
+    /// The copies of an update are under way.
     Updating,
     Finished,
 }
 
 /// One directive on one device.
 ///
-/// Fill [`list`](Self::list), call one of [`enter`](Self::enter), [`exit`](Self::exit),
-/// [`update`](Self::update) and [`launch`](Self::launch), and then [`finish`](Self::finish), maybe
-/// on another thread. One that fails, or is dropped early, leaves the mapping table as it was.
+/// 1. Get it from [`Device::construct`], and add the directive's items to its [`list`](Self::list).
+/// 2. Start it with [`enter`](Self::enter), [`exit`](Self::exit), [`update`](Self::update) or
+///    [`launch`](Self::launch).
+/// 3. Call [`finish`](Self::finish), on this thread or another.
+///
+/// Dropping a construct that has failed or has not finished undoes its changes to the mapping
+/// table.
 pub struct Construct<'a> {
     device: &'a Device,
     context: &'a Context,
+    /// Borrowed from the device, which gets it back when the construct is dropped.
     workspace: ManuallyDrop<Box<Workspace>>,
     site: Site,
     stage: Stage,
+    /// The observers have been told that the construct began, so they must be told of its end.
     is_reported: bool,
     launched: bool,
-    /// An item is a variable that several images define.
+    /// An item may be a `declare target` variable of which several images have a copy.
     touches_replica: bool,
 }
 
 impl Device {
-    /// Begins a construct.
+    /// Makes a construct with no items. This starts the device and loads new libraries, if need be.
     #[inline]
     pub fn construct(&self, site: Site) -> Result<Construct<'_>> {
         let context = self.context()?;
@@ -73,20 +84,25 @@ impl Device {
 }
 
 impl<'a> Construct<'a> {
-    /// The items to map.
+    /// The construct's items, to be filled in before it is started.
     pub fn list(&mut self) -> &mut MapList {
         &mut self.workspace.list
     }
 
-    /// Where it was called from.
+    /// What the construct is, and where it is in the source.
     pub fn site(&self) -> &Site {
         &self.site
     }
 
-    /// Starts `enter data`, or the beginning of `target data`.
+    /// Starts `target enter data`, or the beginning of `target data`.
     ///
     /// # Safety
-    /// The items describe valid host memory, until the construct has finished.
+    /// - The host memory that the items name, and the pointers through which they reach it, stay
+    ///   valid until the construct has finished or is dropped. Nothing else writes what is being
+    ///   copied.
+    /// - The construct is started only once, and its [`list`](Self::list) is not changed
+    ///   afterwards.
+    /// - After any of its methods has failed, the construct is only dropped.
     pub unsafe fn enter(&mut self) -> Result<()> {
         self.prepare()?;
         // SAFETY: the caller's promise.
@@ -94,15 +110,16 @@ impl<'a> Construct<'a> {
         self.stream()?.flush()
     }
 
-    /// After [`enter`](Self::enter): the device address for each item that asked for one, in order.
+    /// After [`enter`](Self::enter), the device address of each [`RETURN`](crate::MapType::RETURN)
+    /// item, in order.
     pub fn returned(&self) -> &[Address] {
         &self.workspace.plan.returns
     }
 
-    /// Carries out `exit data`, or the end of `target data`.
+    /// Carries out `target exit data`, or the end of `target data`, and waits for its copies.
     ///
     /// # Safety
-    /// As [`enter`](Self::enter).
+    /// As for [`enter`](Self::enter).
     pub unsafe fn exit(&mut self) -> Result<()> {
         self.prepare()?;
         let Workspace { plan, list, .. } = &mut **self.workspace;
@@ -110,22 +127,22 @@ impl<'a> Construct<'a> {
         if let Some(item) = plan.alias_mismatch.take() {
             warn_about_aliases(&self.site, &item);
         }
-        // Others wait for what is leaving, so this thread must see it through.
-        // SAFETY: the caller's promise.
+        // Other threads may be waiting for the claimed entries, so this is not left to `finish`.
+        // SAFETY: the caller keeps the items' host memory valid.
         unsafe { self.unmap() }
     }
 
     /// Starts `target update`.
     ///
     /// # Safety
-    /// As [`enter`](Self::enter).
+    /// As for [`enter`](Self::enter).
     pub unsafe fn update(&mut self) -> Result<()> {
         self.prepare()?;
         let Workspace { plan, list, .. } = &mut **self.workspace;
         self.device.with_table(|table| plan.update(table, list)).map(drop)?;
         self.stage = Stage::Updating;
         self.device.mark_used();
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the items' host memory valid until the construct has finished.
         unsafe {
             self.issue_copies(Direction::Upload)?;
             self.issue_copies(Direction::Download)?;
@@ -133,17 +150,21 @@ impl<'a> Construct<'a> {
         self.stream()?.flush()
     }
 
-    /// Starts the target region with this identity.
+    /// Starts a target region: maps its items and issues its kernel. `identity` is the
+    /// [`host`](crate::Entry::host) address of the kernel's entry.
     ///
     /// # Safety
-    /// As [`enter`](Self::enter), and the items marked as parameters are the kernel's.
+    /// As for [`enter`](Self::enter). Also, the items that are marked as parameters are the
+    /// kernel's, and the kernel is sound to run with them.
     pub unsafe fn launch(&mut self, identity: usize, request: &Request) -> Result<()> {
         let kernel = self.device.kernel(identity, self.site.source)?;
         let region = &kernel.region;
         self.prepare()?;
         let geometry = region.geometry(request, &self.device.shared.settings);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the items' host memory valid until the construct has finished.
         unsafe { self.map(Lifetime::Region, region.scratch(request, &geometry)) }?;
+        // If several images have a copy of a variable, this library's copy must be up to date. An
+        // upload goes to the table's copy, so it has to arrive first.
         if self.touches_replica {
             self.stream()?.synchronize()?;
             self.device.replicas.note_written(User::Table);
@@ -157,16 +178,18 @@ impl<'a> Construct<'a> {
         issued.map_err(|error| self.add_kernel_name(error))
     }
 
-    /// Whether the device has done its part, so that [`finish`](Self::finish) would not wait for it.
+    /// Whether the device has finished its work, so that [`finish`](Self::finish) would not wait
+    /// for it.
     pub fn poll(&mut self) -> Result<bool> {
-        // An observer that times constructs sees each end on the thread that began it.
+        // An observer that times constructs needs each to end on the thread that began it, so wait.
         let waits = self.observers().any() && self.observers().want_timing();
         let stream = self.stream()?;
         let idle = if waits { stream.synchronize().map(|()| true) } else { stream.poll() };
         idle.map_err(|error| self.add_kernel_name(error))
     }
 
-    /// Waits for the device, and ends a target region by copying back and unmapping.
+    /// Waits for the device. For a target region, it then copies the results back and unmaps the
+    /// items.
     pub fn finish(&mut self) -> Result<()> {
         let waited = self.stream()?.synchronize();
         waited.map_err(|error| self.add_kernel_name(error))?;
@@ -187,7 +210,7 @@ impl<'a> Construct<'a> {
         Ok(())
     }
 
-    /// Whether the region's code may have run, so that running it again would be wrong.
+    /// Whether the region's code may have run, so that running it again on the host would be wrong.
     pub fn has_launched(&self) -> bool {
         self.launched
     }
@@ -200,6 +223,8 @@ impl<'a> Construct<'a> {
         stream_or_new(&mut self.workspace.stream, self.context)
     }
 
+    /// The first step of every construct: tells the observers, and brings the table's copy up to
+    /// date if an item is a variable that several images define.
     fn prepare(&mut self) -> Result<()> {
         let MapList { items, sections, .. } = &self.workspace.list;
         self.is_reported = true;
@@ -210,6 +235,7 @@ impl<'a> Construct<'a> {
         if self.touches_replica { replicas.prepare_for(self.context, User::Table) } else { Ok(()) }
     }
 
+    /// Adds the kernel's name to an error that came while it was running.
     fn add_kernel_name(&self, error: Error) -> Error {
         match &self.stage {
             Stage::Running { kernel, .. } => kernel.region.add_kernel_name(error),
@@ -217,32 +243,40 @@ impl<'a> Construct<'a> {
         }
     }
 
+    /// Passes on the events that the plan queued while the table was locked.
     fn report_events(&mut self) {
         let observers = self.observers();
         self.workspace.plan.events.drain(..).for_each(|event| observers.notify(&self.site, &event));
     }
 
-    /// Takes references, allocates what is new, and issues the uploads.
+    /// Maps the items: takes references, allocates memory for what is new, and issues the uploads.
+    ///
+    /// # Safety
+    /// As for [`enter`](Self::enter).
     unsafe fn map(&mut self, lifetime: Lifetime, scratch: Option<Scratch>) -> Result<()> {
         let Workspace { plan, list, .. } = &mut **self.workspace;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that the items and their pointers are readable.
         let enter = |table: &mut _| unsafe { plan.enter(table, &list.items, lifetime, scratch) };
         let ((), mut table) = self.device.with_table(enter)?;
         self.stage = Stage::Entering;
         if !plan.layout.blocks.is_empty() {
+            // Allocating may call the driver, so the table is unlocked meanwhile. The claim keeps
+            // other threads from the new entries.
             drop(table);
             allocate_blocks(self.context, plan)?;
-            // The references stay taken while it waits: another's exit may have counted on them.
+            // If this has to wait, it keeps its references. Another thread's exit may already have
+            // left the copy back to this construct because of them.
             ((), table) = self.device.with_table(|table| plan.revisit_pointer_entries(table))?;
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: these are the items that `enter` was given, and they are still readable.
         unsafe { plan.bind(&mut table, &list.items) };
         drop(table);
         self.device.mark_used();
         self.report_events();
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the items' host memory valid until the construct has finished.
         unsafe { self.issue_copies(Direction::Upload) }?;
 
+        // Other threads can use the claimed entries as soon as their data has arrived.
         let Workspace { stream, plan, .. } = &mut **self.workspace;
         if !plan.claim.is_held() {
             return Ok(());
@@ -250,7 +284,7 @@ impl<'a> Construct<'a> {
         if plan.uploads.pieces.is_empty() || self.context.info().queues == QueueModel::Immediate {
             plan.claim.release();
         } else {
-            // With an event after the uploads, other threads need not wait for the kernel too.
+            // An event after the uploads tells them so, and they need not wait for our kernel too.
             plan.claim.release_after(stream_or_new(stream, self.context)?.record()?);
         }
         Ok(())
@@ -316,7 +350,10 @@ impl<'a> Construct<'a> {
         })
     }
 
-    /// Runs a planned exit to its end.
+    /// Carries out a planned exit: copies back, waits, and frees what is no longer mapped.
+    ///
+    /// # Safety
+    /// The items' host memory is valid.
     unsafe fn unmap(&mut self) -> Result<()> {
         self.stage = Stage::Leaving;
         // SAFETY: the caller's promise.
@@ -331,9 +368,9 @@ impl<'a> Construct<'a> {
         Ok(())
     }
 
-    /// Lets waiters go, and gives freed memory back. The stream is idle.
+    /// Releases the claim, and gives the freed blocks back to the pool. The stream must be idle.
     fn release_claim_and_memory(&mut self) {
-        // A deletion is reported before another construct can be given its address.
+        // Observers must hear that memory was released before another construct can be given it.
         self.report_events();
         let plan = &mut self.workspace.plan;
         plan.claim.release();
@@ -342,12 +379,16 @@ impl<'a> Construct<'a> {
                 .freed
                 .drain(..)
                 .filter_map(|block| Some((block.memory?, block.exposure, block.is_packed)));
-            // SAFETY: nothing refers to these blocks any more, and their work has finished.
+            // SAFETY: the blocks have left the table, and the stream that last used them is idle.
             unsafe { crate::device::release_memory(self.context, blocks) };
         }
     }
 
-    /// Issues the planned copies of one direction.
+    /// Issues the planned copies of one direction. Bytes that were read ahead are put in place at
+    /// once.
+    ///
+    /// # Safety
+    /// The items' host memory stays valid until the stream has finished.
     unsafe fn issue_copies(&mut self, direction: Direction) -> Result<()> {
         let observers = self.observers();
         let site = &self.site;
@@ -360,14 +401,15 @@ impl<'a> Construct<'a> {
         let issue = |stream: &mut dyn Stream| {
             for piece in &copies.read_ahead {
                 let bytes = &read_ahead[(piece.device - plan.likely_results.start) as usize..];
-                // SAFETY: the caller vouches for the host's bytes.
+                // SAFETY: the caller keeps the host's bytes valid, and `bytes` is our own buffer.
                 unsafe { write_back(piece.host, bytes[..piece.size].as_ptr(), piece.size) };
             }
             for copy in &copies.buffered {
-                // SAFETY: the caller vouches for the host's bytes, and the plan for the device's.
+                // SAFETY: the caller keeps the host's bytes valid, and the plan the device's.
                 unsafe { download_through_buffer(stream, copy) }?;
             }
-            // SAFETY: the caller vouches for the host's bytes, and the plan for the device's.
+            // SAFETY: the caller keeps the host's bytes valid. The device's are kept by the plan's
+            // references, its claim or the blocks that it holds.
             unsafe {
                 match direction {
                     _ if copies.pieces.is_empty() => Ok(()),
@@ -389,7 +431,8 @@ impl<'a> Construct<'a> {
                 return Err(read_only_error(range));
             }
             let range: &[Range] = core::slice::from_ref(range);
-            // SAFETY: as above.
+            // SAFETY: the caller keeps the host's rows valid, and the plan holds the device's
+            // block.
             let issue = |stream: &mut dyn Stream| unsafe { stream.copy_rect(direction, rect) };
             let event = |edge| Event::Copy(edge, direction, range);
             issue_observed(observers, site, stream, event, issue)?;
@@ -397,11 +440,13 @@ impl<'a> Construct<'a> {
         Ok(())
     }
 
-    /// Waits as far as the device allows, and discards the stream, which may have failed.
+    /// Drops the stream, which may have failed. That waits for its work, as far as the device
+    /// allows.
     fn discard_stream(&mut self) {
         self.workspace.stream = None;
     }
 
+    /// Puts the table back as it was before a construct that has failed or was dropped early.
     #[cold]
     fn undo(&mut self) {
         self.discard_stream();
@@ -409,7 +454,8 @@ impl<'a> Construct<'a> {
         let mut table = self.device.table.lock();
         match self.stage {
             Stage::Entering | Stage::Running { .. } => {
-                // A device that cannot do this has lost its data anyway.
+                // An error is ignored, because a device that cannot do this has lost its data
+                // anyway.
                 drop(write_words(self.context, &plan.words_to_restore(&mut table)));
                 plan.undo_enter(&mut table);
             }
@@ -440,7 +486,7 @@ impl Drop for Construct<'_> {
     }
 }
 
-/// Tells the program, once, that it counts the references of aliases as LLVM's runtime does.
+/// Warns, once in a process, that the program relies on how LLVM's runtime counts aliases.
 #[cold]
 fn warn_about_aliases(site: &Site, item: &Item) {
     static HAS_WARNED: AtomicBool = AtomicBool::new(false);
@@ -455,7 +501,7 @@ fn warn_about_aliases(site: &Site, item: &Item) {
     }
 }
 
-/// Gives each new block of the plan its memory.
+/// Allocates device memory for each of the plan's new blocks.
 fn allocate_blocks(context: &Context, plan: &mut Plan) -> Result<()> {
     for block in &mut plan.layout.blocks {
         let (size, align) = block.request();
@@ -479,13 +525,15 @@ fn write_words(context: &Context, words: &[(Address, u64)]) -> Result<()> {
     words.iter().try_for_each(|(address, word)| {
         let mut stream = context.stream()?;
         let piece = Piece::new(core::ptr::from_ref(word).cast_mut().cast(), *address, 8);
-        // SAFETY: the address is in a mapping of the locked table, and the word outlives the stream.
+        // SAFETY: the address is in a mapping of the locked table, and the word outlives the
+        // stream.
         unsafe { stream.upload(&[piece]) }?;
         stream.synchronize()
     })
 }
 
-/// Issues work between the two edges of an event.
+/// Calls `issue`, and tells the observers before and after it. If one of them wants timing, this
+/// waits for the work before it reports the end.
 #[inline]
 fn issue_observed<'e>(
     observers: &Observers,

@@ -1,4 +1,5 @@
-//! Which devices a program gets. A driver starts only once an image asks for its kind of device.
+//! Finding the devices that can run a program's images. A driver is started only once an image asks
+//! for its kind of device.
 
 use alloc::boxed::Box;
 use alloc::collections::BTreeSet;
@@ -15,17 +16,20 @@ use crate::Library;
 /// [`Unavailable`](ErrorKind::Unavailable) if there is none.
 pub type Discover = fn(Machine, &Settings) -> Result<Box<dyn Backend>>;
 
-/// GPUs get the low device numbers.
+/// The kinds of device, in the order in which they are numbered. GPUs come first.
 const ORDER: [Machine; 3] = [Machine::Amdgcn, Machine::Nvptx, Machine::X86_64];
 
+/// The back ends that have been started, and which of their devices have a number.
 pub(crate) struct Discovery {
     discover: Discover,
+    /// For each kind in [`ORDER`], its back end or the reason for having none, once that has been
+    /// tried.
     backends: [Option<Result<Arc<dyn Backend>>>; ORDER.len()],
-    /// The devices that have a number, by back end and index.
+    /// The devices that have a number, each as its kind and its index in the back end.
     numbered: BTreeSet<(usize, usize)>,
 }
 
-/// What a library's images are for, and what is wrong with the first that cannot be read.
+/// The targets of a library's images, and the error of the first image that cannot be read.
 fn targets_of(library: &Library) -> (Vec<Target>, Option<Error>) {
     let mut targets = Vec::new();
     let mut problem = library.refusal.clone();
@@ -48,8 +52,8 @@ impl Discovery {
             .get_or_insert_with(|| (self.discover)(ORDER[kind], settings).map(Arc::from))
     }
 
-    /// Calls `add` for each device that one of `libraries` is the first to fit. Returns why, if
-    /// one of them fits no device or has to pass over a GPU.
+    /// Calls `add` for each device that has no number yet and can run one of `libraries`. Returns
+    /// the reason if one of them fits no device, or has to pass over a GPU.
     pub(crate) fn number_devices(
         &mut self,
         libraries: &[Arc<Library>],
@@ -73,10 +77,12 @@ impl Discovery {
         let problems = read
             .into_iter()
             .filter_map(|(targets, problem)| problem.or_else(|| self.diagnose(&targets, settings)));
+        // Prefer a problem that the user can fix to the mere absence of a device.
         problems.min_by_key(|problem| problem.kind() == ErrorKind::Unavailable)
     }
 
-    /// What keeps code for `targets` from a device, if anything does.
+    /// The reason why code for `targets` cannot run on the device that it was meant for, if there
+    /// is one.
     fn diagnose(&mut self, targets: &[Target], settings: &Settings) -> Option<Error> {
         let mut absent = None;
         let mut fitted = false;
@@ -104,7 +110,8 @@ impl Discovery {
         if fitted || targets.is_empty() {
             return None;
         }
-        // Nothing can run, so it is worth starting the other vendor's driver to say what could.
+        // Nothing can run anyway, so it is worth starting the other vendor's driver to name a GPU
+        // that is there.
         let other_gpu = (0..ORDER.len() - 1).find_map(|kind| {
             let info = self.backend(kind, settings).as_ref().ok()?.devices().first()?;
             Some(check::no_image_fits(info, targets))

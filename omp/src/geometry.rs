@@ -1,5 +1,7 @@
-//! How many teams and threads a kernel gets. The choice depends on the kernel, the device and the
-//! request alone, so that floating-point reductions repeat from run to run.
+//! How many teams and threads a kernel gets.
+//!
+//! The choice depends only on the kernel, the device and the request, and never on the load. That
+//! makes floating-point reductions give the same result from run to run.
 
 use core::fmt;
 
@@ -11,7 +13,7 @@ use offramp_core::image::Machine;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Mode {
-    /// No device runtime: the shape is the program's alone.
+    /// The kernel has no device runtime, and gets exactly the shape that the program asks for.
     #[default]
     Bare,
     /// One thread of a team runs the region, and wakes the others for parallel parts.
@@ -39,7 +41,7 @@ impl fmt::Display for Mode {
     }
 }
 
-/// What a region asks for. Zero leaves a number open.
+/// What a region asks for. A zero leaves that number to the runtime.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct Request {
@@ -51,8 +53,8 @@ pub struct Request {
     pub trip_count: u64,
     /// Dynamic shared memory for each team.
     pub shared_bytes: u32,
-    /// Whether the kernel's first parameter is a launch environment, if the call says. Otherwise
-    /// the kernel's [entry](crate::Entry::takes_environment) does.
+    /// Whether the kernel has LLVM's launch environment as a hidden first parameter. If this is
+    /// `None`, the kernel's [entry](crate::Entry::takes_environment) decides.
     pub takes_environment: Option<bool>,
 }
 
@@ -77,34 +79,40 @@ impl fmt::Display for Geometry {
     }
 }
 
-/// What the compiler and the back end say of a kernel.
+/// What the compiler and the back end say about a kernel.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct KernelProperties {
     pub(crate) mode: Mode,
+    /// The fewest threads for a team that the kernel was compiled for.
     pub(crate) min_threads: u32,
-    /// Zero is no limit.
+    /// The most threads for a team, or zero for no limit.
     pub(crate) max_threads: u32,
-    /// Bytes for the partial results of a reduction across teams; zero if there is none.
+    /// The size of the buffer for the partial results of a reduction across teams, or zero for
+    /// none.
     pub(crate) reduction_bytes: usize,
+    /// The kernel has a hidden first parameter, as those of clang 18 and later do.
     pub(crate) takes_environment: bool,
     /// It uses a reduction buffer that the whole image shares, so no two such kernels may overlap.
     pub(crate) shares_reduction_buffer: bool,
 }
 
-/// Once the device is full, more teams let the hardware even out the finish, but each costs time to
-/// start. So they are added only while every thread keeps this many iterations.
+/// Once the device is full, further teams help the hardware to balance the load, but each takes
+/// time to start. So they are added only while every thread still has this many iterations.
 const ITERATIONS_PER_THREAD: u64 = 4;
-/// The most teams for a long loop, as a multiple of those that are resident at once.
+/// The most teams for a long loop, as a multiple of the number that the device runs at once.
 const MAX_ROUNDS: u64 = 32;
-/// In a reduction the teams' partial results are combined nearly one by one, while the loop is
-/// divided among them. The sum of the two is least at the square root of the work times this.
+/// More teams shorten a reduction's loop, but their partial results are combined nearly one by one.
+/// The total time is least with `sqrt(needed * REDUCTION_BALANCE)` teams, where `needed` teams
+/// would give each iteration a thread.
 const REDUCTION_BALANCE: u64 = 32;
-/// For loops whose iterations are dearer than that assumes.
+/// A reduction gets at least this many teams for each compute unit, in case its iterations are
+/// slow.
 const MIN_REDUCING_TEAMS_PER_UNIT: u64 = 2;
 /// The most teams that LLVM's runtime picks on an NVIDIA GPU.
 const LLVM_TEAMS_ON_NVIDIA: u64 = 3200;
 
-/// `resident` says how many teams of a given size and shared memory the device runs at once.
+/// Chooses the shape of a launch. `resident` says how many teams the device runs at once, given a
+/// team's threads and shared memory.
 pub(crate) fn choose(
     request: &Request,
     kernel: &KernelProperties,
@@ -119,14 +127,14 @@ pub(crate) fn choose(
         return flat(1, 1);
     }
     if kernel.mode == Mode::Bare {
-        // Such a kernel indexes by its shape, so a smaller one would skip work.
+        // A bare kernel works out its indices from the shape, so a smaller shape would skip work.
         let at_least_one = |sizes: [u32; 3]| sizes.map(|size| size.max(1));
         let teams = at_least_one(request.teams);
         let threads = at_least_one(request.threads);
         return Geometry { teams, threads, shared_bytes };
     }
 
-    // A generic team's main thread has a wave to itself, beyond what the limits count.
+    // First, the threads. A generic team's main thread has a wave to itself, on top of the limit.
     let main_wave = if kernel.mode == Mode::Generic { device.wave_size } else { 0 };
     let wanted = match request.threads[0] {
         0 => {
@@ -137,11 +145,14 @@ pub(crate) fn choose(
     };
     let mut threads = wanted.min(lower_limit(device.max_threads, kernel.max_threads)).max(1);
 
+    // Then the teams. A flat loop gives each iteration to a thread, and any other loop gives it to
+    // a team.
     let trips = request.trip_count;
     let units = u64::from(device.compute_units);
     let flat_loop = matches!(kernel.mode, Mode::Spmd | Mode::SpmdNoLoop);
     if kernel.mode == Mode::SpmdNoLoop && trips > 0 {
-        // Fewer teams would skip iterations, so the back end gets a grid that it has to refuse.
+        // Fewer teams would skip iterations. If there cannot be enough, ask for a grid that the
+        // back end will refuse.
         return match u32::try_from(trips.div_ceil(threads.into())) {
             Ok(teams) => flat(teams, threads),
             Err(_) => Geometry { teams: [u32::MAX; 3], ..flat(1, threads) },
@@ -150,7 +161,8 @@ pub(crate) fn choose(
     if request.teams[0] > 0 {
         return flat(request.teams[0].min(device.max_groups[0]), threads);
     }
-    // LLVM 16, whose kernels take no environment, never spreads a loop over more teams.
+    // LLVM 16, whose kernels take no environment, never spreads a loop over more teams. Its
+    // programs may not work with more.
     if flat_loop && trips > 0 && request.threads[0] == 0 && kernel.takes_environment {
         // Spread a short loop over the compute units, in smaller teams.
         let spread = trips.div_ceil(units).min(threads.into()).next_power_of_two() as u32;
@@ -163,6 +175,7 @@ pub(crate) fn choose(
     {
         needed
     } else {
+        // `full` teams fill the device once.
         let (full, rounds) = match resident(threads, shared_bytes) {
             Some(teams) => (u64::from(teams), MAX_ROUNDS),
             None => (u64::from(device.default_groups), 1),
@@ -177,7 +190,8 @@ pub(crate) fn choose(
         } else {
             needed.min(full)
         };
-        // A last round that fills only part of the device would take as long as a full one.
+        // A last round that fills only part of the device takes as long as a full one, so leave it
+        // out.
         if wanted > safe && safe > full { safe - safe % full } else { wanted.min(safe) }
     };
     let max_total = max_total_threads(trips);
@@ -188,9 +202,11 @@ pub(crate) fn choose(
     flat(teams.min(max_total / u64::from(threads)).clamp(1, limit.max(1).into()) as u32, threads)
 }
 
-/// The device multiplies the number of teams by a `dist_schedule` chunk, which the runtime never
-/// sees, in the type of the loop's index. A program is known to work only with as many teams as
-/// LLVM's runtime picks, unless the trip count shows that the index has 64 bits.
+/// The most teams with which the loop's index is known not to overflow.
+///
+/// The device multiplies the number of teams by the `dist_schedule` chunk, in the type of the
+/// loop's index. The runtime sees neither. So a program is known to work only with as many teams as
+/// LLVM's runtime would pick, unless the trip count shows that the index has 64 bits.
 fn max_safe_teams(trips: u64, device: &DeviceInfo) -> u64 {
     match device.target.machine {
         _ if trips > u32::MAX.into() => u64::MAX,
@@ -199,8 +215,10 @@ fn max_safe_teams(trips: u64, device: &DeviceInfo) -> u64 {
     }
 }
 
-/// How many threads a loop may have in all. Each thread's index passes the trip count by up to that
-/// number before the loop ends, and must not overflow the narrowest type that it could have.
+/// The most threads that a loop may have in all teams together.
+///
+/// A thread's index passes the trip count by up to that number before the loop ends. It must not
+/// overflow even the narrowest type that could hold the trip count.
 fn max_total_threads(trips: u64) -> u64 {
     let limits = [i32::MAX as u64, u32::MAX.into()];
     let limit = limits.into_iter().find(|&limit| trips <= limit).unwrap_or(u64::MAX);

@@ -1,4 +1,4 @@
-//! Checking the host's side of a construct's copies, so that a bad one gets a message and not a crash.
+//! Checking the host's side of a copy, so that a bad address gives a message and not a crash.
 
 use alloc::vec;
 use alloc::vec::Vec;
@@ -24,7 +24,8 @@ pub(crate) enum HostSide {
     OnDevice,
 }
 
-/// Pages that were found to be writable. Asking the platform costs a system call.
+/// A cache of the pages that were found to be writable, since asking the platform costs a system
+/// call.
 pub(crate) struct WritablePages([usize; REMEMBERED_PAGES]);
 
 impl Default for WritablePages {
@@ -34,7 +35,7 @@ impl Default for WritablePages {
 }
 
 impl WritablePages {
-    /// Says what the host's side of a copy is, and fails if nothing is there.
+    /// Says what kind of memory is at the start of a copy's host range. Fails if there is none.
     #[inline]
     pub(crate) fn classify(
         &mut self,
@@ -44,8 +45,8 @@ impl WritablePages {
     ) -> Result<HostSide> {
         let page = range.host / PAGE;
         let known = &mut self.0[page % REMEMBERED_PAGES];
-        // A page may have become read-only since. A small download then still works if it changes
-        // nothing, and a large one is worth asking again.
+        // A cached page may have become read-only since. A small download writes only if the bytes
+        // differ, so it is usually safe even then. A large one always writes, so it asks again.
         if *known == page && (direction == Direction::Upload || range.size <= COMPARED_UP_TO) {
             return Ok(HostSide::Usable);
         }
@@ -71,6 +72,7 @@ impl WritablePages {
     }
 }
 
+/// The error for a download that would change read-only memory.
 pub(crate) fn read_only_error(range: &Range) -> offramp_core::Error {
     let Range { name, size, host, .. } = range;
     error!(
@@ -80,20 +82,20 @@ pub(crate) fn read_only_error(range: &Range) -> offramp_core::Error {
     )
 }
 
-/// A download that may not simply overwrite the host's bytes. It goes to a buffer first.
+/// A download that must not simply overwrite the host's bytes, and so goes to a buffer first.
 pub(crate) struct BufferedDownload {
     pub(crate) range: Range,
-    /// What the device was sent. Only bytes that differ from this are written. Without it the
-    /// host's memory is read-only, and must have the device's bytes already.
+    /// The bytes that were uploaded. Only those that the device has changed are written to the
+    /// host. If this is `None`, the host's memory is read-only and must equal the device's already.
     pub(crate) sent: Option<Vec<u8>>,
-    /// The offsets of bytes that stay as they are in any case.
+    /// Sorted ranges of offsets that are never written, because they hold attached pointers.
     pub(crate) kept: Vec<core::ops::Range<usize>>,
 }
 
-/// Carries out a download that must not simply overwrite the host's bytes, and waits.
+/// Carries out a [`BufferedDownload`], and waits for it.
 ///
 /// # Safety
-/// The range is valid on the device and readable on the host, and writable there if it was `sent`.
+/// The range is valid on the device and readable on the host. If `sent` is set, it is writable too.
 #[cold]
 pub(crate) unsafe fn download_through_buffer(
     stream: &mut dyn Stream,
@@ -106,15 +108,15 @@ pub(crate) unsafe fn download_through_buffer(
         let size = STEP.min(range.size - start);
         let host = (range.host + start) as *mut u8;
         let piece = Piece::new(buffer.as_mut_ptr(), range.device + start as u64, size);
-        // SAFETY: the caller vouches for the device's bytes, and the buffer outlives the wait.
+        // SAFETY: the caller guarantees the device range, and the buffer outlives the wait.
         let issued = unsafe { stream.download(&[piece]) };
         if let Err(error) = issued.and_then(|()| stream.synchronize()) {
-            // A stream that has failed may still deliver.
+            // A stream that has failed may still write to the buffer, so it is never freed.
             core::mem::forget(buffer);
             return Err(error);
         }
         let Some(sent) = sent else {
-            // SAFETY: the caller vouches for the host's bytes.
+            // SAFETY: the caller guarantees that the host range is readable.
             if unsafe { core::slice::from_raw_parts(host, size) } != &buffer[..size] {
                 return Err(read_only_error(range));
             }
@@ -125,7 +127,7 @@ pub(crate) unsafe fn download_through_buffer(
         };
         for (offset, (&new, &old)) in buffer[..size].iter().zip(&sent[start..]).enumerate() {
             if new != old && !is_kept(start + offset) {
-                // SAFETY: the offset is within the range, which the caller vouches for.
+                // SAFETY: the offset is within the range, which is writable because `sent` is set.
                 unsafe { host.add(offset).write(new) };
             }
         }

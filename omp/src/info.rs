@@ -1,4 +1,4 @@
-//! `LIBOMPTARGET_INFO`.
+//! The observer that prints the messages of `LIBOMPTARGET_INFO`.
 
 use core::fmt;
 use core::sync::atomic::{AtomicU32, Ordering};
@@ -10,6 +10,7 @@ use offramp_core::settings::Info;
 use crate::observe::{Activity, Edge, Event, Launched, Mapping, Observer, Range, Site};
 use crate::{Item, MapType};
 
+/// Holds the bits of the topics to print.
 #[derive(Default)]
 pub(crate) struct InfoLog(AtomicU32);
 
@@ -32,6 +33,7 @@ fn log_line(device: usize, line: fmt::Arguments<'_>) {
     platform::current().log(Level::Info, format_args!("device {device}: {line}"));
 }
 
+/// The name of the clause or map type that an item came from.
 fn clause(item: &Item) -> &'static str {
     match (item.is(MapType::TO), item.is(MapType::FROM)) {
         _ if item.is(MapType::ATTACH) => "attach",

@@ -1,4 +1,4 @@
-//! What a construct asks to have mapped.
+//! The list items of a directive's clauses, as a compiler passes them.
 
 use core::fmt;
 
@@ -40,10 +40,10 @@ bitflags! {
         const ATTACH = 0x4000;
         /// With `RETURN`, give null and not the host address if the item is not mapped.
         const NULL_IF_ABSENT = 0x8000;
-        /// It spans pointers that other items attach, and no clause names it. Clang 16 to 21 add
-        /// such an item for the `s.a` of `map(s.a[:n])`.
+        /// No clause names the item. It only spans pointers that other items attach. Clang 16 to 21
+        /// add such an item for the `s.a` of `map(s.a[:n])`.
         const POINTERS_ONLY = 1 << 47;
-        /// It is part of a structure that another item maps.
+        /// The item is part of a structure that another item maps.
         const MEMBER = 1 << 48;
     }
 }
@@ -56,34 +56,35 @@ pub struct Item {
     pub base: usize,
     /// The first byte.
     pub begin: usize,
-    /// How many bytes. Zero asks only for a lookup.
+    /// The size in bytes. An item of size zero maps nothing, and only looks its address up.
     pub size: usize,
     /// How it is mapped.
     pub map_type: MapType,
-    /// How it was written.
+    /// The item as it was written in the source.
     pub name: Name,
-    /// The items that follow, from its mapper, are mapped in its place.
+    /// The item has a mapper. The mapper's components follow it in the list, and are mapped in its
+    /// place.
     pub(crate) expanded: bool,
 }
 
-/// What an item does.
+/// What an item does, as its map type and size imply.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Role {
     /// Passes `base` to the kernel.
     Literal,
     /// Has a private copy.
     Private,
-    /// Has a private copy of a pointer or descriptor, aimed at the device's data.
+    /// Has a private copy of a pointer or a Fortran descriptor, which points to the device's data.
     PrivatePointer,
-    /// Holds a reference to storage.
+    /// Maps bytes, and holds a reference to their entry. This is the ordinary item.
     Storage,
     /// Has no bytes, and holds a reference to the mapping that its pointer matches, if any.
     ZeroLength,
-    /// Only needs to know where its data is, as its mapper's components are mapped in its place.
+    /// Has a mapper, whose components map the data. The item itself only needs the data's address.
     Lookup,
     /// Attaches a pointer to data that something else maps.
     Attach,
-    /// Aims a lambda's captured reference or pointer at the device's data.
+    /// Points a reference or pointer that a lambda has captured at the device's data.
     Capture,
 }
 
@@ -93,6 +94,7 @@ impl Item {
         Self { base, begin, size, map_type, name: Name::default(), expanded: false }
     }
 
+    /// Whether the map type has all of `flags`.
     pub(crate) fn is(&self, flags: MapType) -> bool {
         self.map_type.contains(flags)
     }
@@ -122,7 +124,8 @@ impl Item {
         let indirect = self.map_type.intersects(MapType::POINTER_AND_OBJECT | MapType::ATTACH);
         match self.role() {
             Role::Capture => self.begin,
-            // SAFETY: the caller's promise.
+            // SAFETY: `base` is the address of a pointer, which the caller guarantees to be
+            // readable.
             _ if indirect && self.base != 0 => unsafe {
                 (self.base as *const usize).read_unaligned()
             },

@@ -1,16 +1,16 @@
-//! The names and source lines that a program built with `-g` carries. They are read only for
-//! messages, so a construct pays one pointer for them.
+//! The names and source lines that a program built with `-g` passes along. They are parsed only
+//! when a message needs them, so they cost a construct no more than copying a pointer.
 
 use core::ffi::{CStr, c_char};
 use core::fmt;
 
-/// Text of the form `;first;second;line;column;;`, or nothing.
+/// The address of text of the form `;first;second;line;column;;`, or zero.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 struct Fields(usize);
 
 impl Fields {
     fn get(&self, index: usize) -> Option<&str> {
-        // SAFETY: whoever made the label promised text that outlives it.
+        // SAFETY: the caller of `from_ptr` guaranteed text that ends in a NUL and is still there.
         let text = (self.0 != 0).then(|| unsafe { CStr::from_ptr(self.0 as *const c_char) })?;
         let field = text.to_str().ok()?.split(';').nth(index + 1)?;
         (!matches!(field, "" | "unknown" | "0")).then_some(field)
@@ -25,12 +25,13 @@ impl Source {
     /// Wraps `;file;function;line;column;;`.
     ///
     /// # Safety
-    /// `text` is null, or ends in a NUL and outlives every use of the result.
+    /// `text` is null, or it ends in a NUL and outlives every use of the result. That includes the
+    /// copies which observers are given.
     pub unsafe fn from_ptr(text: *const c_char) -> Self {
         Self(Fields(text as usize))
     }
 
-    /// Where the text is, which is in the library that has the construct. Zero if there is none.
+    /// The address of the text, or zero. It lies in the library that has the construct.
     pub(crate) fn address(&self) -> usize {
         self.0.0
     }
@@ -68,8 +69,9 @@ impl Name {
     /// Wraps `;expression;file;line;column;;`.
     ///
     /// # Safety
-    /// `text` is null, or ends in a NUL and outlives every use of the result. A mapping keeps its
-    /// name until it ends or any library is unregistered.
+    /// `text` is null, or it ends in a NUL and outlives every use of the result. That includes the
+    /// copies which observers and [`Device::mappings`](crate::Device::mappings) hand out. A mapping
+    /// keeps its name until it ends or any library is unregistered.
     pub unsafe fn from_ptr(text: *const c_char) -> Self {
         Self(Fields(text as usize))
     }

@@ -1,10 +1,13 @@
 //! OpenMP's rules for devices, over any offramp back end.
 //!
-//! A [`Runtime`] is told of [`Library`]s and numbers the [`Device`]s that can run them. Each
-//! directive is a [`Construct`]: its [`MapList`] first becomes a plan, worked out from the device's
-//! mapping table with no driver call, and the plan then runs as a few large copies.
+//! A front end registers each [`Library`] with the [`Runtime`], which numbers the [`Device`]s that
+//! can run them. Each directive is a [`Construct`], whose [`MapList`] has the items of its clauses.
+//! The construct first makes a plan from the device's mapping table, with no driver call, and then
+//! carries the plan out as a few large copies.
 //!
-//! The crate knows no binary layout of the compiler's; `offramp-omp-abi` decodes those.
+//! This crate does not know how a compiler lays out its calls on the host; `offramp-omp-abi`
+//! decodes those. It does know the variables of LLVM's runtime on the device, and keeps that
+//! knowledge in one private module.
 #![no_std]
 
 extern crate alloc;

@@ -1,4 +1,4 @@
-//! What a program or shared library brings: device images, and the host's names for their contents.
+//! What a program or shared library registers: its device images, and a list of what is in them.
 
 use alloc::boxed::Box;
 use alloc::vec::Vec;
@@ -41,7 +41,7 @@ pub enum EntryKind {
     Destructor,
 }
 
-/// Something that exists on both the host and the device.
+/// A kernel, variable or function that the host knows by address and the device image by name.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Entry {
@@ -49,11 +49,11 @@ pub struct Entry {
     pub kind: EntryKind,
     /// Its symbol in the device image.
     pub name: Box<str>,
-    /// Its host address; for a kernel, the region's identity.
+    /// Its host address. For a kernel, this identifies the target region.
     pub host: usize,
     /// Its size in bytes, or zero for a kernel.
     pub size: usize,
-    /// The kernel's first parameter is a launch environment, as from clang 18 on.
+    /// The kernel has LLVM's launch environment as a hidden first parameter, as from clang 18 on.
     pub takes_environment: bool,
 }
 
@@ -64,28 +64,36 @@ impl Entry {
     }
 }
 
-/// One program or shared library.
+/// The device code of one program or shared library.
 pub struct Library {
     pub(crate) identity: usize,
     pub(crate) entries: Vec<Entry>,
-    /// `None` once it is unregistered, when its memory may be gone. Holding the lock keeps it.
+    /// This is `None` once the library is unregistered, when its memory may be gone. Unregistering
+    /// takes the lock, so the images stay valid while it is held.
     pub(crate) images: Mutex<Option<Vec<&'static [u8]>>>,
+    /// Why the library could not be read, if it could not.
     pub(crate) refusal: Option<Error>,
+    /// Where the library is in the host's memory, if that is known.
     pub(crate) addresses: Range<usize>,
 }
 
 impl Library {
-    /// A library with one image for each target that it was built for.
+    /// A library with one image for each target that it was built for. `identity` is any number by
+    /// which the caller will name it to the [`Runtime`](crate::Runtime).
     ///
     /// # Safety
-    /// The images, and the host's variables among the entries, are valid until the library is
-    /// unregistered. The images are sound to load and the entries describe them.
+    /// - The images, and the host's variables among the entries, stay valid until the library is
+    ///   unregistered.
+    /// - The images are trusted code, and the entries describe them. Once the library is
+    ///   registered, safe calls load an image and run its constructors and destructors.
     pub unsafe fn new(identity: usize, images: Vec<&'static [u8]>, entries: Vec<Entry>) -> Self {
         Self { identity, entries, images: Mutex::new(Some(images)), refusal: None, addresses: 0..0 }
     }
 
-    /// Says where the library is in the host's memory. One source that is built into two libraries
-    /// gives their regions the same identity, and only the caller's address tells them apart.
+    /// Records where the library is in the host's memory.
+    ///
+    /// If one source file is built into two libraries, its regions have the same identity in both.
+    /// Only the address that a region is launched from tells them apart.
     #[doc(hidden)]
     pub fn at(self, addresses: Range<usize>) -> Self {
         Self { addresses, ..self }

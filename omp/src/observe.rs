@@ -1,4 +1,4 @@
-//! Watching the runtime work: the one path behind `LIBOMPTARGET_INFO`, OMPT and profiling.
+//! Watching the runtime work. `LIBOMPTARGET_INFO`, OMPT and the profiler are each an [`Observer`].
 
 use core::fmt;
 
@@ -23,7 +23,7 @@ pub enum Activity {
     Routine,
 }
 
-/// Where a construct or routine was called from.
+/// Which construct or routine an event belongs to, and where it was called from.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct Site {
@@ -33,7 +33,7 @@ pub struct Site {
     pub device: usize,
     /// The stream that carries it, numbered from 0 on each device. The runtime fills this in.
     pub stream: u32,
-    /// Its line.
+    /// Where it is in the source.
     pub source: Source,
     /// Whether it has a `nowait` clause.
     pub nowait: bool,
@@ -50,7 +50,7 @@ impl Site {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Range {
-    /// The host address; zero for memory that mirrors nothing.
+    /// The host address, or zero for device memory that is not a copy of anything.
     pub host: usize,
     /// The device address.
     pub device: Address,
@@ -118,17 +118,17 @@ pub enum Event<'a> {
     Found(Range),
     /// Device memory was given to a mapping, a private copy or the program.
     Allocated(Range),
-    /// It was taken back.
+    /// Such memory was freed.
     Released(Range),
     /// `omp_target_associate_ptr`.
     Associated(Range),
     /// `omp_target_disassociate_ptr`.
     Disassociated(Range),
-    /// Copies that travel together. A strided one is given as its first byte and total size.
+    /// Copies that are issued together. A strided one is given as its first byte and total size.
     Copy(Edge, Direction, &'a [Range]),
-    /// A copy into this device from the numbered one, where the source address is `host`.
+    /// A copy to this device from the device with this number. The range's `host` is the source.
     CopyFromDevice(Edge, usize, Range),
-    /// A kernel.
+    /// The launch of a kernel.
     Launch(Edge, Launched<'a>),
     /// The whole table, for an observer that [wants it](Observer::wants_table).
     Table(&'a [Mapping]),
@@ -142,21 +142,22 @@ pub struct Launched<'a> {
     pub name: &'a str,
     /// How it was compiled.
     pub mode: Mode,
-    /// The teams that the program asked for; zero leaves it open.
+    /// The number of teams that the program asked for, or zero if it left that to the runtime.
     pub requested_teams: u32,
-    /// What it got.
+    /// The teams and threads that the kernel got.
     pub geometry: Geometry,
 }
 
-/// Is told of everything that the runtime does, on the thread that does it.
+/// Receives an event for everything that the runtime does, on the thread that does it.
 ///
-/// No lock of the mapping table is held meanwhile. An observer must not start a construct itself.
+/// The mapping table is not locked during a call. An observer must not start a construct itself.
 pub trait Observer: Sync {
-    /// Takes note of one event.
+    /// Receives one event.
     fn observe(&self, site: &Site, event: &Event<'_>);
 
-    /// Asked after each [`Event::Started`], which comes before any other event. Once no observer is
-    /// listening, nothing more is reported and constructs cost what they do with none.
+    /// Whether the observer wants any more events. It is asked after each [`Event::Started`], which
+    /// comes before every other event. Once no observer is listening, nothing more is reported, and
+    /// constructs cost no more than with no observer at all.
     fn is_listening(&self) -> bool {
         true
     }

@@ -6,12 +6,13 @@ use core::sync::atomic::{AtomicBool, Ordering};
 use crate::info::InfoLog;
 use crate::observe::{Event, Observer, Site};
 
-/// Everyone who watches.
+/// All observers of one runtime.
 #[derive(Default)]
 pub(crate) struct Observers {
+    /// The built-in observer behind `LIBOMPTARGET_INFO`, which can be turned on at any time.
     pub(crate) info: InfoLog,
     pub(crate) others: Vec<&'static dyn Observer>,
-    /// None of the others is listening.
+    /// None of `others` is listening.
     pub(crate) none_listening: AtomicBool,
 }
 
@@ -21,6 +22,7 @@ impl Observers {
         info.into_iter().chain(self.others.iter().copied())
     }
 
+    /// Whether anyone may be listening. If not, events need not be made at all.
     #[inline]
     pub(crate) fn any(&self) -> bool {
         self.info.is_on() || !self.none_listening.load(Ordering::Relaxed)

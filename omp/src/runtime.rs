@@ -20,19 +20,24 @@ use crate::{Device, Discover, Library, Requirements};
 
 const MAX_DEVICES: usize = 1024;
 
-/// An OpenMP offload runtime. Registering starts nothing: drivers start when devices are first
-/// asked about, and each device when it is first used.
+/// An OpenMP offload runtime.
+///
+/// Registering a library starts nothing. A driver starts when devices are first asked about, and
+/// each device starts when it is first used.
 pub struct Runtime {
     shared: Arc<Shared>,
-    /// Only ever added to, so that a device number keeps its meaning and is looked up with no lock.
+    /// Devices are only ever added, so a number keeps its meaning and can be looked up with no
+    /// lock.
     devices: Box<[Once<Box<Device>>]>,
     discovery: Mutex<Discovery>,
+    /// The generation of libraries for which devices have been looked for.
     discovered_generation: AtomicU64,
+    /// What [`why_no_device`](Self::why_no_device) reports.
     problem: Mutex<Option<Error>>,
 }
 
 impl Runtime {
-    /// A runtime with no libraries yet.
+    /// Makes a runtime with no libraries yet.
     pub fn new(
         settings: Settings,
         discover: Discover,
@@ -49,8 +54,8 @@ impl Runtime {
         }
     }
 
-    /// Numbers all the devices of `backend` now. This is for a runtime that is told of no library,
-    /// because its caller loads [`Program`](crate::Program)s itself.
+    /// Numbers all the devices of `backend` now. This is for a caller that registers no library,
+    /// because it loads each [`Program`](crate::Program) itself.
     #[doc(hidden)]
     pub fn adopt(&self, backend: Box<dyn Backend>) {
         let backend = Arc::from(backend);
@@ -78,20 +83,21 @@ impl Runtime {
         self.shared.requirements.fetch_or(requirements.bits(), Ordering::Relaxed);
     }
 
-    /// Adds a library. Each device loads it when next used.
+    /// Adds a library. Each device loads it when that device is next used.
     pub fn register(&self, library: Library) {
         let mut libraries = self.shared.libraries.lock();
         let generation = self.shared.generation.fetch_add(1, Ordering::Release) + 1;
         libraries.push((generation, Arc::new(library)));
     }
 
-    /// Runs a library's device destructors and leaves it loaded. This is all that the end of a
-    /// process needs, and threads that are still offloading can go on.
+    /// Runs a library's device destructors, and leaves it loaded. That is all that the end of a
+    /// process needs, and it lets threads that are still offloading go on.
     pub fn run_destructors(&self, identity: usize) {
         self.known_devices().for_each(|device| device.run_destructors(identity));
     }
 
-    /// Runs a library's device destructors and unloads it, so that it would start afresh.
+    /// Runs a library's device destructors and unloads it. If it is registered again, it starts
+    /// afresh.
     pub fn unregister(&self, identity: usize) {
         let mut libraries = self.shared.libraries.lock();
         let position = libraries.iter().position(|(_, library)| library.identity == identity);
@@ -103,7 +109,7 @@ impl Runtime {
         self.known_devices().for_each(|device| device.unload(identity));
     }
 
-    /// How many devices can run something that is registered.
+    /// How many devices can run a registered library. This starts the drivers that it needs to ask.
     #[inline]
     pub fn device_count(&self) -> usize {
         if self.discovered_generation.load(Ordering::Acquire)
@@ -126,11 +132,12 @@ impl Runtime {
     }
 
     /// Why there is no device. [`Unavailable`](ErrorKind::Unavailable) means only that the machine
-    /// has none; any other kind is something for the user to mend.
+    /// has none. Any other kind is a problem that the user can fix.
     pub fn why_no_device(&self) -> Option<Error> {
         self.problem.lock().clone()
     }
 
+    /// Numbers the devices that can run the libraries registered since the last call.
     #[cold]
     fn discover(&self) {
         let mut discovery = self.discovery.lock();
@@ -145,8 +152,9 @@ impl Runtime {
                     number += 1;
                 }
             });
-        // A library that no device can run is reported when one of its regions is reached. Here is
-        // the only chance to say that the program is about to run on something else than was meant.
+        // A library that no device can run is reported when one of its regions is reached. But if
+        // it runs on a fallback, such as the host device in place of a GPU, this is the only chance
+        // to warn.
         let first_devices = count.swap(number, Ordering::Release) == 0 && number > 0;
         match problem {
             Some(why) if first_devices && why.kind() != ErrorKind::Unavailable => {

@@ -10,22 +10,25 @@ use offramp_core::sync::Mutex;
 use crate::library::{Library, Requirements};
 use crate::observers::Observers;
 
-/// What the runtime and its devices both see.
+/// The settings, observers and registered libraries of one runtime.
 #[derive(Default)]
 pub(crate) struct Shared {
     pub(crate) settings: Settings,
     pub(crate) observers: Observers,
-    /// Each with the generation that it began. Never held while a driver or the dynamic loader is
-    /// called, since libraries register from inside the loader.
+    /// The registered libraries, each with the generation that its registration began.
+    ///
+    /// Libraries register from inside the dynamic loader. So this lock is never held while the
+    /// loader is called, or a driver, which may call the loader.
     pub(crate) libraries: Mutex<Vec<(u64, Arc<Library>)>>,
-    /// Rises with each registration.
+    /// Rises with each registration, so that one load tells a device whether it has anything to
+    /// load.
     pub(crate) generation: AtomicU64,
     pub(crate) requirements: AtomicU32,
     pub(crate) device_count: AtomicUsize,
 }
 
 impl Shared {
-    /// The libraries registered after generation `seen`, and the generation that they bring it to.
+    /// The libraries that were registered after generation `seen`, and the current generation.
     pub(crate) fn libraries_since(&self, seen: u64) -> (Vec<Arc<Library>>, u64) {
         let libraries = self.libraries.lock();
         let new = libraries.iter().filter(|(generation, _)| *generation > seen);

@@ -1,11 +1,13 @@
-//! Values at small, stable indices.
+//! A list whose values keep their index while others are added and removed.
 
 use alloc::vec::Vec;
 use core::ops::{Index, IndexMut};
 
-/// A removed value stays readable, as its default, until its index is reused.
+/// Removing a value leaves the default in its place until the index is reused, so an old index can
+/// always be read.
 pub(crate) struct Slab<T> {
     values: Vec<T>,
+    /// The indices that can be reused.
     vacant: Vec<u32>,
 }
 

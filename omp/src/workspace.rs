@@ -9,22 +9,27 @@ use crate::MapList;
 use crate::host_memory::WritablePages;
 use crate::map::Plan;
 
-/// Lists that grew past this many items give their memory back.
+/// After a construct with more items than this, the workspace frees its lists.
 const KEPT_ITEMS: usize = 1 << 14;
 
-/// A stream and the working memory of one construct at a time.
+/// All that one construct needs to run. A device keeps idle workspaces for reuse, so that a warm
+/// construct allocates nothing.
 #[derive(Default)]
 pub(crate) struct Workspace {
-    /// First, so that its work ends before the buffers go.
+    /// It is `None` if it has failed, or was given up while the workspace was idle. It is the first
+    /// field so that its work ends before the buffers are freed.
     pub(crate) stream: Option<Box<dyn Stream>>,
     pub(crate) plan: Plan,
     pub(crate) list: MapList,
+    /// The host's copy of a region's likely results.
     pub(crate) read_ahead: Vec<u8>,
+    /// The kernel's final argument list.
     pub(crate) arguments: Vec<u64>,
     pub(crate) writable: WritablePages,
 }
 
-// SAFETY: the raw pointers in a plan are only used by the thread that has the lane.
+// SAFETY: a plan's raw pointers are used only by the thread that has the workspace, and none points
+// to anything that belongs to a thread.
 unsafe impl Send for Workspace {}
 
 impl Workspace {
@@ -32,7 +37,7 @@ impl Workspace {
         Self { stream: Some(stream), plan, list, ..Self::default() }
     }
 
-    /// Readies it for the next construct.
+    /// Prepares the workspace for the next construct.
     pub(crate) fn reset(&mut self) {
         if self.list.items.len() > KEPT_ITEMS {
             self.list.items = Vec::new();
@@ -42,7 +47,7 @@ impl Workspace {
     }
 }
 
-/// The lane's stream, or a new one in place of one that failed or was given back.
+/// A workspace's stream, or a new one if it has none.
 pub(crate) fn stream_or_new<'a>(
     slot: &'a mut Option<Box<dyn Stream>>,
     context: &Context,

@@ -15,12 +15,13 @@ use crate::map::Origin;
 use crate::observe::{Event, Range, Site};
 use crate::{EntryKind, Library, LoadOptions, Program, Region, Source};
 
-/// A library as one device has it.
+/// A library that one device has loaded, or has tried to.
 struct LoadedLibrary {
     library: Arc<Library>,
-    /// A failure is kept until one of the library's regions is reached: others may still run.
+    /// A failure is not reported until one of the library's regions is reached, since other
+    /// libraries may work.
     program: Result<Arc<Program>>,
-    /// By their regions' identities.
+    /// The kernel of each region, by the region's identity.
     kernels: BTreeMap<usize, Result<Arc<Kernel>>>,
 }
 
@@ -30,29 +31,34 @@ pub(crate) struct Kernel {
     pub(crate) library: usize,
 }
 
-/// The copy of a variable that is in the table.
+/// The device copy of a `declare target` variable that the mapping table points to.
 #[derive(Clone, Copy)]
 struct Global {
     library: usize,
     device: Address,
     size: usize,
-    /// The generation of libraries that it was loaded in.
+    /// The generation of libraries in which it was loaded.
     loaded_in: u64,
 }
 
+/// The libraries of one device.
 #[derive(Default)]
 pub(super) struct Libraries {
     loaded: Vec<LoadedLibrary>,
-    /// The kernels that have been launched, by their region's identity and their caller's address.
+    /// A cache of the kernels that have been launched, by their region's identity and by the
+    /// address of the construct's source text.
     launched: BTreeMap<(usize, usize), Arc<Kernel>>,
-    /// By host address.
+    /// The `declare target` variables, by host address.
     globals: BTreeMap<usize, Global>,
 }
 
 impl Device {
+    /// Loads the library's best image, looks up its kernels and maps its variables. A failure is
+    /// kept for when one of its regions is reached.
     pub(super) fn load(&self, context: &Arc<Context>, library: Arc<Library>, generation: u64) {
-        // Loading may call the dynamic loader, which another thread may be in to close this very
-        // library. So what is needed of it is copied out, and no lock is held meanwhile.
+        // Loading may call the dynamic loader, and another thread may be inside the loader to
+        // unregister this very library. To avoid a deadlock, copy the image and load it with this
+        // lock released.
         let images = library.images.lock();
         let Some(bytes) = images.as_deref() else { return };
         let bytes = match &library.refusal {
@@ -72,7 +78,8 @@ impl Device {
         let loaded = bytes.and_then(|bytes| {
             let image = Image::parse(&bytes)?;
             let entries = &library.entries;
-            // SAFETY: `Library::new` was promised that the image is sound and the entries its own.
+            // SAFETY: the caller of `Library::new` guaranteed a trusted image that the entries
+            // describe.
             let load = || unsafe { Program::load(context, settings, &image, entries, &options) };
             let program = context.retrying(load)?;
             let variables = variables_of(&program, &library)?;
@@ -83,7 +90,8 @@ impl Device {
             Ok((program, variables)) => (Ok(program), variables),
             Err(error) => (Err(error), Vec::new()),
         };
-        // A driver that loads each kernel when it is first looked up waits for those that run.
+        // Look up every kernel now. A driver may load a kernel when it is first looked up, and
+        // would then wait for the kernels that are running.
         let kernel = |name: &str| {
             let region = program.as_ref().map_err(Error::clone)?.region(name)?;
             Ok(Arc::new(Kernel { region, library: library.identity }))
@@ -92,6 +100,7 @@ impl Device {
         let mut kernels: BTreeMap<usize, Result<Arc<Kernel>>> =
             entries.map(|entry| (entry.host, kernel(&entry.name))).collect();
         let images = library.images.lock();
+        // The library may have been unregistered in the meantime.
         if images.is_none() {
             return drop(images);
         }
@@ -105,7 +114,8 @@ impl Device {
         self.libraries.lock().loaded.push(LoadedLibrary { library, program, kernels });
     }
 
-    /// Puts a library's variable in the table, or has it follow the copy that is there.
+    /// Maps one of a library's variables. If another library has mapped it already, this library's
+    /// copy becomes a [replica](super::replicas) of that one.
     fn add_global(
         &self,
         context: &Arc<Context>,
@@ -123,7 +133,7 @@ impl Device {
             }
             return Ok(());
         };
-        // A constant or a function has nothing to keep in step.
+        // A constant or a function never changes, so its copies cannot come to differ.
         if platform::current().access(host) != Access::Write || first.device == device {
             return Ok(());
         }
@@ -135,10 +145,13 @@ impl Device {
                 first.size
             ));
         }
+        // Libraries of one generation are loaded together, before any region can use their
+        // variables.
         let was_used = first.loaded_in != generation;
         self.replicas.add(context, (first.library, first.device), (library, variable), was_used)
     }
 
+    /// Runs a library's device destructors, and warns if they fail.
     pub(crate) fn run_destructors(&self, identity: usize) {
         let libraries = self.libraries.lock();
         let loaded_library = libraries.loaded.iter().find(|it| it.library.identity == identity);
@@ -147,7 +160,7 @@ impl Device {
             return;
         };
         drop(libraries);
-        // At the end of a process the driver may have gone first.
+        // At the end of a process the driver may have shut down already, which needs no warning.
         if let Err(error) = program.run_destructors()
             && error.kind() != ErrorKind::Unavailable
         {
@@ -156,6 +169,8 @@ impl Device {
         }
     }
 
+    /// Runs a library's destructors, unmaps its variables and unloads its image. A variable that
+    /// another library also defines moves to that library's copy.
     pub(crate) fn unload(&self, identity: usize) {
         self.run_destructors(identity);
         self.table.lock().forget_names();
@@ -163,7 +178,8 @@ impl Device {
         let successors = context.map(|context| self.replicas.remove(context, identity));
         let mut libraries = self.libraries.lock();
         let position = libraries.loaded.iter().position(|it| it.library.identity == identity);
-        // It has every kernel, and is dropped only once the lock is: that may call the dynamic loader.
+        // Dropping this unloads the image, which may call the dynamic loader. So it must outlive
+        // the lock.
         let Some(loaded_library) = position.map(|at| libraries.loaded.remove(at)) else { return };
         libraries.launched.retain(|_, kernel| kernel.library != identity);
         for &(host, library, device) in successors.iter().flatten() {
@@ -201,7 +217,8 @@ impl Device {
 }
 
 impl Libraries {
-    /// Several libraries may have the region. The caller's own comes first, and then the oldest.
+    /// Finds a region's kernel. Several libraries may have it: the one that contains the address
+    /// `caller` is preferred, and then the oldest.
     #[cold]
     fn find(&self, (identity, caller): (usize, usize), device: &Target) -> Result<Arc<Kernel>> {
         let candidates = self.loaded.iter().filter(|it| it.kernels.contains_key(&identity));
@@ -222,11 +239,13 @@ impl Libraries {
     }
 }
 
-/// The library's variables and indirect functions that the image has too.
+/// The host and device addresses of the library's variables and indirect functions. Any that the
+/// image lacks are left out.
 fn variables_of(program: &Program, library: &Library) -> Result<Vec<Range>> {
     let mut variables = Vec::new();
     for entry in &library.entries {
-        // A pointer to an indirect function is translated on its way into a region, as any other.
+        // An indirect function is mapped as one byte, so that a pointer to it is translated like
+        // any other when a region uses it.
         if entry.kind == EntryKind::Indirect
             && entry.size == size_of::<usize>()
             && program.variable(&entry.name, 0)?.is_some()

@@ -1,4 +1,4 @@
-//! The device memory routines.
+//! The device memory routines, such as `omp_target_alloc` and `omp_target_memcpy`.
 
 use alloc::vec;
 
@@ -22,10 +22,11 @@ pub(super) enum UserAllocation {
 }
 
 /// Gives memory back to the pool. With each allocation comes whether the program may know its
-/// address, and whether it was for several small items.
+/// address, and whether it is a packed block.
 ///
-/// LLVM's runtime has the driver free each large allocation, which waits for the program's own work
-/// on the device. Programs rely on that, both for this memory and for the results of that work.
+/// LLVM's runtime has the driver free each large allocation, and the driver then waits for the
+/// program's own CUDA or HIP work. Programs rely on that wait, both to keep this memory alive and
+/// for the results of that work. So this waits too.
 ///
 /// # Safety
 /// The memory is from this context, and no unfinished work of a stream uses it.
@@ -38,7 +39,8 @@ pub(crate) unsafe fn release_memory(
         if allocation.size() > LARGEST_SHARED_ALLOCATION && !is_packed {
             wait = wait.max(exposure);
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that the memory is this context's and that no stream uses
+        // it.
         unsafe {
             match exposure {
                 Exposure::None => context.release(allocation),
@@ -48,7 +50,8 @@ pub(crate) unsafe fn release_memory(
     }
     match wait {
         Exposure::Certain => context.wait_for_foreign_work(),
-        // The wait would also hold up other constructs, which is too much for a mere possibility.
+        // The wait would hold up other constructs too. For a mere possibility, wait only if there
+        // are none.
         Exposure::Possible => context.device().while_idle(&mut || context.wait_for_foreign_work()),
         Exposure::None => {}
     }
@@ -91,7 +94,8 @@ impl Device {
         };
         self.notify(site, &Event::Released(Range::unnamed(0, address, 0)));
         let context = self.context()?;
-        // SAFETY: the caller's promise, and the holding says how it was allocated.
+        // SAFETY: the caller guarantees that no work uses the memory, and it goes back where it
+        // came from.
         unsafe {
             match allocation {
                 UserAllocation::Pooled(memory) => {
@@ -105,7 +109,7 @@ impl Device {
         Ok(())
     }
 
-    /// Whether kernels can use these host bytes as they are.
+    /// Whether kernels can use these host bytes in place, without mapping them.
     pub fn can_access(&self, host: usize, size: usize) -> Result<bool> {
         if self.info().unified_memory {
             return Ok(true);
@@ -129,7 +133,8 @@ impl Device {
         Ok(self.with_table(|table| table.device_address(host, Exposure::None))?.0.is_some())
     }
 
-    /// Runs a routine's `work` on a stream and waits. It may be given the address of any variable.
+    /// Runs a routine's `work` on a stream, and waits. The work may touch any `declare target`
+    /// variable.
     fn run(&self, work: impl FnOnce(&mut dyn Stream) -> Result<()>) -> Result<()> {
         let context = self.context()?;
         self.replicas.prepare_for(context, User::Table)?;
@@ -166,7 +171,8 @@ impl Device {
         Ok(())
     }
 
-    /// Pins host memory, or counts one more user of a pinned range that has it all.
+    /// Pins host memory, and returns the address by which the device knows it. Pins are counted,
+    /// and a range that lies inside a pinned one shares its pin.
     ///
     /// # Safety
     /// The range stays allocated until it is unpinned.
@@ -175,7 +181,7 @@ impl Device {
         unsafe { self.context()?.device().pin(host as *mut u8, size) }
     }
 
-    /// Undoes one [`pin`](Self::pin).
+    /// Undoes one [`pin`](Self::pin) of the range that has this byte.
     ///
     /// # Safety
     /// No unfinished work uses the range.
@@ -184,19 +190,19 @@ impl Device {
         unsafe { self.context()?.device().unpin(host as *mut u8) }
     }
 
-    /// Sets device bytes, and waits.
+    /// Sets `size` device bytes to `value`, and waits.
     ///
     /// # Safety
-    /// The range is the device's and writable.
+    /// The range is writable memory of this device.
     pub unsafe fn fill(&self, to: Address, value: u8, size: usize) -> Result<()> {
         // SAFETY: the caller's promise.
         self.run(|stream| unsafe { stream.fill(to, value, size) })
     }
 
-    /// Copies a block to, from or within the device, and waits.
+    /// Copies the rows of `rect` to, from or within the device, and waits.
     ///
     /// # Safety
-    /// Every row is valid on both sides, which do not overlap.
+    /// Every row is valid on both sides, and the two sides do not overlap.
     pub unsafe fn copy(&self, site: &Site, direction: Direction, rect: &Rect) -> Result<()> {
         self.context()?;
         let (to, from) = rect.start();
@@ -214,7 +220,8 @@ impl Device {
         copied
     }
 
-    /// Copies a block from another device, through the host if there is no other way, and waits.
+    /// Copies the rows of `rect` from another device, and waits. If the devices cannot reach each
+    /// other, the data passes through the host.
     ///
     /// # Safety
     /// Every row is valid on both sides.
@@ -228,7 +235,7 @@ impl Device {
         let copied = if here.device().reaches(there.device()) {
             source.replicas.prepare_for(there, User::Table)?;
             self.run(|stream| {
-                // SAFETY: the caller's promise.
+                // SAFETY: the caller guarantees that each row is valid on both devices.
                 rect.for_each_row(|to, from| unsafe {
                     stream.copy_from_peer(to, there.device(), from, size)
                 })
@@ -240,9 +247,11 @@ impl Device {
                     let host = buffer.as_mut_ptr();
                     let size = BOUNCE_SIZE.min(size - offset);
                     let piece = |row: Address| [Piece::new(host, row + offset as u64, size)];
-                    // SAFETY: the caller's promise; the buffer has this size and outlives the wait.
+                    // SAFETY: the source row is valid, and the buffer has this size and outlives
+                    // the wait.
                     source.run(|stream| unsafe { stream.download(&piece(from)) })?;
-                    // SAFETY: as above.
+                    // SAFETY: the target row is valid, and the buffer has this size and outlives
+                    // the wait.
                     self.run(|stream| unsafe { stream.upload(&piece(to)) })
                 })
             })

@@ -27,7 +27,7 @@ use crate::shared::Shared;
 use crate::workspace::Workspace;
 use crate::{MapList, Requirements};
 
-/// Idle lanes beyond this many give their streams back.
+/// At most this many idle workspaces keep their streams.
 const IDLE_STREAMS: usize = 80;
 
 /// Whether a construct that failed on a device may run on the host instead.
@@ -35,7 +35,8 @@ const IDLE_STREAMS: usize = 80;
 pub enum Fallback {
     /// It may.
     Allowed,
-    /// The error is a mistake in the program or a fault in a kernel, which the host would only hide.
+    /// The error is a mistake in the program or a fault in a kernel, which the host would only
+    /// hide.
     RefusedForError,
     /// The device has held or run something, so the host may be missing data.
     RefusedForData,
@@ -45,21 +46,25 @@ pub enum Fallback {
 pub struct Device {
     pub(crate) shared: Arc<Shared>,
     backend: Arc<dyn Backend>,
+    /// The device's index within its back end.
     index: usize,
+    /// The device's OpenMP number.
     number: usize,
     pub(crate) table: Arc<Mutex<Table>>,
     pub(crate) replicas: Replicas,
     #[expect(clippy::vec_box, reason = "a workspace is large, and every construct moves one")]
     idle_workspaces: Mutex<Vec<Box<Workspace>>>,
     libraries: Mutex<Libraries>,
+    /// The memory that the program has allocated with routines such as `omp_target_alloc`.
     user_memory: Mutex<RangeMap<UserAllocation>>,
     /// Held while the device starts and while it loads libraries.
     starting: Mutex<()>,
-    /// The generation of libraries that is loaded.
+    /// The generation of the registered libraries up to which all have been loaded.
     loaded_generation: AtomicU64,
-    /// It has held or run something, so it may have state that the host lacks.
+    /// The device has held or run something, so it may have data that the host lacks.
     used: AtomicBool,
     disabled: AtomicBool,
+    /// The started device, or the reason why it could not start.
     context: Once<Result<Arc<Context>>>,
 }
 
@@ -88,23 +93,23 @@ impl Device {
         }
     }
 
-    /// Its OpenMP device number.
+    /// The OpenMP device number.
     pub fn number(&self) -> usize {
         self.number
     }
 
-    /// The name of its back end.
+    /// The name of the device's back end.
     #[doc(hidden)]
     pub fn backend_name(&self) -> &'static str {
         self.backend.name()
     }
 
-    /// Its properties, which are known without starting it.
+    /// The device's properties, which are known without starting it.
     pub fn info(&self) -> &DeviceInfo {
         &self.backend.devices()[self.index]
     }
 
-    /// Starts the device if need be, and loads the libraries that it has not seen.
+    /// The device's pools and streams. This starts the device and loads new libraries, if need be.
     #[inline]
     pub fn context(&self) -> Result<&Arc<Context>> {
         let generation = self.shared.generation.load(Ordering::Acquire);
@@ -116,6 +121,7 @@ impl Device {
         }
     }
 
+    /// The slow path of [`context`](Self::context).
     #[cold]
     fn start_and_load(&self) -> Result<&Arc<Context>> {
         if self.shared.requires(Requirements::UNIFIED_SHARED_MEMORY) && !self.info().unified_memory
@@ -173,9 +179,11 @@ impl Device {
         Ok(Box::new(Workspace::new(stream, Plan::new(&mut self.table.lock()), list)))
     }
 
+    /// Takes back the workspace of a construct that has ended.
     pub(crate) fn return_to_pool(&self, workspace: Box<Workspace>) {
         let mut idle_workspaces = self.idle_workspaces.lock();
-        // The lane that is furthest from being used again makes room. Its stream is idle.
+        // The list is a stack, so the deeper a workspace lies, the later it will be used again. The
+        // one that now sinks past the limit gives up its stream, once the lock is released.
         let oldest = idle_workspaces.len().checked_sub(IDLE_STREAMS);
         let spare = oldest.and_then(|oldest| idle_workspaces[oldest].stream.take());
         idle_workspaces.push(workspace);
@@ -183,14 +191,16 @@ impl Device {
         drop(spare);
     }
 
+    /// Records that the device may have data that the host lacks, which rules out falling back.
     pub(crate) fn mark_used(&self) {
-        // Read first, so that threads do not pass the cache line around.
+        // Writing every time would make threads contend for the cache line.
         if !self.used.load(Ordering::Relaxed) {
             self.used.store(true, Ordering::Relaxed);
         }
     }
 
-    /// Its pools, if it has started. Unlike [`context`](Self::context), this starts nothing.
+    /// The context, if the device has started. Unlike [`context`](Self::context), this starts
+    /// nothing.
     #[doc(hidden)]
     pub fn started_context(&self) -> Option<&Arc<Context>> {
         self.context.get()?.as_ref().ok()
@@ -200,7 +210,10 @@ impl Device {
         self.shared.requires(Requirements::UNIFIED_SHARED_MEMORY) || self.info().prefers_zero_copy
     }
 
-    /// Runs `step` on the table, again after each wait that it asks for, and keeps the lock.
+    /// Runs `step` with the table locked, and returns its result along with the lock.
+    ///
+    /// If the step finds an entry that another construct has claimed, this unlocks the table, waits
+    /// for the claim and runs the step again.
     #[inline]
     pub(crate) fn with_table<T>(
         &self,
@@ -228,7 +241,7 @@ impl Device {
         self.table.lock().snapshot()
     }
 
-    /// Tells of the whole mapping table, if anyone wants it.
+    /// Sends the whole mapping table to the observers, if one of them wants it.
     #[doc(hidden)]
     pub fn report_table(&self, site: &Site) {
         if self.shared.observers.want_table() {
@@ -251,7 +264,8 @@ impl Device {
             ErrorKind::InvalidImage | ErrorKind::IncompatibleImage => true,
             _ => false,
         };
-        // The program's own CUDA code may have made pointers that a region is going to be given.
+        // The program's own CUDA code may have made device pointers, which are of no use on the
+        // host.
         let is_shared = self.started_context().is_some_and(|it| it.device().has_other_users());
         let table = self.table.lock();
         if table.has_mapped_data() || self.used.load(Ordering::Relaxed) || is_shared {
@@ -261,7 +275,7 @@ impl Device {
         Fallback::Allowed
     }
 
-    /// Whether all its constructs now run on the host.
+    /// Whether all the device's constructs now fall back to the host.
     #[doc(hidden)]
     pub fn is_disabled(&self) -> bool {
         self.disabled.load(Ordering::Relaxed)

@@ -1,9 +1,10 @@
 //! Keeping one value for a `declare target` variable that several images define.
 //!
-//! The host has one such variable, as it has for an inline variable of a header, but each image has
-//! a copy on the device. The mapping table knows only the first. So whenever the device passes from
-//! one user to another, the bytes that have changed in any copy are written to the others. A user is
-//! one library's kernels, or the constructs and routines that go through the table.
+//! An inline variable in a header exists once on the host, but each library's image has its own
+//! copy, or *replica*, on the device. The mapping table knows only the first. So whenever the
+//! device passes from one *user* to another, the replicas are *reconciled*: bytes that have changed
+//! in any of them are written to the others. A user is one library's kernels, or everything that
+//! goes through the table.
 
 use alloc::sync::Arc;
 use alloc::vec;
@@ -19,33 +20,35 @@ use offramp_core::{Context, Result};
 use crate::observe::Range;
 use crate::{Item, program};
 
-/// Who reads and writes a copy.
+/// Something that reads and writes one replica of each variable.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum User {
-    /// Whatever reaches it by its host address.
+    /// The constructs and routines that reach a variable by its host address.
     Table,
     /// The kernels of the library with this identity.
     Library(usize),
 }
 
+/// One image's copy of a variable.
 struct Replica {
     library: usize,
     device: Address,
-    /// Its bytes when the copies were last brought together.
+    /// The replica's bytes when it was last reconciled.
     reconciled: Vec<u8>,
 }
 
 #[derive(Default)]
 struct State {
-    /// The copies of each variable by its host address. The table's copy is first.
+    /// The replicas of each variable, by its host bytes. The one that the table knows is first.
     variables: RangeMap<Vec<Replica>, usize>,
-    /// Those that may have changed a copy since they were last brought together.
+    /// The users that may have changed a replica since the last reconciling.
     writers: Vec<User>,
 }
 
+/// The variables of one device that have more than one replica.
 #[derive(Default)]
 pub(crate) struct Replicas {
-    /// Spares all other programs the lock.
+    /// Whether there are any. Most programs have none, and never take the lock.
     any: AtomicBool,
     state: Mutex<State>,
 }
@@ -56,7 +59,7 @@ fn read(context: &Context, from: Address, size: usize) -> Result<Vec<u8>> {
 }
 
 impl Replica {
-    /// Writes the bytes that `wanted` has a value for, where it differs from `now`.
+    /// Updates the replica, whose bytes are `now`, with each byte that `wanted` has a value for.
     fn write(&mut self, context: &Context, mut now: Vec<u8>, wanted: &[Option<u8>]) -> Result<()> {
         let mut runs: Vec<core::ops::Range<usize>> = Vec::new();
         for (at, byte) in wanted.iter().enumerate().filter_map(|(at, byte)| Some((at, (*byte)?))) {
@@ -67,7 +70,8 @@ impl Replica {
                 }
             }
         }
-        // A kernel may be writing the bytes between runs, so they go along only to spare many copies.
+        // A kernel may be writing the bytes between the runs, so those are overwritten only if the
+        // alternative is very many copies.
         if runs.len() > 256 {
             runs[0].end = runs[runs.len() - 1].end;
             runs.truncate(1);
@@ -85,6 +89,7 @@ impl Replica {
 }
 
 impl State {
+    /// Reads every replica, and writes each byte that has changed in one of them to the others.
     fn reconcile(&mut self, context: &Context) -> Result<()> {
         for (host, copies) in self.variables.iter_mut() {
             let size = host.len();
@@ -112,8 +117,9 @@ impl State {
 }
 
 impl Replicas {
-    /// Adds the copy that `library` has of a variable, which `first` had before at `original`. If
-    /// that has `was_used`, the new copy takes its value.
+    /// Adds the replica that `library` has of a variable. The library `first` defined the variable
+    /// earlier, at the device address `original`. If that copy `was_used`, the new one takes its
+    /// value.
     pub(crate) fn add(
         &self,
         context: &Arc<Context>,
@@ -145,12 +151,13 @@ impl Replicas {
         Ok(())
     }
 
-    /// Forgets the copies of a library that is being unloaded. Returns the variables whose first
-    /// copy that was, each with the library and the address of the next.
+    /// Forgets the replicas of a library that is being unloaded. For each variable whose first
+    /// replica that was, returns its host address, and the library and device address of the next
+    /// replica.
     pub(crate) fn remove(&self, context: &Context, library: usize) -> Vec<(usize, usize, Address)> {
         let mut state = self.state.lock();
         let mut successors = Vec::new();
-        // A device that cannot do this has lost its data anyway.
+        // An error is ignored, because a device that cannot do this has lost its data anyway.
         drop(state.reconcile(context));
         for (host, copies) in state.variables.iter_mut() {
             if let [first, next, ..] = &copies[..]
@@ -170,7 +177,7 @@ impl Replicas {
         self.any.load(Ordering::Acquire)
     }
 
-    /// Whether an item has a byte of such a variable, or is reached through one.
+    /// Whether any item has a byte of a replicated variable, or is reached through one.
     #[inline]
     pub(crate) fn overlap_any(&self, items: &[Item]) -> bool {
         self.any() && {
@@ -182,7 +189,8 @@ impl Replicas {
         }
     }
 
-    /// Lets `user` see what all others have written and [noted](Self::note_written).
+    /// Reconciles the replicas if a user other than `user` [has written](Self::note_written) to
+    /// one.
     #[inline]
     pub(crate) fn prepare_for(&self, context: &Context, user: User) -> Result<()> {
         if !self.any() {
@@ -195,7 +203,7 @@ impl Replicas {
         Ok(())
     }
 
-    /// Notes that finished work of `user` may have changed a copy.
+    /// Records that work of `user` has finished, and may have changed a replica.
     #[inline]
     pub(crate) fn note_written(&self, user: User) {
         if self.any()

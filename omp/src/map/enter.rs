@@ -260,7 +260,7 @@ impl Plan {
             new.begin = new.begin.min(begin);
             new.end = new.end.max(end);
             new.base = new.base.min(base);
-            merged_count = merged_count + 1;
+            merged_count += 1;
             new.is_structure |= is_structure;
             if let Some(change) = self.count_changes.get(count_change as usize) {
                 counted = [0, 1].map(|counter| counted[counter] || change.counted[counter]);

@@ -142,8 +142,8 @@ impl Plan {
                 entry.unmapped_under_llvm = false;
                 entry.aliases_exited_together = false;
             } else if under_llvm == 0 && entry.aliases_exited_together {
-                // LLVM's runtime would unmap it now, because aliases left together. That is not
-                // copied.
+                // LLVM's runtime would unmap it now, since it counts each of the aliases that left
+                // together. offramp keeps the mapping, and warns.
                 entry.llvm_surplus = 0;
                 self.alias_mismatch = item_of(change.entry).map(|index| items[index]);
             } else if under_llvm == 0 && !entry.unmapped_under_llvm {

@@ -41,7 +41,8 @@ impl ZeroCopyRanges {
         }
     }
 
-    /// Takes a reference from every range that `item` overlaps, and removes those that have none left.
+    /// Takes a reference from every range that `item` overlaps, and removes those that have none
+    /// left.
     pub(super) fn exit(&mut self, item: &Item, pass: u64) {
         let Some((last, _)) = self.0.overlapping(item.begin..item.end()) else { return };
         let first = self.0.holding(item.begin).map_or(item.begin, |(range, _)| range.start);

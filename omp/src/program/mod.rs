@@ -1,4 +1,4 @@
-//! One image loaded on one device.
+//! One image loaded on one device: setting it up, launching its kernels, and unloading it.
 
 mod abi;
 mod heap;
@@ -30,12 +30,13 @@ pub use self::rpc::rpc_layout;
 use crate::geometry::KernelProperties;
 use crate::{Entry, EntryKind};
 
-/// What a [`Program`] is told of its surroundings.
+/// What a [`Program`] needs to know about the runtime that loads it.
 #[derive(Clone, Debug)]
 pub struct LoadOptions<'a> {
     device_number: usize,
     device_count: usize,
-    /// The pointers through which device code reaches the host's own variables, with their values.
+    /// The names of the pointers through which device code reaches the host's own variables, each
+    /// with the host address to put in it.
     references: Vec<(&'a str, usize)>,
 }
 
@@ -45,14 +46,15 @@ impl<'a> LoadOptions<'a> {
         Self { device_number, device_count, references: Vec::new() }
     }
 
-    /// Has device code use the host's own variables, as under unified shared memory.
+    /// Makes device code use the host's own variables, as under unified shared memory.
     ///
     /// # Safety
     /// The host's variables among `entries` are valid.
     pub unsafe fn share_host_variables(&mut self, entries: &'a [Entry]) {
         let is_pointer =
             |it: &&Entry| it.kind == EntryKind::Reference && it.size == size_of::<usize>();
-        // SAFETY: the caller's promise.
+        // SAFETY: the entry is a pointer variable of the host's, which the caller guarantees to be
+        // valid.
         let value = |it: &'a Entry| (&*it.name, unsafe { (it.host as *const usize).read() });
         self.references = entries.iter().filter(is_pointer).map(value).collect();
     }
@@ -154,7 +156,8 @@ impl Program {
         Ok(())
     }
 
-    /// The address of the variable that has `size` bytes on the host, if the image has it.
+    /// The device address of a variable, if the image has it. Fails if it is smaller than `size`,
+    /// its size on the host.
     pub fn variable(&self, name: &str, size: usize) -> Result<Option<Address>> {
         match self.memory.global(name)? {
             Some(global) if global.size < size => Err(error!(
@@ -167,8 +170,11 @@ impl Program {
         }
     }
 
+    /// Adds a kernel to `stream`. If the image needs them, this first gets it the lease on the
+    /// heap, and has its calls to the host served.
+    ///
     /// # Safety
-    /// As [`Stream::launch`].
+    /// As for [`Stream::launch`].
     #[inline]
     unsafe fn launch(&self, stream: &mut dyn Stream, launch: &Launch<'_>) -> Result<()> {
         // SAFETY: the caller's promise.

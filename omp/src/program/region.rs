@@ -1,4 +1,4 @@
-//! One kernel of a program: its shape, and its launch.
+//! The kernel of one target region: choosing its shape, building its arguments and launching it.
 
 use alloc::boxed::Box;
 use alloc::string::ToString;
@@ -15,7 +15,7 @@ use crate::geometry::{self, Geometry, KernelProperties, Mode, Request};
 use crate::scratch::Scratch;
 
 impl Program {
-    /// The kernel of one of the entries that the image was loaded with.
+    /// Looks up a kernel among the entries that the image was loaded with.
     pub fn region(self: &Arc<Self>, name: &str) -> Result<Region> {
         let Some(&properties) = self.kernels.get(name) else {
             return Err(error!(NotFound, "{name} is not among the image's entries"));
@@ -37,7 +37,8 @@ pub struct Region {
     name: Box<str>,
     properties: KernelProperties,
     kernel: Box<dyn Kernel>,
-    /// The last answer about occupancy: threads, shared bytes and teams, packed.
+    /// The back end's last answer to how many teams run at once. From the top, 12 bits hold the
+    /// threads and 20 bits the shared bytes that were asked about, and 32 bits hold the answer.
     occupancy_cache: AtomicU64,
     program: Arc<Program>,
 }
@@ -48,12 +49,12 @@ impl Region {
         &self.name
     }
 
-    /// How it was compiled.
+    /// How the kernel was compiled.
     pub fn mode(&self) -> Mode {
         self.properties.mode
     }
 
-    /// Names it in an error that came while it was under way, unless the back end has.
+    /// Adds the kernel's name to an error that came while it was running, unless the back end has.
     #[cold]
     pub fn add_kernel_name(&self, error: Error) -> Error {
         if error.to_string().contains(self.name()) {
@@ -69,8 +70,8 @@ impl Region {
     }
 
     /// Fills `arguments` with the list that [`launch`](Self::launch) takes: the region's own
-    /// `parameters`, and whatever hidden ones the compiler has added. `scratch_header` is the device
-    /// address of the header of the launch's [scratch memory](Self::scratch), if it has any.
+    /// `parameters`, and whatever hidden ones the compiler has added. `scratch_header` is the
+    /// device address of the header of the launch's [scratch memory](Self::scratch), if it has any.
     #[inline]
     pub fn build_arguments(
         &self,
@@ -105,7 +106,8 @@ impl Region {
             .map_or(chosen, |rpc| rpc.limit_teams(chosen, request, self.mode()))
     }
 
-    /// Adds the kernel to `stream`.
+    /// Adds the kernel to `stream`. A kernel that shares its image's reduction buffer is also
+    /// waited for, so that no other uses the buffer meanwhile.
     ///
     /// # Safety
     /// The kernel is sound with these arguments, and `self` outlives the launch.
@@ -123,7 +125,7 @@ impl Region {
             .properties
             .shares_reduction_buffer
             .then(|| self.program.reduction_buffer_lock.lock());
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller vouches for the arguments, and keeps the kernel until it has finished.
         unsafe { self.program.launch(stream, &launch) }?;
         if guard.is_some() { stream.synchronize() } else { Ok(()) }
     }

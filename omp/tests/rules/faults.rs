@@ -4,8 +4,9 @@ use offramp_omp::MapType;
 
 use crate::fixture::{ConstructKind, Fixture, MODELS, TO_FROM, pointee, scrambling, whole};
 
-/// Calls `attempt` on a fresh rig with each number of calls to fail after, until it says that
-/// nothing failed.
+/// Calls `attempt` again and again, each time on a new fixture, until it says that nothing failed.
+/// It is given a function that makes a driver call fail: the next call at first, and then one later
+/// each time.
 fn at_each_call(attempt: impl Fn(&Fixture, &dyn Fn()) -> bool) {
     for model in MODELS {
         let fails = |&ahead: &usize| {
@@ -19,7 +20,7 @@ fn at_each_call(attempt: impl Fn(&Fixture, &dyn Fn()) -> bool) {
     }
 }
 
-/// Or the host would run it a second time.
+/// Otherwise the region could fall back to the host, and run a second time.
 #[test]
 fn a_region_that_ran_says_so_whatever_fails_afterwards() {
     at_each_call(|fixture, arm| {

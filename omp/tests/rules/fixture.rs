@@ -48,7 +48,7 @@ pub(crate) struct Script {
     pub(crate) seen: Mutex<Vec<u64>>,
 }
 
-/// What a kernel makes of a word.
+/// What the kernel does to each word that it touches.
 pub(crate) fn scramble(word: u64) -> u64 {
     word.wrapping_mul(3).wrapping_add(1)
 }
@@ -157,7 +157,7 @@ pub(crate) enum ConstructKind {
 
 impl ConstructKind {
     pub(crate) fn start(self, construct: &mut Construct<'_>) -> Result<()> {
-        // SAFETY: the rig was promised valid items, and a region's first is its script.
+        // SAFETY: the tests keep their items valid, and a region's first item is its script.
         unsafe {
             match self {
                 Self::Enter => construct.enter(),
@@ -173,13 +173,13 @@ impl ConstructKind {
     }
 }
 
-/// All of `words`.
+/// An item for all of `words`.
 pub(crate) fn whole(words: &mut [u64], map_type: MapType) -> Item {
     let address = words.as_mut_ptr() as usize;
     Item::new(address, address, size_of_val(words), map_type)
 }
 
-/// What a member pointer, the first of `structure`'s words, is set to point to.
+/// Points the first word of `structure` at `words`, and returns the item that maps them through it.
 pub(crate) fn pointee(structure: &mut [u64], words: &mut [u64], map_type: MapType) -> Item {
     let mut item = whole(words, map_type | MapType::POINTER_AND_OBJECT | MapType::MEMBER);
     structure[0] = item.begin as u64;
@@ -187,7 +187,7 @@ pub(crate) fn pointee(structure: &mut [u64], words: &mut [u64], map_type: MapTyp
     item
 }
 
-/// Stirs one word of a region's first parameter.
+/// A script that scrambles one word, reached from a region's first parameter.
 pub(crate) fn scrambling(through: Option<isize>, offset: isize) -> Script {
     Script { touches: vec![Touch { parameter: 0, through, offset }], ..Script::default() }
 }

@@ -194,11 +194,14 @@ impl Model {
             if form != Attachment::Lone {
                 continue;
             }
-            let holder = self.containing(&(at..at + 1)).unwrap_or_else(|| self.create(at..at + 1));
+            let pointer_mapping =
+                self.containing(&(at..at + 1)).unwrap_or_else(|| self.create(at..at + 1));
             if is_region {
-                references.counts.insert((holder, item.counter()));
-            } else if !references.names(holder) && !self.mappings[&holder].associated {
-                *self.mapping(holder).pointers.entry(at).or_default() += 1;
+                references.counts.insert((pointer_mapping, item.counter()));
+            } else if !references.names(pointer_mapping)
+                && !self.mappings[&pointer_mapping].associated
+            {
+                *self.mapping(pointer_mapping).pointers.entry(at).or_default() += 1;
             }
         }
         for (item, &data) in items.iter().zip(references.of_item.iter().flatten()) {
@@ -208,11 +211,12 @@ impl Model {
         }
         for (item, &data) in items.iter().zip(references.of_item.iter().flatten()) {
             if let Some((at, form)) = item.pointer
-                && let Some(holder) = self.containing(&(at..at + 1))
-                && (form != Attachment::Separate { always: false } || data.max(holder) > last_old)
+                && let Some(pointer_mapping) = self.containing(&(at..at + 1))
+                && (form != Attachment::Separate { always: false }
+                    || data.max(pointer_mapping) > last_old)
             {
                 let Word::Value(host) = self.host[at] else { unreachable!("the program set it") };
-                *self.device_word(holder, at) = Word::Attached { to: data, host };
+                *self.device_word(pointer_mapping, at) = Word::Attached { to: data, host };
             }
         }
         for &(serial, counter) in &references.counts {
@@ -248,11 +252,12 @@ impl Model {
         let fell = self.lower_counts(&references);
         for (item, data) in items.iter().zip(&references.of_item).rev() {
             if let Some((at, Attachment::Lone | Attachment::Member)) = item.pointer
-                && let Some(holder) = self.containing(&(at..at + 1))
+                && let Some(pointer_mapping) = self.containing(&(at..at + 1))
             {
                 let is_gone = data.first().is_none_or(|data| !self.mappings[data].is_kept());
-                let fall = if is_gone { u32::MAX } else { (!references.names(holder)).into() };
-                let pointers = &mut self.mapping(holder).pointers;
+                let fall =
+                    if is_gone { u32::MAX } else { (!references.names(pointer_mapping)).into() };
+                let pointers = &mut self.mapping(pointer_mapping).pointers;
                 pointers.entry(at).and_modify(|count| *count = count.saturating_sub(fall));
                 pointers.retain(|_, count| *count > 0);
             }

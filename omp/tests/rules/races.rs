@@ -1,5 +1,5 @@
-//! A construct lets go of the table while it allocates and copies. These tests do what other
-//! threads might just then.
+//! A construct unlocks the table while it allocates and copies. These tests do what other threads
+//! might do just then.
 
 use std::sync::mpsc;
 
@@ -16,7 +16,8 @@ fn fixture(model: QueueModel) -> &'static Fixture {
     Box::leak(Box::new(Fixture::new(model, &[("OFFRAMP_POOL_LIMIT", "0")])))
 }
 
-/// Runs a region. While it allocates, `first` happens and then an `enter data` of `entering` begins.
+/// Runs a region. While it allocates, `first` is called and then an `enter data` of `entering`
+/// begins.
 fn interrupted(
     fixture: &'static Fixture,
     (script, items): (&Script, &[Item]),

@@ -224,18 +224,20 @@ impl Trial {
         let origin = self.address(0);
         for (parameter, Parameter { base, words, reach }) in parameters.iter().enumerate() {
             let mut base = *base;
-            let holder = self.model.containing(&(base..base + 1));
+            let pointer_mapping = self.model.containing(&(base..base + 1));
             let through = matches!(reach, Reach::Pointer).then_some(0);
-            let mapping = match (reach, holder) {
+            let mapping = match (reach, pointer_mapping) {
                 (Reach::Item(index), _) => references.of_item[*index].first().copied(),
-                (Reach::Pointer, Some(holder)) => match *self.model.device_word(holder, base) {
-                    Word::Attached { to, host } => {
-                        base = (host as usize - origin) / WORD;
-                        Some(to)
+                (Reach::Pointer, Some(pointer_mapping)) => {
+                    match *self.model.device_word(pointer_mapping, base) {
+                        Word::Attached { to, host } => {
+                            base = (host as usize - origin) / WORD;
+                            Some(to)
+                        }
+                        _ => None,
                     }
-                    _ => None,
-                },
-                (Reach::Lookup, holder) => holder,
+                }
+                (Reach::Lookup, pointer_mapping) => pointer_mapping,
                 _ => None,
             };
             let mut chosen = vec![words.start, words.start.midpoint(words.end), words.end - 1];

@@ -1,8 +1,9 @@
 //! The heap for the allocator in LLVM's device runtime on AMD, from clang 18 to 21.
 //!
-//! That allocator moves a cursor and never frees, and each image has a cursor of its own. So the
-//! heap's free space is leased to one image at a time. Before another image launches a kernel, the
-//! holder's cursor is read, and the space that it has not used passes on.
+//! That allocator only advances a cursor and never frees, and each image has a cursor of its own. A
+//! heap for each image would waste memory, so the free part of one heap is *leased* to one image at
+//! a time. Before another image launches a kernel, the holder's cursor is read, and the space that
+//! the holder has not used is leased to the other image.
 
 use alloc::sync::Arc;
 use alloc::vec::Vec;
@@ -18,19 +19,19 @@ use super::Heaps;
 use super::space::RangeAllocator;
 use crate::program::memory::{read, write};
 
-/// How long a launch waits for the holder's kernels. They may be waiting for that very launch, so
-/// after this the heap gets another block.
+/// How long a launch waits for the holder's kernels to end. They may be waiting for that very
+/// launch, so after this time the heap gets another block instead.
 const LONGEST_WAIT: Duration = Duration::from_millis(500);
-/// A heap of this size is not made smaller to fit.
+/// A heap that does not fit is made smaller, but not once it is down to this size.
 const SMALLEST: usize = 1 << 20;
 
-/// An image whose code can allocate.
+/// The allocator of one image.
 struct Allocator {
-    /// The variable that holds its cursor and its limit.
+    /// The image's variable that holds the cursor and the limit.
     descriptor: Global,
-    /// Follows its kernels.
+    /// Knows whether the image's kernels are running.
     watch: Arc<Watch>,
-    /// Launches that rely on its lease, and that the watch may not know of yet.
+    /// How many launches rely on the lease and may not be known to `watch` yet.
     launching: AtomicUsize,
 }
 
@@ -40,10 +41,12 @@ impl Allocator {
     }
 }
 
+/// One allocation of the heap. It has at most one lease at a time.
 pub(super) struct Block {
     space: RangeAllocator,
+    /// The holder of the lease, and the range that it may allocate from.
     lease: Option<(Arc<Allocator>, Range<Address>)>,
-    /// The start of what was allocated under each earlier lease, and whose it is.
+    /// The start of what was allocated under each earlier lease, and the image that it belongs to.
     used: Vec<(Address, Arc<Allocator>)>,
 }
 
@@ -56,7 +59,8 @@ impl Block {
         self.lease.as_ref().is_some_and(|(holder, _)| Arc::ptr_eq(holder, allocator))
     }
 
-    /// Ends the lease unless its holder may be allocating, and says whether the block is free now.
+    /// Ends the lease, unless its holder may be allocating. Returns whether the block has no lease
+    /// now.
     fn end_lease(&mut self, context: &Context) -> Result<bool> {
         let Some((holder, range)) = &self.lease else { return Ok(true) };
         if !holder.is_idle()? {
@@ -73,10 +77,12 @@ impl Block {
         Ok(true)
     }
 
+    /// Leases the block's largest free range to `allocator`.
     fn start_lease(&mut self, context: &Context, allocator: &Arc<Allocator>) -> Result<()> {
         let range = self.space.allocate_largest();
         let Global { address, size } = allocator.descriptor;
-        // The device runtime takes the heap to end this far from the descriptor, not the cursor.
+        // The device runtime measures the heap's size from the descriptor's own address, and not
+        // from the cursor.
         let reach = range.end.wrapping_sub(address);
         write(context, address, &[range.start, reach], size)
             .inspect_err(|_| self.space.free(range.start))?;
@@ -85,7 +91,7 @@ impl Block {
     }
 }
 
-/// One image's use of the heap. What it has allocated is freed when this is dropped.
+/// One image's use of the heap. Dropping it frees what the image has allocated.
 pub(in crate::program) struct LeasedHeap {
     allocator: Arc<Allocator>,
     block_size: usize,
@@ -93,7 +99,7 @@ pub(in crate::program) struct LeasedHeap {
 }
 
 impl LeasedHeap {
-    /// Sets the heap aside now, if this is its first user, since the program may fill the device.
+    /// The heap's first user allocates it now, because the program may fill the device later.
     pub(in crate::program) fn new(
         heaps: Arc<Heaps>,
         block_size: usize,
@@ -111,9 +117,11 @@ impl LeasedHeap {
         Ok(Self { allocator, block_size, heaps })
     }
 
-    /// Calls `launch` while the image holds a lease. It must tell the image's watch of its kernel.
+    /// Calls `launch` while the image holds a lease. `launch` must tell the image's watch of its
+    /// kernel.
     pub(in crate::program) fn with_lease(&self, launch: impl FnOnce() -> Result<()>) -> Result<()> {
-        // The lock is held during the wait, so that the holder cannot keep adding kernels.
+        // The lock stays held during any wait, so that the holder cannot keep launching new
+        // kernels.
         let mut blocks = self.heaps.leased.lock();
         if !blocks.iter().any(|block| block.is_held_by(&self.allocator)) {
             let free = self.find_free_block(&mut blocks)?;
@@ -126,6 +134,7 @@ impl LeasedHeap {
         launched
     }
 
+    /// Waits until some block's lease can be ended, or adds a block, and returns the block's index.
     #[cold]
     fn find_free_block(&self, blocks: &mut Vec<Block>) -> Result<usize> {
         let clock = platform::current();
@@ -149,7 +158,8 @@ impl LeasedHeap {
     }
 }
 
-/// Most images that can allocate never do, so a device that is nearly full must still load them.
+/// Allocates a heap of `size` bytes, or a smaller one if that does not fit. Most images that could
+/// allocate never do, so they must still load on a device that is nearly full.
 fn reserve_what_fits(heaps: &Heaps, mut size: usize) -> Result<RangeAllocator> {
     loop {
         match heaps.reserve(size) {

@@ -1,4 +1,8 @@
 //! The memory behind `malloc` in kernels, which all the images on a device share.
+//!
+//! There are two kinds of `malloc`. One is in LLVM's device runtime on AMD, and works within a
+//! range that is [`leased`] to its image. The other is a call to the host, which the RPC server
+//! serves.
 
 mod leased;
 #[cfg(feature = "std")]
@@ -35,24 +39,27 @@ pub(super) fn size(user: HeapUser, device: &DeviceInfo, settings: &Settings) -> 
     })
 }
 
-/// A device's heaps. Each is empty until an image needs it, and they go with the last such image.
+/// A device's two heaps. Each is empty until an image needs it, and both are freed along with the
+/// last image that has needed either.
 pub(super) struct Heaps {
     /// For the allocator in LLVM's device runtime on AMD.
     leased: Mutex<Vec<leased::Block>>,
     /// For `malloc` through RPC.
     #[cfg(feature = "std")]
     served: Mutex<Vec<served::Block>>,
-    /// The blocks of both that came from the context's pool.
+    /// The allocations from the context's pool that are behind the blocks of both heaps.
     memory: Mutex<Vec<Allocation>>,
     context: Arc<Context>,
 }
 
 impl Heaps {
+    /// The heaps of a context. They are made if no image has them.
     pub(super) fn of(context: &Arc<Context>) -> Arc<Self> {
         type ByContext = Vec<(usize, Weak<Heaps>)>;
         // The `Once` is there because a lock cannot be a constant under loom.
         static ALL: spin::Once<Mutex<ByContext>> = spin::Once::new();
-        // Heaps keep their context alive, so no other context can have its address meanwhile.
+        // Heaps keep their context alive, so no other context can have the same address while they
+        // exist.
         let key = Arc::as_ptr(context).addr();
         let mut all = ALL.call_once(Mutex::default).lock();
         all.retain(|(_, heaps)| heaps.strong_count() > 0);
@@ -70,7 +77,7 @@ impl Heaps {
         })
     }
 
-    /// Device memory that lasts as long as the heaps.
+    /// Allocates device memory that lasts as long as the heaps do.
     fn reserve(&self, size: usize) -> Result<space::RangeAllocator> {
         let memory = self.context.allocate(size, 16).map_err(|error| {
             error.context("cannot make the device's heap; lower LIBOMPTARGET_HEAP_SIZE")

@@ -1,7 +1,8 @@
 //! The heap from which RPC servers answer `malloc`.
 //!
-//! A driver may hold every call behind one that waits for the kernel that is asking. So a block is
-//! set aside when an image is loaded, and no server calls the driver or waits for it without end.
+//! A server must not call the driver: that could block behind another thread's wait for the very
+//! kernel that is asking. So a block is set aside when an image is loaded. If the heap has to grow,
+//! another thread calls the driver, and the server waits for it only so long.
 
 use alloc::boxed::Box;
 use alloc::collections::BTreeMap;
@@ -23,17 +24,19 @@ const GROWTH: u64 = 64 << 20;
 /// How long a server waits for the driver before `malloc` fails.
 const LONGEST_WAIT: Duration = Duration::from_secs(5);
 
+/// One allocation of the heap.
 pub(super) struct Block {
     space: RangeAllocator,
     size: usize,
-    /// The start of a block that was added for a kernel. Such a block is freed once it is empty.
+    /// The block's start, if it was added while a kernel ran. Such a block is freed once it is
+    /// empty.
     added_at: Option<Address>,
-    /// The customer that made each allocation.
+    /// For each allocation, the identity of the [`ServedHeap`] that made it.
     owners: BTreeMap<Address, u64>,
 }
 
 impl Heaps {
-    /// Frees the added blocks that are empty. It calls the driver, so it is not for servers.
+    /// Frees the added blocks that are empty. This calls the driver, so a server must not call it.
     pub(in crate::program) fn shrink(&self) {
         let is_spare = |block: &mut Block| block.added_at.is_some() && block.owners.is_empty();
         let spare: Vec<Block> = self.served.lock().extract_if(.., is_spare).collect();
@@ -43,9 +46,10 @@ impl Heaps {
         }
     }
 
-    /// Adds a block with `bytes` allocated in it. The pool is passed by, as it may wait for kernels.
+    /// Adds a block, and allocates `bytes` in it. This bypasses the pool, which may wait for
+    /// kernels.
     fn grow(&self, bytes: u64, owner: u64) -> Option<Address> {
-        // The spare slab leaves room to align the allocation.
+        // One extra slab leaves room to align the allocation.
         let size = usize::try_from(bytes.checked_add(SLAB)?.max(GROWTH)).ok()?;
         let start = self.context.device().allocate(MemoryKind::Device, size).ok()?;
         let space = RangeAllocator::new(start..start + size as u64);
@@ -62,18 +66,18 @@ impl Block {
     }
 }
 
-/// One image's use of the heap. What it has allocated is freed when this is dropped.
+/// One image's use of the heap. Dropping it frees what the image has allocated.
 pub(in crate::program) struct ServedHeap {
     identity: u64,
     /// False if the user has fixed the heap's size.
     may_grow: bool,
-    /// The answer of the thread that last asked the driver, once it has one.
+    /// Where the thread that last asked the driver for a block puts its result.
     last_growth: Option<Arc<spin::Once<Option<Address>>>>,
     heaps: Arc<Heaps>,
 }
 
 impl ServedHeap {
-    /// Sets aside a block of `size` bytes, unless the heap has one.
+    /// Sets aside a block of `size` bytes, unless the heap already has one that large.
     pub(in crate::program) fn new(
         heaps: Arc<Heaps>,
         size: usize,
@@ -90,7 +94,8 @@ impl ServedHeap {
         Ok(Self { identity, may_grow: settings.heap_size.is_none(), last_growth: None, heaps })
     }
 
-    /// Has another thread ask the driver, unless the last such thread is still stuck in it.
+    /// Has a new thread grow the heap, and waits a limited time for it. This fails at once if the
+    /// previous such thread is still stuck in the driver.
     fn grow(&mut self, bytes: u64) -> Option<Address> {
         if !self.may_grow || self.last_growth.as_ref().is_some_and(|last| !last.is_completed()) {
             return None;

@@ -1,4 +1,4 @@
-//! Cuts one block of device memory into pieces, with no help from the driver.
+//! Allocating ranges within one block of device memory, with no driver call.
 
 use alloc::collections::{BTreeMap, BTreeSet};
 use core::ops::Range;
@@ -7,16 +7,19 @@ use offramp_core::hal::Address;
 
 #[cfg(any(feature = "std", test))]
 const ALIGNMENT: u64 = 16;
-/// Drivers align blocks from this size up to it, and LLVM's allocator finds its slabs that way.
+/// LLVM's allocator finds its slabs by their alignment. So an allocation of this size or more is
+/// aligned to it, as it would be by a driver.
 #[cfg(any(feature = "std", test))]
 pub(super) const SLAB: u64 = 2 << 20;
 
+/// Keeps track of which addresses of a block are allocated. The rest are *gaps*.
 #[derive(Default)]
 pub(super) struct RangeAllocator {
     /// The size of each gap, by its start. No two touch.
     gaps: BTreeMap<Address, u64>,
     /// The same gaps, as size and start.
     by_size: BTreeSet<(u64, Address)>,
+    /// The size of each allocation, by its start.
     allocated: BTreeMap<Address, u64>,
 }
 
@@ -27,7 +30,7 @@ impl RangeAllocator {
         space
     }
 
-    /// Takes from the smallest gap that has room.
+    /// Allocates from the smallest gap that has room.
     #[cfg(any(feature = "std", test))]
     pub(super) fn allocate(&mut self, bytes: u64) -> Option<Address> {
         let size = bytes.max(1).checked_next_multiple_of(ALIGNMENT)?;
@@ -43,7 +46,7 @@ impl RangeAllocator {
         Some(start)
     }
 
-    /// Takes the whole of the largest gap. With none left, the range is empty.
+    /// Allocates the whole of the largest gap. If there is none, the range is empty.
     pub(super) fn allocate_largest(&mut self) -> Range<Address> {
         let Some(&(size, start)) = self.by_size.last() else { return 0..0 };
         self.remove_gap(start);
@@ -51,7 +54,7 @@ impl RangeAllocator {
         start..start + size
     }
 
-    /// Gives back what lies from `end` on in the piece that was taken at `start`.
+    /// Shortens the allocation at `start` so that it ends at `end`.
     pub(super) fn truncate(&mut self, start: Address, end: Address) {
         let Some(size) = self.allocated.remove(&start) else { return };
         if end < start + size {
@@ -63,6 +66,7 @@ impl RangeAllocator {
         }
     }
 
+    /// Frees the allocation at `start`, and joins it to the gaps on either side.
     pub(super) fn free(&mut self, mut start: Address) {
         let Some(size) = self.allocated.remove(&start) else { return };
         let end = self.remove_gap(start + size).unwrap_or(start + size);

@@ -1,4 +1,8 @@
-//! Calls from an image's kernels to the host: its clients, their ports, and the rules for launches.
+//! Calls from an image's kernels to the host, such as `printf`.
+//!
+//! An image has a *client* for each RPC protocol that it uses. Each client gets a buffer of
+//! *ports*, which one server thread polls. A wave holds a port during a call, so a launch with more
+//! waves than ports may deadlock, and is limited here.
 
 #[cfg_attr(not(feature = "std"), path = "no_server.rs")]
 mod server;
@@ -65,11 +69,13 @@ impl Drop for Buffer {
 
 /// The host's side of all the clients in one image.
 pub(super) struct Rpc {
-    /// First, so that it stops before the buffers go.
+    /// It is the first field, so that it stops before the buffers are freed.
     server: Server,
     buffers: Vec<Buffer>,
-    /// Kernels take turns where there are fewer ports than the device holds waves.
+    /// Present if there are fewer ports than the device can run waves. It is held while a kernel
+    /// runs, since two kernels together could need more ports than there are.
     one_kernel_at_a_time: Option<Mutex<()>>,
+    /// The user has allowed launches that may need more ports than there are.
     oversubscribe: bool,
 }
 
@@ -85,8 +91,9 @@ impl Rpc {
         watch: &Arc<Watch>,
     ) -> Result<Option<Self>> {
         let Loading { image, symbols, settings, .. } = loading;
-        // From clang 20 on, the device runtime brings a client whether or not anything calls it.
-        // One that is left unconnected has null mailboxes, so a call would fault and not hang.
+        // From clang 20 on, the device runtime has a client whether or not anything uses it. It is
+        // safe to leave an unused one unconnected: its mailboxes are null, so a call would fault
+        // and not hang.
         let is_spare = |name: &str| name == Generation::Llvm22.symbol() && !may_use(loading, name);
         let mut buffers = Vec::new();
         for &name in Generation::SYMBOLS {
@@ -113,7 +120,7 @@ impl Rpc {
         Ok(Some(Self { server, buffers, one_kernel_at_a_time, oversubscribe }))
     }
 
-    /// Cuts the teams to what the ports serve, where the program leaves their number open.
+    /// Lowers the number of teams to what the ports can serve, unless the program has fixed it.
     pub(super) fn limit_teams(
         &self,
         mut geometry: Geometry,
@@ -123,7 +130,7 @@ impl Rpc {
         if request.teams[0] == 0 && !matches!(mode, Mode::Bare | Mode::SpmdNoLoop) {
             for Buffer { layout, .. } in &self.buffers {
                 let wanted = Teams::AtMost(geometry.teams[0].into());
-                // If not even one team fits, the launch says so.
+                // If not even one team fits, `check_launch` will report that.
                 geometry.teams[0] =
                     layout.fit_launch(wanted, geometry.threads[0]).unwrap_or(1) as u32;
             }
@@ -131,6 +138,7 @@ impl Rpc {
         geometry
     }
 
+    /// Fails if the launch may need more ports than there are.
     fn check_launch(&self, launch: &Launch<'_>) -> Result<()> {
         let teams = launch.groups.into_iter().map(u64::from).fold(1, u64::saturating_mul);
         let threads = launch.threads.into_iter().fold(1, u32::saturating_mul);
@@ -145,7 +153,7 @@ impl Rpc {
         Ok(())
     }
 
-    /// Has `issue` add `launch` to `stream`, and serves its calls.
+    /// Calls `issue`, which adds `launch` to `stream`, and has the kernel's calls served.
     pub(super) fn launch(
         &self,
         stream: &mut dyn Stream,
@@ -156,7 +164,8 @@ impl Rpc {
             self.check_launch(launch)?;
         }
         let guard = self.one_kernel_at_a_time.as_ref().map(Mutex::lock);
-        // A kernel can end before LLVM's client has had an answer to `exit` or `free`.
+        // LLVM's client does not wait for an answer to `exit` or `free`, so such a call may still
+        // be unserved when its kernel ends. The launch then waits for both.
         let waits = guard.is_some() || self.buffers.iter().any(is_llvm_client);
         self.server.serve(stream, waits, issue)
     }
@@ -166,7 +175,7 @@ fn is_llvm_client(buffer: &Buffer) -> bool {
     buffer.layout.generation() != Generation::Offramp
 }
 
-/// Gives the client at `symbol` its ports.
+/// Gives the client in the variable `name` a buffer of ports.
 fn connect_client(
     memory: &mut ImageMemory,
     device: &DeviceInfo,

@@ -1,4 +1,4 @@
-//! Without `std` there is no C library to serve calls from.
+//! The server's stand-in without `std`. There is no C library to serve calls, so it never starts.
 
 use alloc::sync::Arc;
 

@@ -14,7 +14,7 @@ use offramp_rpc::{Fault, File, FileOp, Handlers, Host, PortState, Ports, StdioHo
 use super::Buffer;
 use crate::program::heap::{Heaps, ServedHeap};
 
-/// A kernel with one mistake makes it on every thread.
+/// A kernel that makes a bad call makes it on every thread, so only the first few are reported.
 const MAX_WARNINGS: u32 = 8;
 
 /// The handlers that the RPC server of every image in this process has, beside the built-in ones.
@@ -23,14 +23,16 @@ pub fn rpc_handlers() -> &'static Handlers {
     &HANDLERS
 }
 
+/// What the server's thread shares with the threads that launch kernels.
 struct Shared {
     watch: Arc<Watch>,
-    /// How often the thread has looked at every port.
+    /// How many *sweeps* the thread has made. A sweep looks at every port once.
     sweeps: AtomicU64,
-    /// Held by the thread while it is awake.
+    /// The thread holds this lock while it is awake.
     worker: Mutex<Option<Worker>>,
 }
 
+/// The handle of a server's thread. Dropping it stops the thread.
 pub(super) struct Server {
     shared: Arc<Shared>,
     heaps: Arc<Heaps>,
@@ -38,6 +40,8 @@ pub(super) struct Server {
 }
 
 impl Server {
+    /// Starts a thread that serves the ports in `buffers` whenever `watch` has running kernels.
+    ///
     /// # Safety
     /// The buffers outlive the server, and the host functions that kernels name are sound to call.
     pub(super) unsafe fn start(
@@ -48,7 +52,8 @@ impl Server {
         settings: &Settings,
     ) -> Result<Self> {
         let heap = ServedHeap::new(Arc::clone(&heaps), heap_size, settings)?;
-        // SAFETY: the caller's promise; dropping the server waits for the thread to let go.
+        // SAFETY: the buffers outlive the server, whose drop waits until the thread has stopped
+        // using them. The caller trusts the host calls.
         let (servers, host) = unsafe {
             let ports = buffers.iter().map(|it| Ports::from_raw(&it.layout, it.address as *mut u8));
             let host = StdioHost::new(warning_logger()).with_host_calls();
@@ -70,8 +75,8 @@ impl Server {
         Ok(Self { shared, heaps, spin })
     }
 
-    /// Answers the calls of what `issue` adds to `stream`. With `waits`, returns only once that has
-    /// finished and its last call has been served.
+    /// Calls `issue`, which adds a kernel to `stream`, and has that kernel's calls served. With
+    /// `waits`, this returns only once the kernel has finished and its last call has been served.
     pub(super) fn serve(
         &self,
         stream: &mut dyn Stream,
@@ -79,7 +84,7 @@ impl Server {
         issue: impl FnOnce(&mut dyn Stream) -> Result<()>,
     ) -> Result<()> {
         let watch = &self.shared.watch;
-        // A kernel that died may hold ports for good, so its image's calls are over.
+        // A kernel that has died may hold its ports forever, so the image can make no more calls.
         watch.check().inspect_err(|_| watch.close())?;
         if watch.is_closed() {
             return Err(error!(DeviceFault, "an earlier kernel died while it could call the host"));
@@ -97,9 +102,10 @@ impl Server {
         served
     }
 
+    /// Waits until the thread has looked at every port since this was called.
     fn wait_for_sweep(&self) {
         let Shared { sweeps, watch, .. } = &*self.shared;
-        // The sweep under way may have passed a port already.
+        // The sweep that is under way may have passed a port already, so wait for the next one too.
         let enough = sweeps.load(Ordering::Acquire) + 2;
         let mut backoff = Backoff::new(self.spin);
         while sweeps.load(Ordering::Acquire) < enough && !watch.is_closed() {
@@ -111,24 +117,28 @@ impl Server {
 impl Drop for Server {
     fn drop(&mut self) {
         self.shared.watch.close();
-        // This closes the device's files. The thread is not joined: in `dlclose` it may be waiting
-        // for the dynamic loader's lock.
+        // This closes the files that kernels have opened. The thread is not joined: during
+        // `dlclose` it may be waiting for the dynamic loader's lock, which this thread holds.
         *self.shared.worker.lock() = None;
     }
 }
 
-/// What the thread works with. It never calls the driver.
+/// The state of the server's thread.
+///
+/// That thread must not call the driver. The call could block behind another thread's wait for a
+/// kernel, while that kernel waits for the server.
 struct Worker {
     servers: Vec<offramp_rpc::Server<'static, Vec<PortState<Vec<u8>>>>>,
     host: StdioHost,
 }
 
 impl Worker {
-    /// Serves until no kernel is in flight and no call is left.
+    /// Serves calls until no kernel is running and no call is left.
     fn run(&mut self, shared: &Shared, spin: Duration) {
         let mut backoff = Backoff::new(spin);
         loop {
-            // Asked first, so that a whole sweep follows the last kernel's end.
+            // This is asked before the sweep, so that a whole sweep follows the end of the last
+            // kernel.
             let busy = shared.watch.is_busy();
             let steps = self.sweep();
             shared.sweeps.fetch_add(1, Ordering::Release);
@@ -140,13 +150,15 @@ impl Worker {
         }
     }
 
+    /// Looks at every port once, and returns how many steps of calls it has served.
     fn sweep(&mut self) -> usize {
         let Self { servers, host } = self;
         servers.iter_mut().map(|it| it.poll(host).unwrap_or_else(|why| fatal(host, why))).sum()
     }
 }
 
-/// The caller will never be answered, and nothing short of the process's end stops its kernel.
+/// Ends the process after a call that can never be answered. Nothing else would stop the kernel
+/// that is waiting for it.
 fn fatal(host: &mut StdioHost, fault: Fault) -> ! {
     let _ = host.control(File::Handle(0), FileOp::Flush);
     platform::current().log(Level::Error, format_args!("{fault}"));
@@ -154,6 +166,7 @@ fn fatal(host: &mut StdioHost, fault: Fault) -> ! {
     unreachable!("the stdio host's exit ends the process")
 }
 
+/// A function that logs the first [`MAX_WARNINGS`] calls that the server refuses.
 fn warning_logger() -> impl FnMut(Fault) + Send {
     let mut left = MAX_WARNINGS;
     move |fault| {
