@@ -318,16 +318,9 @@ impl KernelArgs {
     /// Builds the structure for the older entry points, which pass its fields one by one.
     pub fn legacy(count: i32, maps: RawMaps, trip_count: u64) -> Self {
         let count = count.max(0).unsigned_abs();
-        Self {
-            version: 1,
-            count,
-            maps,
-            trip_count,
-            flags: 0,
-            teams: [0; 3],
-            threads: [0; 3],
-            shared_bytes: 0,
-        }
+        let teams = [0; 3];
+        let threads = [0; 3];
+        Self { version: 1, count, maps, trip_count, flags: 0, teams, threads, shared_bytes: 0 }
     }
 
     /// The map list and its length.

@@ -2,10 +2,10 @@
 
 use std::ffi::{CStr, c_int};
 use std::ptr;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use offramp_core::hal::NativeHandles;
 use offramp_core::image::Machine;
+use offramp_core::sync::Mutex;
 use offramp_core::{Result, Stream};
 use offramp_omp::Device;
 use offramp_omp_process::Caller;
@@ -36,10 +36,6 @@ pub(crate) struct Interop {
 /// The implicit objects, each with libomp's number for its thread. The runtime creates them for
 /// `dispatch` constructs, one for each thread and device, and never frees them.
 static IMPLICIT: Mutex<Vec<(c_int, &Interop)>> = Mutex::new(Vec::new());
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// The value of an interop property.
 #[derive(Clone, Copy)]
@@ -105,14 +101,14 @@ impl Interop {
         device: &'static Device,
         prefers_driver: bool,
     ) -> Option<&'static Self> {
-        let known = lock(&IMPLICIT).iter().copied().find(|&(owner, object)| {
+        let known = IMPLICIT.lock().iter().copied().find(|&(owner, object)| {
             owner == thread
                 && object.prefers_driver == prefers_driver
                 && ptr::eq(device, object.device)
         });
         known.map(|(_, object)| object).or_else(|| {
             let object = &*Box::leak(Self::create(device, prefers_driver)?);
-            lock(&IMPLICIT).push((thread, object));
+            IMPLICIT.lock().push((thread, object));
             Some(object)
         })
     }
@@ -121,7 +117,7 @@ impl Interop {
     pub(crate) fn complete_implicit(thread: c_int) {
         // The list is copied, since its lock must not be held while the streams are waited for.
         let owned: Vec<_> =
-            lock(&IMPLICIT).iter().copied().filter(|(owner, _)| *owner == thread).collect();
+            IMPLICIT.lock().iter().copied().filter(|(owner, _)| *owner == thread).collect();
         owned.into_iter().for_each(|(_, object)| object.complete());
     }
 
@@ -135,7 +131,7 @@ impl Interop {
         unsafe {
             let Some(live) = object.as_ref() else { return false };
             live.complete();
-            if !lock(&IMPLICIT).iter().any(|(_, implicit)| ptr::eq(*implicit, object)) {
+            if !IMPLICIT.lock().iter().any(|(_, implicit)| ptr::eq(*implicit, object)) {
                 drop(Box::from_raw(object));
             }
         }
@@ -147,7 +143,7 @@ impl Interop {
     /// # Safety
     /// That call is sound.
     pub(crate) unsafe fn add_callback(&self, callback: Callback, data: usize) {
-        lock(&self.callbacks).push((callback, data));
+        self.callbacks.lock().push((callback, data));
     }
 
     /// The value of each of [`PROPERTIES`]. The ids of runtimes and vendors come from OpenMP's
@@ -185,13 +181,13 @@ impl Interop {
     /// Waits for the foreign work on the stream, and then runs the callbacks.
     pub(crate) fn complete(&self) {
         let _call = PROCESS.enter(Caller::Program);
-        if let Err(error) = lock(&self.stream).synchronize() {
+        if let Err(error) = self.stream.lock().synchronize() {
             PROCESS.fatal(format_args!(
                 "work on an interop stream of device {} failed: {error}",
                 self.device.number()
             ));
         }
-        let callbacks = std::mem::take(&mut *lock(&self.callbacks));
+        let callbacks = std::mem::take(&mut *self.callbacks.lock());
         // SAFETY: `add_callback` was promised that each of these calls is sound.
         callbacks.into_iter().for_each(|(callback, data)| unsafe { callback(self, data) });
     }

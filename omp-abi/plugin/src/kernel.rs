@@ -9,20 +9,16 @@ use offramp_omp_abi::KernelArgs;
 /// A kernel. LLVM is given the address of this structure as the kernel's address on the device.
 pub(crate) struct Kernel {
     pub(crate) name: Box<str>,
-    /// Constructors and destructors always run on a single thread.
-    is_constructor_or_destructor: bool,
+    /// It is a constructor or destructor, which one thread runs whatever LLVM asks for.
+    is_single_threaded: bool,
     /// The kernel is looked up when its image is loaded. Some drivers load a kernel on its first
     /// lookup, and wait for all running kernels when they do.
     region: Result<Region>,
 }
 
 impl Kernel {
-    pub(crate) fn new(
-        program: &Arc<Program>,
-        name: &str,
-        is_constructor_or_destructor: bool,
-    ) -> Self {
-        Self { name: name.into(), is_constructor_or_destructor, region: program.region(name) }
+    pub(crate) fn new(program: &Arc<Program>, name: &str, is_single_threaded: bool) -> Self {
+        Self { name: name.into(), is_single_threaded, region: program.region(name) }
     }
 
     pub(crate) fn region(&self) -> Result<&Region> {
@@ -34,7 +30,7 @@ impl Kernel {
     /// # Safety
     /// `arguments` is the structure that LLVM passed for the launch.
     pub(crate) unsafe fn request(&self, arguments: *const KernelArgs) -> Result<Request> {
-        if self.is_constructor_or_destructor {
+        if self.is_single_threaded {
             let mut request = Request::default();
             request.teams = [1; 3];
             request.threads = [1; 3];

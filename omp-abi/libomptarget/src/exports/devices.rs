@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::fmt::Write;
 use std::ptr;
-use std::sync::{Mutex, PoisonError};
 
+use offramp_core::sync::Mutex;
 use offramp_omp_abi::describe;
 use offramp_omp_process::{INVALID_DEVICE, Memory};
 
@@ -28,7 +28,7 @@ fn uid(number: usize) -> Option<&'static str> {
 fn interned(text: &str) -> *const c_char {
     static TEXTS: Mutex<BTreeSet<CString>> = Mutex::new(BTreeSet::new());
     let text = CString::new(text).unwrap_or_default();
-    let mut texts = TEXTS.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut texts = TEXTS.lock();
     texts.insert(text.clone());
     texts.get(&text).map_or(ptr::null(), |text| text.as_ptr())
 }

@@ -1,10 +1,10 @@
 //! The callbacks for a device's start and end, and for the images that it loads.
 
 use std::ffi::{CString, c_char, c_int, c_void};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{mem, ptr};
 
 use offramp_core::hal::DeviceInfo;
+use offramp_core::sync::Mutex;
 
 use super::tool::Tool;
 
@@ -18,11 +18,8 @@ struct Unfinished {
     modules: Vec<(c_int, u64)>,
 }
 
-fn unfinished() -> MutexGuard<'static, Unfinished> {
-    static UNFINISHED: Mutex<Unfinished> =
-        Mutex::new(Unfinished { devices: Vec::new(), modules: Vec::new() });
-    UNFINISHED.lock().unwrap_or_else(PoisonError::into_inner)
-}
+static UNFINISHED: Mutex<Unfinished> =
+    Mutex::new(Unfinished { devices: Vec::new(), modules: Vec::new() });
 
 /// The lookup function for a device's tracing interface. offramp has none, so it finds nothing.
 extern "C" fn no_tracing(_name: *const c_char) -> *mut c_void {
@@ -30,7 +27,7 @@ extern "C" fn no_tracing(_name: *const c_char) -> *mut c_void {
 }
 
 pub(super) fn initialize(tool: &Tool, device: c_int, info: &DeviceInfo) {
-    unfinished().devices.push(device);
+    UNFINISHED.lock().devices.push(device);
     if let Some(initialize) = tool.device_initialize() {
         // The string is never freed, because tools keep the pointer.
         let kind = CString::new(info.target.processor.as_bytes()).unwrap_or_default().into_raw();
@@ -39,14 +36,14 @@ pub(super) fn initialize(tool: &Tool, device: c_int, info: &DeviceInfo) {
 }
 
 pub(super) fn load(tool: &Tool, device: c_int, module: u64, image: &[u8]) {
-    unfinished().modules.push((device, module));
+    UNFINISHED.lock().modules.push((device, module));
     if let Some(load) = tool.device_load() {
         load(device, ptr::null(), -1, NO_ADDRESS, image.len(), image.as_ptr(), NO_ADDRESS, module);
     }
 }
 
 pub(super) fn unload(tool: &Tool, device: c_int, module: u64) {
-    unfinished().modules.retain(|&it| it != (device, module));
+    UNFINISHED.lock().modules.retain(|&it| it != (device, module));
     tool.device_unload().inspect(|unload| unload(device, module));
 }
 
@@ -55,7 +52,7 @@ pub(super) fn unload(tool: &Tool, device: c_int, module: u64) {
 pub(crate) fn finalize_devices() {
     let Some(tool) = Tool::get() else { return };
     Tool::end();
-    let Unfinished { devices, modules } = mem::take(&mut *unfinished());
+    let Unfinished { devices, modules } = mem::take(&mut *UNFINISHED.lock());
     modules.into_iter().rev().for_each(|(device, module)| unload(tool, device, module));
     if let Some(finalize) = tool.device_finalize() {
         devices.into_iter().for_each(|device| finalize(device));

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
-use std::sync::{Mutex, PoisonError};
 
+use offramp_core::sync::Mutex;
 use offramp_omp::observe::{Activity, Site};
 use offramp_omp_process::return_address;
 
@@ -67,7 +67,7 @@ impl Scope {
         if site.activity == Activity::Routine {
             return ROUTINE.with(|scope| *scope);
         }
-        let mut streams = STREAMS.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut streams = STREAMS.lock();
         streams.entry((site.device, site.stream)).or_insert_with(|| Box::leak(Box::default()))
     }
 
@@ -115,7 +115,7 @@ impl Scope {
     /// The tool's words for `count` operations. They are new at the beginning, and the same ones at
     /// the end.
     fn words(&self, endpoint: Endpoint, count: usize) -> Data {
-        let mut words = self.operations.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut words = self.operations.lock();
         if endpoint == Endpoint::Begin {
             words.clear();
         }

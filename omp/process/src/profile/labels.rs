@@ -4,9 +4,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{fmt, mem, ptr};
 
+use offramp_core::sync::Mutex;
 use offramp_omp::observe::{Activity, Site};
 use offramp_omp::{Name, Source};
 
@@ -48,14 +48,11 @@ struct Labels {
     known: BTreeMap<Key, [Interned; 2]>,
 }
 
-fn labels() -> MutexGuard<'static, Labels> {
-    static LABELS: Mutex<Labels> =
-        Mutex::new(Labels { texts: BTreeSet::new(), text_bytes: 0, known: BTreeMap::new() });
-    LABELS.lock().unwrap_or_else(PoisonError::into_inner)
-}
+static LABELS: Mutex<Labels> =
+    Mutex::new(Labels { texts: BTreeSet::new(), text_bytes: 0, known: BTreeMap::new() });
 
 fn intern(text: &str) -> Interned {
-    let mut labels = labels();
+    let mut labels = LABELS.lock();
     if let Some(label) = labels.texts.get(text) {
         return label;
     }
@@ -71,17 +68,17 @@ fn intern(text: &str) -> Interned {
 /// The names for `key`, which `read` finds the first time. No lock is held during `read`, because
 /// it may wait for the dynamic loader.
 fn cached(key: Key, read: impl FnOnce() -> [String; 2]) -> [Interned; 2] {
-    let known = labels().known.get(&key).copied();
+    let known = LABELS.lock().known.get(&key).copied();
     known.unwrap_or_else(|| {
         let pair = read().map(|text| intern(&text));
-        labels().known.insert(key, pair);
+        LABELS.lock().known.insert(key, pair);
         pair
     })
 }
 
 /// Empties the cache when a library is closed, because the next library may get its addresses.
 pub(crate) fn forget_addresses() {
-    labels().known.clear();
+    LABELS.lock().known.clear();
 }
 
 /// The list item as the program wrote it. That is empty without `-g`.

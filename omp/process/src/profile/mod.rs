@@ -14,10 +14,10 @@ mod trace_file;
 
 use std::io::Write;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{process, slice};
 
 use offramp_core::hal::Direction;
+use offramp_core::sync::Mutex;
 use offramp_core::{Settings, platform};
 use offramp_omp::observe::{Activity, Edge, Event, Observer, Range, Site};
 use offramp_omp::{Device, Item};
@@ -66,15 +66,11 @@ impl Profiler {
         }
     }
 
-    fn recording(&self) -> MutexGuard<'_, Recording> {
-        self.recording.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Records the beginning of a construct or routine.
     fn begin(&self, site: &Site, items: &[Item]) {
         let construct = ConstructLabel::of(site);
         let process = process::id();
-        let mut recording = self.recording();
+        let mut recording = self.recording.lock();
         if self.owner.swap(process, Ordering::Relaxed) != process {
             let trace =
                 self.destination.as_ref().and_then(|to| Trace::open(to, None, &self.identity));
@@ -89,7 +85,7 @@ impl Profiler {
         let is_routine = site.activity == Activity::Routine;
         match edge {
             Edge::Begin if is_routine => return self.begin(site, &[]),
-            Edge::Begin => return self.recording().begin_step(site, None),
+            Edge::Begin => return self.recording.lock().begin_step(site, None),
             Edge::End => {}
         }
         let ended = now();
@@ -98,7 +94,7 @@ impl Profiler {
         let can_hash = self.prints_report
             && !is_routine
             && (ranges.len() > 1
-                || ranges.iter().all(|it| self.recording().is_contiguous(site, it)));
+                || ranges.iter().all(|it| self.recording.lock().is_contiguous(site, it)));
         let describe = |&range: &Range| {
             let hash = (can_hash && range.size > LARGEST_SCALAR).then(|| {
                 // SAFETY: the construct has just copied these host bytes, and they stay valid until
@@ -108,7 +104,7 @@ impl Profiler {
             CopiedRange { range, name: labels::variable(range.name), hash }
         };
         let copied = Vec::from_iter(ranges.iter().map(describe));
-        let mut recording = self.recording();
+        let mut recording = self.recording.lock();
         recording.copied(site, direction, &copied, ended);
         if is_routine {
             recording.end(site, ended);
@@ -124,7 +120,7 @@ impl Profiler {
         if self.owner.load(Ordering::Relaxed) != process::id() {
             return;
         }
-        let Recording { totals, trace, .. } = &mut *self.recording();
+        let Recording { totals, trace, .. } = &mut *self.recording.lock();
         trace.iter_mut().for_each(Trace::flush);
         if self.prints_report {
             let title = format!("offramp: profile of {}", Printable(&self.identity));
@@ -144,15 +140,15 @@ impl Profiler {
     fn record(&self, site: &Site, event: &Event<'_>) {
         match *event {
             Event::Construct(Edge::Begin, items) => self.begin(site, items),
-            Event::Construct(Edge::End, _) => self.recording().end(site, now()),
+            Event::Construct(Edge::End, _) => self.recording.lock().end(site, now()),
             Event::Launch(Edge::Begin, kernel) => {
-                let construct = self.recording().label(site);
+                let construct = self.recording.lock().label(site);
                 let construct = construct.with_kernel(kernel.name, self.parse_kernel);
-                self.recording().begin_step(site, Some(construct));
+                self.recording.lock().begin_step(site, Some(construct));
             }
             Event::Launch(Edge::End, kernel) => {
                 let ended = now();
-                self.recording().kernel_ran(site, &kernel, ended);
+                self.recording.lock().kernel_ran(site, &kernel, ended);
             }
             Event::Copy(edge, direction, ranges) => self.copy(site, edge, direction, ranges),
             Event::CopyFromDevice(edge, _, range) => {
@@ -160,9 +156,11 @@ impl Profiler {
             }
             Event::Allocated(range) if range.host != 0 && self.prints_report => {
                 let name = labels::variable(range.name);
-                self.recording().mapped(site, &range, name);
+                self.recording.lock().mapped(site, &range, name);
             }
-            Event::Released(range) if self.prints_report => self.recording().unmapped(site, &range),
+            Event::Released(range) if self.prints_report => {
+                self.recording.lock().unmapped(site, &range)
+            }
             _ => {}
         }
     }
