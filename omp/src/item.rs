@@ -103,6 +103,11 @@ impl Item {
         self.begin.saturating_add(self.size)
     }
 
+    /// Whether a clause asks for the item's data to be mapped or unmapped.
+    pub(crate) fn names_data(&self) -> bool {
+        matches!(self.role(), Role::Storage | Role::ZeroLength) && !self.is(MapType::POINTERS_ONLY)
+    }
+
     pub(crate) fn role(&self) -> Role {
         match () {
             () if self.is(MapType::LITERAL | MapType::POINTER_AND_OBJECT) => Role::Capture,

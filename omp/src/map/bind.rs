@@ -15,12 +15,12 @@ impl Plan {
     /// Visits again the entries whose pointers may be attached. The table was unlocked during
     /// allocation, so another construct may have claimed or visited them since.
     pub(crate) fn revisit_pointer_entries(&self, table: &mut Table) -> Result<(), Stop> {
-        self.item_entries.iter().try_for_each(|entries| {
-            match self.surviving_entry(table, entries.pointer_entry) {
-                Some(_) => self.visit(table, entries.pointer_entry),
-                None => Ok(()),
+        for &ItemEntries { pointer_entry, .. } in &self.item_entries {
+            if self.surviving_entry(table, pointer_entry).is_some() {
+                self.visit(table, pointer_entry)?;
             }
-        })
+        }
+        Ok(())
     }
 
     /// Gives the new entries their memory, attaches pointers, and plans the uploads and the
@@ -80,8 +80,7 @@ impl Plan {
                 table.expose(change.entry, Exposure::Possible);
                 let entry = &mut table.entries[change.entry];
                 entry.llvm_surplus = entry.llvm_surplus.saturating_add(change.llvm_surplus());
-                entry.unmapped_under_llvm &=
-                    entry.counts[0].saturating_add_signed(entry.llvm_surplus) == 0;
+                entry.unmapped_under_llvm &= entry.llvm_count() == 0;
             }
         }
         for (item, entries) in items.iter().zip(&self.item_entries) {
@@ -89,8 +88,7 @@ impl Plan {
             if item.is(MapType::RETURN) && self.surviving_entry(table, entries.data).is_some() {
                 table.expose(entries.data, Exposure::Certain);
             }
-            let is_data = matches!(item.role(), Role::Storage | Role::ZeroLength);
-            if self.rules.tracks_presence && is_data && !item.is(MapType::POINTERS_ONLY) {
+            if self.rules.tracks_presence && item.names_data() {
                 table.zero_copy.enter(item, self.pass);
             }
         }
@@ -102,15 +100,11 @@ impl Plan {
             let memory = block.memory.take();
             block.start = memory.as_ref().map_or(0, |memory| memory.address());
             let lasts = block.packed && self.lifetime == Lifetime::Data;
-            let packed_bytes = if lasts { block.request().0 } else { 0 };
-            table.packed_bytes += packed_bytes;
-            let packed_bytes = packed_bytes as u32;
-            block.id = table.blocks.insert(Block {
-                memory,
-                is_packed: block.packed,
-                packed_bytes,
-                ..Block::default()
-            });
+            let packed_bytes = if lasts { block.request().0 as u32 } else { 0 };
+            table.packed_bytes += packed_bytes as usize;
+            let is_packed = block.packed;
+            let new = Block { memory, is_packed, packed_bytes, ..Block::default() };
+            block.id = table.blocks.insert(new);
         }
         for new in &self.created {
             let entry = &mut table.entries[new.id];
@@ -189,11 +183,10 @@ impl Plan {
                 continue;
             };
             let old = table.attachments.get(&item.base).copied().filter(|_| !pointer_is_new);
+            let data = self.surviving_entry(table, data);
             // OpenMP attaches a pointer when it or its data is newly mapped.
             let due = pointer_is_new
-                || self
-                    .surviving_entry(table, data)
-                    .is_some_and(|data| data.created_in == self.pass)
+                || data.is_some_and(|data| data.created_in == self.pass)
                 || item.is(MapType::ALWAYS)
                 || match role {
                     Role::Attach => self.rules.attach_always,
@@ -213,16 +206,11 @@ impl Plan {
 
     /// Plans the upload of each pointer that [`attach_pointers`](Self::attach_pointers) has chosen.
     fn upload_pointers(&mut self, table: &mut Table, items: &[Item]) {
-        for (item, entries) in
-            items.iter().zip(&self.item_entries).filter(|(_, p)| p.pointer_entry != NONE)
-        {
+        let pairs = items.iter().zip(&self.item_entries);
+        for (item, entries) in pairs.filter(|(_, it)| it.pointer_entry != NONE) {
             // The item may be a Fortran descriptor, whose bounds are uploaded along with its
             // pointer.
-            let size = if item.role() == Role::Attach {
-                item.size.max(POINTER_SIZE)
-            } else {
-                POINTER_SIZE
-            };
+            let size = if item.role() == Role::Attach { item.size } else { 0 }.max(POINTER_SIZE);
             let entry = &mut table.entries[entries.pointer_entry];
             let is_new = entry.created_in == self.pass;
             self.uploads.add(entry, Range::unnamed(item.base, 0, size), is_new, false);
@@ -236,12 +224,8 @@ impl Plan {
             let is_pointer = item.role() == Role::PrivatePointer;
             let host = if is_pointer { item.base } else { item.begin };
             if (is_pointer || item.is(MapType::TO)) && item.size > 0 {
-                let range = Range {
-                    host,
-                    device: self.layout.address(private.placement),
-                    size: item.size,
-                    name: item.name,
-                };
+                let device = self.layout.address(private.placement);
+                let range = Range { host, device, size: item.size, name: item.name };
                 self.uploads.add_private(range, self.layout.block_id(private.placement));
             }
         }

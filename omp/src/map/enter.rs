@@ -77,10 +77,8 @@ impl Plan {
             let base = unsafe { item.data_base() };
             let id = self.acquire_storage(table, item, base, &mut merged)?;
             self.item_entries[index].data = id;
-            if id != NONE
-                && table.entries[id].created_in == self.pass
-                && spans_members(items, index)
-            {
+            let is_new = id != NONE && table.entries[id].created_in == self.pass;
+            if is_new && spans_members(items, index) {
                 table.entries[id].is_structure = true;
             }
         }
@@ -300,11 +298,8 @@ impl Plan {
             _ => return Ok(NONE),
         };
         self.visit(table, id)?;
-        let change = self
-            .count_changes
-            .get(table.entries[id].count_change as usize)
-            .copied()
-            .unwrap_or_default();
+        let change = self.count_changes.get(table.entries[id].count_change as usize);
+        let change = change.copied().unwrap_or_default();
         if is_lone && (is_named || in_region) {
             self.take_reference(table, id, counter_of(item));
         } else if (is_lone || change.for_pointers)

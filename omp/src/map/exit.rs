@@ -5,7 +5,7 @@ use alloc::vec::Vec;
 
 use offramp_core::hal::{Address, Direction};
 
-use super::plan::{OldAttachment, counter_of, llvm_counts, spans_members};
+use super::plan::{OldAttachment, llvm_counts, spans_members};
 use super::pointers::has_lone_pointer;
 use super::table::{Block, Counter};
 use super::{NONE, POINTER_SIZE, Plan, Stop, Table};
@@ -39,8 +39,7 @@ impl Plan {
         self.release_pointers(table, items);
         self.compare_with_llvm(table, items);
         if self.rules.tracks_presence {
-            let is_data = |it: &&Item| matches!(it.role(), Role::Storage | Role::ZeroLength);
-            let named = items.iter().filter(is_data).filter(|it| !it.is(MapType::POINTERS_ONLY));
+            let named = items.iter().filter(|item| item.names_data());
             named.for_each(|item| table.zero_copy.exit(item, self.pass));
         }
         self.plan_downloads(table, items, &(0..0));
@@ -71,8 +70,7 @@ impl Plan {
             let change = self.count_change_of(&mut table.entries[id], id);
             change.llvm_references += i32::from(llvm_counts(item));
             if !item.is(MapType::POINTERS_ONLY) {
-                change.counted[counter_of(item) as usize] = true;
-                change.deleted[counter_of(item) as usize] |= item.is(MapType::DELETE);
+                change.release(item);
             }
             next = (item.size > 0 && !fits).then(|| table.next_before(id, item.end())).flatten();
             self.further_entries.extend(next.map(|id| (index, id)));
@@ -97,8 +95,7 @@ impl Plan {
         self.item_entries[index].pointer_entry = id;
         let change = self.count_change_of(&mut table.entries[id], id);
         if is_named {
-            change.counted[counter_of(item) as usize] = true;
-            change.deleted[counter_of(item) as usize] |= item.is(MapType::DELETE);
+            change.release(item);
         }
         Ok(())
     }
@@ -117,19 +114,17 @@ impl Plan {
     fn compare_with_llvm(&mut self, table: &mut Table, items: &[Item]) {
         let item_of = |id: u32| self.item_entries.iter().position(|entries| entries.data == id);
         // A `from` item finds nothing, because offramp has ended its mapping before LLVM's would.
-        if let Some(late) = items.iter().zip(&self.item_entries).find(|(item, entries)| {
-            entries.data == NONE
-                && item.is(MapType::FROM)
-                && table.unmapped_early.contains(&item.begin)
-        }) {
-            self.alias_mismatch = Some(*late.0);
+        let unmapped = items.iter().zip(&self.item_entries).filter(|(_, it)| it.data == NONE);
+        let mut wanted = unmapped.map(|(item, _)| item).filter(|item| item.is(MapType::FROM));
+        if let Some(late) = wanted.find(|item| table.unmapped_early.contains(&item.begin)) {
+            self.alias_mismatch = Some(*late);
             table.unmapped_early = 0..0;
         }
         for change in &mut self.count_changes {
             let entry = &mut table.entries[change.entry];
             entry.llvm_surplus = entry.llvm_surplus.saturating_sub(change.llvm_surplus());
             entry.aliases_exited_together |= change.is_named() && change.llvm_references > 1;
-            let under_llvm = entry.counts[DYNAMIC].saturating_add_signed(entry.llvm_surplus);
+            let under_llvm = entry.llvm_count();
             if entry.is_unreferenced() && under_llvm > 0 && !change.deleted[DYNAMIC] {
                 // LLVM's runtime would keep the mapping, so the program may still ask for its data.
                 let item = item_of(change.entry).map(|index| &items[index]);
@@ -241,10 +236,9 @@ impl Plan {
         }
         self.downloads = downloads;
         if !table.snapshots.is_empty() {
-            self.count_changes
-                .iter()
-                .filter(|change| change.ends)
-                .for_each(|change| drop(table.snapshots.remove(&change.entry)));
+            for change in self.count_changes.iter().filter(|change| change.ends) {
+                table.snapshots.remove(&change.entry);
+            }
         }
         self.downloads.finish(table, Direction::Download, read_ahead, self.rules.observed);
     }

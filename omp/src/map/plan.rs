@@ -80,6 +80,12 @@ impl CountChange {
         self.counted != [false; 2]
     }
 
+    /// Records that `item` gives up its reference.
+    pub(super) fn release(&mut self, item: &Item) {
+        self.counted[counter_of(item) as usize] = true;
+        self.deleted[counter_of(item) as usize] |= item.is(MapType::DELETE);
+    }
+
     /// How much further LLVM's runtime would change the dynamic count than this construct does.
     pub(super) fn llvm_surplus(&self) -> i32 {
         (self.llvm_references - i32::from(self.counted[Counter::Dynamic as usize])).max(0)

@@ -13,6 +13,7 @@
 use alloc::vec::Vec;
 use core::ops::Range;
 
+use super::plan::ItemEntries;
 use super::table::{Counter, TableEntry};
 use super::{NONE, POINTER_SIZE, Plan, Stop, Table};
 use crate::item::Role;
@@ -93,12 +94,9 @@ impl Plan {
             while let Some(id) = next {
                 next = table.next_before(id, item.end());
                 let entry = &table.entries[id];
-                let count = entry.counts[Counter::Dynamic as usize];
-                let is_gone = entry.unmapped_under_llvm
-                    && entry.counts[Counter::Hold as usize] == 0
-                    && count.saturating_add_signed(entry.llvm_surplus) == 0;
-                let begin = entry.begin;
-                let end = entry.end;
+                let is_held = entry.counts[Counter::Hold as usize] > 0;
+                let is_gone = entry.unmapped_under_llvm && !is_held && entry.llvm_count() == 0;
+                let &TableEntry { begin, end, .. } = entry;
                 let is_copied = item.is(MapType::TO) && !item.is(MapType::IMPLICIT);
                 let afresh = !entry.contains(item.begin, item.end())
                     || is_copied && item.size == end - begin;
@@ -141,12 +139,8 @@ impl Plan {
             entry.has_attachments |= has_attachments;
             entry.remapped = true;
             for pointer in attached.into_iter().chain(counted) {
-                self.uploads.add(
-                    entry,
-                    observe::Range::unnamed(pointer, 0, POINTER_SIZE),
-                    true,
-                    false,
-                );
+                let range = observe::Range::unnamed(pointer, 0, POINTER_SIZE);
+                self.uploads.add(entry, range, true, false);
             }
         }
     }
@@ -180,8 +174,7 @@ impl Plan {
     pub(super) fn release_pointers(&mut self, table: &mut Table, items: &[Item]) {
         // Go backwards, because the array of one pointer may hold the next pointer.
         for (index, item) in items.iter().enumerate().rev() {
-            let data = self.item_entries[index].data;
-            let pointer_entry = self.item_entries[index].pointer_entry;
+            let ItemEntries { data, pointer_entry } = self.item_entries[index];
             let pointer = table.pointer_counts.pointer_of(item);
             table.pointer_counts.note_left(item);
             if pointer_entry == NONE || table.entries[pointer_entry].pointers == 0 {

@@ -108,6 +108,11 @@ impl TableEntry {
         !self.is_mapped() && self.pointers > 0
     }
 
+    /// The dynamic count that the entry would have under LLVM's runtime.
+    pub(super) fn llvm_count(&self) -> u32 {
+        self.counts[Counter::Dynamic as usize].saturating_add_signed(self.llvm_surplus)
+    }
+
     /// Whether nothing keeps the entry in the table.
     pub(super) fn is_unreferenced(&self) -> bool {
         !self.is_mapped() && self.pointers == 0
