@@ -50,7 +50,7 @@ impl SuspendedConstruct {
     /// Polls the construct. Once it has finished, this frees it and lets its task end.
     ///
     /// # Safety
-    /// `this` is the handle that [`TaskHandle::suspend`] left in the task that this thread is polling.
+    /// `this` is a handle from [`TaskHandle::suspend`], and this thread polls its task.
     pub(crate) unsafe fn resume(this: *mut Self) {
         // SAFETY: the handle came from `Box::into_raw`, and only this thread has the task.
         unsafe {

@@ -18,7 +18,7 @@ export! {
     ) -> c_int {
         status(id, |plugin, device| {
             let kernel = kernel.ok_or_else(|| error!(NotFound, "the image lacks this kernel"))?;
-            // SAFETY: LLVM passes the compiler's `KernelArgs`, with the teams and threads filled in.
+            // SAFETY: `arguments` is the structure that LLVM passed for this launch.
             let request = unsafe { kernel.request(arguments) }?;
             // SAFETY: `arguments` is a valid `KernelArgs`, and every version has a map list.
             let (_, count) = unsafe { KernelArgs::maps(arguments) };
