@@ -87,12 +87,7 @@ impl<T, K: Copy + Ord> RangeMap<T, K> {
         (range.start < *end).then_some((start..*end, value))
     }
 
-    /// All ranges, in order of address.
-    pub fn iter(&self) -> impl Iterator<Item = (Range<K>, &T)> {
-        self.ranges.iter().map(|(&start, (end, value))| (start..*end, value))
-    }
-
-    /// As [`iter`](Self::iter), for changing the values.
+    /// All the ranges in order of address, for changing their values.
     pub fn iter_mut(&mut self) -> impl Iterator<Item = (Range<K>, &mut T)> {
         self.ranges.iter_mut().map(|(&start, (end, value))| (start..*end, value))
     }

@@ -1,7 +1,6 @@
 //! The signals of one device: sharing them, reusing them, and waiting for one.
 
 use alloc::boxed::Box;
-use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::ops::Deref;
 use core::sync::atomic::AtomicBool;
@@ -17,7 +16,7 @@ const IDLE_SIGNALS: usize = 1024;
 /// A signal that its command, later commands and events may all hold. The last owner to let go of
 /// it may reuse it, since nothing can be waiting for it then.
 #[cfg(not(loom))]
-pub(super) type SharedSignal = Arc<TrackedSignal>;
+pub(super) type SharedSignal = alloc::sync::Arc<TrackedSignal>;
 #[cfg(loom)]
 pub(super) type SharedSignal = loom::sync::Arc<TrackedSignal>;
 
