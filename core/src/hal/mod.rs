@@ -248,8 +248,8 @@ pub unsafe trait Kernel: Any + Send + Sync {
 
 /// A list of commands that the hardware runs. [`QueueModel`] says how they are ordered.
 ///
-/// After a [`DeviceFault`](crate::ErrorKind::DeviceFault), unfinished commands may still be running.
-/// A back end for which that is so must not give their memory back to the driver.
+/// After a [`DeviceFault`](crate::ErrorKind::DeviceFault), unfinished commands may still be
+/// running. A back end for which that is so must not give their memory back to the driver.
 ///
 /// # Safety
 /// Callers free and reuse memory once they are told that a command has finished. So a queue must

@@ -4,12 +4,11 @@
 //! counter. All such references are followed. If anything is not understood, the answer is that any
 //! function may have the address.
 
-use alloc::collections::BTreeSet;
+use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::vec::Vec;
 
 use super::elf::{File, SYMBOL_SIZE, Section};
 use super::{Machine, number};
-use crate::memory::RangeMap;
 
 const SECTION_RELA: u64 = 4;
 const SECTION_REL: u64 = 9;
@@ -28,8 +27,8 @@ struct Graph<'a> {
     file: File<'a>,
     /// Each reference, as the location that is referred to and the location that refers to it.
     references: BTreeSet<(Location, Location)>,
-    /// Where each function and variable lies. The value is the address of its end.
-    extents: RangeMap<u64, Location>,
+    /// The end of each function and variable, by its start.
+    extents: BTreeMap<Location, u64>,
     names: Vec<(&'a str, Location)>,
 }
 
@@ -45,7 +44,7 @@ pub(super) fn users<'a>(
     let mut users = BTreeSet::new();
     while let Some(start) = pending.pop() {
         let section = start.0;
-        let end = *graph.extents.get(start)?;
+        let end = graph.extents[&start];
         let within = graph.references.range((start, (0, 0))..((section, end), (0, 0)));
         let anywhere_in_section = graph.references.range(((section, ANYWHERE), (0, 0))..);
         for &(_, from) in within.chain(anywhere_in_section.take_while(|(to, _)| to.0 == section)) {
@@ -66,7 +65,7 @@ impl<'a> Graph<'a> {
             machine,
             file,
             references: BTreeSet::new(),
-            extents: RangeMap::new(),
+            extents: BTreeMap::new(),
             names: Vec::new(),
         };
         // Without sections there is no telling what is code.
@@ -93,7 +92,8 @@ impl<'a> Graph<'a> {
 
     /// The start of the function or variable that holds `location`.
     fn start_of(&self, location: Location) -> Option<Location> {
-        self.extents.holding(location).map(|(extent, _)| extent.start)
+        let (&start, &end) = self.extents.range(..=location).next_back()?;
+        (start.0 == location.0 && location.1 < end).then_some(start)
     }
 
     fn read_symbols(&mut self, table: &Section<'a>) -> Option<()> {
@@ -110,8 +110,8 @@ impl<'a> Graph<'a> {
                 _ => (symbol.value, symbol.value.checked_add(symbol.size)?),
             };
             let start = self.location(section, start);
-            let end = self.extents.get(start).map_or(end, |&known| end.max(known));
-            self.extents.insert(start..(start.0, end), end);
+            let known = self.extents.entry(start).or_default();
+            *known = end.max(*known);
             self.names.push((symbol.name, start));
         }
         Some(())

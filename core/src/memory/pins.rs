@@ -35,7 +35,7 @@ struct PinKey {
 
 /// The pins of all the devices of one driver.
 ///
-/// The rule for overlaps is that of LLVM's runtime:
+/// Every back end has this rule for overlaps:
 ///
 /// - A range that lies wholly inside a lock shares that lock.
 /// - A range that begins inside a lock of the same device, and runs past its end, is refused.
@@ -66,9 +66,9 @@ impl<T> PinTable<T> {
 
     /// Counts a pin by the device `owner`, and returns the device address of `host`.
     ///
-    /// If no lock holds the whole range, `lock` is called to make one that does. It is told the
-    /// size of another device's shorter lock that also begins at `host`, since not every driver can tell two such
-    /// locks apart. If `lock` fails, the table stays as it was.
+    /// If no lock holds the whole range, `lock` is called to make one that does. If another device
+    /// has a shorter lock that also begins at `host`, `lock` is told its size, since not every
+    /// driver can tell two such locks apart. If `lock` fails, the table stays as it was.
     pub fn pin(
         &mut self,
         owner: usize,
@@ -105,7 +105,7 @@ impl<T> PinTable<T> {
     /// Undoes one pin by the device `owner`. Returns the lock if this was its last pin, and the
     /// caller then has the driver unlock it.
     ///
-    /// `host` is where the pin began or, as LLVM's runtime allows, another address in its lock.
+    /// `host` is where the pin began, or any other address in its lock.
     pub fn unpin(&mut self, owner: usize, host: usize) -> Result<Option<Lock<T>>> {
         let pin = self.find(owner, host);
         let pin = pin.ok_or_else(|| error!(InvalidArgument, "{host:#x} is not pinned"))?;

@@ -51,8 +51,8 @@ pub fn cpu_count() -> usize {
     process_cpus().map_or(1, |cpus| unsafe { libc::CPU_COUNT(cpus) } as usize)
 }
 
-/// Starts a detached thread that may run on all the process's CPUs and takes no asynchronous signal.
-/// A panic in `job` aborts the process.
+/// Starts a detached thread that may run on all the process's CPUs and takes no asynchronous
+/// signal. A panic in `job` aborts the process.
 ///
 /// The thread is a plain pthread. A `std::thread` begins by taking the dynamic loader's lock, so it
 /// could not start while a library's constructor or destructor waits for it.

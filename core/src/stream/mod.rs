@@ -89,7 +89,7 @@ pub trait Stream: Send + sealed::Sealed {
     /// Runs a kernel.
     ///
     /// # Safety
-    /// The kernel is of this device, is sound with these arguments, and stays loaded until finished.
+    /// The kernel is this device's, is sound with these arguments, and stays loaded until finished.
     unsafe fn launch(&mut self, launch: &Launch<'_>) -> Result<()>;
 
     /// Returns an event that completes when all operations so far have finished. It may not
