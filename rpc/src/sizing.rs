@@ -14,11 +14,6 @@ impl Demand {
     fn ports(self) -> u64 {
         u64::from(self.resident_waves) * u64::from(self.ports_per_wave)
     }
-
-    fn checked(self) -> Result<Self, SizingError> {
-        let valid = self.ports() > 0 && (1..=MAX_LANES as u32).contains(&self.lanes);
-        if valid { Ok(self) } else { Err(SizingError::InvalidDemand(self)) }
-    }
 }
 
 /// The number of teams in a launch.
@@ -83,13 +78,8 @@ impl Layout {
     /// If the client cannot hold that many, or `demand` is invalid.
     pub fn new(generation: Generation, demand: Demand) -> Result<Self, SizingError> {
         let layout = Self::bounded(generation, demand)?;
-        if layout.bounds_launches() {
-            return Err(SizingError::ClientTooSmall {
-                needed: demand.ports(),
-                limit: layout.ports,
-            });
-        }
-        Ok(layout)
+        let too_small = SizingError::ClientTooSmall { needed: demand.ports(), limit: layout.ports };
+        if layout.bounds_launches() { Err(too_small) } else { Ok(layout) }
     }
 
     /// Gives the device as many of the ports it needs as the client can hold. Every launch must
@@ -98,7 +88,10 @@ impl Layout {
     /// # Errors
     /// If `demand` is invalid.
     pub fn bounded(generation: Generation, demand: Demand) -> Result<Self, SizingError> {
-        let ports = demand.checked()?.ports().min(generation.port_limit().into()) as u32;
+        if demand.ports() == 0 || !(1..=MAX_LANES as u32).contains(&demand.lanes) {
+            return Err(SizingError::InvalidDemand(demand));
+        }
+        let ports = demand.ports().min(generation.port_limit().into()) as u32;
         Ok(Self { generation, demand, ports })
     }
 

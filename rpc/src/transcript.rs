@@ -77,33 +77,6 @@ impl<B: Bytes> Transcript<B> {
         Ok(())
     }
 
-    /// Lengthens a lane's bytes in the last row and returns the new part. Those bytes must be empty
-    /// or at the end of the transcript, so finish each lane before starting the next.
-    pub(crate) fn extend(&mut self, rank: usize, length: u64) -> Result<&mut [u8], Cause> {
-        let end = self.len();
-        let old_length = self.last_item(rank).len();
-        self.grow(length)?;
-        let entry = self.last_row.entry(rank);
-        self.write_number(entry, end - old_length);
-        self.write_number(entry + 8, old_length + length as usize);
-        Ok(&mut self.bytes[end..])
-    }
-
-    /// Shortens a lane's bytes in the last row. It must be the lane that was extended last.
-    pub(crate) fn truncate(&mut self, rank: usize, length: usize) {
-        let span = self.last_row.span(&self.bytes, rank);
-        if length < span.len() && self.bytes.try_resize(span.start + length) {
-            self.write_number(self.last_row.entry(rank) + 8, length);
-        }
-    }
-
-    /// A lane's bytes in the last row.
-    pub(crate) fn last_item(&mut self, rank: usize) -> &mut [u8] {
-        let span = self.last_row.span(&self.bytes, rank);
-        // An emptied lane may start past the end.
-        self.bytes.get_mut(span).unwrap_or_default()
-    }
-
     pub(crate) fn lane(&self, rank: usize) -> Request<'_> {
         Request { transcript: &self.bytes, rank }
     }
@@ -160,22 +133,39 @@ impl<'a> Request<'a> {
 /// The operations on a transcript's last row. As a trait object, it spares [`Reply`] a type
 /// parameter for the host's [`Bytes`].
 pub(crate) trait LastRow {
+    /// Lengthens a lane's bytes in the last row and returns the new part. Those bytes must be empty
+    /// or at the end of the transcript, so finish each lane before starting the next.
     fn extend(&mut self, rank: usize, length: u64) -> Result<&mut [u8], Cause>;
+
+    /// Shortens a lane's bytes in the last row. It must be the lane that was extended last.
     fn truncate(&mut self, rank: usize, length: usize);
-    fn get(&mut self, rank: usize) -> &mut [u8];
+
+    /// A lane's bytes in the last row.
+    fn last_item(&mut self, rank: usize) -> &mut [u8];
 }
 
 impl<B: Bytes> LastRow for Transcript<B> {
     fn extend(&mut self, rank: usize, length: u64) -> Result<&mut [u8], Cause> {
-        Transcript::extend(self, rank, length)
+        let end = self.len();
+        let old_length = self.last_item(rank).len();
+        self.grow(length)?;
+        let entry = self.last_row.entry(rank);
+        self.write_number(entry, end - old_length);
+        self.write_number(entry + 8, old_length + length as usize);
+        Ok(&mut self.bytes[end..])
     }
 
     fn truncate(&mut self, rank: usize, length: usize) {
-        Transcript::truncate(self, rank, length);
+        let span = self.last_row.span(&self.bytes, rank);
+        if length < span.len() && self.bytes.try_resize(span.start + length) {
+            self.write_number(self.last_row.entry(rank) + 8, length);
+        }
     }
 
-    fn get(&mut self, rank: usize) -> &mut [u8] {
-        self.last_item(rank)
+    fn last_item(&mut self, rank: usize) -> &mut [u8] {
+        let span = self.last_row.span(&self.bytes, rank);
+        // An emptied lane may start past the end.
+        self.bytes.get_mut(span).unwrap_or_default()
     }
 }
 
@@ -211,6 +201,6 @@ impl Reply<'_> {
     }
 
     pub(crate) fn stream(&mut self) -> &[u8] {
-        self.streams.get(self.rank)
+        self.streams.last_item(self.rank)
     }
 }

@@ -130,11 +130,7 @@ impl<'a> Parser<'a> {
             self.rest = rest;
         }
         let bounded = |count: u64| {
-            if count <= MAX_FIELD as u64 {
-                Ok(count as usize)
-            } else {
-                Err(FormatError::FieldTooWide)
-            }
+            (count <= MAX_FIELD as u64).then_some(count as usize).ok_or(FormatError::FieldTooWide)
         };
         let width = self.count()?;
         spec.left |= width < 0;

@@ -5,7 +5,7 @@
 
 use super::services::{self, PrintfCall};
 use crate::atomic::Ordering::Relaxed;
-use crate::transcript::{Reply, Transcript};
+use crate::transcript::{LastRow, Reply, Transcript};
 use crate::wire::{Op, PACKET_BYTES, SharedPacket, lanes_of, stream_rounds};
 use crate::{Bytes, Cause, Fault, Host, Item, Ports, Shape};
 

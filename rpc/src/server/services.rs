@@ -158,12 +158,7 @@ impl PrintfCall {
         }
     }
 
-    fn print(
-        self,
-        request: Request,
-        reply: &mut Reply,
-        host: &mut impl Host,
-    ) -> Result<i64, Cause> {
+    fn print(self, request: Request, out: &mut Reply, host: &mut impl Host) -> Result<i64, Cause> {
         let file = self.file.unwrap_or_else(|| File::decode(request.packet(0)[0]));
         let format = request.text(self.format_item())?.to_bytes();
         // A bad format got no arguments. Check it first, so that the error is about the format and
@@ -171,8 +166,8 @@ impl PrintfCall {
         printf::argument_bytes(format, self.packing)?;
         let arguments = request.stream(self.format_item() + 1);
         let strings = request.items().skip(self.format_item() + 2);
-        printf::render(format, arguments, self.packing, strings, reply)?;
-        let text = reply.stream();
+        printf::render(format, arguments, self.packing, strings, out)?;
+        let text = out.stream();
         Ok(if host.write(file, text)? == text.len() { text.len() as i64 } else { -1 })
     }
 }
