@@ -66,11 +66,11 @@ static void polling_destructor(void) { last_work = polls, start(works, 0), exit(
 // --- A thread that is inside a routine when the exit comes ---
 
 static char *slow_page;
-static _Atomic int in_copy;
+static _Atomic int in_copy, copy_began;
 
 // The copy's read of the page faults, which keeps its thread inside the routine for a while.
 static void delay_copy(int number) {
-  in_copy = 1, usleep(20000);
+  in_copy = 1, copy_began = 1, usleep(20000);
   mprotect(slow_page, 4096, PROT_READ), in_copy = 0;
 }
 
@@ -87,7 +87,7 @@ static void exits_during_a_copy(void) {
   slow_page = mmap(NULL, 4096, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   signal(SIGSEGV, delay_copy), last_work = copy_has_left;
   CHECK(!pthread_create(&worker, NULL, copies, NULL));
-  while (!in_copy) {}
+  while (!copy_began) {}
   exit(CHOSEN_STATUS);
 }
 
