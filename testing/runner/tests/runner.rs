@@ -74,7 +74,6 @@ impl Mocks {
             backend: Backend::Host,
             simulated: false,
             gpu: None,
-            runs_alone: false,
             floor: None,
             offramp_path: vec![offramp.into()],
             plugin,
