@@ -39,7 +39,9 @@ impl<F: FrontEnd> Process<F> {
         self.runtime().register(library);
         self.library_count.fetch_add(1, SeqCst);
         self.first_registration.call_once(|| {
-            self.register_driver_shutdown();
+            // The first library registers before the program's own constructors run. A handler that
+            // is added now therefore runs after all of their destructors.
+            self.can_defer.store(self.front_end.at_exit(ExitStep::ShutDownDrivers), Relaxed);
             self.loaded_at_start.store(self.front_end.is_loading_with_program(), Relaxed);
             self.bind_default_device_to_rank();
         });
@@ -93,21 +95,13 @@ impl<F: FrontEnd> Process<F> {
     /// later. This is therefore called before each use of a device.
     #[inline]
     pub(crate) fn ensure_exit_hook(&self) {
-        if self.exit_hook_is_newest.load(Relaxed) {
-            return;
-        }
-        if self.gate.is_closed() || self.replacing_exit_hook.swap(true, SeqCst) {
+        let is_needed = !self.exit_hook_is_newest.load(Relaxed) && !self.gate.is_closed();
+        if !is_needed || self.replacing_exit_hook.swap(true, SeqCst) {
             return;
         }
         self.exit_hook_is_newest.store(true, Relaxed);
         self.front_end.at_exit(ExitStep::Begin);
         self.replacing_exit_hook.store(false, SeqCst);
-    }
-
-    /// The first library registers before the program's own constructors run. A handler that is
-    /// added then runs after all of their destructors.
-    fn register_driver_shutdown(&self) {
-        self.can_defer.store(self.front_end.at_exit(ExitStep::ShutDownDrivers), Relaxed);
     }
 
     /// Calls `start`, which starts the driver for `machine`. The exit handlers that it registers

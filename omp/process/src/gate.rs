@@ -8,7 +8,7 @@
 use std::cell::Cell;
 use std::marker::PhantomData;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use std::time::{Duration, Instant};
 
 use offramp_core::platform;
@@ -32,6 +32,7 @@ const COUNTERS: usize = 16;
 #[repr(align(64))]
 struct Counter(AtomicUsize);
 
+/// The state of the gate. It is open until the exit closes it, and never opens again.
 pub(crate) struct Gate {
     /// The calls that are under way. Threads use different counters, so that they do not contend.
     active_calls: [Counter; COUNTERS],
@@ -40,11 +41,12 @@ pub(crate) struct Gate {
     /// A call was under way when the gate closed, or a thread has tried to enter since.
     used_after_close: AtomicBool,
     /// The id of the thread that closed the gate, or zero while it is open.
-    exiting_thread: AtomicI32,
+    exiting_thread: AtomicU32,
+    /// The host's OpenMP runtime has probably shut down.
     host_runtime_gone: AtomicBool,
 }
 
-/// What makes a call into the runtime.
+/// Who is calling into the runtime.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Caller {
     /// The program, directly.
@@ -99,7 +101,7 @@ impl Gate {
             active_calls: [const { Counter(AtomicUsize::new(0)) }; COUNTERS],
             threads_seen: AtomicUsize::new(0),
             used_after_close: AtomicBool::new(false),
-            exiting_thread: AtomicI32::new(0),
+            exiting_thread: AtomicU32::new(0),
             host_runtime_gone: AtomicBool::new(false),
         }
     }
@@ -178,9 +180,8 @@ impl Gate {
     #[cold]
     fn block(&self, is_enough: impl Fn(Duration) -> bool) {
         let began = Instant::now();
-        while !may_be_waiting_for_this_thread(self.exiting_thread.load(SeqCst))
-            && !is_enough(began.elapsed())
-        {
+        let is_awaited = || may_be_waiting_for_this_thread(self.exiting_thread.load(SeqCst));
+        while !is_awaited() && !is_enough(began.elapsed()) {
             platform::current().sleep(RECHECK);
         }
     }

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::{env, fmt};
 
-use offramp_core::{Error, ErrorKind, error};
+use offramp_core::{Error, ErrorKind, Result, error};
 use offramp_omp::observe::{Activity, Site};
 use offramp_omp::{Device, Fallback};
 
@@ -29,18 +29,14 @@ pub enum Memory {
 }
 
 /// Displays a construct's kind and source line, for a message.
-struct SiteText<'a>(&'a Site);
-
-impl fmt::Display for SiteText<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let what = match self.0.activity {
-            Activity::Target => "the target region",
-            Activity::Enter => "mapping data",
-            Activity::Exit => "unmapping data",
-            _ => "the update",
-        };
-        write!(f, "{what} at {}", self.0.source)
-    }
+fn describe(site: &Site) -> impl fmt::Display {
+    let what = match site.activity {
+        Activity::Target => "the target region",
+        Activity::Enter => "mapping data",
+        Activity::Exit => "unmapping data",
+        _ => "the update",
+    };
+    fmt::from_fn(move |f| write!(f, "{what} at {}", site.source))
 }
 
 fn policy_from_env() -> OffloadPolicy {
@@ -108,25 +104,23 @@ impl<F: FrontEnd> Process<F> {
         let count = self.device_count();
         let number =
             if requested == DEFAULT_DEVICE { self.front_end.default_device() } else { requested };
-        match usize::try_from(number).ok().filter(|&number| number < count) {
-            Some(number) => self.runtime().device(number).filter(|device| !device.is_disabled()),
-            None => {
-                // With no devices, device 0 is the host. The program has not chosen that, so it
-                // counts as a missing device.
-                let chose_host = count > 0 && (number == INITIAL_DEVICE || number == count as i64);
-                if !chose_host {
-                    self.device_is_missing(number, count, site);
-                }
-                None
-            }
+        if (0..count as i64).contains(&number) {
+            return self.runtime().device(number as usize).filter(|device| !device.is_disabled());
         }
+        // With no devices, device 0 is the host. The program has not chosen that, so it counts as a
+        // missing device.
+        let chose_host = count > 0 && (number == INITIAL_DEVICE || number == count as i64);
+        if !chose_host {
+            self.device_is_missing(number, count, site);
+        }
+        None
     }
 
     /// Reports that a construct's device does not exist. It returns only if the construct may run
     /// on the host.
     #[cold]
     fn device_is_missing(&'static self, number: i64, count: usize, site: &Site) {
-        let construct = SiteText(site);
+        let construct = describe(site);
         if number == INVALID_DEVICE.into() || count > 0 {
             self.fatal(format_args!("{construct} failed: {}", no_such_device(number, count)));
         }
@@ -159,22 +153,21 @@ impl<F: FrontEnd> Process<F> {
         has_launched: bool,
     ) {
         self.gate.block_if_shut_down();
-        let construct = SiteText(site);
+        let construct = describe(site);
         let number = device.number();
         let may_fall_back = !has_launched && self.offload_policy() != OffloadPolicy::Mandatory;
-        let fallback = may_fall_back.then(|| device.try_host_fallback(error));
-        if fallback == Some(Fallback::Allowed) {
-            return self.warn_once(
-                error,
-                format_args!("{construct} runs on the host, as device {number} failed: {error}"),
-            );
-        }
-        device.report_table(site);
-        let note = if fallback == Some(Fallback::RefusedForData) {
-            ". The host cannot take over, as what is on the device would be lost"
-        } else {
-            ""
+        let note = match may_fall_back.then(|| device.try_host_fallback(error)) {
+            Some(Fallback::Allowed) => {
+                let cause = format_args!("device {number} failed: {error}");
+                return self
+                    .warn_once(error, format_args!("{construct} runs on the host, as {cause}"));
+            }
+            Some(Fallback::RefusedForData) => {
+                ". The host cannot take over, as what is on the device would be lost"
+            }
+            _ => "",
         };
+        device.report_table(site);
         self.fatal(format_args!("{construct} failed on device {number}: {error}{note}"))
     }
 
@@ -199,6 +192,11 @@ impl<F: FrontEnd> Process<F> {
                 None
             }
         }
+    }
+
+    /// The value of a routine's result. An error is [reported](Self::routine_failed) instead.
+    pub fn check_routine<T>(&self, routine: &str, result: Result<T>) -> Option<T> {
+        result.inspect_err(|error| self.routine_failed(routine, error)).ok()
     }
 
     /// Warns that a routine failed. The program also learns that from the routine's result.

@@ -5,14 +5,14 @@ use std::fs;
 use std::time::{Duration, Instant};
 
 /// The kernel's id for the calling thread.
-pub(crate) fn current_id() -> i32 {
+pub(crate) fn current_id() -> u32 {
     // SAFETY: `gettid` has no preconditions.
-    unsafe { libc::gettid() }
+    unsafe { libc::gettid() as u32 }
 }
 
 /// Whether the thread `other` is joining this one, or has long been in some other wait that has no
 /// timeout. The caller has to ask repeatedly, since that is how the wait's length is measured.
-pub(crate) fn may_be_waiting_for_this_thread(other: i32) -> bool {
+pub(crate) fn may_be_waiting_for_this_thread(other: u32) -> bool {
     /// A wait for a contended lock is shorter than this.
     const LONG: Duration = Duration::from_millis(50);
     thread_local! {
@@ -36,7 +36,7 @@ struct FutexWait {
 
 impl FutexWait {
     /// The wait that a thread of this process is in, if any.
-    fn of(thread: i32) -> Option<Self> {
+    fn of(thread: u32) -> Option<Self> {
         let text = fs::read_to_string(format!("/proc/self/task/{thread}/syscall")).ok()?;
         let mut words = text.split(' ');
         words.next().filter(|call| call.parse() == Ok(libc::SYS_futex))?;

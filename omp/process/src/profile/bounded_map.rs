@@ -4,13 +4,8 @@ use std::collections::HashMap;
 use std::hash::Hash;
 
 /// A hash map that drops half of its entries whenever it is full.
+#[derive(Default)]
 pub(super) struct BoundedMap<K, V>(HashMap<K, V>);
-
-impl<K, V> Default for BoundedMap<K, V> {
-    fn default() -> Self {
-        Self(HashMap::new())
-    }
-}
 
 impl<K: Hash + Eq, V> BoundedMap<K, V> {
     const CAPACITY: usize = 1 << 15;

@@ -41,6 +41,7 @@ enum Key {
     Kernel(Interned),
 }
 
+/// The stored texts, and the cache of names.
 struct Labels {
     texts: BTreeSet<Interned>,
     text_bytes: usize,
@@ -98,20 +99,17 @@ impl ConstructLabel {
             _ => "memcpy",
         };
         let source = site.source;
-        let [location, function] =
-            cached(Key::Source(source), || match (source.file(), source.line()) {
-                (Some(_), Some(_)) => {
-                    [source.to_string(), source.function().unwrap_or_default().into()]
-                }
-                _ => Default::default(),
-            });
+        let read = || match source.file().and(source.line()) {
+            Some(_) => [source.to_string(), source.function().unwrap_or_default().into()],
+            None => Default::default(),
+        };
+        let [location, function] = cached(Key::Source(source), read);
         if !location.is_empty() {
             return Self { location, function, kind, has_line: true };
         }
         // A return address may belong to the next line. The byte before it is in the call.
         let call = caller::return_address().saturating_sub(1);
-        let [location, function] =
-            cached(Key::Caller(call), || [describe_code(call), String::new()]);
+        let [location, _] = cached(Key::Caller(call), || [describe_code(call), String::new()]);
         Self { location, function, kind, has_line: false }
     }
 

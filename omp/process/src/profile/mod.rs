@@ -27,8 +27,8 @@ use self::identity::Identity;
 pub(crate) use self::labels::forget_addresses;
 use self::labels::{ConstructLabel, ParseKernel};
 use self::recording::{CopiedRange, Recording, now};
-use self::report::{Printable, Report, live_mappings};
-use self::totals::LARGEST_SCALAR;
+use self::report::{live_mappings, printable, write_report};
+use self::totals::{Extent, LARGEST_SCALAR};
 use self::trace::{Destination, Trace};
 
 /// The observer that records every construct.
@@ -52,31 +52,23 @@ impl Profiler {
         let destination = path.map(|path| Destination::new(path, settings.trace_limit, &identity));
         // Claim the timeline's file now, before a child process can. If another process has it,
         // this may be such a child. It then gets a file of its own, but only if it offloads.
-        let reserve = |to: &Destination| Trace::open(to, Some(to.reserve()?), &identity);
-        let trace = destination.as_ref().and_then(reserve);
+        let trace = destination.as_ref().and_then(|to| to.reserve(&identity));
         let owner = if destination.is_some() && trace.is_none() { NOBODY } else { process::id() };
         let recording = Recording::new(trace).into();
-        Self {
-            parse_kernel,
-            prints_report: settings.profile,
-            destination,
-            identity,
-            owner: owner.into(),
-            recording,
-        }
+        let prints_report = settings.profile;
+        Self { parse_kernel, prints_report, destination, identity, owner: owner.into(), recording }
     }
 
     /// Records the beginning of a construct or routine.
     fn begin(&self, site: &Site, items: &[Item]) {
-        let construct = ConstructLabel::of(site);
+        let label = ConstructLabel::of(site);
         let process = process::id();
         let mut recording = self.recording.lock();
         if self.owner.swap(process, Ordering::Relaxed) != process {
-            let trace =
-                self.destination.as_ref().and_then(|to| Trace::open(to, None, &self.identity));
+            let trace = self.destination.as_ref().and_then(|to| to.open(&self.identity));
             *recording = Recording::new(trace);
         }
-        recording.begin(site, construct, items);
+        recording.begin(site, label, items);
     }
 
     /// Records one edge of a copy. A routine such as `omp_target_memcpy` is recorded as a construct
@@ -123,11 +115,11 @@ impl Profiler {
         let Recording { totals, trace, .. } = &mut *self.recording.lock();
         trace.iter_mut().for_each(Trace::flush);
         if self.prints_report {
-            let title = format!("offramp: profile of {}", Printable(&self.identity));
-            let live = live_mappings(totals, devices);
-            let mut text = Report { title, totals, live }.to_string();
-            if let Some(trace) = trace {
-                text += &format!("\nThe timeline is in {}\n", Printable(trace.path().display()));
+            let mut text = format!("offramp: profile of {}", printable(&self.identity));
+            // Writing to a string cannot fail.
+            let _ = write_report(&mut text, totals, &live_mappings(totals, devices));
+            if let Some(Trace { file, .. }) = trace {
+                text += &format!("\nThe timeline is in {}\n", printable(&file.path.display()));
             }
             // Flush C's streams, so that the program's own output comes first.
             // SAFETY: `fflush` takes null to mean all streams.
@@ -142,9 +134,9 @@ impl Profiler {
             Event::Construct(Edge::Begin, items) => self.begin(site, items),
             Event::Construct(Edge::End, _) => self.recording.lock().end(site, now()),
             Event::Launch(Edge::Begin, kernel) => {
-                let construct = self.recording.lock().label(site);
-                let construct = construct.with_kernel(kernel.name, self.parse_kernel);
-                self.recording.lock().begin_step(site, Some(construct));
+                let label = self.recording.lock().label(site);
+                let label = label.with_kernel(kernel.name, self.parse_kernel);
+                self.recording.lock().begin_step(site, Some(label));
             }
             Event::Launch(Edge::End, kernel) => {
                 let ended = now();
@@ -159,7 +151,7 @@ impl Profiler {
                 self.recording.lock().mapped(site, &range, name);
             }
             Event::Released(range) if self.prints_report => {
-                self.recording.lock().unmapped(site, &range)
+                self.recording.lock().totals.origins.remove(&Extent::new(site.device, &range));
             }
             _ => {}
         }

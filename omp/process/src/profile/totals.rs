@@ -4,15 +4,14 @@ use std::collections::HashMap;
 use std::ops::AddAssign;
 use std::time::Duration;
 
-use offramp_core::hal::Direction;
 use offramp_omp::observe::Range;
 
-use super::bounded_map::BoundedMap;
 use super::labels::{ConstructLabel, Interned};
 
 /// Items up to this size never count as waste. Reduction variables and flags have to be mapped and
 /// sent again and again.
 pub(super) const LARGEST_SCALAR: usize = 16;
+/// The limit on the entries of one [`Findings`].
 const MOST_FINDINGS: usize = 1 << 12;
 
 /// The time and the bytes that some constructs took.
@@ -42,11 +41,11 @@ impl AddAssign for Cost {
 }
 
 /// Identifies the copy that one device has of a range of host memory.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub(super) struct Extent {
     device: usize,
     host: usize,
-    size: usize,
+    pub(super) size: usize,
 }
 
 impl Extent {
@@ -74,7 +73,8 @@ pub(super) struct Occurrences {
     pub(super) bytes: u64,
 }
 
-/// How often one kind of waste happened, for each construct and variable.
+/// How often one kind of waste happened, for each construct and variable. It is one table of the
+/// report.
 #[derive(Default)]
 pub(super) struct Findings(pub(super) HashMap<(ConstructLabel, Variable), Occurrences>);
 
@@ -88,22 +88,7 @@ impl Findings {
     }
 }
 
-/// What one run of a construct has done so far. It is added to the totals only at its end, because
-/// its label is not final until its kernel is known.
-#[derive(Default)]
-pub(super) struct ConstructRecord {
-    pub(super) construct: ConstructLabel,
-    pub(super) cost: Cost,
-    resent: Vec<(Variable, usize)>,
-    mapped: Vec<(Variable, Extent)>,
-}
-
-impl ConstructRecord {
-    pub(super) fn at(construct: ConstructLabel) -> Self {
-        Self { construct, ..Self::default() }
-    }
-}
-
+/// What the report shows, for the constructs that have ended.
 #[derive(Default)]
 pub(super) struct Totals {
     pub(super) costs: HashMap<ConstructLabel, Cost>,
@@ -113,50 +98,4 @@ pub(super) struct Totals {
     pub(super) remapped: Findings,
     /// The construct and the variable that created each live mapping.
     pub(super) origins: HashMap<Extent, (ConstructLabel, Variable)>,
-    /// A hash of the bytes that were last copied, in either direction.
-    contents: BoundedMap<Extent, u64>,
-    mapped_before: BoundedMap<(ConstructLabel, Extent), ()>,
-}
-
-impl Totals {
-    /// Notes that a construct has created a mapping.
-    pub(super) fn mapped(
-        &mut self,
-        record: &mut ConstructRecord,
-        extent: Extent,
-        variable: Variable,
-    ) {
-        self.origins.insert(extent, (record.construct, variable));
-        if extent.size > LARGEST_SCALAR {
-            record.mapped.push((variable, extent));
-        }
-    }
-
-    /// Notes a copy of bytes that have this hash. An upload of unchanged bytes is waste.
-    pub(super) fn copied(
-        &mut self,
-        record: &mut ConstructRecord,
-        direction: Direction,
-        extent: Extent,
-        variable: Variable,
-        hash: u64,
-    ) {
-        if self.contents.replace(extent, hash) == Some(hash) && direction == Direction::Upload {
-            record.resent.push((variable, extent.size));
-        }
-    }
-
-    /// Adds a construct that has ended.
-    pub(super) fn add(&mut self, record: ConstructRecord) {
-        let ConstructRecord { construct, cost, resent, mapped } = record;
-        *self.costs.entry(construct).or_default() += Cost { calls: 1, ..cost };
-        for (variable, bytes) in resent {
-            self.resent.add(construct, variable, bytes);
-        }
-        for (variable, extent) in mapped {
-            if self.mapped_before.replace((construct, extent), ()).is_some() {
-                self.remapped.add(construct, variable, extent.size);
-            }
-        }
-    }
 }

@@ -1,6 +1,7 @@
 //! The timeline, in the Trace Event format that Perfetto and Chrome open.
 
-use std::fmt::{self, Display, Formatter, Write};
+use std::fmt::{self, Display, Write};
+use std::ops::Range;
 use std::path::{self, Path, PathBuf};
 use std::time::Duration;
 use std::{io, process};
@@ -32,27 +33,18 @@ impl Track {
             Self::Stream { device, stream } => 1 << 30 | (device as u32) << 20 | stream,
         }
     }
-}
 
-impl Display for Track {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        match *self {
-            Self::Thread(id) if id == process::id() => f.write_str("main thread"),
-            Self::Thread(_) => f.write_str("host thread"),
-            Self::Stream { device, stream } => write!(f, "device {device} stream {stream}"),
+    fn name(self) -> String {
+        match self {
+            Self::Thread(id) if id == process::id() => "main thread".into(),
+            Self::Thread(_) => "host thread".into(),
+            Self::Stream { device, stream } => format!("device {device} stream {stream}"),
         }
     }
 }
 
-/// A construct, copy or kernel, as one bar of the timeline.
-pub(super) struct Span<'a> {
-    pub(super) track: Track,
-    pub(super) category: &'static str,
-    pub(super) name: &'a dyn Display,
-    pub(super) time: [Duration; 2],
-    pub(super) numbers: &'a [(&'static str, u64)],
-    pub(super) texts: &'a [(&'static str, &'a dyn Display)],
-}
+/// What a viewer shows when a span is selected. Each value is a number, or text from [`json`].
+pub(super) type Properties<'a> = [(&'a str, &'a dyn Display)];
 
 /// Where timelines are written. The path is made absolute at the start, because the program may
 /// change its working directory.
@@ -66,29 +58,39 @@ impl Destination {
     pub(super) fn new(path: &str, limit: u64, identity: &Identity) -> Self {
         let path = path::absolute(path).unwrap_or_else(|_| path.into());
         let path = identity.rank.map_or(path.clone(), |rank| tagged(&path, &format!("rank{rank}")));
-        let run = Json(&identity.run);
+        let run = json(&identity.run);
         let header =
             format!(r#"{{"otherData":{{"run":{run}}},"displayTimeUnit":"ns","traceEvents":["#);
         Self { path, header, limit }
     }
 
-    /// Claims the file under the name that was asked for, if that is free. Errors are ignored here,
-    /// since [`Trace::open`] meets and reports them later.
-    pub(super) fn reserve(&self) -> Option<TraceFile> {
-        TraceFile::claim(&self.path, &self.header).ok().flatten()
+    /// Starts a timeline under the name that was asked for, if that is free. Errors are ignored
+    /// here, since [`open`](Self::open) meets and reports them later.
+    pub(super) fn reserve(&self, identity: &Identity) -> Option<Trace> {
+        let file = TraceFile::claim(&self.path, &self.header).ok()??;
+        Some(Trace::new(file, self.limit, identity))
+    }
+
+    /// Starts a timeline in any free file. If that fails, it prints a warning and returns `None`.
+    pub(super) fn open(&self, identity: &Identity) -> Option<Trace> {
+        let file = TraceFile::claim_any(&self.path, &self.header);
+        let file = file.inspect_err(|error| cannot_write(&self.path, error)).ok()?;
+        Some(Trace::new(file, self.limit, identity))
     }
 }
 
 /// The timeline of one process, as it is being written.
 pub(super) struct Trace {
-    file: TraceFile,
+    pub(super) file: TraceFile,
     limit: u64,
+    /// The file has reached its limit or could not be written, so further events are dropped.
     stopped: bool,
+    /// The events that have yet to be written to the file.
     pending: String,
     flushed_at: Duration,
     process: u32,
-    /// The tracks whose names have been written.
-    named_tracks: BoundedMap<Track, ()>,
+    /// The ids of the tracks whose names have been written.
+    named_tracks: BoundedMap<u32, ()>,
 }
 
 fn warn(path: &Path, problem: &dyn Display) {
@@ -101,70 +103,53 @@ fn cannot_write(path: &Path, error: &io::Error) {
 }
 
 impl Trace {
-    /// Starts a timeline in the `reserved` file, or else in any free one. If that fails, it prints
-    /// a warning and returns `None`.
-    pub(super) fn open(
-        destination: &Destination,
-        reserved: Option<TraceFile>,
-        identity: &Identity,
-    ) -> Option<Self> {
-        let Destination { path, header, limit } = destination;
-        let file = reserved.map_or_else(|| TraceFile::claim_any(path, header), Ok);
-        let file = file.inspect_err(|error| cannot_write(path, error)).ok()?;
+    fn new(file: TraceFile, limit: u64, identity: &Identity) -> Self {
         let process = process::id();
-        let name = Json(identity);
-        let event = format!(
-            r#"{{"ph":"M","pid":{process},"name":"process_name","args":{{"name":{name}}}}}"#
-        );
-        Some(Self {
+        let args = format_args!(r#""args":{{"name":{}}}"#, json(identity));
+        let pending =
+            format!("\n{{\"ph\":\"M\",\"pid\":{process},\"name\":\"process_name\",{args}}}");
+        let named_tracks = BoundedMap::default();
+        Self {
             file,
-            limit: *limit,
+            limit,
             stopped: false,
-            pending: format!("\n{event}"),
+            pending,
             flushed_at: Duration::ZERO,
             process,
-            named_tracks: BoundedMap::default(),
-        })
+            named_tracks,
+        }
     }
 
-    pub(super) fn path(&self) -> &Path {
-        &self.file.path
-    }
-
-    pub(super) fn add(&mut self, span: &Span<'_>) {
+    /// Adds a span: a construct, copy or kernel, shown as one bar on `track`.
+    pub(super) fn add(
+        &mut self,
+        track: Track,
+        category: &str,
+        name: &dyn Display,
+        time: Range<Duration>,
+        properties: &Properties<'_>,
+    ) {
         if self.stopped {
             return;
         }
-        // Writing to a string cannot fail.
-        let _ = self.write(span);
-        let now = span.time[1];
-        if self.pending.len() >= FLUSH_BYTES || now >= self.flushed_at + FLUSH_TIME {
-            self.flushed_at = now;
+        // The results of `write!` are ignored, because writing to a string cannot fail.
+        let out = &mut self.pending;
+        let ids = format_args!(r#""pid":{},"tid":{}"#, self.process, track.id());
+        if self.named_tracks.replace(track.id(), ()).is_none() {
+            _ = write!(out, ",\n{{\"ph\":\"M\",{ids},");
+            _ = write!(out, r#""name":"thread_name","args":{{"name":"{}"}}}}"#, track.name());
+        }
+        let begin = micros(time.start);
+        let length = micros(time.end.saturating_sub(time.start));
+        _ = write!(out, ",\n{{\"ph\":\"X\",{ids},\"ts\":{begin},\"dur\":{length},");
+        _ = write!(out, r#""cat":"{category}","name":{},"args":{{"#, json(name));
+        properties.iter().for_each(|(key, value)| _ = write!(out, r#""{key}":{value},"#));
+        out.truncate(out.trim_end_matches(',').len());
+        out.push_str("}}");
+        if out.len() >= FLUSH_BYTES || time.end >= self.flushed_at + FLUSH_TIME {
+            self.flushed_at = time.end;
             self.flush();
         }
-    }
-
-    fn write(&mut self, span: &Span<'_>) -> fmt::Result {
-        let Span { track, category, name, time: [begin, end], numbers, texts } = *span;
-        let out = &mut self.pending;
-        let pid = self.process;
-        let tid = track.id();
-        if self.named_tracks.replace(track, ()).is_none() {
-            write!(out, ",\n{{\"ph\":\"M\",\"pid\":{pid},\"tid\":{tid},")?;
-            write!(out, r#""name":"thread_name","args":{{"name":"{track}"}}}}"#)?;
-        }
-        let name = Json(name);
-        let length = Micros(end.saturating_sub(begin));
-        let begin = Micros(begin);
-        write!(
-            out,
-            ",\n{{\"ph\":\"X\",\"pid\":{pid},\"tid\":{tid},\"ts\":{begin},\"dur\":{length},"
-        )?;
-        write!(out, r#""cat":"{category}","name":{name},"args":{{"#)?;
-        numbers.iter().try_for_each(|(key, number)| write!(out, r#""{key}":{number},"#))?;
-        texts.iter().try_for_each(|(key, text)| write!(out, r#""{key}":{},"#, Json(text)))?;
-        out.truncate(out.trim_end_matches(',').len());
-        out.write_str("}}")
     }
 
     pub(super) fn flush(&mut self) {
@@ -173,35 +158,29 @@ impl Trace {
         }
         if self.file.size() + self.pending.len() as u64 > self.limit {
             self.stopped = true;
-            warn(self.path(), &"ends here, at its size limit; OFFRAMP_TRACE_LIMIT raises that");
+            warn(&self.file.path, &"ends here, at its size limit; OFFRAMP_TRACE_LIMIT raises that");
         } else if let Err(error) = self.file.append(&self.pending) {
             self.stopped = true;
-            cannot_write(self.path(), &error);
+            cannot_write(&self.file.path, &error);
         }
         self.pending.clear();
     }
 }
 
 /// Displays a time in microseconds, which is the format's unit.
-struct Micros(Duration);
-
-impl Display for Micros {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{:03}", self.0.as_micros(), self.0.subsec_nanos() % 1000)
-    }
+fn micros(time: Duration) -> impl Display {
+    fmt::from_fn(move |f| write!(f, "{}.{:03}", time.as_micros(), time.subsec_nanos() % 1000))
 }
 
 /// Displays any text as a JSON string.
-struct Json<T>(T);
-
-impl<T: Display> Display for Json<T> {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+pub(super) fn json(text: &dyn Display) -> impl Display {
+    fmt::from_fn(|f| {
         f.write_char('"')?;
-        self.0.to_string().chars().try_for_each(|letter| match letter {
+        text.to_string().chars().try_for_each(|letter| match letter {
             '"' | '\\' => write!(f, "\\{letter}"),
             ..' ' => write!(f, "\\u{:04x}", letter as u32),
             _ => f.write_char(letter),
         })?;
         f.write_char('"')
-    }
+    })
 }
