@@ -288,10 +288,8 @@ unsafe fn read_section(item: &mut Item) -> Result<Vec<Dimension>> {
     }
     item.begin = item.base;
     item.size = element_size;
-    Ok((0..count - 1)
-        .map(triple)
-        .map(|[first, count, stride]| Dimension { first, count, stride })
-        .collect())
+    let dimension = |[first, count, stride]: [usize; 3]| Dimension { first, count, stride };
+    Ok((0..count - 1).map(triple).map(dimension).collect())
 }
 
 /// `__tgt_kernel_arguments`: a region's map list, and the shape that it asks for. Version 1 of the
@@ -339,36 +337,33 @@ impl KernelArgs {
     /// `this` is the compiler's.
     pub unsafe fn request(this: *const Self, teams: i32, threads: i32) -> Result<(Request, bool)> {
         let mut request = Request::default();
+        // SAFETY: every version has this field.
+        let version = unsafe { (*this).version };
+        if !matches!(version, 1..=3) {
+            return Err(error!(
+                Unsupported,
+                "the region has KernelArgs version {version}, a layout that offramp does not know \
+                 (clang 23 has version 5); build with clang 16 to 22"
+            ));
+        }
+        // clang 17 and 18 both pass version 2, and only 18 has a launch environment. There the
+        // kernel's entry decides.
+        request.takes_environment = (version != 2).then_some(version == 3);
+        let mut flags = 0;
         // SAFETY: `this` is the compiler's structure, and only the fields that its version has are
         // read.
-        let (version, flags) = unsafe {
-            let version = (*this).version;
+        unsafe {
             request.trip_count = (*this).trip_count;
-            if matches!(version, 2 | 3) {
+            if version == 1 {
+                request.teams[0] = teams as u32;
+                request.threads[0] = threads as u32;
+            } else {
                 request.teams = (*this).teams;
                 request.threads = (*this).threads;
                 request.shared_bytes = (*this).shared_bytes;
-                (version, (*this).flags)
-            } else {
-                request.teams[0] = teams as u32;
-                request.threads[0] = threads as u32;
-                (version, 0)
+                flags = (*this).flags;
             }
-        };
-        // clang 17 and 18 both pass version 2, and only 18 has a launch environment. There the
-        // kernel's entry decides.
-        request.takes_environment = match version {
-            1 => Some(false),
-            2 => None,
-            3 => Some(true),
-            _ => {
-                return Err(error!(
-                    Unsupported,
-                    "the region has KernelArgs version {version}, a layout that offramp does not \
-                     know (clang 23 has version 5); build with clang 16 to 22"
-                ));
-            }
-        };
+        }
         if flags & CUDA_STYLE != 0 {
             return Err(error!(Unsupported, "offramp does not launch CUDA-language kernels"));
         }

@@ -9,9 +9,10 @@ use offramp_core::settings::Backends;
 use offramp_core::{Result, Settings, error};
 use offramp_hal_amdgpu::Amdgpu;
 use offramp_hal_cuda::Cuda;
+use offramp_hal_host::Host;
 use offramp_omp::Device;
 
-use crate::initial_thread::host_backend;
+use crate::initial_thread::InitialThread;
 
 const SHIPPED: [(Machine, &str, Backends); 3] = [
     (Machine::Amdgcn, "amdgpu", Backends::AMDGPU),
@@ -30,7 +31,7 @@ pub fn discover(machine: Machine, settings: &Settings) -> Result<Box<dyn Backend
     Ok(match machine {
         Machine::Amdgcn => WithoutSignals::start(|| Amdgpu::discover(settings))?,
         Machine::Nvptx => WithoutSignals::start(|| Cuda::discover(settings))?,
-        _ => Box::new(host_backend(settings)?),
+        _ => Box::new(Host::discover(settings)?.with_placement(InitialThread::default())),
     })
 }
 

@@ -10,36 +10,14 @@ use std::env;
 use std::ffi::c_int;
 use std::sync::OnceLock;
 
-use offramp_core::{Result, Settings};
-use offramp_hal_host::{Host, Placement, Workers};
+use offramp_core::Result;
+use offramp_hal_host::{Placement, Workers};
 
 use crate::libomp::{Libomp, libomp};
 
-/// Starts the host back end, with its kernels placed on threads as described above.
-pub(crate) fn host_backend(settings: &Settings) -> Result<Host> {
-    Ok(Host::discover(settings)?.with_placement(OpenMpPlacement::default()))
-}
-
-/// Chooses the thread for each host kernel. Without libomp that is simply the caller. libomp may
-/// arrive later with another library, so each kernel checks again.
+/// Chooses the thread for each host kernel, as described above.
 #[derive(Default)]
-struct OpenMpPlacement(OnceLock<InitialThread>);
-
-// SAFETY: each path calls the kernel once, on this thread or through `Workers`. The only error is
-// that no worker could be started.
-unsafe impl Placement for OpenMpPlacement {
-    fn run(&self, kernel: &(dyn Fn() + Sync), workers: &Workers) -> Result<()> {
-        let Some(libomp) = libomp() else {
-            kernel();
-            return Ok(());
-        };
-        self.0.get_or_init(|| InitialThread::new(libomp)).run(kernel, workers)
-    }
-}
-
-/// Runs kernels in the state that libomp gives a new initial thread.
-struct InitialThread {
-    libomp: &'static Libomp,
+pub(crate) struct InitialThread {
     /// The ICVs that a new thread starts with, as read on a worker.
     initial: OnceLock<Icvs>,
     /// The same ICVs, predicted from the environment if that is simple enough. This saves most
@@ -48,73 +26,64 @@ struct InitialThread {
     presumed: OnceLock<Option<Icvs>>,
 }
 
-impl InitialThread {
-    fn new(libomp: &'static Libomp) -> Self {
-        Self { libomp, initial: OnceLock::new(), presumed: OnceLock::new() }
-    }
-
-    /// The initial ICVs, if they are known and a thread that has `current` can safely switch to
-    /// them.
-    fn initial_icvs_for(&self, current: &Icvs) -> Option<&Icvs> {
-        let initial = self.initial.get().or_else(|| {
-            let presumed = self.presumed.get_or_init(|| Icvs::presumed(self.libomp));
-            presumed.as_ref().filter(|&presumed| presumed == current)
-        })?;
-        // If the thread counts differ, one of the two switches lowers the count. libomp then
-        // releases threads from the caller's team.
-        let lets_threads_go = initial.threads != current.threads;
-        let is_unsafe = lets_threads_go && self.libomp.reuses_team_threads_as_helpers();
-        (initial.thread_limit == current.thread_limit && !is_unsafe).then_some(initial)
-    }
-
-    /// Whether this thread differs from a new initial thread only in its ICVs. It must not have a
-    /// task team, or the region's barriers and task waits would wait for the caller's tasks.
-    fn caller_is_like_initial_thread(&self) -> bool {
-        let libomp = self.libomp;
-        (libomp.level)() == 0
-            && (libomp.num_teams)() == 1
-            && !libomp.in_explicit_task()
-            && !libomp.thread_has_task_team()
-    }
-
-    /// Runs `kernel` with the `wanted` ICVs, and then restores this thread's `current` ones.
-    fn with_icvs(&self, current: &Icvs, wanted: &Icvs, kernel: impl FnOnce()) {
-        let libomp = self.libomp;
-        let device = (libomp.default_device)();
-        wanted.apply(current, libomp);
-        kernel();
-        current.apply(&Icvs::read(libomp), libomp);
-        (libomp.set_default_device)(device);
-    }
-
-    /// Runs `kernel` on a worker thread, and waits for it.
-    fn run_on_worker(&self, kernel: &(dyn Fn() + Sync), workers: &Workers) -> Result<()> {
-        let libomp = self.libomp;
+// SAFETY: each path calls the kernel once, on this thread or through `Workers`. The only error is
+// that no worker could be started.
+unsafe impl Placement for InitialThread {
+    fn run(&self, kernel: &(dyn Fn() + Sync), workers: &Workers) -> Result<()> {
+        // Without libomp there is no state to hide. It may arrive later with another library, so
+        // each kernel checks again.
+        let Some(libomp) = libomp() else {
+            kernel();
+            return Ok(());
+        };
+        if caller_is_like_initial_thread(libomp)
+            && let current = Icvs::read(libomp)
+            && let Some(initial) = self.initial_icvs_for(libomp, &current)
+        {
+            with_icvs(libomp, &current, initial, kernel);
+            return Ok(());
+        }
         // For `target thread_limit(n)`, clang sets the limit on a task around the launch. The
         // worker has to apply it again.
         let limit = libomp.in_explicit_task().then(|| (libomp.thread_limit)());
         workers.run_with_stack((libomp.stack_size)(), &|| {
             let initial = self.initial.get_or_init(|| Icvs::read(libomp));
-            self.with_icvs(initial, initial, || match limit {
-                Some(limit) if limit < initial.thread_limit => {
-                    libomp.with_thread_limit(limit, kernel)
-                }
-                _ => kernel(),
-            });
+            let limit = limit.filter(|&limit| limit < initial.thread_limit);
+            with_icvs(libomp, initial, initial, || libomp.with_thread_limit(limit, kernel));
         })
     }
+}
 
-    fn run(&self, kernel: &(dyn Fn() + Sync), workers: &Workers) -> Result<()> {
-        let libomp = self.libomp;
-        if self.caller_is_like_initial_thread() {
-            let current = Icvs::read(libomp);
-            if let Some(initial) = self.initial_icvs_for(&current) {
-                self.with_icvs(&current, initial, kernel);
-                return Ok(());
-            }
-        }
-        self.run_on_worker(kernel, workers)
+impl InitialThread {
+    /// The initial ICVs, if they are known and a thread that has `current` can safely switch to
+    /// them.
+    fn initial_icvs_for(&self, libomp: &Libomp, current: &Icvs) -> Option<&Icvs> {
+        let initial = self.initial.get().or_else(|| {
+            let presumed = self.presumed.get_or_init(|| Icvs::presumed(libomp));
+            presumed.as_ref().filter(|&presumed| presumed == current)
+        })?;
+        // If the thread counts differ, one of the two switches lowers the count. libomp then
+        // releases threads from the caller's team.
+        let lets_threads_go = initial.threads != current.threads;
+        let is_unsafe = lets_threads_go && libomp.reuses_team_threads_as_helpers();
+        (initial.thread_limit == current.thread_limit && !is_unsafe).then_some(initial)
     }
+}
+
+/// Whether this thread differs from a new initial thread only in its ICVs. It must not have a task
+/// team, or the region's barriers and task waits would wait for the caller's tasks.
+fn caller_is_like_initial_thread(libomp: &Libomp) -> bool {
+    let is_outside_teams = (libomp.level)() == 0 && (libomp.num_teams)() == 1;
+    is_outside_teams && !libomp.in_explicit_task() && !libomp.thread_has_task_team()
+}
+
+/// Runs `kernel` with the `wanted` ICVs, and then restores this thread's `current` ones.
+fn with_icvs(libomp: &Libomp, current: &Icvs, wanted: &Icvs, kernel: impl FnOnce()) {
+    let device = (libomp.default_device)();
+    wanted.apply(current, libomp);
+    kernel();
+    current.apply(&Icvs::read(libomp), libomp);
+    (libomp.set_default_device)(device);
 }
 
 /// The ICVs that a program can change for one thread, and that affect a region.

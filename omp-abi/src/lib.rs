@@ -8,9 +8,11 @@ mod arguments;
 mod backends;
 mod export;
 mod initial_thread;
-// Only the two C libraries use it.
+// Only the two C libraries use these two modules.
 #[doc(hidden)]
 pub mod libomp;
+#[doc(hidden)]
+pub mod loader;
 mod registration;
 mod symbol;
 

@@ -1,12 +1,12 @@
 //! The functions of the program's libomp that offloading needs. They are looked up by name at run
 //! time, so that one build works with every release of libomp, and in a program that has none.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{mem, ptr};
 
-use crate::Ident;
+use crate::{Ident, loader};
 
 /// `kmp_depend_info_t`.
 #[derive(Clone, Copy)]
@@ -54,8 +54,8 @@ macro_rules! table {
                 // SAFETY: each field has the type that `omp.h` or `kmp.h` gives its function.
                 unsafe {
                     Some(Self {
-                        $($field: function_in(library, $name)?,)*
-                        $($optional: function_in(library, $optional_name),)*
+                        $($field: loader::function(library, $name)?,)*
+                        $($optional: loader::function(library, $optional_name),)*
                     })
                 }
             }
@@ -114,39 +114,16 @@ table! {
     }
 }
 
-/// Looks a function up by name among all the libraries of the process.
-///
-/// # Safety
-/// `F` is the type of the function with this name.
-pub unsafe fn function<F>(name: &CStr) -> Option<F> {
-    // SAFETY: the caller's promise.
-    unsafe { function_in(libc::RTLD_DEFAULT, name) }
-}
-
-/// # Safety
-/// `F` is the type of the function with this name, and `library` is a handle that `dlsym` takes.
-unsafe fn function_in<F>(library: *mut c_void, name: &CStr) -> Option<F> {
-    // SAFETY: the name ends in a NUL, the handle is valid, and `F` is the function's pointer type.
-    unsafe {
-        let address = libc::dlsym(library, name.as_ptr());
-        (!address.is_null()).then(|| mem::transmute_copy(&address))
-    }
-}
-
 /// The loader's handle for the libomp that clang's code calls. The search asks for libomp's own
 /// symbol version, as that code does. A search by name alone would find GCC's libgomp if that was
 /// loaded first.
 fn library() -> Option<*mut c_void> {
-    // SAFETY: the names end in a NUL. All zeros is a valid `Dl_info`, and its name is read only
-    // after `dladdr` has filled it in.
+    // SAFETY: the names end in a NUL, and libomp stays loaded while its path is in use.
     unsafe {
         let name = c"__kmpc_global_thread_num".as_ptr();
-        let version = c"VERSION".as_ptr();
-        let address = libc::dlvsym(libc::RTLD_DEFAULT, name, version);
-        let mut found = mem::zeroed();
-        let handle = (libc::dladdr(address, &mut found) != 0)
-            .then(|| libc::dlopen(found.dli_fname, libc::RTLD_LAZY | libc::RTLD_NOLOAD));
-        handle.filter(|handle| !handle.is_null())
+        let path = loader::library_at(libc::dlvsym(libc::RTLD_DEFAULT, name, c"VERSION".as_ptr()))?;
+        let handle = libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+        (!handle.is_null()).then_some(handle)
     }
 }
 
@@ -220,10 +197,12 @@ impl Libomp {
         self.has_task_team.is_some_and(|ask| self.in_new_task(|thread, _| ask(thread)))
     }
 
-    /// Runs `work` under a thread limit. A limit cannot be lifted again, so it is set on a new
-    /// task.
-    pub(crate) fn with_thread_limit(&self, limit: c_int, work: impl FnOnce()) {
-        let Some(set_thread_limit) = self.set_thread_limit else { return work() };
+    /// Runs `work` under a thread limit, if there is one. A limit cannot be lifted again, so it is
+    /// set on a new task.
+    pub(crate) fn with_thread_limit(&self, limit: Option<c_int>, work: impl FnOnce()) {
+        let Some((set_thread_limit, limit)) = self.set_thread_limit.zip(limit) else {
+            return work();
+        };
         self.in_new_task(|thread, _| {
             // SAFETY: `thread` is libomp's number for the calling thread.
             unsafe { set_thread_limit(&Ident::UNKNOWN, thread, limit) };
@@ -231,7 +210,7 @@ impl Libomp {
         });
     }
 
-    /// Waits for the tasks that a list of dependences names.
+    /// Waits for the tasks that a `depend` clause names.
     ///
     /// # Safety
     /// `list` has `count` dependences.
@@ -272,7 +251,7 @@ impl Libomp {
     }
 
     /// The running task, if it can be suspended: libomp will then queue it again, and wait for it.
-    pub fn suspendable_task(&self) -> Option<RunningTask> {
+    pub fn suspendable_task(&self) -> Option<SuspendableTask> {
         // libomp does not track the task of a lone thread, or one within a final task: without
         // helper threads, it counts as done once it returns. Cancellation must be off too, because
         // a cancelled task is never polled, and is queued again for ever.
@@ -291,7 +270,8 @@ impl Libomp {
         let slot = slot_of(thread);
         // SAFETY: a slot that is not null is in the record of the running task, which is live.
         let is_free = !slot.is_null() && unsafe { (*slot).is_null() };
-        is_free.then(|| RunningTask { slot, task: slot.wrapping_byte_add(distance).cast() })
+        let task = slot.wrapping_byte_add(distance).cast();
+        is_free.then_some(SuspendableTask { slot, task, destructors: 0 })
     }
 
     /// How many helper threads run deferred target tasks, if this thread is one of them.
@@ -303,52 +283,43 @@ impl Libomp {
 
 /// A running task that can be suspended. It leaves a handle in its slot, and libomp then polls that
 /// handle instead of ending the task.
-pub struct RunningTask {
+pub struct SuspendableTask {
     slot: *mut *mut c_void,
     task: *mut Task,
-}
-
-/// A task that has left a handle.
-pub struct SuspendedTask {
-    running: RunningTask,
-    /// The compiler's function that destroys the task's private objects.
+    /// While it is suspended, the compiler's function that destroys the task's private objects.
     destructors: usize,
 }
 
-impl RunningTask {
-    /// Suspends the task. `handle` wraps it in the pointer that libomp will poll.
+impl SuspendableTask {
+    /// Suspends the task, and leaves `handle` for libomp to poll.
     ///
     /// # Safety
-    /// This thread is still running the task.
-    pub unsafe fn suspend(self, handle: impl FnOnce(SuspendedTask) -> *mut c_void) {
+    /// This thread is still running the task, which is not suspended.
+    pub unsafe fn suspend(&mut self, handle: *mut c_void) {
         // libomp runs the destructors of a task's private objects each time that the task returns.
         // This stands in for them until the task is released.
         extern "C" fn keep_privates(_thread: c_int, _task: *mut Task) -> c_int {
             0
         }
-        let Self { slot, task } = self;
+        let stand_in = keep_privates as Entry as usize;
         // SAFETY: this thread is running the task, so the task and its slot are live and nobody
         // else uses them. libomp reads the field only if the compiler has set it.
         unsafe {
-            let field = &raw mut (*task).destructors;
-            let destructors = field.read();
-            field.write(keep_privates as Entry as usize);
-            slot.write(handle(SuspendedTask { running: self, destructors }));
+            self.destructors = mem::replace(&mut (*self.task).destructors, stand_in);
+            self.slot.write(handle);
         }
     }
-}
 
-impl SuspendedTask {
     /// Removes the handle and restores the destructors, so that the task ends when this poll
     /// returns.
     ///
     /// # Safety
-    /// This thread is polling the task.
+    /// The task is suspended, and this thread is polling it.
     pub unsafe fn release(self) {
         // SAFETY: this thread is polling the task, so the task and its slot are live.
         unsafe {
-            (*self.running.task).destructors = self.destructors;
-            self.running.slot.write(ptr::null_mut());
+            (*self.task).destructors = self.destructors;
+            self.slot.write(ptr::null_mut());
         }
     }
 }

@@ -4,6 +4,7 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ops::Range;
 
+use libc::dl_phdr_info;
 use offramp_core::image::is_wrapper;
 use offramp_core::{Result, error};
 use offramp_omp::{Entry, EntryKind, Library, Requirements};
@@ -80,9 +81,8 @@ impl BinaryDescriptor {
         // SAFETY: the compiler's descriptor has `image_count` images, and a table of entries that
         // describes them. All of these last until the library is unregistered.
         unsafe {
-            let images =
-                (0..self.image_count.max(0) as usize).map(|i| (*self.images.add(i)).bytes());
-            let images: Vec<&[u8]> = images.collect();
+            let image = |index| (*self.images.add(index)).bytes();
+            let images = Vec::from_iter((0..self.image_count.max(0) as usize).map(image));
             match entries_in_memory(bytes_between(self.entries_begin, self.entries_end)) {
                 Ok((mut entries, requirements)) => {
                     // clang 18 added the launch environment as a kernel's first parameter, but kept
@@ -105,29 +105,22 @@ impl BinaryDescriptor {
 
 /// The address range of the executable or shared library that contains `address`.
 fn loaded_object_range(address: usize) -> Range<usize> {
-    unsafe extern "C" fn visit(
-        object: *mut libc::dl_phdr_info,
-        _: usize,
-        found: *mut c_void,
-    ) -> c_int {
+    /// Widens `found` to the object's range and returns 1, if the object contains it.
+    unsafe extern "C" fn visit(object: *mut dl_phdr_info, _: usize, found: *mut c_void) -> c_int {
         // SAFETY: the loader passes the description of a loaded object.
-        let object = unsafe { &*object };
+        let dl_phdr_info { dlpi_addr, dlpi_phdr, dlpi_phnum, .. } = unsafe { *object };
         // SAFETY: the loader passes on the pointer that it was given, which is to a range.
         let found = unsafe { &mut *found.cast::<Range<usize>>() };
         // SAFETY: the loader's array has `dlpi_phnum` program headers.
-        let headers =
-            unsafe { std::slice::from_raw_parts(object.dlpi_phdr, object.dlpi_phnum.into()) };
-        let segments =
-            headers.iter().filter(|header| header.p_type == libc::PT_LOAD).map(|header| {
-                let start = object.dlpi_addr.wrapping_add(header.p_vaddr) as usize;
-                start..start + header.p_memsz as usize
-            });
+        let headers = unsafe { std::slice::from_raw_parts(dlpi_phdr, dlpi_phnum.into()) };
+        let segments = headers.iter().filter(|it| it.p_type == libc::PT_LOAD).map(|header| {
+            let start = dlpi_addr.wrapping_add(header.p_vaddr) as usize;
+            start..start + header.p_memsz as usize
+        });
         let whole = segments.reduce(|all, next| all.start.min(next.start)..all.end.max(next.end));
-        whole
-            .filter(|whole| whole.contains(&found.start))
-            .map(|whole| *found = whole)
-            .is_some()
-            .into()
+        let Some(whole) = whole.filter(|whole| whole.contains(&found.start)) else { return 0 };
+        *found = whole;
+        1
     }
     let mut found = address..address;
     // SAFETY: `visit` expects a pointer to a `Range<usize>`, and `found` outlives the call.
@@ -136,12 +129,12 @@ fn loaded_object_range(address: usize) -> Range<usize> {
 }
 
 // The flags of an entry.
-const LINK: u32 = 0x1;
-const CONSTRUCTOR: u32 = 0x2;
-const DESTRUCTOR: u32 = 0x4;
-const INDIRECT: u32 = 0x8;
-const REQUIRES: u32 = 0x10;
-const INDIRECT_TABLE: u32 = 0x20;
+const LINK: u64 = 0x1;
+const CONSTRUCTOR: u64 = 0x2;
+const DESTRUCTOR: u64 = 0x4;
+const INDIRECT: u64 = 0x8;
+const REQUIRES: u64 = 0x10;
+const INDIRECT_TABLE: u64 = 0x20;
 /// The language of a versioned entry. CUDA and HIP entries can share the table.
 const KIND_OPENMP: u64 = 1;
 
@@ -157,19 +150,9 @@ pub enum EntryLayout {
 
 /// The little-endian number in the `size` bytes at `offset`. The record must be long enough.
 fn field(record: &[u8], offset: usize, size: usize) -> u64 {
-    record[offset..offset + size]
-        .iter()
-        .rev()
-        .fold(0, |number, &byte| number << 8 | u64::from(byte))
-}
-
-/// The fields that both layouts of an entry have.
-struct Record {
-    address: u64,
-    name: u64,
-    size: u64,
-    flags: u32,
-    data: u64,
+    let mut bytes = [0; 8];
+    bytes[..size].copy_from_slice(&record[offset..][..size]);
+    u64::from_le_bytes(bytes)
 }
 
 impl EntryLayout {
@@ -178,10 +161,9 @@ impl EntryLayout {
         let Some(first) = table.first_chunk::<32>() else { return Self::Plain };
         // A versioned entry begins with a zero, but so does a plain entry for a `requires`
         // directive.
-        let plain_requirement = field(first, 16, 8) == 0
-            && field(first, 24, 4) == u64::from(REQUIRES)
-            && field(first, 28, 4) < 0x100;
-        if field(first, 0, 8) == 0 && !plain_requirement { Self::Versioned } else { Self::Plain }
+        let [address, _, size, flags, data] = Self::Plain.fields(first);
+        let plain_requirement = size == 0 && flags == REQUIRES && data < 0x100;
+        if address == 0 && !plain_requirement { Self::Versioned } else { Self::Plain }
     }
 
     /// The size of one entry, in bytes.
@@ -192,31 +174,26 @@ impl EntryLayout {
         }
     }
 
-    /// Reads one entry. It gives `None` for an entry of another offloading language.
-    fn read(self, record: &[u8]) -> Result<Option<Record>> {
+    /// Reads the fields that both layouts have: the address, the name's address, the size, the
+    /// flags and the data.
+    fn fields(self, record: &[u8]) -> [u64; 5] {
         let at = |offset, size| field(record, offset, size);
-        if self == Self::Plain {
-            let flags = at(24, 4) as u32;
-            return Ok(Some(Record {
-                address: at(0, 8),
-                name: at(8, 8),
-                size: at(16, 8),
-                flags,
-                data: at(28, 4),
-            }));
+        match self {
+            Self::Plain => [at(0, 8), at(8, 8), at(16, 8), at(24, 4), at(28, 4)],
+            Self::Versioned => [at(16, 8), at(24, 8), at(32, 8), at(12, 4), at(40, 8)],
         }
-        if at(8, 2) != 1 {
-            return Err(error!(
-                Unsupported,
-                "the program's offload entries have version {}, a layout that offramp does not \
-                 know; build with clang 16 to 22",
-                at(8, 2)
-            ));
-        }
-        let flags = at(12, 4) as u32;
-        let record =
-            Record { address: at(16, 8), name: at(24, 8), size: at(32, 8), flags, data: at(40, 8) };
-        Ok((at(10, 2) == KIND_OPENMP).then_some(record))
+    }
+}
+
+/// Whether a versioned entry is OpenMP's, and not that of another offloading language.
+fn is_openmp(record: &[u8]) -> Result<bool> {
+    match field(record, 8, 2) {
+        1 => Ok(field(record, 10, 2) == KIND_OPENMP),
+        version => Err(error!(
+            Unsupported,
+            "the program's offload entries have version {version}, a layout that offramp does not \
+             know; build with clang 16 to 22"
+        )),
     }
 }
 
@@ -236,9 +213,10 @@ pub fn decode_entries(
     let mut entries = Vec::new();
     let mut requirements = Requirements::empty();
     for record in table.chunks_exact(layout.size()) {
-        let Some(Record { address, name, size, flags, data }) = layout.read(record)? else {
+        if layout == EntryLayout::Versioned && !is_openmp(record)? {
             continue;
-        };
+        }
+        let [address, name, size, flags, data] = layout.fields(record);
         if flags & REQUIRES != 0 {
             requirements |= Requirements::from_bits_truncate(data as u32);
             continue;

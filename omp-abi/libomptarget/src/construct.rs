@@ -37,12 +37,13 @@ pub(crate) unsafe fn run_construct(
     let started =
         unsafe { maps.decode(count, construct.list()) }.and_then(|()| start(&mut construct));
     let finished = started.and_then(|()| match site.nowait {
-        true => nowait::finish_or_suspend(&mut construct),
+        true => nowait::finish_unless_slow(&mut construct),
         false => construct.finish().map(|()| None),
     });
     match finished {
         Ok(None) => {}
-        Ok(Some(handle)) => handle.suspend(device, construct),
+        // SAFETY: `finish_unless_slow` has just returned the task, which this thread still runs.
+        Ok(Some(task)) => unsafe { nowait::suspend(task, device, construct) },
         Err(error) => {
             let has_launched = construct.has_launched();
             drop(construct);

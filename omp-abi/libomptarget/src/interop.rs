@@ -8,6 +8,7 @@ use offramp_core::image::Machine;
 use offramp_core::sync::Mutex;
 use offramp_core::{Result, Stream};
 use offramp_omp::Device;
+use offramp_omp::observe::Site;
 use offramp_omp_process::Caller;
 
 use crate::state::PROCESS;
@@ -25,17 +26,19 @@ pub(crate) struct Interop {
     device: &'static Device,
     /// The program asked for the CUDA driver API. That changes only the reported id and name.
     prefers_driver: bool,
-    handles: NativeHandles,
-    /// The vendor's handle for `stream`. Every object has a stream, because clang passes only
-    /// `target` for `init(target, targetsync)`.
-    native_stream: usize,
+    /// For an implicit object, libomp's number for the thread that it belongs to.
+    thread: Option<c_int>,
+    /// The value of each of [`PROPERTIES`].
+    values: [Value; 9],
+    /// Every object has a stream, because clang passes only `target` for
+    /// `init(target, targetsync)`.
     stream: Mutex<Box<dyn Stream>>,
     callbacks: Mutex<Vec<(Callback, usize)>>,
 }
 
-/// The implicit objects, each with libomp's number for its thread. The runtime creates them for
-/// `dispatch` constructs, one for each thread and device, and never frees them.
-static IMPLICIT: Mutex<Vec<(c_int, &Interop)>> = Mutex::new(Vec::new());
+/// The implicit objects. The runtime creates them for `dispatch` constructs, one for each thread
+/// and device, and never frees them.
+static IMPLICIT: Mutex<Vec<&Interop>> = Mutex::new(Vec::new());
 
 /// The value of an interop property.
 #[derive(Clone, Copy)]
@@ -72,68 +75,87 @@ pub(crate) enum Code {
     Other = -6,
 }
 
-/// The index in [`PROPERTIES`] of the property with this number.
+/// The index in [`PROPERTIES`] of the property with this number: 0 for -1, 1 for -2, and so on.
 pub(crate) fn index_of(property: c_int) -> Option<usize> {
     usize::try_from(!property).ok().filter(|&index| index < PROPERTIES.len())
 }
 
+/// The value of each of [`PROPERTIES`]. `stream` is the vendor's handle. The ids of runtimes and
+/// vendors come from OpenMP's "Additional Definitions" document.
+fn values(
+    device: &Device,
+    native: NativeHandles,
+    stream: usize,
+    prefers_driver: bool,
+) -> [Value; 9] {
+    use Value::{Absent, Int, Pointer, Text};
+    let handle = |handle: usize| if handle == 0 { Absent } else { Pointer(handle) };
+    let number = Int(device.number() as isize);
+    let [id, name, vendor, vendor_name, device] = match device.info().target.machine {
+        Machine::Nvptx => {
+            let id = if prefers_driver { CUDA_DRIVER } else { CUDA };
+            let name = if prefers_driver { c"cuda_driver" } else { c"cuda" };
+            [Int(id as isize), Text(name), Int(11), Text(c"nvidia"), Pointer(native.device)]
+        }
+        Machine::Amdgcn => [Int(7), Text(c"hsa"), Int(1), Text(c"amd"), handle(native.device)],
+        _ => [Absent, Absent, Int(0), Text(c"unknown"), Absent],
+    };
+    [id, name, vendor, vendor_name, number, Absent, device, handle(native.context), handle(stream)]
+}
+
 impl Interop {
-    fn new(device: &'static Device, prefers_driver: bool) -> Result<Box<Self>> {
+    fn new(device: &'static Device, prefers_driver: bool, thread: Option<c_int>) -> Result<Self> {
         let context = device.context()?;
         let mut stream = context.stream()?;
-        let handles = context.device().native();
-        let native_stream = stream.native();
+        let values = values(device, context.device().native(), stream.native(), prefers_driver);
         let stream = Mutex::new(stream);
-        let callbacks = Mutex::default();
-        Ok(Box::new(Self { device, prefers_driver, handles, native_stream, stream, callbacks }))
+        Ok(Self { device, prefers_driver, thread, values, stream, callbacks: Mutex::default() })
     }
 
-    /// A new object. If that fails, this prints a warning and returns `None`.
-    pub(crate) fn create(device: &'static Device, prefers_driver: bool) -> Option<Box<Self>> {
-        Self::new(device, prefers_driver)
-            .inspect_err(|error| PROCESS.routine_failed("interop init", error))
-            .ok()
-    }
-
-    /// The implicit object of a thread for a device, which is created on first use.
-    pub(crate) fn implicit(
-        thread: c_int,
-        device: &'static Device,
-        prefers_driver: bool,
-    ) -> Option<&'static Self> {
-        let known = IMPLICIT.lock().iter().copied().find(|&(owner, object)| {
-            owner == thread
-                && object.prefers_driver == prefers_driver
-                && ptr::eq(device, object.device)
-        });
-        known.map(|(_, object)| object).or_else(|| {
-            let object = &*Box::leak(Self::create(device, prefers_driver)?);
-            IMPLICIT.lock().push((thread, object));
-            Some(object)
-        })
+    /// A new object for the device with this number. Given a `thread`, it is that thread's implicit
+    /// object instead, which is created on first use. The result is null for the host, and after a
+    /// failure, which prints a warning.
+    pub(crate) fn get(device: i64, prefers_driver: bool, thread: Option<c_int>) -> *const Self {
+        let _call = PROCESS.enter(Caller::Program);
+        let device = PROCESS.construct_device(device, &Site::default());
+        let Some(device) = device else { return ptr::null() };
+        let is_wanted = |it: &&Self| {
+            it.thread == thread && it.prefers_driver == prefers_driver && ptr::eq(it.device, device)
+        };
+        if let Some(known) = thread.and_then(|_| IMPLICIT.lock().iter().copied().find(is_wanted)) {
+            return known;
+        }
+        let created = Self::new(device, prefers_driver, thread).map(Box::new).map(Box::leak);
+        let Some(object) = PROCESS.check_routine("interop init", created) else {
+            return ptr::null();
+        };
+        if thread.is_none() {
+            return ptr::from_mut(object);
+        }
+        IMPLICIT.lock().push(object);
+        &*object
     }
 
     /// [Completes](Self::complete) each of a thread's implicit objects.
     pub(crate) fn complete_implicit(thread: c_int) {
+        let is_owned = |it: &&Self| it.thread == Some(thread);
         // The list is copied, since its lock must not be held while the streams are waited for.
-        let owned: Vec<_> =
-            IMPLICIT.lock().iter().copied().filter(|(owner, _)| *owner == thread).collect();
-        owned.into_iter().for_each(|(_, object)| object.complete());
+        let owned = Vec::from_iter(IMPLICIT.lock().iter().copied().filter(is_owned));
+        owned.into_iter().for_each(Self::complete);
     }
 
     /// Completes an object, and frees it unless it is implicit. Returns false for null.
     ///
     /// # Safety
     /// `object` is null or a live object. Unless it is implicit, it is not used again.
-    pub(crate) unsafe fn destroy(object: *mut Self) -> bool {
+    pub(crate) unsafe fn destroy(object: *const Self) -> bool {
         let _call = PROCESS.enter(Caller::Program);
-        // SAFETY: a live object came from a `Box`, and only an implicit one has another user.
-        unsafe {
-            let Some(live) = object.as_ref() else { return false };
-            live.complete();
-            if !IMPLICIT.lock().iter().any(|(_, implicit)| ptr::eq(*implicit, object)) {
-                drop(Box::from_raw(object));
-            }
+        // SAFETY: the caller passes null or a live object.
+        let Some(live) = (unsafe { object.as_ref() }) else { return false };
+        live.complete();
+        if live.thread.is_none() {
+            // SAFETY: the object came from a `Box`, and only an implicit one has another user.
+            drop(unsafe { Box::from_raw(object.cast_mut()) });
         }
         true
     }
@@ -146,46 +168,12 @@ impl Interop {
         self.callbacks.lock().push((callback, data));
     }
 
-    /// The value of each of [`PROPERTIES`]. The ids of runtimes and vendors come from OpenMP's
-    /// "Additional Definitions" document.
-    fn values(&self) -> [Value; 9] {
-        use Value::{Absent, Int, Pointer, Text};
-        let handle = |handle: usize| if handle == 0 { Absent } else { Pointer(handle) };
-        let NativeHandles { device, context, .. } = self.handles;
-        let [id, name, vendor, vendor_name, device] = match self.device.info().target.machine {
-            Machine::Nvptx => {
-                let (id, name) = if self.prefers_driver {
-                    (CUDA_DRIVER, c"cuda_driver")
-                } else {
-                    (CUDA, c"cuda")
-                };
-                [Int(id as isize), Text(name), Int(11), Text(c"nvidia"), Pointer(device)]
-            }
-            Machine::Amdgcn => [Int(7), Text(c"hsa"), Int(1), Text(c"amd"), handle(device)],
-            _ => [Absent, Absent, Int(0), Text(c"unknown"), Absent],
-        };
-        let number = Int(self.device.number() as isize);
-        [
-            id,
-            name,
-            vendor,
-            vendor_name,
-            number,
-            Absent,
-            device,
-            handle(context),
-            handle(self.native_stream),
-        ]
-    }
-
     /// Waits for the foreign work on the stream, and then runs the callbacks.
     pub(crate) fn complete(&self) {
         let _call = PROCESS.enter(Caller::Program);
         if let Err(error) = self.stream.lock().synchronize() {
-            PROCESS.fatal(format_args!(
-                "work on an interop stream of device {} failed: {error}",
-                self.device.number()
-            ));
+            let work = format_args!("work on an interop stream of device {}", self.device.number());
+            PROCESS.fatal(format_args!("{work} failed: {error}"));
         }
         let callbacks = std::mem::take(&mut *self.callbacks.lock());
         // SAFETY: `add_callback` was promised that each of these calls is sound.
@@ -202,7 +190,7 @@ pub(crate) fn property<T: Default>(
     pick: impl FnOnce(Value) -> Option<T>,
 ) -> T {
     let value = object.ok_or(Code::Empty).and_then(|object| {
-        let value = object.values()[index_of(property).ok_or(Code::OutOfRange)?];
+        let value = object.values[index_of(property).ok_or(Code::OutOfRange)?];
         pick(value).ok_or(match value {
             Value::Int(_) => Code::IsInt,
             Value::Pointer(_) => Code::IsPointer,

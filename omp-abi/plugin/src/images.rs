@@ -9,11 +9,20 @@ use std::sync::atomic::Ordering;
 use offramp_core::hal::{Address, check};
 use offramp_core::image::Image;
 use offramp_core::{Result, error};
-use offramp_omp::{Device, Entry, EntryKind, LoadOptions, Program};
+use offramp_omp::{Device, Entry, EntryKind, LoadOptions, Program, Region};
 use offramp_omp_abi::DeviceImage;
 
-use crate::kernel::Kernel;
 use crate::state::Plugin;
+
+/// A kernel. LLVM is given the address of this structure as the kernel's address on the device.
+pub(crate) struct Kernel {
+    pub(crate) name: Box<str>,
+    /// It is a constructor or destructor, which one thread runs whatever LLVM asks for.
+    pub(crate) is_single_threaded: bool,
+    /// The kernel is looked up when its image is loaded. Some drivers load a kernel on its first
+    /// lookup, and wait for all running kernels when they do.
+    pub(crate) region: Result<Region>,
+}
 
 /// An image on one device.
 pub(crate) struct LoadedImage {
@@ -65,9 +74,8 @@ impl LoadedImage {
                 entry.kind = EntryKind::Kernel;
             }
         }
-        let first = plugin.number_of(device) - device.number();
-        let mut options =
-            LoadOptions::new(plugin.number_of(device), first + plugin.runtime.device_count());
+        let device_count = plugin.first_number.get().unwrap_or(&0) + plugin.runtime.device_count();
+        let mut options = LoadOptions::new(plugin.number_of(device), device_count);
         if plugin.shares_memory.load(Ordering::Relaxed) {
             // SAFETY: the library is loaded, so its variables are valid.
             unsafe { options.share_host_variables(&entries) };
@@ -77,10 +85,10 @@ impl LoadedImage {
         // SAFETY: the image and its entries come from the same compiler run.
         let program = unsafe { Program::load(context, settings, &code, &listed, &options) }?;
         let mut kernels = BTreeMap::new();
-        for entry in entries.iter().filter(|entry| entry.size == 0) {
-            let kernel =
-                Kernel::new(&program, &entry.name, is_constructor_or_destructor(entry.kind));
-            kernels.insert(entry.name.clone(), kernel);
+        for Entry { name, kind, .. } in entries.iter().filter(|entry| entry.size == 0) {
+            let is_single_threaded = is_constructor_or_destructor(*kind);
+            let region = program.region(name);
+            kernels.insert(name.clone(), Kernel { name: name.clone(), is_single_threaded, region });
         }
         plugin.programs.lock().push(Arc::clone(&program));
         Ok(Box::leak(Box::new(Self { program, entries, kernels })))

@@ -7,7 +7,6 @@
 mod exports;
 mod heap;
 mod images;
-mod kernel;
 mod placement;
 mod queue;
 mod state;

@@ -62,6 +62,12 @@ impl Work {
         unsafe { self.stream.upload(&[piece]) }.map(|()| address)
     }
 
+    /// Records an event, and submits the work before it so that another thread can wait for it.
+    fn record(&mut self) -> Result<Event> {
+        let event = self.stream.record()?;
+        self.stream.flush().map(|()| event)
+    }
+
     /// Returns whether all the work has finished. With `waits`, it first waits for that.
     fn advance(&mut self, waits: bool) -> Result<bool> {
         let idle =
@@ -83,6 +89,7 @@ impl Work {
 pub(crate) struct QueuePool {
     idle: Mutex<Vec<&'static AsyncQueue>>,
     all: Mutex<Vec<&'static AsyncQueue>>,
+    /// `all` has more than one queue. This can be read without the lock.
     has_several: AtomicBool,
 }
 
@@ -190,10 +197,7 @@ impl Mark {
             drop(work);
             return complete_copy_back(queue, download).map(|()| None);
         }
-        let event = record_now.then(|| work.stream.record()).transpose()?;
-        if record_now {
-            work.stream.flush()?;
-        }
+        let event = record_now.then(|| work.record()).transpose()?;
         Ok(Some(Self { event, ..Self::end_of(queue) }))
     }
 
@@ -212,11 +216,7 @@ impl Mark {
             return Ok(event);
         }
         let mut work = self.queue.work.lock();
-        if self.is_passed() {
-            return Ok(Event::default());
-        }
-        let event = work.stream.record()?;
-        work.stream.flush().map(|()| event)
+        if self.is_passed() { Ok(Event::default()) } else { work.record() }
     }
 }
 
@@ -228,16 +228,13 @@ impl Mark {
 /// LLVM drops a reference as soon as a kernel is issued. So another thread's kernel may still have
 /// been writing the data during the download. In that case it is downloaded again after that
 /// kernel.
-fn complete_copy_back(
-    queue: &AsyncQueue,
-    Download { piece, unfinished_kernels }: Download,
-) -> Result<()> {
-    let is_stale = !unfinished_kernels.is_empty();
-    unfinished_kernels.into_iter().try_for_each(|kernel| kernel.into_event()?.wait())?;
+fn complete_copy_back(queue: &AsyncQueue, download: Download) -> Result<()> {
+    let is_stale = !download.unfinished_kernels.is_empty();
+    download.unfinished_kernels.into_iter().try_for_each(|kernel| kernel.into_event()?.wait())?;
     let mut work = queue.work.lock();
     if is_stale {
         // SAFETY: LLVM keeps both sides of the copy valid until it has waited for the queue.
-        unsafe { work.stream.download(&[piece]) }?;
+        unsafe { work.stream.download(&[download.piece]) }?;
     }
     work.advance(true).map(drop)
 }

@@ -3,7 +3,7 @@
 //! Nothing is ever torn down, even when LLVM asks for that. LLVM 16 asks whenever any one library
 //! is closed, while others may still be using the devices.
 
-use std::ffi::{CStr, c_int, c_void};
+use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::{fmt, mem};
@@ -15,6 +15,7 @@ use offramp_core::sync::Mutex;
 use offramp_core::{ErrorKind, Result, Settings, error};
 use offramp_omp::{Device, Program, Requirements, Runtime};
 use offramp_omp_abi::discover;
+use offramp_omp_abi::loader::library_at;
 
 use crate::heap;
 use crate::placement::Placements;
@@ -40,7 +41,7 @@ static PLUGIN: OnceLock<Option<Plugin>> = OnceLock::new();
 pub(crate) fn plugin() -> Option<&'static Plugin> {
     let start = || match Plugin::start() {
         Err(error) if error.kind() == ErrorKind::Unavailable => None,
-        started => started.inspect_err(|error| log_error(format_args!("{error}"))).ok(),
+        started => started.inspect_err(|error| log_error(error)).ok(),
     };
     PLUGIN.get_or_init(start).as_ref()
 }
@@ -104,10 +105,6 @@ impl Plugin {
         self.shares_memory.fetch_or(shares_memory, Ordering::Relaxed);
         self.runtime.require(requirements);
     }
-
-    pub(crate) fn set_info(&self, info: Info) {
-        self.shows_launches.store(info.contains(Info::LAUNCHES), Ordering::Relaxed);
-    }
 }
 
 /// Runs the device destructors of images from clang 18. LLVM runs those of older images itself.
@@ -116,46 +113,34 @@ extern "C" fn run_destructors() {
     let programs = plugin.programs.lock().clone();
     let failures = programs.iter().rev().filter_map(|program| program.run_destructors().err());
     // `Unavailable` means that the driver has already shut down, which is not worth a message.
-    for error in failures.filter(|error| error.kind() != ErrorKind::Unavailable) {
-        log_error(format_args!("{error}"));
-    }
-}
-
-/// The path under which the library that holds `address` was opened.
-fn library_at(address: *const c_void) -> Option<&'static CStr> {
-    // SAFETY: all zeros is a valid `Dl_info`. On success its name is a C string that lasts as long
-    // as the library, and plugins are never unloaded.
-    unsafe {
-        let mut found: libc::Dl_info = mem::zeroed();
-        (libc::dladdr(address, &mut found) != 0).then(|| CStr::from_ptr(found.dli_fname))
-    }
+    failures.filter(|it| it.kind() != ErrorKind::Unavailable).for_each(|error| log_error(&error));
 }
 
 /// Whether this copy of the library was loaded first. LLVM loads a copy for each kind of device
 /// into the global scope. They read the same settings, so only the first warns about those.
 fn is_first_plugin() -> bool {
-    // SAFETY: the name ends in a NUL.
-    let first = unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"offramp_plugin_version".as_ptr()) };
-    library_at(first) == library_at(is_first_plugin as *const _)
+    let name = c"offramp_plugin_version".as_ptr();
+    // SAFETY: the name ends in a NUL, and plugins are never unloaded.
+    unsafe { library_at(libc::dlsym(libc::RTLD_DEFAULT, name)) == library_at(plugin as *const _) }
 }
 
 /// The kind of device that this copy of the library serves, according to its file name.
 fn own_machine() -> Result<Machine> {
-    const NAMES: [(&str, Machine); 3] =
-        [("x86_64", Machine::X86_64), ("cuda", Machine::Nvptx), ("amdgpu", Machine::Amdgcn)];
-    let path = library_at(own_machine as *const _).unwrap_or_default().to_string_lossy();
+    // SAFETY: the plugin is never unloaded.
+    let path = unsafe { library_at(plugin as *const _) }.unwrap_or_default().to_string_lossy();
     let file = path.rsplit('/').next().unwrap_or_default();
-    let word = file.strip_prefix("libomptarget.rtl.").and_then(|rest| rest.split('.').next());
-    let named = NAMES.into_iter().find(|&(name, _)| Some(name) == word);
-    named.map(|(_, machine)| machine).ok_or_else(|| {
-        error!(
+    match file.strip_prefix("libomptarget.rtl.").and_then(|rest| rest.split('.').next()) {
+        Some("x86_64") => Ok(Machine::X86_64),
+        Some("cuda") => Ok(Machine::Nvptx),
+        Some("amdgpu") => Ok(Machine::Amdgcn),
+        _ => Err(error!(
             InvalidSetting,
             "{path} does not name a device; call it libomptarget.rtl.NAME.so, where NAME is x86_64, \
              cuda or amdgpu"
-        )
-    })
+        )),
+    }
 }
 
-pub(crate) fn log_error(message: fmt::Arguments<'_>) {
-    platform::current().log(Level::Error, message);
+pub(crate) fn log_error(message: &dyn fmt::Display) {
+    platform::current().log(Level::Error, format_args!("{message}"));
 }

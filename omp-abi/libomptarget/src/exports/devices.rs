@@ -11,16 +11,11 @@ use offramp_omp_process::{INVALID_DEVICE, Memory};
 
 use crate::state::PROCESS;
 
-const HOST_UID: &str = "HOST";
-
 /// The uid of the device or host with this number.
 fn uid(number: usize) -> Option<&'static str> {
-    match number.cmp(&PROCESS.device_count()) {
-        std::cmp::Ordering::Less => {
-            PROCESS.runtime().device(number).map(|device| &*device.info().uid)
-        }
-        std::cmp::Ordering::Equal => Some(HOST_UID),
-        std::cmp::Ordering::Greater => None,
+    match PROCESS.device_count() {
+        count if number < count => Some(&PROCESS.runtime().device(number)?.info().uid),
+        count => (number == count).then_some("HOST"),
     }
 }
 
@@ -41,21 +36,13 @@ fn print(text: String) {
 }
 
 export! {
-    fn omp_get_num_devices() -> c_int {
+    /// libomp's own `omp_get_num_devices` looks the second name up first, on every call.
+    fn omp_get_num_devices | __tgt_get_num_devices() -> c_int {
         PROCESS.device_count() as c_int
     }
 
-    /// libomp's own `omp_get_num_devices` looks this name up first, on every call.
-    fn __tgt_get_num_devices() -> c_int {
-        PROCESS.device_count() as c_int
-    }
-
-    fn omp_get_initial_device() -> c_int {
-        PROCESS.device_count() as c_int
-    }
-
-    /// This is the host's version of the routine, so the answer is the host's number.
-    fn omp_get_device_num() -> c_int {
+    /// The host's number. This is the host's version of `omp_get_device_num`, so that returns it too.
+    fn omp_get_initial_device | omp_get_device_num() -> c_int {
         PROCESS.device_count() as c_int
     }
 

@@ -22,9 +22,8 @@ unsafe extern "C" fn __cxa_atexit(
 /// The library's ELF destructor.
 #[used]
 #[unsafe(link_section = ".fini_array")]
-static ON_UNLOAD: extern "C" fn() = {
-    extern "C" fn on_unload() {
-        PROCESS.on_unload();
-    }
-    on_unload
-};
+static ON_UNLOAD: extern "C" fn() = on_unload;
+
+extern "C" fn on_unload() {
+    PROCESS.on_unload();
+}

@@ -3,16 +3,13 @@
 use std::ffi::{c_char, c_int};
 use std::ptr;
 
-use offramp_omp::observe::Site;
 use offramp_omp_abi::Ident;
 use offramp_omp_abi::libomp::{Dependence, libomp};
-use offramp_omp_process::Caller;
 
 use super::{FAILURE, SUCCESS};
 use crate::interop::{
     CUDA, CUDA_DRIVER, Callback, Code, Interop, PROPERTIES, Value, index_of, property,
 };
-use crate::state::PROCESS;
 
 /// `interop_spec_t`: one item of a `prefer_type` clause.
 #[repr(C)]
@@ -75,14 +72,12 @@ unsafe fn wait_for_pack(pack: Option<&DependencePack>) {
 
 export! {
     fn __tgt_interop_init(
-        _at: *const Ident, _thread: c_int, object: &mut *mut Interop, _kind: c_int, device: c_int,
+        _at: *const Ident, _thread: c_int, object: &mut *const Interop, _kind: c_int, device: c_int,
         count: c_int, dependences: *mut Dependence,
     ) {
         // SAFETY: the compiler passes a list of `count` dependences.
         unsafe { wait_for(count, dependences) };
-        let _call = PROCESS.enter(Caller::Program);
-        let device = PROCESS.construct_device(device.into(), &Site::default());
-        *object = device.and_then(|device| Interop::create(device, false)).map_or(ptr::null_mut(), Box::into_raw);
+        *object = Interop::get(device.into(), false, None);
     }
 
     fn __tgt_interop_use(
@@ -95,34 +90,24 @@ export! {
     }
 
     fn __tgt_interop_destroy(
-        _at: *const Ident, _thread: c_int, object: &mut *mut Interop, _device: c_int,
+        _at: *const Ident, _thread: c_int, object: &mut *const Interop, _device: c_int,
         count: c_int, dependences: *mut Dependence,
     ) {
-        // SAFETY: the compiler passes a list of `count` dependences. The program's object is null
-        // or live, and its variable is set to null here.
-        unsafe {
-            wait_for(count, dependences);
-            Interop::destroy(std::mem::take(object));
-        }
+        // SAFETY: the compiler passes a list of `count` dependences.
+        unsafe { wait_for(count, dependences) };
+        // SAFETY: the program's object is null or live, and its variable is set to null here.
+        unsafe { Interop::destroy(std::mem::take(object)) };
     }
 
     fn __tgt_interop_get(
         _at: *const Ident, _kind: c_int, device: i64, preference_count: c_int,
         preferences: *const Preference, request: &Request, dependences: Option<&DependencePack>,
     ) -> *const Interop {
-        // SAFETY: the compiler passes each list with its true length.
-        let driver = unsafe {
-            wait_for_pack(dependences);
-            prefers_driver(preference_count, preferences)
-        };
-        let _call = PROCESS.enter(Caller::Program);
-        let device = PROCESS.construct_device(device, &Site::default());
-        if request.flags & IMPLICIT_OBJECT == 0 {
-            let object = device.and_then(|device| Interop::create(device, driver));
-            return object.map_or(ptr::null(), |object| Box::leak(object));
-        }
-        let object = device.and_then(|device| Interop::implicit(request.thread, device, driver));
-        object.map_or(ptr::null(), ptr::from_ref)
+        // SAFETY: the compiler passes each list in the pack with its true length.
+        unsafe { wait_for_pack(dependences) };
+        // SAFETY: the compiler passes `preference_count` preferences.
+        let driver = unsafe { prefers_driver(preference_count, preferences) };
+        Interop::get(device, driver, (request.flags & IMPLICIT_OBJECT != 0).then_some(request.thread))
     }
 
     fn __tgt_interop_use60(
@@ -135,15 +120,13 @@ export! {
     }
 
     fn __tgt_interop_release(
-        _at: *const Ident, object: *mut Interop, _request: *const Request,
+        _at: *const Ident, object: *const Interop, _request: *const Request,
         dependences: Option<&DependencePack>,
     ) -> c_int {
-        // SAFETY: the compiler passes each list in the pack with its true length. The program's
-        // object is null or live, and OpenMP forbids its use after this.
-        unsafe {
-            wait_for_pack(dependences);
-            if Interop::destroy(object) { SUCCESS } else { FAILURE }
-        }
+        // SAFETY: the compiler passes each list in the pack with its true length.
+        unsafe { wait_for_pack(dependences) };
+        // SAFETY: the program's object is null or live, and OpenMP forbids its use after this.
+        if unsafe { Interop::destroy(object) } { SUCCESS } else { FAILURE }
     }
 
     /// libomp calls this at a thread's barriers and task waits.

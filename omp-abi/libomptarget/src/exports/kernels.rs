@@ -38,11 +38,8 @@ unsafe fn target_region(
     // parameters. The program keeps the memory that it maps valid until the region has finished.
     unsafe {
         let mut site = Site::new(Activity::Target, Ident::source(at));
-        let request = match KernelArgs::request(arguments, teams, threads) {
-            Ok((request, nowait)) => {
-                site.nowait = nowait;
-                request
-            }
+        let (request, nowait) = match KernelArgs::request(arguments, teams, threads) {
+            Ok(decoded) => decoded,
             Err(error) => {
                 if let Some(device) = PROCESS.construct_device(device, &site) {
                     PROCESS.construct_failed(device, &site, &error, false);
@@ -50,6 +47,7 @@ unsafe fn target_region(
                 return RUN_ON_HOST;
             }
         };
+        site.nowait = nowait;
         let maps = KernelArgs::maps(arguments);
         let ran = run_construct(site, device, maps, |construct| construct.launch(region, &request));
         if ran { RAN_ON_DEVICE } else { RUN_ON_HOST }
@@ -57,16 +55,8 @@ unsafe fn target_region(
 }
 
 export! {
-    fn __tgt_target_kernel(
-        at: *const Ident, device: i64, teams: c_int, threads: c_int,
-        region: usize, arguments: *const KernelArgs,
-    ) -> c_int {
-        // SAFETY: the location, the arguments and their arrays are the compiler's.
-        unsafe { target_region(at, device, [teams, threads], region, arguments) }
-    }
-
-    /// Dependences follow as further arguments. The compiler's task has already waited for them.
-    fn __tgt_target_kernel_nowait(
+    /// The `nowait` form also gets dependences, but the compiler's task has already waited for them.
+    fn __tgt_target_kernel | __tgt_target_kernel_nowait(
         at: *const Ident, device: i64, teams: c_int, threads: c_int,
         region: usize, arguments: *const KernelArgs,
     ) -> c_int {

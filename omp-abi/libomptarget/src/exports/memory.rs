@@ -23,9 +23,7 @@ fn on_host_or_device<T>(
     let _call = PROCESS.enter(Caller::Program);
     match PROCESS.routine_device(routine, number)? {
         Memory::Host => Some(on_host()),
-        Memory::Device(device) => {
-            on_device(device).inspect_err(|e| PROCESS.routine_failed(routine, e)).ok()
-        }
+        Memory::Device(device) => PROCESS.check_routine(routine, on_device(device)),
     }
 }
 
@@ -57,12 +55,10 @@ unsafe fn free(routine: &str, pointer: *mut c_void, number: c_int) {
     // SAFETY: nothing uses the memory any more. It came from a device, or else from `malloc`.
     unsafe {
         let free = |device: &Device| device.free(&Site::default(), pointer as u64);
-        match owner {
-            Some(device) => {
-                _ = free(device).inspect_err(|error| PROCESS.routine_failed(routine, error))
-            }
-            None => _ = on_host_or_device(routine, number, || libc::free(pointer), free),
-        }
+        match owner.map(free) {
+            Some(freed) => PROCESS.check_routine(routine, freed),
+            None => on_host_or_device(routine, number, || libc::free(pointer), free),
+        };
     }
 }
 

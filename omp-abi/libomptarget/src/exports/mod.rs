@@ -7,7 +7,6 @@ mod interop;
 mod kernels;
 mod memory;
 mod nowait;
-mod ompt;
 mod registration;
 mod transfers;
 mod unsupported;

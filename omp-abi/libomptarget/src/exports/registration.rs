@@ -6,6 +6,7 @@ use offramp_core::settings::Info;
 use offramp_omp::Requirements;
 use offramp_omp_abi::{BinaryDescriptor, libomp};
 
+use crate::ompt::{Client, connect_plugin};
 use crate::state::PROCESS;
 
 export! {
@@ -41,6 +42,12 @@ export! {
 
     fn __tgt_set_info_flag(bits: u32) {
         PROCESS.runtime().set_info(Info::from_bits_truncate(bits));
+    }
+
+    /// LLVM's plugins call this to connect to an OMPT tool.
+    fn ompt_libomptarget_connect(plugin: *mut Client) {
+        // SAFETY: a plugin passes null or its own description, as it would to libomp.
+        unsafe { connect_plugin(plugin) }
     }
 
     fn offramp_version() -> *const c_char {

@@ -27,9 +27,7 @@ unsafe fn run_or_defer(
 ) -> c_int {
     let _call = PROCESS.enter(Caller::Program);
     let Some((count, objects)) = depends else {
-        return work()
-            .inspect_err(|error| PROCESS.routine_failed(routine, error))
-            .map_or(FAILURE, |()| SUCCESS);
+        return PROCESS.check_routine(routine, work()).map_or(FAILURE, |()| SUCCESS);
     };
     // The routine returns success before the task runs, so a failure has to stop the program.
     let job = move || {
@@ -55,12 +53,9 @@ unsafe fn copy(
     devices: [c_int; 2],
     depends: Option<Depends>,
 ) -> c_int {
-    let rect = rect.inspect_err(|error| PROCESS.routine_failed(routine, error));
-    let (Ok(rect), [Some(to), Some(from)]) =
-        (rect, devices.map(|it| PROCESS.routine_device(routine, it)))
-    else {
-        return FAILURE;
-    };
+    let rect = PROCESS.check_routine(routine, rect);
+    let memories = devices.map(|number| PROCESS.routine_device(routine, number));
+    let (Some(rect), [Some(to), Some(from)]) = (rect, memories) else { return FAILURE };
     let site = Site::default();
     // SAFETY: both sides stay valid until the copy is done, and any thread can make it.
     unsafe {
@@ -90,86 +85,47 @@ fn contiguous([to, from]: [Address; 2], size: usize, offsets: [usize; 2]) -> Res
     Ok(Rect::new(to.wrapping_add(offsets[0] as u64), from.wrapping_add(offsets[1] as u64), size))
 }
 
-/// The arguments of `omp_target_memcpy_rect`. Each pair has the destination first.
-struct Subarray {
+/// Checks the arguments of `omp_target_memcpy_rect`, and converts them to byte addresses and
+/// pitches. `arrays` and `lists` are in the order of the routine's parameters.
+///
+/// # Safety
+/// Each list is null or has `rank` numbers.
+unsafe fn subarray(
     arrays: [Address; 2],
     element_size: usize,
     rank: c_int,
-    volume: *const usize,
-    offsets: [*const usize; 2],
-    dimensions: [*const usize; 2],
-}
-
-impl Subarray {
-    /// Checks the arguments, and converts them to byte addresses and pitches.
-    ///
-    /// # Safety
-    /// Each list is null or has `rank` numbers.
-    unsafe fn rect(&self) -> Result<Rect> {
-        let lists =
-            [self.volume, self.offsets[0], self.offsets[1], self.dimensions[0], self.dimensions[1]];
-        if self.rank < 1 || self.element_size == 0 || lists.iter().any(|list| list.is_null()) {
-            return Err(error!(
-                InvalidArgument,
-                "the rank or element size is zero, or a list is null"
-            ));
-        }
-        // SAFETY: no list is null, so each has `rank` numbers.
-        let lists =
-            lists.map(|list| unsafe { std::slice::from_raw_parts(list, self.rank as usize) });
-        let [volume, to_offsets, from_offsets, to_dimensions, from_dimensions] = lists;
-        let (to, to_pitches) = self.offset_and_pitches(volume, to_offsets, to_dimensions)?;
-        let (from, from_pitches) =
-            self.offset_and_pitches(volume, from_offsets, from_dimensions)?;
-        let mut rect = contiguous(self.arrays, self.element_size, [to, from])?;
-        for ((&count, to_pitch), from_pitch) in
-            volume.iter().rev().zip(to_pitches).zip(from_pitches)
-        {
-            rect.repeat(Rows { count, to_pitch, from_pitch })?;
-        }
-        Ok(rect)
+    lists: [*const usize; 5],
+) -> Result<Rect> {
+    if rank < 1 || element_size == 0 || lists.contains(&ptr::null()) {
+        return Err(error!(InvalidArgument, "the rank or element size is zero, or a list is null"));
     }
-
-    /// One side's offset in bytes, and its pitches from the innermost dimension outwards.
-    fn offset_and_pitches(
-        &self,
-        volume: &[usize],
-        offsets: &[usize],
-        dimensions: &[usize],
-    ) -> Result<(usize, Vec<usize>)> {
+    // SAFETY: no list is null, so each has `rank` numbers.
+    let lists = lists.map(|list| unsafe { std::slice::from_raw_parts(list, rank as usize) });
+    let [volume, to_offsets, from_offsets, to_dimensions, from_dimensions] = lists;
+    // One side's offset in bytes, and its pitches from the innermost dimension outwards. It is
+    // `None` if the end of the block would overflow.
+    let offset_and_pitches = |offsets: &[usize], dimensions: &[usize]| {
         let mut start = 0usize;
-        let mut pitch = Some(self.element_size);
+        let mut next_pitch = Some(element_size);
         let mut pitches = Vec::new();
         for axis in (0..volume.len()).rev() {
-            let reach = offsets[axis].checked_add(volume[axis]);
-            let step = pitch.zip(reach).filter(|(pitch, reach)| {
-                pitch.checked_mul(*reach).and_then(|bytes| bytes.checked_add(start)).is_some()
-            });
-            let (step, _) =
-                step.ok_or_else(|| error!(InvalidArgument, "the block is larger than memory"))?;
-            start += offsets[axis] * step;
-            pitches.push(step);
-            pitch = step.checked_mul(dimensions[axis]);
+            let pitch = next_pitch?;
+            offsets[axis].checked_add(volume[axis])?.checked_mul(pitch)?.checked_add(start)?;
+            start += offsets[axis] * pitch;
+            pitches.push(pitch);
+            next_pitch = pitch.checked_mul(dimensions[axis]);
         }
-        Ok((start, pitches))
+        Some((start, pitches))
+    };
+    let too_large = || error!(InvalidArgument, "the block is larger than memory");
+    let (to, to_pitches) = offset_and_pitches(to_offsets, to_dimensions).ok_or_else(too_large)?;
+    let (from, from_pitches) =
+        offset_and_pitches(from_offsets, from_dimensions).ok_or_else(too_large)?;
+    let mut rect = contiguous(arrays, element_size, [to, from])?;
+    for ((&count, to_pitch), from_pitch) in volume.iter().rev().zip(to_pitches).zip(from_pitches) {
+        rect.repeat(Rows { count, to_pitch, from_pitch })?;
     }
-
-    /// # Safety
-    /// Each list is null or has `rank` numbers. Both arrays stay valid until the copy is done, and
-    /// the depend objects are valid.
-    unsafe fn copy(
-        &self,
-        routine: &'static str,
-        devices: [c_int; 2],
-        depends: Option<Depends>,
-    ) -> c_int {
-        // Two null pointers ask how many dimensions are supported.
-        if self.arrays == [0, 0] {
-            return c_int::MAX;
-        }
-        // SAFETY: the caller vouches for the lists, both arrays and the depend objects.
-        unsafe { copy(routine, self.rect(), devices, depends) }
-    }
+    Ok(rect)
 }
 
 /// Fills `size` bytes with `value`. Returns `to`, or zero after a failure.
@@ -217,11 +173,15 @@ macro_rules! routines {
             to_dimensions: *const usize, from_dimensions: *const usize,
             to_device: c_int, from_device: c_int, $($extra: $ty,)*
         ) -> c_int {
-            let offsets = [to_offsets, from_offsets];
-            let dimensions = [to_dimensions, from_dimensions];
-            let subarray = Subarray { arrays: [to, from], element_size, rank, volume, offsets, dimensions };
-            // SAFETY: OpenMP requires valid arrays and depend objects, and lists of `rank` numbers.
-            unsafe { subarray.copy(stringify!($rect), [to_device, from_device], $depends) }
+            // Two null pointers ask how many dimensions are supported.
+            if to == 0 && from == 0 {
+                return c_int::MAX;
+            }
+            let lists = [volume, to_offsets, from_offsets, to_dimensions, from_dimensions];
+            // SAFETY: OpenMP requires lists of `rank` numbers.
+            let rect = unsafe { subarray([to, from], element_size, rank, lists) };
+            // SAFETY: OpenMP requires valid arrays and depend objects.
+            unsafe { copy(stringify!($rect), rect, [to_device, from_device], $depends) }
         }
 
         fn $memset(to: Address, value: c_int, size: usize, device: c_int, $($extra: $ty,)*) -> Address {

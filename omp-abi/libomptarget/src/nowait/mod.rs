@@ -12,7 +12,7 @@ use std::time::Duration;
 use offramp_core::sync::Backoff;
 use offramp_core::{Result, platform};
 use offramp_omp::{Construct, Device};
-use offramp_omp_abi::libomp::{RunningTask, SuspendedTask, libomp};
+use offramp_omp_abi::libomp::{SuspendableTask, libomp};
 
 use self::idle_helpers::IdleHelpers;
 use crate::state::PROCESS;
@@ -38,7 +38,7 @@ pub(crate) fn wait_for_suspended_tasks() {
 
 /// The state of a suspended task, to which its handle points.
 pub(crate) struct SuspendedConstruct {
-    task: SuspendedTask,
+    task: SuspendableTask,
     device: &'static Device,
     /// `None` once the construct has finished. The task may still wait for its sleep tasks.
     construct: Option<Construct<'static>>,
@@ -50,7 +50,7 @@ impl SuspendedConstruct {
     /// Polls the construct. Once it has finished, this frees it and lets its task end.
     ///
     /// # Safety
-    /// `this` is a handle from [`TaskHandle::suspend`], and this thread polls its task.
+    /// `this` is a handle from [`suspend`], and this thread polls its task.
     pub(crate) unsafe fn resume(this: *mut Self) {
         // SAFETY: the handle came from `Box::into_raw`, and only this thread has the task.
         unsafe {
@@ -86,27 +86,29 @@ impl SuspendedConstruct {
     }
 }
 
-/// Permission to suspend the running task, which is already counted in [`SUSPENDED`].
-pub(crate) struct TaskHandle(RunningTask);
-
-impl TaskHandle {
-    /// Leaves the construct with the task, for libomp to poll.
-    pub(crate) fn suspend(self, device: &'static Device, construct: Construct<'static>) {
-        let spin = Duration::from_micros(PROCESS.runtime().settings().spin_microseconds.into());
-        let construct = Some(construct);
-        let backoff = Backoff::new(spin);
-        let idle_helpers = IdleHelpers::default();
-        let handle =
-            |task| Box::new(SuspendedConstruct { task, device, construct, backoff, idle_helpers });
-        // SAFETY: a `TaskHandle` cannot move to another thread, and the construct that got it uses
-        // it before it returns. So this thread is still running the task.
-        unsafe { self.0.suspend(|task| Box::into_raw(handle(task)).cast()) };
-    }
+/// Suspends the task, and leaves the construct with it for libomp to poll.
+///
+/// # Safety
+/// The task is from [`finish_unless_slow`], and this thread is still running it.
+pub(crate) unsafe fn suspend(
+    task: SuspendableTask,
+    device: &'static Device,
+    construct: Construct<'static>,
+) {
+    let spin = Duration::from_micros(PROCESS.runtime().settings().spin_microseconds.into());
+    let construct = Some(construct);
+    let backoff = Backoff::new(spin);
+    let idle_helpers = IdleHelpers::default();
+    let suspended = SuspendedConstruct { task, device, construct, backoff, idle_helpers };
+    let handle = Box::into_raw(Box::new(suspended));
+    // SAFETY: the handle has just been allocated, and this thread is running the task.
+    unsafe { (*handle).task.suspend(handle.cast()) };
 }
 
 /// Finishes the construct and returns `None`, unless that would take a while and its task can be
-/// suspended. Then the caller has to suspend it with the returned handle.
-pub(crate) fn finish_or_suspend(construct: &mut Construct<'_>) -> Result<Option<TaskHandle>> {
+/// suspended. The task is then already counted in [`SUSPENDED`], and the caller has to [`suspend`]
+/// it.
+pub(crate) fn finish_unless_slow(construct: &mut Construct<'_>) -> Result<Option<SuspendableTask>> {
     idle_helpers::note_activity();
     let mut backoff = Backoff::new(WORTH_WAITING);
     while !construct.poll()? {
@@ -119,7 +121,7 @@ pub(crate) fn finish_or_suspend(construct: &mut Construct<'_>) -> Result<Option<
                 // task, or this task sees the exit.
                 let others = SUSPENDED.fetch_add(1, Ordering::SeqCst);
                 if others < MOST_SUSPENDED && !PROCESS.is_exiting() {
-                    return Ok(Some(TaskHandle(task)));
+                    return Ok(Some(task));
                 }
                 SUSPENDED.fetch_sub(1, Ordering::SeqCst);
             }

@@ -11,15 +11,10 @@ use super::tool::Tool;
 /// `ompt_addr_none`.
 const NO_ADDRESS: usize = !0;
 
-/// The devices and images whose beginning the tool has been told of, and not yet their end.
-#[derive(Default)]
-struct Unfinished {
-    devices: Vec<c_int>,
-    modules: Vec<(c_int, u64)>,
-}
-
-static UNFINISHED: Mutex<Unfinished> =
-    Mutex::new(Unfinished { devices: Vec::new(), modules: Vec::new() });
+/// The devices that the tool has been told of, and not yet of their end.
+static DEVICES: Mutex<Vec<c_int>> = Mutex::new(Vec::new());
+/// Likewise the loaded images, each as its device and its id.
+static MODULES: Mutex<Vec<(c_int, u64)>> = Mutex::new(Vec::new());
 
 /// The lookup function for a device's tracing interface. offramp has none, so it finds nothing.
 extern "C" fn no_tracing(_name: *const c_char) -> *mut c_void {
@@ -27,7 +22,7 @@ extern "C" fn no_tracing(_name: *const c_char) -> *mut c_void {
 }
 
 pub(super) fn initialize(tool: &Tool, device: c_int, info: &DeviceInfo) {
-    UNFINISHED.lock().devices.push(device);
+    DEVICES.lock().push(device);
     if let Some(initialize) = tool.device_initialize() {
         // The string is never freed, because tools keep the pointer.
         let kind = CString::new(info.target.processor.as_bytes()).unwrap_or_default().into_raw();
@@ -36,14 +31,14 @@ pub(super) fn initialize(tool: &Tool, device: c_int, info: &DeviceInfo) {
 }
 
 pub(super) fn load(tool: &Tool, device: c_int, module: u64, image: &[u8]) {
-    UNFINISHED.lock().modules.push((device, module));
+    MODULES.lock().push((device, module));
     if let Some(load) = tool.device_load() {
         load(device, ptr::null(), -1, NO_ADDRESS, image.len(), image.as_ptr(), NO_ADDRESS, module);
     }
 }
 
 pub(super) fn unload(tool: &Tool, device: c_int, module: u64) {
-    UNFINISHED.lock().modules.retain(|&it| it != (device, module));
+    MODULES.lock().retain(|&it| it != (device, module));
     tool.device_unload().inspect(|unload| unload(device, module));
 }
 
@@ -52,7 +47,8 @@ pub(super) fn unload(tool: &Tool, device: c_int, module: u64) {
 pub(crate) fn finalize_devices() {
     let Some(tool) = Tool::get() else { return };
     Tool::end();
-    let Unfinished { devices, modules } = mem::take(&mut *UNFINISHED.lock());
+    let modules = mem::take(&mut *MODULES.lock());
+    let devices = mem::take(&mut *DEVICES.lock());
     modules.into_iter().rev().for_each(|(device, module)| unload(tool, device, module));
     if let Some(finalize) = tool.device_finalize() {
         devices.into_iter().for_each(|device| finalize(device));

@@ -10,46 +10,27 @@ mod tool;
 use std::ffi::c_int;
 
 use offramp_core::hal::Direction;
-use offramp_omp::observe::{Activity, Edge, Event, Observer, Range, Site};
+use offramp_omp::observe::{Edge, Event, Observer, Range, Site};
 
 pub(crate) use self::devices::finalize_devices;
 use self::scope::{Scope, Transfer};
 pub(crate) use self::tool::{Client, connect_plugin};
-use self::tool::{Endpoint, Operation, Tool};
+use self::tool::{Operation, Tool};
 use crate::state::PROCESS;
 
 /// The observer that turns events into OMPT callbacks.
 pub(crate) struct Ompt;
 
-impl From<Edge> for Endpoint {
-    fn from(edge: Edge) -> Self {
-        match edge {
-            Edge::Begin => Self::Begin,
-            Edge::End => Self::End,
-        }
-    }
-}
-
-/// Describes `operation` on `range`. One end is the site's device, and the other is the device or
+/// Describes an operation on `range`. One end is the site's device, and the other is the device or
 /// host that has the number `other`.
-fn transfer(site: &Site, operation: Operation, range: &Range, other: usize) -> Transfer {
+fn transfer(site: &Site, kind: Operation, range: &Range, other: usize) -> Transfer {
     let on_device = (range.device as usize, site.device as c_int);
     let on_other = (range.host, other as c_int);
-    let (from, to) = match operation {
+    let (from, to) = match kind {
         Operation::FromDevice | Operation::Delete => (on_device, on_other),
         _ => (on_other, on_device),
     };
-    Transfer { operation, from, to, bytes: range.size }
-}
-
-/// Reports one edge of some data operations. A routine has no construct around it, so its operation
-/// opens the scope.
-fn report(tool: &Tool, site: &Site, edge: Edge, transfers: &[Transfer]) {
-    let scope = Scope::of(site);
-    if site.activity == Activity::Routine && edge == Edge::Begin {
-        scope.open(tool, 0);
-    }
-    scope.data(tool, edge.into(), transfers);
+    Transfer { kind, from, to, bytes: range.size }
 }
 
 impl Observer for Ompt {
@@ -59,39 +40,38 @@ impl Observer for Ompt {
         }
         let Some(tool) = Tool::get() else { return };
         let device = site.device as c_int;
-        let with_host =
-            |operation, range: &_| transfer(site, operation, range, PROCESS.device_count());
-        let report_both_edges = |operation, range| {
-            let transfers = [with_host(operation, &range)];
-            report(tool, site, Edge::Begin, &transfers);
-            report(tool, site, Edge::End, &transfers);
+        let with_host = |kind, range: &_| transfer(site, kind, range, PROCESS.device_count());
+        let report =
+            |edge, transfers: &[Transfer]| Scope::of(site).data(tool, site, edge, transfers);
+        let report_both_edges = |kind, range| {
+            let transfers = [with_host(kind, &range)];
+            report(Edge::Begin, &transfers);
+            report(Edge::End, &transfers);
         };
         match *event {
             Event::Started(info) => devices::initialize(tool, device, info),
             Event::Loaded(library, image) => devices::load(tool, device, library as u64, image),
             Event::Unloaded(library) => devices::unload(tool, device, library as u64),
-            Event::Construct(edge, _) => Scope::of(site).construct(tool, site, edge.into()),
+            Event::Construct(edge, _) => Scope::of(site).construct(tool, site, edge),
             Event::Launch(edge, kernel) => {
-                Scope::of(site).submit(tool, edge.into(), kernel.requested_teams);
+                Scope::of(site).submit(tool, edge, kernel.requested_teams);
             }
             Event::Allocated(range) => report_both_edges(Operation::Allocate, range),
             Event::Released(range) => report_both_edges(Operation::Delete, range),
             Event::Associated(range) => report_both_edges(Operation::Associate, range),
             Event::Disassociated(range) => report_both_edges(Operation::Disassociate, range),
             Event::Copy(edge, direction, ranges) => {
-                let operation = match direction {
+                let kind = match direction {
                     Direction::Upload => Operation::ToDevice,
                     _ => Operation::FromDevice,
                 };
-                let transfers = Vec::from_iter(ranges.iter().map(|it| with_host(operation, it)));
-                report(tool, site, edge, &transfers);
+                report(edge, &Vec::from_iter(ranges.iter().map(|range| with_host(kind, range))));
             }
             Event::CopyFromDevice(edge, source, range) => {
                 // OpenMP 5.2 has no operation for a copy between devices. LLVM reports it as a copy
                 // from the source device, and so do we.
-                let mut transfer = transfer(site, Operation::ToDevice, &range, source);
-                transfer.operation = Operation::FromDevice;
-                report(tool, site, edge, &[transfer]);
+                let transfer = transfer(site, Operation::ToDevice, &range, source);
+                report(edge, &[Transfer { kind: Operation::FromDevice, ..transfer }]);
             }
             _ => {}
         }

@@ -6,15 +6,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
 
 use offramp_core::sync::Mutex;
-use offramp_omp::observe::{Activity, Site};
+use offramp_omp::observe::{Activity, Edge, Site};
 use offramp_omp_process::return_address;
 
-use super::tool::{Data, Endpoint, Operation, Tool};
+use super::tool::{Data, Operation, Tool, endpoint};
 
 /// One data operation. Each end is an address and a device number.
 #[derive(Clone, Copy)]
 pub(super) struct Transfer {
-    pub(super) operation: Operation,
+    pub(super) kind: Operation,
     pub(super) from: (usize, c_int),
     pub(super) to: (usize, c_int),
     pub(super) bytes: usize,
@@ -26,6 +26,7 @@ pub(super) struct Transfer {
 /// end on another thread, and because the tool writes through pointers to them.
 #[derive(Default)]
 pub(super) struct Scope {
+    /// The tool's words for the task that met the construct, and for the target task.
     task: AtomicPtr<u64>,
     target_task: AtomicPtr<u64>,
     /// What `target_task` points to if there is no target task. LLVM's runtime never passes null
@@ -72,7 +73,7 @@ impl Scope {
     }
 
     /// Resets the scope for a new construct or routine.
-    pub(super) fn open(&self, tool: &Tool, id: u64) {
+    fn open(&self, tool: &Tool, id: u64) {
         self.task.store((tool.current_task)(), Relaxed);
         self.no_target_task.store(0, Relaxed);
         self.target_task.store(self.no_target_task.as_ptr(), Relaxed);
@@ -90,8 +91,8 @@ impl Scope {
     }
 
     /// Reports the beginning or the end of a construct.
-    pub(super) fn construct(&self, tool: &Tool, site: &Site, endpoint: Endpoint) {
-        if endpoint == Endpoint::Begin {
+    pub(super) fn construct(&self, tool: &Tool, site: &Site, edge: Edge) {
+        if edge == Edge::Begin {
             self.open(tool, new_id());
             if site.nowait {
                 // A `nowait` construct runs inside its target task, which lasts until it has ended.
@@ -106,17 +107,24 @@ impl Scope {
         if let Some(target) = tool.target_emi() {
             let target_task = self.target_task.load(Relaxed);
             let data = self.target.as_ptr();
-            target(kind, endpoint, device, task, target_task, data, self.return_address());
+            target(kind, endpoint(edge), device, task, target_task, data, self.return_address());
         } else if let Some(target) = tool.target() {
-            target(kind, endpoint, device, task, self.id.load(Relaxed), self.return_address());
+            target(
+                kind,
+                endpoint(edge),
+                device,
+                task,
+                self.id.load(Relaxed),
+                self.return_address(),
+            );
         }
     }
 
     /// The tool's words for `count` operations. They are new at the beginning, and the same ones at
     /// the end.
-    fn words(&self, endpoint: Endpoint, count: usize) -> Data {
+    fn words(&self, edge: Edge, count: usize) -> Data {
         let mut words = self.operations.lock();
-        if endpoint == Endpoint::Begin {
+        if edge == Edge::Begin {
             words.clear();
         }
         words.resize(count, 0);
@@ -125,47 +133,37 @@ impl Scope {
 
     /// Reports one edge of data operations that are issued together. They begin in order and end in
     /// reverse, so that the tool sees them nested.
-    pub(super) fn data(&self, tool: &Tool, endpoint: Endpoint, transfers: &[Transfer]) {
+    pub(super) fn data(&self, tool: &Tool, site: &Site, edge: Edge, transfers: &[Transfer]) {
+        // A routine has no construct around it, so its operation opens the scope.
+        if site.activity == Activity::Routine && edge == Edge::Begin {
+            self.open(tool, 0);
+        }
         if let Some(data_op) = tool.data_op_emi() {
-            let words = self.words(endpoint, transfers.len());
+            let words = self.words(edge, transfers.len());
             let caller = self.return_address();
-            let target_task = self.target_task.load(Relaxed);
+            let task = self.target_task.load(Relaxed);
             let target = self.target.as_ptr();
-            let report = |(index, transfer): (usize, &Transfer)| {
-                let Transfer { operation, from, to, bytes } = *transfer;
+            let when = endpoint(edge);
+            for step in 0..transfers.len() {
+                let index = if edge == Edge::Begin { step } else { transfers.len() - 1 - step };
+                let Transfer { kind, from, to, bytes } = transfers[index];
                 let word = words.wrapping_add(index);
-                data_op(
-                    endpoint,
-                    target_task,
-                    target,
-                    word,
-                    operation,
-                    from.0,
-                    from.1,
-                    to.0,
-                    to.1,
-                    bytes,
-                    caller,
-                );
-            };
-            match endpoint {
-                Endpoint::Begin => transfers.iter().enumerate().for_each(report),
-                Endpoint::End => transfers.iter().enumerate().rev().for_each(report),
+                data_op(when, task, target, word, kind, from.0, from.1, to.0, to.1, bytes, caller);
             }
-        } else if let Some(data_op) = tool.data_op().filter(|_| endpoint == Endpoint::Begin) {
+        } else if let Some(data_op) = tool.data_op().filter(|_| edge == Edge::Begin) {
             let id = self.id.load(Relaxed);
             let caller = self.return_address();
-            for &Transfer { operation, from, to, bytes } in transfers {
-                data_op(id, new_id(), operation, from.0, from.1, to.0, to.1, bytes, caller);
+            for &Transfer { kind, from, to, bytes } in transfers {
+                data_op(id, new_id(), kind, from.0, from.1, to.0, to.1, bytes, caller);
             }
         }
     }
 
     /// Reports the beginning or the end of a kernel launch.
-    pub(super) fn submit(&self, tool: &Tool, endpoint: Endpoint, teams: u32) {
+    pub(super) fn submit(&self, tool: &Tool, edge: Edge, teams: u32) {
         if let Some(submit) = tool.submit_emi() {
-            submit(endpoint, self.target.as_ptr(), self.words(endpoint, 1), teams);
-        } else if let Some(submit) = tool.submit().filter(|_| endpoint == Endpoint::Begin) {
+            submit(endpoint(edge), self.target.as_ptr(), self.words(edge, 1), teams);
+        } else if let Some(submit) = tool.submit().filter(|_| edge == Edge::Begin) {
             submit(self.id.load(Relaxed), new_id(), teams);
         }
     }

@@ -1,12 +1,12 @@
 //! The types of `omp-tools.h`, and the connection through libomp to the tool's callbacks.
 
-use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
-use std::mem::transmute_copy;
+use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::ptr;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use offramp_omp_abi::libomp::function;
+use offramp_omp::observe::Edge;
+use offramp_omp_abi::loader::{function, function_at};
 
 /// `ompt_data_t *` or `ompt_id_t *`: a word that belongs to the tool.
 pub(super) type Data = *mut u64;
@@ -21,11 +21,10 @@ pub(crate) struct Client {
 }
 
 /// `ompt_scope_endpoint_t`.
-#[derive(Clone, Copy, PartialEq, Eq)]
-#[repr(C)]
-pub(super) enum Endpoint {
-    Begin = 1,
-    End = 2,
+type Endpoint = c_int;
+
+pub(super) fn endpoint(edge: Edge) -> Endpoint {
+    if edge == Edge::Begin { 1 } else { 2 }
 }
 
 /// `ompt_target_data_op_t`.
@@ -57,7 +56,7 @@ macro_rules! callbacks {
                 // SAFETY: libomp writes one pointer, whose type the specification gives.
                 unsafe {
                     (self.get_callback)($number, &mut callback);
-                    transmute_copy(&callback)
+                    function_at(callback)
                 }
             }
         )*}
@@ -88,8 +87,8 @@ impl Tool {
             Client { initialize: Some(on_tool_start), finalize: Some(on_tool_end), data: 0 };
         // SAFETY: the function has this type in every release of libomp, and only reads its
         // argument.
-        let connect = unsafe { function::<extern "C" fn(&'static Client)>(c"ompt_libomp_connect") };
-        connect.inspect(|connect| connect(&CLIENT));
+        let connect = unsafe { function(libc::RTLD_DEFAULT, c"ompt_libomp_connect") };
+        connect.inspect(|connect: &extern "C" fn(&'static Client)| connect(&CLIENT));
     }
 
     /// The tool, if one is connected and has not ended.
@@ -101,31 +100,19 @@ impl Tool {
     pub(super) fn end() {
         ENDED.store(true, Ordering::Relaxed);
     }
-
-    /// Looks up libomp's entry points. libomp 16 stores no target callbacks, and gives `None`.
-    ///
-    /// # Safety
-    /// `lookup` is the function that libomp gives an offload runtime.
-    unsafe fn find(lookup: Lookup) -> Option<Self> {
-        unsafe fn entry<F>(lookup: Lookup, name: &CStr) -> Option<F> {
-            // SAFETY: the caller names a function of type `F`.
-            unsafe { ptr::NonNull::new(lookup(name.as_ptr())).map(|it| transmute_copy(&it)) }
-        }
-        // SAFETY: each field has the type that libomp gives its function.
-        unsafe {
-            Some(Self {
-                lookup,
-                get_callback: entry(lookup, c"ompt_get_callback")?,
-                current_task: entry(lookup, c"ompt_get_task_data")?,
-            })
-        }
-    }
 }
 
-/// libomp calls this only if it has a tool.
+/// libomp calls this only if it has a tool. Returns zero for libomp 16, which stores no target
+/// callbacks.
 unsafe extern "C" fn on_tool_start(lookup: Lookup, _host: c_int, _data: Data) -> c_int {
-    // SAFETY: only libomp calls this function, and it passes its own lookup function.
-    unsafe { Tool::find(lookup) }.map(|tool| TOOL.set(tool)).is_some().into()
+    // SAFETY: only libomp calls this function, and it passes its own lookup function. Each field has
+    // the type that libomp gives its function.
+    let find = || unsafe {
+        let get_callback = function_at(lookup(c"ompt_get_callback".as_ptr()))?;
+        let current_task = function_at(lookup(c"ompt_get_task_data".as_ptr()))?;
+        Some(Tool { lookup, get_callback, current_task })
+    };
+    find().map(|tool| TOOL.set(tool)).is_some().into()
 }
 
 /// libomp calls this after it has finalized the tool, so it is too late for any callback.
@@ -139,12 +126,10 @@ unsafe extern "C" fn on_tool_end(_data: Data) {
 /// `plugin` is null, or valid with an `initialize` that expects libomp's lookup function.
 pub(crate) unsafe fn connect_plugin(plugin: *mut Client) {
     Tool::connect();
-    // SAFETY: the caller vouches for `plugin`, and `tool.lookup` is libomp's lookup function.
-    unsafe {
-        if let Some(tool) = Tool::get()
-            && let Some(Client { initialize: Some(initialize), data, .. }) = plugin.as_mut()
-        {
-            initialize(tool.lookup, 0, data);
-        }
+    let Some(tool) = Tool::get() else { return };
+    // SAFETY: the caller passes null or a valid pointer.
+    if let Some(Client { initialize: Some(initialize), data, .. }) = unsafe { plugin.as_mut() } {
+        // SAFETY: `tool.lookup` is libomp's lookup function, which `initialize` expects.
+        unsafe { initialize(tool.lookup, 0, data) };
     }
 }

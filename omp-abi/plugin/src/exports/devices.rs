@@ -1,6 +1,7 @@
 //! Starting the plugin, and counting and describing its devices.
 
 use std::ffi::{CString, c_char, c_int};
+use std::sync::atomic::Ordering;
 
 use offramp_core::error;
 use offramp_core::settings::Info;
@@ -17,7 +18,8 @@ export! {
         SUCCESS
     }
 
-    fn __tgt_rtl_deinit_plugin() -> c_int {
+    /// Does nothing, because the plugin is never torn down.
+    fn __tgt_rtl_deinit_plugin | __tgt_rtl_deinit_device() -> c_int {
         SUCCESS
     }
 
@@ -43,16 +45,13 @@ export! {
         status(id, |_, _| Ok(()))
     }
 
-    fn __tgt_rtl_deinit_device(_id: c_int) -> c_int {
-        SUCCESS
-    }
-
     fn __tgt_rtl_use_auto_zero_copy(id: c_int) -> c_int {
         on_device(id, |_, device| Ok(device.info().prefers_zero_copy.into())).unwrap_or(0)
     }
 
     fn __tgt_rtl_set_info_flag(bits: u32) {
-        plugin().inspect(|plugin| plugin.set_info(Info::from_bits_truncate(bits)));
+        let is_wanted = Info::from_bits_truncate(bits).contains(Info::LAUNCHES);
+        plugin().inspect(|plugin| plugin.shows_launches.store(is_wanted, Ordering::Relaxed));
     }
 
     fn __tgt_rtl_print_device_info(id: c_int) {

@@ -1,6 +1,6 @@
 //! Checking and loading images, and looking up their kernels and variables.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int};
 use std::ptr;
 use std::sync::Once;
 
@@ -12,23 +12,6 @@ use offramp_omp_abi::{DeviceImage, export};
 use super::{FAILURE, SUCCESS, on_device};
 use crate::images::LoadedImage;
 use crate::state::{Plugin, log_error, plugin};
-
-/// Whether any of the plugin's devices can run the image.
-///
-/// # Safety
-/// The image is the compiler's, and its library is loaded.
-unsafe fn fits_a_device(image: &DeviceImage) -> bool {
-    static REPORTED: Once = Once::new();
-    let Some(plugin) = plugin() else { return false };
-    // SAFETY: the caller's promise.
-    match Image::parse(unsafe { image.bytes() }) {
-        Ok(image) => plugin.runtime.known_devices().any(|it| it.info().target.runs(image.target())),
-        Err(error) => {
-            REPORTED.call_once(|| log_error(format_args!("{error}")));
-            false
-        }
-    }
-}
 
 /// Writes the address that `find` gives for `name` to `found`, and returns a status.
 ///
@@ -43,20 +26,20 @@ unsafe fn look_up(
     let address = find(&unsafe { CStr::from_ptr(name) }.to_string_lossy());
     // Write zero after a failure. LLVM goes on regardless, and would otherwise use the host's
     // address on the device.
-    *found = address.inspect_err(|error| log_error(format_args!("{error}"))).unwrap_or(0);
+    *found = address.inspect_err(|error| log_error(error)).unwrap_or(0);
     if *found == 0 { FAILURE } else { SUCCESS }
 }
 
 export! {
-    fn __tgt_rtl_is_valid_binary(image: &DeviceImage) -> c_int {
-        // SAFETY: LLVM passes on the compiler's image.
-        unsafe { fits_a_device(image) }.into()
-    }
-
-    /// The second argument has the image's architecture, which is read from the image instead.
-    fn __tgt_rtl_is_valid_binary_info(image: &DeviceImage, _information: *const c_void) -> c_int {
-        // SAFETY: LLVM passes on the compiler's image.
-        unsafe { fits_a_device(image) }.into()
+    /// Whether any of the plugin's devices can run the image. The second form also gets the image's
+    /// architecture, which is read from the image instead.
+    fn __tgt_rtl_is_valid_binary | __tgt_rtl_is_valid_binary_info(image: &DeviceImage) -> c_int {
+        static REPORTED: Once = Once::new();
+        let Some(plugin) = plugin() else { return 0 };
+        // SAFETY: LLVM passes on the compiler's image, whose library is loaded.
+        let image = Image::parse(unsafe { image.bytes() });
+        let Ok(image) = image.inspect_err(|error| REPORTED.call_once(|| log_error(error))) else { return 0 };
+        plugin.runtime.known_devices().any(|device| device.info().target.runs(image.target())).into()
     }
 
     fn __tgt_rtl_supports_empty_images() -> c_int {
@@ -92,11 +75,7 @@ export! {
         unsafe { look_up(name, found, |name| loaded.kernel(name)) }
     }
 
-    fn __tgt_rtl_register_lib(_descriptor: *const c_void) -> c_int {
-        SUCCESS
-    }
-
-    fn __tgt_rtl_unregister_lib(_descriptor: *const c_void) -> c_int {
+    fn __tgt_rtl_register_lib | __tgt_rtl_unregister_lib() -> c_int {
         SUCCESS
     }
 }

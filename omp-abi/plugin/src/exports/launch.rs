@@ -3,12 +3,13 @@
 use std::ffi::c_int;
 use std::sync::atomic::Ordering;
 
-use offramp_core::error;
 use offramp_core::platform::{self, Level};
+use offramp_core::{Error, error};
+use offramp_omp::Request;
 use offramp_omp_abi::{KernelArgs, export};
 
 use super::status;
-use crate::kernel::Kernel;
+use crate::images::Kernel;
 use crate::queue::AsyncInfo;
 
 export! {
@@ -18,11 +19,18 @@ export! {
     ) -> c_int {
         status(id, |plugin, device| {
             let kernel = kernel.ok_or_else(|| error!(NotFound, "the image lacks this kernel"))?;
-            // SAFETY: `arguments` is the structure that LLVM passed for this launch.
-            let request = unsafe { kernel.request(arguments) }?;
+            let mut request = Request::default();
+            if kernel.is_single_threaded {
+                request.teams = [1; 3];
+                request.threads = [1; 3];
+            } else {
+                // LLVM has put the teams and threads in the structure, so zeros stand for them here.
+                // SAFETY: `arguments` is the structure that LLVM passed for this launch.
+                (request, _) = unsafe { KernelArgs::request(arguments, 0, 0) }?;
+            }
             // SAFETY: `arguments` is a valid `KernelArgs`, and every version has a map list.
             let (_, count) = unsafe { KernelArgs::maps(arguments) };
-            let region = kernel.region()?;
+            let region = kernel.region.as_ref().map_err(Error::clone)?;
             let geometry = region.geometry(&request, plugin.runtime.settings());
             if plugin.shows_launches.load(Ordering::Relaxed) {
                 let number = plugin.number_of(device);

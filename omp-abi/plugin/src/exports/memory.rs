@@ -145,11 +145,7 @@ export! {
 
     /// LLVM offers the plugin a chance to pin mapped memory. Copies are staged, so there is no
     /// need.
-    fn __tgt_rtl_data_notify_mapped(_id: c_int, _host: usize, _size: usize) -> c_int {
-        SUCCESS
-    }
-
-    fn __tgt_rtl_data_notify_unmapped(_id: c_int, _host: usize) -> c_int {
+    fn __tgt_rtl_data_notify_mapped | __tgt_rtl_data_notify_unmapped() -> c_int {
         SUCCESS
     }
 }

@@ -26,7 +26,7 @@ fn on_device<T>(
 ) -> Option<T> {
     let plugin = plugin()?;
     let result = plugin.device(id).and_then(|device| work(plugin, device));
-    result.inspect_err(|error| log_error(format_args!("device {id}: {error}"))).ok()
+    result.inspect_err(|error| log_error(&format_args!("device {id}: {error}"))).ok()
 }
 
 /// Like [`on_device`], for the entry points that return a status.
