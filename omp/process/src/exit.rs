@@ -48,6 +48,7 @@ impl<F: FrontEnd> Process<F> {
         // After a `dlopen`, the front end cannot intercept a driver's exit handlers. So the driver
         // starts now, before the library creates objects whose destructors may offload.
         if !self.was_loaded_at_start() {
+            // Counting the devices starts their drivers.
             self.device_count();
         }
         self.exit_hook_is_newest.store(false, Relaxed);

@@ -41,7 +41,7 @@ export! {
         PROCESS.device_count() as c_int
     }
 
-    /// The host's number. This is the host's version of `omp_get_device_num`, so that returns it too.
+    /// Both return the host's number, since this is the host's version of `omp_get_device_num`.
     fn omp_get_initial_device | omp_get_device_num() -> c_int {
         PROCESS.device_count() as c_int
     }

@@ -55,7 +55,7 @@ unsafe fn target_region(
 }
 
 export! {
-    /// The `nowait` form also gets dependences, but the compiler's task has already waited for them.
+    /// The `nowait` form also gets dependences, but the compiler's task has waited for them.
     fn __tgt_target_kernel | __tgt_target_kernel_nowait(
         at: *const Ident, device: i64, teams: c_int, threads: c_int,
         region: usize, arguments: *const KernelArgs,

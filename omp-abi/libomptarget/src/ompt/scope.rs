@@ -1,4 +1,8 @@
 //! The callbacks for a construct, and for the data operations and the kernel within it.
+//!
+//! OMPT has two forms of each. The EMI (external monitoring interface) form reports both the
+//! beginning and the end, and gives the tool a word in which to keep its own data. It is used if
+//! the tool has set it, and the plain form otherwise.
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;

@@ -105,8 +105,8 @@ impl Tool {
 /// libomp calls this only if it has a tool. Returns zero for libomp 16, which stores no target
 /// callbacks.
 unsafe extern "C" fn on_tool_start(lookup: Lookup, _host: c_int, _data: Data) -> c_int {
-    // SAFETY: only libomp calls this function, and it passes its own lookup function. Each field has
-    // the type that libomp gives its function.
+    // SAFETY: only libomp calls this function, and it passes its own lookup function. Each field
+    // has the type that libomp gives its function.
     let find = || unsafe {
         let get_callback = function_at(lookup(c"ompt_get_callback".as_ptr()))?;
         let current_task = function_at(lookup(c"ompt_get_task_data".as_ptr()))?;

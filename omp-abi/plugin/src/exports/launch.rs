@@ -24,7 +24,7 @@ export! {
                 request.teams = [1; 3];
                 request.threads = [1; 3];
             } else {
-                // LLVM has put the teams and threads in the structure, so zeros stand for them here.
+                // LLVM has put the teams and threads in the structure, so we pass zeros.
                 // SAFETY: `arguments` is the structure that LLVM passed for this launch.
                 (request, _) = unsafe { KernelArgs::request(arguments, 0, 0) }?;
             }
