@@ -8,19 +8,19 @@ use alloc::sync::Arc;
 use core::mem::ManuallyDrop;
 use core::sync::atomic::{AtomicBool, Ordering};
 
-use offramp_core::hal::{Address, Direction, QueueModel};
+use offramp_core::hal::{Address, Direction};
 use offramp_core::platform::{self, Level};
 use offramp_core::stream::{Piece, write_back};
 use offramp_core::{Context, Error, ErrorKind, Result, Stream};
 
-use crate::device::{Kernel, User};
+use crate::device::{Kernel, User, release_memory};
 use crate::host_memory::{HostSide, download_through_buffer, read_only_error};
-use crate::map::{Lifetime, Plan};
-use crate::observe::{Activity, Edge, Event, Launched, Range, Site};
+use crate::map::{Lifetime, NewBlock, Plan};
+use crate::observe::{Activity, Edge, Event, Launched, Site};
 use crate::observers::Observers;
 use crate::scratch::Scratch;
 use crate::workspace::{Workspace, stream_or_new};
-use crate::{Device, Geometry, Item, MapList, Request};
+use crate::{Device, Geometry, Item, MapList, Request, program};
 
 /// How far a construct has got. That decides what is left to do, or what to undo if it is dropped.
 enum Stage {
@@ -28,11 +28,8 @@ enum Stage {
     Unplanned,
     /// The references are taken, and the uploads may be under way.
     Entering,
-    /// The kernel has been issued. With `reads_ahead`, so has a read of its likely results.
-    Running {
-        kernel: Arc<Kernel>,
-        reads_ahead: bool,
-    },
+    /// The kernel has been issued, and so has a read of its likely results, if it has any.
+    Running(Arc<Kernel>),
     /// The references are given up, and the downloads are under way.
     Leaving,
     /// The copies of an update are under way.
@@ -73,7 +70,7 @@ impl Device {
         Ok(Construct {
             device: self,
             context,
-            site: Site { device: self.number(), stream: workspace.plan.index(), ..site },
+            site: Site { device: self.number(), stream: workspace.plan.claim_index, ..site },
             workspace: ManuallyDrop::new(workspace),
             stage: Stage::Unplanned,
             is_reported: false,
@@ -193,20 +190,15 @@ impl<'a> Construct<'a> {
     pub fn finish(&mut self) -> Result<()> {
         let waited = self.stream()?.synchronize();
         waited.map_err(|error| self.add_kernel_name(error))?;
-        let plan = &mut self.workspace.plan;
-        plan.claim.release();
-        if let Stage::Running { ref kernel, reads_ahead } = self.stage {
+        self.workspace.plan.claim.release();
+        if let Stage::Running(kernel) = &self.stage {
             self.device.replicas.note_written(User::Library(kernel.library));
-            return self.end_region(reads_ahead);
+            return self.end_region();
         }
         if self.touches_replica {
             self.device.replicas.note_written(User::Table);
         }
-        if matches!(self.stage, Stage::Updating) && plan.has_anything_to_remove() {
-            plan.remove_unreferenced(&mut self.device.table.lock());
-        }
-        self.release_claim_and_memory();
-        self.stage = Stage::Finished;
+        self.clean_up();
         Ok(())
     }
 
@@ -238,7 +230,7 @@ impl<'a> Construct<'a> {
     /// Adds the kernel's name to an error that came while it was running.
     fn add_kernel_name(&self, error: Error) -> Error {
         match &self.stage {
-            Stage::Running { kernel, .. } => kernel.region.add_kernel_name(error),
+            Stage::Running(kernel) => kernel.region.add_kernel_name(error),
             _ => error,
         }
     }
@@ -281,7 +273,7 @@ impl<'a> Construct<'a> {
         if !plan.claim.is_held() {
             return Ok(());
         }
-        if plan.uploads.pieces.is_empty() || self.context.info().queues == QueueModel::Immediate {
+        if plan.uploads.pieces.is_empty() || plan.rules.is_host {
             plan.claim.release();
         } else {
             // An event after the uploads tells them so, and they need not wait for our kernel too.
@@ -307,11 +299,7 @@ impl<'a> Construct<'a> {
         let stream = stream_or_new(stream, self.context)?;
         let parameters = plan.arguments.iter().copied();
         region.build_arguments(request, plan.scratch_header(), parameters, arguments);
-        // A device that copies at once has no second wait to save.
-        let results = &plan.likely_results;
-        let reads_ahead =
-            !results.is_empty() && self.context.info().queues != QueueModel::Immediate;
-        self.stage = Stage::Running { kernel: Arc::clone(kernel), reads_ahead };
+        self.stage = Stage::Running(Arc::clone(kernel));
         self.launched = true;
 
         let requested_teams = request.teams[0];
@@ -321,30 +309,30 @@ impl<'a> Construct<'a> {
         let issue =
             |stream: &mut dyn Stream| unsafe { region.launch(stream, &geometry, arguments) };
         issue_observed(observers, &self.site, stream, |edge| Event::Launch(edge, launched), issue)?;
-        if reads_ahead {
+        let results = &plan.likely_results;
+        if !results.is_empty() {
             let size = (results.end - results.start) as usize;
             read_ahead.resize(read_ahead.len().max(size), 0);
+            let piece = Piece::new(read_ahead.as_mut_ptr(), results.start, size);
             // SAFETY: the range is in this construct's block, and the buffer outlives the stream.
-            unsafe {
-                stream.download(&[Piece::new(read_ahead.as_mut_ptr(), results.start, size)])
-            }?;
+            unsafe { stream.download(&[piece]) }?;
         }
         stream.flush()
     }
 
     /// Copies back and unmaps the items of a region whose kernel has finished.
     #[inline]
-    fn end_region(&mut self, has_read_ahead: bool) -> Result<()> {
+    fn end_region(&mut self) -> Result<()> {
         if self.touches_replica {
             self.device.replicas.prepare_for(self.context, User::Table)?;
         }
         let Workspace { plan, list, .. } = &mut **self.workspace;
-        let end = |table: &mut _| plan.end_region(table, &list.items, has_read_ahead);
-        self.device.with_table(end).map(drop)?;
+        self.device.with_table(|table| plan.end_region(table, &list.items)).map(drop)?;
         // SAFETY: the caller of `launch` keeps the items' host memory valid until now.
         unsafe { self.unmap() }.inspect_err(|_| {
-            // Go back to holding the references, so that the drop undoes the whole region.
-            self.discard_stream();
+            // Go back to holding the references, so that the drop undoes the whole region. The
+            // stream's work has to end first, and dropping the stream waits for it.
+            self.workspace.stream = None;
             self.workspace.plan.undo_exit(&mut self.device.table.lock());
             self.stage = Stage::Entering;
         })
@@ -358,14 +346,18 @@ impl<'a> Construct<'a> {
         self.stage = Stage::Leaving;
         // SAFETY: the caller's promise.
         unsafe { self.issue_copies(Direction::Download) }?;
-        self.stream()?.synchronize()?;
+        self.stream()?.synchronize().map(|()| self.clean_up())
+    }
+
+    /// The last step of a construct that has succeeded: removes the entries that have lost their
+    /// last reference, and gives up all that the construct holds. The stream must be idle.
+    fn clean_up(&mut self) {
         let plan = &mut self.workspace.plan;
         if plan.has_anything_to_remove() {
             plan.remove_unreferenced(&mut self.device.table.lock());
         }
         self.stage = Stage::Finished;
         self.release_claim_and_memory();
-        Ok(())
     }
 
     /// Releases the claim, and gives the freed blocks back to the pool. The stream must be idle.
@@ -375,12 +367,8 @@ impl<'a> Construct<'a> {
         let plan = &mut self.workspace.plan;
         plan.claim.release();
         if !plan.freed.is_empty() {
-            let blocks = plan
-                .freed
-                .drain(..)
-                .filter_map(|block| Some((block.memory?, block.exposure, block.is_packed)));
             // SAFETY: the blocks have left the table, and the stream that last used them is idle.
-            unsafe { crate::device::release_memory(self.context, blocks) };
+            unsafe { release_memory(self.context, plan.freed.drain(..)) };
         }
     }
 
@@ -424,39 +412,32 @@ impl<'a> Construct<'a> {
             let event = |edge| Event::Copy(edge, direction, &copies.ranges);
             issue_observed(observers, site, stream, event, issue)?;
         }
-        for (_, rect, range) in
-            plan.rects.iter().filter(|(its_direction, ..)| *its_direction == direction)
-        {
+        for (_, rect, range) in plan.rects.iter().filter(|(way, ..)| *way == direction) {
             if writable.classify(device, direction, range)? == HostSide::ReadOnly {
                 return Err(read_only_error(range));
             }
-            let range: &[Range] = core::slice::from_ref(range);
             // SAFETY: the caller keeps the host's rows valid, and the plan holds the device's
             // block.
             let issue = |stream: &mut dyn Stream| unsafe { stream.copy_rect(direction, rect) };
-            let event = |edge| Event::Copy(edge, direction, range);
+            let event = |edge| Event::Copy(edge, direction, core::slice::from_ref(range));
             issue_observed(observers, site, stream, event, issue)?;
         }
         Ok(())
     }
 
-    /// Drops the stream, which may have failed. That waits for its work, as far as the device
-    /// allows.
-    fn discard_stream(&mut self) {
-        self.workspace.stream = None;
-    }
-
     /// Puts the table back as it was before a construct that has failed or was dropped early.
     #[cold]
     fn undo(&mut self) {
-        self.discard_stream();
+        // Dropping the stream waits for its work, as far as the device allows.
+        self.workspace.stream = None;
         let plan = &mut self.workspace.plan;
         let mut table = self.device.table.lock();
         match self.stage {
-            Stage::Entering | Stage::Running { .. } => {
+            Stage::Entering | Stage::Running(_) => {
                 // An error is ignored, because a device that cannot do this has lost its data
                 // anyway.
-                drop(write_words(self.context, &plan.words_to_restore(&mut table)));
+                let write = |(address, word)| program::write(self.context, address, &[word], 8);
+                drop(plan.words_to_restore(&mut table).into_iter().try_for_each(write));
                 plan.undo_enter(&mut table);
             }
             Stage::Leaving => plan.undo_exit(&mut table),
@@ -476,8 +457,8 @@ impl Drop for Construct<'_> {
             self.undo();
         }
         if self.is_reported {
-            self.observers()
-                .notify(&self.site, &Event::Construct(Edge::End, &self.workspace.list.items));
+            let items = &self.workspace.list.items;
+            self.observers().notify(&self.site, &Event::Construct(Edge::End, items));
         }
         // SAFETY: the field is not used again.
         let mut workspace = unsafe { ManuallyDrop::take(&mut self.workspace) };
@@ -503,10 +484,8 @@ fn warn_about_aliases(site: &Site, item: &Item) {
 
 /// Allocates device memory for each of the plan's new blocks.
 fn allocate_blocks(context: &Context, plan: &mut Plan) -> Result<()> {
-    for block in &mut plan.layout.blocks {
-        let (size, align) = block.request();
-        let name = block.name;
-        block.memory = Some(context.allocate(size, align).map_err(|error| {
+    for NewBlock { size, align, name, memory, .. } in &mut plan.layout.blocks {
+        *memory = Some(context.allocate(*size, *align).map_err(|error| {
             let total = context.info().memory_bytes;
             match error.kind() {
                 ErrorKind::OutOfMemory => error.context(format_args!(
@@ -518,18 +497,6 @@ fn allocate_blocks(context: &Context, plan: &mut Plan) -> Result<()> {
         })?);
     }
     Ok(())
-}
-
-/// Writes each word to its address on the device, and waits.
-fn write_words(context: &Context, words: &[(Address, u64)]) -> Result<()> {
-    words.iter().try_for_each(|(address, word)| {
-        let mut stream = context.stream()?;
-        let piece = Piece::new(core::ptr::from_ref(word).cast_mut().cast(), *address, 8);
-        // SAFETY: the address is in a mapping of the locked table, and the word outlives the
-        // stream.
-        unsafe { stream.upload(&[piece]) }?;
-        stream.synchronize()
-    })
 }
 
 /// Calls `issue`, and tells the observers before and after it. If one of them wants timing, this

@@ -1,6 +1,6 @@
 //! Checking the host's side of a copy, so that a bad address gives a message and not a crash.
 
-use alloc::vec;
+use alloc::boxed::Box;
 use alloc::vec::Vec;
 
 use offramp_core::hal::{Device, Direction};
@@ -87,8 +87,8 @@ pub(crate) struct BufferedDownload {
     pub(crate) range: Range,
     /// The bytes that were uploaded. Only those that the device has changed are written to the
     /// host. If this is `None`, the host's memory is read-only and must equal the device's already.
-    pub(crate) sent: Option<Vec<u8>>,
-    /// Sorted ranges of offsets that are never written, because they hold attached pointers.
+    pub(crate) sent: Option<Box<[u8]>>,
+    /// Sorted ranges of host addresses that are never written, because they hold attached pointers.
     pub(crate) kept: Vec<core::ops::Range<usize>>,
 }
 
@@ -103,7 +103,7 @@ pub(crate) unsafe fn download_through_buffer(
 ) -> Result<()> {
     const STEP: usize = 16 << 20;
     let BufferedDownload { range, sent, kept } = copy;
-    let mut buffer = vec![0u8; range.size.min(STEP)];
+    let mut buffer = alloc::vec![0u8; range.size.min(STEP)];
     for start in (0..range.size).step_by(STEP) {
         let size = STEP.min(range.size - start);
         let host = (range.host + start) as *mut u8;
@@ -126,7 +126,7 @@ pub(crate) unsafe fn download_through_buffer(
             kept.get(kept.partition_point(|it| it.end <= at)).is_some_and(|it| it.contains(&at))
         };
         for (offset, (&new, &old)) in buffer[..size].iter().zip(&sent[start..]).enumerate() {
-            if new != old && !is_kept(start + offset) {
+            if new != old && !is_kept(range.host + start + offset) {
                 // SAFETY: the offset is within the range, which is writable because `sent` is set.
                 unsafe { host.add(offset).write(new) };
             }

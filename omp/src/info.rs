@@ -7,7 +7,7 @@ use offramp_core::hal::Direction;
 use offramp_core::platform::{self, Level};
 use offramp_core::settings::Info;
 
-use crate::observe::{Activity, Edge, Event, Launched, Mapping, Observer, Range, Site};
+use crate::observe::{Activity, Edge, Event, Launched, Observer, Range, Site};
 use crate::{Item, MapType};
 
 /// Holds the bits of the topics to print.
@@ -55,73 +55,52 @@ fn show_construct(site: &Site, items: &[Item]) {
         Activity::Exit => "leaving a data region",
         Activity::Update | Activity::Routine => "updating data",
     };
-    log_line(site.device, format_args!("{what} at {} with {} arguments", site.source, items.len()));
-    for item in items {
-        let name = item.name.expression().unwrap_or("unknown");
+    let Site { device, source, .. } = *site;
+    log_line(device, format_args!("{what} at {source} with {} arguments", items.len()));
+    for item @ Item { begin, size, name, .. } in items {
+        let clause = clause(item);
+        let name = name.expression().unwrap_or("unknown");
         let implicit = if item.is(MapType::IMPLICIT) { ", implicit" } else { "" };
-        log_line(
-            site.device,
-            format_args!(
-                "  {}({name})[{}] at {:#x}{implicit}",
-                clause(item),
-                item.size,
-                item.begin
-            ),
-        );
+        log_line(device, format_args!("  {clause}({name})[{size}] at {begin:#x}{implicit}"));
     }
-}
-
-fn show_table(device: usize, table: &[Mapping]) {
-    log_line(device, format_args!("the mapping table has {} entries", table.len()));
-    table.iter().for_each(|mapping| log_line(device, format_args!("  {mapping}")));
 }
 
 impl Observer for InfoLog {
     fn observe(&self, site: &Site, event: &Event<'_>) {
-        let show = |topic: Info, verb: &str, range: Range| {
+        let show = |topic: Info, line: fmt::Arguments<'_>| {
             if self.shows(topic) {
-                log_line(site.device, format_args!("{verb} {range}"));
+                log_line(site.device, line);
             }
         };
         match *event {
             Event::Construct(Edge::Begin, items) if self.shows(Info::ARGUMENTS) => {
                 show_construct(site, items);
             }
-            Event::Started(info) if self.shows(Info::LAUNCHES) => {
-                log_line(site.device, format_args!("started {}", info.name));
-            }
-            Event::Found(range) => show(Info::EXISTING, "mapping exists for", range),
+            Event::Started(info) => show(Info::LAUNCHES, format_args!("started {}", info.name)),
+            Event::Found(range) => show(Info::EXISTING, format_args!("mapping exists for {range}")),
             Event::Allocated(range) | Event::Associated(range) if range.host != 0 => {
-                show(Info::CHANGES, "creating a mapping for", range);
+                show(Info::CHANGES, format_args!("creating a mapping for {range}"));
             }
             Event::Released(range) | Event::Disassociated(range) if range.host != 0 => {
-                show(Info::CHANGES, "removing the mapping for", range);
+                show(Info::CHANGES, format_args!("removing the mapping for {range}"));
             }
             Event::Copy(Edge::Begin, direction, ranges) => {
-                let verb = match direction {
-                    Direction::Upload => "copying from host to device",
-                    _ => "copying from device to host",
-                };
-                ranges.iter().for_each(|&range| show(Info::COPIES, verb, range));
+                let is_upload = direction == Direction::Upload;
+                let way = if is_upload { "from host to device" } else { "from device to host" };
+                ranges.iter().for_each(|it| show(Info::COPIES, format_args!("copying {way} {it}")));
             }
-            Event::CopyFromDevice(Edge::Begin, from, Range { host, device, size, .. })
-                if self.shows(Info::COPIES) =>
-            {
-                let source = format_args!("{host:#x} of device {from}");
-                log_line(
-                    site.device,
-                    format_args!("copying {size} bytes from {source} to {device:#x}"),
-                );
+            Event::CopyFromDevice(Edge::Begin, from, Range { host, device, size, .. }) => {
+                let ends = format_args!("from {host:#x} of device {from} to {device:#x}");
+                show(Info::COPIES, format_args!("copying {size} bytes {ends}"));
             }
-            Event::Launch(Edge::Begin, Launched { name, mode, geometry, .. })
-                if self.shows(Info::LAUNCHES) =>
-            {
-                log_line(
-                    site.device,
-                    format_args!("launching kernel {name} with {geometry} in {mode} mode"),
-                );
+            Event::Launch(Edge::Begin, Launched { name, mode, geometry, .. }) => {
+                let line = format_args!("launching kernel {name} with {geometry} in {mode} mode");
+                show(Info::LAUNCHES, line);
             }
-            Event::Table(table) if self.shows(Info::TABLE) => show_table(site.device, table),
+            Event::Table(table) => {
+                show(Info::TABLE, format_args!("the mapping table has {} entries", table.len()));
+                table.iter().for_each(|mapping| show(Info::TABLE, format_args!("  {mapping}")));
+            }
             _ => {}
         }
     }

@@ -108,6 +108,11 @@ impl Item {
         matches!(self.role(), Role::Storage | Role::ZeroLength) && !self.is(MapType::POINTERS_ONLY)
     }
 
+    /// Whether the item has data that is copied to the host when its mapping ends.
+    pub(crate) fn is_copied_back(&self) -> bool {
+        self.is(MapType::FROM) && self.role() == Role::Storage
+    }
+
     pub(crate) fn role(&self) -> Role {
         match () {
             () if self.is(MapType::LITERAL | MapType::POINTER_AND_OBJECT) => Role::Capture,

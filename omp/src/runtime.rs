@@ -58,14 +58,17 @@ impl Runtime {
     /// because it loads each [`Program`](crate::Program) itself.
     #[doc(hidden)]
     pub fn adopt(&self, backend: Box<dyn Backend>) {
-        let backend = Arc::from(backend);
+        let backend: Arc<dyn Backend> = backend.into();
         let _one_at_a_time = self.discovery.lock();
-        let count = &self.shared.device_count;
-        let free = self.devices.iter().enumerate().skip(count.load(Ordering::Relaxed));
-        for (index, (number, slot)) in free.take(Backend::devices(&*backend).len()).enumerate() {
-            slot.call_once(|| Box::new(Device::new(&self.shared, &backend, index, number)));
-            count.store(number + 1, Ordering::Release);
-        }
+        (0..backend.devices().len()).for_each(|index| self.add_device(&backend, index));
+    }
+
+    /// Gives a back end's device the next number, if one is left. The caller has locked `discovery`.
+    fn add_device(&self, backend: &Arc<dyn Backend>, index: usize) {
+        let number = self.shared.device_count.load(Ordering::Relaxed);
+        let Some(slot) = self.devices.get(number) else { return };
+        slot.call_once(|| Box::new(Device::new(&self.shared, backend, index, number)));
+        self.shared.device_count.store(number + 1, Ordering::Release);
     }
 
     /// The settings in force.
@@ -99,12 +102,9 @@ impl Runtime {
     /// Runs a library's device destructors and unloads it. If it is registered again, it starts
     /// afresh.
     pub fn unregister(&self, identity: usize) {
-        let mut libraries = self.shared.libraries.lock();
-        let position = libraries.iter().position(|(_, library)| library.identity == identity);
-        let Some((_, library)) = position.map(|position| libraries.remove(position)) else {
-            return;
-        };
-        drop(libraries);
+        let is_it = |(_, library): &mut (_, Arc<Library>)| library.identity == identity;
+        let removed = self.shared.libraries.lock().extract_if(.., is_it).next();
+        let Some((_, library)) = removed else { return };
         *library.images.lock() = None;
         self.known_devices().for_each(|device| device.unload(identity));
     }
@@ -143,19 +143,13 @@ impl Runtime {
         let mut discovery = self.discovery.lock();
         let seen = self.discovered_generation.load(Ordering::Relaxed);
         let (libraries, generation) = self.shared.libraries_since(seen);
-        let count = &self.shared.device_count;
-        let mut number = count.load(Ordering::Relaxed);
-        let problem =
-            discovery.number_devices(&libraries, &self.shared.settings, |backend, index| {
-                if let Some(slot) = self.devices.get(number) {
-                    slot.call_once(|| Box::new(Device::new(&self.shared, backend, index, number)));
-                    number += 1;
-                }
-            });
+        let had_none = self.known_devices().next().is_none();
+        let add = |backend: &_, index| self.add_device(backend, index);
+        let problem = discovery.number_devices(&libraries, &self.shared.settings, add);
         // A library that no device can run is reported when one of its regions is reached. But if
         // it runs on a fallback, such as the host device in place of a GPU, this is the only chance
         // to warn.
-        let first_devices = count.swap(number, Ordering::Release) == 0 && number > 0;
+        let first_devices = had_none && self.known_devices().next().is_some();
         match problem {
             Some(why) if first_devices && why.kind() != ErrorKind::Unavailable => {
                 platform::current().log(Level::Warning, format_args!("{why}"));

@@ -5,16 +5,11 @@ use core::ops::{Index, IndexMut};
 
 /// Removing a value leaves the default in its place until the index is reused, so an old index can
 /// always be read.
+#[derive(Default)]
 pub(crate) struct Slab<T> {
     values: Vec<T>,
     /// The indices that can be reused.
     vacant: Vec<u32>,
-}
-
-impl<T> Default for Slab<T> {
-    fn default() -> Self {
-        Self { values: Vec::new(), vacant: Vec::new() }
-    }
 }
 
 impl<T: Default> Slab<T> {

@@ -33,10 +33,6 @@ pub(crate) struct Workspace {
 unsafe impl Send for Workspace {}
 
 impl Workspace {
-    pub(crate) fn new(stream: Box<dyn Stream>, plan: Plan, list: MapList) -> Self {
-        Self { stream: Some(stream), plan, list, ..Self::default() }
-    }
-
     /// Prepares the workspace for the next construct.
     pub(crate) fn reset(&mut self) {
         if self.list.items.len() > KEPT_ITEMS {

@@ -5,15 +5,16 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::sync::atomic::Ordering;
 
-use offramp_core::hal::{Address, check};
+use offramp_core::hal::check;
 use offramp_core::image::{Image, Target};
 use offramp_core::platform::{self, Access, Level};
 use offramp_core::{Context, Error, ErrorKind, Result, error};
 
 use super::Device;
+use super::replicas::Global;
 use crate::map::Origin;
 use crate::observe::{Event, Range, Site};
-use crate::{EntryKind, Library, LoadOptions, Program, Region, Source};
+use crate::{Entry, EntryKind, Library, LoadOptions, Program, Region, Source};
 
 /// A library that one device has loaded, or has tried to.
 struct LoadedLibrary {
@@ -31,16 +32,6 @@ pub(crate) struct Kernel {
     pub(crate) library: usize,
 }
 
-/// The device copy of a `declare target` variable that the mapping table points to.
-#[derive(Clone, Copy)]
-struct Global {
-    library: usize,
-    device: Address,
-    size: usize,
-    /// The generation of libraries in which it was loaded.
-    loaded_in: u64,
-}
-
 /// The libraries of one device.
 #[derive(Default)]
 pub(super) struct Libraries {
@@ -48,7 +39,7 @@ pub(super) struct Libraries {
     /// A cache of the kernels that have been launched, by their region's identity and by the
     /// address of the construct's source text.
     launched: BTreeMap<(usize, usize), Arc<Kernel>>,
-    /// The `declare target` variables, by host address.
+    /// The copy of each `declare target` variable that the table points to, by host address.
     globals: BTreeMap<usize, Global>,
 }
 
@@ -82,7 +73,7 @@ impl Device {
             // describe.
             let load = || unsafe { Program::load(context, settings, &image, entries, &options) };
             let program = context.retrying(load)?;
-            let variables = variables_of(&program, &library)?;
+            let variables = variables_of(&program, &library, generation)?;
             self.notify(&Site::default(), &Event::Loaded(library.identity, &bytes));
             Ok((program, variables))
         });
@@ -104,8 +95,8 @@ impl Device {
         if images.is_none() {
             return drop(images);
         }
-        for variable in &variables {
-            if let Err(error) = self.add_global(context, library.identity, variable, generation) {
+        for variable in variables {
+            if let Err(error) = self.add_global(context, variable) {
                 // The image stays loaded, since the table may have its other variables by now.
                 kernels.values_mut().for_each(|kernel| *kernel = Err(error.clone()));
             }
@@ -116,20 +107,14 @@ impl Device {
 
     /// Maps one of a library's variables. If another library has mapped it already, this library's
     /// copy becomes a [replica](super::replicas) of that one.
-    fn add_global(
-        &self,
-        context: &Arc<Context>,
-        library: usize,
-        variable: &Range,
-        generation: u64,
-    ) -> Result<()> {
-        let &Range { host, device, size, .. } = variable;
+    fn add_global(&self, context: &Context, variable: Global) -> Result<()> {
+        let Global { host, device, size, .. } = variable;
         let first = self.libraries.lock().globals.get(&host).copied();
         let Some(first) = first else {
-            let added = self.with_table(|table| table.associate(*variable, Origin::Global));
+            let range = Range::unnamed(host, device, size);
+            let added = self.with_table(|table| table.associate(range, Origin::Global));
             if added.is_ok_and(|(added, _)| added) {
-                let global = Global { library, device, size, loaded_in: generation };
-                self.libraries.lock().globals.insert(host, global);
+                self.libraries.lock().globals.insert(host, variable);
             }
             return Ok(());
         };
@@ -145,20 +130,14 @@ impl Device {
                 first.size
             ));
         }
-        // Libraries of one generation are loaded together, before any region can use their
-        // variables.
-        let was_used = first.loaded_in != generation;
-        self.replicas.add(context, (first.library, first.device), (library, variable), was_used)
+        self.replicas.add(context, first, variable)
     }
 
     /// Runs a library's device destructors, and warns if they fail.
     pub(crate) fn run_destructors(&self, identity: usize) {
         let libraries = self.libraries.lock();
-        let loaded_library = libraries.loaded.iter().find(|it| it.library.identity == identity);
-        let Some(Ok(program)) = loaded_library.map(|loaded_library| loaded_library.program.clone())
-        else {
-            return;
-        };
+        let loaded = libraries.loaded.iter().find(|it| it.library.identity == identity);
+        let Some(Ok(program)) = loaded.map(|it| it.program.clone()) else { return };
         drop(libraries);
         // At the end of a process the driver may have shut down already, which needs no warning.
         if let Err(error) = program.run_destructors()
@@ -182,17 +161,15 @@ impl Device {
         // the lock.
         let Some(loaded_library) = position.map(|at| libraries.loaded.remove(at)) else { return };
         libraries.launched.retain(|_, kernel| kernel.library != identity);
-        for &(host, library, device) in successors.iter().flatten() {
-            libraries
-                .globals
-                .entry(host)
-                .and_modify(|it| (it.library, it.device) = (library, device));
+        for next in successors.iter().flatten() {
+            let hand_over = |it: &mut Global| *it = Global { loaded_in: it.loaded_in, ..*next };
+            libraries.globals.entry(next.host).and_modify(hand_over);
         }
         let gone = libraries.globals.extract_if(.., |_, global| global.library == identity);
         let gone: Vec<usize> = gone.map(|(host, _)| host).collect();
         drop(libraries);
-        for &(host, _, device) in successors.iter().flatten() {
-            self.table.lock().move_global(host, device);
+        for next in successors.iter().flatten() {
+            self.table.lock().move_global(next.host, next.device);
         }
         for host in gone {
             drop(self.with_table(|table| table.disassociate(host, Origin::Global)));
@@ -222,10 +199,8 @@ impl Libraries {
     #[cold]
     fn find(&self, (identity, caller): (usize, usize), device: &Target) -> Result<Arc<Kernel>> {
         let candidates = self.loaded.iter().filter(|it| it.kernels.contains_key(&identity));
-        if let Some(loaded_library) =
-            candidates.min_by_key(|it| !it.library.addresses.contains(&caller))
-        {
-            return loaded_library.kernels[&identity].clone();
+        if let Some(best) = candidates.min_by_key(|it| !it.library.addresses.contains(&caller)) {
+            return best.kernels[&identity].clone();
         }
         let refusal = self.loaded.iter().find_map(|it| it.library.refusal.clone());
         Err(refusal.unwrap_or_else(|| {
@@ -239,23 +214,21 @@ impl Libraries {
     }
 }
 
-/// The host and device addresses of the library's variables and indirect functions. Any that the
-/// image lacks are left out.
-fn variables_of(program: &Program, library: &Library) -> Result<Vec<Range>> {
+/// The library's variables and indirect functions. Any that the image lacks are left out.
+fn variables_of(program: &Program, library: &Library, loaded_in: u64) -> Result<Vec<Global>> {
     let mut variables = Vec::new();
-    for entry in &library.entries {
+    for &Entry { kind, ref name, host, size, .. } in &library.entries {
+        let library = library.identity;
         // An indirect function is mapped as one byte, so that a pointer to it is translated like
         // any other when a region uses it.
-        if entry.kind == EntryKind::Indirect
-            && entry.size == size_of::<usize>()
-            && program.variable(&entry.name, 0)?.is_some()
+        let is_function = kind == EntryKind::Indirect && size == size_of::<usize>();
+        if is_function && program.variable(name, 0)?.is_some() {
+            let device = program.read_pointer(name)?;
+            variables.push(Global { host, device, size: 1, library, loaded_in });
+        } else if matches!(kind, EntryKind::Variable | EntryKind::Reference)
+            && let Some(device) = program.variable(name, size)?
         {
-            variables.push(Range::unnamed(entry.host, program.read_pointer(&entry.name)?, 1));
-        }
-        if matches!(entry.kind, EntryKind::Variable | EntryKind::Reference)
-            && let Some(address) = program.variable(&entry.name, entry.size)?
-        {
-            variables.push(Range::unnamed(entry.host, address, entry.size));
+            variables.push(Global { host, device, size, library, loaded_in });
         }
     }
     Ok(variables)

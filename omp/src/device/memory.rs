@@ -7,7 +7,7 @@ use offramp_core::stream::{Piece, Rect};
 use offramp_core::{Allocation, Context, LARGEST_SHARED_ALLOCATION, Result, Stream, error};
 
 use super::{Device, User};
-use crate::map::{Exposure, Origin};
+use crate::map::{Block, Exposure, Origin};
 use crate::observe::{Edge, Event, Range, Site};
 
 /// The most that a copy between unrelated devices holds on the host at once.
@@ -21,8 +21,7 @@ pub(super) enum UserAllocation {
     Direct(MemoryKind),
 }
 
-/// Gives memory back to the pool. With each allocation comes whether the program may know its
-/// address, and whether it is a packed block.
+/// Gives the memory of blocks back to the pool.
 ///
 /// LLVM's runtime has the driver free each large allocation, and the driver then waits for the
 /// program's own CUDA or HIP work. Programs rely on that wait, both to keep this memory alive and
@@ -30,12 +29,10 @@ pub(super) enum UserAllocation {
 ///
 /// # Safety
 /// The memory is from this context, and no unfinished work of a stream uses it.
-pub(crate) unsafe fn release_memory(
-    context: &Context,
-    memory: impl Iterator<Item = (Allocation, Exposure, bool)>,
-) {
+pub(crate) unsafe fn release_memory(context: &Context, blocks: impl IntoIterator<Item = Block>) {
     let mut wait = Exposure::None;
-    for (allocation, exposure, is_packed) in memory {
+    for Block { memory, exposure, is_packed, .. } in blocks {
+        let Some(allocation) = memory else { continue };
         if allocation.size() > LARGEST_SHARED_ALLOCATION && !is_packed {
             wait = wait.max(exposure);
         }
@@ -99,7 +96,7 @@ impl Device {
         unsafe {
             match allocation {
                 UserAllocation::Pooled(memory) => {
-                    release_memory(context, [(memory, Exposure::Certain, false)].into_iter())
+                    release_memory(context, [Block::new(memory, Exposure::Certain)])
                 }
                 UserAllocation::Direct(kind) => {
                     context.device().free(kind, address, (bytes.end - address) as usize)?

@@ -21,11 +21,11 @@ use self::memory::UserAllocation;
 pub(crate) use self::memory::release_memory;
 use self::replicas::Replicas;
 pub(crate) use self::replicas::User;
-use crate::map::{Plan, Rules, Stop, Table};
+use crate::Requirements;
+use crate::map::{Outcome, Rules, Stop, Table};
 use crate::observe::{Event, Mapping, Site};
 use crate::shared::Shared;
 use crate::workspace::Workspace;
-use crate::{MapList, Requirements};
 
 /// At most this many idle workspaces keep their streams.
 const IDLE_STREAMS: usize = 80;
@@ -144,11 +144,9 @@ impl Device {
     }
 
     fn start(&self) -> Result<Arc<Context>> {
-        let context = self
-            .backend
-            .open(self.index)
-            .and_then(|device| Context::new(device, &self.shared.settings))
-            .map_err(|error| error.context(format_args!("cannot start {}", self.info().name)))?;
+        let explain = |it: Error| it.context(format_args!("cannot start {}", self.info().name));
+        let device = self.backend.open(self.index).map_err(explain)?;
+        let context = Context::new(device, &self.shared.settings).map_err(explain)?;
         self.notify(&Site::default(), &Event::Started(self.info()));
         Ok(Arc::new(context))
     }
@@ -172,11 +170,11 @@ impl Device {
 
     #[cold]
     fn new_workspace(&self, context: &Context) -> Result<Box<Workspace>> {
-        let stream = context.stream()?;
-        let mut list = MapList::default();
-        list.table = Some(Arc::clone(&self.table));
-        list.unit_steps = self.shared.settings.strided_outer_unit_steps;
-        Ok(Box::new(Workspace::new(stream, Plan::new(&mut self.table.lock()), list)))
+        let mut workspace = Workspace { stream: Some(context.stream()?), ..Workspace::default() };
+        workspace.plan.register(&mut self.table.lock());
+        workspace.list.table = Some(Arc::clone(&self.table));
+        workspace.list.unit_steps = self.shared.settings.strided_outer_unit_steps;
+        Ok(Box::new(workspace))
     }
 
     /// Takes back the workspace of a construct that has ended.
@@ -217,7 +215,7 @@ impl Device {
     #[inline]
     pub(crate) fn with_table<T>(
         &self,
-        mut step: impl FnMut(&mut Table) -> core::result::Result<T, Stop>,
+        mut step: impl FnMut(&mut Table) -> Outcome<T>,
     ) -> Result<(T, MutexGuard<'_, Table>)> {
         loop {
             let mut table = self.table.lock();

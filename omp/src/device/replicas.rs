@@ -6,9 +6,9 @@
 //! in any of them are written to the others. A user is one library's kernels, or everything that
 //! goes through the table.
 
-use alloc::sync::Arc;
 use alloc::vec;
 use alloc::vec::Vec;
+use core::ops::Range;
 use core::sync::atomic::{AtomicBool, Ordering};
 
 use offramp_core::hal::Address;
@@ -17,8 +17,8 @@ use offramp_core::stream::Piece;
 use offramp_core::sync::Mutex;
 use offramp_core::{Context, Result};
 
-use crate::observe::Range;
-use crate::{Item, program};
+use crate::Item;
+use crate::program::read;
 
 /// Something that reads and writes one replica of each variable.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,10 +29,20 @@ pub(crate) enum User {
     Library(usize),
 }
 
+/// One library's definition of a `declare target` variable.
+#[derive(Clone, Copy)]
+pub(super) struct Global {
+    pub(super) host: usize,
+    pub(super) device: Address,
+    pub(super) size: usize,
+    pub(super) library: usize,
+    /// The generation of libraries in which it was loaded.
+    pub(super) loaded_in: u64,
+}
+
 /// One image's copy of a variable.
 struct Replica {
-    library: usize,
-    device: Address,
+    global: Global,
     /// The replica's bytes when it was last reconciled.
     reconciled: Vec<u8>,
 }
@@ -53,15 +63,10 @@ pub(crate) struct Replicas {
     state: Mutex<State>,
 }
 
-fn read(context: &Context, from: Address, size: usize) -> Result<Vec<u8>> {
-    let mut bytes = vec![0; size];
-    program::read(context, from, &mut bytes).map(|()| bytes)
-}
-
 impl Replica {
     /// Updates the replica, whose bytes are `now`, with each byte that `wanted` has a value for.
     fn write(&mut self, context: &Context, mut now: Vec<u8>, wanted: &[Option<u8>]) -> Result<()> {
-        let mut runs: Vec<core::ops::Range<usize>> = Vec::new();
+        let mut runs: Vec<Range<usize>> = Vec::new();
         for (at, byte) in wanted.iter().enumerate().filter_map(|(at, byte)| Some((at, (*byte)?))) {
             if core::mem::replace(&mut now[at], byte) != byte {
                 match runs.last_mut() {
@@ -79,8 +84,9 @@ impl Replica {
         self.reconciled = now;
         let start = self.reconciled.as_mut_ptr();
         let mut stream = context.stream()?;
-        let piece = |run: core::ops::Range<usize>| {
-            Piece::new(start.wrapping_add(run.start), self.device + run.start as u64, run.len())
+        let device = self.global.device;
+        let piece = |run: Range<usize>| {
+            Piece::new(start.wrapping_add(run.start), device + run.start as u64, run.len())
         };
         // SAFETY: each run is within the variable, and `reconciled` outlives the stream.
         unsafe { stream.upload(&runs.into_iter().map(piece).collect::<Vec<Piece>>()) }?;
@@ -93,23 +99,19 @@ impl State {
     fn reconcile(&mut self, context: &Context) -> Result<()> {
         for (host, copies) in self.variables.iter_mut() {
             let size = host.len();
-            let now = copies.iter().map(|copy| read(context, copy.device, size));
+            let now = copies.iter().map(|copy| read(context, copy.global.device, size));
             let now = now.collect::<Result<Vec<Vec<u8>>>>()?;
             if copies.iter().zip(&now).all(|(copy, now)| copy.reconciled == *now) {
                 continue;
             }
             let changed = |at: usize| {
-                copies
-                    .iter()
-                    .zip(&now)
-                    .find(|(copy, now)| copy.reconciled[at] != now[at])
-                    .map(|it| it.1[at])
+                let mut pairs = copies.iter().zip(&now);
+                pairs.find_map(|(copy, now)| (copy.reconciled[at] != now[at]).then_some(now[at]))
             };
             let wanted: Vec<Option<u8>> = (0..size).map(changed).collect();
-            copies
-                .iter_mut()
-                .zip(now)
-                .try_for_each(|(copy, now)| copy.write(context, now, &wanted))?;
+            for (copy, now) in copies.iter_mut().zip(now) {
+                copy.write(context, now, &wanted)?;
+            }
         }
         self.writers.clear();
         Ok(())
@@ -117,55 +119,40 @@ impl State {
 }
 
 impl Replicas {
-    /// Adds the replica that `library` has of a variable. The library `first` defined the variable
-    /// earlier, at the device address `original`. If that copy `was_used`, the new one takes its
-    /// value.
-    pub(crate) fn add(
-        &self,
-        context: &Arc<Context>,
-        (first, original): (usize, Address),
-        (library, variable): (usize, &Range),
-        was_used: bool,
-    ) -> Result<()> {
+    /// Adds the replica `new` of the variable that the table knows as `first`.
+    pub(super) fn add(&self, context: &Context, first: Global, new: Global) -> Result<()> {
         let mut state = self.state.lock();
         state.reconcile(context)?;
-        let value = read(context, original, variable.size)?;
-        let own = read(context, variable.device, variable.size)?;
-        let mut replica = Replica { library, device: variable.device, reconciled: own.clone() };
-        if was_used {
-            replica.write(
-                context,
-                own,
-                &value.iter().copied().map(Some).collect::<Vec<Option<u8>>>(),
-            )?;
+        let value = read(context, first.device, new.size)?;
+        let own = read(context, new.device, new.size)?;
+        let mut replica = Replica { global: new, reconciled: own.clone() };
+        // Libraries of one generation are loaded together, before any region can use their
+        // variables. An older copy may have been used, so the new one takes its value.
+        if first.loaded_in != new.loaded_in {
+            let wanted: Vec<Option<u8>> = value.iter().copied().map(Some).collect();
+            replica.write(context, own, &wanted)?;
         }
-        if let Some(copies) = state.variables.get_mut(variable.host) {
+        if let Some(copies) = state.variables.get_mut(new.host) {
             copies.push(replica);
         } else {
-            let first = Replica { library: first, device: original, reconciled: value };
-            state
-                .variables
-                .insert(variable.host..variable.host + variable.size, vec![first, replica]);
+            let first = Replica { global: first, reconciled: value };
+            state.variables.insert(new.host..new.host + new.size, vec![first, replica]);
         }
         self.any.store(true, Ordering::Release);
         Ok(())
     }
 
     /// Forgets the replicas of a library that is being unloaded. For each variable whose first
-    /// replica that was, returns its host address, and the library and device address of the next
-    /// replica.
-    pub(crate) fn remove(&self, context: &Context, library: usize) -> Vec<(usize, usize, Address)> {
+    /// replica that was, returns the next one.
+    pub(super) fn remove(&self, context: &Context, library: usize) -> Vec<Global> {
         let mut state = self.state.lock();
         let mut successors = Vec::new();
         // An error is ignored, because a device that cannot do this has lost its data anyway.
         drop(state.reconcile(context));
-        for (host, copies) in state.variables.iter_mut() {
-            if let [first, next, ..] = &copies[..]
-                && first.library == library
-            {
-                successors.push((host.start, next.library, next.device));
-            }
-            copies.retain(|copy| copy.library != library);
+        for (_, copies) in state.variables.iter_mut() {
+            let was_first = copies[0].global.library == library;
+            successors.extend(copies.get(1).filter(|_| was_first).map(|next| next.global));
+            copies.retain(|copy| copy.global.library != library);
         }
         state.variables.remove_if(.., |copies| copies.len() < 2);
         self.any.store(!state.variables.is_empty(), Ordering::Release);
@@ -183,9 +170,7 @@ impl Replicas {
         self.any() && {
             let state = self.state.lock();
             let overlaps = |bytes| state.variables.overlapping(bytes).is_some();
-            items
-                .iter()
-                .any(|item| overlaps(item.begin..item.end()) || overlaps(item.base..item.base))
+            items.iter().any(|it| overlaps(it.begin..it.end()) || overlaps(it.base..it.base))
         }
     }
 

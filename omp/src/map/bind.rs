@@ -4,9 +4,9 @@
 use offramp_core::hal::{Address, Direction};
 use offramp_core::stream::Piece;
 
-use super::plan::{ItemEntries, Lifetime, OldAttachment};
-use super::table::Block;
-use super::{Exposure, NONE, POINTER_SIZE, Plan, Stop, Table};
+use super::plan::{ItemEntries, OldAttachment};
+use super::pointers::is_returned;
+use super::{Block, Exposure, Lifetime, NONE, Outcome, POINTER_SIZE, Plan, Table};
 use crate::item::Role;
 use crate::observe::{Event, Range};
 use crate::{Item, MapType};
@@ -14,7 +14,7 @@ use crate::{Item, MapType};
 impl Plan {
     /// Visits again the entries whose pointers may be attached. The table was unlocked during
     /// allocation, so another construct may have claimed or visited them since.
-    pub(crate) fn revisit_pointer_entries(&self, table: &mut Table) -> Result<(), Stop> {
+    pub(crate) fn revisit_pointer_entries(&self, table: &mut Table) -> Outcome {
         for &ItemEntries { pointer_entry, .. } in &self.item_entries {
             if self.surviving_entry(table, pointer_entry).is_some() {
                 self.visit(table, pointer_entry)?;
@@ -55,21 +55,24 @@ impl Plan {
                 unsafe { self.prepare_remap(table, data, item) };
             }
             let entry = &mut table.entries[data];
-            let range = Range { host: item.begin, device: 0, size: item.size, name: item.name };
+            let device = entry.translate(item.begin);
+            let range = Range { host: item.begin, device, size: item.size, name: item.name };
             let is_new = entry.created_in == self.pass;
             if item.is(MapType::TO) && (is_new || remapped || item.is(MapType::ALWAYS)) {
                 self.uploads.add(entry, range, is_new, true);
             }
             if self.rules.observed && !is_new {
-                self.events
-                    .push(Event::Found(Range { device: entry.translate(item.begin), ..range }));
+                self.events.push(Event::Found(range));
             }
         }
         self.upload_pointers(table, items);
         self.upload_privates(items);
         self.upload_scratch_header();
-        self.predict_results(table, items);
-        self.uploads.finish(table, Direction::Upload, &(0..0), self.rules.observed);
+        // The host device copies at once, so it has no second wait to save.
+        if !self.rules.is_host {
+            self.predict_results(table, items);
+        }
+        self.uploads.finish(table, Direction::Upload, 0..0, self.rules.observed);
         self.mark_round_trips(table, items);
     }
 
@@ -84,7 +87,7 @@ impl Plan {
             }
         }
         for (item, entries) in items.iter().zip(&self.item_entries) {
-            table.pointer_counts.note_entered(item);
+            table.returned_pointers.extend(is_returned(item).then_some((item.begin, item.base)));
             if item.is(MapType::RETURN) && self.surviving_entry(table, entries.data).is_some() {
                 table.expose(entries.data, Exposure::Certain);
             }
@@ -100,10 +103,9 @@ impl Plan {
             let memory = block.memory.take();
             block.start = memory.as_ref().map_or(0, |memory| memory.address());
             let lasts = block.packed && self.lifetime == Lifetime::Data;
-            let packed_bytes = if lasts { block.request().0 as u32 } else { 0 };
+            let packed_bytes = if lasts { block.size as u32 } else { 0 };
             table.packed_bytes += packed_bytes as usize;
-            let is_packed = block.packed;
-            let new = Block { memory, is_packed, packed_bytes, ..Block::default() };
+            let new = Block { memory, is_packed: block.packed, packed_bytes, ..Block::default() };
             block.id = table.blocks.insert(new);
         }
         for new in &self.created {
@@ -281,9 +283,7 @@ impl Plan {
     /// Marks the large uploads whose data will be copied back later, as a hint to the stream.
     fn mark_round_trips(&mut self, table: &Table, items: &[Item]) {
         const LARGE: usize = 1 << 20;
-        let returns = |item: &Item| {
-            item.size >= LARGE && item.is(MapType::FROM) && item.role() == Role::Storage
-        };
+        let returns = |item: &Item| item.size >= LARGE && item.is_copied_back();
         for (index, item) in items.iter().enumerate().filter(|(_, item)| returns(item)) {
             let Some(begin) = self.translated(table, index, item.begin) else { continue };
             // The pieces are sorted by device address.
@@ -306,8 +306,7 @@ impl Plan {
         let mut start = Address::MAX;
         let mut end = 0;
         for (item, entries) in items.iter().zip(&self.item_entries) {
-            if item.is(MapType::FROM)
-                && item.role() == Role::Storage
+            if item.is_copied_back()
                 && let Some(entry) = self.surviving_entry(table, entries.data)
                 && !entry.remapped
                 && entry.block == block.id

@@ -30,6 +30,9 @@ pub(crate) enum Stop {
     Fail(Error),
 }
 
+/// The result of a step of planning.
+pub(crate) type Outcome<T = ()> = core::result::Result<T, Stop>;
+
 impl From<Error> for Stop {
     fn from(error: Error) -> Self {
         Self::Fail(error)

@@ -49,20 +49,6 @@ struct Patch {
     skip: usize,
 }
 
-impl BufferedDownload {
-    /// A download of only the bytes that differ from `sent`. It skips the `attached` pointers.
-    pub(super) fn changes(
-        range: Range,
-        sent: &[u8],
-        attached: impl Iterator<Item = (usize, Address)>,
-    ) -> Self {
-        let offset = |host: usize| host.saturating_sub(range.host).min(range.size);
-        let kept =
-            attached.map(|(pointer, _)| offset(pointer)..offset(pointer + POINTER_SIZE)).collect();
-        Self { range, sent: Some(sent.into()), kept }
-    }
-}
-
 /// A construct's uploads, or its downloads.
 #[derive(Default)]
 pub(crate) struct Copies {
@@ -105,16 +91,16 @@ impl Copies {
         may_join: bool,
         is_data: bool,
     ) {
-        let begin = range.host.max(entry.begin);
+        let host = range.host.max(entry.begin);
         let end = range.host.saturating_add(range.size).min(entry.end);
-        if begin >= end {
+        if host >= end {
             return;
         }
         // A mapper adds the elements of an array one by one, so extend the previous span if it
         // touches.
         if let Some(last) = self.spans.get_mut(entry.last_copy as usize)
             && entry.contains(last.range.host, last.range.host)
-            && (last.range.host..=last.range.host + last.range.size).contains(&begin)
+            && (last.range.host..=last.range.host + last.range.size).contains(&host)
         {
             last.range.size = last.range.size.max(end - last.range.host);
             last.is_data |= is_data;
@@ -122,37 +108,22 @@ impl Copies {
         }
         entry.last_copy = self.spans.len() as u32;
         self.spans.push(Span {
-            range: Range {
-                host: begin,
-                device: entry.translate(begin),
-                size: end - begin,
-                ..range
-            },
+            range: Range { host, device: entry.translate(host), size: end - host, ..range },
             joinable_block: if may_join { entry.block } else { NONE },
             source: if entry.has_attachments { Source::Attached } else { Source::Plain },
             is_data,
         });
     }
 
-    /// Adds the upload of a private copy, which lies in the new block `block`.
-    pub(super) fn add_private(&mut self, range: Range, block: u32) {
-        self.spans.push(Span {
-            range,
-            joinable_block: block,
-            source: Source::Private,
-            is_data: true,
-        });
+    /// Adds the upload of a private copy to a new block.
+    pub(super) fn add_private(&mut self, range: Range, joinable_block: u32) {
+        self.spans.push(Span { range, joinable_block, source: Source::Private, is_data: true });
     }
 
-    /// Adds the upload of one word to the new block `block`.
-    pub(super) fn add_word(&mut self, device: Address, word: u64, block: u32) {
+    /// Adds the upload of one word to a new block.
+    pub(super) fn add_word(&mut self, device: Address, word: u64, joinable_block: u32) {
         let range = Range::unnamed(0, device, POINTER_SIZE);
-        self.spans.push(Span {
-            range,
-            joinable_block: block,
-            source: Source::Word(word),
-            is_data: false,
-        });
+        self.spans.push(Span { range, joinable_block, source: Source::Word(word), is_data: false });
     }
 
     /// Asks `classify` what kind of memory is at the host's side of each span of data, and reroutes
@@ -170,21 +141,16 @@ impl Copies {
                 HostSide::OnDevice => {
                     // The CPU cannot write the read-ahead bytes there, so the stream copies them
                     // again.
-                    let read_ahead =
-                        self.read_ahead.extract_if(.., |it| device.contains(&it.device));
-                    self.pieces
-                        .extend(read_ahead.map(|it| Piece::new(it.host, it.device, it.size)));
+                    for it in self.read_ahead.extract_if(.., |it| device.contains(&it.device)) {
+                        self.pieces.push(Piece::new(it.host, it.device, it.size));
+                    }
                     continue;
                 }
             }
             for pieces in [&mut self.pieces, &mut self.read_ahead] {
                 for piece in pieces.extract_if(.., |piece| device.contains(&piece.device)) {
-                    let range = Range {
-                        host: piece.host as usize,
-                        device: piece.device,
-                        size: piece.size,
-                        ..range
-                    };
+                    let Piece { host, device, size, .. } = piece;
+                    let range = Range { host: host as usize, device, size, ..range };
                     self.buffered.push(BufferedDownload { range, sent: None, kept: Vec::new() });
                 }
                 // A piece may have been joined to one that has just been removed.
@@ -200,7 +166,7 @@ impl Copies {
         &mut self,
         table: &Table,
         direction: Direction,
-        read_ahead: &core::ops::Range<Address>,
+        read_ahead: core::ops::Range<Address>,
         observed: bool,
     ) {
         // Once the spans are sorted, the gap between two neighbours cannot hold a third.

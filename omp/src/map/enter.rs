@@ -4,13 +4,11 @@ use core::ops::Range;
 
 use offramp_core::error;
 
-use super::layout::{Footprint, Placement, PlacementLimits};
-use super::plan::{
-    Lifetime, NewEntry, PlacedScratch, PrivateCopy, counter_of, llvm_counts, spans_members,
-};
+use super::layout::{Footprint, Lifetime, Placement};
+use super::plan::{NewEntry, PlacedScratch, PrivateCopy, counter_of, llvm_counts, spans_members};
 use super::pointers::has_lone_pointer;
-use super::table::{Counter, TableEntry};
-use super::{NONE, POINTER_SIZE, Plan, Stop, Table};
+use super::table::{DYNAMIC, HOLD, TableEntry};
+use super::{NONE, Outcome, POINTER_SIZE, Plan, Stop, Table};
 use crate::item::Role;
 use crate::scratch::Scratch;
 use crate::{Item, MapType, Name};
@@ -34,7 +32,7 @@ impl Plan {
         items: &[Item],
         lifetime: Lifetime,
         scratch: Option<Scratch>,
-    ) -> Result<(), Stop> {
+    ) -> Outcome {
         self.start(table, items.len());
         self.lifetime = lifetime;
         if table.any_unmapped_under_llvm {
@@ -55,7 +53,7 @@ impl Plan {
     ///
     /// # Safety
     /// Each pointer that an item names as its base is readable.
-    unsafe fn acquire(&mut self, table: &mut Table, items: &[Item]) -> Result<(), Stop> {
+    unsafe fn acquire(&mut self, table: &mut Table, items: &[Item]) -> Outcome {
         // `present` asks about what was mapped before this construct, so it is checked before any
         // entry is created.
         for (index, item) in items.iter().enumerate().filter(|(_, it)| it.is(MapType::PRESENT)) {
@@ -71,11 +69,11 @@ impl Plan {
             found.map_or_else(|| self.check_may_be_absent(item), |id| self.visit(table, id))?;
         }
         // Next, give storage to each item that has data.
-        let mut merged = false;
+        self.may_have_merged = false;
         for (index, item) in items.iter().enumerate().filter(|(_, i)| i.role() == Role::Storage) {
             // SAFETY: the caller guarantees that the item's base pointer is readable.
             let base = unsafe { item.data_base() };
-            let id = self.acquire_storage(table, item, base, &mut merged)?;
+            let id = self.acquire_storage(table, item, base)?;
             self.item_entries[index].data = id;
             let is_new = id != NONE && table.entries[id].created_in == self.pass;
             if is_new && spans_members(items, index) {
@@ -90,7 +88,7 @@ impl Plan {
                 continue;
             }
             // A merge may have replaced the entry that the loop above recorded.
-            let stale = merged && self.item_entries[index].data != NONE;
+            let stale = self.may_have_merged && self.item_entries[index].data != NONE;
             if (role != Role::Storage || stale)
                 && let Some(id) = table.find_item(item)
             {
@@ -109,14 +107,8 @@ impl Plan {
     }
 
     /// Finds or creates the entry for an item's data, and takes a reference to it. Returns [`NONE`]
-    /// if the device uses the data in place. Sets `merged` if other entries may have been replaced.
-    fn acquire_storage(
-        &mut self,
-        table: &mut Table,
-        item: &Item,
-        base: usize,
-        merged: &mut bool,
-    ) -> Result<u32, Stop> {
+    /// if the device uses the data in place.
+    fn acquire_storage(&mut self, table: &mut Table, item: &Item, base: usize) -> Outcome<u32> {
         let begin = item.begin;
         let end = item.end();
         if item.size > isize::MAX as usize || end - begin < item.size {
@@ -129,7 +121,7 @@ impl Plan {
         if item.is(MapType::POINTERS_ONLY) && table.containing(begin, end).is_none() {
             bytes = self.with_neighbours(table, item, base);
         }
-        let new = || TableEntry { begin, end, base, name: item.name, ..TableEntry::default() };
+        let new = || TableEntry::new(begin, end, base, item.name);
         let id = match table.overlapping(bytes.start, bytes.end) {
             None if self.rules.zero_copy && !item.is(MapType::CLOSE) => return Ok(NONE),
             None => self.create(table, new()),
@@ -139,11 +131,9 @@ impl Plan {
             }
             Some(id) => {
                 // The item overlaps an entry without lying inside it.
-                *merged = true;
-                match self.older_mapping(table, item, id, bytes.end)? {
-                    Some(id) => id,
-                    None => self.merge(table, new(), bytes),
-                }
+                self.may_have_merged = true;
+                let older = self.older_mapping(table, item, id, bytes.end)?;
+                older.unwrap_or_else(|| self.merge(table, new(), bytes))
             }
         };
         self.count_item(table, id, item);
@@ -155,15 +145,9 @@ impl Plan {
     }
 
     /// Adds a new entry to the table, and claims it until its data has been uploaded.
-    fn create(&mut self, table: &mut Table, entry: TableEntry) -> u32 {
-        let mut entry = TableEntry {
-            created_in: self.pass,
-            visited_in: self.pass,
-            block: NONE,
-            last_copy: NONE,
-            count_change: NONE,
-            ..entry
-        };
+    fn create(&mut self, table: &mut Table, mut entry: TableEntry) -> u32 {
+        entry.created_in = self.pass;
+        entry.start_notes(self.pass);
         self.claim_entry(&mut entry);
         let id = table.insert(entry);
         self.created.push(NewEntry { id, placement: Placement::default() });
@@ -184,15 +168,14 @@ impl Plan {
     }
 
     /// Raises a count of a visited entry, unless this construct has raised it already.
-    fn take_reference(&mut self, table: &mut Table, id: u32, counter: Counter) {
+    fn take_reference(&mut self, table: &mut Table, id: u32, counter: usize) {
         let entry = &mut table.entries[id];
-        if !core::mem::replace(&mut self.count_change_of(entry, id).counted[counter as usize], true)
-        {
+        if !core::mem::replace(&mut self.count_change_of(entry, id).counted[counter], true) {
             // An entry that consists of nothing but pointers has no data to upload again.
             let has_data = entry.end - entry.begin > entry.pointers as usize * POINTER_SIZE;
             entry.remapped |=
                 entry.is_only_for_pointers() && entry.created_in != self.pass && has_data;
-            entry.counts[counter as usize] = entry.counts[counter as usize].saturating_add(1);
+            entry.counts[counter] = entry.counts[counter].saturating_add(1);
         }
     }
 
@@ -207,7 +190,7 @@ impl Plan {
         item: &Item,
         first: u32,
         end: usize,
-    ) -> Result<Option<u32>, Stop> {
+    ) -> Outcome<Option<u32>> {
         let mut next = Some(first);
         let mut mapping = None;
         let mut older = 0;
@@ -247,32 +230,31 @@ impl Plan {
     fn merge(&mut self, table: &mut Table, mut new: TableEntry, bytes: Range<usize>) -> u32 {
         let mut counted = [false; 2];
         let mut llvm_references = 0;
-        let mut merged_count = 0;
+        let mut is_first = true;
         while let Some(id) = table.overlapping(bytes.start, bytes.end) {
-            let TableEntry {
-                begin, end, base, name, created_in, count_change, is_structure, ..
-            } = table.entries[id];
-            if merged_count == 0 && begin <= new.begin && created_in == self.pass {
-                new.name = name;
+            let old = &table.entries[id];
+            let is_ours = old.created_in == self.pass;
+            if is_first && is_ours && old.begin <= new.begin {
+                new.name = old.name;
             }
-            new.begin = new.begin.min(begin);
-            new.end = new.end.max(end);
-            new.base = new.base.min(base);
-            merged_count += 1;
-            new.is_structure |= is_structure;
-            if let Some(change) = self.count_changes.get(count_change as usize) {
-                counted = [0, 1].map(|counter| counted[counter] || change.counted[counter]);
+            is_first = false;
+            new.begin = new.begin.min(old.begin);
+            new.end = new.end.max(old.end);
+            new.base = new.base.min(old.base);
+            new.is_structure |= old.is_structure;
+            if let Some(change) = self.count_changes.get(old.count_change as usize) {
+                counted = [DYNAMIC, HOLD].map(|it| counted[it] || change.counted[it]);
                 llvm_references += change.llvm_references;
             }
             // The old entry is only emptied here. `lay_out` removes it if this pass created it.
             // Otherwise `bind` does, so that `undo_enter` can still bring it back.
+            self.replaced.extend((!is_ours).then_some((id, old.begin..old.end)));
             table.resize(id, 0, 0);
-            self.replaced.extend((created_in != self.pass).then_some((id, begin..end)));
         }
         let id = self.create(table, new);
         self.count_change_of(&mut table.entries[id], id).llvm_references = llvm_references;
-        for counter in [Counter::Dynamic, Counter::Hold] {
-            if counted[counter as usize] {
+        for counter in [DYNAMIC, HOLD] {
+            if counted[counter] {
                 self.take_reference(table, id, counter);
             }
         }
@@ -281,7 +263,7 @@ impl Plan {
 
     /// Returns the entry that has the pointer through which an item is reached, or [`NONE`]. A
     /// pointer that is in no structure gets an entry of its own, if it has none.
-    fn acquire_pointer_entry(&mut self, table: &mut Table, item: &Item) -> Result<u32, Stop> {
+    fn acquire_pointer_entry(&mut self, table: &mut Table, item: &Item) -> Outcome<u32> {
         let begin = item.base;
         let end = item.base.saturating_add(POINTER_SIZE);
         // For a region, `PARAMETER` means that the kernel gets the pointer by value, so it needs no
@@ -293,7 +275,7 @@ impl Plan {
         let id = match table.overlapping(begin, end) {
             Some(id) if table.entries[id].contains(begin, end) => id,
             None if is_lone && (is_named || item.size > 0) && !self.rules.zero_copy => {
-                self.create(table, TableEntry { begin, end, base: begin, ..TableEntry::default() })
+                self.create(table, TableEntry::new(begin, end, begin, Name::default()))
             }
             _ => return Ok(NONE),
         };
@@ -316,15 +298,11 @@ impl Plan {
 
     /// Decides where the new entries, the private copies and the scratch memory go in new blocks.
     fn lay_out(&mut self, table: &mut Table, items: &[Item], scratch: Option<Scratch>) {
-        let limits = match self.lifetime {
-            Lifetime::Region => PlacementLimits::for_region(self.rules.pack, self.rules.is_host),
-            Lifetime::Data => {
-                // A mapper's items are packed in any case, since there can be very many of them.
-                let packs =
-                    table.packed_bytes < MAX_PACKED_DATA || items.iter().any(|it| it.expanded);
-                PlacementLimits::for_data(self.rules.pack && packs, self.rules.is_host)
-            }
-        };
+        // A mapper's items are packed in any case, since there can be very many of them.
+        let packs = self.lifetime == Lifetime::Region
+            || table.packed_bytes < MAX_PACKED_DATA
+            || items.iter().any(|it| it.expanded);
+        self.layout.set_limits(self.lifetime, self.rules.pack && packs, self.rules.is_host);
         // Drop the entries that a merge has emptied.
         let emptied = |table: &Table, id: u32| table.entries[id].end == 0;
         self.count_changes.retain(|change| !emptied(table, change.entry));
@@ -339,7 +317,7 @@ impl Plan {
             let entry = &table.entries[new.id];
             let size = entry.end - entry.begin;
             let footprint = Footprint::mirroring(entry.base, entry.begin, size, entry.is_structure);
-            new.placement = self.layout.place(footprint, entry.name, limits);
+            new.placement = self.layout.place(footprint, entry.name);
         }
         for (index, item) in items.iter().enumerate() {
             let footprint = match item.role() {
@@ -349,12 +327,11 @@ impl Plan {
                 Role::PrivatePointer => Footprint::plain(item.size.max(POINTER_SIZE)),
                 _ => continue,
             };
-            let placement = self.layout.place(footprint, item.name, limits);
+            let placement = self.layout.place(footprint, item.name);
             self.privates.push(PrivateCopy { item: index, placement });
         }
         if let Some(contents) = scratch {
-            let mut place =
-                |size| self.layout.place(Footprint::plain(size), Name::default(), limits);
+            let mut place = |size| self.layout.place(Footprint::plain(size), Name::default());
             let header = place(contents.header_size());
             let buffer = place(contents.buffer_size);
             self.scratch = Some(PlacedScratch { contents, header, buffer });

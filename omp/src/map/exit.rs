@@ -2,25 +2,24 @@
 //! nothing refers to. The ways to undo a construct that has failed are here too.
 
 use alloc::vec::Vec;
+use core::ops;
 
 use offramp_core::hal::{Address, Direction};
 
 use super::plan::{OldAttachment, llvm_counts, spans_members};
 use super::pointers::has_lone_pointer;
-use super::table::{Block, Counter};
-use super::{NONE, POINTER_SIZE, Plan, Stop, Table};
+use super::table::{Block, DYNAMIC, Exposure, HOLD};
+use super::{NONE, Outcome, POINTER_SIZE, Plan, Table};
 use crate::host_memory::BufferedDownload;
 use crate::item::Role;
 use crate::observe::{Event, Range};
 use crate::{Item, MapType};
 
-const DYNAMIC: usize = Counter::Dynamic as usize;
-
 impl Plan {
     /// Plans `exit data`. The caller runs the downloads and then calls
     /// [`remove_unreferenced`](Self::remove_unreferenced), or [`undo_exit`](Self::undo_exit) if
     /// they fail.
-    pub(crate) fn exit(&mut self, table: &mut Table, items: &[Item]) -> Result<(), Stop> {
+    pub(crate) fn exit(&mut self, table: &mut Table, items: &[Item]) -> Outcome {
         self.start(table, items.len());
         // This loop changes no count, so there is nothing to undo if it stops.
         for (index, item) in items.iter().enumerate() {
@@ -42,18 +41,13 @@ impl Plan {
             let named = items.iter().filter(|item| item.names_data());
             named.for_each(|item| table.zero_copy.exit(item, self.pass));
         }
-        self.plan_downloads(table, items, &(0..0));
+        self.plan_downloads(table, items, 0..0);
         Ok(())
     }
 
     /// Records which references the item at `index` gives up. An item that is wider than what is
     /// mapped stands for every entry that has a part of it.
-    fn find_leaving(
-        &mut self,
-        table: &mut Table,
-        items: &[Item],
-        index: usize,
-    ) -> Result<(), Stop> {
+    fn find_leaving(&mut self, table: &mut Table, items: &[Item], index: usize) -> Outcome {
         let item = &items[index];
         let mut next = table.find_item(item);
         let fits = next.is_some_and(|id| table.entries[id].contains(item.begin, item.end()));
@@ -80,12 +74,12 @@ impl Plan {
 
     /// Records the entry that has the item's pointer, if the entry's count or the pointer's is to
     /// fall.
-    fn find_pointer(&mut self, table: &mut Table, item: &Item, index: usize) -> Result<(), Stop> {
+    fn find_pointer(&mut self, table: &mut Table, item: &Item, index: usize) -> Outcome {
         let is_named = has_lone_pointer(item) && item.is(MapType::PARAMETER);
         if !item.is(MapType::POINTER_AND_OBJECT) {
             return Ok(());
         }
-        let pointer = table.pointer_counts.pointer_of(item);
+        let pointer = table.pointer_of(item);
         let pointer_entry = table.containing(pointer, pointer.saturating_add(POINTER_SIZE));
         let Some(id) = pointer_entry.filter(|&id| is_named || table.entries[id].pointers > 0)
         else {
@@ -152,14 +146,8 @@ impl Plan {
     }
 
     /// Plans the end of the region that this plan began: it gives up exactly the references that it
-    /// took. `has_read_ahead` says that the host has a copy of
-    /// [`likely_results`](Self::likely_results).
-    pub(crate) fn end_region(
-        &mut self,
-        table: &mut Table,
-        items: &[Item],
-        has_read_ahead: bool,
-    ) -> Result<(), Stop> {
+    /// took. The host has a copy of [`likely_results`](Self::likely_results) by now.
+    pub(crate) fn end_region(&mut self, table: &mut Table, items: &[Item]) -> Outcome {
         // Another thread's `delete` may have removed some of the entries.
         let mut count_changes = core::mem::take(&mut self.count_changes);
         count_changes.retain(|change| self.surviving_entry(table, change.entry).is_some());
@@ -169,14 +157,14 @@ impl Plan {
         // the kernel, and what was read ahead may be stale.
         let alone =
             self.created.iter().all(|new| table.entries[new.id].visited_in == self.first_pass);
-        let read_ahead = if has_read_ahead && alone { self.likely_results.clone() } else { 0..0 };
+        let read_ahead = if alone { self.likely_results.clone() } else { 0..0 };
         self.pass = table.next_pass();
         for (index, change) in self.count_changes.iter().enumerate() {
             self.visit(table, change.entry)?;
             table.entries[change.entry].count_change = index as u32;
         }
         self.lower_counts(table);
-        self.plan_downloads(table, items, &read_ahead);
+        self.plan_downloads(table, items, read_ahead);
         Ok(())
     }
 
@@ -196,12 +184,7 @@ impl Plan {
 
     /// Claims the entries that are to be removed, and plans the copies back. Device bytes within
     /// `read_ahead` are on the host already.
-    fn plan_downloads(
-        &mut self,
-        table: &mut Table,
-        items: &[Item],
-        read_ahead: &core::ops::Range<u64>,
-    ) {
+    fn plan_downloads(&mut self, table: &mut Table, items: &[Item], read_ahead: ops::Range<u64>) {
         for change in &self.count_changes {
             let entry = &mut table.entries[change.entry];
             if entry.is_unreferenced() {
@@ -212,8 +195,7 @@ impl Plan {
         let mut downloads = core::mem::take(&mut self.downloads);
         for (index, id) in self.entries_of_items() {
             let item = &items[index];
-            if item.is(MapType::FROM)
-                && item.role() == Role::Storage
+            if item.is_copied_back()
                 && self.surviving_entry(table, id).is_some()
                 && let entry = &mut table.entries[id]
                 && let ends = self.count_changes[entry.count_change as usize].ends
@@ -228,7 +210,9 @@ impl Plan {
                     Some((start, sent)) if (*start, sent.len()) == (item.begin, item.size) => {
                         let attached = table.attached(item.begin, item.end());
                         downloads.ranges.extend(self.rules.observed.then_some(range));
-                        downloads.buffered.push(BufferedDownload::changes(range, sent, attached));
+                        let kept = attached.map(|(at, _)| at..at + POINTER_SIZE).collect();
+                        let sent = Some(sent.clone());
+                        downloads.buffered.push(BufferedDownload { range, sent, kept });
                     }
                     _ => downloads.add(entry, range, true, true),
                 }
@@ -266,7 +250,7 @@ impl Plan {
         for change in &self.count_changes {
             if self.surviving_entry(table, change.entry).is_some() {
                 let counts = &mut table.entries[change.entry].counts;
-                *counts = [0, 1].map(|counter| counts[counter] + change.fell_by[counter]);
+                *counts = [DYNAMIC, HOLD].map(|it| counts[it] + change.fell_by[it]);
             }
         }
         self.restore_pointers(table);
@@ -303,7 +287,7 @@ impl Plan {
             if (1..=self.first_pass).contains(&entry.created_in) {
                 let counts = entry.counts;
                 entry.counts =
-                    [0, 1].map(|it| counts[it].saturating_sub(change.counted[it].into()));
+                    [DYNAMIC, HOLD].map(|it| counts[it].saturating_sub(change.counted[it].into()));
                 // If another construct has brought the count to zero, that construct removes the
                 // entry.
                 let is_ours = entry.counts != counts || !change.is_named();
@@ -311,7 +295,7 @@ impl Plan {
             }
         }
         let unbound = self.layout.blocks.drain(..).filter_map(|block| block.memory);
-        self.freed.extend(unbound.map(Block::unused));
+        self.freed.extend(unbound.map(|memory| Block::new(memory, Exposure::None)));
         self.remove_unreferenced(table);
         for (id, bytes) in self.replaced.drain(..) {
             table.resize(id, bytes.start, bytes.end);

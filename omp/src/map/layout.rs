@@ -20,28 +20,14 @@ const VECTOR: usize = 64;
 /// extra page of the driver's. So a region pads at most this many blocks.
 const MAX_PADDED: usize = 8;
 
-/// How the items of one construct may be placed.
-#[derive(Clone, Copy)]
-pub(super) struct PlacementLimits {
-    /// Items up to this size are packed.
-    largest_packed: usize,
-    /// How many large items may be padded to keep their alignment. The others start where the
-    /// driver's allocation does, as they do under LLVM's runtime.
-    max_padded: usize,
-}
-
-impl PlacementLimits {
-    pub(super) fn for_region(pack: bool, is_host: bool) -> Self {
-        let max_padded = if is_host { usize::MAX } else { MAX_PADDED };
-        Self { largest_packed: if pack { LARGEST_PACKED } else { 0 }, max_padded }
-    }
-
-    /// The program may share a data construct's memory through an IPC handle, which names a whole
-    /// allocation of the driver's. So on a GPU, large data is neither packed nor padded.
-    pub(super) fn for_data(pack: bool, is_host: bool) -> Self {
-        let largest_packed = if pack { LARGEST_SHARED_ALLOCATION } else { 0 };
-        Self { largest_packed, max_padded: if is_host { usize::MAX } else { 0 } }
-    }
+/// How long the data that a construct maps is meant to stay.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Lifetime {
+    /// Until the end of its region.
+    Region,
+    /// Until another directive unmaps it.
+    #[default]
+    Data,
 }
 
 /// The room that something needs: `size` bytes, starting `phase` bytes past a multiple of `align`.
@@ -81,8 +67,8 @@ impl Footprint {
 
 /// A block that has to be allocated.
 pub(crate) struct NewBlock {
-    size: usize,
-    align: usize,
+    pub(crate) size: usize,
+    pub(crate) align: usize,
     pub(super) packed: bool,
     /// The name of the first item in it, for messages.
     pub(crate) name: Name,
@@ -92,13 +78,6 @@ pub(crate) struct NewBlock {
     pub(super) id: u32,
     /// The block's device address, once it is bound.
     pub(super) start: Address,
-}
-
-impl NewBlock {
-    /// The size and alignment to ask for.
-    pub(crate) fn request(&self) -> (usize, usize) {
-        (self.size, self.align)
-    }
 }
 
 /// Where something goes among a plan's new blocks.
@@ -116,26 +95,35 @@ pub(crate) struct Layout {
     pub(crate) blocks: Vec<NewBlock>,
     /// The index of the packed block that is being filled.
     open: Option<usize>,
-    /// How many large blocks have been padded so far.
-    padded: usize,
+    /// Items up to this size are packed.
+    largest_packed: usize,
+    /// How many more large items may be padded to keep their alignment. The others start where the
+    /// driver's allocation does, as they do under LLVM's runtime.
+    paddings_left: usize,
 }
 
 impl Layout {
     pub(super) fn clear(&mut self) {
         self.blocks.clear();
         self.open = None;
-        self.padded = 0;
+    }
+
+    /// Decides which items will be packed and how many may be padded.
+    pub(super) fn set_limits(&mut self, lifetime: Lifetime, pack: bool, is_host: bool) {
+        let (largest_packed, paddings) = match lifetime {
+            Lifetime::Region => (LARGEST_PACKED, MAX_PADDED),
+            // The program may share a data construct's memory through an IPC handle, which names a
+            // whole allocation of the driver's. So on a GPU, large data is neither packed nor padded.
+            Lifetime::Data => (LARGEST_SHARED_ALLOCATION, 0),
+        };
+        self.largest_packed = if pack { largest_packed } else { 0 };
+        self.paddings_left = if is_host { usize::MAX } else { paddings };
     }
 
     /// Finds room in the packed block that is being filled, or else in a new block.
-    pub(super) fn place(
-        &mut self,
-        footprint: Footprint,
-        name: Name,
-        limits: PlacementLimits,
-    ) -> Placement {
+    pub(super) fn place(&mut self, footprint: Footprint, name: Name) -> Placement {
         let Footprint { size, mut align, mut phase, is_structure } = footprint;
-        let packed = size <= limits.largest_packed;
+        let packed = size <= self.largest_packed;
         if let Some(index) = self.open.filter(|_| packed) {
             let block = &mut self.blocks[index];
             let offset = block.size.saturating_sub(phase).next_multiple_of(align) + phase;
@@ -148,8 +136,8 @@ impl Layout {
         if packed {
             self.open = Some(self.blocks.len());
         } else if size > LARGEST_SHARED_ALLOCATION && (align > ALLOCATION_ALIGNMENT || phase > 0) {
-            if self.padded < limits.max_padded {
-                self.padded += 1;
+            if self.paddings_left > 0 {
+                self.paddings_left -= 1;
             } else {
                 align = ALLOCATION_ALIGNMENT;
                 phase = if is_structure { phase % align } else { 0 };
@@ -175,46 +163,40 @@ impl Layout {
 mod tests {
     use super::*;
 
-    fn place(
-        layout: &mut Layout,
-        limits: PlacementLimits,
-        base: usize,
-        begin: usize,
-        size: usize,
-    ) -> (u32, u32) {
+    fn place(layout: &mut Layout, base: usize, begin: usize, size: usize) -> (u32, u32) {
         let footprint = Footprint::mirroring(base, begin, size, false);
-        let placement = layout.place(footprint, Name::default(), limits);
+        let placement = layout.place(footprint, Name::default());
         (placement.block, placement.offset)
     }
 
     #[test]
     fn small_items_share_a_block_and_large_ones_do_not() {
         let mut layout = Layout::default();
-        let limits = PlacementLimits::for_region(true, false);
-        assert_eq!(place(&mut layout, limits, 0x1008, 0x1008, 8), (0, 0));
-        assert_eq!(place(&mut layout, limits, 0x2010, 0x2010, 1 << 20), (1, 0));
-        assert_eq!(place(&mut layout, limits, 0x3010, 0x3010, 1024), (0, 256));
-        assert_eq!(layout.blocks[0].request(), (1280, 256));
+        layout.set_limits(Lifetime::Region, true, false);
+        assert_eq!(place(&mut layout, 0x1008, 0x1008, 8), (0, 0));
+        assert_eq!(place(&mut layout, 0x2010, 0x2010, 1 << 20), (1, 0));
+        assert_eq!(place(&mut layout, 0x3010, 0x3010, 1024), (0, 256));
+        assert_eq!((layout.blocks[0].size, layout.blocks[0].align), (1280, 256));
     }
 
     #[test]
     fn members_keep_their_alignment_within_their_structure() {
         let mut layout = Layout::default();
-        let limits = PlacementLimits::for_region(true, false);
-        place(&mut layout, limits, 0x1004, 0x1004, 20);
+        layout.set_limits(Lifetime::Region, true, false);
+        place(&mut layout, 0x1004, 0x1004, 20);
         let members = Footprint::mirroring(0x7400, 0x7404, 2044, true);
-        let offset = layout.place(members, Name::default(), limits).offset;
+        let offset = layout.place(members, Name::default()).offset;
         assert_eq!((offset, layout.blocks[0].align), (1024 + 4, 1024));
     }
 
     #[test]
     fn data_takes_its_own_size_whatever_its_address() {
         let mut layout = Layout::default();
-        let limits = PlacementLimits::for_data(true, false);
-        assert_eq!(place(&mut layout, limits, 0x10000, 0x10000, 64), (0, 0));
-        assert_eq!(place(&mut layout, limits, 0x10000, 0x20000, 1 << 20), (1, 0));
-        assert_eq!(place(&mut layout, limits, 0x10000, 0x10008, 9000), (2, 0));
-        let requests: Vec<_> = layout.blocks.iter().map(NewBlock::request).collect();
+        layout.set_limits(Lifetime::Data, true, false);
+        assert_eq!(place(&mut layout, 0x10000, 0x10000, 64), (0, 0));
+        assert_eq!(place(&mut layout, 0x10000, 0x20000, 1 << 20), (1, 0));
+        assert_eq!(place(&mut layout, 0x10000, 0x10008, 9000), (2, 0));
+        let requests: Vec<_> = layout.blocks.iter().map(|it| (it.size, it.align)).collect();
         assert_eq!(requests, [(64, 64), (1 << 20, 256), (9000, 256)]);
     }
 }

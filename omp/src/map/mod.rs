@@ -42,7 +42,6 @@ mod exit;
 mod layout;
 mod list;
 mod plan;
-mod pointer_counts;
 mod pointers;
 mod section_text;
 mod strided;
@@ -51,10 +50,11 @@ mod update;
 mod zero_copy;
 
 use claim::Claim;
-pub(crate) use claim::Stop;
+pub(crate) use claim::{Outcome, Stop};
+pub(crate) use layout::{Lifetime, NewBlock};
 pub use list::MapList;
-pub(crate) use plan::{Lifetime, Plan, Rules};
-pub(crate) use table::{Exposure, Origin, Table};
+pub(crate) use plan::{Plan, Rules};
+pub(crate) use table::{Block, Exposure, Origin, Table};
 
 /// The size of a pointer, on the host and on every device.
 const POINTER_SIZE: usize = 8;

@@ -10,9 +10,9 @@ use offramp_core::hal::{Address, Direction};
 use offramp_core::stream::Rect;
 
 use super::copies::Copies;
-use super::layout::{Layout, Placement};
-use super::table::{Block, Counter, TableEntry};
-use super::{Claim, NONE, Stop, Table};
+use super::layout::{Layout, Lifetime, Placement};
+use super::table::{Block, DYNAMIC, HOLD, TableEntry};
+use super::{Claim, NONE, Outcome, Stop, Table};
 use crate::observe::{Event, Range};
 use crate::scratch::Scratch;
 use crate::{Item, MapType};
@@ -25,7 +25,7 @@ pub(crate) struct Rules {
     /// Under `zero_copy`, data constructs still record which ranges count as present.
     pub(crate) tracks_presence: bool,
     /// The device is the CPU. No vendor's library will be given its memory, so large data need not
-    /// start where one of the driver's allocations does.
+    /// start where one of the driver's allocations does. Its copies end as they are issued.
     pub(crate) is_host: bool,
     /// An `ATTACH` item attaches its pointer even if neither the pointer nor its data is newly
     /// mapped.
@@ -34,16 +34,6 @@ pub(crate) struct Rules {
     pub(crate) pack: bool,
     /// An observer is listening, so [`Plan::events`] has to be filled in.
     pub(crate) observed: bool,
-}
-
-/// How long the data that a construct maps is meant to stay.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) enum Lifetime {
-    /// Until the end of its region.
-    Region,
-    /// Until another directive unmaps it.
-    #[default]
-    Data,
 }
 
 /// The table's entries that one item concerns. Either may be [`NONE`].
@@ -56,7 +46,7 @@ pub(super) struct ItemEntries {
 }
 
 /// What the construct does to the reference counts of one entry, for all its items together. The
-/// arrays are indexed by [`Counter`].
+/// arrays are indexed by [`DYNAMIC`] and [`HOLD`].
 #[derive(Clone, Copy, Default)]
 pub(super) struct CountChange {
     pub(super) entry: u32,
@@ -82,13 +72,13 @@ impl CountChange {
 
     /// Records that `item` gives up its reference.
     pub(super) fn release(&mut self, item: &Item) {
-        self.counted[counter_of(item) as usize] = true;
-        self.deleted[counter_of(item) as usize] |= item.is(MapType::DELETE);
+        self.counted[counter_of(item)] = true;
+        self.deleted[counter_of(item)] |= item.is(MapType::DELETE);
     }
 
     /// How much further LLVM's runtime would change the dynamic count than this construct does.
     pub(super) fn llvm_surplus(&self) -> i32 {
-        (self.llvm_references - i32::from(self.counted[Counter::Dynamic as usize])).max(0)
+        (self.llvm_references - i32::from(self.counted[DYNAMIC])).max(0)
     }
 }
 
@@ -126,8 +116,8 @@ pub(super) struct OldAttachment {
 #[derive(Default)]
 pub(crate) struct Plan {
     pub(crate) claim: Arc<Claim>,
-    /// The index of `claim` in [`Table::claims`].
-    pub(super) claim_index: u32,
+    /// The index of `claim` in [`Table::claims`], which also numbers the device's plans.
+    pub(crate) claim_index: u32,
     pub(crate) rules: Rules,
     /// The number of the current pass. A region has a second pass, after its kernel.
     pub(super) pass: u64,
@@ -139,6 +129,8 @@ pub(crate) struct Plan {
     /// One element for each entry whose counts the construct changes.
     pub(super) count_changes: Vec<CountChange>,
     pub(super) created: Vec<NewEntry>,
+    /// An item has overlapped an entry without lying inside it, so entries may have been replaced.
+    pub(super) may_have_merged: bool,
     /// The entries that have lost their last reference. They go once the downloads have finished.
     pub(super) to_remove: Vec<u32>,
     /// An item that is being unmapped may span several entries. These are the ones after its first,
@@ -178,16 +170,10 @@ pub(crate) struct Plan {
 }
 
 impl Plan {
-    /// Makes a plan, and registers its claim with `table`.
-    pub(crate) fn new(table: &mut Table) -> Self {
-        let plan = Self { claim_index: table.claims.len() as u32, ..Self::default() };
-        table.claims.push(Arc::clone(&plan.claim));
-        plan
-    }
-
-    /// The plan's number among those of its device.
-    pub(crate) fn index(&self) -> u32 {
-        self.claim_index
+    /// Registers a new plan's claim with `table`.
+    pub(crate) fn register(&mut self, table: &mut Table) {
+        self.claim_index = table.claims.len() as u32;
+        table.claims.push(Arc::clone(&self.claim));
     }
 
     /// The device address of the header of the launch's scratch memory, if it has any.
@@ -197,11 +183,8 @@ impl Plan {
 
     /// Frees the memory of the plan's lists.
     pub(crate) fn shrink(&mut self) {
-        *self = Self {
-            claim: Arc::clone(&self.claim),
-            claim_index: self.claim_index,
-            ..Self::default()
-        };
+        let claim = Arc::clone(&self.claim);
+        *self = Self { claim, claim_index: self.claim_index, ..Self::default() };
     }
 
     /// Forgets the previous construct, and starts the first pass of one that has `items` items.
@@ -229,15 +212,10 @@ impl Plan {
 
     /// Marks an entry as seen by this pass, and clears the notes of the previous pass. Every entry
     /// is visited before it is used. Stops if another construct has claimed the entry.
-    pub(super) fn visit(&self, table: &mut Table, id: u32) -> Result<(), Stop> {
+    pub(super) fn visit(&self, table: &mut Table, id: u32) -> Outcome {
         if table.entries[id].visited_in != self.pass {
             table.check_unclaimed(id)?;
-            let entry = &mut table.entries[id];
-            entry.visited_in = self.pass;
-            entry.claimed_by = NONE;
-            entry.last_copy = NONE;
-            entry.count_change = NONE;
-            entry.remapped = false;
+            table.entries[id].start_notes(self.pass);
         }
         Ok(())
     }
@@ -260,10 +238,8 @@ impl Plan {
     /// An entry that the first pass found, unless `id` is [`NONE`] or the entry has been removed
     /// since. A newer entry that has reused the index does not count.
     pub(super) fn surviving_entry<'a>(&self, table: &'a Table, id: u32) -> Option<&'a TableEntry> {
-        table
-            .entries
-            .get(id)
-            .filter(|entry| entry.begin < entry.end && entry.created_in <= self.first_pass)
+        let entry = table.entries.get(id)?;
+        (entry.begin < entry.end && entry.created_in <= self.first_pass).then_some(entry)
     }
 
     /// Queues an event, if an observer is listening.
@@ -274,7 +250,7 @@ impl Plan {
     }
 
     /// Called for an item that is not mapped. Fails if it has the `present` modifier.
-    pub(super) fn check_may_be_absent(&self, item: &Item) -> Result<(), Stop> {
+    pub(super) fn check_may_be_absent(&self, item: &Item) -> Outcome {
         if item.is(MapType::PRESENT) && !self.rules.zero_copy {
             return Err(Stop::Fail(error!(
                 InvalidArgument,
@@ -286,9 +262,9 @@ impl Plan {
     }
 }
 
-/// The reference count that an item changes.
-pub(super) fn counter_of(item: &Item) -> Counter {
-    if item.is(MapType::HOLD) { Counter::Hold } else { Counter::Dynamic }
+/// The index of the reference count that an item changes.
+pub(super) fn counter_of(item: &Item) -> usize {
+    if item.is(MapType::HOLD) { HOLD } else { DYNAMIC }
 }
 
 /// Whether LLVM's runtime changes the dynamic count of the item's data for this item.

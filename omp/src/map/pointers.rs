@@ -14,10 +14,11 @@ use alloc::vec::Vec;
 use core::ops::Range;
 
 use super::plan::ItemEntries;
-use super::table::{Counter, TableEntry};
-use super::{NONE, POINTER_SIZE, Plan, Stop, Table};
+use super::table::{HOLD, TableEntry};
+use super::{NONE, Outcome, POINTER_SIZE, Plan, Table};
 use crate::item::Role;
-use crate::{Item, MapType, observe};
+use crate::observe::{self, Event};
+use crate::{Item, MapType};
 
 /// Pointers that lie further than this from the start of their structure keep separate entries.
 const LARGEST_STRUCTURE: usize = 4 << 10;
@@ -29,7 +30,23 @@ pub(super) fn has_lone_pointer(item: &Item) -> bool {
     item.is(MapType::POINTER_AND_OBJECT) && !item.map_type.intersects(exempt)
 }
 
+/// Whether the item is reached through a pointer and is also a `use_device_ptr` item.
+pub(super) fn is_returned(item: &Item) -> bool {
+    item.is(MapType::POINTER_AND_OBJECT | MapType::RETURN) && !item.expanded
+}
+
 impl Table {
+    /// The address of the pointer through which an item of an `exit data` is reached.
+    pub(super) fn pointer_of(&self, item: &Item) -> usize {
+        self.returned_at(item).map_or(item.base, |index| self.returned_pointers[index].1)
+    }
+
+    /// The item's index in [`returned_pointers`](Self::returned_pointers), if it is there.
+    fn returned_at(&self, item: &Item) -> Option<usize> {
+        let is_it = |&(array, _): &(usize, usize)| array == item.begin;
+        is_returned(item).then(|| self.returned_pointers.iter().rposition(is_it))?
+    }
+
     /// Applies `change` to the count of a pointer in entry `id`, and returns the old count.
     pub(super) fn count_pointer(
         &mut self,
@@ -37,7 +54,9 @@ impl Table {
         pointer: usize,
         change: impl FnOnce(u32) -> u32,
     ) -> u32 {
-        let (old, new) = self.pointer_counts.change(pointer, change);
+        let old = self.pointer_counts.remove(&pointer).unwrap_or(0);
+        let new = change(old);
+        self.pointer_counts.extend((new > 0).then_some((pointer, new)));
         self.entries[id].pointers = (self.entries[id].pointers + new).saturating_sub(old);
         old
     }
@@ -87,14 +106,14 @@ impl Plan {
         &mut self,
         table: &mut Table,
         items: &[Item],
-    ) -> Result<(), Stop> {
+    ) -> Outcome {
         let is_named = |it: &&Item| it.role() == Role::Storage && !it.is(MapType::POINTERS_ONLY);
         for item in items.iter().filter(is_named) {
             let mut next = table.overlapping(item.begin, item.end());
             while let Some(id) = next {
                 next = table.next_before(id, item.end());
                 let entry = &table.entries[id];
-                let is_held = entry.counts[Counter::Hold as usize] > 0;
+                let is_held = entry.counts[HOLD] > 0;
                 let is_gone = entry.unmapped_under_llvm && !is_held && entry.llvm_count() == 0;
                 let &TableEntry { begin, end, .. } = entry;
                 let is_copied = item.is(MapType::TO) && !item.is(MapType::IMPLICIT);
@@ -113,7 +132,7 @@ impl Plan {
                 }
                 table.check_unclaimed(id)?;
                 let range = table.entries[id].range();
-                self.record_event(|| observe::Event::Released(range));
+                self.record_event(|| Event::Released(range));
                 self.freed.extend(table.remove(id));
             }
         }
@@ -126,19 +145,17 @@ impl Plan {
         while let Some((old, bytes)) = self.replaced.pop() {
             let Some(id) = table.containing(bytes.start, bytes.end) else { continue };
             let TableEntry { pointers, has_attachments, device, name, .. } = table.entries[old];
-            let size = bytes.len();
-            self.record_event(|| {
-                observe::Event::Released(observe::Range { host: bytes.start, device, size, name })
-            });
+            let range = observe::Range { host: bytes.start, device, size: bytes.len(), name };
+            self.record_event(|| Event::Released(range));
             self.freed.extend(table.remove(old));
-            let attached: Vec<usize> =
-                table.attached(bytes.start, bytes.end).map(|it| it.0).collect();
-            let counted = table.pointer_counts.within(bytes);
+            let attached = table.attached(bytes.start, bytes.end).map(|(at, _)| at);
+            let counted = table.pointer_counts.range(bytes).map(|(&at, _)| at);
+            let to_upload: Vec<usize> = attached.chain(counted).collect();
             let entry = &mut table.entries[id];
             entry.pointers += pointers;
             entry.has_attachments |= has_attachments;
             entry.remapped = true;
-            for pointer in attached.into_iter().chain(counted) {
+            for pointer in to_upload {
                 let range = observe::Range::unnamed(pointer, 0, POINTER_SIZE);
                 self.uploads.add(entry, range, true, false);
             }
@@ -175,8 +192,8 @@ impl Plan {
         // Go backwards, because the array of one pointer may hold the next pointer.
         for (index, item) in items.iter().enumerate().rev() {
             let ItemEntries { data, pointer_entry } = self.item_entries[index];
-            let pointer = table.pointer_counts.pointer_of(item);
-            table.pointer_counts.note_left(item);
+            let returned = table.returned_at(item).map(|at| table.returned_pointers.remove(at));
+            let pointer = returned.map_or(item.base, |(_, pointer)| pointer);
             if pointer_entry == NONE || table.entries[pointer_entry].pointers == 0 {
                 continue;
             }
@@ -191,12 +208,13 @@ impl Plan {
         // The pointers in an entry go too if the program deletes the entry, or releases it when it
         // has no reference left.
         for change in self.count_changes.iter().filter(|change| change.is_named()) {
-            let entry = &table.entries[change.entry];
+            let entry = &mut table.entries[change.entry];
             if entry.is_only_for_pointers()
                 && (change.fell_by == [0; 2] || change.deleted != [false; 2])
             {
-                for pointer in table.pointer_counts.within(entry.begin..entry.end) {
-                    let old = table.count_pointer(change.entry, pointer, |_| 0);
+                let bytes = entry.begin..entry.end;
+                for (pointer, old) in table.pointer_counts.extract_if(bytes, |_, _| true) {
+                    entry.pointers = entry.pointers.saturating_sub(old);
                     self.pointer_changes.push((pointer, old));
                 }
             }

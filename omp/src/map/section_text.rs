@@ -13,7 +13,7 @@ pub(crate) struct Subscript {
 }
 
 /// The subscripts at the end of `text`, outermost first.
-pub(crate) fn subscripts(mut text: &str) -> Vec<Subscript> {
+pub(crate) fn parse_subscripts(mut text: &str) -> Vec<Subscript> {
     let mut subscripts = Vec::new();
     while let Some(rest) = text.trim_end().strip_suffix(']') {
         let mut depth = 0;
@@ -23,8 +23,7 @@ pub(crate) fn subscripts(mut text: &str) -> Vec<Subscript> {
         };
         let Some((before, inside)) = rest.rsplit_once(opens) else { break };
         let parts = split_at_colons(inside);
-        let part = |index: usize, default: Option<usize>| match parts.get(index).map(|it| it.trim())
-        {
+        let part = |index: usize, default| match parts.get(index).map(|it| it.trim()) {
             None | Some("") => default,
             Some(part) => evaluate(part),
         };
@@ -103,7 +102,7 @@ mod tests {
     use super::*;
 
     fn read(text: &str) -> Vec<[Option<usize>; 3]> {
-        subscripts(text).iter().map(|it| [it.first, it.count, it.step]).collect()
+        parse_subscripts(text).iter().map(|it| [it.first, it.count, it.step]).collect()
     }
 
     #[test]

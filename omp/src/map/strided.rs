@@ -16,7 +16,7 @@ use offramp_core::stream::Rect;
 use offramp_core::{Error, Result, error};
 
 use super::Table;
-use super::section_text::{Subscript, subscripts};
+use super::section_text::{Subscript, parse_subscripts};
 use crate::{Dimension, Item, MapType};
 
 /// A search that has tried this many combinations of steps gives up, and the update fails.
@@ -51,26 +51,23 @@ impl Section {
     pub(crate) fn from_text(item: &Item) -> Result<Option<(Item, Vec<Dimension>)>> {
         let has_step = |text: &&str| text.bytes().filter(|&byte| byte == b':').count() >= 2;
         let Some(text) = item.name.expression().filter(has_step) else { return Ok(None) };
-        let subscripts_in_text = subscripts(text);
-        let Some(&Subscript { first, count, step }) = subscripts_in_text.last() else {
-            return Ok(None);
-        };
+        let subscripts = parse_subscripts(text);
+        let Some(&Subscript { first, count, step }) = subscripts.last() else { return Ok(None) };
         // The item for the pointer that leads to the section has the same text, but is not copied.
         let moves = item.map_type.intersects(MapType::TO | MapType::FROM);
         if step == Some(1) || count == Some(1) || item.size == 0 || !moves {
             return Ok(None);
         }
         // The unit follows from the section's length, or from its distance to the base address.
-        let is_direct = subscripts_in_text.len() == 1
+        let is_direct = subscripts.len() == 1
             && !text.contains(['.', '>'])
             && !item.is(MapType::POINTER_AND_OBJECT);
         let by_bound =
             || item.begin.checked_sub(item.base)?.checked_div(first.filter(|_| is_direct)?);
         let unit = count.and_then(|count| item.size.checked_div(count)).or_else(by_bound);
         let unit = unit.filter(|&unit| unit > 0 && item.size.is_multiple_of(unit));
-        let Some((unit, stride)) =
-            unit.zip(step).and_then(|(unit, step)| Some((unit, unit.checked_mul(step)?)))
-        else {
+        let stride = unit.zip(step).and_then(|(unit, step)| unit.checked_mul(step));
+        let Some((unit, stride)) = unit.zip(stride) else {
             return Err(error!(
                 InvalidArgument,
                 "clang has dropped the step of the update of {}, and its text does not say enough; \
@@ -87,55 +84,36 @@ impl Section {
     /// The host bytes from the first element to the end of the last, or `None` if none of them is
     /// mapped.
     pub(crate) fn locate(&self, table: &mut Table) -> Result<Option<Range<usize>>> {
-        let [whole, in_part] =
-            self.candidates(|bytes| match table.overlapping(bytes.start, bytes.end) {
-                Some(id) if table.entries[id].contains(bytes.start, bytes.end) => Mapped::Wholly,
-                Some(_) => Mapped::Partly,
-                None => Mapped::Not,
-            })?;
-        // A candidate that lies wholly in one mapping rules out those that do not.
-        let bytes = match (&whole[..], &in_part[..]) {
-            ([], []) => None,
-            ([only], _) | ([], [only]) => Some(only.clone()),
-            _ => return Err(ambiguous(&self.item)),
-        };
-        self.check_leading_indices(table, bytes.as_ref()).map(|()| bytes)
-    }
-
-    /// The ranges that the section could mean: up to two that are wholly mapped, and up to two that
-    /// are partly mapped. Two are enough to show that the section is ambiguous.
-    fn candidates(
-        &self,
-        mut mapped: impl FnMut(&Range<usize>) -> Mapped,
-    ) -> Result<[Vec<Range<usize>>; 2]> {
         let extent = self.dimensions.iter().try_fold(self.item.size, |extent, dimension| {
             extent.checked_add(dimension.count.saturating_sub(1).checked_mul(dimension.stride)?)
         });
         let extent = extent.filter(|&extent| extent <= isize::MAX as usize).ok_or_else(|| {
             error!(InvalidArgument, "the strided section {} is larger than memory", self.item.name)
         })?;
-        let subscripts_in_text = self.subscripts_in_text();
-        let mut search = Search {
-            section: self,
-            subscripts_in_text: &subscripts_in_text,
-            budget: MAX_CANDIDATES,
-        };
-        let mut whole = Vec::new();
-        let mut in_part = Vec::new();
-        let mut found = |offset: usize| {
+        // Two candidates of a kind are enough to show that the section is ambiguous.
+        let mut wholly_mapped = Vec::new();
+        let mut partly_mapped = Vec::new();
+        let found = |offset: usize| {
             let Some(begin) = self.item.begin.checked_add(offset) else { return };
-            let bytes = begin..begin.saturating_add(extent);
-            let list = match mapped(&bytes) {
-                Mapped::Wholly => &mut whole,
-                Mapped::Partly => &mut in_part,
-                Mapped::Not => return,
-            };
-            if list.len() < 2 && !list.contains(&bytes) {
-                list.push(bytes);
+            let end = begin.saturating_add(extent);
+            let Some(id) = table.overlapping(begin, end) else { return };
+            let fits = table.entries[id].contains(begin, end);
+            let list = if fits { &mut wholly_mapped } else { &mut partly_mapped };
+            if list.len() < 2 && !list.contains(&(begin..end)) {
+                list.push(begin..end);
             }
         };
-        search.resolve(self.dimensions.len(), self.item.size, self.item.size, 0, &mut found);
-        if search.budget == 0 { Err(ambiguous(&self.item)) } else { Ok([whole, in_part]) }
+        let subscripts = self.subscripts();
+        let mut search = Search { section: self, subscripts, budget: MAX_CANDIDATES, found };
+        search.resolve(self.dimensions.len(), self.item.size, self.item.size, 0);
+        let gave_up = search.budget == 0;
+        // A candidate that lies wholly in one mapping rules out those that do not.
+        let mut best = if wholly_mapped.is_empty() { partly_mapped } else { wholly_mapped };
+        if gave_up || best.len() > 1 {
+            return Err(ambiguous(&self.item));
+        }
+        let bytes = best.pop();
+        self.check_leading_indices(table, bytes.as_ref()).map(|()| bytes)
     }
 
     /// Fails if the text has an index before the section, and clang may have left it out of the
@@ -146,9 +124,8 @@ impl Section {
     /// second.
     fn check_leading_indices(&self, table: &mut Table, bytes: Option<&Range<usize>>) -> Result<()> {
         let item = &self.item;
-        let subscripts_in_text = self.subscripts_in_text();
-        let leading =
-            &subscripts_in_text[..subscripts_in_text.len().saturating_sub(self.dimensions.len())];
+        let subscripts = self.subscripts();
+        let leading = &subscripts[..subscripts.len().saturating_sub(self.dimensions.len())];
         let Some(index) = leading.iter().map(|it| it.first.unwrap_or(1)).max().filter(|&it| it > 0)
         else {
             return Ok(());
@@ -173,8 +150,9 @@ impl Section {
         ))
     }
 
-    fn subscripts_in_text(&self) -> Vec<Subscript> {
-        self.item.name.expression().map(subscripts).unwrap_or_default()
+    /// The subscripts in the section's text, if the program has that.
+    fn subscripts(&self) -> Vec<Subscript> {
+        self.item.name.expression().map(parse_subscripts).unwrap_or_default()
     }
 
     /// The section as a strided copy whose first element goes from `from` to `to`.
@@ -187,35 +165,24 @@ impl Section {
     }
 }
 
-/// How much of a candidate lies in one mapping.
-enum Mapped {
-    Not,
-    Partly,
-    Wholly,
-}
-
 /// A search through the units that each dimension could have.
-struct Search<'a> {
+struct Search<'a, F> {
     section: &'a Section,
-    subscripts_in_text: &'a [Subscript],
+    /// The subscripts in the section's text.
+    subscripts: Vec<Subscript>,
     /// How many more candidates may be tried.
     budget: usize,
+    /// Is called with each possible offset of the section's first element.
+    found: F,
 }
 
-impl Search<'_> {
-    /// Calls `found` with each possible offset of the section's first element, working outwards.
+impl<F: FnMut(usize)> Search<'_, F> {
+    /// Tries each possible unit of the remaining dimensions, working outwards.
     ///
     /// The first `left` dimensions are still to be decided, and those further in add `offset`
     /// bytes. The next dimension in has the unit `inner_unit`, and the section reaches `reach`
     /// bytes along it.
-    fn resolve(
-        &mut self,
-        left: usize,
-        inner_unit: usize,
-        reach: usize,
-        offset: usize,
-        found: &mut dyn FnMut(usize),
-    ) {
+    fn resolve(&mut self, left: usize, inner_unit: usize, reach: usize, offset: usize) {
         let dimensions = &self.section.dimensions;
         if self.budget == 0 {
             return;
@@ -223,13 +190,12 @@ impl Search<'_> {
         // If every remaining lower bound is zero, the remaining units cannot move the start.
         if dimensions[..left].iter().all(|dimension| dimension.first == 0) {
             self.budget -= 1;
-            return found(offset);
+            return (self.found)(offset);
         }
         let Dimension { first, count, stride } = dimensions[left - 1];
         let from_inside = dimensions.len() - left;
-        let subscripts_in_text =
-            self.subscripts_in_text.iter().rev().nth(from_inside).and_then(|it| it.step);
-        let units: Vec<usize> = match subscripts_in_text.or(self.section.unit_steps.then_some(1)) {
+        let step = self.subscripts.iter().rev().nth(from_inside).and_then(|it| it.step);
+        let units: Vec<usize> = match step.or(self.section.unit_steps.then_some(1)) {
             _ if from_inside == 0 => Vec::from([inner_unit]),
             Some(step) if step > 0 && stride.is_multiple_of(step) => Vec::from([stride / step]),
             _ => {
@@ -242,7 +208,7 @@ impl Search<'_> {
                 && let Some(reach) = start.checked_add(count.saturating_sub(1) * stride + unit)
                 && let Some(offset) = offset.checked_add(start)
             {
-                self.resolve(left - 1, unit, reach, offset, found);
+                self.resolve(left - 1, unit, reach, offset);
             }
         }
     }

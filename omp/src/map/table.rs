@@ -8,9 +8,8 @@ use alloc::vec::Vec;
 use offramp_core::hal::Address;
 use offramp_core::{Allocation, error};
 
-use super::pointer_counts::PointerCounts;
 use super::zero_copy::ZeroCopyRanges;
-use super::{Claim, NONE, POINTER_SIZE, Stop};
+use super::{Claim, NONE, Outcome, POINTER_SIZE, Stop};
 use crate::item::Role;
 use crate::observe::{Mapping, Range};
 use crate::slab::Slab;
@@ -28,14 +27,10 @@ pub(crate) enum Origin {
     Associated,
 }
 
-/// The two reference counts of an entry.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Counter {
-    /// OpenMP's ordinary reference count.
-    Dynamic = 0,
-    /// References taken with `ompx_hold`, which `release` and `delete` cannot reach.
-    Hold = 1,
-}
+/// The index of OpenMP's ordinary reference count, among an entry's two counts.
+pub(super) const DYNAMIC: usize = 0;
+/// The index of the count of `ompx_hold` references, which `release` and `delete` cannot reach.
+pub(super) const HOLD: usize = 1;
 
 /// One mapping: the host bytes `begin..end`, and their copy on the device. The default value has no
 /// bytes, and stands in the place of an entry that was removed.
@@ -53,7 +48,7 @@ pub(super) struct TableEntry {
     pub(super) created_in: u64,
     /// The pass that last visited the entry. The fields described as notes belong to that pass.
     pub(super) visited_in: u64,
-    /// The reference counts, indexed by [`Counter`].
+    /// The reference counts, indexed by [`DYNAMIC`] and [`HOLD`].
     pub(super) counts: [u32; 2],
     /// The sum of the [counts of the pointers](super::pointers) that lie in the entry.
     pub(super) pointers: u32,
@@ -83,6 +78,20 @@ pub(super) struct TableEntry {
 }
 
 impl TableEntry {
+    /// An entry with no references, no device memory and no claim.
+    pub(super) fn new(begin: usize, end: usize, base: usize, name: Name) -> Self {
+        Self { begin, end, base, name, block: NONE, claimed_by: NONE, ..Self::default() }
+    }
+
+    /// Marks the entry as visited by `pass`, and clears the notes of the previous pass.
+    pub(super) fn start_notes(&mut self, pass: u64) {
+        self.visited_in = pass;
+        self.claimed_by = NONE;
+        self.last_copy = NONE;
+        self.count_change = NONE;
+        self.remapped = false;
+    }
+
     /// Whether the entry has all of `begin..end`. An empty range stands for the byte at `begin`.
     pub(super) fn contains(&self, begin: usize, end: usize) -> bool {
         self.begin <= begin && end <= self.end && begin < self.end
@@ -110,7 +119,7 @@ impl TableEntry {
 
     /// The dynamic count that the entry would have under LLVM's runtime.
     pub(super) fn llvm_count(&self) -> u32 {
-        self.counts[Counter::Dynamic as usize].saturating_add_signed(self.llvm_surplus)
+        self.counts[DYNAMIC].saturating_add_signed(self.llvm_surplus)
     }
 
     /// Whether nothing keeps the entry in the table.
@@ -119,12 +128,8 @@ impl TableEntry {
     }
 
     pub(super) fn range(&self) -> Range {
-        Range {
-            host: self.begin,
-            device: self.device,
-            size: self.end - self.begin,
-            name: self.name,
-        }
+        let Self { begin, end, device, name, .. } = *self;
+        Range { host: begin, device, size: end - begin, name }
     }
 }
 
@@ -143,9 +148,9 @@ pub(crate) struct Block {
 }
 
 impl Block {
-    /// Wraps memory that was allocated for a construct which then failed.
-    pub(super) fn unused(memory: Allocation) -> Self {
-        Self { memory: Some(memory), ..Self::default() }
+    /// Wraps memory that never entered the table, so that it can be released like any other.
+    pub(crate) fn new(memory: Allocation, exposure: Exposure) -> Self {
+        Self { memory: Some(memory), exposure, ..Self::default() }
     }
 }
 
@@ -171,7 +176,12 @@ pub(crate) struct Table {
     pub(super) blocks: Slab<Block>,
     /// The device's value of each attached pointer, by the pointer's host address.
     pub(super) attachments: BTreeMap<usize, Address>,
-    pub(super) pointer_counts: PointerCounts,
+    /// For each [pointer that no clause maps](super::pointers), by its host address, how often its
+    /// array has been mapped through it.
+    pub(super) pointer_counts: BTreeMap<usize, u32>,
+    /// Pairs of an array's address and its pointer's address. `use_device_ptr` overwrites an item's
+    /// base, so the end of its construct can find the pointer only from the array.
+    pub(super) returned_pointers: Vec<(usize, usize)>,
     /// For some entries, the host address and a copy of the bytes that were last uploaded. See
     /// [`Plan::prepare_remap`](super::Plan::prepare_remap).
     pub(super) snapshots: BTreeMap<u32, (usize, Box<[u8]>)>,
@@ -190,8 +200,6 @@ pub(crate) struct Table {
     /// to.
     recent: [u32; 2],
     last_pass: u64,
-    /// How many entries are `declare target` variables.
-    globals: usize,
 }
 
 impl Table {
@@ -263,7 +271,7 @@ impl Table {
     }
 
     /// Stops with the claim to wait for, if the entry is claimed.
-    pub(super) fn check_unclaimed(&self, id: u32) -> Result<(), Stop> {
+    pub(super) fn check_unclaimed(&self, id: u32) -> Outcome {
         let entry = &self.entries[id];
         match self.claims.get(entry.claimed_by as usize) {
             Some(claim) if claim.is_held_by(entry.visited_in) => {
@@ -275,7 +283,6 @@ impl Table {
 
     pub(super) fn insert(&mut self, entry: TableEntry) -> u32 {
         let begin = entry.begin;
-        self.globals += usize::from(entry.origin == Origin::Global);
         let id = self.entries.insert(entry);
         self.index.insert(begin, id);
         id
@@ -300,12 +307,11 @@ impl Table {
         if entry.begin < entry.end {
             self.index.remove(&entry.begin);
         }
-        self.globals -= usize::from(entry.origin == Origin::Global);
         if entry.has_attachments {
             self.attachments.extract_if(entry.begin..entry.end, |_, _| true).for_each(drop);
         }
         if entry.pointers > 0 {
-            self.pointer_counts.forget(entry.begin..entry.end);
+            self.pointer_counts.extract_if(entry.begin..entry.end, |_, _| true).for_each(drop);
         }
         self.snapshots.remove(&id);
         self.release_block(entry.block)
@@ -336,9 +342,8 @@ impl Table {
         begin: usize,
         end: usize,
     ) -> impl Iterator<Item = (usize, Address)> {
-        self.attachments
-            .range(begin.saturating_sub(POINTER_SIZE - 1)..end)
-            .map(|(&at, &to)| (at, to))
+        let starts = begin.saturating_sub(POINTER_SIZE - 1)..end;
+        self.attachments.range(starts).map(|(&at, &to)| (at, to))
     }
 
     /// The device address of a mapped host byte. `exposure` says whether the program will see it.
@@ -346,59 +351,44 @@ impl Table {
         &mut self,
         host: usize,
         exposure: Exposure,
-    ) -> Result<Option<Address>, Stop> {
+    ) -> Outcome<Option<Address>> {
         let Some(id) = self.containing(host, host) else {
             return Ok(self.zero_copy.contains(host).then_some(host as Address));
         };
         self.check_unclaimed(id)?;
         self.expose(id, exposure);
         let entry = &self.entries[id];
-        let is_there = entry.is_mapped() || self.pointer_counts.covers(host);
+        let starts = host.saturating_sub(POINTER_SIZE - 1)..=host;
+        let is_there = entry.is_mapped() || self.pointer_counts.range(starts).next().is_some();
         Ok(is_there.then(|| entry.translate(host)))
     }
 
     /// Adds an entry with an infinite reference count, for device memory that the table does not
     /// own. Returns false if exactly that entry exists already.
-    pub(crate) fn associate(&mut self, range: Range, origin: Origin) -> Result<bool, Stop> {
+    pub(crate) fn associate(&mut self, range: Range, origin: Origin) -> Outcome<bool> {
         let Range { host: begin, device, size, name } = range;
-        let Some(end) = begin.checked_add(size).filter(|&end| end > begin) else {
-            return Err(
-                error!(InvalidArgument, "{size} bytes at {begin:#x} are not a range").into()
-            );
-        };
+        let refuse = |why| error!(InvalidArgument, "{size} bytes at {begin:#x} {why}");
+        let end = begin.checked_add(size).filter(|&end| end > begin);
+        let end = end.ok_or_else(|| refuse("are not a range"))?;
         if let Some(id) = self.overlapping(begin, end) {
             self.check_unclaimed(id)?;
             let entry = &self.entries[id];
-            if (entry.begin, entry.end, entry.device) == (begin, end, device) {
-                return Ok(false);
-            }
-            return Err(
-                error!(InvalidArgument, "{size} bytes at {begin:#x} are mapped already").into()
-            );
+            let is_same = (entry.begin, entry.end, entry.device) == (begin, end, device);
+            return if is_same { Ok(false) } else { Err(refuse("are mapped already").into()) };
         }
         let created_in = self.next_pass();
-        let block = NONE;
-        let claimed_by = NONE;
-        let entry = TableEntry {
-            begin,
-            end,
-            base: begin,
-            device,
-            name,
-            created_in,
-            ..TableEntry::default()
-        };
-        self.insert(TableEntry { block, claimed_by, origin, ..entry });
+        let entry = TableEntry::new(begin, end, begin, name);
+        self.insert(TableEntry { device, created_in, origin, ..entry });
         Ok(true)
     }
 
     /// Undoes [`associate`](Self::associate).
-    pub(crate) fn disassociate(&mut self, host: usize, origin: Origin) -> Result<Range, Stop> {
+    pub(crate) fn disassociate(&mut self, host: usize, origin: Origin) -> Outcome<Range> {
         let id = self.index.get(&host).copied().filter(|&id| self.entries[id].origin == origin);
         let id = id.ok_or_else(|| error!(InvalidArgument, "{host:#x} is not associated"))?;
         self.check_unclaimed(id)?;
         let entry = &self.entries[id];
-        if origin == Origin::Associated && entry.counts[Counter::Hold as usize] > 0 {
+        if origin == Origin::Associated && entry.counts[HOLD] > 0 {
             return Err(error!(InvalidArgument, "{host:#x} is held by ompx_hold").into());
         }
         let range = entry.range();
@@ -415,15 +405,15 @@ impl Table {
 
     /// Whether anything but `declare target` variables is mapped.
     pub(crate) fn has_mapped_data(&self) -> bool {
-        self.index.len() > self.globals
+        self.index.values().any(|&id| self.entries[id].origin != Origin::Global)
     }
 
     /// Lists the entries, in order of host address.
     pub(crate) fn snapshot(&self) -> Vec<Mapping> {
         let row = |entry: &TableEntry| Mapping {
             range: entry.range(),
-            references: (!entry.is_permanent()).then_some(entry.counts[Counter::Dynamic as usize]),
-            holds: entry.counts[Counter::Hold as usize],
+            references: (!entry.is_permanent()).then_some(entry.counts[DYNAMIC]),
+            holds: entry.counts[HOLD],
         };
         self.index.values().map(|&id| row(&self.entries[id])).collect()
     }

@@ -4,7 +4,7 @@ use offramp_core::hal::Direction;
 
 use super::plan::{ItemEntries, spans_members};
 use super::strided::Section;
-use super::{NONE, Plan, Stop, Table};
+use super::{NONE, Outcome, Plan, Table};
 use crate::item::Role;
 use crate::observe::Range;
 use crate::{Item, MapList, MapType};
@@ -12,12 +12,12 @@ use crate::{Item, MapList, MapType};
 impl Plan {
     /// Plans the copies of an update. The caller runs them, and then calls
     /// [`remove_unreferenced`](Self::remove_unreferenced) to give up the blocks.
-    pub(crate) fn update(&mut self, table: &mut Table, list: &MapList) -> Result<(), Stop> {
+    pub(crate) fn update(&mut self, table: &mut Table, list: &MapList) -> Outcome {
         self.start(table, 0);
         for (index, item) in list.items.iter().enumerate() {
             let is_present = match item.role() {
                 Role::Storage if spans_members(&list.items, index) => continue,
-                Role::Storage => self.update_bytes(table, item, item.begin, item.size)?,
+                Role::Storage => self.update_bytes(table, item)?,
                 Role::ZeroLength | Role::Lookup if item.is(MapType::PRESENT) => {
                     table.find_item(item).is_some()
                 }
@@ -28,8 +28,8 @@ impl Plan {
             }
         }
         list.sections.iter().try_for_each(|section| self.update_section(table, section))?;
-        self.uploads.finish(table, Direction::Upload, &(0..0), self.rules.observed);
-        self.downloads.finish(table, Direction::Download, &(0..0), self.rules.observed);
+        self.uploads.finish(table, Direction::Upload, 0..0, self.rules.observed);
+        self.downloads.finish(table, Direction::Download, 0..0, self.rules.observed);
         // An update takes no reference, so another thread may unmap the data during the copy.
         // Holding the blocks keeps their memory from being reused until the copy has finished.
         for block in self.item_entries.iter().map(|entries| table.entries[entries.data].block) {
@@ -41,17 +41,11 @@ impl Plan {
         Ok(())
     }
 
-    /// Plans the copy of whatever is mapped of `size` bytes at `host`. Returns whether all of them
-    /// are.
-    fn update_bytes(
-        &mut self,
-        table: &mut Table,
-        item: &Item,
-        host: usize,
-        size: usize,
-    ) -> Result<bool, Stop> {
-        let end = host.saturating_add(size);
-        let range = Range { host, device: 0, size, name: item.name };
+    /// Plans the copy of whatever is mapped of an item's bytes. Returns whether all of them are.
+    fn update_bytes(&mut self, table: &mut Table, item: &Item) -> Outcome<bool> {
+        let Item { begin: host, size, name, .. } = *item;
+        let end = item.end();
+        let range = Range { host, device: 0, size, name };
         let mut next = table.overlapping(host, end);
         let mut missing = size;
         while let Some(id) = next {
@@ -70,7 +64,7 @@ impl Plan {
     }
 
     /// Visits an entry, and lists it among those whose blocks the update holds.
-    fn use_entry(&mut self, table: &mut Table, id: u32) -> Result<(), Stop> {
+    fn use_entry(&mut self, table: &mut Table, id: u32) -> Outcome {
         if self.item_entries.last().is_none_or(|entries| entries.data != id) {
             self.item_entries.push(ItemEntries { data: id, pointer_entry: NONE });
         }
@@ -78,7 +72,7 @@ impl Plan {
     }
 
     /// Plans the copies of a strided section.
-    fn update_section(&mut self, table: &mut Table, section: &Section) -> Result<(), Stop> {
+    fn update_section(&mut self, table: &mut Table, section: &Section) -> Outcome {
         let item = &section.item;
         if section.dimensions.iter().any(|dimension| dimension.count == 0) {
             return Ok(());
@@ -95,9 +89,8 @@ impl Plan {
             let mut moved = Ok(true);
             rect.for_each_row(|row, _| {
                 if let Ok(all) = moved {
-                    moved = self
-                        .update_bytes(table, item, row as usize, rect.row_size())
-                        .map(|it| it && all);
+                    let row = Item { begin: row as usize, size: rect.row_size(), ..*item };
+                    moved = self.update_bytes(table, &row).map(|it| it && all);
                 }
                 Ok(())
             })?;

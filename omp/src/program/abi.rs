@@ -6,25 +6,34 @@
 
 use alloc::boxed::Box;
 use alloc::collections::BTreeMap;
+use alloc::sync::Arc;
 use alloc::vec::Vec;
 
-use offramp_core::hal::{Address, Global};
+use offramp_core::hal::{Address, DeviceInfo, Global};
 use offramp_core::image::{Image, Symbols};
-use offramp_core::{Result, Settings};
+use offramp_core::{Result, Settings, Watch};
 
 use super::LoadOptions;
 use super::memory::ImageMemory;
 use crate::geometry::KernelProperties;
 use crate::{Entry, Geometry, Request, Scratch};
 
-/// An image that is being loaded, and all that is known about it.
+/// An image that is on the device but not set up yet, and all that is known about it.
 pub(super) struct Loading<'a> {
     pub(super) image: &'a Image<'a>,
     pub(super) symbols: Symbols<'a>,
     pub(super) entries: &'a [Entry],
     pub(super) options: &'a LoadOptions<'a>,
     pub(super) settings: &'a Settings,
+    /// The device's properties, but with the wave size that the image was built for.
+    pub(super) info: DeviceInfo,
+    /// Will know whether any of the image's kernels is running.
+    pub(super) watch: Arc<Watch>,
+    pub(super) memory: ImageMemory,
 }
+
+/// The properties of each of an image's kernels.
+pub(super) type PropertiesByName = BTreeMap<Box<str>, KernelProperties>;
 
 /// What [`DeviceAbi::set_up`] leaves for the program to do.
 pub(super) struct SetUp {
@@ -42,14 +51,10 @@ pub(super) trait DeviceAbi {
     fn patch(&self, image: &Image<'_>, device_number: usize) -> Option<Vec<u8>>;
 
     /// Reads what the compiler has recorded about each kernel among the entries.
-    fn kernel_properties(
-        &self,
-        loading: &Loading<'_>,
-        memory: &ImageMemory,
-    ) -> Result<BTreeMap<Box<str>, KernelProperties>>;
+    fn kernel_properties(&self, loading: &Loading<'_>) -> Result<PropertiesByName>;
 
     /// Fills in the device runtime's variables, before any of the image's code runs.
-    fn set_up(&self, loading: &Loading<'_>, memory: &mut ImageMemory) -> Result<SetUp>;
+    fn set_up(&self, loading: &mut Loading<'_>) -> Result<SetUp>;
 
     /// The scratch memory that a launch needs, if any. Its size may depend on the launch's shape.
     fn scratch(

@@ -31,10 +31,7 @@ impl ImageMemory {
 
     /// The pointer that a variable holds.
     pub(super) fn read_pointer(&self, name: &str) -> Result<Address> {
-        let global = self.module.global(name)?;
-        let mut bytes = [0; 8];
-        read(&self.context, global.address, &mut bytes[..global.size.min(8)])?;
-        Ok(Address::from_le_bytes(bytes))
+        read_word(&self.context, self.module.global(name)?)
     }
 
     /// Writes as much of `words` as fits into a variable, if the image has it.
@@ -62,19 +59,27 @@ impl Drop for ImageMemory {
     }
 }
 
-/// Fills `bytes` from a loaded image's memory, and waits.
-pub(crate) fn read(context: &Context, from: Address, bytes: &mut [u8]) -> Result<()> {
+/// Reads `size` bytes of a loaded image's memory, and waits.
+pub(crate) fn read(context: &Context, from: Address, size: usize) -> Result<Vec<u8>> {
+    let mut bytes = alloc::vec![0; size];
     let mut stream = context.stream()?;
     // SAFETY: callers pass only an image's own variables, and `bytes` outlives the stream.
-    unsafe { stream.download(&[Piece::new(bytes.as_mut_ptr(), from, bytes.len())]) }?;
-    stream.synchronize()
+    unsafe { stream.download(&[Piece::new(bytes.as_mut_ptr(), from, size)]) }?;
+    stream.synchronize().map(|()| bytes)
 }
 
-/// Writes up to `size` bytes of `words` to a loaded image's memory, and waits.
-pub(super) fn write(context: &Context, to: Address, words: &[u64], size: usize) -> Result<()> {
+/// Reads the first 64-bit word of a variable, or as much of it as there is, and waits.
+pub(super) fn read_word(context: &Context, variable: Global) -> Result<u64> {
+    let bytes = read(context, variable.address, variable.size.min(8))?;
+    Ok(bytes.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte)))
+}
+
+/// Writes up to `size` bytes of `words` to a loaded image's memory or to mapped data, and waits.
+pub(crate) fn write(context: &Context, to: Address, words: &[u64], size: usize) -> Result<()> {
     let mut stream = context.stream()?;
     let piece = Piece::new(words.as_ptr().cast_mut().cast(), to, size.min(size_of_val(words)));
-    // SAFETY: callers pass only an image's own memory, and `words` outlives the stream.
+    // SAFETY: callers pass only an image's own memory or a mapping of the table that they have
+    // locked, and `words` outlives the stream.
     unsafe { stream.upload(&[piece]) }?;
     stream.synchronize()
 }

@@ -8,7 +8,6 @@ mod region;
 mod rpc;
 
 use alloc::boxed::Box;
-use alloc::collections::BTreeMap;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 
@@ -17,17 +16,16 @@ use offramp_core::image::{Image, Machine};
 use offramp_core::sync::Mutex;
 use offramp_core::{Context, Result, Settings, Stream, Watch, error};
 
-use self::abi::{DeviceAbi, Loading};
-use self::heap::{HeapUser, Heaps, LeasedHeap};
+use self::abi::{DeviceAbi, Loading, PropertiesByName};
+use self::heap::LeasedHeap;
 use self::llvm::Llvm16To22;
 use self::memory::ImageMemory;
-pub(crate) use self::memory::read;
+pub(crate) use self::memory::{read, write};
 pub use self::region::Region;
 use self::rpc::Rpc;
 #[cfg(feature = "std")]
 pub use self::rpc::rpc_handlers;
 pub use self::rpc::rpc_layout;
-use crate::geometry::KernelProperties;
 use crate::{Entry, EntryKind};
 
 /// What a [`Program`] needs to know about the runtime that loads it.
@@ -69,7 +67,7 @@ pub struct Program {
     /// This is not a `dyn DeviceAbi`, which would add dynamic calls to every launch. With a second
     /// implementation it becomes an enum, chosen by looking at the image.
     abi: Llvm16To22,
-    kernels: BTreeMap<Box<str>, KernelProperties>,
+    kernels: PropertiesByName,
     /// The destructor kernels, until they have run.
     destructors: Mutex<Vec<Box<str>>>,
     /// Held while a kernel runs that uses the image's one reduction buffer.
@@ -98,34 +96,33 @@ impl Program {
         let abi = Llvm16To22;
         let patched = abi.patch(image, options.device_number);
         let image = &patched.as_deref().map_or_else(|| Ok(image.clone()), Image::parse)?;
-        let loading = Loading { image, symbols: image.symbols()?, entries, options, settings };
+        let symbols = image.symbols()?;
         let mut info = context.info().clone();
         if image.target().machine == Machine::Amdgcn {
-            info.wave_size = loading.symbols.amd_wave_size().unwrap_or(info.wave_size);
+            info.wave_size = symbols.amd_wave_size().unwrap_or(info.wave_size);
         }
         // SAFETY: the caller trusts the image, and the patch only binds one of its imports.
-        let mut memory = ImageMemory::new(context, unsafe { context.device().load(image) }?);
-        let kernels = abi.kernel_properties(&loading, &memory)?;
-        let set_up = abi.set_up(&loading, &mut memory)?;
+        let memory = ImageMemory::new(context, unsafe { context.device().load(image) }?);
+        let watch = Arc::default();
+        let mut loading =
+            Loading { image, symbols, entries, options, settings, info, watch, memory };
+        let kernels = abi.kernel_properties(&loading)?;
+        let set_up = abi.set_up(&mut loading)?;
         for &(name, host) in &options.references {
-            memory.write_global(name, &[host as u64])?;
+            loading.memory.write_global(name, &[host as u64])?;
         }
-        let watch: Arc<Watch> = Arc::default();
-        let lease_heap = |descriptor| {
-            let size = heap::size(HeapUser::Llvm, &info, settings);
-            LeasedHeap::new(Heaps::of(context), size, descriptor, Arc::clone(&watch))
-        };
+        let lease_heap = |descriptor| LeasedHeap::new(&loading, descriptor);
         let program = Self {
             leased_heap: set_up.heap_descriptor.map(lease_heap).transpose()?,
             // SAFETY: the caller trusts the image's calls to the host.
-            rpc: unsafe { Rpc::connect(&loading, &mut memory, &info, &watch) }?,
-            memory,
+            rpc: unsafe { Rpc::connect(&mut loading) }?,
+            memory: loading.memory,
             abi,
             kernels,
             destructors: Mutex::new(set_up.destructors),
             reduction_buffer_lock: Mutex::default(),
-            watch,
-            info,
+            watch: loading.watch,
+            info: loading.info,
         };
         // SAFETY: the caller trusts the image's constructors.
         unsafe { program.run_each(&set_up.constructors) }

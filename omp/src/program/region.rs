@@ -6,7 +6,7 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::sync::atomic::{AtomicU64, Ordering};
 
-use offramp_core::hal::{Address, DeviceInfo, Kernel, Launch};
+use offramp_core::hal::{Address, Kernel, Launch};
 use offramp_core::{Error, Result, Settings, Stream, error};
 
 use super::Program;
@@ -86,7 +86,7 @@ impl Region {
 
     /// The teams and threads that `request` gets.
     pub fn geometry(&self, request: &Request, settings: &Settings) -> Geometry {
-        let device: &DeviceInfo = &self.program.info;
+        let Program { info, rpc, .. } = &*self.program;
         let resident = |threads: u32, shared_bytes: u32| {
             let key = (u64::from(threads) << 20 | u64::from(shared_bytes.min(0xf_ffff))) << 32;
             let cached = self.occupancy_cache.load(Ordering::Relaxed);
@@ -99,11 +99,12 @@ impl Region {
             };
             (teams > 0).then_some(teams)
         };
-        let chosen = geometry::choose(request, &self.properties, device, settings, resident);
-        self.program
-            .rpc
-            .as_ref()
-            .map_or(chosen, |rpc| rpc.limit_teams(chosen, request, self.mode()))
+        let mut chosen = geometry::choose(request, &self.properties, info, settings, resident);
+        let is_fixed = request.teams[0] > 0 || matches!(self.mode(), Mode::Bare | Mode::SpmdNoLoop);
+        if !is_fixed && let Some(rpc) = rpc {
+            rpc.limit_teams(&mut chosen);
+        }
+        chosen
     }
 
     /// Adds the kernel to `stream`. A kernel that shares its image's reduction buffer is also
@@ -121,10 +122,8 @@ impl Region {
         launch.groups = geometry.teams;
         launch.threads = geometry.threads;
         launch.shared_bytes = geometry.shared_bytes;
-        let guard = self
-            .properties
-            .shares_reduction_buffer
-            .then(|| self.program.reduction_buffer_lock.lock());
+        let lock = &self.program.reduction_buffer_lock;
+        let guard = self.properties.shares_reduction_buffer.then(|| lock.lock());
         // SAFETY: the caller vouches for the arguments, and keeps the kernel until it has finished.
         unsafe { self.program.launch(stream, &launch) }?;
         if guard.is_some() { stream.synchronize() } else { Ok(()) }

@@ -15,9 +15,10 @@ use offramp_core::hal::{Address, Global};
 use offramp_core::sync::Backoff;
 use offramp_core::{Context, ErrorKind, Result, Watch, platform};
 
-use super::Heaps;
 use super::space::RangeAllocator;
-use crate::program::memory::{read, write};
+use super::{Heaps, default_size_for_llvm};
+use crate::program::abi::Loading;
+use crate::program::memory::{read_word, write};
 
 /// How long a launch waits for the holder's kernels to end. They may be waiting for that very
 /// launch, so after this time the heap gets another block instead.
@@ -33,12 +34,6 @@ struct Allocator {
     watch: Arc<Watch>,
     /// How many launches rely on the lease and may not be known to `watch` yet.
     launching: AtomicUsize,
-}
-
-impl Allocator {
-    fn is_idle(&self) -> Result<bool> {
-        Ok(self.launching.load(Ordering::Acquire) == 0 && self.watch.has_finished()?)
-    }
 }
 
 /// One allocation of the heap. It has at most one lease at a time.
@@ -63,12 +58,11 @@ impl Block {
     /// now.
     fn end_lease(&mut self, context: &Context) -> Result<bool> {
         let Some((holder, range)) = &self.lease else { return Ok(true) };
-        if !holder.is_idle()? {
+        if holder.launching.load(Ordering::Acquire) > 0 || !holder.watch.has_finished()? {
             return Ok(false);
         }
-        let mut cursor = [0; 8];
-        read(context, holder.descriptor.address, &mut cursor)?;
-        let end = Address::from_le_bytes(cursor).clamp(range.start, range.end);
+        // The descriptor's first word is the cursor.
+        let end = read_word(context, holder.descriptor)?.clamp(range.start, range.end);
         self.space.truncate(range.start, end);
         if end > range.start {
             self.used.push((range.start, Arc::clone(holder)));
@@ -100,12 +94,10 @@ pub(in crate::program) struct LeasedHeap {
 
 impl LeasedHeap {
     /// The heap's first user allocates it now, because the program may fill the device later.
-    pub(in crate::program) fn new(
-        heaps: Arc<Heaps>,
-        block_size: usize,
-        descriptor: Global,
-        watch: Arc<Watch>,
-    ) -> Result<Self> {
+    pub(in crate::program) fn new(loading: &Loading<'_>, descriptor: Global) -> Result<Self> {
+        let heaps = Heaps::of(&loading.memory.context);
+        let block_size = loading.settings.heap_size.unwrap_or(default_size_for_llvm(&loading.info));
+        let watch = Arc::clone(&loading.watch);
         let allocator = Arc::new(Allocator { descriptor, watch, launching: AtomicUsize::new(0) });
         let mut blocks = heaps.leased.lock();
         if blocks.is_empty() {

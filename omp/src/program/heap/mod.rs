@@ -9,34 +9,22 @@ mod leased;
 mod served;
 mod space;
 
+use alloc::collections::BTreeMap;
 use alloc::sync::{Arc, Weak};
 use alloc::vec::Vec;
 
 use offramp_core::hal::DeviceInfo;
 use offramp_core::sync::Mutex;
-use offramp_core::{Allocation, Context, Result, Settings};
+use offramp_core::{Allocation, Context, Result};
 
 pub(super) use self::leased::LeasedHeap;
 #[cfg(feature = "std")]
 pub(super) use self::served::ServedHeap;
 
-/// Whose `malloc` a heap is for.
-#[derive(Clone, Copy)]
-pub(super) enum HeapUser {
-    /// LLVM's device runtime or its C library.
-    Llvm,
-    /// offramp's own RPC client.
-    Offramp,
-}
-
-/// The size of a heap: `LIBOMPTARGET_HEAP_SIZE`, or else a default that suits its user.
-pub(super) fn size(user: HeapUser, device: &DeviceInfo, settings: &Settings) -> usize {
-    settings.heap_size.unwrap_or(match user {
-        // This is generous, because one of LLVM's allocators never frees.
-        HeapUser::Llvm => (device.memory_bytes / 64).min(512 << 20) as usize,
-        // offramp's C header has no `malloc`, so few such images use their heap.
-        HeapUser::Offramp => 8 << 20,
-    })
+/// The size of a heap for LLVM's device runtime or C library, unless `LIBOMPTARGET_HEAP_SIZE` is
+/// set. It is generous, because one of LLVM's allocators never frees.
+pub(super) fn default_size_for_llvm(device: &DeviceInfo) -> usize {
+    (device.memory_bytes / 64).min(512 << 20) as usize
 }
 
 /// A device's two heaps. Each is empty until an image needs it, and both are freed along with the
@@ -55,16 +43,14 @@ pub(super) struct Heaps {
 impl Heaps {
     /// The heaps of a context. They are made if no image has them.
     pub(super) fn of(context: &Arc<Context>) -> Arc<Self> {
-        type ByContext = Vec<(usize, Weak<Heaps>)>;
         // The `Once` is there because a lock cannot be a constant under loom.
-        static ALL: spin::Once<Mutex<ByContext>> = spin::Once::new();
+        static BY_CONTEXT: spin::Once<Mutex<BTreeMap<usize, Weak<Heaps>>>> = spin::Once::new();
+        let mut all = BY_CONTEXT.call_once(Mutex::default).lock();
+        all.retain(|_, heaps| heaps.strong_count() > 0);
         // Heaps keep their context alive, so no other context can have the same address while they
         // exist.
-        let key = Arc::as_ptr(context).addr();
-        let mut all = ALL.call_once(Mutex::default).lock();
-        all.retain(|(_, heaps)| heaps.strong_count() > 0);
-        let known = all.iter().filter(|(its, _)| *its == key).find_map(|(_, it)| it.upgrade());
-        known.unwrap_or_else(|| {
+        let known = all.entry(Arc::as_ptr(context).addr()).or_default();
+        known.upgrade().unwrap_or_else(|| {
             let heaps = Arc::new(Self {
                 leased: Mutex::default(),
                 #[cfg(feature = "std")]
@@ -72,7 +58,7 @@ impl Heaps {
                 memory: Mutex::default(),
                 context: Arc::clone(context),
             });
-            all.push((key, Arc::downgrade(&heaps)));
+            *known = Arc::downgrade(&heaps);
             heaps
         })
     }

@@ -13,11 +13,12 @@ use core::time::Duration;
 
 use offramp_core::hal::{Address, MemoryKind};
 use offramp_core::sync::Backoff;
-use offramp_core::{Result, Settings, platform};
+use offramp_core::{Result, platform};
 use offramp_rpc::DeviceHeap;
 
 use super::Heaps;
 use super::space::{RangeAllocator, SLAB};
+use crate::program::abi::Loading;
 
 /// The least by which the heap grows.
 const GROWTH: u64 = 64 << 20;
@@ -77,13 +78,13 @@ pub(in crate::program) struct ServedHeap {
 }
 
 impl ServedHeap {
-    /// Sets aside a block of `size` bytes, unless the heap already has one that large.
-    pub(in crate::program) fn new(
-        heaps: Arc<Heaps>,
-        size: usize,
-        settings: &Settings,
-    ) -> Result<Self> {
+    /// Sets aside a block of the size that the user has fixed, or else of `default_size` bytes,
+    /// unless the heap already has one that large.
+    pub(in crate::program) fn new(loading: &Loading<'_>, default_size: usize) -> Result<Self> {
         static NEXT_IDENTITY: AtomicU64 = AtomicU64::new(0);
+        let heaps = Heaps::of(&loading.memory.context);
+        let fixed_size = loading.settings.heap_size;
+        let size = fixed_size.unwrap_or(default_size);
         let suffices = |block: &Block| block.added_at.is_none() && block.size >= size;
         if !heaps.served.lock().iter().any(suffices) {
             let space = heaps.reserve(size)?;
@@ -91,7 +92,7 @@ impl ServedHeap {
             heaps.served.lock().push(block);
         }
         let identity = NEXT_IDENTITY.fetch_add(1, Ordering::Relaxed);
-        Ok(Self { identity, may_grow: settings.heap_size.is_none(), last_growth: None, heaps })
+        Ok(Self { identity, may_grow: fixed_size.is_none(), last_growth: None, heaps })
     }
 
     /// Has a new thread grow the heap, and waits a limited time for it. This fails at once if the

@@ -4,7 +4,6 @@
 //! image has a *device environment*, which the host fills in.
 
 use alloc::format;
-use alloc::vec;
 use alloc::vec::Vec;
 
 use offramp_core::image::Format;
@@ -12,7 +11,7 @@ use offramp_core::{Result, error};
 
 use crate::geometry::KernelProperties;
 use crate::program::abi::Loading;
-use crate::program::memory::{ImageMemory, read, write};
+use crate::program::memory::{read, write};
 use crate::{EntryKind, Mode};
 
 const KERNEL_ENVIRONMENT_SIZE: usize = 48;
@@ -34,11 +33,7 @@ fn mode_of(byte: u8, kernel: &str) -> Result<Mode> {
 
 /// The initial value of a variable, if the image has it. It is read from the file where possible,
 /// which saves a copy from the device.
-fn initial_value(
-    loading: &Loading<'_>,
-    memory: &ImageMemory,
-    name: &str,
-) -> Result<Option<Vec<u8>>> {
+fn initial_value(loading: &Loading<'_>, name: &str) -> Result<Option<Vec<u8>>> {
     let symbol = loading.symbols.get(name);
     if let Some(bytes) = symbol.and_then(|symbol| symbol.bytes) {
         return Ok(Some(bytes.into()));
@@ -46,21 +41,16 @@ fn initial_value(
     if loading.image.format() == Format::Elf && symbol.is_none() {
         return Ok(None);
     }
-    let Some(global) = memory.global(name)? else { return Ok(None) };
-    let mut bytes = vec![0; global.size];
-    read(&memory.context, global.address, &mut bytes).map(|()| Some(bytes))
+    let Some(global) = loading.memory.global(name)? else { return Ok(None) };
+    read(&loading.memory.context, global.address, global.size).map(Some)
 }
 
 /// Reads a kernel's mode, its limits on threads and the size of its reduction buffer.
-pub(super) fn read_kernel_environment(
-    loading: &Loading<'_>,
-    memory: &ImageMemory,
-    kernel: &str,
-) -> Result<KernelProperties> {
+pub(super) fn read_kernel(loading: &Loading<'_>, kernel: &str) -> Result<KernelProperties> {
     if loading.image.target().machine.is_cpu() {
         return Ok(KernelProperties { mode: Mode::Host, ..KernelProperties::default() });
     }
-    let variable = |suffix| initial_value(loading, memory, &format!("{kernel}_{suffix}"));
+    let variable = |suffix| initial_value(loading, &format!("{kernel}_{suffix}"));
     let Some(bytes) = variable("kernel_environment")? else {
         // Clang 16 records only the mode. A bare kernel has neither variable.
         let byte = variable("exec_mode")?.and_then(|bytes| bytes.first().copied());
@@ -88,15 +78,15 @@ pub(super) fn read_kernel_environment(
 }
 
 /// Fills in the device environment, if the image has one.
-pub(super) fn write_device_environment(
-    loading: &Loading<'_>,
-    memory: &mut ImageMemory,
-) -> Result<()> {
-    let Some(global) = memory.global("__omp_rtl_device_environment")? else { return Ok(()) };
-    let Loading { settings, options, .. } = loading;
-    let calls = indirect_calls(loading, memory)?;
-    let call_table = if calls.is_empty() { 0 } else { memory.store(calls.as_flattened())? };
-    let info = memory.context.info();
+pub(super) fn write_device_environment(loading: &mut Loading<'_>) -> Result<()> {
+    let Some(global) = loading.memory.global("__omp_rtl_device_environment")? else {
+        return Ok(());
+    };
+    let Loading { settings, options, .. } = *loading;
+    let calls = indirect_calls(loading)?;
+    let call_table =
+        if calls.is_empty() { 0 } else { loading.memory.store(calls.as_flattened())? };
+    let info = loading.memory.context.info();
     let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
     // Clang 16's structure ends after the first two words.
     let words = [
@@ -107,15 +97,15 @@ pub(super) fn write_device_environment(
         calls.len() as u64,
         info.resident_waves(),
     ];
-    write(&memory.context, global.address, &words, global.size)
+    write(&loading.memory.context, global.address, &words, global.size)
 }
 
 /// The table by which device code turns a function's host address into its device address. It has
 /// pairs of the two, sorted for a binary search.
-fn indirect_calls(loading: &Loading<'_>, memory: &ImageMemory) -> Result<Vec<[u64; 2]>> {
+fn indirect_calls(loading: &Loading<'_>) -> Result<Vec<[u64; 2]>> {
     let mut calls = Vec::new();
     for entry in loading.entries.iter().filter(|entry| entry.kind == EntryKind::Indirect) {
-        let device = memory.read_pointer(&entry.name)?;
+        let device = loading.memory.read_pointer(&entry.name)?;
         // A virtual table gets a pair for each of its slots.
         let offsets = (0..entry.size.max(8) as u64).step_by(8);
         calls.extend(offsets.map(|offset| [entry.host as u64 + offset, device + offset]));

@@ -27,10 +27,8 @@ static DEVICE_NUMBER_FUNCTIONS: [[extern "C" fn() -> c_int; 8]; 8] = table!(0 1 
 /// A copy of `image` in which `omp_get_device_num` returns `number`. It is `None` if the image is
 /// not for the CPU or does not import that function.
 pub(super) fn with_device_number(image: &Image<'_>, number: usize) -> Option<Vec<u8>> {
-    let function = DEVICE_NUMBER_FUNCTIONS
-        .as_flattened()
-        .get(number)
-        .filter(|_| image.target().machine.is_cpu())?;
+    let is_cpu = image.target().machine.is_cpu();
+    let function = DEVICE_NUMBER_FUNCTIONS.as_flattened().get(number).filter(|_| is_cpu)?;
     let symbols = image.section(".dynsym")?;
     let names = image.section(".dynstr")?;
     let is_import = |symbol: &&[u8; SYMBOL_SIZE]| {

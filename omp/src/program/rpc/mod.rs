@@ -13,17 +13,16 @@ use alloc::vec::Vec;
 use offramp_core::hal::{Address, DeviceInfo, Global, Launch, MemoryKind};
 use offramp_core::image::Format;
 use offramp_core::sync::Mutex;
-use offramp_core::{Context, Result, Settings, Stream, Watch, error};
+use offramp_core::{Context, Result, Settings, Stream, error};
 use offramp_rpc::{Demand, Generation, Layout, Teams};
 
 use self::server::Server;
 #[cfg(feature = "std")]
 pub use self::server::rpc_handlers;
 use super::abi::Loading;
-use super::heap::{self, HeapUser, Heaps};
 use super::llvm::may_use;
-use super::memory::{ImageMemory, write};
-use crate::{Geometry, Mode, Request};
+use super::memory::write;
+use crate::Geometry;
 
 /// The ports that a client of `generation` gets on a device.
 pub fn rpc_layout(
@@ -56,6 +55,11 @@ impl Buffer {
         unsafe { (address as *mut u8).write_bytes(0, size) };
         Ok(Self { layout, address, context: Arc::clone(context) })
     }
+
+    /// Whether the client is LLVM's, and not offramp's own.
+    fn is_for_llvm(&self) -> bool {
+        self.layout.generation() != Generation::Offramp
+    }
 }
 
 impl Drop for Buffer {
@@ -84,73 +88,47 @@ impl Rpc {
     ///
     /// # Safety
     /// The host functions that the image's kernels ask to have called are sound to call.
-    pub(super) unsafe fn connect(
-        loading: &Loading<'_>,
-        memory: &mut ImageMemory,
-        device: &DeviceInfo,
-        watch: &Arc<Watch>,
-    ) -> Result<Option<Self>> {
-        let Loading { image, symbols, settings, .. } = loading;
-        // From clang 20 on, the device runtime has a client whether or not anything uses it. It is
-        // safe to leave an unused one unconnected: its mailboxes are null, so a call would fault
-        // and not hang.
-        let is_spare = |name: &str| name == Generation::Llvm22.symbol() && !may_use(loading, name);
+    pub(super) unsafe fn connect(loading: &mut Loading<'_>) -> Result<Option<Self>> {
         let mut buffers = Vec::new();
         for &name in Generation::SYMBOLS {
-            if (image.format() != Format::Elf || symbols.get(name).is_some())
-                && !is_spare(name)
-                && let Some(symbol) = memory.global(name)?
+            // From clang 20 on, the device runtime has a client whether or not anything uses it. It
+            // is safe to leave an unused one unconnected: its mailboxes are null, so a call would
+            // fault and not hang.
+            if (loading.image.format() != Format::Elf || loading.symbols.get(name).is_some())
+                && (name != Generation::Llvm22.symbol() || may_use(loading, name))
+                && let Some(symbol) = loading.memory.global(name)?
             {
-                buffers.push(connect_client(memory, device, settings, name, symbol)?);
+                buffers.push(connect_client(loading, name, symbol)?);
             }
         }
         if buffers.is_empty() {
             return Ok(None);
         }
-        let user =
-            if buffers.iter().any(is_llvm_client) { HeapUser::Llvm } else { HeapUser::Offramp };
-        let heap_size = heap::size(user, device, settings);
-        let heaps = Heaps::of(&memory.context);
         // SAFETY: the buffers are dropped after the server, and the caller trusts the host calls.
-        let server =
-            unsafe { Server::start(&buffers, Arc::clone(watch), heaps, heap_size, settings) }?;
+        let server = unsafe { Server::start(&buffers, loading) }?;
         let bounded = buffers.iter().any(|buffer| buffer.layout.bounds_launches());
-        let oversubscribe = settings.rpc_oversubscribe;
+        let oversubscribe = loading.settings.rpc_oversubscribe;
         let one_kernel_at_a_time = (bounded && !oversubscribe).then(Mutex::default);
         Ok(Some(Self { server, buffers, one_kernel_at_a_time, oversubscribe }))
     }
 
-    /// Lowers the number of teams to what the ports can serve, unless the program has fixed it.
-    pub(super) fn limit_teams(
-        &self,
-        mut geometry: Geometry,
-        request: &Request,
-        mode: Mode,
-    ) -> Geometry {
-        if request.teams[0] == 0 && !matches!(mode, Mode::Bare | Mode::SpmdNoLoop) {
-            for Buffer { layout, .. } in &self.buffers {
-                let wanted = Teams::AtMost(geometry.teams[0].into());
-                // If not even one team fits, `check_launch` will report that.
-                geometry.teams[0] =
-                    layout.fit_launch(wanted, geometry.threads[0]).unwrap_or(1) as u32;
-            }
+    /// Lowers the number of teams to what the ports can serve.
+    pub(super) fn limit_teams(&self, geometry: &mut Geometry) {
+        for Buffer { layout, .. } in &self.buffers {
+            let wanted = Teams::AtMost(geometry.teams[0].into());
+            // If not even one team fits, `check_launch` will report that.
+            geometry.teams[0] = layout.fit_launch(wanted, geometry.threads[0]).unwrap_or(1) as u32;
         }
-        geometry
     }
 
     /// Fails if the launch may need more ports than there are.
     fn check_launch(&self, launch: &Launch<'_>) -> Result<()> {
         let teams = launch.groups.into_iter().map(u64::from).fold(1, u64::saturating_mul);
         let threads = launch.threads.into_iter().fold(1, u32::saturating_mul);
-        for Buffer { layout, .. } in &self.buffers {
-            layout.fit_launch(Teams::Exactly(teams), threads).map_err(|why| {
-                error!(
-                    InvalidArgument,
-                    "{why}, or set OFFRAMP_RPC_OVERSUBSCRIBE=1 to take the risk"
-                )
-            })?;
-        }
-        Ok(())
+        let fit = |it: &Buffer| it.layout.fit_launch(Teams::Exactly(teams), threads).map(drop);
+        self.buffers.iter().try_for_each(fit).map_err(|why| {
+            error!(InvalidArgument, "{why}, or set OFFRAMP_RPC_OVERSUBSCRIBE=1 to take the risk")
+        })
     }
 
     /// Calls `issue`, which adds `launch` to `stream`, and has the kernel's calls served.
@@ -166,26 +144,17 @@ impl Rpc {
         let guard = self.one_kernel_at_a_time.as_ref().map(Mutex::lock);
         // LLVM's client does not wait for an answer to `exit` or `free`, so such a call may still
         // be unserved when its kernel ends. The launch then waits for both.
-        let waits = guard.is_some() || self.buffers.iter().any(is_llvm_client);
+        let waits = guard.is_some() || self.buffers.iter().any(Buffer::is_for_llvm);
         self.server.serve(stream, waits, issue)
     }
 }
 
-fn is_llvm_client(buffer: &Buffer) -> bool {
-    buffer.layout.generation() != Generation::Offramp
-}
-
 /// Gives the client in the variable `name` a buffer of ports.
-fn connect_client(
-    memory: &mut ImageMemory,
-    device: &DeviceInfo,
-    settings: &Settings,
-    name: &str,
-    symbol: Global,
-) -> Result<Buffer> {
+fn connect_client(loading: &mut Loading<'_>, name: &str, symbol: Global) -> Result<Buffer> {
+    let Loading { memory, info, settings, .. } = loading;
     let generation = Generation::recognise(name, symbol.size as u64)
         .map_err(|why| error!(Unsupported, "{why}"))?;
-    let layout = rpc_layout(generation, device, settings)?;
+    let layout = rpc_layout(generation, info, settings)?;
     let buffer = Buffer::new(&memory.context, layout)?;
     let locks = match layout.lock_bytes() {
         0 => 0,

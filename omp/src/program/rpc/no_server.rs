@@ -1,22 +1,14 @@
 //! The server's stand-in without `std`. There is no C library to serve calls, so it never starts.
 
-use alloc::sync::Arc;
-
-use offramp_core::{Result, Settings, Stream, Watch, error};
+use offramp_core::{Result, Stream, error};
 
 use super::Buffer;
-use crate::program::heap::Heaps;
+use crate::program::abi::Loading;
 
 pub(super) enum Server {}
 
 impl Server {
-    pub(super) unsafe fn start(
-        _: &[Buffer],
-        _: Arc<Watch>,
-        _: Arc<Heaps>,
-        _: usize,
-        _: &Settings,
-    ) -> Result<Self> {
+    pub(super) unsafe fn start(_: &[Buffer], _: &Loading<'_>) -> Result<Self> {
         Err(error!(Unsupported, "the image calls the host; build offramp-omp with `std`"))
     }
 

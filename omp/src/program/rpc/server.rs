@@ -8,14 +8,18 @@ use core::time::Duration;
 
 use offramp_core::platform::{self, Level};
 use offramp_core::sync::{Backoff, Mutex};
-use offramp_core::{ErrorKind, Result, Settings, Stream, Watch, error};
+use offramp_core::{ErrorKind, Result, Stream, Watch, error};
 use offramp_rpc::{Fault, File, FileOp, Handlers, Host, PortState, Ports, StdioHost};
 
 use super::Buffer;
-use crate::program::heap::{Heaps, ServedHeap};
+use crate::program::abi::Loading;
+use crate::program::heap::{Heaps, ServedHeap, default_size_for_llvm};
 
 /// A kernel that makes a bad call makes it on every thread, so only the first few are reported.
 const MAX_WARNINGS: u32 = 8;
+/// The default size of the heap for an image that has only offramp's own client. offramp's C header
+/// has no `malloc`, so few such images use their heap.
+const SMALL_HEAP: usize = 8 << 20;
 
 /// The handlers that the RPC server of every image in this process has, beside the built-in ones.
 pub fn rpc_handlers() -> &'static Handlers {
@@ -40,18 +44,15 @@ pub(super) struct Server {
 }
 
 impl Server {
-    /// Starts a thread that serves the ports in `buffers` whenever `watch` has running kernels.
+    /// Starts a thread that serves the ports in `buffers` whenever the image's kernels are running.
     ///
     /// # Safety
     /// The buffers outlive the server, and the host functions that kernels name are sound to call.
-    pub(super) unsafe fn start(
-        buffers: &[Buffer],
-        watch: Arc<Watch>,
-        heaps: Arc<Heaps>,
-        heap_size: usize,
-        settings: &Settings,
-    ) -> Result<Self> {
-        let heap = ServedHeap::new(Arc::clone(&heaps), heap_size, settings)?;
+    pub(super) unsafe fn start(buffers: &[Buffer], loading: &Loading<'_>) -> Result<Self> {
+        let has_llvm_client = buffers.iter().any(Buffer::is_for_llvm);
+        let size = if has_llvm_client { default_size_for_llvm(&loading.info) } else { SMALL_HEAP };
+        let heap = ServedHeap::new(loading, size)?;
+        let heaps = Heaps::of(&loading.memory.context);
         // SAFETY: the buffers outlive the server, whose drop waits until the thread has stopped
         // using them. The caller trusts the host calls.
         let (servers, host) = unsafe {
@@ -60,9 +61,10 @@ impl Server {
             (ports.map(offramp_rpc::Server::on_heap).collect(), host)
         };
         let host = host.with_heap(heap).with_handlers(rpc_handlers());
-        let spin = Duration::from_micros(settings.spin_microseconds.into());
+        let spin = Duration::from_micros(loading.settings.spin_microseconds.into());
         let worker = Mutex::new(Some(Worker { servers, host }));
-        let shared = Arc::new(Shared { watch, sweeps: 0.into(), worker });
+        let shared =
+            Arc::new(Shared { watch: Arc::clone(&loading.watch), sweeps: 0.into(), worker });
         let for_thread = Arc::clone(&shared);
         let body = move || {
             while for_thread.watch.wait_for_work() {
