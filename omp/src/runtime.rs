@@ -63,7 +63,7 @@ impl Runtime {
         (0..backend.devices().len()).for_each(|index| self.add_device(&backend, index));
     }
 
-    /// Gives a back end's device the next number, if one is left. The caller has locked `discovery`.
+    /// Gives a back end's device the next number, if one is left. `discovery` must be locked.
     fn add_device(&self, backend: &Arc<dyn Backend>, index: usize) {
         let number = self.shared.device_count.load(Ordering::Relaxed);
         let Some(slot) = self.devices.get(number) else { return };

@@ -15,13 +15,13 @@ use crate::observers::Observers;
 pub(crate) struct Shared {
     pub(crate) settings: Settings,
     pub(crate) observers: Observers,
-    /// The registered libraries, each with the generation that its registration began.
+    /// The registered libraries, each with the value that its registration gave `generation`.
     ///
     /// Libraries register from inside the dynamic loader. So this lock is never held while the
     /// loader is called, or a driver, which may call the loader.
     pub(crate) libraries: Mutex<Vec<(u64, Arc<Library>)>>,
-    /// Rises with each registration, so that one load tells a device whether it has anything to
-    /// load.
+    /// Counts the registrations. By reading it, a device can tell with no lock whether there are
+    /// new libraries to load.
     pub(crate) generation: AtomicU64,
     pub(crate) requirements: AtomicU32,
     pub(crate) device_count: AtomicUsize,

@@ -46,7 +46,7 @@ pub(super) struct Libraries {
 impl Device {
     /// Loads the library's best image, looks up its kernels and maps its variables. A failure is
     /// kept for when one of its regions is reached.
-    pub(super) fn load(&self, context: &Arc<Context>, library: Arc<Library>, generation: u64) {
+    pub(super) fn load(&self, context: &Arc<Context>, library: &Arc<Library>, generation: u64) {
         // Loading may call the dynamic loader, and another thread may be inside the loader to
         // unregister this very library. To avoid a deadlock, copy the image and load it with this
         // lock released.
@@ -58,29 +58,26 @@ impl Device {
                 .map(|image| image.bytes().to_vec()),
         };
         let settings = &self.shared.settings;
-        let count = &self.shared.device_count;
-        let mut options = LoadOptions::new(self.number, count.load(Ordering::Relaxed));
+        let device_count = self.shared.device_count.load(Ordering::Relaxed);
+        let mut options = LoadOptions::new(self.number, device_count);
         if self.is_zero_copy() {
             // SAFETY: the library is registered, so its variables are valid.
             unsafe { options.share_host_variables(&library.entries) };
         }
         drop(images);
 
-        let loaded = bytes.and_then(|bytes| {
+        let mut variables = Vec::new();
+        let program = bytes.and_then(|bytes| {
             let image = Image::parse(&bytes)?;
             let entries = &library.entries;
             // SAFETY: the caller of `Library::new` guaranteed a trusted image that the entries
             // describe.
             let load = || unsafe { Program::load(context, settings, &image, entries, &options) };
             let program = context.retrying(load)?;
-            let variables = variables_of(&program, &library, generation)?;
+            variables = variables_of(&program, library, generation)?;
             self.notify(&Site::default(), &Event::Loaded(library.identity, &bytes));
-            Ok((program, variables))
+            Ok(program)
         });
-        let (program, variables) = match loaded {
-            Ok((program, variables)) => (Ok(program), variables),
-            Err(error) => (Err(error), Vec::new()),
-        };
         // Look up every kernel now. A driver may load a kernel when it is first looked up, and
         // would then wait for the kernels that are running.
         let kernel = |name: &str| {
@@ -88,12 +85,12 @@ impl Device {
             Ok(Arc::new(Kernel { region, library: library.identity }))
         };
         let entries = library.entries.iter().filter(|entry| entry.kind == EntryKind::Kernel);
-        let mut kernels: BTreeMap<usize, Result<Arc<Kernel>>> =
+        let mut kernels: BTreeMap<_, _> =
             entries.map(|entry| (entry.host, kernel(&entry.name))).collect();
         let images = library.images.lock();
         // The library may have been unregistered in the meantime.
         if images.is_none() {
-            return drop(images);
+            return;
         }
         for variable in variables {
             if let Err(error) = self.add_global(context, variable) {
@@ -101,7 +98,7 @@ impl Device {
                 kernels.values_mut().for_each(|kernel| *kernel = Err(error.clone()));
             }
         }
-        let library = Arc::clone(&library);
+        let library = Arc::clone(library);
         self.libraries.lock().loaded.push(LoadedLibrary { library, program, kernels });
     }
 
@@ -154,21 +151,21 @@ impl Device {
         self.run_destructors(identity);
         self.table.lock().forget_names();
         let context = self.started_context().filter(|_| self.replicas.any());
-        let successors = context.map(|context| self.replicas.remove(context, identity));
+        let successors = context.map_or(Vec::new(), |it| self.replicas.remove(it, identity));
         let mut libraries = self.libraries.lock();
-        let position = libraries.loaded.iter().position(|it| it.library.identity == identity);
+        let removed = libraries.loaded.extract_if(.., |it| it.library.identity == identity).next();
         // Dropping this unloads the image, which may call the dynamic loader. So it must outlive
         // the lock.
-        let Some(loaded_library) = position.map(|at| libraries.loaded.remove(at)) else { return };
+        let Some(loaded_library) = removed else { return };
         libraries.launched.retain(|_, kernel| kernel.library != identity);
-        for next in successors.iter().flatten() {
+        for next in &successors {
             let hand_over = |it: &mut Global| *it = Global { loaded_in: it.loaded_in, ..*next };
             libraries.globals.entry(next.host).and_modify(hand_over);
         }
         let gone = libraries.globals.extract_if(.., |_, global| global.library == identity);
         let gone: Vec<usize> = gone.map(|(host, _)| host).collect();
         drop(libraries);
-        for next in successors.iter().flatten() {
+        for next in &successors {
             self.table.lock().move_global(next.host, next.device);
         }
         for host in gone {

@@ -138,7 +138,7 @@ impl Device {
         let context = self.context.call_once(|| self.start()).as_ref().map_err(Error::clone)?;
         let (new, generation) =
             self.shared.libraries_since(self.loaded_generation.load(Ordering::Relaxed));
-        new.into_iter().for_each(|library| self.load(context, library, generation));
+        new.iter().for_each(|library| self.load(context, library, generation));
         self.loaded_generation.store(generation, Ordering::Release);
         Ok(context)
     }
@@ -236,7 +236,7 @@ impl Device {
 
     /// The rows of the mapping table, by host address.
     pub fn mappings(&self) -> Vec<Mapping> {
-        self.table.lock().snapshot()
+        self.table.lock().mappings()
     }
 
     /// Sends the whole mapping table to the observers, if one of them wants it.

@@ -248,23 +248,19 @@ impl Plan {
     /// # Safety
     /// Each pointer that an item names as its base is readable.
     unsafe fn pass_addresses(&mut self, table: &Table, items: &[Item]) {
-        let mut privates = self.privates.iter();
+        let mut privates = self.privates.iter().peekable();
         for (index, item) in items.iter().enumerate() {
             let role = item.role();
-            let private = matches!(role, Role::Private | Role::PrivatePointer)
-                .then(|| privates.next())
-                .flatten()
-                .map(|private| self.layout.address(private.placement));
+            let private = privates.next_if(|private| private.item == index);
+            let private = private.map(|private| self.layout.address(private.placement));
             if !item.map_type.intersects(MapType::PARAMETER | MapType::RETURN) {
                 continue;
             }
-            let address = match (role, private) {
-                (Role::PrivatePointer, Some(private)) => private,
-                (_, Some(private)) => {
-                    private.wrapping_add(item.base.wrapping_sub(item.begin) as u64)
-                }
-                (Role::Literal, _) => item.base as u64,
-                _ => {
+            let address = match private {
+                Some(copy) if role == Role::PrivatePointer => copy,
+                Some(copy) => copy.wrapping_add(item.base.wrapping_sub(item.begin) as u64),
+                None if role == Role::Literal => item.base as u64,
+                None => {
                     // SAFETY: the caller guarantees that the item's base pointer is readable.
                     let host = unsafe { item.data_base() };
                     let absent = if item.is(MapType::NULL_IF_ABSENT) { 0 } else { host as u64 };

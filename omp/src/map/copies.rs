@@ -161,7 +161,7 @@ impl Copies {
     }
 
     /// Turns the spans into pieces. Those within the device range `read_ahead` go to
-    /// [`Self::read_ahead`].
+    /// [`Self::read_ahead`]. If `observed`, this also fills in [`Self::ranges`].
     pub(super) fn finish(
         &mut self,
         table: &Table,

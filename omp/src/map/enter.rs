@@ -304,14 +304,13 @@ impl Plan {
             || items.iter().any(|it| it.expanded);
         self.layout.set_limits(self.lifetime, self.rules.pack && packs, self.rules.is_host);
         // Drop the entries that a merge has emptied.
-        let emptied = |table: &Table, id: u32| table.entries[id].end == 0;
-        self.count_changes.retain(|change| !emptied(table, change.entry));
+        self.count_changes.retain(|change| table.entries[change.entry].end > 0);
         self.created.retain(|new| {
-            let is_merged = emptied(table, new.id);
-            if is_merged {
+            let is_emptied = table.entries[new.id].end == 0;
+            if is_emptied {
                 table.remove(new.id);
             }
-            !is_merged
+            !is_emptied
         });
         for new in &mut self.created {
             let entry = &table.entries[new.id];

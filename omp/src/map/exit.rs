@@ -75,10 +75,11 @@ impl Plan {
     /// Records the entry that has the item's pointer, if the entry's count or the pointer's is to
     /// fall.
     fn find_pointer(&mut self, table: &mut Table, item: &Item, index: usize) -> Outcome {
-        let is_named = has_lone_pointer(item) && item.is(MapType::PARAMETER);
         if !item.is(MapType::POINTER_AND_OBJECT) {
             return Ok(());
         }
+        // On a data construct, clang sets `PARAMETER` to say that a clause names the pointer too.
+        let is_named = has_lone_pointer(item) && item.is(MapType::PARAMETER);
         let pointer = table.pointer_of(item);
         let pointer_entry = table.containing(pointer, pointer.saturating_add(POINTER_SIZE));
         let Some(id) = pointer_entry.filter(|&id| is_named || table.entries[id].pointers > 0)

@@ -113,7 +113,8 @@ impl Layout {
         let (largest_packed, paddings) = match lifetime {
             Lifetime::Region => (LARGEST_PACKED, MAX_PADDED),
             // The program may share a data construct's memory through an IPC handle, which names a
-            // whole allocation of the driver's. So on a GPU, large data is neither packed nor padded.
+            // whole allocation of the driver's. So on a GPU, large data is neither packed nor
+            // padded.
             Lifetime::Data => (LARGEST_SHARED_ALLOCATION, 0),
         };
         self.largest_packed = if pack { largest_packed } else { 0 };

@@ -150,7 +150,7 @@ impl Section {
         ))
     }
 
-    /// The subscripts in the section's text, if the program has that.
+    /// The subscripts in the section's text. There are none if the program has no such text.
     fn subscripts(&self) -> Vec<Subscript> {
         self.item.name.expression().map(parse_subscripts).unwrap_or_default()
     }

@@ -154,10 +154,11 @@ impl Block {
     }
 }
 
-/// Whether the program may know a block's address, and so may have queued work of its own on it.
+/// Whether the program may know a block's address, and so may have queued CUDA or HIP work of its
+/// own on it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Exposure {
-    /// The block lasts for one region.
+    /// It cannot, because the block lasts for only one region.
     #[default]
     None,
     /// The block outlasts regions, any of which could have passed its address to the host.
@@ -409,7 +410,7 @@ impl Table {
     }
 
     /// Lists the entries, in order of host address.
-    pub(crate) fn snapshot(&self) -> Vec<Mapping> {
+    pub(crate) fn mappings(&self) -> Vec<Mapping> {
         let row = |entry: &TableEntry| Mapping {
             range: entry.range(),
             references: (!entry.is_permanent()).then_some(entry.counts[DYNAMIC]),

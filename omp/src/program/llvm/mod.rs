@@ -51,11 +51,11 @@ impl DeviceAbi for Llvm16To22 {
 
     fn set_up(&self, loading: &mut Loading<'_>) -> Result<SetUp> {
         environment::write_device_environment(loading)?;
-        let has_heap = loading.image.target().machine == Machine::Amdgcn
+        let uses_heap = loading.image.target().machine == Machine::Amdgcn
             && loading.symbols.get(HEAP_DESCRIPTOR).is_some()
             && may_use(loading, HEAP_DESCRIPTOR);
         Ok(SetUp {
-            heap_descriptor: if has_heap { loading.memory.global(HEAP_DESCRIPTOR)? } else { None },
+            heap_descriptor: if uses_heap { loading.memory.global(HEAP_DESCRIPTOR)? } else { None },
             constructors: lifecycle::prepare(loading, EntryKind::Constructor)?,
             destructors: lifecycle::prepare(loading, EntryKind::Destructor)?,
         })
