@@ -1,6 +1,6 @@
 //! Every setting, with its type, default and environment variable, in one table.
 
-mod value;
+mod forms;
 
 use alloc::string::String;
 use alloc::vec::Vec;
@@ -8,12 +8,8 @@ use core::fmt;
 
 use bitflags::bitflags;
 
-use self::value::{
-    Bits, Bytes, Count, CountOrOff, DeviceCount, Flags, PoolSize, Positive, SizeLimit, SmallCount,
-    Switch, Text, Value,
-};
+use crate::Result;
 use crate::platform::{self, Level};
-use crate::{Result, error};
 
 bitflags! {
     /// The back ends that may be used.
@@ -58,7 +54,7 @@ pub struct Description {
 }
 
 macro_rules! settings {
-    ($(#[doc = $doc:literal] $field:ident: $ty:ty as $form:ty = $default:expr, $name:literal;)*) => {
+    ($(#[doc = $doc:literal] $field:ident: $ty:ty as $form:ident = $default:expr, $name:literal;)*) => {
         /// The settings in force. Each field's variable is named in its description.
         #[derive(Clone, Debug, PartialEq)]
         #[non_exhaustive]
@@ -79,7 +75,7 @@ macro_rules! settings {
             /// is one of the settings.
             pub fn set(&mut self, variable: &str, text: &str) -> Result<bool> {
                 match variable {
-                    $($name => assign::<$ty, $form>(&mut self.$field, variable, text)?,)*
+                    $($name => forms::$form.assign(&mut self.$field, variable, text)?,)*
                     _ => return Ok(false),
                 }
                 Ok(true)
@@ -89,7 +85,7 @@ macro_rules! settings {
             pub fn describe(&self) -> Vec<Description> {
                 Vec::from([$(Description {
                     variable: $name,
-                    value: <$form as Value<$ty>>::show(&self.$field),
+                    value: forms::$form.describe(self.$field.clone()),
                     meaning: $doc.trim(),
                 }),*])
             }
@@ -97,93 +93,82 @@ macro_rules! settings {
     };
 }
 
+// Each line gives a field, its type, the form of its text, its default and its variable.
 settings! {
     /// The back ends that may be used: a list out of cuda, amdgpu and host.
-    backends: Backends as Flags = Backends::all(), "OFFRAMP_BACKENDS";
+    backends: Backends as BACKENDS = Backends::all(), "OFFRAMP_BACKENDS";
     /// How many devices the CPU appears as.
-    host_devices: u32 as DeviceCount = 4, "OFFRAMP_HOST_DEVICES";
+    host_devices: u32 as DEVICE_COUNT = 4, "OFFRAMP_HOST_DEVICES";
     /// This process's rank on its node; its default device is the rank modulo the device count.
-    local_rank: Option<u32> as Option<Count> = None, "OFFRAMP_LOCAL_RANK";
+    local_rank: Option<u32> as COUNT = None, "OFFRAMP_LOCAL_RANK";
     /// The most bytes of unused device memory kept for reuse; unset is 1/16 of the device, 0 is no pool.
-    pool_limit: Option<usize> as Option<PoolSize> = None, "OFFRAMP_POOL_LIMIT";
+    pool_limit: Option<usize> as POOL_SIZE = None, "OFFRAMP_POOL_LIMIT";
     /// Bytes of pinned memory for staging copies, per device.
-    staging_limit: usize as SizeLimit = 96 << 20, "OFFRAMP_STAGING_LIMIT";
+    staging_limit: usize as MEMORY_LIMIT = 96 << 20, "OFFRAMP_STAGING_LIMIT";
     /// The most threads that share one large copy.
-    copy_threads: u32 as Positive = 16, "OFFRAMP_COPY_THREADS";
+    copy_threads: u32 as POSITIVE = 16, "OFFRAMP_COPY_THREADS";
     /// Microseconds that a wait polls before it sleeps.
-    spin_microseconds: u32 as CountOrOff = 2000, "OFFRAMP_SPIN_MICROSECONDS";
+    spin_microseconds: u32 as COUNT_OR_OFF = 2000, "OFFRAMP_SPIN_MICROSECONDS";
     /// Operations that a stream holds before it grows.
-    stream_depth: u32 as Positive = 32, "OFFRAMP_STREAM_DEPTH";
+    stream_depth: u32 as POSITIVE = 32, "OFFRAMP_STREAM_DEPTH";
     /// Replay kernels that are launched often as CUDA graphs.
-    cuda_graphs: bool as Switch = true, "OFFRAMP_CUDA_GRAPHS";
+    cuda_graphs: bool as SWITCH = true, "OFFRAMP_CUDA_GRAPHS";
     /// RPC ports for each resident wave, for clients whose lanes hold several at once.
-    rpc_ports_per_wave: u32 as Positive = 1, "OFFRAMP_RPC_PORTS_PER_WAVE";
+    rpc_ports_per_wave: u32 as POSITIVE = 1, "OFFRAMP_RPC_PORTS_PER_WAVE";
     /// Run launches that have more waves than their image has RPC ports, and risk deadlock.
-    rpc_oversubscribe: bool as Switch = false, "OFFRAMP_RPC_OVERSUBSCRIBE";
+    rpc_oversubscribe: bool as SWITCH = false, "OFFRAMP_RPC_OVERSUBSCRIBE";
     /// Declares that no strided update has a step in a dimension other than its last.
-    strided_outer_unit_steps: bool as Switch = false, "OFFRAMP_STRIDED_NO_OUTER_STEP";
+    strided_outer_unit_steps: bool as SWITCH = false, "OFFRAMP_STRIDED_NO_OUTER_STEP";
     /// Print each construct's cost, and wasted copies, at exit.
-    profile: bool as Switch = false, "OFFRAMP_PROFILE";
+    profile: bool as SWITCH = false, "OFFRAMP_PROFILE";
     /// A file to write a timeline to, in the format that Perfetto opens.
-    trace: Option<String> as Option<Text> = None, "LIBOMPTARGET_PROFILE";
+    trace: Option<String> as TEXT = None, "LIBOMPTARGET_PROFILE";
     /// Bytes at which a timeline's file ends.
-    trace_limit: u64 as SizeLimit = 1 << 30, "OFFRAMP_TRACE_LIMIT";
+    trace_limit: u64 as FILE_LIMIT = 1 << 30, "OFFRAMP_TRACE_LIMIT";
     /// Names a run: processes with the same name never overwrite each other's timelines.
-    trace_run: Option<String> as Option<Text> = None, "OFFRAMP_TRACE_RUN";
+    trace_run: Option<String> as TEXT = None, "OFFRAMP_TRACE_RUN";
     /// The most teams in a launch that has no `num_teams` clause; 0 is no limit.
-    num_teams: Option<u32> as Option<CountOrOff> = None, "OMP_NUM_TEAMS";
+    num_teams: Option<u32> as COUNT_OR_OFF = None, "OMP_NUM_TEAMS";
     /// The most threads in a team that has no `thread_limit` clause; 0 is no limit.
-    teams_thread_limit: Option<u32> as Option<CountOrOff> = None, "OMP_TEAMS_THREAD_LIMIT";
+    teams_thread_limit: Option<u32> as COUNT_OR_OFF = None, "OMP_TEAMS_THREAD_LIMIT";
     /// Bits for what to print: 1 arguments, 2 hits, 4 the table, 8 changes, 16 launches, 32 copies.
-    info: Info as Flags = Info::empty(), "LIBOMPTARGET_INFO";
+    info: Info as INFO = Info::empty(), "LIBOMPTARGET_INFO";
     /// Bytes above which allocations bypass the pool; unset pools every size, 0 is no pool.
-    pool_threshold: Option<usize> as Option<PoolSize> = None, "LIBOMPTARGET_MEMORY_MANAGER_THRESHOLD";
+    pool_threshold: Option<usize> as POOL_SIZE = None, "LIBOMPTARGET_MEMORY_MANAGER_THRESHOLD";
     /// Bytes of stack for each device thread; unset is the device's own.
-    stack_size: Option<usize> as Option<Bytes> = None, "LIBOMPTARGET_STACK_SIZE";
+    stack_size: Option<usize> as BYTES = None, "LIBOMPTARGET_STACK_SIZE";
     /// Bytes of heap for `malloc` on the device; unset is the device's own.
-    heap_size: Option<usize> as Option<Bytes> = None, "LIBOMPTARGET_HEAP_SIZE";
+    heap_size: Option<usize> as BYTES = None, "LIBOMPTARGET_HEAP_SIZE";
     /// Bytes of dynamic shared memory that every team gets at least.
-    shared_memory_size: u32 as Bytes = 0, "LIBOMPTARGET_SHARED_MEMORY_SIZE";
+    shared_memory_size: u32 as SMALL_BYTES = 0, "LIBOMPTARGET_SHARED_MEMORY_SIZE";
     /// Debug bits for the device runtime.
-    device_rtl_debug: u32 as Bits = 0, "LIBOMPTARGET_DEVICE_RTL_DEBUG";
+    device_rtl_debug: u32 as BITS = 0, "LIBOMPTARGET_DEVICE_RTL_DEBUG";
     /// Streams to make when a device starts.
-    initial_streams: u32 as SmallCount = 1, "LIBOMPTARGET_NUM_INITIAL_STREAMS";
+    initial_streams: u32 as SMALL_COUNT = 1, "LIBOMPTARGET_NUM_INITIAL_STREAMS";
     /// Events to make when a device starts.
-    initial_events: u32 as SmallCount = 1, "LIBOMPTARGET_NUM_INITIAL_EVENTS";
+    initial_events: u32 as SMALL_COUNT = 1, "LIBOMPTARGET_NUM_INITIAL_EVENTS";
     /// The fewest threads that a team shrinks to when a loop is short.
-    min_threads_for_low_trip_count: u32 as Positive = 32, "LIBOMPTARGET_MIN_THREADS_FOR_LOW_TRIP_COUNT";
+    min_threads_for_low_trip_count: u32 as POSITIVE = 32, "LIBOMPTARGET_MIN_THREADS_FOR_LOW_TRIP_COUNT";
     /// Let each team take several chunks of a long loop.
-    reuse_blocks: bool as Switch = true, "LIBOMPTARGET_REUSE_BLOCKS_FOR_HIGH_TRIP_COUNT";
+    reuse_blocks: bool as SWITCH = true, "LIBOMPTARGET_REUSE_BLOCKS_FOR_HIGH_TRIP_COUNT";
     /// Attach pointers even when neither they nor their targets are newly mapped.
-    attach_always: bool as Switch = false, "LIBOMPTARGET_TREAT_ATTACH_AUTO_AS_ALWAYS";
+    attach_always: bool as SWITCH = false, "LIBOMPTARGET_TREAT_ATTACH_AUTO_AS_ALWAYS";
     /// The most HSA queues per device.
-    amdgpu_queues: u32 as Positive = 4, "LIBOMPTARGET_AMDGPU_NUM_HSA_QUEUES";
+    amdgpu_queues: u32 as POSITIVE = 4, "LIBOMPTARGET_AMDGPU_NUM_HSA_QUEUES";
     /// Packets that an HSA queue holds, hence how many can be pushed without waiting.
-    amdgpu_queue_size: u32 as Positive = 512, "LIBOMPTARGET_AMDGPU_HSA_QUEUE_SIZE";
+    amdgpu_queue_size: u32 as POSITIVE = 512, "LIBOMPTARGET_AMDGPU_HSA_QUEUE_SIZE";
     /// Give a stream an idle HSA queue if there is one; off is round robin.
-    amdgpu_busy_tracking: bool as Switch = true, "LIBOMPTARGET_AMDGPU_HSA_QUEUE_BUSY_TRACKING";
+    amdgpu_busy_tracking: bool as SWITCH = true, "LIBOMPTARGET_AMDGPU_HSA_QUEUE_BUSY_TRACKING";
     /// Bytes from which copies of unpinned memory are synchronous.
-    amdgpu_max_async_copy: usize as Bytes = 1 << 20, "LIBOMPTARGET_AMDGPU_MAX_ASYNC_COPY_BYTES";
+    amdgpu_max_async_copy: usize as BYTES = 1 << 20, "LIBOMPTARGET_AMDGPU_MAX_ASYNC_COPY_BYTES";
     /// HSA signals to make when a device starts.
-    amdgpu_initial_signals: u32 as SmallCount = 64, "LIBOMPTARGET_AMDGPU_NUM_INITIAL_HSA_SIGNALS";
+    amdgpu_initial_signals: u32 as SMALL_COUNT = 64, "LIBOMPTARGET_AMDGPU_NUM_INITIAL_HSA_SIGNALS";
     /// Microseconds that a wait on an AMD GPU polls before it sleeps; unset is as for others.
-    amdgpu_busy_wait: Option<u32> as Option<CountOrOff> = None, "LIBOMPTARGET_AMDGPU_STREAM_BUSYWAIT";
+    amdgpu_busy_wait: Option<u32> as COUNT_OR_OFF = None, "LIBOMPTARGET_AMDGPU_STREAM_BUSYWAIT";
     /// Teams per compute unit where the program leaves it open.
-    amdgpu_teams_per_unit: u32 as Positive = 4, "LIBOMPTARGET_AMDGPU_TEAMS_PER_CU";
+    amdgpu_teams_per_unit: u32 as POSITIVE = 4, "LIBOMPTARGET_AMDGPU_TEAMS_PER_CU";
     /// Map without copying on a discrete AMD GPU that has XNACK on.
-    apu_maps: bool as Switch = false, "OMPX_APU_MAPS";
-}
-
-/// Parses `text` in the form `F`, and stores it in `field`.
-fn assign<T, F: Value<T>>(field: &mut T, variable: &str, text: &str) -> Result<()> {
-    if text.trim().is_empty() {
-        return Ok(());
-    }
-    let folded = if F::KEEPS_CASE { text.into() } else { text.to_ascii_lowercase() };
-    *field = F::parse(folded.trim()).ok_or_else(|| {
-        error!(InvalidSetting, "{variable}={text:?} is not valid: give {}", F::ACCEPTS)
-    })?;
-    Ok(())
+    apu_maps: bool as SWITCH = false, "OMPX_APU_MAPS";
 }
 
 impl Settings {
