@@ -6,7 +6,7 @@ use core::ptr;
 
 use super::Stream;
 use super::event::Event;
-use super::piece::{Piece, write_back};
+use super::piece::{Piece, orient, write_back};
 use super::rect::Rect;
 use super::split::{BYTES_PER_THREAD, copy_in_parallel};
 use crate::hal::{Address, Command, Device, Direction, Launch, Queue};
@@ -70,8 +70,7 @@ impl Stream for DirectStream {
 
     unsafe fn copy_rect(&mut self, direction: Direction, rect: &Rect) -> Result<()> {
         rect.for_each_row(|to, from| {
-            let (host, device) =
-                if direction == Direction::Download { (to, from) } else { (from, to) };
+            let (host, device) = orient(direction, to, from);
             // SAFETY: the caller keeps every row valid on both sides, which do not overlap.
             unsafe { self.transfer(direction, &Piece::new(host as _, device, rect.row_size())) }
         })

@@ -3,7 +3,7 @@
 use alloc::sync::Arc;
 use core::sync::atomic::Ordering;
 
-use super::signals::{self, SharedSignal, SignalPool};
+use super::signals::{SharedSignal, SignalPool};
 use crate::Result;
 
 /// Completes when the work that came before it in its stream has finished.
@@ -35,13 +35,12 @@ impl Event {
 
     /// Whether the event has completed.
     pub fn poll(&self) -> Result<bool> {
-        self.signal().map_or(Ok(true), |signal| signal.poll())
+        self.signal().map_or(Ok(true), |signal| signal.raw.poll())
     }
 
     /// Waits until the event has completed.
     pub fn wait(&self) -> Result<()> {
-        let Some((signal, pool)) = &self.0 else { return Ok(()) };
-        signals::wait(&***signal, &mut pool.backoff())
+        self.0.as_ref().map_or(Ok(()), |(signal, pool)| signal.wait(&mut pool.backoff()))
     }
 }
 

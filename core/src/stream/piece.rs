@@ -1,5 +1,8 @@
-//! One run of bytes to copy between the host and the device.
+//! The bytes of a copy between the host and the device, and the host's own part in moving them.
 
+use core::ptr;
+
+use super::rect::step;
 use crate::hal::{Address, Direction};
 
 /// Bytes to move between the host and the device.
@@ -51,13 +54,76 @@ impl Piece {
     }
 }
 
+/// Turns a copy's host side and device side into its destination and source, or the other way round.
+/// For a copy within the device, the source counts as the host side.
+pub(super) fn orient<T>(direction: Direction, first: T, second: T) -> (T, T) {
+    if direction == Direction::Download { (first, second) } else { (second, first) }
+}
+
+/// Rows of host memory that pass through a staging buffer, in which they are packed together.
+#[derive(Clone, Copy)]
+pub(super) struct HostRows {
+    /// Where the first row is in the staging buffer.
+    pub(super) offset: u64,
+    pub(super) host: Address,
+    /// The bytes in a row.
+    pub(super) size: usize,
+    pub(super) count: usize,
+    /// Bytes from one row's start to the next on the host.
+    pub(super) pitch: usize,
+}
+
+impl HostRows {
+    /// Whether some host bytes of `piece` lie between the first row's start and the last row's end.
+    pub(super) fn overlaps(&self, piece: &Piece) -> bool {
+        let start = piece.host as Address;
+        let end = step(self.host, self.count - 1, self.pitch) + self.size as u64;
+        self.host < start + piece.size as u64 && start < end
+    }
+
+    /// Each row's address on the host, and in `buffer`.
+    fn addresses(self, buffer: Address) -> impl Iterator<Item = (*mut u8, *mut u8)> {
+        let Self { offset, host, size, count, pitch } = self;
+        (0..count)
+            .map(move |row| (step(host, row, pitch) as _, step(buffer + offset, row, size) as _))
+    }
+
+    /// Packs the rows into `buffer`.
+    ///
+    /// # Safety
+    /// The rows are readable, and the buffer has room for them.
+    pub(super) unsafe fn copy_into(self, buffer: Address) {
+        for (host, staged) in self.addresses(buffer) {
+            // SAFETY: the caller's promise.
+            unsafe { ptr::copy_nonoverlapping(host, staged, self.size) };
+        }
+    }
+
+    /// Unpacks the rows from `buffer`.
+    ///
+    /// # Safety
+    /// The rows are writable, and the buffer holds them.
+    pub(super) unsafe fn copy_out_of(self, buffer: Address) {
+        for (host, staged) in self.addresses(buffer) {
+            // SAFETY: the caller keeps the rows valid on both sides. Rows with no gap between them
+            // are one range.
+            unsafe {
+                if self.count == 1 || self.pitch == self.size {
+                    return write_back(host, staged, self.size * self.count);
+                }
+                ptr::copy_nonoverlapping(staged, host, self.size);
+            }
+        }
+    }
+}
+
 /// Copies downloaded bytes to their place on the host.
 ///
 /// A program may map constant data both ways, and that data may be in read-only memory. So a small
 /// copy is left out if it would change nothing.
 ///
 /// # Safety
-/// As [`ptr::copy`](core::ptr::copy), but `to` need only be readable if it has the same bytes.
+/// As [`ptr::copy`], but `to` need only be readable if it has the same bytes.
 #[doc(hidden)]
 #[inline]
 pub unsafe fn write_back(to: *mut u8, from: *const u8, size: usize) {
@@ -66,7 +132,7 @@ pub unsafe fn write_back(to: *mut u8, from: *const u8, size: usize) {
     unsafe {
         let bytes = |start: *const u8| core::slice::from_raw_parts(start, size);
         if size > COMPARED_UP_TO || bytes(to) != bytes(from) {
-            core::ptr::copy(from, to, size);
+            ptr::copy(from, to, size);
         }
     }
 }

@@ -12,11 +12,13 @@ use crate::{Result, Settings};
 /// The most pinned memory that is kept for the arenas of streams that have been destroyed.
 const IDLE_ARENA_BYTES: usize = 4 << 20;
 
+pub(super) type SharedQueues = Arc<Mutex<QueueSet<dyn Queue>>>;
+
 pub(super) struct StreamResources {
     /// Events hold this too, since an event may outlive its stream.
     pub(super) signals: Arc<SignalPool>,
     /// The hardware queues, if streams share them. Otherwise each stream makes its own.
-    pub(super) queues: Option<Mutex<QueueSet<dyn Queue>>>,
+    pub(super) queues: Option<SharedQueues>,
     /// Pinned memory for copies that do not fit in their stream's arena.
     pub(super) staging: SlabPool,
     /// Pinned memory for the streams' arenas. It does not count against the staging limit, so a
@@ -33,7 +35,8 @@ impl StreamResources {
     pub(super) fn new(device: &Arc<dyn Device>, settings: &Settings) -> Result<Self> {
         let queues = match device.info().queues {
             QueueModel::Shared { limit, track_busy } => {
-                Some(Mutex::new(QueueSet::new(device.create_queue()?.into(), limit, track_busy)))
+                let first = device.create_queue()?.into();
+                Some(Arc::new(Mutex::new(QueueSet::new(first, limit, track_busy))))
             }
             _ => None,
         };

@@ -2,7 +2,6 @@
 
 use alloc::boxed::Box;
 use alloc::vec::Vec;
-use core::ops::Deref;
 use core::sync::atomic::AtomicBool;
 use core::time::Duration;
 
@@ -22,16 +21,19 @@ pub(super) type SharedSignal = loom::sync::Arc<TrackedSignal>;
 
 /// A back end's signal, with what its stream knows of it.
 pub(super) struct TrackedSignal {
-    signal: Box<dyn Signal>,
+    pub(super) raw: Box<dyn Signal>,
     /// The stream has submitted the signal's command, and has not yet seen it finish.
     pub(super) is_unfinished: AtomicBool,
 }
 
-impl Deref for TrackedSignal {
-    type Target = dyn Signal;
-
-    fn deref(&self) -> &Self::Target {
-        &*self.signal
+impl TrackedSignal {
+    /// Waits until the signal completes. It polls for as long as `backoff` allows, and then sleeps.
+    pub(super) fn wait(&self, backoff: &mut Backoff) -> Result<()> {
+        let mut complete = self.raw.poll()?;
+        while !complete {
+            complete = if backoff.spin() { self.raw.poll()? } else { self.raw.sleep()? };
+        }
+        Ok(())
     }
 }
 
@@ -44,8 +46,8 @@ pub(super) struct SignalPool {
 }
 
 fn create(device: &dyn Device) -> Result<SharedSignal> {
-    let signal = device.create_signal()?;
-    Ok(SharedSignal::new(TrackedSignal { signal, is_unfinished: AtomicBool::new(false) }))
+    let raw = device.create_signal()?;
+    Ok(SharedSignal::new(TrackedSignal { raw, is_unfinished: AtomicBool::new(false) }))
 }
 
 impl SignalPool {
@@ -77,13 +79,4 @@ impl SignalPool {
     pub(super) fn backoff(&self) -> Backoff {
         Backoff::new(self.spin)
     }
-}
-
-/// Waits until `signal` completes. It polls for as long as `backoff` allows, and then sleeps.
-pub(super) fn wait(signal: &dyn Signal, backoff: &mut Backoff) -> Result<()> {
-    let mut complete = signal.poll()?;
-    while !complete {
-        complete = if backoff.spin() { signal.poll()? } else { signal.sleep()? };
-    }
-    Ok(())
 }

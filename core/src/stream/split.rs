@@ -1,6 +1,7 @@
 //! Decides how transfers are cut into copies: small pieces are merged, and a large one is split
 //! among threads.
 
+use core::iter;
 use core::sync::atomic::{AtomicUsize, Ordering};
 
 use super::piece::Piece;
@@ -33,22 +34,9 @@ pub(super) fn leading_run(pieces: &[Piece], limit: usize) -> (usize, usize) {
     (count, (end - first.device) as usize)
 }
 
-/// Yields the offset and size of each chunk of a large copy. The threads share one counter, so each
+/// Yields the offset and size of chunks of a large copy. The threads share one counter, so each
 /// chunk goes to whichever thread asks first.
-pub(super) struct Chunks<'a> {
-    next: &'a AtomicUsize,
-    total: usize,
-    size: usize,
-}
-
-impl Iterator for Chunks<'_> {
-    type Item = (usize, usize);
-
-    fn next(&mut self) -> Option<Self::Item> {
-        let offset = self.next.fetch_add(self.size, Ordering::Relaxed);
-        (offset < self.total).then(|| (offset, self.size.min(self.total - offset)))
-    }
-}
+type Chunks<'a> = &'a mut dyn Iterator<Item = (usize, usize)>;
 
 /// Shares a copy of `total` bytes among up to `threads` threads. Each calls `work`, which copies
 /// chunks until there are none left.
@@ -63,7 +51,9 @@ pub(super) fn copy_in_parallel(
     let next = AtomicUsize::new(0);
     let outcome = Mutex::new(Ok(()));
     platform::current().parallel(threads, &|| {
-        if let Err(error) = work(Chunks { next: &next, total, size }) {
+        let offsets = iter::repeat_with(|| next.fetch_add(size, Ordering::Relaxed));
+        let mut chunks = offsets.take_while(|&at| at < total).map(|at| (at, size.min(total - at)));
+        if let Err(error) = work(&mut chunks) {
             next.store(total, Ordering::Relaxed);
             *outcome.lock() = Err(error);
         }

@@ -9,9 +9,9 @@ use core::mem::ManuallyDrop;
 use core::ptr;
 
 use super::Stream;
-use super::commands::{CommandList, StagedDownload};
+use super::commands::{ARENA_SIZE, CommandList};
 use super::event::Event;
-use super::piece::Piece;
+use super::piece::{HostRows, Piece, orient};
 use super::rect::{Rect, step};
 use super::resources::StreamResources;
 use super::split::{LARGEST_CHUNK, copy_in_parallel, leading_run};
@@ -31,13 +31,13 @@ const DIRECT_FROM: usize = 32 << 10;
 pub(crate) struct StreamPool {
     idle: Mutex<Vec<CommandList>>,
     most_idle: usize,
-    resources: StreamResources,
+    resources: Arc<StreamResources>,
 }
 
 impl StreamPool {
     pub(crate) fn new(device: &Arc<dyn Device>, settings: &Settings) -> Result<Self> {
         let count = settings.initial_streams as usize;
-        let resources = StreamResources::new(device, settings)?;
+        let resources = Arc::new(StreamResources::new(device, settings)?);
         let idle = (0..count).map(|_| CommandList::new(&resources)).collect::<Result<_>>()?;
         Ok(Self { idle: Mutex::new(idle), most_idle: IDLE_STREAMS.max(count), resources })
     }
@@ -47,22 +47,6 @@ impl StreamPool {
         let idle = self.idle.lock().pop();
         let commands = idle.map_or_else(|| CommandList::new(&self.resources), Ok)?;
         Ok(StagedStream { pool: Arc::clone(self), commands: ManuallyDrop::new(commands) })
-    }
-
-    /// Takes back the command list of a stream that has no unfinished work.
-    fn return_to_pool(&self, commands: CommandList) {
-        let mut idle = self.idle.lock();
-        if idle.len() < self.most_idle {
-            return idle.push(commands);
-        }
-        drop(idle);
-        commands.destroy(&self.resources);
-    }
-}
-
-impl Drop for StreamPool {
-    fn drop(&mut self) {
-        self.idle.get_mut().drain(..).for_each(|commands| commands.destroy(&self.resources));
     }
 }
 
@@ -74,25 +58,29 @@ pub(crate) struct StagedStream {
 
 /// The command that copies between `host` and `device` in `direction`.
 fn copy(direction: Direction, host: Address, device: Address, size: usize) -> Command<'static> {
-    let (to, from) = if direction == Direction::Upload { (device, host) } else { (host, device) };
+    let (to, from) = orient(direction, host, device);
     Command::Copy { direction, to, from, size }
 }
 
 /// Each unsafe method here has the contract of the [`Stream`] method that it serves: the memory
 /// that it is given stays valid until the stream has finished.
 impl StagedStream {
+    fn device(&self) -> &dyn Device {
+        &*self.pool.resources.device
+    }
+
     /// Submits a command that needs no staging buffer.
     unsafe fn submit(&mut self, command: &Command<'_>) -> Result<()> {
         // SAFETY: the caller keeps the command's memory and kernel valid until the stream has
         // finished.
-        unsafe { self.commands.submit(&self.pool.resources, command, None, false) }
+        unsafe { self.commands.submit(command, None, false) }
     }
 
     /// Before an upload, waits for any unfinished download. Staging reads host memory at once, and
     /// would otherwise miss what that download has yet to write there.
     fn finish_downloads_before(&mut self, direction: Direction) -> Result<()> {
         if direction == Direction::Upload && self.commands.downloading {
-            self.commands.synchronize(&self.pool.resources)?;
+            self.commands.synchronize()?;
         }
         Ok(())
     }
@@ -117,14 +105,9 @@ impl StagedStream {
             }
             found
         };
-        while let Some(index) =
-            pieces.iter().position(|it| is_on_device(&*self.pool.resources.device, it))
-        {
+        while let Some(index) = pieces.iter().position(|it| is_on_device(self.device(), it)) {
             let Piece { host, device, size, .. } = pieces[index];
-            let [to, from] = match direction {
-                Direction::Upload => [device, host as Address],
-                _ => [host as Address, device],
-            };
+            let (to, from) = orient(direction, host as Address, device);
             // SAFETY: these are the caller's pieces, and both sides of the last are device memory.
             unsafe {
                 self.transfer_with_host(direction, &pieces[..index])?;
@@ -145,17 +128,11 @@ impl StagedStream {
         mut pieces: &[Piece],
     ) -> Result<()> {
         self.finish_downloads_before(direction)?;
-        let largest = self
-            .pool
-            .resources
-            .device
-            .info()
-            .synchronous_copy_bytes
-            .saturating_sub(1)
-            .min(LARGEST_CHUNK);
+        let synchronous_from = self.device().info().synchronous_copy_bytes;
+        let largest = synchronous_from.saturating_sub(1).min(LARGEST_CHUNK);
         while let Some(first) = pieces.first() {
             let pinned = (first.size >= DIRECT_FROM || first.size > largest)
-                .then(|| self.pool.resources.device.pinned_address(first.host, first.size))
+                .then(|| self.device().pinned_address(first.host, first.size))
                 .flatten();
             let mut taken = 1;
             // SAFETY: the caller keeps the pieces valid, and `pinned` is the device's address for
@@ -165,10 +142,8 @@ impl StagedStream {
                 } else if let Some(host) = pinned {
                     // An earlier staged download reaches the host only when it is retired. It must
                     // not then overwrite the bytes of this one.
-                    if self.commands.downloading
-                        && self.commands.has_pending_download(first.host as Address, first.size)
-                    {
-                        self.commands.synchronize(&self.pool.resources)?;
+                    if self.commands.downloading && self.commands.has_pending_download(first) {
+                        self.commands.synchronize()?;
                     }
                     self.submit(&copy(direction, host, first.device, first.size))?;
                 } else if first.size > largest {
@@ -198,13 +173,13 @@ impl StagedStream {
                 return Ok(count);
             }
             // The staging pool is used up, so go in steps that fit in the stream's arena.
-            let (count, span) = leading_run(pieces, CommandList::ALWAYS_STAGED);
-            if span <= CommandList::ALWAYS_STAGED {
+            let (count, span) = leading_run(pieces, ARENA_SIZE);
+            if span <= ARENA_SIZE {
                 self.stage_run(direction, &pieces[..count], span)?;
                 return Ok(count);
             }
-            for offset in (0..span).step_by(CommandList::ALWAYS_STAGED) {
-                let size = CommandList::ALWAYS_STAGED.min(span - offset);
+            for offset in (0..span).step_by(ARENA_SIZE) {
+                let size = ARENA_SIZE.min(span - offset);
                 self.stage_run(direction, &[pieces[0].part(offset, size)], size)?;
             }
         }
@@ -219,35 +194,19 @@ impl StagedStream {
         run: &[Piece],
         span: usize,
     ) -> Result<bool> {
-        let resources = &self.pool.resources;
         let start = run[0].device;
-        self.commands.with_staging(resources, span, |commands, buffer, needs_signal| {
-            let staged = |piece: &Piece| buffer + (piece.device - start);
-            let command = copy(direction, buffer, start, span);
-            // SAFETY: each piece lies within the buffer, and the caller keeps both its sides valid.
-            unsafe {
-                if direction == Direction::Upload {
-                    for piece in run.iter().filter(|piece| piece.size > 0) {
-                        ptr::copy_nonoverlapping(piece.host, staged(piece) as *mut u8, piece.size);
-                    }
-                    return commands.submit(resources, &command, None, needs_signal);
-                }
-                commands.submit(resources, &command, None, needs_signal)?;
-                for piece in run.iter().filter(|piece| piece.size > 0) {
-                    let staged = staged(piece);
-                    let host = piece.host as Address;
-                    let size = piece.size;
-                    commands.defer_copy_to_host(StagedDownload {
-                        staged,
-                        host,
-                        size,
-                        rows: 1,
-                        host_pitch: 0,
-                    });
-                }
-            }
-            Ok(())
-        })
+        let parts = run.iter().filter(|piece| piece.size > 0).map(
+            |&Piece { host, device, size, .. }| HostRows {
+                offset: device - start,
+                host: host as Address,
+                size,
+                count: 1,
+                pitch: size,
+            },
+        );
+        let command = |buffer| copy(direction, buffer, start, span);
+        // SAFETY: each piece lies within the span, and the caller keeps both its sides valid.
+        unsafe { self.commands.submit_staged(direction, span, parts, command) }
     }
 
     /// Moves one large piece, and waits for it.
@@ -257,12 +216,13 @@ impl StagedStream {
     unsafe fn transfer_large(&mut self, direction: Direction, piece: &Piece) -> Result<()> {
         let Self { pool, commands } = self;
         let resources = &pool.resources;
-        commands.synchronize(resources)?;
+        commands.synchronize()?;
         let mut in_place = |host| {
-            let command = copy(direction, host, piece.device, piece.size);
             // SAFETY: the caller keeps the piece valid, and `host` is its pinned address.
-            unsafe { commands.submit(resources, &command, None, false) }?;
-            commands.synchronize(resources)
+            unsafe {
+                commands.submit(&copy(direction, host, piece.device, piece.size), None, false)
+            }?;
+            commands.synchronize()
         };
         // SAFETY: the caller keeps the piece allocated, and `in_place` waits for its copy.
         let moved = unsafe { resources.device.while_pinned(piece.host, piece.size, &mut in_place) };
@@ -278,97 +238,65 @@ impl StagedStream {
             for (offset, size) in chunks {
                 piece.prefault(direction, offset, size);
                 // SAFETY: the chunk is part of the caller's piece, and is waited for below.
-                unsafe {
-                    stream.stage_front(direction, &[piece.part(offset, size)], LARGEST_CHUNK)
-                }?;
+                unsafe { stream.stage_front(direction, &[piece.part(offset, size)], size) }?;
                 stream.flush()?;
             }
             stream.synchronize()
         })
     }
 
-    /// Moves `count` rows of `size` bytes as one pitched copy. The rows are packed together in the
-    /// staging buffer. Returns false if no buffer of that size can be had now.
-    unsafe fn stage_rows(
-        &mut self,
-        direction: Direction,
-        [host, device]: [Address; 2],
-        [host_pitch, device_pitch]: [usize; 2],
-        size: usize,
-        count: usize,
-    ) -> Result<bool> {
-        let resources = &self.pool.resources;
-        self.commands.with_staging(resources, size * count, |commands, staged, needs_signal| {
-            // SAFETY: the buffer holds `count` rows, and the caller keeps the rows valid on both
-            // sides.
-            unsafe {
-                if direction == Direction::Upload {
-                    for row in 0..count {
-                        let to = step(staged, row, size);
-                        let from = step(host, row, host_pitch);
-                        ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, size);
-                    }
-                    let rows = Rows { count, to_pitch: device_pitch, from_pitch: size };
-                    let command =
-                        Command::CopyRows { direction, to: device, from: staged, size, rows };
-                    return commands.submit(resources, &command, None, needs_signal);
-                }
-                let rows = Rows { count, to_pitch: size, from_pitch: device_pitch };
-                let command = Command::CopyRows { direction, to: staged, from: device, size, rows };
-                commands.submit(resources, &command, None, needs_signal)?;
-                let (size, rows) =
-                    if host_pitch == size { (size * count, 1) } else { (size, count) };
-                commands.defer_copy_to_host(StagedDownload {
-                    staged,
-                    host,
-                    size,
-                    rows,
-                    host_pitch,
-                });
-                commands.downloading = true;
-            }
-            Ok(())
-        })
-    }
-
-    /// Moves `count` rows of `size` bytes between the host and the device. It uses pitched copies
-    /// if the device has them, and otherwise makes a piece of each row.
+    /// Moves rows of `size` bytes between the host and the device. It uses pitched copies if the
+    /// device has them, and otherwise makes a piece of each row.
     unsafe fn transfer_plane(
         &mut self,
         direction: Direction,
-        [host, device]: [Address; 2],
-        pitches @ [host_pitch, device_pitch]: [usize; 2],
+        to: Address,
+        from: Address,
         size: usize,
-        count: usize,
+        rows: Rows,
     ) -> Result<()> {
-        let row = |index| [step(host, index, host_pitch), step(device, index, device_pitch)];
-        let mut done = 0;
-        let pitched = (size..=self.pool.resources.device.info().max_pitch).contains(&device_pitch);
-        if pitched && count > 1 && size <= CommandList::ALWAYS_STAGED {
-            let mut limit = LARGEST_CHUNK;
-            while done < count {
-                let rows = (limit / size).min(count - done);
-                // SAFETY: these are some of the rows that the caller keeps valid.
-                if unsafe { self.stage_rows(direction, row(done), pitches, size, rows) }? {
-                    done += rows;
-                } else {
-                    limit = CommandList::ALWAYS_STAGED;
-                }
-            }
-            return Ok(());
-        }
+        let (host, device) = orient(direction, to, from);
+        let (host_pitch, device_pitch) = orient(direction, rows.to_pitch, rows.from_pitch);
         // The gaps between the device's rows hold other data of the same allocation. A download may
         // read them, but an upload must not overwrite them.
         let joined = direction == Direction::Download || device_pitch == size;
-        let piece =
-            |[host, device]: [Address; 2]| Piece { joined, ..Piece::new(host as _, device, size) };
-        if count == 1 {
+        let row = |index| {
+            let host = step(host, index, host_pitch) as *mut u8;
+            Piece { joined, ..Piece::new(host, step(device, index, device_pitch), size) }
+        };
+        if rows.count == 1 {
             // SAFETY: the piece is the caller's one row.
-            return unsafe { self.transfer_with_host(direction, &[piece(row(0))]) };
+            return unsafe { self.transfer_with_host(direction, &[row(0)]) };
         }
-        let pieces: Vec<Piece> = (0..count).map(row).map(piece).collect();
-        // SAFETY: each piece is one of the caller's rows.
-        unsafe { self.transfer_with_host(direction, &pieces) }
+        if size > ARENA_SIZE || !(size..=self.device().info().max_pitch).contains(&device_pitch) {
+            let pieces: Vec<Piece> = (0..rows.count).map(row).collect();
+            // SAFETY: each piece is one of the caller's rows.
+            return unsafe { self.transfer_with_host(direction, &pieces) };
+        }
+        // In a staging buffer the rows are packed together, so their pitch there is their size.
+        let (to_pitch, from_pitch) = orient(direction, size, device_pitch);
+        let mut limit = LARGEST_CHUNK;
+        let mut done = 0;
+        while done < rows.count {
+            let count = (limit / size).min(rows.count - done);
+            let Piece { host, device, .. } = row(done);
+            let part =
+                HostRows { offset: 0, host: host as Address, size, count, pitch: host_pitch };
+            let command = |buffer| {
+                let (to, from) = orient(direction, buffer, device);
+                let rows = Rows { count, to_pitch, from_pitch };
+                Command::CopyRows { direction, to, from, size, rows }
+            };
+            // SAFETY: these are some of the rows that the caller keeps valid, and they fill the
+            // buffer.
+            if unsafe { self.commands.submit_staged(direction, size * count, [part], command) }? {
+                done += count;
+            } else {
+                // The staging pool is used up, so go in steps that fit in the stream's arena.
+                limit = ARENA_SIZE;
+            }
+        }
+        Ok(())
     }
 
     /// Copies rows within the device, as one pitched copy if the device can.
@@ -380,7 +308,7 @@ impl StagedStream {
         rows: Rows,
     ) -> Result<()> {
         let direction = Direction::Within;
-        let pitches = size..=self.pool.resources.device.info().max_pitch;
+        let pitches = size..=self.device().info().max_pitch;
         if rows.count > 1 && pitches.contains(&rows.to_pitch) && pitches.contains(&rows.from_pitch)
         {
             // SAFETY: the caller keeps the rows valid, and both pitches are within the device's
@@ -411,21 +339,15 @@ impl Stream for StagedStream {
         self.finish_downloads_before(direction)?;
         let size = rect.row_size();
         let (to, from) = rect.start();
-        let host = if direction == Direction::Upload { from } else { to };
+        let (host, _) = orient(direction, to, from);
         // As in `transfer`, the program may have passed device memory as the host side.
-        let is_within =
-            direction == Direction::Within || self.pool.resources.device.is_device_memory(host);
-        let direction = if is_within { Direction::Within } else { direction };
+        let is_within = direction == Direction::Within || self.device().is_device_memory(host);
         // SAFETY: each plane is part of the block that the caller keeps valid.
-        rect.for_each_plane(|to, from, rows @ Rows { count, to_pitch, from_pitch }| unsafe {
-            match direction {
-                Direction::Within => self.copy_plane(to, from, size, rows),
-                Direction::Upload => {
-                    self.transfer_plane(direction, [from, to], [from_pitch, to_pitch], size, count)
-                }
-                Direction::Download => {
-                    self.transfer_plane(direction, [to, from], [to_pitch, from_pitch], size, count)
-                }
+        rect.for_each_plane(|to, from, rows| unsafe {
+            if is_within {
+                self.copy_plane(to, from, size, rows)
+            } else {
+                self.transfer_plane(direction, to, from, size, rows)
             }
         })
     }
@@ -448,26 +370,20 @@ impl Stream for StagedStream {
         if size == 0 {
             return Ok(());
         }
-        if self.pool.resources.device.info().fills {
+        if self.device().info().fills {
             // SAFETY: the caller keeps the range writable, and the device takes this command.
             return unsafe { self.submit(&Command::Fill { to, value, size }) };
         }
         // The device cannot fill. Upload the first bytes, and double them by copies within the
         // device.
-        let resources = &self.pool.resources;
-        let mut filled = size.min(CommandList::ALWAYS_STAGED);
-        self.commands.with_staging(resources, filled, |commands, buffer, needs_signal| {
-            // SAFETY: the buffer has this size, and the caller keeps the device's bytes writable.
-            unsafe {
-                ptr::write_bytes(buffer as *mut u8, value, filled);
-                commands.submit(
-                    resources,
-                    &copy(Direction::Upload, buffer, to, filled),
-                    None,
-                    needs_signal,
-                )
-            }
-        })?;
+        let mut filled = size.min(ARENA_SIZE);
+        let command = |buffer| {
+            // SAFETY: the staging buffer has this size.
+            unsafe { ptr::write_bytes(buffer as *mut u8, value, filled) };
+            copy(Direction::Upload, buffer, to, filled)
+        };
+        // SAFETY: the caller keeps the device's bytes writable.
+        unsafe { self.commands.submit_staged(Direction::Upload, filled, [], command) }?;
         while filled < size {
             let more = filled.min(size - filled);
             // SAFETY: both are parts of the caller's range, and they do not overlap.
@@ -483,10 +399,7 @@ impl Stream for StagedStream {
     }
 
     fn record(&mut self) -> Result<Event> {
-        Ok(Event::new(
-            self.commands.last_signal(&self.pool.resources)?,
-            &self.pool.resources.signals,
-        ))
+        Ok(Event::new(self.commands.last_signal()?, &self.pool.resources.signals))
     }
 
     fn wait_for(&mut self, event: &Event) -> Result<()> {
@@ -496,8 +409,8 @@ impl Stream for StagedStream {
         }
         match event.signal() {
             // SAFETY: a marker touches no memory.
-            Some(signal) if !signal.poll()? => unsafe {
-                self.commands.submit(&self.pool.resources, &Command::Marker, Some(signal), false)
+            Some(signal) if !signal.raw.poll()? => unsafe {
+                self.commands.submit(&Command::Marker, Some(signal), false)
             },
             _ => Ok(()),
         }
@@ -508,16 +421,16 @@ impl Stream for StagedStream {
     }
 
     fn poll(&mut self) -> Result<bool> {
-        self.commands.poll(&self.pool.resources)
+        self.commands.poll()
     }
 
     fn synchronize(&mut self) -> Result<()> {
-        self.commands.synchronize(&self.pool.resources)
+        self.commands.synchronize()
     }
 
     fn native(&mut self) -> usize {
         self.commands.handle_given_out = true;
-        self.commands.queue(&self.pool.resources).native()
+        self.commands.queue().native()
     }
 }
 
@@ -526,10 +439,12 @@ impl Drop for StagedStream {
         // SAFETY: the field is not used again.
         let mut commands = unsafe { ManuallyDrop::take(&mut self.commands) };
         // A stream is not reused after a failure, or if the program may still use its queue.
-        if commands.synchronize(&self.pool.resources).is_ok() && !commands.handle_given_out {
-            self.pool.return_to_pool(commands);
-        } else {
-            commands.destroy(&self.pool.resources);
+        if commands.synchronize().is_ok() && !commands.handle_given_out {
+            // A list that is not kept is dropped only after this lock has been released.
+            let mut idle = self.pool.idle.lock();
+            if idle.len() < self.pool.most_idle {
+                idle.push(commands);
+            }
         }
     }
 }
