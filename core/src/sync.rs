@@ -6,6 +6,7 @@ mod modelled;
 use core::sync::atomic::Ordering;
 use core::time::Duration;
 
+use lock_api::RawMutex;
 #[cfg(loom)]
 use modelled::Futex;
 #[cfg(loom)]
@@ -52,31 +53,10 @@ impl RawLock {
     /// less than a sleep and a wake.
     const SPINS: u32 = if cfg!(loom) { 1 } else { 400 };
 
-    /// Runs `work` under the lock, for loom's test of it. A `lock_api` mutex needs a constant
-    /// initial value, which loom's atomics do not have.
-    #[cfg(loom)]
-    pub fn with_lock(&self, work: impl FnOnce()) {
-        self.acquire();
-        work();
-        self.release();
-    }
-
-    #[inline]
-    fn acquire(&self) {
-        if !self.try_acquire() {
-            self.acquire_contended();
-        }
-    }
-
-    #[inline]
-    fn try_acquire(&self) -> bool {
-        self.0.word.compare_exchange(FREE, HELD, Ordering::Acquire, Ordering::Relaxed).is_ok()
-    }
-
     #[cold]
-    fn acquire_contended(&self) {
+    fn lock_contended(&self) {
         for _ in 0..Self::SPINS {
-            if self.0.word.load(Ordering::Relaxed) == FREE && self.try_acquire() {
+            if self.0.word.load(Ordering::Relaxed) == FREE && self.try_lock() {
                 return;
             }
             core::hint::spin_loop();
@@ -85,35 +65,34 @@ impl RawLock {
             self.0.wait(CONTENDED);
         }
     }
-
-    #[inline]
-    fn release(&self) {
-        if self.0.word.swap(FREE, Ordering::Release) == CONTENDED {
-            self.0.wake();
-        }
-    }
 }
 
 // SAFETY: only the thread that moves the word away from FREE holds the lock, with acquire and
 // release ordering around it.
-#[cfg(not(loom))]
-unsafe impl lock_api::RawMutex for RawLock {
+unsafe impl RawMutex for RawLock {
+    #[cfg(not(loom))]
     const INIT: Self = Self(Futex { word: core::sync::atomic::AtomicU32::new(FREE) });
+    #[cfg(loom)]
+    const INIT: Self = panic!("loom's atomics cannot be constants; use `RawLock::default`");
     type GuardMarker = lock_api::GuardSend;
 
     #[inline]
     fn lock(&self) {
-        self.acquire();
+        if !self.try_lock() {
+            self.lock_contended();
+        }
     }
 
     #[inline]
     fn try_lock(&self) -> bool {
-        self.try_acquire()
+        self.0.word.compare_exchange(FREE, HELD, Ordering::Acquire, Ordering::Relaxed).is_ok()
     }
 
     #[inline]
     unsafe fn unlock(&self) {
-        self.release();
+        if self.0.word.swap(FREE, Ordering::Release) == CONTENDED {
+            self.0.wake();
+        }
     }
 }
 

@@ -6,6 +6,7 @@
 
 use std::sync::Arc;
 
+use lock_api::RawMutex;
 use loom::thread;
 use offramp_core::hal::QueueModel;
 use offramp_core::sync::RawLock;
@@ -17,7 +18,12 @@ fn the_lock_excludes_and_wakes_every_sleeper() {
     model(3, || {
         let shared = Arc::new((RawLock::default(), Watched::default()));
         let theirs = Arc::clone(&shared);
-        together(3, move |_| theirs.0.with_lock(|| _ = theirs.1.increment()));
+        together(3, move |_| {
+            theirs.0.lock();
+            theirs.1.increment();
+            // SAFETY: this thread holds the lock.
+            unsafe { theirs.0.unlock() };
+        });
         assert_eq!(shared.1.increment(), 3);
     });
 }

@@ -25,52 +25,37 @@ pub struct LaunchLimits {
 /// beyond `limits`.
 #[inline]
 pub fn launch(launch: &Launch<'_>, limits: &LaunchLimits) -> Result<()> {
-    let fits = |shape: [u32; 3], most: [u32; 3]| {
+    let fits = |shape: &[u32; 3], most: [u32; 3]| {
         shape.iter().zip(most).all(|(count, most)| (1..=most).contains(count))
     };
-    let Launch { groups, threads, shared_bytes, .. } = *launch;
-    let in_group = threads.into_iter().try_fold(1, u32::checked_mul);
+    let Launch { groups, threads, shared_bytes, .. } = launch;
+    let in_group = threads.iter().copied().try_fold(1, u32::checked_mul);
     if in_group.is_none_or(|count| count > limits.threads)
         || !fits(threads, limits.threads_by_dimension)
     {
-        Err(too_many_threads(threads, limits))
+        Err(error!(
+            InvalidArgument,
+            "{threads:?} threads in a group do not fit; this kernel takes 1 to {}, and at most \
+             {:?} by dimension",
+            limits.threads,
+            limits.threads_by_dimension.map(|most| most.min(limits.threads))
+        ))
     } else if !fits(groups, limits.groups) {
-        Err(too_many_groups(groups, threads, limits))
-    } else if shared_bytes > limits.shared_bytes {
-        Err(too_much_shared_memory(shared_bytes, limits))
+        Err(error!(
+            InvalidArgument,
+            "{groups:?} groups of {threads:?} threads do not fit; the device takes from 1 to {:?} \
+             such groups by dimension, so split larger work over several launches",
+            limits.groups
+        ))
+    } else if *shared_bytes > limits.shared_bytes {
+        Err(error!(
+            InvalidArgument,
+            "{shared_bytes} bytes of dynamic shared memory do not fit; this kernel has room for {}",
+            limits.shared_bytes
+        ))
     } else {
         Ok(())
     }
-}
-
-#[cold]
-fn too_many_threads(threads: [u32; 3], limits: &LaunchLimits) -> Error {
-    error!(
-        InvalidArgument,
-        "{threads:?} threads in a group do not fit; this kernel takes 1 to {}, and at most {:?} by \
-         dimension",
-        limits.threads,
-        limits.threads_by_dimension.map(|most| most.min(limits.threads))
-    )
-}
-
-#[cold]
-fn too_many_groups(groups: [u32; 3], threads: [u32; 3], limits: &LaunchLimits) -> Error {
-    error!(
-        InvalidArgument,
-        "{groups:?} groups of {threads:?} threads do not fit; the device takes from 1 to {:?} such \
-         groups by dimension, so split larger work over several launches",
-        limits.groups
-    )
-}
-
-#[cold]
-fn too_much_shared_memory(bytes: u32, limits: &LaunchLimits) -> Error {
-    error!(
-        InvalidArgument,
-        "{bytes} bytes of dynamic shared memory do not fit; this kernel has room for {}",
-        limits.shared_bytes
-    )
 }
 
 /// Fails with [`IncompatibleImage`](crate::ErrorKind::IncompatibleImage) if `device` cannot run

@@ -13,20 +13,18 @@ use std::io::{self, Write};
 use std::thread;
 use std::time::Instant;
 
-use super::copy_threads::CopyThreads;
-use super::{Level, Library, Platform};
+use super::{Access, Level, Library, Platform, access, copy_threads};
 use crate::{Result, error};
 
 pub(super) struct Linux {
     started: Instant,
-    copy_threads: CopyThreads,
 }
 
 impl Linux {
     pub(super) fn new() -> Self {
         // Read the CPUs now, before OpenMP binds any thread.
         process_cpus();
-        Self { started: Instant::now(), copy_threads: CopyThreads::default() }
+        Self { started: Instant::now() }
     }
 }
 
@@ -157,11 +155,11 @@ unsafe impl Platform for Linux {
     }
 
     fn parallel(&self, threads: usize, job: &(dyn Fn() + Sync)) {
-        self.copy_threads.run(threads.min(cpu_count()).saturating_sub(1), job);
+        copy_threads::run(threads.min(cpu_count()).saturating_sub(1), job);
     }
 
-    fn access(&self, address: usize) -> super::Access {
-        super::access::of(address)
+    fn access(&self, address: usize) -> Access {
+        access::of(address)
     }
 
     fn prepare_for_writing(&self, start: *mut u8, size: usize) {
