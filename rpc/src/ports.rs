@@ -35,6 +35,7 @@ impl<'a> Ports<'a> {
         let at = layout.offsets();
         let ports = layout.ports as usize;
         let lanes = layout.demand.lanes as usize;
+        let packet_words = ports * lanes * PACKET_WORDS;
         // SAFETY: `offsets` gives disjoint, aligned parts within `buffer_bytes`, and the caller
         // keeps that many bytes valid for `'a`.
         unsafe {
@@ -44,10 +45,7 @@ impl<'a> Ports<'a> {
                 inbox: from_raw_parts(buffer.add(at.inbox).cast(), ports),
                 outbox: from_raw_parts(buffer.add(at.outbox).cast(), ports),
                 headers: from_raw_parts(buffer.add(at.headers).cast(), ports * 2),
-                packets: from_raw_parts(
-                    buffer.add(at.packets).cast(),
-                    ports * lanes * PACKET_WORDS,
-                ),
+                packets: from_raw_parts(buffer.add(at.packets).cast(), packet_words),
                 express: from_raw_parts(buffer.add(at.express).cast(), (at.end - at.express) / 8),
             }
         }

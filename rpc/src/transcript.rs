@@ -8,7 +8,7 @@ use core::ffi::CStr;
 use core::iter::successors;
 use core::ops::{DerefMut, Range};
 
-use crate::wire::word_from;
+use crate::wire::{packet_from, word_from};
 use crate::{Cause, Packet};
 
 /// Memory for one call in progress, empty by default and released when dropped.
@@ -110,8 +110,7 @@ impl<'a> Request<'a> {
 
     /// The words of an item.
     pub fn packet(self, item: usize) -> Packet {
-        let mut words = self.stream(item).chunks(8).map(word_from);
-        core::array::from_fn(|_| words.next().unwrap_or(0))
+        packet_from(self.stream(item))
     }
 
     /// An item up to its first NUL.

@@ -71,6 +71,12 @@ pub(crate) fn word_from(bytes: &[u8]) -> u64 {
     }
 }
 
+/// Reads a packet from the first 64 bytes. Missing bytes count as zero.
+#[inline]
+pub(crate) fn packet_from(bytes: &[u8]) -> Packet {
+    core::array::from_fn(|index| word_from(bytes.get(index * 8..).unwrap_or_default()))
+}
+
 /// How many rounds a stream of `length` bytes takes. A round is one packet from each lane, and the
 /// first packet starts with a word that holds the length.
 pub(crate) fn stream_rounds(length: usize) -> usize {

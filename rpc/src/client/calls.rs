@@ -3,7 +3,7 @@
 use core::ffi::CStr;
 
 use super::{Caller, Port, Wave};
-use crate::wire::{Op, PACKET_BYTES, PACKET_WORDS, express, word_from};
+use crate::wire::{Op, express, packet_from};
 use crate::{File, FileOp, Generation};
 
 /// An argument of [`Caller::printf`], after C's promotions.
@@ -99,14 +99,9 @@ impl<W: Wave> Caller<'_, W> {
 
     /// `fopen`.
     pub fn open(&mut self, path: &CStr, mode: &CStr) -> Option<File> {
-        let mut words = [0; PACKET_WORDS];
-        let mode = &mode.to_bytes()[..mode.count_bytes().min(PACKET_BYTES)];
-        for (word, bytes) in words.iter_mut().zip(mode.chunks(8)) {
-            *word = word_from(bytes);
-        }
         let handle = self.builtin(Op::Open, |port| {
             port.send_stream(path.to_bytes_with_nul());
-            port.send(&words);
+            port.send(&packet_from(mode.to_bytes()));
             receive_result(port)
         });
         (handle != 0).then_some(File::Handle(handle))

@@ -6,7 +6,7 @@ mod float;
 mod parse;
 
 use crate::{Cause, FormatError, Reply};
-use parse::{Conversion, Parser, Piece, Spec};
+use parse::{Parser, Spec, Value};
 
 /// How a device lays out variadic arguments.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -22,8 +22,8 @@ pub(crate) enum Packing {
 /// How many bytes of arguments `format` uses.
 pub(crate) fn argument_bytes(format: &[u8], packing: Packing) -> Result<usize, FormatError> {
     let mut parser = Parser::new(format, None, packing);
-    parser.try_for_each(|piece| piece.map(drop))?;
-    Ok(parser.argument_bytes())
+    parser.try_for_each(|part| part.map(drop))?;
+    Ok(parser.offset)
 }
 
 /// The device address of each string to fetch, and the most bytes that will be printed of it.
@@ -32,8 +32,8 @@ pub(crate) fn strings<'a>(
     arguments: &'a [u8],
     packing: Packing,
 ) -> impl Iterator<Item = (u64, u64)> {
-    Parser::new(format, Some(arguments), packing).map_while(Result::ok).filter_map(|piece| {
-        let Piece::Field(spec, Conversion::String(address @ 1..)) = piece else { return None };
+    Parser::new(format, Some(arguments), packing).map_while(Result::ok).filter_map(|part| {
+        let (spec, Value::String(address @ 1..)) = part else { return None };
         Some((address, spec.precision.map_or(u64::MAX, |precision| precision as u64)))
     })
 }
@@ -46,28 +46,23 @@ pub(crate) fn render<'a>(
     mut fetched: impl Iterator<Item = &'a [u8]>,
     out: &mut Reply,
 ) -> Result<(), Cause> {
-    for piece in Parser::new(format, Some(arguments), packing) {
-        match piece? {
-            Piece::Text(text) => out.append(text),
-            Piece::Field(spec, conversion) => match conversion {
-                Conversion::Char(byte) => text(&spec, &[byte], out),
-                Conversion::String(0) => string(&spec, b"(null)", out),
-                Conversion::String(_) => string(&spec, fetched.next().unwrap_or_default(), out),
-                Conversion::Pointer(0) => text(&spec, b"(nil)", out),
-                Conversion::Pointer(address) => {
-                    unsigned(&Spec { alternate: true, letter: b'x', ..spec }, address, out)
-                }
-                Conversion::Signed(value) => {
-                    integer(&spec, spec.sign(value < 0), value.unsigned_abs(), out)
-                }
-                Conversion::Unsigned(value) => unsigned(&spec, value, out),
-                Conversion::Float(value) => float::render(&spec, value, out),
-            },
-        }?;
-    }
-    Ok(())
+    Parser::new(format, Some(arguments), packing).try_for_each(|part| {
+        let (spec, value) = &part?;
+        match *value {
+            Value::Text(text) => out.append(text),
+            Value::Char(byte) => text(spec, &[byte], out),
+            Value::String(0) => string(spec, b"(null)", out),
+            Value::String(_) => string(spec, fetched.next().unwrap_or_default(), out),
+            Value::Pointer(0) => text(spec, b"(nil)", out),
+            Value::Pointer(address) => integer(spec, b"0x", address, out),
+            Value::Signed(value) => integer(spec, spec.sign(value < 0), value.unsigned_abs(), out),
+            Value::Unsigned(value) => unsigned(spec, value, out),
+            Value::Float(value) => float::render(spec, value, out),
+        }
+    })
 }
 
+/// Appends a C string, up to its NUL or the precision.
 fn string(spec: &Spec, bytes: &[u8], out: &mut Reply) -> Result<(), Cause> {
     let printed = bytes.iter().take(spec.precision.unwrap_or(usize::MAX));
     text(spec, &bytes[..printed.take_while(|&&byte| byte != 0).count()], out)
@@ -82,14 +77,15 @@ fn unsigned(spec: &Spec, value: u64, out: &mut Reply) -> Result<(), Cause> {
     integer(spec, &[b'0', spec.letter][..if has_prefix { 2 } else { 0 }], value, out)
 }
 
+/// Appends the digits of `value` after `prefix`, which is a sign or a mark such as `0x`.
 fn integer(spec: &Spec, prefix: &[u8], mut value: u64, out: &mut Reply) -> Result<(), Cause> {
-    let (radix, symbols) = match spec.letter {
-        b'b' | b'B' => (2, b"0123456789abcdef"),
-        b'o' => (8, b"0123456789abcdef"),
-        b'x' => (16, b"0123456789abcdef"),
-        b'X' => (16, b"0123456789ABCDEF"),
-        _ => (10, b"0123456789abcdef"),
+    let radix = match spec.letter {
+        b'b' | b'B' => 2,
+        b'o' => 8,
+        b'x' | b'X' | b'p' => 16,
+        _ => 10,
     };
+    let symbols = if spec.letter == b'X' { b"0123456789ABCDEF" } else { b"0123456789abcdef" };
     let mut buffer = [0; 64];
     let mut start = buffer.len();
     while value != 0 {

@@ -4,13 +4,9 @@ use super::Packing;
 use crate::fault::{FormatError, MAX_ARGUMENT_BYTES, MAX_FIELD};
 use crate::wire::word_from;
 
-/// A part of a format: literal text, or one conversion with its argument.
-pub(super) enum Piece<'a> {
+/// What one part of a format prints: literal text, or a conversion's argument.
+pub(super) enum Value<'a> {
     Text(&'a [u8]),
-    Field(Spec, Conversion),
-}
-
-pub(super) enum Conversion {
     Char(u8),
     /// A device address.
     String(u64),
@@ -54,16 +50,13 @@ pub(super) struct Parser<'a> {
     /// `None` when the parser only measures the arguments' size. Every argument then reads as zero.
     arguments: Option<&'a [u8]>,
     packing: Packing,
-    offset: usize,
+    /// How many bytes of arguments have been read.
+    pub(super) offset: usize,
 }
 
 impl<'a> Parser<'a> {
     pub(super) fn new(format: &'a [u8], arguments: Option<&'a [u8]>, packing: Packing) -> Self {
         Self { rest: format, arguments, packing, offset: 0 }
-    }
-
-    pub(super) fn argument_bytes(&self) -> usize {
-        self.offset
     }
 
     /// Skips `text` if it comes next in the format, and returns whether it did.
@@ -99,21 +92,7 @@ impl<'a> Parser<'a> {
         Ok(count)
     }
 
-    /// Reads a length modifier, if there is one, and returns the width of its type in bits.
-    fn length_modifier(&mut self) -> u32 {
-        const MODIFIERS: [(&str, u32); 8] = [
-            ("hh", 8),
-            ("h", 16),
-            ("ll", 64),
-            ("l", 64),
-            ("j", 64),
-            ("z", 64),
-            ("t", 64),
-            ("L", 64),
-        ];
-        MODIFIERS.into_iter().find(|(text, _)| self.skip_prefix(text)).map_or(32, |(_, bits)| bits)
-    }
-
+    /// Reads the flags, the width and the precision.
     fn spec(&mut self) -> Result<Spec, FormatError> {
         let mut spec = Spec::default();
         while let [flag, rest @ ..] = self.rest {
@@ -141,39 +120,48 @@ impl<'a> Parser<'a> {
         Ok(spec)
     }
 
-    fn field(&mut self) -> Result<Piece<'a>, FormatError> {
+    /// Reads one conversion, from just after its `%`, and the argument that it prints.
+    fn field(&mut self) -> Result<(Spec, Value<'a>), FormatError> {
         let mut spec = self.spec()?;
-        let bits = self.length_modifier();
+        // The length modifier gives the width of the argument's type.
+        let modifiers = ["hh", "h", "ll", "l", "j", "z", "t", "L"];
+        let bits = match modifiers.into_iter().find(|modifier| self.skip_prefix(modifier)) {
+            Some("hh") => 8,
+            Some("h") => 16,
+            None => 32,
+            Some(_) => 64,
+        };
         spec.letter = *self.rest.split_off_first().ok_or(FormatError::Unfinished)?;
         let size = if bits == 64 { 8 } else { 4 };
         let unused = 64 - bits;
-        let conversion = match spec.letter {
-            b'%' => return Ok(Piece::Text(b"%")),
-            b'c' if bits == 32 => Conversion::Char(self.argument(4)? as u8),
-            b's' if bits == 32 => Conversion::String(self.argument(8)?),
-            b'p' => Conversion::Pointer(self.argument(8)?),
-            b'd' | b'i' => Conversion::Signed((self.argument(size)? << unused) as i64 >> unused),
+        let value = match spec.letter {
+            b'%' => Value::Text(b"%"),
+            b'c' if bits == 32 => Value::Char(self.argument(4)? as u8),
+            b's' if bits == 32 => Value::String(self.argument(8)?),
+            b'p' => Value::Pointer(self.argument(8)?),
+            b'd' | b'i' => Value::Signed((self.argument(size)? << unused) as i64 >> unused),
             b'u' | b'o' | b'x' | b'X' | b'b' | b'B' => {
-                Conversion::Unsigned(self.argument(size)? << unused >> unused)
+                Value::Unsigned(self.argument(size)? << unused >> unused)
             }
             // A device's `long double` is a `double`.
             b'f' | b'F' | b'e' | b'E' | b'g' | b'G' | b'a' | b'A' => {
-                Conversion::Float(f64::from_bits(self.argument(8)?))
+                Value::Float(f64::from_bits(self.argument(8)?))
             }
             letter => return Err(FormatError::Conversion(letter)),
         };
-        Ok(Piece::Field(spec, conversion))
+        Ok((spec, value))
     }
 }
 
 impl<'a> Iterator for Parser<'a> {
-    type Item = Result<Piece<'a>, FormatError>;
+    type Item = Result<(Spec, Value<'a>), FormatError>;
 
     fn next(&mut self) -> Option<Self::Item> {
         if self.skip_prefix("%") {
             return Some(self.field());
         }
         let length = self.rest.iter().take_while(|&&byte| byte != b'%').count();
-        self.rest.split_off(..length).filter(|text| !text.is_empty()).map(Piece::Text).map(Ok)
+        let text = self.rest.split_off(..length).filter(|text| !text.is_empty())?;
+        Some(Ok((Spec::default(), Value::Text(text))))
     }
 }

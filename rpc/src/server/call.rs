@@ -14,6 +14,7 @@ pub(super) enum Progress {
     Finished,
 }
 
+/// A call in progress on one port. `B` is the host's [`Bytes`].
 pub(super) struct Call<B> {
     port: usize,
     opcode: u32,
@@ -23,6 +24,7 @@ pub(super) struct Call<B> {
     /// The calling lanes. The mask is read only once, since a faulty kernel could change it.
     mask: u64,
     items_received: usize,
+    /// The request is whole, and the service has run.
     replying: bool,
     /// How many rounds of the current item are done.
     round: usize,
