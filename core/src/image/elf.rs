@@ -182,6 +182,7 @@ pub(super) fn check(bytes: &[u8]) -> Result<Target> {
     Target::of_elf(field(number::<2>(bytes, 18))?, bytes[8], field(number::<4>(bytes, 48))? as u32)
 }
 
+/// The symbols that the file defines.
 pub(super) fn symbols(bytes: &[u8]) -> Result<Symbols<'_>> {
     let file = File::read(bytes)?;
     let mut symbols = BTreeMap::new();
@@ -201,6 +202,7 @@ pub(super) fn symbols(bytes: &[u8]) -> Result<Symbols<'_>> {
     Ok(Symbols(symbols))
 }
 
+/// The contents of the section with this name.
 pub(super) fn section<'a>(bytes: &'a [u8], name: &str) -> Option<&'a [u8]> {
     let file = File::read(bytes).ok()?;
     let names = file.sections.get(file.section_names)?;

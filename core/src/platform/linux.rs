@@ -185,13 +185,13 @@ unsafe impl Platform for Linux {
         // SAFETY: the caller vouches for the library's constructors. `name` ends in a NUL, and so
         // does the text from `dlerror`.
         unsafe {
-            match NonNull::new(libc::dlopen(name.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL)) {
-                Some(handle) => Ok(Box::new(Loaded(handle))),
-                None => {
-                    let why = NonNull::new(libc::dlerror()).map(|why| CStr::from_ptr(why.as_ptr()));
-                    Err(error!(Unavailable, "{}", why.unwrap_or(name).to_string_lossy()))
-                }
+            let handle = libc::dlopen(name.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL);
+            if let Some(handle) = NonNull::new(handle) {
+                return Ok(Box::new(Loaded(handle)));
             }
+            let why =
+                NonNull::new(libc::dlerror()).map_or(name, |why| CStr::from_ptr(why.as_ptr()));
+            Err(error!(Unavailable, "{}", why.to_string_lossy()))
         }
     }
 

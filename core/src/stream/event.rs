@@ -19,23 +19,19 @@ impl Event {
         Self(signal.map(|signal| (signal, Arc::clone(pool))))
     }
 
-    pub(super) fn signal(&self) -> Option<&SharedSignal> {
-        self.0.as_ref().map(|(signal, _)| signal)
-    }
-
-    /// Whether the event has a signal that did not come from `pool`.
-    pub(super) fn is_foreign_to(&self, pool: &Arc<SignalPool>) -> bool {
-        self.0.as_ref().is_some_and(|(_, own)| !Arc::ptr_eq(own, pool))
+    /// The event's signal, if it has one and that came from `pool`.
+    pub(super) fn signal_from(&self, pool: &Arc<SignalPool>) -> Option<&SharedSignal> {
+        self.0.as_ref().filter(|(_, own)| Arc::ptr_eq(own, pool)).map(|(signal, _)| signal)
     }
 
     /// Whether the event's stream has yet to see its work finish. This makes no driver call.
     pub(crate) fn is_unfinished(&self) -> bool {
-        self.signal().is_some_and(|signal| signal.is_unfinished.load(Ordering::Acquire))
+        self.0.as_ref().is_some_and(|(signal, _)| signal.is_unfinished.load(Ordering::Acquire))
     }
 
     /// Whether the event has completed.
     pub fn poll(&self) -> Result<bool> {
-        self.signal().map_or(Ok(true), |signal| signal.raw.poll())
+        self.0.as_ref().map_or(Ok(true), |(signal, _)| signal.raw.poll())
     }
 
     /// Waits until the event has completed.

@@ -69,34 +69,41 @@ impl Rect {
         &self,
         mut visit: impl FnMut(Address, Address) -> Result<()>,
     ) -> Result<()> {
-        self.for_each_plane(|to, from, rows| {
-            (0..rows.count).try_for_each(|row| {
-                visit(step(to, row, rows.to_pitch), step(from, row, rows.from_pitch))
-            })
-        })
+        self.planes().flat_map(Plane::row_starts).try_for_each(|(to, from)| visit(to, from))
     }
 
-    /// Calls `visit` with the destination, source and rows of each plane. A plane is one run of
-    /// rows along the innermost dimension.
-    pub(super) fn for_each_plane(
-        &self,
-        mut visit: impl FnMut(Address, Address, Rows) -> Result<()>,
-    ) -> Result<()> {
-        if self.bytes == 0 {
-            return Ok(());
-        }
+    /// The block's planes, in order.
+    pub(super) fn planes(&self) -> impl Iterator<Item = Plane> {
         let single = Rows { count: 1, to_pitch: self.row, from_pitch: self.row };
-        let (&plane, outer) = self.dimensions.split_first().unwrap_or((&single, &[]));
-        (0..self.bytes / self.row / plane.count).try_for_each(|mut index| {
-            let mut to = self.to;
-            let mut from = self.from;
-            for rows in outer {
-                to = step(to, index % rows.count, rows.to_pitch);
-                from = step(from, index % rows.count, rows.from_pitch);
-                index /= rows.count;
+        let (&rows, outer) = self.dimensions.split_first().unwrap_or((&single, &[]));
+        let count = if self.bytes == 0 { 0 } else { self.bytes / self.row / rows.count };
+        (0..count).map(move |mut index| {
+            let mut plane = Plane { to: self.to, from: self.from, size: self.row, rows };
+            for dimension in outer {
+                plane.to = step(plane.to, index % dimension.count, dimension.to_pitch);
+                plane.from = step(plane.from, index % dimension.count, dimension.from_pitch);
+                index /= dimension.count;
             }
-            visit(to, from, plane)
+            plane
         })
+    }
+}
+
+/// One run of a block's rows, along its innermost dimension.
+#[derive(Clone, Copy)]
+pub(super) struct Plane {
+    pub(super) to: Address,
+    pub(super) from: Address,
+    /// The bytes in a row.
+    pub(super) size: usize,
+    pub(super) rows: Rows,
+}
+
+impl Plane {
+    /// Each row's destination and source.
+    pub(super) fn row_starts(self) -> impl Iterator<Item = (Address, Address)> {
+        let Self { to, from, rows: Rows { count, to_pitch, from_pitch }, .. } = self;
+        (0..count).map(move |row| (step(to, row, to_pitch), step(from, row, from_pitch)))
     }
 }
 

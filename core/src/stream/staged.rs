@@ -12,7 +12,7 @@ use super::Stream;
 use super::commands::{ARENA_SIZE, CommandList};
 use super::event::Event;
 use super::piece::{HostRows, Piece, orient};
-use super::rect::{Rect, step};
+use super::rect::{Plane, Rect, step};
 use super::resources::StreamResources;
 use super::split::{LARGEST_CHUNK, copy_in_parallel, leading_run};
 use crate::hal::{Address, Command, Device, Direction, Launch, Rows};
@@ -139,6 +139,7 @@ impl StagedStream {
             // the first piece's host memory.
             unsafe {
                 if first.size == 0 {
+                    // There is nothing to move.
                 } else if let Some(host) = pinned {
                     // An earlier staged download reaches the host only when it is retired. It must
                     // not then overwrite the bytes of this one.
@@ -167,46 +168,28 @@ impl StagedStream {
         limit: usize,
     ) -> Result<usize> {
         let (count, span) = leading_run(pieces, limit);
-        // SAFETY: each run is made of the caller's pieces, or of parts of the first.
-        unsafe {
-            if self.stage_run(direction, &pieces[..count], span)? {
-                return Ok(count);
-            }
-            // The staging pool is used up, so go in steps that fit in the stream's arena.
-            let (count, span) = leading_run(pieces, ARENA_SIZE);
-            if span <= ARENA_SIZE {
-                self.stage_run(direction, &pieces[..count], span)?;
-                return Ok(count);
-            }
-            for offset in (0..span).step_by(ARENA_SIZE) {
-                let size = ARENA_SIZE.min(span - offset);
-                self.stage_run(direction, &[pieces[0].part(offset, size)], size)?;
-            }
+        let first = &pieces[0];
+        let parts = pieces[..count].iter().filter(|piece| piece.size > 0).map(|piece| {
+            let Piece { host, device, size, .. } = *piece;
+            HostRows { offset: device - first.device, host: host as _, size, count: 1, pitch: size }
+        });
+        let command = |buffer| copy(direction, buffer, first.device, span);
+        // SAFETY: each piece lies within the span, and the caller keeps both its sides valid.
+        if unsafe { self.commands.submit_staged(direction, span, parts, command) }? {
+            return Ok(count);
+        }
+        // The staging pool is used up, so go in steps that fit in the stream's arena. Those always
+        // find a buffer.
+        if first.size <= ARENA_SIZE {
+            // SAFETY: these are the caller's pieces.
+            return unsafe { self.stage_front(direction, pieces, ARENA_SIZE) };
+        }
+        for offset in (0..first.size).step_by(ARENA_SIZE) {
+            let part = first.part(offset, ARENA_SIZE.min(first.size - offset));
+            // SAFETY: this is part of the caller's first piece.
+            unsafe { self.stage_front(direction, &[part], ARENA_SIZE) }?;
         }
         Ok(1)
-    }
-
-    /// Moves `run`, whose pieces lie within `span` device bytes, as one staged copy. Returns false
-    /// if no buffer of that size can be had now.
-    unsafe fn stage_run(
-        &mut self,
-        direction: Direction,
-        run: &[Piece],
-        span: usize,
-    ) -> Result<bool> {
-        let start = run[0].device;
-        let parts = run.iter().filter(|piece| piece.size > 0).map(
-            |&Piece { host, device, size, .. }| HostRows {
-                offset: device - start,
-                host: host as Address,
-                size,
-                count: 1,
-                pitch: size,
-            },
-        );
-        let command = |buffer| copy(direction, buffer, start, span);
-        // SAFETY: each piece lies within the span, and the caller keeps both its sides valid.
-        unsafe { self.commands.submit_staged(direction, span, parts, command) }
     }
 
     /// Moves one large piece, and waits for it.
@@ -218,10 +201,9 @@ impl StagedStream {
         let resources = &pool.resources;
         commands.synchronize()?;
         let mut in_place = |host| {
+            let command = copy(direction, host, piece.device, piece.size);
             // SAFETY: the caller keeps the piece valid, and `host` is its pinned address.
-            unsafe {
-                commands.submit(&copy(direction, host, piece.device, piece.size), None, false)
-            }?;
+            unsafe { commands.submit(&command, None, false) }?;
             commands.synchronize()
         };
         // SAFETY: the caller keeps the piece allocated, and `in_place` waits for its copy.
@@ -245,16 +227,10 @@ impl StagedStream {
         })
     }
 
-    /// Moves rows of `size` bytes between the host and the device. It uses pitched copies if the
-    /// device has them, and otherwise makes a piece of each row.
-    unsafe fn transfer_plane(
-        &mut self,
-        direction: Direction,
-        to: Address,
-        from: Address,
-        size: usize,
-        rows: Rows,
-    ) -> Result<()> {
+    /// Moves a plane between the host and the device. It uses pitched copies if the device has
+    /// them, and otherwise makes a piece of each row.
+    unsafe fn transfer_plane(&mut self, direction: Direction, plane: Plane) -> Result<()> {
+        let Plane { to, from, size, rows } = plane;
         let (host, device) = orient(direction, to, from);
         let (host_pitch, device_pitch) = orient(direction, rows.to_pitch, rows.from_pitch);
         // The gaps between the device's rows hold other data of the same allocation. A download may
@@ -280,8 +256,7 @@ impl StagedStream {
         while done < rows.count {
             let count = (limit / size).min(rows.count - done);
             let Piece { host, device, .. } = row(done);
-            let part =
-                HostRows { offset: 0, host: host as Address, size, count, pitch: host_pitch };
+            let part = HostRows { offset: 0, host: host as _, size, count, pitch: host_pitch };
             let command = |buffer| {
                 let (to, from) = orient(direction, buffer, device);
                 let rows = Rows { count, to_pitch, from_pitch };
@@ -299,14 +274,9 @@ impl StagedStream {
         Ok(())
     }
 
-    /// Copies rows within the device, as one pitched copy if the device can.
-    unsafe fn copy_plane(
-        &mut self,
-        to: Address,
-        from: Address,
-        size: usize,
-        rows: Rows,
-    ) -> Result<()> {
+    /// Copies a plane within the device, as one pitched copy if the device can.
+    unsafe fn copy_plane(&mut self, plane: Plane) -> Result<()> {
+        let Plane { to, from, size, rows } = plane;
         let direction = Direction::Within;
         let pitches = size..=self.device().info().max_pitch;
         if rows.count > 1 && pitches.contains(&rows.to_pitch) && pitches.contains(&rows.from_pitch)
@@ -315,9 +285,7 @@ impl StagedStream {
             // limit.
             return unsafe { self.submit(&Command::CopyRows { direction, to, from, size, rows }) };
         }
-        (0..rows.count).try_for_each(|row| {
-            let to = step(to, row, rows.to_pitch);
-            let from = step(from, row, rows.from_pitch);
+        plane.row_starts().try_for_each(|(to, from)| {
             // SAFETY: this is one of the rows that the caller keeps valid.
             unsafe { self.submit(&Command::Copy { direction, to, from, size }) }
         })
@@ -337,18 +305,13 @@ impl Stream for StagedStream {
 
     unsafe fn copy_rect(&mut self, direction: Direction, rect: &Rect) -> Result<()> {
         self.finish_downloads_before(direction)?;
-        let size = rect.row_size();
         let (to, from) = rect.start();
         let (host, _) = orient(direction, to, from);
         // As in `transfer`, the program may have passed device memory as the host side.
         let is_within = direction == Direction::Within || self.device().is_device_memory(host);
         // SAFETY: each plane is part of the block that the caller keeps valid.
-        rect.for_each_plane(|to, from, rows| unsafe {
-            if is_within {
-                self.copy_plane(to, from, size, rows)
-            } else {
-                self.transfer_plane(direction, to, from, size, rows)
-            }
+        rect.planes().try_for_each(|plane| unsafe {
+            if is_within { self.copy_plane(plane) } else { self.transfer_plane(direction, plane) }
         })
     }
 
@@ -403,17 +366,15 @@ impl Stream for StagedStream {
     }
 
     fn wait_for(&mut self, event: &Event) -> Result<()> {
-        // A queue may only be given its own device's signals.
-        if event.is_foreign_to(&self.pool.resources.signals) {
+        // A queue may only be given its own device's signals, so the host waits for any other.
+        let Some(signal) = event.signal_from(&self.pool.resources.signals) else {
             return event.wait();
+        };
+        if signal.raw.poll()? {
+            return Ok(());
         }
-        match event.signal() {
-            // SAFETY: a marker touches no memory.
-            Some(signal) if !signal.raw.poll()? => unsafe {
-                self.commands.submit(&Command::Marker, Some(signal), false)
-            },
-            _ => Ok(()),
-        }
+        // SAFETY: a marker touches no memory.
+        unsafe { self.commands.submit(&Command::Marker, Some(signal), false) }
     }
 
     fn flush(&mut self) -> Result<()> {

@@ -68,7 +68,7 @@ impl Allocation {
 #[derive(Default)]
 struct Deferred {
     allocations: Vec<Allocation>,
-    /// The total size of those up to [`LARGEST_SMALL_BLOCK`], and of the larger ones.
+    /// Two total sizes: that of the small allocations, and that of the others.
     bytes: [usize; 2],
 }
 
@@ -77,7 +77,16 @@ struct Deferred {
 const MOST_DEFERRED_BYTES: usize = 16 << 20;
 /// The pool also waits when more allocations than this are deferred.
 const MOST_DEFERRED: usize = 1 << 14;
+/// The largest deferred allocation that counts as small.
 const LARGEST_SMALL_BLOCK: usize = 64 << 10;
+
+/// Runs `work`. If it runs out of memory and `trim` says that it freed some, runs it once more.
+fn retry_after_trim<T>(mut work: impl FnMut() -> Result<T>, trim: impl Fn() -> bool) -> Result<T> {
+    match work() {
+        Err(error) if error.kind() == ErrorKind::OutOfMemory && trim() => work(),
+        result => result,
+    }
+}
 
 /// The device memory of one context.
 pub(crate) struct Pool {
@@ -150,11 +159,8 @@ impl Pool {
     }
 
     /// Runs `work`. If it runs out of memory and the pool has some to give back, runs it once more.
-    pub(crate) fn retrying<T>(&self, mut work: impl FnMut() -> Result<T>) -> Result<T> {
-        match work() {
-            Err(error) if error.kind() == ErrorKind::OutOfMemory && self.trim() => work(),
-            result => result,
-        }
+    pub(crate) fn retrying<T>(&self, work: impl FnMut() -> Result<T>) -> Result<T> {
+        retry_after_trim(work, || self.trim())
     }
 
     /// Keeps an allocation for reuse, or frees it.

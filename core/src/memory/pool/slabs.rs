@@ -7,7 +7,7 @@ use alloc::collections::BTreeMap;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 
-use super::{Allocation, Source};
+use super::{Allocation, Source, retry_after_trim};
 use crate::hal::{ALLOCATION_ALIGNMENT, Address, Device, MemoryKind};
 use crate::sync::Mutex;
 use crate::{ErrorKind, Result, error};
@@ -27,11 +27,6 @@ fn class_of(size: usize, kind: MemoryKind) -> usize {
     // every size, so four classes to each doubling let more copies reuse them.
     let coarsest = if kind == MemoryKind::Device { 512 } else { PAGE };
     size.next_multiple_of((1 << (size.ilog2() - 2)).clamp(16, coarsest))
-}
-
-/// The alignment of each allocation of a class.
-fn alignment_of(class: usize, kind: MemoryKind) -> usize {
-    if kind == MemoryKind::Device { 1 << class.trailing_zeros() } else { 1 }
 }
 
 #[derive(Default)]
@@ -177,8 +172,9 @@ impl SlabPool {
     /// just this allocation.
     #[cold]
     fn grow(&self, class: usize) -> Result<Allocation> {
-        let align = alignment_of(class, self.kind);
-        let least = class + align.saturating_sub(ALLOCATION_ALIGNMENT);
+        // Device memory is aligned to the largest power of two that divides its class.
+        let align = if self.kind == MemoryKind::Device { 1 << class.trailing_zeros() } else { 1 };
+        let least = class + usize::saturating_sub(align, ALLOCATION_ALIGNMENT);
         let preferred = match self.kind {
             MemoryKind::Device => (class * 64).clamp(64 << 10, LARGEST_SHARED),
             _ if class > LARGEST_SHARED => class,
@@ -206,18 +202,8 @@ impl SlabPool {
         }
         slabs.held_bytes += size;
         drop(slabs);
-        self.ask_driver(size).inspect_err(|_| self.slabs.lock().held_bytes -= size)
-    }
-
-    /// Allocates from the driver. If memory has run out, frees the unused slabs and tries once
-    /// more.
-    fn ask_driver(&self, size: usize) -> Result<Address> {
-        match self.device.allocate(self.kind, size) {
-            Err(error) if error.kind() == ErrorKind::OutOfMemory && self.trim() => {
-                self.device.allocate(self.kind, size)
-            }
-            result => result,
-        }
+        let address = retry_after_trim(|| self.device.allocate(self.kind, size), || self.trim());
+        address.inspect_err(|_| self.slabs.lock().held_bytes -= size)
     }
 
     /// Makes an allocation available again.
