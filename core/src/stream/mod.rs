@@ -39,6 +39,10 @@ mod sealed {
 /// memory and kernels that the operation names must stay alive, and the caller must not touch its
 /// host memory. Host memory need not be pinned. Sizes may be zero.
 ///
+/// After a [`DeviceFault`](crate::ErrorKind::DeviceFault), some devices cannot tell whether a copy
+/// has stopped. A large download may then still write to its host memory, so that memory must not
+/// be reused. The [`typed`](crate::typed) layer has no such rule.
+///
 /// Only this crate implements the trait. A back end implements [`Queue`](crate::hal::Queue).
 pub trait Stream: Send + sealed::Sealed {
     /// Copies pieces to the device, in order.

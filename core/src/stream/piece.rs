@@ -27,6 +27,11 @@ pub struct Piece {
     /// A page that was never touched would otherwise fault twice: once when the upload reads it,
     /// and again when the download writes it.
     pub comes_back: bool,
+    /// The device must not be given the host memory itself, even if that is pinned or could be.
+    ///
+    /// After a fault, a device may finish a copy at any later time. A staged copy can then only
+    /// write to a staging buffer, which is never reused.
+    pub(crate) must_stage: bool,
 }
 
 // SAFETY: a piece only names memory; the unsafe methods that take one say who may touch it.
@@ -37,7 +42,7 @@ unsafe impl Sync for Piece {}
 impl Piece {
     /// A piece that is not joined to the one before it.
     pub fn new(host: *mut u8, device: Address, size: usize) -> Self {
-        Self { host, device, size, joined: false, comes_back: false }
+        Self { host, device, size, joined: false, comes_back: false, must_stage: false }
     }
 
     /// If a download will write this part of the host memory, asks for its pages now. One system

@@ -131,7 +131,8 @@ impl StagedStream {
         let synchronous_from = self.device().info().synchronous_copy_bytes;
         let largest = synchronous_from.saturating_sub(1).min(LARGEST_CHUNK);
         while let Some(first) = pieces.first() {
-            let pinned = (first.size >= DIRECT_FROM || first.size > largest)
+            let is_large = first.size >= DIRECT_FROM || first.size > largest;
+            let pinned = (is_large && !first.must_stage)
                 .then(|| self.device().pinned_address(first.host, first.size))
                 .flatten();
             let mut taken = 1;
@@ -198,7 +199,7 @@ impl StagedStream {
     /// stage it in chunks, each on a stream of its own.
     unsafe fn transfer_large(&mut self, direction: Direction, piece: &Piece) -> Result<()> {
         let Self { pool, commands } = self;
-        let resources = &pool.resources;
+        let StreamResources { device, copy_threads, .. } = &*pool.resources;
         commands.synchronize()?;
         let mut in_place = |host| {
             let command = copy(direction, host, piece.device, piece.size);
@@ -206,12 +207,13 @@ impl StagedStream {
             unsafe { commands.submit(&command, None, false) }?;
             commands.synchronize()
         };
-        // SAFETY: the caller keeps the piece allocated, and `in_place` waits for its copy.
-        let moved = unsafe { resources.device.while_pinned(piece.host, piece.size, &mut in_place) };
-        if let Some(moved) = moved {
+        if !piece.must_stage
+            // SAFETY: the caller keeps the piece allocated, and `in_place` waits for its copy.
+            && let Some(moved) = unsafe { device.while_pinned(piece.host, piece.size, &mut in_place) }
+        {
             return moved;
         }
-        copy_in_parallel(piece.size, resources.copy_threads, &|chunks| {
+        copy_in_parallel(piece.size, *copy_threads, &|chunks| {
             let mut chunks = chunks.peekable();
             if chunks.peek().is_none() {
                 return Ok(());

@@ -69,6 +69,9 @@ impl<'scope> Stream<'scope, '_> {
 
     /// Copies to the host. `to` stays borrowed until the scope ends, or until [`Download::wait`]
     /// hands it back.
+    ///
+    /// On a GPU the bytes always pass through a staging buffer, so that a device which has faulted
+    /// cannot write to `to` after the scope has ended.
     pub fn download<T: Plain>(
         &'scope self,
         to: &'scope mut [T],
@@ -76,7 +79,10 @@ impl<'scope> Stream<'scope, '_> {
     ) -> Result<Download<'scope, T>> {
         let from = self.check_side(from.into(), to.len())?;
         let to = NonNull::from(to);
-        let piece = Piece::new(to.as_ptr().cast(), from.address(), from.size());
+        let mut piece = Piece::new(to.as_ptr().cast(), from.address(), from.size());
+        // After a fault the scope returns an error, and its borrows end, although the device may
+        // still be copying. So only the host may write to `to`.
+        piece.must_stage = true;
         // SAFETY: both sides have this size and are borrowed until the stream has finished, and
         // any bytes make a `T`.
         unsafe { self.raw.borrow_mut().download(&[piece]) }?;

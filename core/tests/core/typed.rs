@@ -197,3 +197,23 @@ fn a_fault_fails_the_scope_and_its_download() -> Result<()> {
     assert_eq!(host, [0]);
     Ok(())
 }
+
+#[test]
+fn a_copy_that_outlives_a_fault_cannot_reach_borrowed_memory() -> Result<()> {
+    const SIZE: usize = 2 << 20;
+    for is_pinned in [false, true] {
+        let (mock, context) = start(SHARED)?;
+        let buffer = Buffer::from_slice(&context, &vec![1u8; SIZE])?;
+        let mut host = vec![0u8; SIZE];
+        if is_pinned {
+            mock.state().blocks.insert(host.as_ptr() as u64, (MemoryKind::Pinned, SIZE));
+        }
+        mock.state().pins_in_place = true;
+        mock.state().faulted = true;
+        let outcome = context.scope(|stream| stream.download(&mut host, &buffer).map(drop));
+        refused(outcome, ErrorKind::DeviceFault);
+        mock.state().run_unfinished();
+        assert!(!host.contains(&1), "a copy wrote after its scope; pinned: {is_pinned}");
+    }
+    Ok(())
+}

@@ -63,6 +63,8 @@ pub struct State {
     pub interruption: Option<Box<dyn FnOnce() + Send>>,
     /// How often foreign work has been waited for, if the device can have any.
     pub foreign_waits: Option<usize>,
+    /// The device prefers to pin a large range for a copy's duration.
+    pub pins_in_place: bool,
     pending: BTreeMap<usize, Job>,
     jobs: usize,
 }
@@ -71,6 +73,13 @@ impl State {
     /// The bytes of this kind of memory that are allocated.
     pub fn held(&self, kind: MemoryKind) -> usize {
         self.blocks.values().filter(|block| block.0 == kind).map(|block| block.1).sum()
+    }
+
+    /// Runs every unfinished job, as an AMD GPU may do even after a fault.
+    pub fn run_unfinished(&mut self) {
+        while let Some(&job) = self.pending.keys().next() {
+            self.run(job);
+        }
     }
 
     fn call(&mut self) -> Result<()> {
@@ -206,6 +215,21 @@ unsafe impl Device for MockDevice {
 
     fn pinned_address(&self, host: *const u8, size: usize) -> Option<Address> {
         self.mock.state().contains(host as Address, size).then_some(host as Address)
+    }
+
+    unsafe fn while_pinned(
+        &self,
+        host: *mut u8,
+        size: usize,
+        copy: &mut dyn FnMut(Address) -> Result<()>,
+    ) -> Option<Result<()>> {
+        if !self.mock.state().pins_in_place {
+            return None;
+        }
+        let host = host as Address;
+        self.mock.state().blocks.insert(host, (MemoryKind::Pinned, size));
+        // As on AMD, the range stays pinned after a failure.
+        Some(copy(host).map(|()| _ = self.mock.state().blocks.remove(&host)))
     }
 }
 
