@@ -4,21 +4,22 @@ use alloc::boxed::Box;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::any::Any;
-use core::ffi::c_uint;
 use core::sync::atomic::{AtomicUsize, Ordering};
 
 use offramp_core::hal::{
     Address, Backend, Device, DeviceInfo, MemoryKind, Module, NativeHandles, Queue, Signal,
 };
 use offramp_core::image::Image;
+use offramp_core::memory::Lock;
+use offramp_core::sync::Mutex;
 use offramp_core::{Result, Settings, error};
 
-use crate::context::{OpenedContexts, PrimaryContext};
+use crate::context::PrimaryContext;
 use crate::device::CudaDevice;
-use crate::driver::{Driver, call};
+use crate::driver::{Driver, call, get};
 use crate::event::CudaEvent;
 use crate::module::CudaModule;
-use crate::pins::{Pins, is_pinned};
+use crate::pins::{self, Pins};
 use crate::queue::CudaQueue;
 use crate::{info, sys};
 
@@ -27,7 +28,6 @@ pub struct Cuda {
     driver: Arc<Driver>,
     handles: Vec<sys::Device>,
     devices: Vec<DeviceInfo>,
-    opened: OpenedContexts,
     pins: Arc<Pins>,
     settings: Settings,
 }
@@ -38,35 +38,25 @@ impl Cuda {
     /// If there is no driver or no GPU, the error is
     /// [`Unavailable`](offramp_core::ErrorKind::Unavailable).
     pub fn discover(settings: &Settings) -> Result<Self> {
-        let driver = Arc::new(Driver::load()?);
-        let mut count = 0;
-        // SAFETY: `cuInit` has no precondition, and the count is written to a local of the right
-        // type.
-        unsafe {
-            call!(driver.cuInit(0))?;
-            call!(driver.cuDeviceGetCount(&mut count))?;
-        }
+        let mut driver = Driver::load()?;
+        // SAFETY: `cuInit` has no precondition.
+        unsafe { call!(driver.cuInit(0)) }?;
+        // SAFETY: the driver writes only the result.
+        let count = unsafe { get!(driver.cuDeviceGetCount(_)) }?;
         if count == 0 {
             return Err(error!(Unavailable, "the CUDA driver reports no GPU"));
         }
         let mut handles = Vec::new();
         let mut devices = Vec::new();
         for ordinal in 0..count {
-            let mut handle = 0;
-            // SAFETY: the driver writes only `handle`, which has the right type.
-            unsafe { call!(driver.cuDeviceGet(&mut handle, ordinal)) }?;
+            // SAFETY: the driver writes only the result.
+            let handle = unsafe { get!(driver.cuDeviceGet(_, ordinal)) }?;
             devices.push(info::describe(&driver, handle)?);
             handles.push(handle);
+            driver.opened.push(AtomicUsize::new(0));
         }
-        let opened = handles.iter().map(|_| AtomicUsize::new(0)).collect();
-        Ok(Self {
-            driver,
-            handles,
-            devices,
-            opened,
-            pins: Arc::default(),
-            settings: settings.clone(),
-        })
+        let driver = Arc::new(driver);
+        Ok(Self { driver, handles, devices, pins: Arc::default(), settings: settings.clone() })
     }
 }
 
@@ -84,10 +74,11 @@ unsafe impl Backend for Cuda {
         let (Some(&handle), Some(info)) = (self.handles.get(index), self.devices.get(index)) else {
             return Err(error!(InvalidArgument, "there is no CUDA device {index}"));
         };
-        let Self { driver, opened, pins, settings, .. } = self;
-        let context = PrimaryContext::retain(driver, handle, info.clone(), opened, settings)?;
-        opened[index].store(context.handle.0, Ordering::Relaxed);
-        Ok(Box::new(CudaDevice::new(context, Arc::clone(pins), settings)?))
+        let context = PrimaryContext::retain(&self.driver, handle, info, &self.settings)?;
+        self.driver.opened[index].store(context.handle.0, Ordering::Relaxed);
+        context.set_limits(&self.settings)?;
+        let pins = Arc::clone(&self.pins);
+        Ok(Box::new(CudaDevice { context: Arc::new(context), pins, keepalive: Mutex::default() }))
     }
 }
 
@@ -99,22 +90,19 @@ unsafe impl Device for CudaDevice {
 
     fn allocate(&self, kind: MemoryKind, size: usize) -> Result<Address> {
         let driver = self.context.enter()?;
-        let mut address = 0;
-        // The driver is no judge of absurd sizes: it calls some invalid rather than too large, and
-        // accepts others for managed memory.
+        // Refuse absurd sizes ourselves. The driver calls some of them invalid rather than too
+        // large, and accepts others for managed memory.
         if size > isize::MAX as usize >> 16 {
             return Err(error!(OutOfMemory, "out of memory"));
         }
-        // SAFETY: the driver writes only `address`, which has the right type.
-        unsafe {
+        // SAFETY: the driver writes only the result.
+        let address = unsafe {
             match kind {
-                MemoryKind::Device => call!(driver.cuMemAlloc_v2(&mut address, size)),
+                MemoryKind::Device => get!(driver.cuMemAlloc_v2(_, size)),
                 MemoryKind::Pinned => {
-                    call!(driver.cuMemHostAlloc(&mut address, size, sys::HOST_PORTABLE_AND_MAPPED))
+                    get!(driver.cuMemHostAlloc(_, size, sys::HOST_PORTABLE_AND_MAPPED))
                 }
-                MemoryKind::Managed => {
-                    call!(driver.cuMemAllocManaged(&mut address, size, sys::ATTACH_GLOBAL))
-                }
+                MemoryKind::Managed => get!(driver.cuMemAllocManaged(_, size, sys::ATTACH_GLOBAL)),
                 _ => Err(error!(Unsupported, "CUDA has no {kind:?} memory")),
             }
         }?;
@@ -148,26 +136,27 @@ unsafe impl Device for CudaDevice {
 
     unsafe fn pin(&self, host: *mut u8, size: usize) -> Result<Address> {
         // SAFETY: the caller keeps the range allocated until it is unpinned.
-        unsafe { self.pins.pin(&self.context, host, size) }
+        let register = |_| unsafe { pins::register(&self.context, host, size) };
+        self.pins.lock().pin(self.context.handle.0, host.addr(), size, register)
     }
 
     unsafe fn unpin(&self, host: *mut u8) -> Result<()> {
-        // SAFETY: the caller promises that no unfinished work uses the range.
-        unsafe { self.pins.unpin(&self.context, host) }
+        // The table stays locked during the call, so that no new pin finds the old registration.
+        let mut table = self.pins.lock();
+        let ended = table.unpin(self.context.handle.0, host.addr())?;
+        let Some(Lock { host, state: Some(registered_in), .. }) = ended else { return Ok(()) };
+        let driver = registered_in.enter()?;
+        // SAFETY: every pin of the range has been undone, each by a caller whose work had finished.
+        unsafe { call!(driver.cuMemHostUnregister(host.start as *mut u8)) }
     }
 
     fn pinned_address(&self, host: *const u8, size: usize) -> Option<Address> {
-        is_pinned(&self.context, host, size).then_some(host as Address)
+        pins::is_pinned(&self.context, host, size).then_some(host as Address)
     }
 
     fn is_device_memory(&self, address: Address) -> bool {
-        let driver = &self.context.driver;
-        let mut memory: c_uint = 0;
-        let which = sys::POINTER_MEMORY_TYPE;
-        let mut answer = (&raw mut memory).cast();
-        // SAFETY: `answer` points to a `c_uint`, which is this attribute's documented type.
-        let status = unsafe { (driver.cuPointerGetAttributes)(1, &which, &mut answer, address) };
-        status == sys::SUCCESS && memory == sys::MEMORY_DEVICE
+        let memory = self.context.driver.inspect(address, [sys::POINTER_MEMORY_TYPE]);
+        memory == Some([sys::MEMORY_DEVICE.into()])
     }
 
     fn may_have_foreign_work(&self) -> bool {
@@ -179,8 +168,8 @@ unsafe impl Device for CudaDevice {
     /// invalidate any stream capture that the program has under way.
     fn wait_for_foreign_work(&self) -> Result<()> {
         let driver = self.context.enter()?;
-        // On a full device `call!` would empty the pool, but emptying the pool may be what called
-        // us.
+        // Avoid `call!` and `get!`. On a full device they empty the pool, and we may have been
+        // called by the pool while it is being emptied.
         let allocate_byte = || {
             let mut address = 0;
             // SAFETY: the driver writes only `address`, which has the right type.

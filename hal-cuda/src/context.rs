@@ -3,20 +3,17 @@
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::ops::Deref;
-use core::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use core::sync::atomic::{AtomicU64, Ordering};
 
 use offramp_core::hal::{Address, DeviceInfo};
 use offramp_core::memory::RangeMap;
 use offramp_core::sync::Mutex;
-use offramp_core::{Error, Result, Settings};
+use offramp_core::{Error, Result, Settings, platform};
 
 use crate::active_queues::ActiveQueues;
 use crate::copy_kernel::CopyKernel;
-use crate::driver::{Driver, RelaxedCapture, call};
+use crate::driver::{Driver, RelaxedCapture, call, get};
 use crate::sys::{self, Handle};
-
-/// The handle of each device's primary context, or zero if offramp has not opened that device.
-pub(crate) type OpenedContexts = Arc<[AtomicUsize]>;
 
 /// Our reference to a GPU's primary context. Every object that we create in the context holds it.
 pub(crate) struct PrimaryContext {
@@ -31,7 +28,6 @@ pub(crate) struct PrimaryContext {
     pub(crate) active_queues: ActiveQueues,
     /// Whether the program had started the context before offramp did.
     pub(crate) was_active: bool,
-    opened: OpenedContexts,
     /// The contexts to whose memory we have already asked for direct access.
     peers: Mutex<Vec<Handle>>,
     /// `None` until we first try to load it. A failure is kept, so that we never try again.
@@ -44,34 +40,51 @@ impl PrimaryContext {
     pub(crate) fn retain(
         driver: &Arc<Driver>,
         device: sys::Device,
-        info: DeviceInfo,
-        opened: &OpenedContexts,
+        info: &DeviceInfo,
         settings: &Settings,
     ) -> Result<Self> {
         let max_threads = driver.dimensions(device, sys::MAX_BLOCK_DIM)?;
         let _relaxed = driver.relax_capture_mode();
-        let mut handle = Handle::default();
         let mut flags = 0;
         let mut active = 0;
         // SAFETY: the driver writes only `flags` and `active`, which have the right types.
         unsafe { call!(driver.cuDevicePrimaryCtxGetState(device, &mut flags, &mut active)) }?;
-        // SAFETY: the driver writes only `handle`, which has the right type.
-        unsafe { call!(driver.cuDevicePrimaryCtxRetain(&mut handle, device)) }
+        // SAFETY: the driver writes only the result.
+        let handle = unsafe { get!(driver.cuDevicePrimaryCtxRetain(_, device)) }
             .map_err(|error| add_compute_mode_hint(driver, device, error))?;
         Ok(Self {
             driver: Arc::clone(driver),
             device,
             handle,
-            info,
+            info: info.clone(),
             max_threads,
             use_graphs: settings.cuda_graphs,
             memory: OwnedMemory::default(),
             active_queues: ActiveQueues::default(),
             was_active: active != 0,
-            opened: Arc::clone(opened),
             peers: Mutex::default(),
             copy_kernel: Mutex::default(),
         })
+    }
+
+    /// Applies the stack and heap sizes from the settings. If the driver refuses one, it only
+    /// warns.
+    pub(crate) fn set_limits(&self, settings: &Settings) -> Result<()> {
+        const SMALLER: &str = "try a smaller size";
+        const EARLIER: &str = "try a smaller size, or offload before any CUDA kernel calls malloc";
+        for (limit, bytes, variable, remedy) in [
+            (sys::LIMIT_STACK_SIZE, settings.stack_size, "LIBOMPTARGET_STACK_SIZE", SMALLER),
+            (sys::LIMIT_HEAP_SIZE, settings.heap_size, "LIBOMPTARGET_HEAP_SIZE", EARLIER),
+        ] {
+            let Some(bytes) = bytes else { continue };
+            let driver = self.enter()?;
+            // SAFETY: the call takes no pointer.
+            if let Err(error) = unsafe { call!(driver.cuCtxSetLimit(limit, bytes)) } {
+                let text = format_args!("{variable}={bytes} is ignored: {error}; {remedy}");
+                platform::current().log(platform::Level::Warning, text);
+            }
+        }
+        Ok(())
     }
 
     /// Prepares the thread for any driver call in this context. It makes the context current, and
@@ -91,14 +104,13 @@ impl PrimaryContext {
     #[inline]
     pub(crate) fn make_current(&self) -> Result<ContextGuard<'_>> {
         let driver = &*self.driver;
-        let mut current = Handle::default();
         let mut to_restore = None;
-        // SAFETY: the driver writes only `current`, and `self` keeps the context alive.
+        // SAFETY: the driver writes only the result, and `self` keeps the context alive.
         unsafe {
-            call!(driver.cuCtxGetCurrent(&mut current))?;
+            let current: Handle = get!(driver.cuCtxGetCurrent(_))?;
             if current != self.handle {
                 call!(driver.cuCtxSetCurrent(self.handle))?;
-                let ours = self.opened.iter().any(|it| it.load(Ordering::Relaxed) == current.0);
+                let ours = driver.opened.iter().any(|it| it.load(Ordering::Relaxed) == current.0);
                 to_restore = (!ours && current != Handle::default()).then_some(current);
             }
         }

@@ -2,14 +2,14 @@
 //!
 //! For a few kilobytes, a kernel is faster than handing over to a copy engine and back.
 
-use core::ffi::{CStr, c_void};
+use core::ffi::CStr;
 use core::ptr;
 
 use offramp_core::Result;
-use offramp_core::hal::Address;
 
-use crate::driver::{Driver, call};
-use crate::sys::{Handle, KernelNode};
+use crate::driver::{Driver, get};
+use crate::sys::{Handle, KernelNode, Shape};
+use crate::transfer::Transfer;
 
 const WORD: usize = 4;
 const THREADS: usize = 256;
@@ -51,39 +51,25 @@ impl CopyKernel {
     /// Has the driver compile and load the kernel in the current context. That is slow until the
     /// driver's cache on disk has the result.
     pub(crate) fn load(driver: &Driver) -> Result<Self> {
-        let mut module = Handle::default();
-        let mut function = Handle::default();
-        // SAFETY: the code and the name end in a NUL, and the driver writes only the two handles.
+        // SAFETY: the code and the name end in a NUL, and the driver writes only the results.
         unsafe {
-            call!(driver.cuModuleLoadData(&mut module, CODE.as_ptr().cast()))?;
-            call!(driver.cuModuleGetFunction(&mut function, module, c"offramp_copy".as_ptr()))
+            let module = get!(driver.cuModuleLoadData(_, CODE.as_ptr().cast()))?;
+            let function = get!(driver.cuModuleGetFunction(_, module, c"offramp_copy".as_ptr()))
                 .inspect_err(|_| _ = (driver.cuModuleUnload)(module))?;
+            Ok(Self { module, function })
         }
-        Ok(Self { module, function })
     }
 
     /// Calls `add` with the graph node that makes this copy. Returns `None` if the addresses or the
     /// size are not multiples of a word.
-    pub(crate) fn with_node<T>(
-        &self,
-        to: Address,
-        from: Address,
-        size: usize,
-        add: impl FnOnce(&KernelNode) -> T,
-    ) -> Option<T> {
-        let mut arguments = [to, from, size as u64];
+    pub(crate) fn with_node<T>(self, copy: Transfer, add: impl Fn(&KernelNode) -> T) -> Option<T> {
+        let mut arguments = [copy.to, copy.from, copy.size as u64];
         if arguments.iter().any(|number| !number.is_multiple_of(WORD as u64)) {
             return None;
         }
-        let mut pointers: [*mut c_void; 3] =
-            arguments.each_mut().map(|it| ptr::from_mut(it).cast());
-        Some(add(&KernelNode {
-            function: self.function,
-            groups: [size.div_ceil(WORD * THREADS) as u32, 1, 1],
-            threads: [THREADS as u32, 1, 1],
-            shared_bytes: 0,
-            parameters: pointers.as_mut_ptr(),
-            extra: ptr::null_mut(),
-        }))
+        let mut pointers = arguments.each_mut().map(|it| ptr::from_mut(it).cast());
+        let groups = [copy.size.div_ceil(WORD * THREADS) as u32, 1, 1];
+        let shape = Shape { groups, threads: [THREADS as u32, 1, 1], shared_bytes: 0 };
+        Some(add(&KernelNode::new(self.function, shape, &mut pointers)))
     }
 }

@@ -5,12 +5,10 @@ use core::any::Any;
 
 use offramp_core::hal::Address;
 use offramp_core::sync::Mutex;
-use offramp_core::{Result, Settings, error, platform};
+use offramp_core::{Result, error};
 
 use crate::context::PrimaryContext;
-use crate::driver::call;
 use crate::pins::Pins;
-use crate::sys;
 
 /// An open NVIDIA GPU.
 pub(crate) struct CudaDevice {
@@ -19,32 +17,6 @@ pub(crate) struct CudaDevice {
     /// One byte that stays allocated. `wait_for_foreign_work` allocates and frees a byte, which is
     /// cheap only if the driver does not have to map and unmap a page for it.
     pub(crate) keepalive: Mutex<Option<Address>>,
-}
-
-impl CudaDevice {
-    /// Applies the stack and heap sizes from the settings. If the driver refuses one, it only
-    /// warns.
-    pub(crate) fn new(
-        context: PrimaryContext,
-        pins: Arc<Pins>,
-        settings: &Settings,
-    ) -> Result<Self> {
-        const SMALLER: &str = "try a smaller size";
-        const EARLIER: &str = "try a smaller size, or offload before any CUDA kernel calls malloc";
-        for (limit, bytes, variable, remedy) in [
-            (sys::LIMIT_STACK_SIZE, settings.stack_size, "LIBOMPTARGET_STACK_SIZE", SMALLER),
-            (sys::LIMIT_HEAP_SIZE, settings.heap_size, "LIBOMPTARGET_HEAP_SIZE", EARLIER),
-        ] {
-            let Some(bytes) = bytes else { continue };
-            let driver = context.enter()?;
-            // SAFETY: the call takes no pointer.
-            if let Err(error) = unsafe { call!(driver.cuCtxSetLimit(limit, bytes)) } {
-                let text = format_args!("{variable}={bytes} is ignored: {error}; {remedy}");
-                platform::current().log(platform::Level::Warning, text);
-            }
-        }
-        Ok(Self { context: Arc::new(context), pins, keepalive: Mutex::default() })
-    }
 }
 
 impl Drop for CudaDevice {

@@ -7,7 +7,8 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use core::ops::Deref;
-use core::ptr::{self, NonNull};
+use core::ptr;
+use core::sync::atomic::AtomicUsize;
 
 use offramp_core::platform::{self, Library};
 use offramp_core::sync::Mutex;
@@ -26,26 +27,24 @@ macro_rules! functions {
 
         impl $table {
             fn load(library: &dyn Library) -> Result<Self> {
-                Ok(Self {$(
-                    // SAFETY: this is the function's signature in cuda.h.
-                    $name: unsafe {
-                        core::mem::transmute::<
-                            NonNull<c_void>,
-                            unsafe extern "C" fn($($parameter),*) -> Status,
-                        >(find(library, concat!(stringify!($name), "\0"))?)
-                    },
-                )*})
+                // SAFETY: each field's type is that function's signature in cuda.h.
+                unsafe { Ok(Self { $($name: find(library, concat!(stringify!($name), "\0"))?,)* }) }
             }
         }
     };
 }
 
 /// Looks up the function `name`, which ends in a NUL.
-fn find(library: &dyn Library, name: &str) -> Result<NonNull<c_void>> {
+///
+/// # Safety
+/// `F` is the type of a pointer to that function.
+unsafe fn find<F>(library: &dyn Library, name: &str) -> Result<F> {
     let name = CStr::from_bytes_until_nul(name.as_bytes()).unwrap_or_default();
-    library.symbol(name).ok_or_else(|| {
+    let address = library.symbol(name).ok_or_else(|| {
         error!(Unsupported, "the CUDA driver lacks {name:?}; install a driver for CUDA 11 or later")
-    })
+    })?;
+    // SAFETY: the caller promises that `F` is the type of a pointer to this function.
+    Ok(unsafe { core::mem::transmute_copy(&address) })
 }
 
 functions!(RequiredFunctions {
@@ -131,6 +130,8 @@ pub(crate) struct Driver {
     pub(crate) mig: Option<MigFunctions>,
     /// For each open device, its context and the function that empties its memory pool.
     pub(crate) pools: Mutex<Vec<(Handle, FreeUnused)>>,
+    /// For each device, the handle of its primary context, or zero if we have not opened it.
+    pub(crate) opened: Vec<AtomicUsize>,
 }
 
 impl Deref for Driver {
@@ -150,7 +151,16 @@ macro_rules! call {
         $driver.retrying(stringify!($name), || ($driver.$name)($($argument),*))
     };
 }
-pub(crate) use call;
+
+/// Like `call!`, for a function that writes its result through its first parameter. That parameter
+/// is given as `_`, and the result is returned.
+macro_rules! get {
+    ($driver:ident . $name:ident(_ $(, $argument:expr)*)) => {{
+        let mut result = Default::default();
+        crate::driver::call!($driver.$name(&mut result $(, $argument)*)).map(|()| result)
+    }};
+}
+pub(crate) use {call, get};
 
 impl Driver {
     pub(crate) fn load() -> Result<Self> {
@@ -161,13 +171,13 @@ impl Driver {
             graphs: GraphFunctions::load(&*library).ok(),
             mig: MigFunctions::load(&*library).ok(),
             pools: Mutex::default(),
+            opened: Vec::new(),
         })
     }
 
     pub(crate) fn attribute(&self, device: Device, which: c_int) -> Result<u32> {
-        let mut value = 0;
-        // SAFETY: the driver writes only `value`, which has the right type.
-        unsafe { call!(self.cuDeviceGetAttribute(&mut value, which, device)) }?;
+        // SAFETY: the driver writes only the result.
+        let value: c_int = unsafe { get!(self.cuDeviceGetAttribute(_, which, device)) }?;
         Ok(value.max(0).unsigned_abs())
     }
 
@@ -175,6 +185,17 @@ impl Driver {
     pub(crate) fn dimensions(&self, device: Device, which: [c_int; 3]) -> Result<[u32; 3]> {
         let [x, y, z] = which.map(|which| self.attribute(device, which));
         Ok([x?, y?, z?])
+    }
+
+    /// Reads attributes of the memory at the address `at`. An attribute of 32 bits fills the low
+    /// half of its word, since CUDA runs only on little-endian hosts.
+    pub(crate) fn inspect<const N: usize>(&self, at: u64, which: [c_int; N]) -> Option<[u64; N]> {
+        let mut values = [0; N];
+        let mut pointers = values.each_mut().map(|value| ptr::from_mut(value).cast());
+        let query = self.cuPointerGetAttributes;
+        // SAFETY: both arrays have `N` elements, and no attribute in `sys` has more than 64 bits.
+        let status = unsafe { query(N as c_uint, which.as_ptr(), pointers.as_mut_ptr(), at) };
+        (status == sys::SUCCESS).then_some(values)
     }
 
     /// Lets this thread allocate, query and wait until the result is dropped.

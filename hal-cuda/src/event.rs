@@ -12,7 +12,7 @@ use offramp_core::sync::Mutex;
 use offramp_core::{Error, Result, error};
 
 use crate::context::PrimaryContext;
-use crate::driver::call;
+use crate::driver::get;
 use crate::sys::Handle;
 
 /// A queue that may be holding an event back.
@@ -44,9 +44,8 @@ pub(crate) struct CudaEvent(pub(crate) Arc<EventState>);
 impl CudaEvent {
     pub(crate) fn new(context: &Arc<PrimaryContext>, flags: c_uint) -> Result<Self> {
         let driver = context.enter()?;
-        let mut handle = Handle::default();
-        // SAFETY: the driver writes only `handle`, which has the right type.
-        unsafe { call!(driver.cuEventCreate(&mut handle, flags)) }?;
+        // SAFETY: the driver writes only the result.
+        let handle = unsafe { get!(driver.cuEventCreate(_, flags)) }?;
         let context = Arc::clone(context);
         Ok(Self(Arc::new(EventState { context, handle, recording: Mutex::default() })))
     }

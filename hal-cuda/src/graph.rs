@@ -9,14 +9,14 @@ use alloc::vec::Vec;
 use core::sync::atomic::{AtomicU32, Ordering};
 
 use offramp_core::Result;
-use offramp_core::hal::Address;
 use offramp_core::sync::Mutex;
 
 use crate::context::PrimaryContext;
 use crate::copy_kernel::CopyKernel;
 use crate::driver::GraphFunctions;
 use crate::event::EventState;
-use crate::sys::{self, Handle, KernelNode};
+use crate::sys::{self, Handle, KernelNode, Shape};
+use crate::transfer::Transfer;
 
 /// A kernel is hot after this many launches. A sequence of a hot kernel then gets its graph once
 /// its score reaches the same number.
@@ -27,14 +27,6 @@ const CACHE_ENTRIES: usize = 8;
 const COPY_KERNEL_MIN_BYTES: usize = 2 << 10;
 /// Compiling the copy kernel is slow, so a sequence must first have recurred this often.
 const COPY_KERNEL_MIN_REPLAYS: u32 = 1024;
-
-/// A copy between pinned and device memory.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Transfer {
-    pub(crate) host: Address,
-    pub(crate) device: Address,
-    pub(crate) size: usize,
-}
 
 /// The part of a batch that a graph fixes. The kernel's arguments and shape can change between
 /// replays.
@@ -58,22 +50,22 @@ impl Sequence {
 #[derive(Default, PartialEq, Eq)]
 pub(crate) struct Parameters {
     pub(crate) arguments: Vec<u64>,
-    pub(crate) groups: [u32; 3],
-    pub(crate) threads: [u32; 3],
-    pub(crate) shared_bytes: u32,
+    pub(crate) shape: Shape,
 }
 
 impl Parameters {
-    fn copy_from(&mut self, other: &Self) {
-        self.arguments.clone_from(&other.arguments);
-        self.groups = other.groups;
-        self.threads = other.threads;
-        self.shared_bytes = other.shared_bytes;
+    /// Replaces the parameters. It allocates only if there are more arguments than ever before.
+    pub(crate) fn set(&mut self, arguments: &[u64], shape: Shape) {
+        self.arguments.clear();
+        self.arguments.extend_from_slice(arguments);
+        self.shape = shape;
     }
 }
 
 /// One batch that may be issued as a graph.
 pub(crate) struct Replay<'a> {
+    pub(crate) context: &'a Arc<PrimaryContext>,
+    pub(crate) graphs: &'a GraphFunctions,
     pub(crate) sequence: Sequence,
     pub(crate) event: Option<&'a Arc<EventState>>,
     pub(crate) parameters: &'a Parameters,
@@ -115,20 +107,16 @@ impl GraphCache {
     ///
     /// # Safety
     /// The context is current, and the batch's commands meet the contract of `Queue::submit`.
-    pub(crate) unsafe fn replay(
-        &self,
-        context: &Arc<PrimaryContext>,
-        graphs: &GraphFunctions,
-        replay: &Replay<'_>,
-    ) -> Result<bool> {
-        let &Replay { ref sequence, parameters, node, .. } = replay;
-        let addresses = [sequence.upload, sequence.download].map(|t| t.map_or(0, |t| t.device));
-        let hash = (sequence.stream.0 as u64 ^ addresses[0] ^ addresses[1].rotate_left(17))
-            .wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    pub(crate) unsafe fn replay(&self, replay: &Replay<'_>) -> Result<bool> {
+        let &Replay { context, graphs, ref sequence, parameters, node, .. } = replay;
+        let input = sequence.upload.map_or(0, |copy| copy.to);
+        let output = sequence.download.map_or(0, |copy| copy.from);
+        let key = sequence.stream.0 as u64 ^ input ^ output.rotate_left(17);
+        let hash = key.wrapping_mul(0x9e37_79b9_7f4a_7c15);
         let Some(mut entry) = self.entries[(hash >> 32) as usize % CACHE_ENTRIES].try_lock() else {
             return Ok(false);
         };
-        let removals = if addresses == [0, 0] { 0 } else { context.memory.removals() };
+        let removals = if input == 0 && output == 0 { 0 } else { context.memory.removals() };
         let new_entry = || GraphCacheEntry { sequence: *sequence, removals, ..<_>::default() };
         // The graph may name memory that has been freed since it was built.
         if entry.removals != removals {
@@ -155,7 +143,7 @@ impl GraphCache {
         if use_copy_kernel_now || (entry.graph.is_none() && entry.score == HOT) {
             let copy_kernel = wants_copy_kernel.then(|| context.copy_kernel()).flatten();
             // SAFETY: `build` has the same contract as this function.
-            entry.graph = unsafe { Graph::build(context, graphs, replay, copy_kernel) };
+            entry.graph = unsafe { Graph::build(replay, copy_kernel) };
         }
         let Some(graph) = &mut entry.graph else { return Ok(false) };
         // SAFETY: the locked entry keeps the graph alive, and the graph makes exactly the copies
@@ -167,7 +155,7 @@ impl GraphCache {
                     entry.graph = None;
                     return Ok(false);
                 }
-                graph.parameters.copy_from(parameters);
+                graph.parameters.set(&parameters.arguments, parameters.shape);
             }
             let launch = || (graphs.cuGraphLaunch)(graph.executable, sequence.stream);
             context.driver.retrying("cuGraphLaunch", launch).map(|()| true)
@@ -195,14 +183,9 @@ impl Graph {
     ///
     /// # Safety
     /// As for [`GraphCache::replay`].
-    unsafe fn build(
-        context: &Arc<PrimaryContext>,
-        graphs: &GraphFunctions,
-        replay: &Replay<'_>,
-        copy_kernel: Option<CopyKernel>,
-    ) -> Option<Box<Self>> {
-        let &Replay { ref sequence, node: kernel, .. } = replay;
-        let mut addresses = sequence.copies().flat_map(|copy| [copy.host, copy.device]);
+    unsafe fn build(replay: &Replay<'_>, copy_kernel: Option<CopyKernel>) -> Option<Box<Self>> {
+        let &Replay { context, graphs, ref sequence, node: kernel, .. } = replay;
+        let mut addresses = sequence.copies().flat_map(|copy| [copy.to, copy.from]);
         if !addresses.all(|at| context.memory.contains(at)) {
             return None;
         }
@@ -228,31 +211,26 @@ impl Graph {
                 let add = graphs.cuGraphAddKernelNode;
                 ok(add(&mut node, definition, &after, count(after), kernel)).map(|()| node)
             };
-            let add_copy = |after: Handle, from: sys::Side3d, to: sys::Side3d, size: usize| {
-                let [source, target] = [&from, &to].map(|side| side.host | side.device);
-                let by_kernel = |copy_kernel: CopyKernel| {
-                    copy_kernel.with_node(target, source, size, |kernel| add_kernel(after, kernel))
-                };
-                copy_kernel.and_then(by_kernel).unwrap_or_else(|| {
-                    let mut node = none;
-                    let copy = sys::Copy3d { from, to, extent: [size, 1, 1] };
-                    let add = graphs.cuGraphAddMemcpyNode;
-                    ok(add(&mut node, definition, &after, count(after), &copy, context.handle))
-                        .map(|()| node)
-                })
+            let add_memcpy = |after: Handle, copy: Transfer| {
+                let mut node = none;
+                let add = graphs.cuGraphAddMemcpyNode;
+                ok(add(&mut node, definition, &after, count(after), &copy.node(), context.handle))?;
+                Some(node)
             };
-            let mut first = match sequence.upload.map(sides) {
-                Some((host, device, size)) => add_copy(none, host, device, size)?,
-                None => none,
+            let add_copy = |after: Handle, copy: Transfer| {
+                let by_kernel =
+                    copy_kernel.and_then(|it| it.with_node(copy, |node| add_kernel(after, node)));
+                by_kernel.unwrap_or_else(|| add_memcpy(after, copy))
             };
+            let mut first = sequence.upload.map_or(Some(none), |upload| add_copy(none, upload))?;
             if let Some(event) = sequence.event {
                 let upload = first;
                 let add = graphs.cuGraphAddEventRecordNode;
                 ok(add(&mut first, definition, &upload, 1, event))?;
             }
             graph.kernel_node = add_kernel(first, kernel)?;
-            if let Some((host, device, size)) = sequence.download.map(sides) {
-                add_copy(graph.kernel_node, device, host, size)?;
+            if let Some(download) = sequence.download {
+                add_copy(graph.kernel_node, download)?;
             }
             ok((graphs.cuGraphInstantiateWithFlags)(&mut graph.executable, definition, 0))?;
         }
@@ -260,30 +238,17 @@ impl Graph {
     }
 }
 
-/// Describes a copy to the driver: its host side, its device side and its size.
-fn sides(Transfer { host, device, size }: Transfer) -> (sys::Side3d, sys::Side3d, usize) {
-    let flat = || sys::Side3d { pitch: size, height: 1, ..Default::default() };
-    (
-        sys::Side3d { memory: sys::MEMORY_HOST, host, ..flat() },
-        sys::Side3d { memory: sys::MEMORY_DEVICE, device, ..flat() },
-        size,
-    )
-}
-
 impl Drop for Graph {
     fn drop(&mut self) {
-        self.context.best_effort(|driver| {
-            let Some(graphs) = &driver.graphs else { return };
-            for (destroy, handle) in [
-                (graphs.cuGraphExecDestroy, self.executable),
-                (graphs.cuGraphDestroy, self.definition),
-            ] {
-                if handle != Handle::default() {
-                    // SAFETY: the handle is not used again, and the driver lets a running replay
-                    // finish.
-                    unsafe { destroy(handle) };
-                }
-            }
-        });
+        let Ok(driver) = self.context.enter() else { return };
+        let Some(graphs) = &driver.graphs else { return };
+        if self.executable != Handle::default() {
+            // SAFETY: the handle is not used again, and the driver lets a running replay finish.
+            unsafe { (graphs.cuGraphExecDestroy)(self.executable) };
+        }
+        if self.definition != Handle::default() {
+            // SAFETY: the handle is not used again, and neither are its nodes.
+            unsafe { (graphs.cuGraphDestroy)(self.definition) };
+        }
     }
 }

@@ -9,7 +9,7 @@ use offramp_core::Result;
 use offramp_core::hal::{DeviceInfo, QueueModel};
 use offramp_core::image::{Machine, Target};
 
-use crate::driver::{Driver, call};
+use crate::driver::{Driver, call, get};
 use crate::sys;
 
 const DEFAULT_THREADS: u32 = 128;
@@ -17,12 +17,10 @@ const DEFAULT_THREADS: u32 = 128;
 pub(crate) fn describe(driver: &Driver, device: sys::Device) -> Result<DeviceInfo> {
     let attribute = |which| driver.attribute(device, which);
     let mut name = [0u8; 256];
-    let mut memory_bytes = 0;
-    // SAFETY: the driver writes only these two locals, and is told that `name` has 255 bytes.
-    unsafe {
-        call!(driver.cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
-        call!(driver.cuDeviceTotalMem_v2(&mut memory_bytes, device))?;
-    }
+    // SAFETY: the driver is told that `name` has 255 bytes, so the last NUL stays.
+    unsafe { call!(driver.cuDeviceGetName(name.as_mut_ptr().cast(), 255, device)) }?;
+    // SAFETY: the driver writes only the result.
+    let memory_bytes: usize = unsafe { get!(driver.cuDeviceTotalMem_v2(_, device)) }?;
     let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy();
     let major = attribute(sys::COMPUTE_CAPABILITY_MAJOR)?;
     let minor = attribute(sys::COMPUTE_CAPABILITY_MINOR)?;
@@ -48,9 +46,8 @@ pub(crate) fn describe(driver: &Driver, device: sys::Device) -> Result<DeviceInf
 
 /// The GPU's unique id, as `nvidia-smi -L` prints it.
 fn uid(driver: &Driver, device: sys::Device) -> Result<String> {
-    let mut whole = [0; 16];
-    // SAFETY: the driver writes 16 bytes, which is the size of `whole`.
-    unsafe { call!(driver.cuDeviceGetUuid(&mut whole, device)) }?;
+    // SAFETY: the driver writes only the result.
+    let whole: [u8; 16] = unsafe { get!(driver.cuDeviceGetUuid(_, device)) }?;
     // All MIG instances of a GPU have the same UUID above. Only the `_v2` function tells them
     // apart.
     let mut bytes = whole;

@@ -24,5 +24,6 @@ mod pins;
 mod queue;
 mod status;
 mod sys;
+mod transfer;
 
 pub use backend::Cuda;

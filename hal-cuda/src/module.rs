@@ -16,7 +16,7 @@ use offramp_core::sync::Mutex;
 use offramp_core::{Result, error};
 
 use crate::context::PrimaryContext;
-use crate::driver::call;
+use crate::driver::{call, get};
 use crate::graph::GraphCache;
 use crate::sys::{self, Handle};
 
@@ -48,13 +48,12 @@ impl CudaModule {
         let bytes = image.bytes();
         let mut copy = vec![0u64; bytes.len() / 8 + 1];
         let driver = context.enter()?;
-        let mut handle = Handle::default();
         // SAFETY: `copy` is longer than the image. `Image::parse` has checked that the tables which
         // the driver reads lie inside the image.
-        unsafe {
+        let handle = unsafe {
             ptr::copy_nonoverlapping(bytes.as_ptr(), copy.as_mut_ptr().cast(), bytes.len());
-            call!(driver.cuModuleLoadData(&mut handle, copy.as_ptr().cast()))?;
-        }
+            get!(driver.cuModuleLoadData(_, copy.as_ptr().cast()))?
+        };
         let names = image.section(".strtab").unwrap_or(bytes);
         let mentions = |name: &[u8]| names.windows(name.len()).any(|window| window == name);
         let prints = mentions(b"vprintf") || mentions(b"__assertfail");
@@ -72,28 +71,23 @@ fn c_name(name: &str) -> Result<CString> {
 // SAFETY: the driver looks the symbols up, and each kernel shares ownership of the module.
 unsafe impl Module for CudaModule {
     fn kernel(&self, name: &str) -> Result<Box<dyn Kernel>> {
-        let driver = self.0.context.enter()?;
+        let LoadedModule { context, handle, prints, .. } = &*self.0;
+        let driver = context.enter()?;
         let symbol = c_name(name)?;
-        let mut function = Handle::default();
-        // SAFETY: the module is loaded, the name ends in a NUL, and the driver writes only
-        // `function`.
-        unsafe { call!(driver.cuModuleGetFunction(&mut function, self.0.handle, symbol.as_ptr())) }
+        // SAFETY: the module is loaded, and the name ends in a NUL.
+        let function = unsafe { get!(driver.cuModuleGetFunction(_, *handle, symbol.as_ptr())) }
             .map_err(|error| error.context(format_args!("kernel {name}")))?;
-        let attribute = |which| {
-            let mut value = 0;
-            // SAFETY: the function's module is loaded, and the driver writes only `value`.
-            unsafe { call!(driver.cuFuncGetAttribute(&mut value, which, function)) }
-                .map(|()| value.unsigned_abs())
-        };
-        let static_shared = attribute(sys::FUNCTION_SHARED_BYTES)?;
-        let context = &self.0.context;
+        // SAFETY: the function's module is loaded, and the driver writes only the result.
+        let attribute = |which| unsafe { get!(driver.cuFuncGetAttribute(_, which, function)) };
+        let static_shared = attribute(sys::FUNCTION_SHARED_BYTES).map(c_int::unsigned_abs)?;
         Ok(Box::new(CudaKernel {
             graph_cache: GraphCache::default(),
             module: Arc::clone(&self.0),
             function,
+            prints: *prints,
             limits: LaunchLimits {
                 groups: context.info.max_groups,
-                threads: attribute(sys::FUNCTION_MAX_THREADS)?,
+                threads: attribute(sys::FUNCTION_MAX_THREADS)?.unsigned_abs(),
                 threads_by_dimension: context.max_threads,
                 shared_bytes: context.info.max_shared_bytes.saturating_sub(static_shared),
             },
@@ -103,19 +97,17 @@ unsafe impl Module for CudaModule {
     }
 
     fn global(&self, name: &str) -> Result<Global> {
-        let driver = self.0.context.enter()?;
+        let LoadedModule { context, handle, variables, .. } = &*self.0;
+        let driver = context.enter()?;
         let symbol = c_name(name)?;
-        let mut address = 0;
         let mut size = 0;
-        let module = self.0.handle;
         // SAFETY: the module is loaded, the name ends in a NUL, and the driver writes only locals.
-        unsafe {
-            call!(driver.cuModuleGetGlobal_v2(&mut address, &mut size, module, symbol.as_ptr()))
-        }
-        .map_err(|error| error.context(format_args!("variable {name}")))?;
-        let mut variables = self.0.variables.lock();
-        if !self.0.context.memory.contains(address) && size > 0 {
-            self.0.context.memory.add(address, size);
+        let found =
+            unsafe { get!(driver.cuModuleGetGlobal_v2(_, &mut size, *handle, symbol.as_ptr())) };
+        let address = found.map_err(|error| error.context(format_args!("variable {name}")))?;
+        let mut variables = variables.lock();
+        if !context.memory.contains(address) && size > 0 {
+            context.memory.add(address, size);
             variables.push(address);
         }
         Ok(Global { address, size })
@@ -131,6 +123,8 @@ pub(crate) struct CudaKernel {
     pub(crate) graph_cache: GraphCache,
     module: Arc<LoadedModule>,
     pub(crate) function: Handle,
+    /// Whether any code of its module may print.
+    pub(crate) prints: bool,
     limits: LaunchLimits,
     /// The dynamic shared memory that the driver currently allows this kernel.
     allowed_shared: AtomicU32,
@@ -139,10 +133,6 @@ pub(crate) struct CudaKernel {
 }
 
 impl CudaKernel {
-    pub(crate) fn prints(&self) -> bool {
-        self.module.prints
-    }
-
     /// Checks a launch's shape, and opts in to the shared memory that it needs. The driver would
     /// refuse a bad shape too, but only when the batch is issued, and with a vaguer message.
     pub(crate) fn prepare_launch(&self, launch: &Launch<'_>) -> Result<()> {
@@ -157,9 +147,8 @@ impl CudaKernel {
         if shared_bytes <= self.allowed_shared.load(Ordering::Acquire) {
             return Ok(());
         }
-        let context = &self.module.context;
         let _one_at_a_time = self.raising_shared.lock();
-        let driver = context.enter()?;
+        let driver = self.module.context.enter()?;
         let wanted = shared_bytes.max(self.allowed_shared.load(Ordering::Acquire));
         let attribute = sys::FUNCTION_MAX_DYNAMIC_SHARED_BYTES;
         // SAFETY: `self` keeps the function's module loaded.

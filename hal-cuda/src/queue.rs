@@ -5,22 +5,23 @@
 //! back in a *batch*. It issues the batch when the download arrives, when a command does not fit
 //! the pattern, or when someone flushes, polls or waits.
 
-use alloc::sync::{Arc, Weak};
+use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::ffi::c_void;
 use core::ptr::{self, NonNull};
 
-use offramp_core::hal::{Address, Command, Direction, Queue, Rows, Signal};
+use offramp_core::hal::{Command, Direction, Launch, Queue, Signal};
 use offramp_core::sync::Mutex;
-use offramp_core::{Error, ErrorKind, Result, error};
+use offramp_core::{Error, Result, error};
 
 use crate::context::PrimaryContext;
 use crate::device::{CudaDevice, downcast};
-use crate::driver::{Driver, call};
+use crate::driver::{call, get};
 use crate::event::{CudaEvent, EventRecorder, EventState, Recording};
-use crate::graph::{Parameters, Replay, Sequence, Transfer};
+use crate::graph::{Parameters, Replay, Sequence};
 use crate::module::CudaKernel;
-use crate::sys::{self, Handle, KernelNode};
+use crate::sys::{self, Handle, KernelNode, Shape};
+use crate::transfer::Transfer;
 
 /// A copy below this size joins the batch. A larger one is issued at once.
 const GRAPH_COPY_LIMIT: usize = 32 << 10;
@@ -56,27 +57,21 @@ impl PendingBatch {
     /// Adds `command` if it can be the batch's next step, and returns whether it did.
     fn try_add(&mut self, command: &Command<'_>) -> Result<bool> {
         match *command {
-            Command::Copy { direction: Direction::Upload, to, from, size }
-                if size < GRAPH_COPY_LIMIT && self.is_empty() =>
-            {
-                self.upload = Some(Transfer { host: from, device: to, size });
+            Command::Copy { direction, to, from, size } if size < GRAPH_COPY_LIMIT => {
+                let copy = Some(Transfer { direction, to, from, size });
+                match direction {
+                    Direction::Upload if self.is_empty() => self.upload = copy,
+                    Direction::Download if self.kernel.is_some() => self.download = copy,
+                    _ => return Ok(false),
+                }
             }
             Command::Launch(launch) if self.kernel.is_none() => {
                 let kernel: &CudaKernel = downcast(launch.kernel)?;
                 kernel.prepare_launch(launch)?;
-                let Parameters { arguments, groups, threads, shared_bytes } = &mut self.parameters;
-                arguments.clear();
-                arguments.extend_from_slice(launch.arguments);
-                *groups = launch.groups;
-                *threads = launch.threads;
-                *shared_bytes = launch.shared_bytes;
+                let Launch { arguments, groups, threads, shared_bytes, .. } = *launch;
+                self.parameters.set(arguments, Shape { groups, threads, shared_bytes });
                 self.kernel = Some(kernel.into());
-                self.may_have_printed |= kernel.prints();
-            }
-            Command::Copy { direction: Direction::Download, to, from, size }
-                if size < GRAPH_COPY_LIMIT && self.kernel.is_some() =>
-            {
-                self.download = Some(Transfer { host: to, device: from, size });
+                self.may_have_printed |= kernel.prints;
             }
             _ => return Ok(false),
         }
@@ -88,7 +83,6 @@ impl PendingBatch {
 pub(crate) struct CudaQueue(Arc<QueueState>);
 
 pub(crate) struct QueueState {
-    this: Weak<Self>,
     context: Arc<PrimaryContext>,
     stream: Handle,
     batch: Mutex<PendingBatch>,
@@ -97,8 +91,6 @@ pub(crate) struct QueueState {
     wake_event: Mutex<Option<CudaEvent>>,
 }
 
-/// The unsafe methods here have the contract of [`Queue::submit`]. Those that take a `driver` also
-/// need the queue's context to be current.
 impl QueueState {
     /// Issues the commands in the batch, if there are any. If that fails they are lost, so every
     /// later call fails too, until the queue's owner has been told.
@@ -109,10 +101,9 @@ impl QueueState {
         if batch.is_empty() {
             return Ok(());
         }
-        let event = batch.event.take();
-        let issued = self.issue_commands(batch, event.as_ref());
+        let issued = self.issue_commands(batch);
         batch.unreported_error = issued.clone().err();
-        if let Some(event) = event {
+        if let Some(event) = batch.event.take() {
             *event.recording.lock() =
                 issued.clone().map_or_else(Recording::Failed, |()| Recording::Issued);
         }
@@ -125,142 +116,62 @@ impl QueueState {
         self.issue_batch(batch).inspect_err(|_| batch.unreported_error = None)
     }
 
-    /// Empties the batch into the stream: as one graph if there is one for it, or else call by
-    /// call.
-    fn issue_commands(
-        &self,
-        batch: &mut PendingBatch,
-        event: Option<&Arc<EventState>>,
-    ) -> Result<()> {
+    /// Moves the batch's commands to the stream: as one graph if there is one for them, or else
+    /// call by call. The event is recorded too, but stays in the batch for the caller to update.
+    fn issue_commands(&self, batch: &mut PendingBatch) -> Result<()> {
+        let Self { ref context, stream, .. } = *self;
         let upload = batch.upload.take();
+        let event = batch.event.as_ref();
         let kernel = batch.kernel.take();
         let download = batch.download.take();
-        let driver = &*self.context.make_current()?;
+        let driver = &*context.make_current()?;
         let was_idle = kernel.is_some() && !core::mem::replace(&mut batch.is_active, true);
         if was_idle {
-            self.context.active_queues.begin();
+            context.active_queues.begin();
         }
         // SAFETY: the caller of `submit` keeps each command's kernel and memory alive until the
         // command has finished. The context is current.
         unsafe {
-            let launch = kernel.map(|kernel| {
-                let Parameters { arguments, groups, threads, shared_bytes } = &mut batch.parameters;
+            let launch = kernel.map(|kernel| kernel.as_ref()).map(|kernel| {
+                let Parameters { arguments, shape } = &mut batch.parameters;
                 batch.pointers.clear();
                 batch.pointers.extend(arguments.iter_mut().map(|word| ptr::from_mut(word).cast()));
-                let node = KernelNode {
-                    function: kernel.as_ref().function,
-                    groups: *groups,
-                    threads: *threads,
-                    shared_bytes: *shared_bytes,
-                    parameters: batch.pointers.as_mut_ptr(),
-                    extra: ptr::null_mut(),
-                };
-                // For a kernel with no arguments, pass null. The driver checks the pointer even
-                // though it reads nothing, and an empty vector's pointer is dangling.
-                let parameters = if arguments.is_empty() { node.extra } else { node.parameters };
-                (kernel.as_ref(), KernelNode { parameters, ..node })
+                (kernel, KernelNode::new(kernel.function, *shape, &mut batch.pointers))
             });
             if let (Some((kernel, node)), Some(graphs)) = (&launch, &driver.graphs)
-                && self.context.use_graphs
+                && context.use_graphs
                 && kernel.graph_cache.is_hot()
             {
-                let handle = event.map(|event| event.handle);
-                let sequence = Sequence { stream: self.stream, upload, event: handle, download };
+                let sequence =
+                    Sequence { stream, upload, event: event.map(|it| it.handle), download };
+                let parameters = &batch.parameters;
                 let replay =
-                    Replay { sequence, event, parameters: &batch.parameters, node, was_idle };
-                if kernel.graph_cache.replay(&self.context, graphs, &replay)? {
+                    Replay { context, graphs, sequence, event, parameters, node, was_idle };
+                if kernel.graph_cache.replay(&replay)? {
                     return Ok(());
                 }
             }
-            if let Some(Transfer { host, device, size }) = upload {
-                self.copy(driver, Direction::Upload, device, host, size)?;
+            if let Some(upload) = upload {
+                upload.issue(driver, stream)?;
             }
             if let Some(event) = event {
-                call!(driver.cuEventRecord(event.handle, self.stream))?;
+                call!(driver.cuEventRecord(event.handle, stream))?;
             }
-            if let Some((_, node)) = launch {
-                let [x, y, z] = node.groups;
-                let [tx, ty, tz] = node.threads;
-                let KernelNode { function, shared_bytes, parameters, extra, .. } = node;
+            if let Some((_, KernelNode { function, shape, parameters, extra })) = launch {
+                let Shape { groups: [x, y, z], threads: [tx, ty, tz], shared_bytes: shared } =
+                    shape;
                 call!(driver.cuLaunchKernel(
-                    function,
-                    x,
-                    y,
-                    z,
-                    tx,
-                    ty,
-                    tz,
-                    shared_bytes,
-                    self.stream,
-                    parameters,
-                    extra,
+                    function, x, y, z, tx, ty, tz, shared, stream, parameters, extra
                 ))?;
             }
-            if let Some(Transfer { host, device, size }) = download {
-                self.copy(driver, Direction::Download, host, device, size)?;
-            }
-        }
-        Ok(())
-    }
-
-    unsafe fn copy(
-        &self,
-        driver: &Driver,
-        direction: Direction,
-        to: Address,
-        from: Address,
-        size: usize,
-    ) -> Result<()> {
-        let stream = self.stream;
-        // SAFETY: the caller keeps both ranges valid until the copy has finished.
-        unsafe {
-            match direction {
-                Direction::Upload => call!(driver.cuMemcpyHtoDAsync_v2(to, from, size, stream)),
-                Direction::Download => call!(driver.cuMemcpyDtoHAsync_v2(to, from, size, stream)),
-                Direction::Within => call!(driver.cuMemcpyDtoDAsync_v2(to, from, size, stream)),
-            }
-        }
-    }
-
-    /// Issues a strided copy as one 2D copy if the driver takes it, and otherwise row by row.
-    unsafe fn copy_rows(
-        &self,
-        driver: &Driver,
-        direction: Direction,
-        [to, from]: [Address; 2],
-        size: usize,
-        rows: Rows,
-    ) -> Result<()> {
-        let side = |on_host: bool, address: Address, pitch: usize| {
-            let side = sys::Side2d { pitch, ..<_>::default() };
-            match on_host {
-                true => sys::Side2d { memory: sys::MEMORY_HOST, host: address, ..side },
-                false => sys::Side2d { memory: sys::MEMORY_DEVICE, device: address, ..side },
-            }
-        };
-        let copy = sys::Copy2d {
-            from: side(direction == Direction::Upload, from, rows.from_pitch),
-            to: side(direction == Direction::Download, to, rows.to_pitch),
-            width: size,
-            height: rows.count,
-        };
-        // SAFETY: the caller keeps every row valid on both sides until the copy has finished.
-        unsafe {
-            match call!(driver.cuMemcpy2DAsync_v2(&copy, self.stream)) {
-                // The driver may refuse pitches that it did not choose itself, and a last row
-                // whose pitch reaches past the allocation.
-                Err(error) if error.kind() == ErrorKind::InvalidArgument => (0..rows.count)
-                    .try_for_each(|row| {
-                        let to = to + (row * rows.to_pitch) as u64;
-                        let from = from + (row * rows.from_pitch) as u64;
-                        self.copy(driver, direction, to, from, size)
-                    }),
-                result => result,
-            }
+            download.map_or(Ok(()), |download| download.issue(driver, stream))
         }
     }
 
     /// Issues a command that cannot join a batch. The batch has been issued already.
+    ///
+    /// # Safety
+    /// The command meets the contract of [`Queue::submit`].
     unsafe fn issue_directly(&self, command: &Command<'_>) -> Result<()> {
         if matches!(command, Command::Marker) {
             return Ok(());
@@ -271,10 +182,10 @@ impl QueueState {
         unsafe {
             match *command {
                 Command::Copy { direction, to, from, size } => {
-                    self.copy(driver, direction, to, from, size)
+                    Transfer { direction, to, from, size }.issue(driver, self.stream)
                 }
                 Command::CopyRows { direction, to, from, size, rows } => {
-                    self.copy_rows(driver, direction, [to, from], size, rows)
+                    Transfer { direction, to, from, size }.issue_rows(rows, driver, self.stream)
                 }
                 Command::CopyFromPeer { to, peer, from, size } => {
                     let source = &downcast::<CudaDevice>(peer)?.context;
@@ -316,7 +227,7 @@ unsafe impl Queue for CudaQueue {
             && batch.event.is_none()
             && batch.kernel.is_none()
         {
-            *event.recording.lock() = Recording::Deferred(queue.this.clone());
+            *event.recording.lock() = Recording::Deferred(Arc::<QueueState>::downgrade(&self.0));
             batch.event = Some(Arc::clone(event));
             return Ok(());
         }
@@ -390,16 +301,11 @@ unsafe impl Queue for CudaQueue {
 impl CudaQueue {
     pub(crate) fn new(context: &Arc<PrimaryContext>) -> Result<Self> {
         let driver = context.enter()?;
-        let mut stream = Handle::default();
-        // SAFETY: the driver writes only `stream`, which has the right type.
-        unsafe { call!(driver.cuStreamCreate(&mut stream, sys::STREAM_NON_BLOCKING)) }?;
-        Ok(Self(Arc::new_cyclic(|this| QueueState {
-            this: this.clone(),
-            context: Arc::clone(context),
-            stream,
-            batch: Mutex::default(),
-            wake_event: Mutex::default(),
-        })))
+        // SAFETY: the driver writes only the result.
+        let stream = unsafe { get!(driver.cuStreamCreate(_, sys::STREAM_NON_BLOCKING)) }?;
+        let context = Arc::clone(context);
+        let batch = Mutex::default();
+        Ok(Self(Arc::new(QueueState { context, stream, batch, wake_event: Mutex::default() })))
     }
 }
 

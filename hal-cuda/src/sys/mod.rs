@@ -3,6 +3,7 @@
 //! A status is a plain number and not an enum, because each release of CUDA adds more.
 
 use core::ffi::{c_int, c_uint, c_void};
+use core::ptr::null_mut;
 
 pub(crate) type Status = c_int;
 pub(crate) type Device = c_int;
@@ -13,50 +14,10 @@ pub(crate) type DevicePointer = u64;
 #[repr(transparent)]
 pub(crate) struct Handle(pub(crate) usize);
 
+// The statuses that callers branch on. Those that only need a message are in `status.rs`.
 pub(crate) const SUCCESS: Status = 0;
-pub(crate) const INVALID_VALUE: Status = 1;
 pub(crate) const OUT_OF_MEMORY: Status = 2;
-pub(crate) const NOT_INITIALIZED: Status = 3;
-pub(crate) const DEINITIALIZED: Status = 4;
-pub(crate) const STUB_LIBRARY: Status = 34;
-pub(crate) const DEVICE_UNAVAILABLE: Status = 46;
-pub(crate) const NO_DEVICE: Status = 100;
-pub(crate) const DEVICE_NOT_LICENSED: Status = 102;
-pub(crate) const INVALID_IMAGE: Status = 200;
-pub(crate) const NO_BINARY_FOR_GPU: Status = 209;
-pub(crate) const ECC_UNCORRECTABLE: Status = 214;
-pub(crate) const INVALID_PTX: Status = 218;
-pub(crate) const NVLINK_UNCORRECTABLE: Status = 220;
-pub(crate) const JIT_COMPILER_NOT_FOUND: Status = 221;
-pub(crate) const UNSUPPORTED_PTX_VERSION: Status = 222;
-pub(crate) const JIT_COMPILATION_DISABLED: Status = 223;
-pub(crate) const CONTAINED: Status = 226;
-pub(crate) const INVALID_SOURCE: Status = 300;
-pub(crate) const SHARED_OBJECT_SYMBOL_NOT_FOUND: Status = 302;
-pub(crate) const NOT_FOUND: Status = 500;
 pub(crate) const NOT_READY: Status = 600;
-pub(crate) const ILLEGAL_ADDRESS: Status = 700;
-pub(crate) const LAUNCH_OUT_OF_RESOURCES: Status = 701;
-pub(crate) const LAUNCH_TIMEOUT: Status = 702;
-pub(crate) const CONTEXT_IS_DESTROYED: Status = 709;
-pub(crate) const ASSERT: Status = 710;
-pub(crate) const HOST_MEMORY_ALREADY_REGISTERED: Status = 712;
-pub(crate) const HARDWARE_STACK_ERROR: Status = 714;
-pub(crate) const ILLEGAL_INSTRUCTION: Status = 715;
-pub(crate) const MISALIGNED_ADDRESS: Status = 716;
-pub(crate) const INVALID_ADDRESS_SPACE: Status = 717;
-pub(crate) const INVALID_PC: Status = 718;
-pub(crate) const LAUNCH_FAILED: Status = 719;
-pub(crate) const TENSOR_MEMORY_LEAK: Status = 721;
-pub(crate) const NOT_PERMITTED: Status = 800;
-pub(crate) const NOT_SUPPORTED: Status = 801;
-pub(crate) const SYSTEM_NOT_READY: Status = 802;
-pub(crate) const SYSTEM_DRIVER_MISMATCH: Status = 803;
-pub(crate) const COMPAT_NOT_SUPPORTED_ON_DEVICE: Status = 804;
-pub(crate) const MPS_CONNECTION_FAILED: Status = 805;
-pub(crate) const MPS_MAX_CONNECTIONS_REACHED: Status = 809;
-pub(crate) const MPS_CLIENT_TERMINATED: Status = 810;
-pub(crate) const EXTERNAL_DEVICE: Status = 911;
 
 pub(crate) const MAX_THREADS_PER_BLOCK: c_int = 1;
 pub(crate) const MAX_BLOCK_DIM: [c_int; 3] = [2, 3, 4];
@@ -143,15 +104,32 @@ pub(crate) struct Copy3d {
     pub(crate) extent: [usize; 3],
 }
 
+/// The fields of a [`KernelNode`] that give the launch's shape.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[repr(C)]
+pub(crate) struct Shape {
+    pub(crate) groups: [c_uint; 3],
+    pub(crate) threads: [c_uint; 3],
+    pub(crate) shared_bytes: c_uint,
+}
+
 /// `CUDA_KERNEL_NODE_PARAMS_v1`.
 #[repr(C)]
 pub(crate) struct KernelNode {
     pub(crate) function: Handle,
-    pub(crate) groups: [c_uint; 3],
-    pub(crate) threads: [c_uint; 3],
-    pub(crate) shared_bytes: c_uint,
+    pub(crate) shape: Shape,
     pub(crate) parameters: *mut *mut c_void,
     pub(crate) extra: *mut *mut c_void,
+}
+
+impl KernelNode {
+    /// `pointers` has the address of each argument, and must outlive the node.
+    pub(crate) fn new(function: Handle, shape: Shape, pointers: &mut [*mut c_void]) -> Self {
+        // For a kernel with no arguments, pass null. The driver checks the pointer even though it
+        // reads nothing, and an empty slice's pointer is dangling.
+        let parameters = if pointers.is_empty() { null_mut() } else { pointers.as_mut_ptr() };
+        Self { function, shape, parameters, extra: null_mut() }
+    }
 }
 
 #[cfg(test)]
