@@ -8,7 +8,7 @@ use offramp_core::hal::{
     Address, Backend, Device, DeviceInfo, MemoryKind, Module, NativeHandles, Queue, QueueModel,
     Signal, check,
 };
-use offramp_core::image::{Feature, Image};
+use offramp_core::image::Image;
 use offramp_core::{Result, Settings, error};
 
 use crate::code::AmdModule;
@@ -17,8 +17,6 @@ use crate::queue::AmdQueue;
 use crate::signal::AmdSignal;
 use crate::system::System;
 use crate::topology::Gpu;
-
-const DEFAULT_THREADS: u32 = 256;
 
 /// The AMD GPUs of this machine.
 pub struct Amdgpu {
@@ -79,12 +77,12 @@ unsafe impl Device for AmdDevice {
     unsafe fn load(&self, image: &Image<'_>) -> Result<Box<dyn Module>> {
         self.tracker.check()?;
         check::image(&self.info, image)?;
-        Ok(Box::new(AmdModule::load(&self.tracker, &self.state.engines, image, self.stack_size)?))
+        Ok(Box::new(AmdModule::load(self, image)?))
     }
 
     fn create_queue(&self) -> Result<Box<dyn Queue>> {
         self.tracker.check()?;
-        Ok(Box::new(AmdQueue::new(&self.tracker, self.state, self.queue_size)?))
+        Ok(Box::new(AmdQueue::new(self)?))
     }
 
     fn create_signal(&self) -> Result<Box<dyn Signal>> {
@@ -139,28 +137,14 @@ unsafe impl Device for AmdDevice {
 
 /// Combines a GPU's properties with the settings.
 fn describe(gpu: &Gpu, settings: &Settings) -> DeviceInfo {
-    let queues = QueueModel::Shared {
+    let mut info = gpu.info.clone();
+    info.queues = QueueModel::Shared {
         limit: settings.amdgpu_queues.min(gpu.max_queues).max(1) as usize,
         track_busy: settings.amdgpu_busy_tracking,
     };
-    let mut info = DeviceInfo::new(&*gpu.name, gpu.target.clone(), queues);
-    info.uid.clone_from(&gpu.uid);
-    info.memory_bytes = gpu.memory_bytes;
-    info.compute_units = gpu.compute_units;
-    info.waves_per_unit = gpu.waves_per_unit;
-    info.wave_size = gpu.wave_size;
-    info.max_threads = gpu.limits.threads;
-    info.max_groups = gpu.limits.max_groups([gpu.limits.threads; 3]);
-    // A `num_teams` clause is capped to this. Like LLVM's runtime, derive it from the grid width
-    // that ROCr reports.
-    info.max_groups[0] = (gpu.reported_width / gpu.limits.threads).max(1);
-    info.max_shared_bytes = gpu.limits.lds_bytes;
-    info.default_threads = DEFAULT_THREADS.min(gpu.limits.threads);
     info.default_groups =
-        gpu.compute_units.saturating_mul(settings.amdgpu_teams_per_unit).min(info.max_groups[0]);
-    info.clock_hz = gpu.clock_hz;
-    info.unified_memory = gpu.target.xnack == Feature::On;
-    info.prefers_zero_copy = info.unified_memory && (gpu.is_apu || settings.apu_maps);
+        info.compute_units.saturating_mul(settings.amdgpu_teams_per_unit).min(info.max_groups[0]);
+    info.prefers_zero_copy |= info.unified_memory && settings.apu_maps;
     info.synchronous_copy_bytes = settings.amdgpu_max_async_copy;
     info.initial_signals = settings.amdgpu_initial_signals as usize;
     info.spin = settings.amdgpu_busy_wait.map(|time| Duration::from_micros(time.into()));

@@ -1,6 +1,7 @@
 //! The state of an open device. Its `Device` methods are in `backend.rs`.
 
 use alloc::sync::Arc;
+use alloc::vec::Vec;
 use core::any::Any;
 
 use hsa_sys::{Agent, AgentInfo};
@@ -57,11 +58,12 @@ impl AmdDevice {
         system.register_event_handler()?;
         let tracker = Arc::new(Tracker::new(hsa, gpu, faults, system.ticks_per_second));
         tracker.check()?;
+        let agents: Vec<_> = system.gpus.iter().map(|state| state.gpu.agent).collect();
         let number = |what| hsa.agent_info(gpu.agent, what);
         Ok(Self {
             state,
             info,
-            memory: Memory::new(hsa, gpu, &system.agents())?,
+            memory: Memory::new(hsa, gpu, &agents)?,
             pins: Pins { hsa, gpu, faults },
             hip: HipWork::new(number(AgentInfo::DOMAIN)?, number(AgentInfo::BDFID)?),
             tracker,
@@ -75,16 +77,12 @@ impl AmdDevice {
         (device as &dyn Any).downcast_ref::<Self>().filter(|it| it.memory.is_reachable_by(agent))
     }
 
-    /// Makes sure that `agent` can read the memory of `owner` at `address`.
-    pub(crate) fn grant_peer_access(
-        owner: &dyn Device,
-        address: Address,
-        agent: Agent,
-    ) -> Result<()> {
+    /// Makes sure that `agent` can read the memory of `owner` at the address `at`.
+    pub(crate) fn grant_peer_access(owner: &dyn Device, at: Address, agent: Agent) -> Result<()> {
         let owner = Self::if_reachable_by(owner, agent).ok_or_else(|| {
             error!(Unsupported, "this GPU cannot reach the memory of {}", owner.info().name)
         })?;
         owner.tracker.check()?;
-        owner.memory.grant_to_peers(address)
+        owner.memory.grant_to_peers(at)
     }
 }

@@ -9,6 +9,7 @@
 
 use alloc::format;
 use alloc::string::String;
+use alloc::sync::Arc;
 use core::ffi::c_void;
 use core::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
@@ -86,7 +87,7 @@ impl FaultState {
 
 impl FaultCause {
     /// Words the error. `kernels` are those that were running, and so may have caused the fault.
-    pub(crate) fn error(self, hsa: &Hsa, kernels: &[&str]) -> Error {
+    pub(crate) fn error(self, hsa: &Hsa, kernels: &[Arc<str>]) -> Error {
         let culprit = match kernels {
             [] => "the GPU".into(),
             [kernel] => format!("kernel {kernel}"),
@@ -125,7 +126,7 @@ impl FaultCause {
 }
 
 fn describe_reasons(mask: u32) -> String {
-    const REASONS: [(FaultReason, &str); 8] = [
+    let reasons = [
         (FaultReason::PAGE_NOT_PRESENT, "page not present"),
         (FaultReason::READ_ONLY, "read-only page"),
         (FaultReason::NX, "page not executable"),
@@ -135,7 +136,7 @@ fn describe_reasons(mask: u32) -> String {
         (FaultReason::HANG, "GPU hang"),
         (FaultReason::IMPRECISE, "address may be inexact"),
     ];
-    let given = REASONS.iter().filter(|(reason, _)| mask & reason.0 != 0);
+    let given = reasons.iter().filter(|(reason, _)| mask & reason.0 != 0);
     given.map(|(_, words)| format!(" ({words})")).collect()
 }
 

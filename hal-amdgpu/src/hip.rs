@@ -4,14 +4,12 @@
 
 use alloc::format;
 use alloc::string::String;
-use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::ffi::{CStr, c_char, c_int};
 use core::mem::transmute_copy;
 use core::sync::atomic::{AtomicU64, Ordering};
 
 use offramp_core::platform::{self, Library};
-use offramp_core::sync::Mutex;
 use offramp_core::{Result, error};
 
 /// The start of HIP's file name. Python packages bring copies whose names continue with a hash.
@@ -26,7 +24,7 @@ pub(crate) struct HipWork {
     /// How many libraries the process had loaded when we last failed to find HIP. We search again
     /// only when that number has changed.
     absent_at: AtomicU64,
-    found: Mutex<Option<Arc<Hip>>>,
+    found: spin::Once<Hip>,
 }
 
 impl HipWork {
@@ -35,32 +33,30 @@ impl HipWork {
     pub(crate) fn new(domain: u32, bdf_id: u32) -> Self {
         let pci_slot =
             format!("{domain:04x}:{:02x}:{:02x}.", bdf_id >> 8 & 0xff, bdf_id >> 3 & 0x1f);
-        Self { pci_slot, absent_at: AtomicU64::new(0), found: Mutex::default() }
+        Self { pci_slot, absent_at: AtomicU64::new(0), found: spin::Once::new() }
     }
 
     /// Waits for all HIP work on the GPU. The thread's current HIP device stays as it was.
     pub(crate) fn wait(&self) -> Result<()> {
-        self.runtime()?.map_or(Ok(()), |hip| hip.synchronize())
+        self.runtime()?.map_or(Ok(()), Hip::synchronize)
     }
 
     /// Returns HIP's functions, if the program has loaded HIP.
-    pub(crate) fn runtime(&self) -> Result<Option<Arc<Hip>>> {
+    pub(crate) fn runtime(&self) -> Result<Option<&Hip>> {
         let loads = platform::current().library_loads();
         if loads == self.absent_at.load(Ordering::Relaxed) {
             return Ok(None);
         }
-        let known = self.found.lock().clone();
-        if known.is_some() {
-            return Ok(known);
+        if let Some(hip) = self.found.get() {
+            return Ok(Some(hip));
         }
-        // The search may wait for a thread that is loading a library, so we hold no lock during it.
+        // The search may wait for a thread that is loading a library, so it is outside `call_once`.
         let Some(library) = platform::current().loaded_library(LIBRARY) else {
             self.absent_at.store(loads, Ordering::Relaxed);
             return Ok(None);
         };
-        let hip = Arc::new(Hip::new(&*library, &self.pci_slot)?);
-        *self.found.lock() = Some(Arc::clone(&hip));
-        Ok(Some(hip))
+        let hip = Hip::new(&*library, &self.pci_slot)?;
+        Ok(Some(self.found.call_once(|| hip)))
     }
 }
 
@@ -75,13 +71,8 @@ pub(crate) struct Hip {
 }
 
 fn check(call: &'static str, status: c_int) -> Result<()> {
-    match status {
-        0 => Ok(()),
-        _ => {
-            Err(error!(Driver, "cannot wait for the program's HIP work")
-                .with_call(call, status.into()))
-        }
-    }
+    let failure = || error!(Driver, "cannot wait for the program's HIP work");
+    if status == 0 { Ok(()) } else { Err(failure().with_call(call, status.into())) }
 }
 
 /// Looks up one of HIP's functions.

@@ -4,6 +4,7 @@ use alloc::string::String;
 use alloc::vec::Vec;
 use alloc::{format, vec};
 use core::ffi::{CStr, c_void};
+use core::fmt::Display;
 use core::ptr;
 
 use hsa_sys::{
@@ -65,7 +66,7 @@ fn text(bytes: &[u8]) -> String {
 }
 
 /// Makes an error of `kind` with a new message, which keeps the call and the status of `cause`.
-pub(crate) fn explain(cause: &Error, kind: ErrorKind, explanation: &str) -> Error {
+pub(crate) fn explain(cause: &Error, kind: ErrorKind, explanation: impl Display) -> Error {
     let error = Error::new(kind, explanation);
     match cause.call().zip(cause.status()) {
         Some((call, status)) => error.with_call(call, status),
@@ -92,10 +93,9 @@ impl Hsa {
             .or_else(|error| open(ROCM_LIBRARY).map_err(|_| error))
             .map_err(|error| error.context("there is no HSA runtime"))?;
         // SAFETY: the library of this name is an HSA runtime, and it is never unloaded.
-        match unsafe { Api::load(|name| library.symbol(name)) } {
-            Ok(api) => Ok(Self { api }),
-            Err(missing) => Err(error!(Unsupported, "{missing}; install ROCm 5.2 or later")),
-        }
+        let api = unsafe { Api::load(|name| library.symbol(name)) }
+            .map_err(|missing| error!(Unsupported, "{missing}; install ROCm 5.2 or later"))?;
+        Ok(Self { api })
     }
 
     #[inline]
@@ -167,12 +167,10 @@ impl Hsa {
 
     /// Whether `agent` can use memory from `pool`, either by default or once it is granted access.
     pub(crate) fn may_access(&self, agent: Agent, pool: MemoryPool) -> Result<bool> {
+        let what = AgentPoolInfo::ACCESS;
         // SAFETY: `query` supplies a buffer that is large enough for the attribute.
         let access = query(|buffer| unsafe {
-            call!(
-                self,
-                hsa_amd_agent_memory_pool_get_info(agent, pool, AgentPoolInfo::ACCESS, buffer)
-            )
+            call!(self, hsa_amd_agent_memory_pool_get_info(agent, pool, what, buffer))
         })?;
         Ok(PoolAccess(access) != PoolAccess::NEVER_ALLOWED)
     }

@@ -36,12 +36,8 @@ pub(crate) struct KernargAllocator {
 
 impl KernargAllocator {
     pub(crate) fn new(hsa: &'static Hsa, gpu: &Gpu) -> Self {
-        Self {
-            hsa,
-            pool: PoolAllocator::kernargs(gpu),
-            blocks: Vec::new(),
-            remaining: Buffer::default(),
-        }
+        let pool = PoolAllocator::kernargs(gpu);
+        Self { hsa, pool, blocks: Vec::new(), remaining: Buffer::default() }
     }
 
     pub(crate) fn allocate(&mut self, size: usize) -> Result<Buffer> {
@@ -51,10 +47,10 @@ impl KernargAllocator {
             self.remaining = Buffer { address: self.pool.allocate(self.hsa, size)?, size };
             self.blocks.push(self.remaining.address);
         }
-        let address = self.remaining.address;
-        self.remaining =
-            Buffer { address: address + size as u64, size: self.remaining.size - size };
-        Ok(Buffer { address, size })
+        let buffer = Buffer { size, ..self.remaining };
+        self.remaining.address += size as u64;
+        self.remaining.size -= size;
+        Ok(buffer)
     }
 
     /// Frees every buffer.

@@ -49,7 +49,7 @@ impl PoolAllocator {
             match status_of(&cause) {
                 // ROCr gives the second status for a size that is larger than the whole pool.
                 Some(Status::ERROR_OUT_OF_RESOURCES | Status::ERROR_INVALID_ALLOCATION) => {
-                    explain(&cause, ErrorKind::OutOfMemory, &format!("{action}: out of memory"))
+                    explain(&cause, ErrorKind::OutOfMemory, format_args!("{action}: out of memory"))
                 }
                 _ => cause.context(action),
             }
@@ -83,9 +83,10 @@ impl Memory {
     /// Each allocation will be granted to all of `gpus` that can use its pool.
     pub(crate) fn new(hsa: &'static Hsa, gpu: &'static Gpu, gpus: &[Agent]) -> Result<Self> {
         let allocator = |pool, name| {
-            let allowed = |&agent| hsa.may_access(agent, pool).map(|may| may.then_some(agent));
-            let users: Vec<_> =
-                gpus.iter().map(allowed).filter_map(Result::transpose).collect::<Result<_>>()?;
+            let mut users = Vec::new();
+            for &agent in gpus {
+                users.extend(hsa.may_access(agent, pool)?.then_some(agent));
+            }
             let needs_no_grant = pool != gpu.host.fine_pool && users.len() == 1;
             Result::Ok(PoolAllocator { pool, users, needs_no_grant, name })
         };

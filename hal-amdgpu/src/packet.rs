@@ -4,23 +4,9 @@ use core::mem::transmute;
 use core::sync::atomic::{AtomicUsize, Ordering};
 
 use hsa_sys::{BarrierAndPacket, DispatchPacket, FenceScope, HeaderField, PacketType, Signal};
-use offramp_core::hal::Address;
 
 /// The signals that a command must wait for. One barrier packet can name five.
 pub(crate) type Dependencies = heapless::Vec<hsa_sys::Signal, 5>;
-
-/// A launch's shape, in the terms of a dispatch packet.
-#[derive(Debug, PartialEq, Eq)]
-pub(crate) struct DispatchShape {
-    pub(crate) dimensions: u16,
-    pub(crate) threads: [u16; 3],
-    /// The size of the whole grid in threads ("work-items"), not in groups.
-    pub(crate) grid: [u32; 3],
-    /// Each group's shared memory ("local data share"), static and dynamic together.
-    pub(crate) lds_bytes: u32,
-    /// Each thread's private memory, which includes its stack.
-    pub(crate) private_bytes: u32,
-}
 
 /// Counts the packets of one HSA queue that the host has not yet seen finish.
 pub(crate) struct PacketCount {
@@ -78,30 +64,10 @@ fn header(kind: PacketType, fences: FenceScope) -> u16 {
 }
 
 impl Packet {
-    /// A packet that runs a kernel. Its fences have system scope, so the kernel sees earlier writes
-    /// by the host and the copy engines, and they see the kernel's.
-    pub(crate) fn dispatch(
-        kernel: u64,
-        shape: &DispatchShape,
-        arguments: Address,
-        done: Signal,
-    ) -> Self {
-        let packet = DispatchPacket {
-            header: header(PacketType::KERNEL_DISPATCH, FenceScope::SYSTEM),
-            setup: shape.dimensions,
-            workgroup_size_x: shape.threads[0],
-            workgroup_size_y: shape.threads[1],
-            workgroup_size_z: shape.threads[2],
-            grid_size_x: shape.grid[0],
-            grid_size_y: shape.grid[1],
-            grid_size_z: shape.grid[2],
-            private_segment_size: shape.private_bytes,
-            group_segment_size: shape.lds_bytes,
-            kernel_object: kernel,
-            kernarg_address: arguments as _,
-            completion_signal: done,
-            ..DispatchPacket::default()
-        };
+    /// Gives a packet that runs a kernel its header. The fences have system scope, so the kernel
+    /// sees earlier writes by the host and the copy engines, and they see the kernel's.
+    pub(crate) fn dispatch(mut packet: DispatchPacket) -> Self {
+        packet.header = header(PacketType::KERNEL_DISPATCH, FenceScope::SYSTEM);
         // SAFETY: the structure has no padding, so all 64 bytes are initialised.
         Self(unsafe { transmute::<DispatchPacket, [u32; 16]>(packet) })
     }

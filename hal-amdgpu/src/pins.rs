@@ -11,7 +11,6 @@ use core::time::Duration;
 
 use hsa_sys::{AgentInfo, DeviceType, PointerType};
 use offramp_core::hal::Address;
-use offramp_core::image::Feature;
 use offramp_core::memory::{Lock, PinTable};
 use offramp_core::sync::{Backoff, Mutex};
 use offramp_core::{Error, Result, error};
@@ -24,12 +23,15 @@ use crate::topology::Gpu;
 /// For a copy below this size, pinning costs more than staging, whatever the settings say.
 const MIN_TEMPORARY_PIN: usize = 1 << 20;
 
+/// A pinned range. Its state is `LOCKED` if a lock pinned it. It is `HSA` for memory from one of
+/// ROCr's pools, which is pinned already and which ROCr would refuse to lock.
+type HsaLock = Lock<PointerType>;
+
 static PINNED: Mutex<Pinned> = Mutex::new(Pinned { table: PinTable::new(), temporary: Vec::new() });
 
 /// All that this process has pinned. A lock serves every GPU, whichever device made it.
 struct Pinned {
-    /// The program's pins. The type is `LOCKED` if we locked the range. It is `HSA` for memory from
-    /// one of ROCr's pools, which is pinned already and which ROCr would refuse to lock.
+    /// The program's pins, each an [`HsaLock`].
     table: PinTable<PointerType>,
     /// The ranges that are locked for one copy. Such a lock can end at any moment, so nothing else
     /// may use it, and no other lock may start at the same address.
@@ -44,7 +46,7 @@ impl Pinned {
 }
 
 /// The device address of a host range, if all of the range is inside `lock`.
-fn translate(lock: &Lock<PointerType>, host: usize, size: usize) -> Option<Address> {
+fn translate(lock: &HsaLock, host: usize, size: usize) -> Option<Address> {
     let offset = host.checked_sub(lock.host.start)?;
     (size <= lock.host.end.checked_sub(host)?).then_some(lock.device + offset as u64)
 }
@@ -114,11 +116,7 @@ impl Pins {
     ///
     /// # Safety
     /// As for [`pin`](Self::pin).
-    unsafe fn lock_unless_pooled(
-        &self,
-        host: *mut u8,
-        mut size: usize,
-    ) -> Result<Lock<PointerType>> {
+    unsafe fn lock_unless_pooled(&self, host: *mut u8, mut size: usize) -> Result<HsaLock> {
         if host.is_null() || size == 0 {
             return Err(error!(InvalidArgument, "the range is null or empty"));
         }
@@ -174,7 +172,7 @@ impl Pins {
 
     /// Asks ROCr for the host allocation or lock around `host`, whoever made it. Returns `None` if
     /// there is none, or if this GPU has no access to it.
-    fn reported_range(&self, host: *const u8) -> Option<Lock<PointerType>> {
+    fn reported_range(&self, host: *const u8) -> Option<HsaLock> {
         let (info, users) = inspect(self.hsa, host.cast()).ok()?;
         // ROCr reports a host address for device memory too, so only the owner tells them apart.
         let usable = matches!(info.kind, PointerType::HSA | PointerType::LOCKED)
@@ -198,9 +196,10 @@ impl Pins {
         size: usize,
         copy: &mut dyn FnMut(Address) -> Result<()>,
     ) -> Option<Result<()>> {
-        // With XNACK, kernels use the program's pages directly. A lock would make those pages
-        // coarse-grained for good, and such kernels would no longer be coherent with the host.
-        if size < MIN_TEMPORARY_PIN || self.gpu.target.xnack == Feature::On {
+        // With unified memory (XNACK), kernels use the program's pages directly. A lock would make
+        // those pages coarse-grained for good, so kernels would no longer be coherent with the
+        // host.
+        if size < MIN_TEMPORARY_PIN || self.gpu.info.unified_memory {
             return None;
         }
         let start = host.addr();

@@ -2,9 +2,8 @@
 //!
 //! The runtime returns that list of agents in memory from an allocator that we supply.
 
-use alloc::alloc::{alloc, dealloc};
+use alloc::boxed::Box;
 use alloc::vec::Vec;
-use core::alloc::Layout;
 use core::ffi::c_void;
 use core::ptr::{self, null_mut};
 
@@ -29,21 +28,12 @@ pub(crate) fn inspect(hsa: &Hsa, address: *const c_void) -> Result<(PointerInfo,
     }
 }
 
-/// The layout of a list of `size` bytes. A word before the list holds that size, for freeing it.
-fn list_layout(size: usize) -> Option<Layout> {
-    Layout::array::<usize>(1 + size.div_ceil(size_of::<usize>())).ok()
-}
-
+/// Allocates `size` bytes for a list of agents. One more element lies before the list. Its handle
+/// is the length of the whole block, which is needed to free it.
 extern "C" fn allocate_list(size: usize) -> *mut c_void {
-    // SAFETY: the layout is never empty, and has room for the word that is written.
-    unsafe {
-        let block = list_layout(size).map_or(null_mut(), |layout| alloc(layout).cast::<usize>());
-        if block.is_null() {
-            return null_mut();
-        }
-        block.write(size);
-        block.add(1).cast()
-    }
+    let length = 1 + size.div_ceil(size_of::<Agent>());
+    let block = alloc::vec![Agent { handle: length as u64 }; length].into_boxed_slice();
+    Box::into_raw(block).cast::<Agent>().wrapping_add(1).cast()
 }
 
 /// Copies a list of agents and frees it.
@@ -54,14 +44,11 @@ unsafe fn take_list(list: *mut Agent, count: usize) -> Vec<Agent> {
     if list.is_null() {
         return Vec::new();
     }
-    // SAFETY: the caller promises that the list holds `count` agents and came from `allocate_list`,
-    // which put its size in the word before it.
-    unsafe {
-        let agents = (*ptr::slice_from_raw_parts(list, count)).to_vec();
-        let block = list.cast::<usize>().sub(1);
-        if let Some(layout) = list_layout(block.read()) {
-            dealloc(block.cast(), layout);
-        }
-        agents
-    }
+    // SAFETY: the caller promises that the list came from `allocate_list`, which boxed it together
+    // with the element before it, and put the box's length there.
+    let block = unsafe {
+        let start = list.sub(1);
+        Box::from_raw(ptr::slice_from_raw_parts_mut(start, (*start).handle as usize))
+    };
+    block[1..=count].to_vec()
 }

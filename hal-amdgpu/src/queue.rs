@@ -16,7 +16,6 @@ use offramp_core::{Result, error};
 
 use crate::code::AmdKernel;
 use crate::device::AmdDevice;
-use crate::engines::CopyEngines;
 use crate::packet::{Dependencies, Packet};
 use crate::ring::Ring;
 use crate::signal::AmdSignal;
@@ -25,152 +24,138 @@ use crate::tracker::{PendingWork, Tracker};
 
 /// One HSA queue, which several streams may share.
 pub(crate) struct AmdQueue {
-    producer: Mutex<Producer>,
+    ring: Mutex<Ring>,
     /// The address of the HSA queue.
     address: usize,
     /// The program can add packets of its own through `interop`. This many are known to have
     /// finished.
     foreign_finished: AtomicU64,
     tracker: Arc<Tracker>,
-    engines: &'static CopyEngines,
+    state: &'static GpuState,
 }
 
-/// What a thread must have to itself while it adds packets.
-struct Producer {
-    ring: Ring,
-    /// Whether each unfinished packet in the ring depends on the one before it. If so, waiting for
-    /// the last packet is the same as waiting for all of them.
-    is_one_chain: bool,
-}
-
-/// The signals that a command still has to wait for.
-#[derive(Default)]
-struct WaitList<'a> {
-    handles: Dependencies,
+/// The signals of one command.
+struct Signals<'a> {
+    /// Those that the command still has to wait for.
+    after: Dependencies,
+    /// The last of those.
     last: Option<&'a AmdSignal>,
+    /// The one that the command completes.
+    done: &'a AmdSignal,
 }
 
-impl<'a> WaitList<'a> {
-    /// Keeps those of `signals` that have not completed yet.
-    fn of_pending(signals: &[&'a dyn Signal]) -> Result<Self> {
-        let mut pending = Self::default();
-        for &signal in signals {
+impl<'a> Signals<'a> {
+    /// Keeps those of `after` that have not completed yet.
+    fn new(after: &[&'a dyn Signal], done: &'a AmdSignal) -> Result<Self> {
+        let mut signals = Self { after: Dependencies::new(), last: None, done };
+        for &signal in after {
             let signal = AmdSignal::of(signal)?;
             if signal.poll()? {
                 continue;
             }
-            match pending.handles.push(signal.handle()) {
-                Ok(()) => pending.last = Some(signal),
+            match signals.after.push(signal.handle()) {
+                Ok(()) => signals.last = Some(signal),
                 // A barrier packet cannot name this many signals, so wait on the host. Streams
                 // never pass so many.
                 Err(_) => while !signal.sleep()? {},
             }
         }
-        Ok(pending)
+        Ok(signals)
     }
 
-    /// The one signal to wait for, if there is exactly one.
-    fn only(&self) -> Option<&'a AmdSignal> {
-        self.last.filter(|_| self.handles.len() == 1)
+    /// A barrier packet that waits for `after` and then completes `done`.
+    fn barrier(&self) -> Packet {
+        Packet::barrier(&self.after, Some(self.done.handle()))
     }
 }
 
 /// The unsafe methods here have the contract of [`Queue::submit`].
 impl AmdQueue {
-    pub(crate) fn new(tracker: &Arc<Tracker>, state: &'static GpuState, size: u32) -> Result<Self> {
-        let ring = Ring::new(Arc::clone(tracker), &state.spare_queues, size)?;
+    pub(crate) fn new(device: &AmdDevice) -> Result<Self> {
+        let ring =
+            Ring::take_or_create(&device.tracker, &device.state.spare_rings, device.queue_size)?;
         Ok(Self {
-            address: ring.address(),
+            address: ring.queue.addr(),
+            ring: Mutex::new(ring),
             foreign_finished: AtomicU64::new(0),
-            producer: Mutex::new(Producer { ring, is_one_chain: true }),
-            tracker: Arc::clone(tracker),
-            engines: &state.engines,
+            tracker: Arc::clone(&device.tracker),
+            state: device.state,
         })
     }
 
-    /// Writes a kernel's arguments, and adds the packet that runs it after the signals in `after`.
-    unsafe fn launch(
-        &self,
-        launch: &Launch<'_>,
-        after: WaitList<'_>,
-        done: &AmdSignal,
-    ) -> Result<()> {
-        let kernel = AmdKernel::of(launch.kernel, self.tracker.gpu)?;
-        let shape = kernel.layout.shape(launch)?;
-        let size = kernel.layout.argument_bytes;
-        let arguments = done.argument_buffer(size)?;
+    /// Writes a kernel's arguments, and adds the packet that runs it.
+    unsafe fn launch(&self, launch: &Launch<'_>, signals: Signals<'_>) -> Result<()> {
+        let Signals { after, last, done } = signals;
+        let AmdKernel { object, layout, .. } = AmdKernel::of(launch.kernel, self.tracker.gpu)?;
+        let mut packet = layout.packet(launch)?;
+        packet.kernel_object = *object;
+        packet.completion_signal = done.handle();
+        let size = layout.metadata.argument_bytes;
+        packet.kernarg_address = done.argument_buffer(size)? as _;
         // SAFETY: the buffer has `size` bytes. It belongs to `done`, which the caller promises is
         // not pending, so no launch is still reading it.
-        let bytes = unsafe { core::slice::from_raw_parts_mut(arguments as *mut u8, size) };
-        kernel.layout.write_arguments(bytes, launch, &shape, self.address as u64);
-        let dispatch = Packet::dispatch(kernel.object, &shape, arguments, done.handle());
+        let bytes = unsafe { core::slice::from_raw_parts_mut(packet.kernarg_address.cast(), size) };
+        layout.write_arguments(bytes, launch, &packet, self.address as u64);
+        let dispatch = Packet::dispatch(packet);
 
-        let mut producer = self.producer.lock();
-        let Producer { ring, is_one_chain } = &mut *producer;
+        let mut ring = self.ring.lock();
         // There are two ways to wait for an earlier kernel. The barrier bit is cheaper than a
         // barrier packet, but it waits for everything in the ring, other streams' kernels included.
         // So use it only if all of that is work that this launch depends on anyway.
         let is_last = |signal: &AmdSignal| signal.position_matches(|it| ring.ends_with(it));
-        let extends_chain = *is_one_chain && after.only().is_some_and(is_last);
-        *is_one_chain = extends_chain || ring.is_idle();
+        let extends_chain = !ring.is_mixed && after.len() == 1 && last.is_some_and(is_last);
+        ring.is_mixed = !extends_chain && !ring.is_idle();
         let packets: &[Packet] = if extends_chain {
             &[dispatch.after_all_earlier()]
-        } else if after.handles.is_empty() {
+        } else if after.is_empty() {
             &[dispatch]
         } else {
-            &[Packet::barrier(&after.handles, None), dispatch]
+            &[Packet::barrier(&after, None), dispatch]
         };
-        let kernel = Some(Arc::clone(&kernel.layout.name));
-        let position = ring.next_position();
-        done.mark_pending(PendingWork::Packet { position, kernel, after: after.handles });
+        let kernel = Some(Arc::clone(&layout.name));
+        done.mark_pending(PendingWork::Packet { position: ring.next_position(), kernel, after });
         // SAFETY: the launch's shape has been checked, and the caller keeps the kernel, its memory
         // and the signals alive until it has finished.
-        unsafe { ring.push(packets) }
+        unsafe { ring.push(&self.tracker, packets) }
     }
 
     /// Makes `done` complete once the signals in `after` have.
-    unsafe fn submit_marker(&self, after: WaitList<'_>, done: &AmdSignal) -> Result<()> {
-        if after.handles.is_empty() {
-            done.mark_complete();
+    unsafe fn submit_marker(&self, signals: Signals<'_>) -> Result<()> {
+        if signals.after.is_empty() {
+            signals.done.mark_complete();
             return Ok(());
         }
-        let barrier = Packet::barrier(&after.handles, Some(done.handle()));
-        // SAFETY: the packet names only `after` and `done`, which the caller keeps alive.
-        unsafe { self.submit_barrier(barrier, after.handles, done) }
+        // SAFETY: the packet names only these signals, which the caller keeps alive.
+        unsafe { self.submit_barrier(signals.barrier(), signals) }
     }
 
-    /// Adds a barrier packet that waits for `after` and then completes `done`.
-    unsafe fn submit_barrier(
-        &self,
-        barrier: Packet,
-        after: Dependencies,
-        done: &AmdSignal,
-    ) -> Result<()> {
-        let mut producer = self.producer.lock();
-        let Producer { ring, is_one_chain } = &mut *producer;
-        *is_one_chain = ring.is_idle();
+    /// Adds a barrier packet that was made from `signals`.
+    unsafe fn submit_barrier(&self, barrier: Packet, signals: Signals<'_>) -> Result<()> {
+        let mut ring = self.ring.lock();
+        ring.is_mixed = !ring.is_idle();
+        let Signals { after, done, .. } = signals;
         let position = ring.next_position();
         done.mark_pending(PendingWork::Packet { position, kernel: None, after });
         // SAFETY: the caller keeps the packet's signals alive until it has finished.
-        unsafe { ring.push(&[barrier]) }
+        unsafe { ring.push(&self.tracker, &[barrier]) }
     }
 
-    /// Hands a copy to the copy engines. It starts once the signals in `after` have completed.
+    /// Hands a copy to the copy engines.
     unsafe fn copy(
         &self,
         direction: Direction,
         [to, from]: [Address; 2],
         size: usize,
-        after: WaitList<'_>,
-        done: &AmdSignal,
+        signals: Signals<'_>,
     ) -> Result<()> {
         // ROCr would accept an empty copy, but never complete its signal.
         if size == 0 {
-            // SAFETY: the caller keeps the signals alive until `done` has completed.
-            return unsafe { self.submit_marker(after, done) };
+            // SAFETY: the caller keeps the signals alive until the command has finished.
+            return unsafe { self.submit_marker(signals) };
         }
-        let count = after.handles.len() as u32;
-        let list = if count == 0 { null() } else { after.handles.as_ptr() };
+        let Signals { after, done, .. } = signals;
+        let count = after.len() as u32;
+        let list = if count == 0 { null() } else { after.as_ptr() };
         let signal = done.handle();
         let Tracker { hsa, gpu, .. } = *self.tracker;
         // ROCr chooses the copy engine from these two agents.
@@ -179,7 +164,7 @@ impl AmdQueue {
             Direction::Download => (gpu.host.agent, gpu.agent),
             Direction::Within => (gpu.agent, gpu.agent),
         };
-        self.engines.submit_when_room(&self.tracker, direction, || {
+        self.state.engines.submit_when_room(&self.tracker, direction, || {
             done.mark_pending(PendingWork::Copy { size });
             // SAFETY: `list` points to `count` signals. The caller keeps them and both ranges valid
             // until the copy has finished, and has pinned any host memory.
@@ -212,21 +197,21 @@ unsafe impl Queue for AmdQueue {
         let done = done
             .ok_or_else(|| error!(InvalidArgument, "a command on a shared queue needs a signal"))
             .and_then(AmdSignal::of)?;
-        let after = WaitList::of_pending(after)?;
+        let signals = Signals::new(after, done)?;
         // SAFETY: each of these methods has the same contract as `submit`.
         unsafe {
             match *command {
-                Command::Marker => self.submit_marker(after, done),
-                Command::Launch(launch) => self.launch(launch, after, done),
+                Command::Marker => self.submit_marker(signals),
+                Command::Launch(launch) => self.launch(launch, signals),
                 Command::Copy { direction, to, from, size } => {
-                    self.copy(direction, [to, from], size, after, done)
+                    self.copy(direction, [to, from], size, signals)
                 }
                 Command::CopyFromPeer { to, peer, from, size } => {
                     AmdDevice::grant_peer_access(peer, from, self.tracker.gpu.agent)?;
                     // Name only this GPU as the copy's agent. Naming the peer would use the peer's
                     // engines. A fault on one GPU would then stall the other's copies, and nothing
                     // would report that.
-                    self.copy(Direction::Within, [to, from], size, after, done)
+                    self.copy(Direction::Within, [to, from], size, signals)
                 }
                 _ => Err(error!(Unsupported, "an AMD GPU does not take this command")),
             }
@@ -239,16 +224,15 @@ unsafe impl Queue for AmdQueue {
     /// the program has added nothing since the last wait.
     fn wait(&self) -> Result<()> {
         self.tracker.check()?;
-        let added = self.producer.lock().ring.foreign_packets();
+        let added = self.ring.lock().foreign_packets(&self.tracker);
         if added <= self.foreign_finished.load(Ordering::Acquire) {
             return Ok(());
         }
         let done = AmdSignal::new(&self.tracker)?;
-        let after = Dependencies::new();
-        let barrier = Packet::barrier(&after, Some(done.handle())).after_all_earlier();
+        let signals = Signals::new(&[], &done)?;
         // SAFETY: the packet names only `done`, which is never reused or destroyed while it is
         // pending.
-        unsafe { self.submit_barrier(barrier, after, &done) }?;
+        unsafe { self.submit_barrier(signals.barrier().after_all_earlier(), signals) }?;
         while !done.sleep()? {}
         self.foreign_finished.fetch_max(added, Ordering::Release);
         Ok(())
@@ -256,5 +240,11 @@ unsafe impl Queue for AmdQueue {
 
     fn native(&self) -> usize {
         self.address
+    }
+}
+
+impl Drop for AmdQueue {
+    fn drop(&mut self) {
+        self.state.spare_rings.lock().push(self.ring.get_mut().clone());
     }
 }

@@ -1,9 +1,8 @@
 //! Creates HSA queues, and writes packets into their ring buffers.
 
 use alloc::boxed::Box;
-use alloc::sync::Arc;
 use alloc::vec::Vec;
-use core::ptr::{self, NonNull, null_mut};
+use core::ptr::{self, null_mut};
 use core::sync::atomic::{AtomicU32, Ordering, fence};
 
 use hsa_sys::QueueType;
@@ -14,34 +13,42 @@ use crate::fault;
 use crate::packet::{Packet, PacketCount, PacketPosition};
 use crate::tracker::Tracker;
 
-/// An HSA queue. We never destroy one, because ROCr 6.1 and 6.2 keep a destroyed queue in a list,
-/// and use its freed memory when an allocation fails.
-#[derive(Clone, Copy)]
-struct HsaQueue {
-    queue: NonNull<hsa_sys::Queue>,
+/// An HSA queue, and our record of its packets. Its owner's lock keeps our own threads from
+/// interleaving.
+///
+/// We never destroy an HSA queue, because ROCr 6.1 and 6.2 keep a destroyed queue in a list, and
+/// use its freed memory when an allocation fails.
+#[derive(Clone)]
+pub(crate) struct Ring {
+    pub(crate) queue: *mut hsa_sys::Queue,
     size: u32,
     /// How many packets we have added. Any others in the queue are the program's.
     pushed: u64,
     /// The serial number of our latest command.
     last_serial: u64,
-    /// Never freed, like the queue itself.
+    /// The slots for indices below this are known to be free, so we need not ask the runtime.
+    free_until: u64,
+    /// Whether some unfinished packet may not depend on the one before it. If they all do, they
+    /// form one chain, and waiting for the last packet is the same as waiting for all of them.
+    pub(crate) is_mixed: bool,
+    /// Counts our commands that the host has not yet seen finish. It is never freed either.
     unfinished: &'static PacketCount,
 }
 
 // SAFETY: HSA queues may be used from any thread.
-unsafe impl Send for HsaQueue {}
+unsafe impl Send for Ring {}
 
-/// The HSA queues of one GPU that are not in use. They are kept for the next ring of the same size.
-#[derive(Default)]
-pub(crate) struct SpareQueues(Mutex<Vec<HsaQueue>>);
+/// The rings of one GPU that are not in use. They are kept for the next queue of the same size.
+pub(crate) type SpareRings = Mutex<Vec<Ring>>;
 
-impl HsaQueue {
-    fn take_or_create(tracker: &Tracker, spare: &SpareQueues, size: u32) -> Result<Self> {
+impl Ring {
+    /// Takes a spare ring of `size` packets, or creates one.
+    pub(crate) fn take_or_create(tracker: &Tracker, spare: &SpareRings, size: u32) -> Result<Self> {
         const NO_HINT: u32 = u32::MAX;
         // Hold the lock while creating a queue too: ROCr adds it to a list that it does not lock.
-        let mut spare = spare.0.lock();
+        let mut spare = spare.lock();
         if let Some(position) = spare.iter().position(|it| it.size == size) {
-            return Ok(spare.swap_remove(position));
+            return Ok(Self { free_until: 0, is_mixed: false, ..spare.swap_remove(position) });
         }
         // The queue has several producers, because the program may add packets through `interop`.
         let kind = QueueType::MULTI;
@@ -59,58 +66,38 @@ impl HsaQueue {
         }
         .map_err(|cause| cause.context(format_args!("cannot make a queue of {size} packets")))?;
         let unfinished = Box::leak(Box::new(PacketCount::new(queue.addr())));
-        // SAFETY: the call succeeded, so it has set `queue`.
-        let queue = unsafe { NonNull::new_unchecked(queue) };
-        Ok(Self { queue, size, pushed: 0, last_serial: 0, unfinished })
-    }
-}
-
-/// Writes packets into an HSA queue. The owner's lock keeps our own threads from interleaving.
-pub(crate) struct Ring {
-    tracker: Arc<Tracker>,
-    hsa_queue: HsaQueue,
-    /// Where the HSA queue goes when the ring is dropped.
-    spare: &'static SpareQueues,
-    /// The slots for indices below this are known to be free, so we need not ask the runtime.
-    free_until: u64,
-}
-
-impl Ring {
-    pub(crate) fn new(
-        tracker: Arc<Tracker>,
-        spare: &'static SpareQueues,
-        size: u32,
-    ) -> Result<Self> {
-        let hsa_queue = HsaQueue::take_or_create(&tracker, spare, size)?;
-        Ok(Self { tracker, hsa_queue, spare, free_until: 0 })
+        Ok(Self {
+            queue,
+            size,
+            pushed: 0,
+            last_serial: 0,
+            free_until: 0,
+            is_mixed: false,
+            unfinished,
+        })
     }
 
-    /// The address of the HSA queue.
-    pub(crate) fn address(&self) -> usize {
-        self.hsa_queue.queue.addr().get()
-    }
-
-    /// Whether the host has seen all of our commands in this queue finish.
+    /// Whether the host has seen all of our commands in this ring finish.
     pub(crate) fn is_idle(&self) -> bool {
-        self.hsa_queue.unfinished.is_zero()
+        self.unfinished.is_zero()
     }
 
     /// Counts the command that is about to be pushed as unfinished, and returns its position.
     pub(crate) fn next_position(&mut self) -> PacketPosition {
-        self.hsa_queue.last_serial += 1;
-        self.hsa_queue.unfinished.add(self.hsa_queue.last_serial)
+        self.last_serial += 1;
+        self.unfinished.add(self.last_serial)
     }
 
-    /// Whether `position` is that of our latest command in this queue.
+    /// Whether `position` is that of our latest command in this ring.
     pub(crate) fn ends_with(&self, position: &PacketPosition) -> bool {
-        position.queue() == self.address() && position.serial == self.hsa_queue.last_serial
+        position.queue() == self.queue.addr() && position.serial == self.last_serial
     }
 
     /// How many packets the program itself has added, through `interop`.
-    pub(crate) fn foreign_packets(&self) -> u64 {
-        let reserve = self.tracker.hsa.api.hsa_queue_add_write_index_relaxed;
+    pub(crate) fn foreign_packets(&self, tracker: &Tracker) -> u64 {
+        let reserve = tracker.hsa.api.hsa_queue_add_write_index_relaxed;
         // SAFETY: HSA queues are never destroyed. Reserving zero slots only reads the write index.
-        unsafe { reserve(self.hsa_queue.queue.as_ptr(), 0) }.wrapping_sub(self.hsa_queue.pushed)
+        unsafe { reserve(self.queue, 0) }.wrapping_sub(self.pushed)
     }
 
     /// Adds packets to the ring, and rings the doorbell once. If the ring is full, it waits for
@@ -121,21 +108,23 @@ impl Ring {
     ///
     /// # Safety
     /// The packets are valid, and all that they name stays alive until they have finished.
-    pub(crate) unsafe fn push(&mut self, packets: &[Packet]) -> Result<()> {
-        let api = &self.tracker.hsa.api;
+    pub(crate) unsafe fn push(&mut self, tracker: &Tracker, packets: &[Packet]) -> Result<()> {
+        let api = &tracker.hsa.api;
         let count = packets.len() as u64;
         // SAFETY: HSA queues are never destroyed, and the fields that we read never change. We
         // write a slot only once it is both reserved and free, and the GPU reads it only after its
         // header.
         unsafe {
-            let hsa_sys::Queue { base_address, doorbell_signal, size, .. } =
-                self.hsa_queue.queue.read();
-            let first =
-                (api.hsa_queue_add_write_index_relaxed)(self.hsa_queue.queue.as_ptr(), count);
-            self.hsa_queue.pushed += count;
+            let hsa_sys::Queue { base_address, doorbell_signal, size, .. } = self.queue.read();
+            let first = (api.hsa_queue_add_write_index_relaxed)(self.queue, count);
+            self.pushed += count;
             let last = first + count - 1;
             if last >= self.free_until {
-                self.free_until = self.wait_for_slot(last, size.into())?;
+                // A slot is free once the GPU has read the packet that is `size` before it.
+                self.free_until = tracker.wait_until(|| {
+                    let read_index = (api.hsa_queue_load_read_index_scacquire)(self.queue);
+                    Some(read_index + u64::from(size)).filter(|&free_until| last < free_until)
+                })?;
             }
             for (index, Packet(words)) in (first..).zip(packets) {
                 let slot = base_address.cast::<Packet>().add(index as usize & (size as usize - 1));
@@ -149,22 +138,5 @@ impl Ring {
             (api.hsa_signal_store_screlease)(doorbell_signal, last as i64);
         }
         Ok(())
-    }
-
-    /// Waits until the slot for `index` is free. Returns the first index whose slot is still in
-    /// use.
-    fn wait_for_slot(&self, index: u64, size: u64) -> Result<u64> {
-        let read_index = self.tracker.hsa.api.hsa_queue_load_read_index_scacquire;
-        self.tracker.wait_until(|| {
-            // SAFETY: HSA queues are never destroyed.
-            let free_until = unsafe { read_index(self.hsa_queue.queue.as_ptr()) } + size;
-            (index < free_until).then_some(free_until)
-        })
-    }
-}
-
-impl Drop for Ring {
-    fn drop(&mut self) {
-        self.spare.0.lock().push(self.hsa_queue);
     }
 }

@@ -62,10 +62,8 @@ impl AmdSignal {
 
     /// A handle to the copy for which this signal was last made pending.
     pub(crate) fn copy_handle(&self) -> CopyHandle {
-        CopyHandle {
-            state: Arc::clone(&self.state),
-            generation: self.state.generation.load(Ordering::Relaxed),
-        }
+        let generation = self.state.generation.load(Ordering::Relaxed);
+        CopyHandle { state: Arc::clone(&self.state), generation }
     }
 
     /// Undoes `mark_pending`, when the work could not be submitted.

@@ -1,13 +1,12 @@
 //! The started HSA runtime, its event handler, and the changing state of each GPU.
 
 use alloc::boxed::Box;
-use alloc::format;
 use alloc::vec::Vec;
 use core::ffi::c_void;
 use core::ptr;
 use core::sync::atomic::Ordering;
 
-use hsa_sys::{Agent, Event, EventType, Status, SystemInfo};
+use hsa_sys::{Event, EventType, Status, SystemInfo};
 use offramp_core::sync::Mutex;
 use offramp_core::{Result, platform};
 
@@ -15,7 +14,7 @@ use crate::engines::CopyEngines;
 use crate::fault::{self, FaultCause, FaultState};
 use crate::hsa::{Hsa, explain, query};
 use crate::no_gpu;
-use crate::ring::SpareQueues;
+use crate::ring::SpareRings;
 use crate::topology::{Gpu, find_gpus};
 
 /// The process's one HSA runtime.
@@ -34,12 +33,12 @@ pub(crate) struct GpuState {
     pub(crate) gpu: Gpu,
     pub(crate) faults: FaultState,
     pub(crate) engines: CopyEngines,
-    pub(crate) spare_queues: SpareQueues,
+    pub(crate) spare_rings: SpareRings,
 }
 
 impl GpuState {
     fn new(gpu: Gpu) -> Self {
-        Self { gpu, faults: <_>::default(), engines: <_>::default(), spare_queues: <_>::default() }
+        Self { gpu, faults: <_>::default(), engines: <_>::default(), spare_rings: <_>::default() }
     }
 }
 
@@ -59,7 +58,7 @@ impl System {
         // SAFETY: `hsa_init` has no precondition.
         unsafe { call!(hsa, hsa_init()) }.map_err(|cause| {
             let (kind, why) = no_gpu::explain();
-            explain(&cause, kind, &format!("the HSA runtime did not start: {why}"))
+            explain(&cause, kind, format_args!("the HSA runtime did not start: {why}"))
         })?;
         let discover = || {
             // SAFETY: `query` supplies a buffer that is large enough for any attribute.
@@ -73,11 +72,6 @@ impl System {
         let shut_down = |_: &_| _ = unsafe { (hsa.api.hsa_shut_down)() };
         let (ticks_per_second, gpus) = discover().inspect_err(shut_down)?;
         Ok(Self { hsa, gpus, ticks_per_second })
-    }
-
-    /// The agents of all GPUs.
-    pub(crate) fn agents(&self) -> Vec<Agent> {
-        self.gpus.iter().map(|state| state.gpu.agent).collect()
     }
 
     /// Asks the runtime to tell us of memory faults and resets. Otherwise it aborts the process.

@@ -1,7 +1,6 @@
 //! Finds the GPUs, their properties and their memory pools. Nothing here changes afterwards.
 
 use alloc::format;
-use alloc::string::String;
 use alloc::vec::Vec;
 use core::ops::RangeInclusive;
 
@@ -9,7 +8,8 @@ use hsa_sys::{
     Agent, AgentFeature, AgentInfo, DeviceType, MemoryPool, MemoryProperty, PoolFlag, PoolInfo,
     Segment,
 };
-use offramp_core::image::Target;
+use offramp_core::hal::{DeviceInfo, QueueModel};
+use offramp_core::image::{Feature, Target};
 use offramp_core::{Error, Result, error};
 
 use crate::hsa::Hsa;
@@ -18,6 +18,7 @@ use crate::no_gpu;
 /// The chip id of the MI300A. Some releases of ROCr support it, but do not report that it is an
 /// APU.
 const MI300A: u32 = 0x74A0;
+const DEFAULT_THREADS: u32 = 256;
 
 /// A NUMA node that has memory. HSA presents it as a CPU agent.
 #[derive(Clone, Copy)]
@@ -32,22 +33,13 @@ pub(crate) struct NumaNode {
 /// What the runtime says about one GPU.
 pub(crate) struct Gpu {
     pub(crate) agent: Agent,
-    pub(crate) name: String,
-    pub(crate) uid: String,
-    pub(crate) target: Target,
-    pub(crate) is_apu: bool,
+    /// The description for `offramp-core`, before the settings are applied to it.
+    pub(crate) info: DeviceInfo,
     /// The NUMA node that is nearest to the GPU.
     pub(crate) host: NumaNode,
     /// The pool for device memory.
     pub(crate) pool: MemoryPool,
-    pub(crate) memory_bytes: u64,
-    pub(crate) compute_units: u32,
-    pub(crate) waves_per_unit: u32,
-    pub(crate) wave_size: u32,
-    pub(crate) clock_hz: u64,
     pub(crate) limits: DispatchLimits,
-    /// The most threads that a grid may have along x, according to ROCr.
-    pub(crate) reported_width: u32,
     pub(crate) max_queues: u32,
     pub(crate) queue_sizes: RangeInclusive<u32>,
 }
@@ -166,39 +158,43 @@ impl Gpu {
         let lds = pools.group.ok_or_else(|| lacks("local data share"))?;
 
         let name = hsa.agent_text(agent, AgentInfo::PRODUCT_NAME)?;
+        let name = if name.is_empty() { format!("AMD {}", target.processor) } else { name };
         let properties = optional(AgentInfo::MEMORY_PROPERTIES).unwrap_or_default();
-        let uuid = hsa.agent_text(agent, AgentInfo::UUID)?;
-        Ok(Self {
-            agent,
-            name: if name.is_empty() { format!("AMD {}", target.processor) } else { name },
-            // All GPUs without a serial number report this same UUID.
-            uid: if uuid == "GPU-XX" {
-                format!("GPU-node{}", number(AgentInfo::NODE)?)
-            } else {
-                uuid
-            },
-            is_apu: properties >> MemoryProperty::AGENT_IS_APU.0 & 1 != 0
-                || number(AgentInfo::CHIP_ID)? == MI300A,
-            host,
-            pool,
-            memory_bytes: hsa.pool_info(pool, PoolInfo::SIZE)?,
-            compute_units: number(AgentInfo::COMPUTE_UNIT_COUNT)?,
-            waves_per_unit: number(AgentInfo::MAX_WAVES_PER_CU)?,
-            wave_size: number(AgentInfo::WAVEFRONT_SIZE)?,
-            clock_hz: optional(AgentInfo::TIMESTAMP_FREQUENCY)
-                .filter(|&rate| rate > 0)
-                .unwrap_or_else(|| default_clock_hz(&target.processor)),
-            limits: DispatchLimits {
-                // A packet holds a group's size in 16 bits.
-                threads: number(AgentInfo::WORKGROUP_MAX_SIZE)?.clamp(1, u16::MAX.into()),
-                groups: hardware_group_limits(&target.processor),
-                lds_bytes: hsa.pool_info::<u64>(lds, PoolInfo::SIZE)? as u32,
-            },
-            reported_width: hsa.agent_info::<[u32; 3]>(agent, AgentInfo::GRID_MAX_DIM)?[0],
-            max_queues: number(AgentInfo::QUEUES_MAX)?,
-            queue_sizes: number(AgentInfo::QUEUE_MIN_SIZE)?..=number(AgentInfo::QUEUE_MAX_SIZE)?,
-            target,
-        })
+        let queues = QueueModel::Shared { limit: 1, track_busy: false };
+        let mut info = DeviceInfo::new(name, target, queues);
+        info.uid = hsa.agent_text(agent, AgentInfo::UUID)?;
+        // All GPUs without a serial number report this same UUID.
+        if info.uid == "GPU-XX" {
+            info.uid = format!("GPU-node{}", number(AgentInfo::NODE)?);
+        }
+        let is_apu = properties >> MemoryProperty::AGENT_IS_APU.0 & 1 != 0
+            || number(AgentInfo::CHIP_ID)? == MI300A;
+        info.unified_memory = info.target.xnack == Feature::On;
+        info.prefers_zero_copy = info.unified_memory && is_apu;
+        info.memory_bytes = hsa.pool_info(pool, PoolInfo::SIZE)?;
+        info.compute_units = number(AgentInfo::COMPUTE_UNIT_COUNT)?;
+        info.waves_per_unit = number(AgentInfo::MAX_WAVES_PER_CU)?;
+        info.wave_size = number(AgentInfo::WAVEFRONT_SIZE)?;
+        let clock_hz = optional(AgentInfo::TIMESTAMP_FREQUENCY).filter(|&rate| rate > 0);
+        info.clock_hz = clock_hz.unwrap_or_else(|| default_clock_hz(&info.target.processor));
+
+        let limits = DispatchLimits {
+            // A packet holds a group's size in 16 bits.
+            threads: number(AgentInfo::WORKGROUP_MAX_SIZE)?.clamp(1, u16::MAX.into()),
+            groups: hardware_group_limits(&info.target.processor),
+            lds_bytes: hsa.pool_info::<u64>(lds, PoolInfo::SIZE)? as u32,
+        };
+        info.max_threads = limits.threads;
+        info.default_threads = DEFAULT_THREADS.min(limits.threads);
+        info.max_shared_bytes = limits.lds_bytes;
+        info.max_groups = limits.max_groups([limits.threads; 3]);
+        // A `num_teams` clause is capped to the most groups along x. Like LLVM's runtime, derive
+        // that from the most threads along x that ROCr reports.
+        let [width, ..]: [u32; 3] = hsa.agent_info(agent, AgentInfo::GRID_MAX_DIM)?;
+        info.max_groups[0] = (width / limits.threads).max(1);
+        let max_queues = number(AgentInfo::QUEUES_MAX)?;
+        let queue_sizes = number(AgentInfo::QUEUE_MIN_SIZE)?..=number(AgentInfo::QUEUE_MAX_SIZE)?;
+        Ok(Self { agent, info, host, pool, limits, max_queues, queue_sizes })
     }
 }
 

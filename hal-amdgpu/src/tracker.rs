@@ -2,7 +2,7 @@
 //!
 //! That record lets us name the kernels that were running at a fault, and find a copy that failed.
 
-use alloc::string::String;
+use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::ptr::null;
@@ -123,18 +123,16 @@ impl Tracker {
         }
     }
 
-    /// Takes a spare signal, or creates one. It is complete.
-    pub(crate) fn take_signal(&self) -> Result<Arc<SignalState>> {
-        let spare = self.signals.lock().spare.pop();
-        spare.map_or_else(|| self.create(), Ok)
-    }
-
     /// Keeps a signal that has completed, for reuse.
     pub(crate) fn return_signal(&self, state: Arc<SignalState>) {
         self.signals.lock().spare.push(state);
     }
 
-    fn create(&self) -> Result<Arc<SignalState>> {
+    /// Takes a spare signal, or creates one. It is complete.
+    pub(crate) fn take_signal(&self) -> Result<Arc<SignalState>> {
+        if let Some(spare) = self.signals.lock().spare.pop() {
+            return Ok(spare);
+        }
         fault::check_not_forked()?;
         let mut handle = hsa_sys::Signal::default();
         // SAFETY: the runtime writes only `handle`. An empty list of consumers lets any agent wait.
@@ -198,41 +196,33 @@ impl Tracker {
 
     #[cold]
     fn failure(&self, cause: FaultCause) -> Error {
-        if let FaultCause::Forked = cause {
-            return cause.error(self.hsa, &[]);
-        }
-        let describe = || {
-            let queue =
-                if let FaultCause::Queue { queue, .. } = cause { Some(queue) } else { None };
-            let kernels = self.running_kernels(queue);
-            cause.error(self.hsa, &kernels.iter().map(String::as_str).collect::<Vec<_>>())
+        let queue = match cause {
+            // Naming the kernels takes calls of ROCr, which a forked child must never make.
+            FaultCause::Forked => return cause.error(self.hsa, &[]),
+            FaultCause::Queue { queue, .. } => Some(queue),
+            _ => None,
         };
+        let describe = || cause.error(self.hsa, &self.running_kernels(queue));
         self.failure.lock().get_or_insert_with(describe).clone()
     }
 
     /// The names of the kernels that may be running, on one queue or on all. Those are the
     /// unfinished kernels whose dependencies have finished.
-    fn running_kernels(&self, queue: Option<usize>) -> Vec<String> {
+    fn running_kernels(&self, queue: Option<usize>) -> Vec<Arc<str>> {
         let signals = self.signals.lock();
-        let unfinished = signals.all.iter().filter(|state| state.pending.load(Ordering::Acquire));
-        let mut unfinished: Vec<_> = unfinished.filter(|state| self.value(state) != 0).collect();
-        unfinished.sort_unstable_by_key(|state| state.handle.handle);
-        let is_unfinished = |signal: &hsa_sys::Signal| {
-            unfinished.binary_search_by_key(&signal.handle, |state| state.handle.handle).is_ok()
-        };
-        let name_if_running = |state: &&Arc<SignalState>| match &*state.work.lock() {
-            PendingWork::Packet { position, kernel: Some(name), after }
-                if queue.is_none_or(|queue| queue == position.queue())
-                    && !after.iter().any(is_unfinished) =>
+        let pending = signals.all.iter().filter(|state| state.pending.load(Ordering::Acquire));
+        let unfinished = pending.filter(|state| self.value(state) != 0);
+        let unfinished: BTreeMap<_, _> = unfinished.map(|it| (it.handle.handle, it)).collect();
+        let mut names = BTreeSet::new();
+        for state in unfinished.values() {
+            if let PendingWork::Packet { position, kernel, after } = &*state.work.lock()
+                && queue.is_none_or(|queue| queue == position.queue())
+                && !after.iter().any(|signal| unfinished.contains_key(&signal.handle))
             {
-                Some(String::from(&**name))
+                names.extend(kernel.clone());
             }
-            _ => None,
-        };
-        let mut names: Vec<String> = unfinished.iter().filter_map(name_if_running).collect();
-        names.sort_unstable();
-        names.dedup();
-        names
+        }
+        names.into_iter().collect()
     }
 }
 

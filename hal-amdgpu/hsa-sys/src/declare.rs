@@ -99,10 +99,7 @@ macro_rules! functions {
                 Ok(Self {$(
                     // SAFETY: the caller vouches that the symbol is this function.
                     $name: unsafe {
-                        core::mem::transmute::<
-                            NonNull<c_void>,
-                            unsafe extern "C" fn($($ty),*) $(-> $result)?,
-                        >(find(concat!(stringify!($name), "\0"))?)
+                        core::mem::transmute_copy(&find(concat!(stringify!($name), "\0"))?)
                     },
                 )*})
             }

@@ -2,15 +2,14 @@
 //! arguments.
 
 use alloc::sync::Arc;
-use alloc::vec::Vec;
 
+use hsa_sys::DispatchPacket;
 use offramp_core::hal::Launch;
 use offramp_core::hal::check::{self, LaunchLimits};
 use offramp_core::platform::{self, Level};
 use offramp_core::{Error, Result, error};
 
 use super::metadata::{Argument, ArgumentKind, KernelMetadata, Stack};
-use crate::packet::DispatchShape;
 use crate::topology::DispatchLimits;
 
 const DEFAULT_STACK: usize = 16 << 10;
@@ -20,12 +19,10 @@ const MAX_WAVE_SCRATCH: u32 = 8_387_584;
 /// What each launch of one kernel needs to know, worked out once from the kernel's metadata.
 pub(crate) struct KernelLayout {
     pub(crate) name: Arc<str>,
-    arguments: Vec<Argument>,
-    pub(crate) argument_bytes: usize,
+    pub(crate) metadata: KernelMetadata,
     /// How many of the arguments are the kernel's own parameters. The others are hidden.
     parameters: usize,
-    /// The kernel's static shared memory.
-    lds_bytes: u32,
+    /// Each thread's private memory, which includes its stack.
     private_bytes: u32,
     /// The GPU's limits, narrowed to the kernel's largest group.
     pub(crate) limits: DispatchLimits,
@@ -54,18 +51,16 @@ impl KernelLayout {
         }
         Ok(Self {
             name: name.into(),
-            arguments: kernel.arguments.clone(),
-            argument_bytes: kernel.argument_bytes,
+            metadata: kernel.clone(),
             parameters: parameters.count(),
-            lds_bytes: kernel.lds_bytes,
             private_bytes: private_bytes(name, kernel, stack_size)?,
             limits: limits.narrowed(kernel.max_threads),
         })
     }
 
-    /// Checks a launch, and returns its shape for the packet. The check matters, because a packet
-    /// that is beyond the hardware's limits stops its queue for good.
-    pub(crate) fn shape(&self, launch: &Launch<'_>) -> Result<DispatchShape> {
+    /// Checks a launch, and returns a packet with only its sizes filled in. The check matters,
+    /// because a packet that is beyond the hardware's limits stops its queue for good.
+    pub(crate) fn packet(&self, launch: &Launch<'_>) -> Result<DispatchPacket> {
         let Launch { groups, threads, shared_bytes, .. } = *launch;
         let given = launch.arguments.len();
         if given < self.parameters {
@@ -77,16 +72,22 @@ impl KernelLayout {
             groups: self.limits.max_groups(threads),
             threads: self.limits.threads,
             threads_by_dimension: [u32::MAX; 3],
-            shared_bytes: self.limits.lds_bytes.saturating_sub(self.lds_bytes),
+            shared_bytes: self.limits.lds_bytes.saturating_sub(self.metadata.lds_bytes),
         };
         check::launch(launch, &limits).map_err(|cause| self.add_name(cause))?;
         let grid = [0, 1, 2].map(|axis| groups[axis] * threads[axis]);
-        Ok(DispatchShape {
-            dimensions: grid.iter().rposition(|&items| items > 1).map_or(1, |axis| axis as u16 + 1),
-            threads: threads.map(|count| count as u16),
-            grid,
-            lds_bytes: self.lds_bytes + shared_bytes,
-            private_bytes: self.private_bytes,
+        Ok(DispatchPacket {
+            // This field holds the number of dimensions.
+            setup: grid.iter().rposition(|&items| items > 1).map_or(1, |axis| axis as u16 + 1),
+            workgroup_size_x: threads[0] as u16,
+            workgroup_size_y: threads[1] as u16,
+            workgroup_size_z: threads[2] as u16,
+            grid_size_x: grid[0],
+            grid_size_y: grid[1],
+            grid_size_z: grid[2],
+            private_segment_size: self.private_bytes,
+            group_segment_size: self.metadata.lds_bytes + shared_bytes,
+            ..DispatchPacket::default()
         })
     }
 
@@ -96,22 +97,22 @@ impl KernelLayout {
     }
 
     /// Writes the parameters and the hidden arguments into `segment`, which has
-    /// [`argument_bytes`](Self::argument_bytes) bytes.
+    /// [`argument_bytes`](KernelMetadata::argument_bytes) bytes.
     pub(crate) fn write_arguments(
         &self,
         segment: &mut [u8],
         launch: &Launch<'_>,
-        shape: &DispatchShape,
+        packet: &DispatchPacket,
         queue: u64,
     ) {
         segment.fill(0);
         let mut parameters = launch.arguments.iter().copied();
-        for Argument { kind, bytes } in &self.arguments {
+        for Argument { kind, bytes } in &self.metadata.arguments {
             let value: u64 = match *kind {
                 ArgumentKind::Parameter => parameters.next().unwrap_or_default(),
                 ArgumentKind::Groups(axis) => launch.groups[axis].into(),
                 ArgumentKind::Threads(axis) => launch.threads[axis].into(),
-                ArgumentKind::Dimensions => shape.dimensions.into(),
+                ArgumentKind::Dimensions => packet.setup.into(),
                 ArgumentKind::DynamicLds => launch.shared_bytes.into(),
                 ArgumentKind::Queue => queue,
             };

@@ -49,12 +49,14 @@ pub(super) enum Stack {
     Dynamic,
 }
 
-#[derive(Debug)]
-pub(super) struct KernelMetadata {
+/// What a code object says of one kernel.
+#[derive(Clone, Debug)]
+pub(crate) struct KernelMetadata {
     pub(super) symbol: String,
-    pub(super) argument_bytes: usize,
+    pub(crate) argument_bytes: usize,
     /// The arguments, except for the hidden ones that we leave at zero.
     pub(super) arguments: Vec<Argument>,
+    /// The kernel's static shared memory, which AMD calls "local data share".
     pub(super) lds_bytes: u32,
     pub(super) private_bytes: u32,
     pub(super) stack: Stack,

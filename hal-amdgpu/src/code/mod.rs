@@ -21,7 +21,7 @@ use offramp_core::{Error, ErrorKind, Result, error};
 
 use self::layout::KernelLayout;
 use self::metadata::KernelMetadata;
-use crate::engines::CopyEngines;
+use crate::device::AmdDevice;
 use crate::fault;
 use crate::hsa::{explain, query, status_of};
 use crate::topology::Gpu;
@@ -42,22 +42,19 @@ struct Executable {
 }
 
 impl Executable {
-    fn load(tracker: &Arc<Tracker>, engines: &CopyEngines, image: &[u8]) -> Result<Self> {
-        let mut bytes = alloc::vec![0u64; image.len().div_ceil(8)];
-        let hsa = tracker.hsa;
-        let agent = tracker.gpu.agent;
+    fn load(device: &AmdDevice, image: &[u8]) -> Result<Self> {
+        let size = image.len();
+        let mut bytes = alloc::vec![0u64; size.div_ceil(8)];
+        let Tracker { hsa, gpu: &Gpu { agent, .. }, .. } = *device.tracker;
         let start = bytes.as_mut_ptr();
-        let (handle, reader) = Default::default();
-        let mut this = Self { tracker: Arc::clone(tracker), handle, reader, bytes };
+        let tracker = Arc::clone(&device.tracker);
+        let mut this = Self { tracker, handle: <_>::default(), reader: <_>::default(), bytes };
         let Self { handle, reader, .. } = &mut this;
         // SAFETY: `bytes` is at least as long as the image, and its buffer stays in place until the
         // reader is destroyed. Each later call takes handles that the calls before it made.
         unsafe {
-            start.cast::<u8>().copy_from_nonoverlapping(image.as_ptr(), image.len());
-            call!(
-                hsa,
-                hsa_code_object_reader_create_from_memory(start.cast(), image.len(), reader)
-            )?;
+            start.cast::<u8>().copy_from_nonoverlapping(image.as_ptr(), size);
+            call!(hsa, hsa_code_object_reader_create_from_memory(start.cast(), size, reader))?;
             call!(
                 hsa,
                 hsa_executable_create_alt(Profile::FULL, Rounding::DEFAULT, null(), handle)
@@ -67,7 +64,7 @@ impl Executable {
                 hsa_executable_load_agent_code_object(*handle, agent, *reader, null(), null_mut())
             )?;
             let freeze = || call!(hsa, hsa_executable_freeze(*handle, null()));
-            engines.while_loading(tracker, freeze)?;
+            device.state.engines.while_loading(&device.tracker, freeze)?;
         }
         Ok(this)
     }
@@ -82,20 +79,17 @@ impl Executable {
         // SAFETY: the executable is loaded and frozen, the name ends in a NUL, and `query` supplies
         // a buffer that is large enough for the attribute.
         let address = unsafe {
-            call!(
-                hsa,
-                hsa_executable_get_symbol_by_name(self.handle, c_name.as_ptr(), agent, &mut symbol)
-            )
-            .and_then(|()| {
-                query(|buffer| call!(hsa, hsa_executable_symbol_get_info(symbol, what, buffer)))
-            })
+            let name = c_name.as_ptr();
+            call!(hsa, hsa_executable_get_symbol_by_name(self.handle, name, agent, &mut symbol))
+                .and_then(|()| {
+                    query(|buffer| call!(hsa, hsa_executable_symbol_get_info(symbol, what, buffer)))
+                })
         };
         address.map_err(|cause| match status_of(&cause) {
-            Some(Status::ERROR_INVALID_SYMBOL_NAME) => explain(
-                &cause,
-                ErrorKind::NotFound,
-                &format!("the device image does not export {name}"),
-            ),
+            Some(Status::ERROR_INVALID_SYMBOL_NAME) => {
+                let why = format_args!("the device image does not export {name}");
+                explain(&cause, ErrorKind::NotFound, why)
+            }
             _ => cause,
         })
     }
@@ -170,12 +164,7 @@ pub(crate) struct AmdModule {
 }
 
 impl AmdModule {
-    pub(crate) fn load(
-        tracker: &Arc<Tracker>,
-        engines: &CopyEngines,
-        image: &Image<'_>,
-        stack_size: Option<usize>,
-    ) -> Result<Self> {
+    pub(crate) fn load(device: &AmdDevice, image: &Image<'_>) -> Result<Self> {
         // The ELF header's ABI version is 0 for code object version 2.
         let version = u32::from(image.abi_version()) + 2;
         if version < OLDEST_VERSION {
@@ -190,9 +179,10 @@ impl AmdModule {
             .filter(|symbol| symbol.kind == SymbolKind::Data && !symbol.name.ends_with(".kd"))
             .map(|symbol| (symbol.name.into(), symbol.size as usize))
             .collect();
-        let executable = Executable::load(tracker, engines, image.bytes())
+        let executable = Executable::load(device, image.bytes())
             .map_err(|cause| explain_load_error(cause, version))?;
-        Ok(Self { executable: Arc::new(executable), kernels, variables, stack_size })
+        let executable = Arc::new(executable);
+        Ok(Self { executable, kernels, variables, stack_size: device.stack_size })
     }
 }
 
