@@ -107,10 +107,8 @@ impl HostQueue {
         let kernel: &HostKernel = (launch.kernel as &dyn Any)
             .downcast_ref()
             .ok_or_else(|| error!(InvalidArgument, "the kernel is not one of a host device"))?;
-        let entry = kernel.entry;
-        let arguments = launch.arguments;
         // SAFETY: the caller vouches for the arguments, and the kernel keeps its image loaded.
-        let run = || unsafe { call::call(entry, arguments) };
+        let run = || unsafe { call::call(kernel.entry, launch.arguments) };
         match &self.placement {
             Some(placement) if !kernel.self_contained => placement.run(&run, &self.workers),
             _ => {

@@ -5,7 +5,6 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
@@ -92,8 +91,7 @@ impl Library {
         };
         let (destructors, path, file) = prepare()
             .map_err(|cause| error!(Driver, "cannot put the device image in a file: {cause}"))?;
-        // SAFETY: the path ends in a NUL. The caller vouches for the image's
-        // constructors.
+        // SAFETY: the path ends in a NUL. The caller vouches for the image's constructors.
         let handle = unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL) };
         let handle = NonNull::new(handle).ok_or_else(|| {
             let why = loader_error();
@@ -160,7 +158,7 @@ fn unique_path(file: &File) -> io::Result<CString> {
     let steps: String =
         (0..=serial.ilog2()).map(|bit| if serial >> bit & 1 == 1 { "./" } else { "/" }).collect();
     // Use the process id, because a debugger would take `/proc/self` to mean itself.
-    let process = fs::read_link("/proc/self").unwrap_or_else(|_| PathBuf::from("self"));
+    let process = fs::read_link("/proc/self").unwrap_or_else(|_| "self".into());
     Ok(CString::new(format!("/proc/{}/fd/{steps}{}", process.display(), file.as_raw_fd()))?)
 }
 

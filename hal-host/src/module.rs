@@ -39,8 +39,8 @@ impl HostModule {
                 functions.insert(symbol.name.into(), symbol.value);
             } else {
                 let address = library.runtime_address(symbol.value) as Address;
-                variables
-                    .insert(symbol.name.into(), Global { address, size: symbol.size as usize });
+                let size = symbol.size as usize;
+                variables.insert(symbol.name.into(), Global { address, size });
             }
         }
         Ok(Self { library, functions, variables, call_graph: CallGraph::new(image, &symbols) })

@@ -1,6 +1,5 @@
 //! Measures the calling thread's stack, so that a worker can be given as much.
 
-use std::cell::Cell;
 use std::mem::MaybeUninit;
 
 use crate::memory;
@@ -10,16 +9,15 @@ const DEFAULT_SIZE: usize = 8 << 20;
 
 /// The size of this thread's stack in bytes.
 pub(crate) fn size() -> usize {
-    thread_local! {
-        static SIZE: Cell<usize> = const { Cell::new(0) };
-    }
-    if SIZE.get() == 0 {
-        // SAFETY: neither call has a precondition.
-        let is_main = unsafe { libc::gettid() == libc::getpid() };
-        let size = measure().unwrap_or(DEFAULT_SIZE);
-        SIZE.set(if is_main { size.min(max_reservable()) } else { size });
-    }
-    SIZE.get()
+    thread_local!(static SIZE: usize = usable_size());
+    SIZE.with(|&size| size)
+}
+
+fn usable_size() -> usize {
+    // SAFETY: neither call has a precondition.
+    let is_main = unsafe { libc::gettid() == libc::getpid() };
+    let size = measure().unwrap_or(DEFAULT_SIZE);
+    if is_main { size.min(max_reservable()) } else { size }
 }
 
 fn measure() -> Option<usize> {
