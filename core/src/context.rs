@@ -33,6 +33,16 @@ impl Context {
         Ok(Self { streams, memory: Pool::new(&device, settings), device })
     }
 
+    /// Does now what would otherwise slow down the first copies: it pins staging memory, starts the
+    /// threads that share a large copy, and has the driver set up its copy engines.
+    #[doc(hidden)]
+    pub fn prepare_copies(&self) -> Result<()> {
+        let Streams::Staged(pool) = &self.streams else { return Ok(()) };
+        let word = self.allocate(size_of::<u64>(), align_of::<u64>())?;
+        // SAFETY: nothing else has the word. It is released only if all its copies have finished.
+        unsafe { pool.prepare(word.address()).map(|()| self.release(word)) }
+    }
+
     /// The back end's device.
     pub fn device(&self) -> &dyn Device {
         &*self.device

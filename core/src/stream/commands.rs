@@ -18,10 +18,11 @@ use super::piece::{HostRows, Piece};
 use super::queues::Loan;
 use super::resources::{SharedQueues, StreamResources};
 use super::signals::SharedSignal;
+use super::staging::Buffer;
 use crate::hal::{ALLOCATION_ALIGNMENT, Address, Command, Direction, Queue, Signal};
 use crate::memory::pool::Allocation;
 use crate::sync::Backoff;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 /// The size of a stream's arena: its own pinned buffer, which stages small copies without taking a
 /// lock. A copy of up to this size can be staged even when the shared staging pool is used up.
@@ -36,7 +37,7 @@ const SPARE_SIGNALS: usize = 8;
 enum Action {
     /// Completes a download, whose staging buffer is at this address.
     CopyToHost(Address, HostRows),
-    ReleaseBuffer(Allocation),
+    ReleaseBuffer(Buffer),
     ReleaseSignal(SharedSignal),
 }
 
@@ -146,7 +147,7 @@ impl CommandList {
         // A shared queue orders nothing, so each command must wait for the signal of the one
         // before.
         let chained = !self.has_own_queue();
-        if chained {
+        if chained || needs_signal {
             self.retire_finished(self.resources.depth)?;
         }
         let done = if chained || needs_signal {
@@ -222,18 +223,21 @@ impl CommandList {
         self.check()?;
         let mut pooled = None;
         if self.arena_used + size > ARENA_SIZE {
-            while self.staged_bytes + size > STAGED_LIMIT && !self.tracked.is_empty() {
-                self.finish_oldest(&mut self.resources.signals.backoff())?;
+            self.limit_staged_bytes(STAGED_LIMIT.saturating_sub(size))?;
+            pooled = self.resources.staging.allocate(size)?;
+            while pooled.is_none() && self.staged_bytes > 0 && !self.tracked.is_empty() {
+                // The pool is full, but this stream can give some of it back.
+                self.limit_staged_bytes(self.staged_bytes - 1)?;
+                pooled = self.resources.staging.allocate(size)?;
             }
-            match self.resources.staging.allocate(size, ALLOCATION_ALIGNMENT) {
-                Ok(buffer) => pooled = Some(buffer),
-                Err(error) if error.kind() != ErrorKind::OutOfMemory => return Err(error),
-                Err(_) if size > ARENA_SIZE => return Ok(false),
+            match pooled {
+                Some(_) => {}
+                None if size > ARENA_SIZE => return Ok(false),
                 // Waiting for the stream empties its arena.
-                Err(_) => self.synchronize()?,
+                None => self.synchronize()?,
             }
         }
-        let buffer = pooled.as_ref().map_or_else(|| self.cut_arena(size), |it| Ok(it.address()))?;
+        let buffer = pooled.as_ref().map_or_else(|| self.cut_arena(size), |it| Ok(it.address))?;
         if direction == Direction::Upload {
             // SAFETY: the caller keeps each part readable, and it fits in the buffer.
             parts.clone().into_iter().for_each(|part| unsafe { part.copy_into(buffer) });
@@ -251,6 +255,14 @@ impl CommandList {
             self.defer(Action::ReleaseBuffer(pooled));
         }
         submitted.map(|()| true)
+    }
+
+    /// Waits for the oldest copies, until the stream holds at most `bytes` of the staging pool.
+    pub(super) fn limit_staged_bytes(&mut self, bytes: usize) -> Result<()> {
+        while self.staged_bytes > bytes && !self.tracked.is_empty() {
+            self.finish_oldest(&mut self.resources.signals.backoff())?;
+        }
+        Ok(())
     }
 
     /// Takes `size` bytes of the arena, which has room for them.

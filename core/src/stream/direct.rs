@@ -8,9 +8,12 @@ use super::Stream;
 use super::event::Event;
 use super::piece::{Piece, orient, write_back};
 use super::rect::Rect;
-use super::split::{BYTES_PER_THREAD, copy_in_parallel};
+use super::split::{Division, copy_in_parallel};
 use crate::hal::{Address, Command, Device, Direction, Launch, Queue};
 use crate::{Result, Settings};
+
+/// The size from which a copy is shared among threads.
+const PARALLEL_FROM: usize = 2 << 20;
 
 #[derive(Clone)]
 pub(crate) struct DirectStream {
@@ -41,13 +44,14 @@ impl DirectStream {
                 }
             }
         };
-        if piece.size < 2 * BYTES_PER_THREAD {
+        if piece.size < PARALLEL_FROM {
             if piece.size > 0 {
                 part(0, piece.size);
             }
             return Ok(());
         }
-        copy_in_parallel(piece.size, self.copy_threads, &|chunks| {
+        let division = Division::new(piece.size, self.copy_threads, usize::MAX);
+        copy_in_parallel(piece.size, division, &|chunks| {
             for (offset, size) in chunks {
                 piece.prefault(direction, offset, size);
                 part(offset, size);

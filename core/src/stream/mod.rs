@@ -15,6 +15,7 @@ mod resources;
 mod signals;
 mod split;
 mod staged;
+mod staging;
 
 pub(crate) use direct::DirectStream;
 use event::Event;

@@ -100,7 +100,7 @@ impl HostRows {
     pub(super) unsafe fn copy_into(self, buffer: Address) {
         for (host, staged) in self.addresses(buffer) {
             // SAFETY: the caller's promise.
-            unsafe { ptr::copy_nonoverlapping(host, staged, self.size) };
+            unsafe { copy_for_device(staged, host, self.size) };
         }
     }
 
@@ -120,6 +120,35 @@ impl HostRows {
             }
         }
     }
+}
+
+/// Copies bytes that the device is about to read.
+///
+/// A device reads memory about twice as fast as it reads a core's cache. So a large copy uses stores
+/// that bypass the cache, where the processor has them.
+///
+/// # Safety
+/// As [`ptr::copy_nonoverlapping`].
+#[inline]
+unsafe fn copy_for_device(to: *mut u8, from: *const u8, size: usize) {
+    #[cfg(all(target_arch = "x86_64", target_feature = "sse2", not(miri)))]
+    if size >= 128 << 10 && to.addr().is_multiple_of(16) {
+        use core::arch::x86_64::{_mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+        let whole = size / 64 * 64;
+        // SAFETY: every access lies within the caller's ranges, and the stores are aligned. The
+        // fence orders them before whatever tells the device to read.
+        return unsafe {
+            for line in (0..whole).step_by(64) {
+                for at in [line, line + 16, line + 32, line + 48] {
+                    _mm_stream_si128(to.add(at).cast(), _mm_loadu_si128(from.add(at).cast()));
+                }
+            }
+            _mm_sfence();
+            ptr::copy_nonoverlapping(from.add(whole), to.add(whole), size - whole);
+        };
+    }
+    // SAFETY: the caller's promise.
+    unsafe { ptr::copy_nonoverlapping(from, to, size) };
 }
 
 /// Copies downloaded bytes to their place on the host.

@@ -4,8 +4,9 @@ use alloc::sync::Arc;
 
 use super::queues::QueueSet;
 use super::signals::SignalPool;
+use super::staging::StagingPool;
 use crate::hal::{Device, MemoryKind, Queue, QueueModel};
-use crate::memory::pool::{Limits, SlabPool};
+use crate::memory::pool::SlabPool;
 use crate::sync::Mutex;
 use crate::{Result, Settings};
 
@@ -20,7 +21,7 @@ pub(super) struct StreamResources {
     /// The hardware queues, if streams share them. Otherwise each stream makes its own.
     pub(super) queues: Option<SharedQueues>,
     /// Pinned memory for copies that do not fit in their stream's arena.
-    pub(super) staging: SlabPool,
+    pub(super) staging: StagingPool,
     /// Pinned memory for the streams' arenas. It does not count against the staging limit, so a
     /// stream can still copy when other streams hold all the staging memory.
     pub(super) arenas: SlabPool,
@@ -40,14 +41,11 @@ impl StreamResources {
             }
             _ => None,
         };
-        let pinned = |idle: usize, total: usize| {
-            SlabPool::new(Arc::clone(device), MemoryKind::Pinned, Limits { idle, total })
-        };
         Ok(Self {
             signals: Arc::new(SignalPool::new(&**device, settings)?),
             queues,
-            staging: pinned(settings.staging_limit, settings.staging_limit),
-            arenas: pinned(IDLE_ARENA_BYTES, usize::MAX),
+            staging: StagingPool::new(Arc::clone(device), settings.staging_limit),
+            arenas: SlabPool::new(Arc::clone(device), MemoryKind::Pinned, IDLE_ARENA_BYTES),
             device: Arc::clone(device),
             depth: settings.stream_depth as usize,
             copy_threads: settings.copy_threads as usize,

@@ -5,6 +5,7 @@ use core::iter;
 use core::sync::atomic::{AtomicUsize, Ordering};
 
 use super::piece::Piece;
+use super::staging;
 use crate::sync::Mutex;
 use crate::{Result, platform};
 
@@ -12,9 +13,13 @@ use crate::{Result, platform};
 /// starting another copy.
 const LARGEST_GAP: u64 = 16 << 10;
 /// The most bytes that one staged copy carries.
-pub(super) const LARGEST_CHUNK: usize = 2 << 20;
+pub(super) const LARGEST_CHUNK: usize = staging::PAGE;
+/// Below this size, the driver's cost for each chunk of a large copy outweighs the copying.
+const SMALLEST_CHUNK: usize = 256 << 10;
 /// The least share of a copy for which it is worth waking another thread.
-pub(super) const BYTES_PER_THREAD: usize = 1 << 20;
+const BYTES_PER_THREAD: usize = 512 << 10;
+/// The least staging memory with which another thread helps more than larger chunks would.
+const STAGING_PER_THREAD: usize = 1 << 20;
 
 /// Counts the pieces at the front that can share one copy of at most `limit` bytes. Returns that
 /// count and the size of the copy. The first piece is always included, whatever its size.
@@ -38,16 +43,38 @@ pub(super) fn leading_run(pieces: &[Piece], limit: usize) -> (usize, usize) {
 /// chunk goes to whichever thread asks first.
 type Chunks<'a> = &'a mut dyn Iterator<Item = (usize, usize)>;
 
-/// Shares a copy of `total` bytes among up to `threads` threads. Each calls `work`, which copies
-/// chunks until there are none left.
+/// How a large copy is divided.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Division {
+    pub(super) threads: usize,
+    pub(super) chunk: usize,
+}
+
+impl Division {
+    /// Divides `total` bytes among up to `threads` threads, which have `staging` bytes of staging
+    /// memory between them.
+    pub(super) fn new(total: usize, threads: usize, staging: usize) -> Self {
+        let useful = (total / BYTES_PER_THREAD).min(staging / STAGING_PER_THREAD);
+        let threads = threads.min(useful).max(1);
+        // Each thread gets several chunks, and holds two: it stages one while the device copies
+        // the other.
+        let wanted = (total / threads / 4).next_power_of_two().min(staging / threads / 2);
+        Self { threads, chunk: 1 << wanted.clamp(SMALLEST_CHUNK, LARGEST_CHUNK).ilog2() }
+    }
+
+    /// The staging memory that the copy holds at its busiest.
+    pub(super) fn staging_bytes(self) -> usize {
+        self.threads * 2 * self.chunk
+    }
+}
+
+/// Shares a copy of `total` bytes among threads. Each calls `work`, which copies chunks until there
+/// are none left.
 pub(super) fn copy_in_parallel(
     total: usize,
-    threads: usize,
+    Division { threads, chunk: size }: Division,
     work: &(dyn Fn(Chunks<'_>) -> Result<()> + Sync),
 ) -> Result<()> {
-    let threads = threads.min(total / BYTES_PER_THREAD).max(1);
-    // Each thread gets several chunks, so that it can stage one while the device copies another.
-    let size = (total / threads / 4).next_power_of_two().clamp(256 << 10, LARGEST_CHUNK);
     let next = AtomicUsize::new(0);
     let outcome = Mutex::new(Ok(()));
     platform::current().parallel(threads, &|| {
@@ -85,7 +112,7 @@ mod tests {
     fn every_byte_of_a_shared_copy_goes_once() {
         let total = (9 << 20) + 13;
         let seen = Mutex::new(Vec::new());
-        copy_in_parallel(total, 4, &|chunks| {
+        copy_in_parallel(total, Division { threads: 4, chunk: 1 << 20 }, &|chunks| {
             chunks.for_each(|chunk| seen.lock().push(chunk));
             Ok(())
         })

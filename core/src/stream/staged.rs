@@ -14,13 +14,16 @@ use super::event::Event;
 use super::piece::{HostRows, Piece, orient};
 use super::rect::{Plane, Rect, step};
 use super::resources::StreamResources;
-use super::split::{LARGEST_CHUNK, copy_in_parallel, leading_run};
+use super::split::{Division, LARGEST_CHUNK, copy_in_parallel, leading_run};
+use super::staging;
 use crate::hal::{Address, Command, Device, Direction, Launch, Rows};
 use crate::sync::Mutex;
-use crate::{Result, Settings};
+use crate::{Result, Settings, platform};
 
 /// The most idle streams that are kept, unless the settings ask for more at the start.
 const IDLE_STREAMS: usize = 32;
+/// How many streams, and how many threads, are made ready for the first large copy.
+const PREPARED_STREAMS: usize = 8;
 /// The size from which a copy of pinned memory skips staging. For a smaller one, staging is cheaper
 /// than asking the driver whether the memory is pinned, and lets it share a copy with its
 /// neighbours.
@@ -40,6 +43,30 @@ impl StreamPool {
         let resources = Arc::new(StreamResources::new(device, settings)?);
         let idle = (0..count).map(|_| CommandList::new(&resources)).collect::<Result<_>>()?;
         Ok(Self { idle: Mutex::new(idle), most_idle: IDLE_STREAMS.max(count), resources })
+    }
+
+    /// As [`Context::prepare_copies`](crate::Context::prepare_copies).
+    ///
+    /// # Safety
+    /// `word` is the address of a word of device memory that nothing else uses.
+    pub(crate) unsafe fn prepare(self: &Arc<Self>, word: Address) -> Result<()> {
+        let StreamResources { staging, queues, copy_threads, .. } = &*self.resources;
+        staging.grow_to(staging::INITIAL_SIZE)?;
+        if queues.is_some() {
+            return Ok(());
+        }
+        // CUDA sets up its copy engines during the first copies on the first few streams.
+        let count = PREPARED_STREAMS.min(*copy_threads);
+        let mut streams = (0..count).map(|_| self.stream()).collect::<Result<Vec<_>>>()?;
+        let mut value: u64 = 0;
+        let piece = Piece::new(ptr::from_mut(&mut value).cast(), word, size_of::<u64>());
+        for stream in &mut streams {
+            // SAFETY: both words are ours, and the stream is waited for.
+            unsafe { stream.upload(&[piece]).and_then(|()| stream.download(&[piece])) }?;
+            stream.synchronize()?;
+        }
+        platform::current().parallel(count, &|| {});
+        Ok(())
     }
 
     /// Takes an idle stream, or makes one.
@@ -199,7 +226,7 @@ impl StagedStream {
     /// stage it in chunks, each on a stream of its own.
     unsafe fn transfer_large(&mut self, direction: Direction, piece: &Piece) -> Result<()> {
         let Self { pool, commands } = self;
-        let StreamResources { device, copy_threads, .. } = &*pool.resources;
+        let StreamResources { device, copy_threads, staging, .. } = &*pool.resources;
         commands.synchronize()?;
         let mut in_place = |host| {
             let command = copy(direction, host, piece.device, piece.size);
@@ -213,7 +240,10 @@ impl StagedStream {
         {
             return moved;
         }
-        copy_in_parallel(piece.size, *copy_threads, &|chunks| {
+        let share = staging.share(piece.size);
+        let division = Division::new(piece.size, copy_threads / share.copies, share.bytes);
+        staging.grow_to(division.staging_bytes())?;
+        copy_in_parallel(piece.size, division, &|chunks| {
             let mut chunks = chunks.peekable();
             if chunks.peek().is_none() {
                 return Ok(());
@@ -221,6 +251,7 @@ impl StagedStream {
             let mut stream = pool.stream()?;
             for (offset, size) in chunks {
                 piece.prefault(direction, offset, size);
+                stream.commands.limit_staged_bytes(division.chunk)?;
                 // SAFETY: the chunk is part of the caller's piece, and is waited for below.
                 unsafe { stream.stage_front(direction, &[piece.part(offset, size)], size) }?;
                 stream.flush()?;

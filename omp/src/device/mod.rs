@@ -147,6 +147,11 @@ impl Device {
         let explain = |it: Error| it.context(format_args!("cannot start {}", self.info().name));
         let device = self.backend.open(self.index).map_err(explain)?;
         let context = Context::new(device, &self.shared.settings).map_err(explain)?;
+        // A device that is short of memory may still be able to run the program.
+        match context.prepare_copies() {
+            Err(error) if error.kind() != ErrorKind::OutOfMemory => return Err(explain(error)),
+            _ => {}
+        }
         self.notify(&Site::default(), &Event::Started(self.info()));
         Ok(Arc::new(context))
     }

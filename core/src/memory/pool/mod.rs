@@ -14,7 +14,7 @@ use core::sync::atomic::{AtomicBool, Ordering};
 use core::time::Duration;
 
 use self::blocks::{Block, IdleBlocks, LIFETIME};
-pub(crate) use self::slabs::{Limits, SlabPool};
+pub(crate) use self::slabs::SlabPool;
 use crate::hal::{ALLOCATION_ALIGNMENT, Address, Device, MemoryKind};
 use crate::sync::Mutex;
 use crate::{ErrorKind, Result, Settings, error, platform};
@@ -114,11 +114,10 @@ impl Pool {
         let reserve = limit.min(if total == 0 { usize::MAX } else { total / 128 });
         // A quarter of the reserve is for slabs, a quarter for deferred memory and half for blocks.
         let quarter = reserve / 4;
-        let limits = Limits { idle: quarter, total: usize::MAX };
         let pool = Arc::new(Self {
             device: Arc::clone(device),
             largest: if limit == 0 { 0 } else { settings.pool_threshold.unwrap_or(usize::MAX) },
-            slabs: SlabPool::new(Arc::clone(device), MemoryKind::Device, limits),
+            slabs: SlabPool::new(Arc::clone(device), MemoryKind::Device, quarter),
             blocks: Mutex::new(IdleBlocks::new(2 * quarter, limit - 2 * quarter)),
             deferred: Mutex::default(),
             most_deferred: quarter,

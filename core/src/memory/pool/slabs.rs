@@ -13,20 +13,17 @@ use crate::sync::Mutex;
 use crate::{ErrorKind, Result, error};
 
 const SMALLEST: usize = 32;
-/// The largest class whose allocations share a slab. Each allocation of a larger class gets a slab
-/// to itself.
-const LARGEST_SHARED: usize = 512 << 10;
+/// The largest slab of device memory.
+const LARGEST_DEVICE_SLAB: usize = 512 << 10;
 /// Drivers hand out large memory in pages of this size.
 const PAGE: usize = 2 << 20;
 
 /// The size that a request is rounded up to. If `size` is a multiple of a power of two then so is
 /// its class, so rounding keeps alignment.
-fn class_of(size: usize, kind: MemoryKind) -> usize {
+fn class_of(size: usize) -> usize {
     let size = size.max(SMALLEST);
-    // Device memory is rounded no further than CUDA would. Staging buffers are few and come in
-    // every size, so four classes to each doubling let more copies reuse them.
-    let coarsest = if kind == MemoryKind::Device { 512 } else { PAGE };
-    size.next_multiple_of((1 << (size.ilog2() - 2)).clamp(16, coarsest))
+    // There are four classes to each doubling, but none rounds further than CUDA would.
+    size.next_multiple_of((1 << (size.ilog2() - 2)).clamp(16, 512))
 }
 
 #[derive(Default)]
@@ -60,8 +57,6 @@ struct Slabs {
     vacant: Vec<u32>,
     /// For each class, the slabs with room.
     open: BTreeMap<usize, Vec<u32>>,
-    /// The size of all slabs, including those that the driver is being asked for.
-    held_bytes: usize,
     /// The size of the slabs that have no allocation in use.
     idle_bytes: usize,
     /// Counts the times that a slab has become unused.
@@ -105,7 +100,7 @@ impl Slabs {
         }
     }
 
-    /// Adds a new slab, whose size is already counted in `held_bytes`.
+    /// Adds a new slab.
     fn add(&mut self, address: Address, size: usize, class: usize, align: usize) {
         let id = self.vacant.pop().unwrap_or_else(|| {
             self.all.push(Slab::default());
@@ -132,38 +127,29 @@ impl Slabs {
         }
         self.vacant.push(id);
         self.idle_bytes -= slab.size;
-        self.held_bytes -= slab.size;
         Some(slab)
     }
-}
-
-/// How much a pool may keep.
-#[derive(Clone, Copy)]
-pub(crate) struct Limits {
-    /// Bytes in slabs that nobody uses.
-    pub(crate) idle: usize,
-    /// Bytes in all slabs.
-    pub(crate) total: usize,
 }
 
 /// Small allocations of one kind of memory on one device.
 pub(crate) struct SlabPool {
     device: Arc<dyn Device>,
     kind: MemoryKind,
-    limits: Limits,
+    /// The most bytes that are kept in slabs that nobody uses.
+    idle_limit: usize,
     /// This lock is never held across a driver call.
     slabs: Mutex<Slabs>,
 }
 
 impl SlabPool {
-    pub(crate) fn new(device: Arc<dyn Device>, kind: MemoryKind, limits: Limits) -> Self {
-        Self { device, kind, limits, slabs: Mutex::default() }
+    pub(crate) fn new(device: Arc<dyn Device>, kind: MemoryKind, idle_limit: usize) -> Self {
+        Self { device, kind, idle_limit, slabs: Mutex::default() }
     }
 
-    /// Allocates up to a few megabytes, at a multiple of `align`. The alignment is a power of two,
+    /// Allocates up to 512 KiB, at a multiple of `align`. The alignment is a power of two,
     /// and for pinned memory it is at most [`ALLOCATION_ALIGNMENT`].
     pub(crate) fn allocate(&self, size: usize, align: usize) -> Result<Allocation> {
-        let class = class_of(size.max(1).next_multiple_of(align), self.kind);
+        let class = class_of(size.max(1).next_multiple_of(align));
         let cached = self.slabs.lock().take(class);
         cached.map_or_else(|| self.grow(class), Ok)
     }
@@ -176,9 +162,8 @@ impl SlabPool {
         let align = if self.kind == MemoryKind::Device { 1 << class.trailing_zeros() } else { 1 };
         let least = class + usize::saturating_sub(align, ALLOCATION_ALIGNMENT);
         let preferred = match self.kind {
-            MemoryKind::Device => (class * 64).clamp(64 << 10, LARGEST_SHARED),
-            _ if class > LARGEST_SHARED => class,
-            _ => (class * 256).clamp(256 << 10, PAGE),
+            MemoryKind::Device => (class * 64).clamp(64 << 10, LARGEST_DEVICE_SLAB),
+            _ => PAGE,
         };
         let (address, size) = match self.new_slab(preferred) {
             Err(error) if error.kind() == ErrorKind::OutOfMemory && preferred > least => {
@@ -191,19 +176,9 @@ impl SlabPool {
         slabs.take(class).ok_or_else(|| error!(Driver, "a new slab has no room"))
     }
 
-    /// Gets `size` bytes from the driver. Unused slabs are freed first, if the pool's limit
-    /// requires it.
+    /// Gets `size` bytes from the driver.
     fn new_slab(&self, size: usize) -> Result<Address> {
-        let fits = |slabs: &Slabs| slabs.held_bytes.saturating_add(size) <= self.limits.total;
-        self.evict_until(fits);
-        let mut slabs = self.slabs.lock();
-        if !fits(&slabs) {
-            return Err(error!(OutOfMemory, "{size} more bytes would pass the pool's limit"));
-        }
-        slabs.held_bytes += size;
-        drop(slabs);
-        let address = retry_after_trim(|| self.device.allocate(self.kind, size), || self.trim());
-        address.inspect_err(|_| self.slabs.lock().held_bytes -= size)
+        retry_after_trim(|| self.device.allocate(self.kind, size), || self.trim())
     }
 
     /// Makes an allocation available again.
@@ -214,9 +189,9 @@ impl SlabPool {
         let Source::Slab(id) = allocation.source else { return };
         let mut slabs = self.slabs.lock();
         slabs.put(id, allocation.address);
-        if slabs.idle_bytes > self.limits.idle {
+        if slabs.idle_bytes > self.idle_limit {
             drop(slabs);
-            self.evict_until(|slabs| slabs.idle_bytes <= self.limits.idle);
+            self.evict_until(|slabs| slabs.idle_bytes <= self.idle_limit);
         }
     }
 
