@@ -94,6 +94,11 @@ pub(crate) struct KernelProperties {
     pub(crate) takes_environment: bool,
     /// It uses a reduction buffer that the whole image shares, so no two such kernels may overlap.
     pub(crate) shares_reduction_buffer: bool,
+    /// A smaller team would only take longer over the same iterations, because the compiler has
+    /// built [`max_threads`](Self::max_threads) into the kernel as each team's chunk of a loop.
+    pub(crate) has_fixed_chunk: bool,
+    /// It may call `malloc`, as it does for variables that nested parallel regions share.
+    pub(crate) may_allocate: bool,
 }
 
 /// Once the device is full, further teams help the hardware to balance the load, but each takes
@@ -163,7 +168,10 @@ pub(crate) fn choose(
     }
     // LLVM 16, whose kernels take no environment, never spreads a loop over more teams. Its
     // programs may not work with more.
-    if flat_loop && trips > 0 && request.threads[0] == 0 && kernel.takes_environment {
+    // A kernel that allocates keeps the small teams that LLVM's runtime gives it, since more threads
+    // at once could exhaust the heap.
+    let may_spread = kernel.takes_environment && (!kernel.has_fixed_chunk || kernel.may_allocate);
+    if flat_loop && trips > 0 && request.threads[0] == 0 && may_spread {
         // Spread a short loop over the compute units, in smaller teams.
         let spread = trips.div_ceil(units).min(threads.into()).next_power_of_two() as u32;
         let least = settings.min_threads_for_low_trip_count.max(kernel.min_threads);
@@ -192,7 +200,8 @@ pub(crate) fn choose(
         };
         // A last round that fills only part of the device takes as long as a full one, so leave it
         // out.
-        if wanted > safe && safe > full { safe - safe % full } else { wanted.min(safe) }
+        let teams = wanted.min(safe);
+        if teams > full { teams - teams % full } else { teams }
     };
     let max_total = max_total_threads(trips);
     if flat_loop {
@@ -279,6 +288,20 @@ mod tests {
         assert_eq!(case(Mode::Spmd, 1 << 40).shape(), (1600 * MAX_ROUNDS as u32, 128));
         assert_eq!(case(Mode::Spmd, 0).shape(), (1600, 128));
         assert_eq!(case(Mode::GenericSpmd, 77).shape(), (77, 128));
+    }
+
+    #[test]
+    fn a_team_is_no_smaller_than_a_built_in_chunk_unless_the_kernel_allocates() {
+        let mut case = case(Mode::Spmd, 200);
+        case.kernel.has_fixed_chunk = true;
+        assert_eq!(case.shape(), (2, 128));
+        case.kernel.may_allocate = true;
+        assert_eq!(case.shape(), (7, 32));
+    }
+
+    #[test]
+    fn a_full_device_is_followed_by_no_partial_round() {
+        assert_eq!(case(Mode::Spmd, 128 * 4 * 1900).shape(), (1600, 128));
     }
 
     #[test]

@@ -122,7 +122,7 @@ impl<'a> Section<'a> {
         matches!(self.kind, SECTION_SYMTAB | SECTION_DYNSYM)
     }
 
-    fn string(&self, offset: u64) -> Option<&'a str> {
+    pub(super) fn string(&self, offset: u64) -> Option<&'a str> {
         let rest = self.bytes?.get(usize::try_from(offset).ok()?..)?;
         core::ffi::CStr::from_bytes_until_nul(rest).ok()?.to_str().ok()
     }

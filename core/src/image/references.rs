@@ -90,6 +90,12 @@ impl<'a> Graph<'a> {
         (if self.machine == Machine::Amdgcn { 0 } else { section }, address)
     }
 
+    /// Whether a symbol in this section is one that CUDA's driver supplies, such as `malloc`. It has
+    /// no address, so its index in the symbol table stands for one.
+    fn is_import(&self, section: u64) -> bool {
+        self.machine == Machine::Nvptx && section == 0
+    }
+
     /// The start of the function or variable that holds `location`.
     fn start_of(&self, location: Location) -> Option<Location> {
         let (&start, &end) = self.extents.range(..=location).next_back()?;
@@ -98,9 +104,13 @@ impl<'a> Graph<'a> {
 
     fn read_symbols(&mut self, table: &Section<'a>) -> Option<()> {
         let strings = *self.file.sections.get(table.link as usize)?;
-        for record in table.bytes?.chunks_exact(SYMBOL_SIZE) {
-            let Some(symbol) = self.file.symbol(&strings, record)? else { continue };
+        for (index, record) in (0..).zip(table.bytes?.chunks_exact(SYMBOL_SIZE)) {
             let section = number::<2>(record, 6)?;
+            if self.is_import(section) {
+                self.extents.insert((0, index), index + 1);
+                self.names.push((strings.string(number::<4>(record, 0)?)?, (0, index)));
+            }
+            let Some(symbol) = self.file.symbol(&strings, record)? else { continue };
             let is_code = self.file.sections[section as usize].flags & FLAG_CODE != 0;
             // Functions in one section of a cubin call each other without a relocation, so the
             // whole section counts as one function.
@@ -127,12 +137,14 @@ impl<'a> Graph<'a> {
         for record in table.bytes?.chunks_exact(record_size) {
             let index = number::<4>(record, 12)? as usize;
             let symbol = symbols.chunks_exact(SYMBOL_SIZE).nth(index)?;
+            let section = number::<2>(symbol, 6)?;
             let address = match index {
+                _ if self.is_import(section) => index as u64,
                 0 => number::<8>(record, 16).unwrap_or_default(),
                 _ if symbol[4] & 0xf == SYMBOL_OF_SECTION => ANYWHERE,
                 _ => number::<8>(symbol, 8)?,
             };
-            let to = self.location(number::<2>(symbol, 6)?, address);
+            let to = self.location(section, address);
             self.references.insert((to, self.location(table.info, number::<8>(record, 0)?)));
         }
         Some(())

@@ -38,12 +38,17 @@ impl DeviceAbi for Llvm16To22 {
         let is_buffer = |name: &str| name.contains("teams_reductions_buffer");
         let has_buffer = loading.symbols.iter().any(|symbol| is_buffer(symbol.name));
         let users = has_buffer.then(|| loading.image.users(is_buffer)).flatten();
+        let has_malloc = loading.image.bytes().windows(6).any(|bytes| bytes == b"malloc");
+        let allocators = has_malloc.then(|| loading.image.users(|name| name == "malloc")).flatten();
         let mut kernels = PropertiesByName::new();
         for entry in loading.entries.iter().filter(|entry| entry.kind == EntryKind::Kernel) {
             let mut kernel = environment::read_kernel(loading, &entry.name)?;
             kernel.takes_environment = entry.takes_environment;
             kernel.shares_reduction_buffer =
                 has_buffer && users.as_ref().is_none_or(|users| users.contains(&*entry.name));
+            kernel.has_fixed_chunk = kernel.max_threads > 0;
+            kernel.may_allocate =
+                has_malloc && allocators.as_ref().is_none_or(|users| users.contains(&*entry.name));
             kernels.insert(entry.name.clone(), kernel);
         }
         Ok(kernels)
