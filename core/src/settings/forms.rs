@@ -4,7 +4,7 @@ use alloc::format;
 use alloc::string::{String, ToString};
 use alloc::vec::Vec;
 
-use super::{Backends, Info};
+use super::{Backends, EarlyStart, Info};
 use crate::{Result, error};
 
 /// A way to write a `T`. It serves fields of the types `T` and `Option<T>`.
@@ -96,6 +96,16 @@ pub(super) const SWITCH: Form<bool> = Form {
         _ if is_off(text) => Some(false),
         _ => number(text).map(|number| number != 0),
     })
+};
+
+pub(super) const EARLY_START: Form<EarlyStart> = Form {
+    accepts: "auto, on or off",
+    keeps_case: false,
+    parse: |text| match (text, (SWITCH.parse)(text)) {
+        ("auto" | "default", _) => Some(EarlyStart::Auto),
+        (_, is_on) => Some(if is_on? { EarlyStart::On } else { EarlyStart::Off }),
+    },
+    show: |choice| format!("{choice:?}").to_ascii_lowercase(),
 };
 
 pub(super) const TEXT: Form<String> =

@@ -41,6 +41,18 @@ bitflags! {
     }
 }
 
+/// When the driver and the GPU may start before the program needs them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum EarlyStart {
+    /// When the functions that the program imports show that this is safe.
+    Auto,
+    /// Before `main`, whatever the program imports.
+    On,
+    /// Never.
+    Off,
+}
+
 /// One setting and its current value, for showing to a user.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -101,6 +113,8 @@ settings! {
     host_devices: u32 as DEVICE_COUNT = 4, "OFFRAMP_HOST_DEVICES";
     /// This process's rank on its node; its default device is the rank modulo the device count.
     local_rank: Option<u32> as COUNT = None, "OFFRAMP_LOCAL_RANK";
+    /// Start the GPU while the program begins: on, off, or auto for where that is known to be safe.
+    early_start: EarlyStart as EARLY_START = EarlyStart::Auto, "OFFRAMP_EARLY_START";
     /// The most bytes of unused device memory kept for reuse; unset is 1/16 of the device, 0 is no pool.
     pool_limit: Option<usize> as POOL_SIZE = None, "OFFRAMP_POOL_LIMIT";
     /// Bytes of pinned memory for staging copies, per device.
@@ -113,6 +127,8 @@ settings! {
     stream_depth: u32 as POSITIVE = 32, "OFFRAMP_STREAM_DEPTH";
     /// Replay kernels that are launched often as CUDA graphs.
     cuda_graphs: bool as SWITCH = true, "OFFRAMP_CUDA_GRAPHS";
+    /// Queue a `nowait` region while the one that it depends on is still running.
+    chain_regions: bool as SWITCH = true, "OFFRAMP_CHAIN_REGIONS";
     /// RPC ports for each resident wave, for clients whose lanes hold several at once.
     rpc_ports_per_wave: u32 as POSITIVE = 1, "OFFRAMP_RPC_PORTS_PER_WAVE";
     /// Run launches that have more waves than their image has RPC ports, and risk deadlock.
