@@ -20,6 +20,10 @@ impl FrontEnd for Libomptarget {
         vec![&ompt::Ompt]
     }
 
+    fn has_tool(&self) -> bool {
+        ompt::has_tool()
+    }
+
     fn parse_kernel_symbol(symbol: &str) -> Option<(&str, u32)> {
         KernelSymbol::parse(symbol).map(|kernel| (kernel.function, kernel.line))
     }

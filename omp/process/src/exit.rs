@@ -14,7 +14,6 @@
 //! those handlers would run before the destructors of older objects, which may still use the GPU.
 //! So the front end intercepts them, and they are deferred to step 4.
 
-use std::cell::Cell;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::{io, mem};
 
@@ -24,20 +23,15 @@ use offramp_omp::{Library, Requirements};
 
 use crate::front_end::{ExitHandler, ExitStep, FrontEnd};
 use crate::gate::{self, ActiveCall, Caller};
-use crate::profile;
 use crate::state::Process;
-
-thread_local! {
-    /// This thread is starting a driver, whose exit handlers are to be deferred.
-    static IS_DEFERRING: Cell<bool> = const { Cell::new(false) };
-}
+use crate::{early_start, profile};
 
 impl<F: FrontEnd> Process<F> {
     /// Registers a library. The caller then adds the exit handler that unregisters it.
     pub fn on_register(&'static self, library: Library, requirements: Requirements) {
         self.runtime().require(requirements);
         self.runtime().register(library);
-        self.library_count.fetch_add(1, SeqCst);
+        let count = self.library_count.fetch_add(1, SeqCst) + 1;
         self.first_registration.call_once(|| {
             // The first library registers before the program's own constructors run. A handler that
             // is added now therefore runs after all of their destructors.
@@ -50,6 +44,8 @@ impl<F: FrontEnd> Process<F> {
         if !self.was_loaded_at_start() {
             // Counting the devices starts their drivers.
             self.device_count();
+        } else {
+            self.start_early_at_load(count);
         }
         self.exit_hook_is_newest.store(false, Relaxed);
     }
@@ -59,6 +55,9 @@ impl<F: FrontEnd> Process<F> {
     pub fn on_unregister(&'static self, identity: usize) {
         profile::forget_addresses();
         let was_last = self.library_count.try_update(SeqCst, SeqCst, |n| n.checked_sub(1)) == Ok(1);
+        if was_last {
+            early_start::cancel();
+        }
         if !self.is_exiting() {
             return self.runtime().unregister(identity);
         }
@@ -112,9 +111,7 @@ impl<F: FrontEnd> Process<F> {
         machine: Machine,
         start: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        IS_DEFERRING.set(self.can_defer.load(Relaxed));
-        let started = start();
-        IS_DEFERRING.set(false);
+        let started = gate::while_starting_driver(start);
         // After a `dlopen` the driver's handlers went straight to the C library. Ours is newer, so
         // it gets other threads out of the driver before they run.
         if started.is_ok() && !machine.is_cpu() && !self.was_loaded_at_start() {
@@ -129,7 +126,7 @@ impl<F: FrontEnd> Process<F> {
     /// # Safety
     /// It must be sound to call `handler` with `data` once, when the process exits.
     pub unsafe fn defer_exit_handler(&self, handler: ExitHandler, data: usize) -> bool {
-        let is_deferring = IS_DEFERRING.get();
+        let is_deferring = gate::is_starting_driver() && self.can_defer.load(Relaxed);
         if is_deferring {
             self.driver_handlers.lock().push((handler, data));
         }
@@ -167,6 +164,7 @@ impl<F: FrontEnd> Process<F> {
     }
 
     fn shut_down_drivers(&'static self) {
+        early_start::cancel();
         self.can_defer.store(false, Relaxed);
         let handlers = mem::take(&mut *self.driver_handlers.lock());
         self.gate.close(self.runtime());

@@ -49,6 +49,12 @@ pub trait FrontEnd: Sync + 'static {
     /// The front end's own observers. The profiler is added after them.
     fn observers(&self) -> Vec<&'static dyn Observer>;
 
+    /// Whether a tool is attached to the host runtime. Its callbacks must come on threads that the
+    /// host runtime knows.
+    fn has_tool(&self) -> bool {
+        false
+    }
+
     /// The function and the line of the region that a kernel's symbol names, for the profiler.
     fn parse_kernel_symbol(symbol: &str) -> Option<(&str, u32)>;
 

@@ -69,6 +69,7 @@ thread_local! {
     static THREAD: ThreadState = const {
         ThreadState { counter: Cell::new(None), depth: Cell::new(0), is_exempt: Cell::new(false) }
     };
+    static IS_STARTING_DRIVER: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Counts this thread as inside the runtime until it is dropped.
@@ -93,6 +94,20 @@ impl Drop for ActiveCall {
 /// handler or a kernel called `exit`. The thread may then hold any of the runtime's locks.
 pub(crate) fn is_in_call() -> bool {
     THREAD.with(|thread| thread.depth.get() > 0)
+}
+
+/// Whether this thread is inside [`while_starting_driver`].
+pub(crate) fn is_starting_driver() -> bool {
+    IS_STARTING_DRIVER.get()
+}
+
+/// Calls `start`, which starts a driver. The driver then calls functions that the front end
+/// intercepts, and those need to know that the call is not the program's.
+pub(crate) fn while_starting_driver<T>(start: impl FnOnce() -> T) -> T {
+    IS_STARTING_DRIVER.set(true);
+    let started = start();
+    IS_STARTING_DRIVER.set(false);
+    started
 }
 
 impl Gate {

@@ -1,13 +1,14 @@
 //! What an OpenMP offload runtime does once for each process, whichever C interface it offers.
 //!
-//! A [`Process`] owns the one [`Runtime`](offramp_omp::Runtime). It says what a device number
-//! means, chooses between stopping the program and falling back to the host, orders the steps of
-//! the exit, and runs the profiler.
+//! A [`Process`] owns the one [`Runtime`](offramp_omp::Runtime). It starts the GPU early where
+//! that is safe, says what a device number means, chooses between stopping the program and falling
+//! back to the host, orders the steps of the exit, and runs the profiler.
 //!
 //! This crate exports no C symbol and knows no libomp. A [`FrontEnd`], such as `libomptarget.so`,
 //! supplies whatever depends on those.
 
 mod caller;
+mod early_start;
 mod exit;
 mod front_end;
 mod gate;

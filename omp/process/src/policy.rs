@@ -55,7 +55,7 @@ fn no_such_device(number: i64, count: usize) -> Error {
 }
 
 impl<F: FrontEnd> Process<F> {
-    fn offload_policy(&self) -> OffloadPolicy {
+    pub(crate) fn offload_policy(&self) -> OffloadPolicy {
         self.policy.get().copied().unwrap_or_else(|| {
             // The front end is asked outside the cell. It may wait for the dynamic loader, while a
             // thread inside the loader waits for the cell.

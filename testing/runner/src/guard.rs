@@ -12,7 +12,8 @@ const LOG: &str = "guard.log";
 
 /// Makes `command` preload the guard library. The library and its log go in the folder `scratch`.
 pub(crate) fn attach(command: &mut Command, scratch: &Path) -> io::Result<()> {
-    let library = scratch.join("guard.so");
+    // Under another name, the guard's imports would rule out an early start of the GPU.
+    let library = scratch.join("libofframp_guard.so");
     fs::write(&library, LIBRARY)?;
     let mut preload = library.into_os_string();
     if let Some(others) = std::env::var_os("LD_PRELOAD") {

@@ -38,7 +38,7 @@ fn print(text: String) {
 export! {
     /// libomp's own `omp_get_num_devices` looks the second name up first, on every call.
     fn omp_get_num_devices | __tgt_get_num_devices() -> c_int {
-        PROCESS.device_count() as c_int
+        PROCESS.count_devices_and_prepare() as c_int
     }
 
     /// Both return the host's number, since this is the host's version of `omp_get_device_num`.

@@ -21,6 +21,12 @@ use crate::state::PROCESS;
 /// The observer that turns events into OMPT callbacks.
 pub(crate) struct Ompt;
 
+/// Whether libomp has a tool. This starts libomp, if it has not started.
+pub(crate) fn has_tool() -> bool {
+    Tool::connect();
+    Tool::get().is_some()
+}
+
 /// Describes an operation on `range`. One end is the site's device, and the other is the device or
 /// host that has the number `other`.
 fn transfer(site: &Site, kind: Operation, range: &Range, other: usize) -> Transfer {

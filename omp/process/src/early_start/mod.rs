@@ -1,0 +1,159 @@
+//! Starts the driver and the GPU on a thread of their own, before the program needs them.
+//!
+//! Starting takes over 100 ms, which can pass while the program reads its input. But a start cannot
+//! be undone, and some programs first fork, or choose their GPU. So:
+//!
+//! - The thread begins before `main` only if the program's [imports] show that it does neither.
+//!   Otherwise it begins when the program first counts the devices, unless the program may also use
+//!   the GPU directly.
+//! - It starts a GPU only if there is just one. With several, a `device` clause may choose any.
+//!
+//! LLVM's runtime starts before `main`, so a program's own timers never include the start. To keep
+//! that true here, the main thread [waits for the start](Process::before_clock_read) when it first
+//! reads a clock.
+
+mod imports;
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::time::Duration;
+
+use offramp_core::platform;
+use offramp_core::settings::EarlyStart;
+use offramp_omp::Device;
+
+use self::imports::Imports;
+use crate::front_end::{FrontEnd, OffloadPolicy};
+use crate::state::Process;
+use crate::{gate, thread};
+
+/// The longest wait for the thread. The waiter may hold a lock that the thread needs, such as that
+/// of the program's own `malloc`, so it cannot wait for ever.
+const LONGEST_WAIT: Duration = Duration::from_secs(5);
+const POLL_INTERVAL: Duration = Duration::from_micros(100);
+
+/// The start has begun, or has been decided against.
+static IS_DECIDED: AtomicBool = AtomicBool::new(false);
+static IS_RUNNING: AtomicBool = AtomicBool::new(false);
+/// The program is exiting, so the thread does not go on to the GPU.
+static IS_CANCELLED: AtomicBool = AtomicBool::new(false);
+/// The thread is running, and the main thread has not yet read a clock.
+static CLOCK_WAITS: AtomicBool = AtomicBool::new(false);
+/// The thread begins when this many libraries have registered, or never before `main` if it is 0.
+static BEGINS_AT_LIBRARY: AtomicUsize = AtomicUsize::new(0);
+
+/// Waits for the thread, if it is running. It does nothing inside the runtime, where this thread
+/// may hold a lock that the other needs.
+extern "C" fn wait() {
+    if gate::is_in_call() || gate::is_starting_driver() {
+        return;
+    }
+    for _ in 0..LONGEST_WAIT.as_micros() / POLL_INTERVAL.as_micros() {
+        if !IS_RUNNING.load(SeqCst) {
+            break;
+        }
+        platform::current().sleep(POLL_INTERVAL);
+    }
+}
+
+/// Ends the start as soon as possible, since a driver must not shut down while it is starting.
+pub(crate) fn cancel() {
+    IS_CANCELLED.store(IS_RUNNING.load(SeqCst), SeqCst);
+    wait();
+}
+
+/// Cancels the start when it is dropped.
+struct CancelOnDrop;
+
+impl Drop for CancelOnDrop {
+    fn drop(&mut self) {
+        cancel();
+    }
+}
+
+thread_local! {
+    /// `exit` destroys its thread's variables before it runs any handler or library's destructor.
+    static CANCEL_AT_EXIT: CancelOnDrop = const { CancelOnDrop };
+}
+
+impl<F: FrontEnd> Process<F> {
+    /// Begins the start if this is the last of the libraries that the program was loaded with, and
+    /// the program allows it. `count` libraries have registered. All must have, because their
+    /// images and requirements decide which devices there are.
+    pub(crate) fn start_early_at_load(&'static self, count: usize) {
+        if count == 1 && !self.runtime().has_cpu_images() {
+            let imports = Imports::of_process();
+            let is_forced = self.runtime().settings().early_start == EarlyStart::On;
+            if is_forced || !(imports.needs_late_start || imports.finds_code) {
+                BEGINS_AT_LIBRARY.store(imports.offloading_files, Relaxed);
+            }
+        }
+        let is_time = count == BEGINS_AT_LIBRARY.load(Relaxed) && !IS_DECIDED.swap(true, SeqCst);
+        if is_time && self.start_early() {
+            CANCEL_AT_EXIT.with(|_| {});
+        }
+    }
+
+    /// [`device_count`](Self::device_count), for the program's own calls. The driver has started by
+    /// then, so the GPU can follow while the program goes on.
+    pub fn count_devices_and_prepare(&'static self) -> usize {
+        let count = self.device_count();
+        let is_first_call = !IS_DECIDED.load(Relaxed) && !IS_DECIDED.swap(true, SeqCst);
+        if is_first_call && count == 1 && !Imports::of_process().finds_code {
+            self.start_early();
+        }
+        count
+    }
+
+    /// Begins the start, unless something rules it out. Returns whether it did.
+    #[cold]
+    fn start_early(&'static self) -> bool {
+        let runtime = self.runtime();
+        // The host runtime starts the host device and calls tools, and does not know our thread.
+        let is_allowed = runtime.settings().early_start != EarlyStart::Off
+            && self.was_loaded_at_start()
+            && !self.is_exiting()
+            && !runtime.has_cpu_images()
+            && self.offload_policy() != OffloadPolicy::Disabled
+            && !self.front_end.has_tool();
+        // A child must not inherit locks that the thread holds.
+        // SAFETY: `wait` is a safe function, and this library is never unloaded.
+        if !is_allowed || unsafe { libc::pthread_atfork(Some(wait), None, None) } != 0 {
+            return false;
+        }
+        let set_running = |is_running: bool| {
+            CLOCK_WAITS.store(is_running, SeqCst);
+            IS_RUNNING.store(is_running, SeqCst);
+        };
+        let start = move || {
+            if runtime.device_count() == 1 && !IS_CANCELLED.load(SeqCst) {
+                // A failure is kept with the device, and reported when the program uses it.
+                let _ = runtime.device(0).map(Device::context);
+            }
+            set_running(false);
+        };
+        set_running(true);
+        let spawned = platform::current().spawn("offramp-start", Box::new(start));
+        spawned.inspect_err(|_| set_running(false)).is_ok()
+    }
+
+    /// The front end calls this before the program reads a clock. The first time that the main
+    /// thread does so during the start, this waits for the start to end.
+    #[inline]
+    pub fn before_clock_read(&self) {
+        #[cold]
+        fn wait_if_main_thread() {
+            // The driver's threads read clocks too, and the start waits for them.
+            if thread::current_id() == std::process::id()
+                && !gate::is_in_call()
+                && !gate::is_starting_driver()
+            {
+                CLOCK_WAITS.store(false, SeqCst);
+                wait();
+            }
+        }
+        if CLOCK_WAITS.load(Relaxed) {
+            wait_if_main_thread();
+        }
+    }
+}
