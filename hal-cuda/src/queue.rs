@@ -140,6 +140,8 @@ impl QueueState {
             });
             if let (Some((kernel, node)), Some(graphs)) = (&launch, &driver.graphs)
                 && context.use_graphs
+                // Behind a running kernel, a launch gains nothing from reaching the GPU sooner.
+                && (was_idle || upload.is_some() || download.is_some())
                 && kernel.graph_cache.is_hot()
             {
                 let sequence =

@@ -1,11 +1,14 @@
 //! The functions of the program's libomp that offloading needs. They are looked up by name at run
 //! time, so that one build works with every release of libomp, and in a program that has none.
 
+mod successor;
+
 use std::ffi::{c_char, c_int, c_void};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{mem, ptr};
 
+pub use self::successor::Successor;
 use crate::{Ident, loader};
 
 /// `kmp_depend_info_t`.
@@ -91,6 +94,8 @@ table! {
         global_thread_num = c"__kmpc_global_thread_num": extern "C" fn(&Ident) -> c_int,
         wait_deps = c"__kmpc_omp_wait_deps":
             unsafe extern "C" fn(&Ident, c_int, c_int, Dependences, c_int, Dependences),
+        wait_for_children = c"__kmpc_omp_taskwait": unsafe extern "C" fn(&Ident, c_int) -> c_int,
+        yield_task = c"__kmpc_omp_taskyield": extern "C" fn(&Ident, c_int, c_int) -> c_int,
         new_task = c"__kmpc_omp_task_alloc":
             unsafe extern "C" fn(&Ident, c_int, c_int, usize, usize, Option<Entry>) -> *mut Task,
         begin_task = c"__kmpc_omp_task_begin_if0": TaskStep,
@@ -108,6 +113,8 @@ table! {
         handle_slot = c"__kmpc_omp_get_target_async_handle_ptr":
             extern "C" fn(c_int) -> *mut *mut c_void,
         // From release 18.
+        dependence_node = c"__kmpc_task_get_depnode":
+            unsafe extern "C" fn(*mut Task) -> *const successor::Node,
         set_thread_limit = c"__kmpc_set_thread_limit": unsafe extern "C" fn(&Ident, c_int, c_int),
         // From release 19. It is never called, and serves only to detect that release.
         dispatch_deinit = c"__kmpc_dispatch_deinit": unsafe extern "C" fn(&Ident, c_int),
@@ -256,22 +263,35 @@ impl Libomp {
         // helper threads, it counts as done once it returns. Cancellation must be off too, because
         // a cancelled task is never polled, and is queued again for ever.
         let is_tracked = (self.num_threads)() > 1 && (self.in_final)() == 0;
-        let slot_of = self.handle_slot?;
-        let thread = self.thread();
-        if !is_tracked || (self.cancellation)() != 0 || !self.has_task_team?(thread) {
+        let has_task_team = self.has_task_team?;
+        if !is_tracked || (self.cancellation)() != 0 || !has_task_team(self.thread()) {
             return None;
         }
+        // SAFETY: the slot is in the record of the running task, which is live.
+        self.running_task().filter(|task| unsafe { (*task.slot).is_null() })
+    }
+
+    /// A number for the running task, which no other unfinished task has.
+    pub fn running_task_id(&self) -> Option<usize> {
+        self.running_task().map(|task| task.task.addr())
+    }
+
+    fn running_task(&self) -> Option<SuspendableTask> {
         // libomp gives only the address of the handle's slot, but we need the task too. The slot is
         // in libomp's own record, right before the task. The distance is measured once, on a new
         // task.
         static DISTANCE: OnceLock<usize> = OnceLock::new();
+        let slot_of = self.handle_slot?;
         let measure = || self.in_new_task(|thread, task| task.addr() - slot_of(thread).addr());
         let distance = *DISTANCE.get_or_init(measure);
-        let slot = slot_of(thread);
-        // SAFETY: a slot that is not null is in the record of the running task, which is live.
-        let is_free = !slot.is_null() && unsafe { (*slot).is_null() };
+        let slot = slot_of(self.thread());
         let task = slot.wrapping_byte_add(distance).cast();
-        is_free.then_some(SuspendableTask { slot, task, destructors: 0 })
+        (!slot.is_null()).then_some(SuspendableTask { slot, task, destructors: 0 })
+    }
+
+    /// Lets this thread run tasks that are queued.
+    pub fn run_other_tasks(&self) {
+        (self.yield_task)(&Ident::UNKNOWN, self.thread(), 0);
     }
 
     /// How many helper threads run deferred target tasks, if this thread is one of them.
@@ -291,6 +311,15 @@ pub struct SuspendableTask {
 }
 
 impl SuspendableTask {
+    /// The address of the compiler's function that is the task's body.
+    ///
+    /// # Safety
+    /// This thread is running or polling the task.
+    pub unsafe fn function(&self) -> usize {
+        // SAFETY: the task is live.
+        unsafe { (*self.task).entry }.map_or(0, |entry| entry as usize)
+    }
+
     /// Suspends the task, and leaves `handle` for libomp to poll.
     ///
     /// # Safety

@@ -3,6 +3,8 @@
 //! This file has the whole path of a target region. [`Construct::launch`] maps the items and issues
 //! the kernel. [`Construct::finish`] waits, copies back and unmaps.
 
+mod chain;
+
 use alloc::boxed::Box;
 use alloc::sync::Arc;
 use core::mem::ManuallyDrop;
@@ -13,6 +15,7 @@ use offramp_core::platform::{self, Level};
 use offramp_core::stream::{Piece, write_back};
 use offramp_core::{Context, Error, ErrorKind, Result, Stream};
 
+use self::chain::Chain;
 use crate::device::{Kernel, User, release_memory};
 use crate::host_memory::{HostSide, download_through_buffer, read_only_error};
 use crate::map::{Lifetime, NewBlock, Plan};
@@ -58,6 +61,8 @@ pub struct Construct<'a> {
     launched: bool,
     /// An item may be a `declare target` variable of which several images have a copy.
     touches_replica: bool,
+    /// The unfinished regions that are ahead of this construct in its stream.
+    chain: Option<Box<Chain<'a>>>,
 }
 
 impl Device {
@@ -76,6 +81,7 @@ impl Device {
             is_reported: false,
             launched: false,
             touches_replica: false,
+            chain: None,
         })
     }
 }
@@ -188,6 +194,7 @@ impl<'a> Construct<'a> {
     /// Waits for the device. For a target region, it then copies the results back and unmaps the
     /// items.
     pub fn finish(&mut self) -> Result<()> {
+        self.finish_chain()?;
         let waited = self.stream()?.synchronize();
         waited.map_err(|error| self.add_kernel_name(error))?;
         self.workspace.plan.claim.release();
@@ -227,10 +234,12 @@ impl<'a> Construct<'a> {
         if self.touches_replica { replicas.prepare_for(self.context, User::Table) } else { Ok(()) }
     }
 
-    /// Adds the kernel's name to an error that came while it was running.
+    /// Adds the kernel's name to an error that came while it was running. In a chain, it adds all
+    /// the regions that may have been.
     fn add_kernel_name(&self, error: Error) -> Error {
-        match &self.stage {
-            Stage::Running(kernel) => kernel.region.add_kernel_name(error),
+        match (&self.chain, &self.stage) {
+            (Some(chain), _) => chain.add_regions(error),
+            (None, Stage::Running(kernel)) => kernel.region.add_kernel_name(error),
             _ => error,
         }
     }
@@ -265,6 +274,9 @@ impl<'a> Construct<'a> {
         drop(table);
         self.device.mark_used();
         self.report_events();
+        if !self.workspace.plan.uploads.pieces.is_empty() {
+            self.finish_chain()?;
+        }
         // SAFETY: the caller keeps the items' host memory valid until the construct has finished.
         unsafe { self.issue_copies(Direction::Upload) }?;
 
@@ -451,6 +463,10 @@ impl<'a> Construct<'a> {
 
 impl Drop for Construct<'_> {
     fn drop(&mut self) {
+        if self.chain.is_some() {
+            // Dropping the stream waits for the chain's kernels, before their regions are undone.
+            self.workspace.stream = None;
+        }
         if !matches!(self.stage, Stage::Unplanned | Stage::Finished)
             || !self.workspace.plan.freed.is_empty()
         {

@@ -25,31 +25,38 @@ pub(crate) unsafe fn run_construct(
     start: impl FnOnce(&mut Construct<'static>) -> Result<()>,
 ) -> bool {
     let _call = PROCESS.enter(if site.nowait { Caller::DeferredTask } else { Caller::Program });
-    let Some(device) = PROCESS.construct_device(device, &site) else { return false };
-    let mut construct = match device.construct(site) {
-        Ok(construct) => construct,
-        Err(error) => {
-            PROCESS.construct_failed(device, &site, &error, false);
-            return false;
-        }
-    };
-    // SAFETY: the caller passes the compiler's arrays, which have `count` items.
-    let started =
-        unsafe { maps.decode(count, construct.list()) }.and_then(|()| start(&mut construct));
-    let finished = started.and_then(|()| match site.nowait {
-        true => nowait::finish_unless_slow(&mut construct),
-        false => construct.finish().map(|()| None),
-    });
-    match finished {
-        Ok(None) => {}
-        // SAFETY: `finish_unless_slow` has just returned the task, which this thread still runs.
-        Ok(Some(task)) => unsafe { nowait::suspend(task, device, construct) },
-        Err(error) => {
-            let has_launched = construct.has_launched();
-            drop(construct);
+    let (mut previous, duties) = if site.nowait { nowait::inherit() } else { Default::default() };
+    let started = PROCESS.construct_device(device, &site).and_then(|device| {
+        let failed = |error, has_launched| {
             PROCESS.construct_failed(device, &site, &error, has_launched);
-            return false;
+        };
+        let mut construct = device.construct(site).map_err(|error| failed(error, false)).ok()?;
+        let steps = || {
+            if let Some((_, previous)) = previous.take() {
+                construct.follow(previous)?;
+                if !maps.mappers.is_null() {
+                    construct.finish_chain()?;
+                }
+            }
+            // SAFETY: the caller passes the compiler's arrays, which have `count` items.
+            unsafe { maps.decode(count, construct.list()) }?;
+            start(&mut construct)?;
+            if site.nowait { Ok(()) } else { construct.finish() }
+        };
+        let Err(error) = steps() else { return Some((device, construct)) };
+        let has_launched = construct.has_launched();
+        drop(construct);
+        failed(error, has_launched);
+        None
+    });
+    let ran = started.is_some();
+    match (started, previous) {
+        (Some((device, construct)), _) if site.nowait => {
+            nowait::finish_later(device, construct, duties);
         }
+        // The host may run this construct only after the region that it depends on.
+        (None, Some((device, previous))) => nowait::finish(device, previous, duties),
+        _ => {}
     }
-    true
+    ran
 }

@@ -5,7 +5,9 @@ use std::ffi::c_char;
 use offramp_core::settings::Info;
 use offramp_omp::Requirements;
 use offramp_omp_abi::{BinaryDescriptor, libomp};
+use offramp_omp_process::Caller;
 
+use crate::nowait;
 use crate::ompt::{Client, connect_plugin};
 use crate::state::PROCESS;
 
@@ -18,6 +20,7 @@ export! {
     }
 
     fn __tgt_unregister_lib(descriptor: *const BinaryDescriptor) {
+        nowait::forget_functions();
         PROCESS.on_unregister(descriptor as usize);
     }
 
@@ -27,6 +30,7 @@ export! {
 
     /// Starts every device now, for programs that want that cost out of their timings.
     fn __tgt_init_all_rtls() {
+        let _call = PROCESS.enter(Caller::Program);
         for device in (0..PROCESS.device_count()).filter_map(|it| PROCESS.runtime().device(it)) {
             // A failure is reported when the device is used.
             let _ = device.context();

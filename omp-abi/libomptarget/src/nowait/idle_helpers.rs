@@ -2,7 +2,7 @@
 //!
 //! The helper threads spin for as long as any target task is unfinished, and the only way to make
 //! one sleep is to give it a task that sleeps. Each idle helper gets such a task once no `nowait`
-//! construct has begun or ended for a while. A new construct cannot start until a helper is awake
+//! construct has begun or ended for a while, other than within a chain. A new construct cannot start until a helper is awake
 //! to run it, so each sleep is short.
 
 use std::ptr;
@@ -26,6 +26,7 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(1);
 static ACTIVITY: AtomicU64 = AtomicU64::new(0);
 /// How many sleep tasks are queued or running.
 static SLEEP_TASKS: AtomicUsize = AtomicUsize::new(0);
+static BUSY_HELPERS: AtomicUsize = AtomicUsize::new(0);
 static SLEEP_LOCK: Mutex<()> = Mutex::new(());
 static WAKE_UP: Condvar = Condvar::new();
 
@@ -50,7 +51,23 @@ fn sleep_task(until: Instant, activity: u64) {
     SLEEP_TASKS.fetch_sub(1, SeqCst);
 }
 
-/// What one suspended task keeps in order to put idle helpers to sleep.
+/// Counts one helper as having work, until it is dropped.
+pub(super) struct BusyHelper(());
+
+impl Default for BusyHelper {
+    fn default() -> Self {
+        BUSY_HELPERS.fetch_add(1, SeqCst);
+        Self(())
+    }
+}
+
+impl Drop for BusyHelper {
+    fn drop(&mut self) {
+        BUSY_HELPERS.fetch_sub(1, SeqCst);
+    }
+}
+
+/// What a suspended task, or a chain of tasks, keeps in order to put idle helpers to sleep.
 #[derive(Default)]
 pub(super) struct IdleHelpers {
     /// The latest value of [`ACTIVITY`] that the task has seen, and when it first saw that value.
@@ -61,8 +78,8 @@ pub(super) struct IdleHelpers {
 
 impl IdleHelpers {
     /// Gives each idle helper a sleep task, if it has been quiet for long enough. It is called from
-    /// within the suspended task. `busy` is the number of helpers that have a task to poll.
-    pub(super) fn put_to_sleep(&mut self, busy: usize) {
+    /// within a task that holds a [`BusyHelper`].
+    pub(super) fn put_to_sleep(&mut self) {
         let activity = ACTIVITY.load(SeqCst);
         let now = Instant::now();
         let began = self.quiet_since.filter(|&(seen, _)| seen == activity);
@@ -73,7 +90,10 @@ impl IdleHelpers {
             return;
         }
         let Some(libomp) = libomp() else { return };
-        let idle = libomp.helper_count().unwrap_or(0).saturating_sub(busy);
+        if SLEEP_TASKS.load(SeqCst) > 0 {
+            return;
+        }
+        let idle = libomp.helper_count().unwrap_or(0).saturating_sub(BUSY_HELPERS.load(SeqCst));
         // Start a new round only once the last has ended. In between, every helper looks for real
         // work.
         if SLEEP_TASKS.compare_exchange(0, idle, SeqCst, SeqCst).is_err() {
@@ -96,5 +116,13 @@ impl IdleHelpers {
     /// barrier waits for them, and libomp reads a task's ancestors when that task ends.
     pub(super) fn has_sleep_tasks(&self) -> bool {
         self.sleep_tasks.as_ref().is_some_and(|unfinished| unfinished.load(SeqCst) > 0)
+    }
+
+    /// Wakes this task's sleep tasks, and waits for them to end.
+    pub(super) fn wait_for_sleep_tasks(&self) {
+        while self.has_sleep_tasks() {
+            note_activity();
+            libomp().inspect(|libomp| libomp.run_other_tasks());
+        }
     }
 }
