@@ -67,6 +67,8 @@ pub struct DeviceInfo {
     pub max_pitch: usize,
     /// The device takes the [`Fill`](super::Command::Fill) command.
     pub fills: bool,
+    /// Only one process at a time may open the device.
+    pub is_exclusive: bool,
     /// Copies of unpinned memory from this size up are synchronous.
     pub synchronous_copy_bytes: usize,
     /// How many signals to make when the device starts.
@@ -99,6 +101,7 @@ impl DeviceInfo {
             queues,
             max_pitch: 0,
             fills: false,
+            is_exclusive: false,
             synchronous_copy_bytes: 1 << 20,
             initial_signals: 0,
             spin: None,

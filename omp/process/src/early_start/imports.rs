@@ -8,8 +8,6 @@ use std::{ptr, slice};
 const NEEDS_LATE_START: &[&str] = &[
     // A child cannot use a driver that its parent has started.
     "fork", "_Fork", "forkpty", "daemon", "clone", "syscall",
-    // A GPU in exclusive mode would refuse another program that this one runs first.
-    "vfork", "system", "popen", "posix_spawn", "posix_spawnp",
     // A driver reads variables such as `CUDA_VISIBLE_DEVICES` when it starts.
     "setenv", "putenv", "unsetenv", "clearenv", "environ", "__environ", "kmp_set_defaults",
     // These fail in a process that has threads, or take the driver's files away from it.

@@ -7,6 +7,7 @@
 //!   Otherwise it begins when the program first counts the devices, unless the program may also use
 //!   the GPU directly.
 //! - It starts a GPU only if there is just one. With several, a `device` clause may choose any.
+//! - It does not start a GPU in exclusive mode, which would then refuse every other process.
 //!
 //! LLVM's runtime starts before `main`, so a program's own timers never include the start. To keep
 //! that true here, the main thread [waits for the start](Process::before_clock_read) when it first
@@ -128,7 +129,7 @@ impl<F: FrontEnd> Process<F> {
         let start = move || {
             if runtime.device_count() == 1 && !IS_CANCELLED.load(SeqCst) {
                 // A failure is kept with the device, and reported when the program uses it.
-                let _ = runtime.device(0).map(Device::context);
+                let _ = runtime.device(0).filter(|it| !it.info().is_exclusive).map(Device::context);
             }
             set_running(false);
         };
