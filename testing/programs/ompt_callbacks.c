@@ -23,7 +23,7 @@ static void check_events(const char *expected) {
 static int in_program(const void *pc) {
   Dl_info caller, program;
   return dladdr(pc, &caller) && dladdr(&device, &program) &&
-         (caller.dli_fbase == program.dli_fbase || strstr(caller.dli_fname, "/guard.so"));
+         (caller.dli_fbase == program.dli_fbase || strstr(caller.dli_fname, "/libofframp_guard.so"));
 }
 
 static void on_target(ompt_target_t kind, ompt_scope_endpoint_t end, int number, ompt_data_t *task, ompt_id_t id, const void *pc) {
