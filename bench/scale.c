@@ -4,38 +4,13 @@
 //   lookup_N           microseconds to map and release one present item, among N live mappings
 //   deep_copy_N        microseconds per element to copy N structures in and out through a mapper
 //   bytes_per_mapping  resident host memory per live mapping, the host device's copy included
-#include <omp.h>
-#include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
+#include "bench.h"
 #include <unistd.h>
 
 enum { BATCHES = 5 };
 
-static int scale = 1, selected_count;
-static char **selected;
-
-#define CHECK(ok) \
-  do { if (!(ok)) { fprintf(stderr, "wrong result, line %d\n", __LINE__); exit(1); } } while (0)
-
-static int scaled(int n) { return n / scale ? n / scale : 1; }
-
 static void report(const char *name, double (*row)(int), int n) {
-  int wanted = selected_count == 0;
-  for (int i = 0; i < selected_count; i++) wanted |= !strcmp(selected[i], name);
-  if (!wanted) return;
-  printf("%-18s %12.3f\n", name, row(n));
-  fflush(stdout);
-}
-
-static int by_value(const void *a, const void *b) {
-  return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
-static double median(double *values, int count) {
-  qsort(values, count, sizeof *values, by_value);
-  return values[count / 2];
+  if (is_selected(name)) print_row(name, row(n));
 }
 
 static void map_each(long *items, int n) {
@@ -81,8 +56,7 @@ static double lookup(int n) {
   for (int b = 0; b < BATCHES; b++) {
     double start = omp_get_wtime();
     for (int r = 0; r < reps; r++) {
-      random = random * 6364136223846793005u + 1442695040888963407u;
-      int i = (random >> 32) * n >> 32;
+      int i = random_below(&random, n);
 #pragma omp target enter data map(to : items[i:1])
 #pragma omp target exit data map(release : items[i:1])
     }
@@ -115,13 +89,8 @@ static double deep_copy(int n) {
 }
 
 int main(int argc, char **argv) {
-  selected = argv + 1, selected_count = argc - 1;
-  if (getenv("SCALE")) scale = atoi(getenv("SCALE"));
-  if (scale < 1) return fputs("SCALE must be a positive integer\n", stderr), 2;
-  int on_host = 1;
-#pragma omp target map(from : on_host)
-  on_host = omp_is_initial_device();
-  CHECK(!on_host);
+  read_settings(argc, argv);
+  start_device();
 
   // First, while the heap holds no freed memory that would hide the growth.
   report("bytes_per_mapping", bytes_per_mapping, scaled(1000000));

@@ -37,7 +37,9 @@ impl ProgramSet {
     /// The tests, and the benchmarks and examples, which check their own results.
     pub(crate) fn all() -> Result<[Self; 3]> {
         let benchmark = |name| Source::named(&workspace::root().join("bench"), name);
-        let benchmarks = vec![benchmark("overhead")?, benchmark("scale")?];
+        let names =
+            ["overhead", "scale", "first_region", "first_copy", "parallel_copies", "long_chain"];
+        let benchmarks = names.into_iter().map(benchmark).collect::<Result<_>>()?;
         let examples = Source::all_in(&workspace::root().join("examples/openmp"))?;
         let scaled =
             |sources, scale| Self { sources, expect: Expect::Succeeds, scale: Some(scale) };

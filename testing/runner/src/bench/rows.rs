@@ -68,9 +68,13 @@ impl Row {
         Self { unit: "us/element", ..self }
     }
 
+    const fn gpu_only(self) -> Self {
+        Self { needs_gpu: true, ..self }
+    }
+
     /// Only offramp serves the calls of `offramp/rpc.h`.
     const fn rpc_only(self) -> Self {
-        Self { needs_gpu: true, ..self.llvm(Llvm::Nowhere) }
+        self.gpu_only().llvm(Llvm::Nowhere)
     }
 
     const fn llvm(self, llvm: Llvm) -> Self {
@@ -104,6 +108,26 @@ pub(super) const OVERHEAD: Benchmark = Benchmark {
 pub(super) const ALL: &[Benchmark] = &[
     OVERHEAD,
     Benchmark { program: "startup", once: false, rows: &[row("startup").floor(&[(1, "init")])] },
+    Benchmark { program: "first_region", once: false, rows: &[row("first_region")] },
+    // Only one copy in a process is the first, so each size is a run of its own.
+    Benchmark { program: "first_copy", once: false, rows: &[row("first_copy_2m")] },
+    Benchmark { program: "first_copy", once: false, rows: &[row("first_copy_16m")] },
+    Benchmark {
+        program: "first_copy",
+        once: false,
+        rows: &[row("first_copy_128m").floor(&[(1, "128 MiB up, pinned")])],
+    },
+    Benchmark {
+        program: "first_copy",
+        once: false,
+        rows: &[row("first_copy_1g").floor(&[(8, "128 MiB up, pinned")])],
+    },
+    Benchmark { program: "parallel_copies", once: false, rows: &[row("parallel_copies")] },
+    Benchmark {
+        program: "long_chain",
+        once: false,
+        rows: &[row("long_chain").gpu_only(), row("long_chain_cpu").gpu_only()],
+    },
     Benchmark { program: "cg", once: false, rows: &[row("cg")] },
     Benchmark { program: "stencil", once: false, rows: &[row("stencil")] },
     Benchmark { program: "batch", once: false, rows: &[row("batch")] },
