@@ -5,12 +5,14 @@
 //   llvm PATH       any other libomptarget is loaded
 //   plugin PATH     a plugin that exports offramp_plugin_version is loaded
 //   other PATH      any other plugin is loaded
+//   launch PID      the first region of this process ran on a device
 //   fallback DEVICE a region that had to run on a device was left to the host
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <link.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -21,6 +23,7 @@
 typedef int Launch(void *location, int64_t device, int teams, int threads, void *region, void *args);
 
 static Launch *runtime_launch;
+static atomic_bool launched;
 static pthread_once_t searched = PTHREAD_ONCE_INIT;
 
 static void log_line(const char *what, const char *detail) {
@@ -29,6 +32,12 @@ static void log_line(const char *what, const char *detail) {
   if (file < 0) return;
   dprintf(file, "%s %s\n", what, detail);
   close(file);
+}
+
+static void log_number(const char *what, long long number) {
+  char text[24];
+  snprintf(text, sizeof text, "%lld", number);
+  log_line(what, text);
 }
 
 enum { MAX_RUNTIMES = 16 };
@@ -80,10 +89,7 @@ __asm__(".symver watched_launch, __tgt_target_kernel@VERS1.0");
 int watched_launch(void *location, int64_t device, int teams, int threads, void *region, void *args) {
   pthread_once(&searched, search);
   int declined = runtime_launch ? runtime_launch(location, device, teams, threads, region, args) : -1;
-  if (declined && !may_run_on_host(device)) {
-    char number[24];
-    snprintf(number, sizeof number, "%lld", (long long)device);
-    log_line("fallback", number);
-  }
+  if (declined && !may_run_on_host(device)) log_number("fallback", device);
+  if (!declined && !launched && !atomic_exchange(&launched, 1)) log_number("launch", getpid());
   return declined;
 }

@@ -5,7 +5,9 @@ here=$(dirname "$0")
 llvm=$(mktemp -d)
 trap 'rm -rf "$llvm"' EXIT
 trap 'exit 130' HUP INT TERM
-case "@LIST@ $* " in
+# What follows `--` is the user's own command.
+options=" $* "
+case "@LIST@${options%% -- *} " in
   *" --help "* | manifest*" --no-llvm "*) ;;
   *)
     if [ ! -e "$here/llvm.tar.xz" ]; then

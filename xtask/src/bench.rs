@@ -71,11 +71,15 @@ pub(crate) fn run(arguments: Arguments) -> Result<()> {
     let simulated = arguments.device == Some(Device::Sim);
     ensure!(!simulated || bundle.is_none(), "the simulator runs anywhere: leave out --bundle");
     ensure!(!simulated || arguments.arch.is_none(), "the counts are for gfx90a: leave out --arch");
+    let own_commands = options.has_commands();
+    ensure!(!simulated || !own_commands, "times mean nothing on the simulator: use another device");
     let sources = sources(&if simulated { vec!["overhead"] } else { options.programs()? })?;
     let target = arguments.target()?;
     let compilers = match arguments.compiler.or(arguments.plugin.then_some(plugins::GPU_RELEASE)) {
         Some(release) => vec![Clang::get(release)?],
-        None if target == Target::Host && bundle.is_none() => Clang::available(&[19, 22])?,
+        None if target == Target::Host && bundle.is_none() && !own_commands => {
+            Clang::available(&[19, 22])?
+        }
         None => vec![Clang::main()?],
     };
 
@@ -83,28 +87,39 @@ pub(crate) fn run(arguments: Arguments) -> Result<()> {
     let driver = simulated.then(drivers::hsa_simulator).transpose()?;
     let mut plan = Plan { comparisons: Vec::new() };
     for clang in &compilers {
-        let builder = Builder::new("bench", clang, target.clone())?;
-        let built = parallel::map(&sources, parallel::processors(), |it| builder.build(it));
-        let built = built.into_iter().collect::<Result<Vec<_>>>()?;
         let llvm_path: Vec<_> = driver.iter().chain([&clang.libraries]).cloned().collect();
         let mut comparison = Comparison {
-            title: builder.variant() + if simulated { ", simulated" } else { "" },
+            title: String::new(),
             backend: target.backend(),
             simulated,
             gpu: (target != Target::Host && !simulated).then(|| target.to_string()),
-            floor: (target.backend() == Backend::Cuda).then(build_floor).transpose()?,
+            floor: None,
             offramp_path: ours.iter().chain(&llvm_path).cloned().collect(),
             plugin: arguments.plugin,
             llvm_path,
             llvm_release: clang.release,
-            programs: builder.folder,
+            programs: PathBuf::new(),
         };
+        let mut built = Vec::new();
+        if !own_commands {
+            let builder = Builder::new("bench", clang, target.clone())?;
+            let results = parallel::map(&sources, parallel::processors(), |it| builder.build(it));
+            built = results.into_iter().collect::<Result<_>>()?;
+            comparison.title = builder.variant() + if simulated { ", simulated" } else { "" };
+            comparison.floor = (target.backend() == Backend::Cuda).then(build_floor).transpose()?;
+            comparison.programs = builder.folder;
+        }
         if let Some(folder) = bundle {
             let bundle = Bundle::new(folder, clang, arguments.plugin)?;
             comparison.title += if arguments.plugin { ", as a plugin" } else { "" };
             pack(&bundle, &mut comparison, &built)?;
             bundle.add_llvm_runtime(clang)?;
             plan.comparisons.push(comparison);
+            if own_commands {
+                println!(
+                    "The bundle holds no programs. Copy yours too, and name them to its script."
+                );
+            }
             return bundle.finish(&plan, "bench");
         }
         plan.comparisons.push(comparison);

@@ -3,7 +3,8 @@
 //! A program can get right answers on the wrong runtime. So `guard.c` is preloaded into it and logs
 //! what it sees, and this module reads that log. The program needs no change.
 
-use std::{fs, io, path::Path, process::Command};
+use std::path::{Path, PathBuf};
+use std::{fs, io, process::Command};
 
 use crate::Runtime;
 
@@ -16,7 +17,8 @@ pub(crate) fn attach(command: &mut Command, scratch: &Path) -> io::Result<()> {
     let library = scratch.join("libofframp_guard.so");
     fs::write(&library, LIBRARY)?;
     let mut preload = library.into_os_string();
-    if let Some(others) = std::env::var_os("LD_PRELOAD") {
+    let own = command.get_envs().find(|(name, _)| *name == "LD_PRELOAD").and_then(|(_, it)| it);
+    for others in own.into_iter().chain(std::env::var_os("LD_PRELOAD").as_deref()) {
         preload.push(":");
         preload.push(others);
     }
@@ -24,10 +26,25 @@ pub(crate) fn attach(command: &mut Command, scratch: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// Reads the guard's log in `scratch`, and says what was wrong with the run, if anything.
-pub(crate) fn find_violation(scratch: &Path, expected: Runtime) -> Option<String> {
-    // The guard creates no log if it sees no runtime.
-    let log = fs::read_to_string(scratch.join(LOG)).unwrap_or_default();
+/// Reads the guard's log in `scratch`. The guard creates none if it sees no runtime.
+pub(crate) fn read_log(scratch: &Path) -> String {
+    fs::read_to_string(scratch.join(LOG)).unwrap_or_default()
+}
+
+/// The path of each libomptarget that was loaded.
+pub(crate) fn runtimes(log: &str) -> Vec<PathBuf> {
+    let paths =
+        log.lines().filter_map(|it| it.strip_prefix("offramp ").or(it.strip_prefix("llvm ")));
+    paths.map(PathBuf::from).collect()
+}
+
+/// Whether a region ran on a device.
+pub(crate) fn saw_launch(log: &str) -> bool {
+    log.lines().any(|line| line.starts_with("launch "))
+}
+
+/// Says what was wrong with the run, if anything.
+pub(crate) fn find_violation(log: &str, expected: Runtime) -> Option<String> {
     if log.is_empty() {
         return Some("no libomptarget was loaded".into());
     }
@@ -45,6 +62,7 @@ pub(crate) fn find_violation(scratch: &Path, expected: Runtime) -> Option<String
         (Some(("offramp", _)), Runtime::Offramp) | (Some(("llvm", _)), Runtime::Llvm) => None,
         (Some(("llvm", path)), _) => Some(format!("{path} was loaded in place of offramp")),
         (Some(("offramp", path)), _) => Some(format!("{path} was loaded in place of LLVM's")),
+        (Some(("launch", _)), _) => None,
         (Some(("fallback", _)), _) => Some("a region fell back to the host".into()),
         _ => Some(format!("the guard wrote {line:?}")),
     });

@@ -1,12 +1,12 @@
 //! Starts one program on one runtime, and collects what it did.
 
 use std::collections::BTreeMap;
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc;
 use std::time::{Duration, Instant, SystemTime};
-use std::{env, fs, io, thread};
+use std::{env, fs, io, mem, thread};
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
@@ -55,6 +55,11 @@ pub struct Launch {
     pub program: PathBuf,
     /// Its arguments.
     pub args: Vec<String>,
+    /// Its working folder, if that is not the caller's.
+    pub folder: Option<PathBuf>,
+    /// Libraries to preload after the guard.
+    #[serde(default)]
+    pub preload: Vec<PathBuf>,
     /// Variables to set. They override those that `backend` and `simulated` imply.
     pub env: BTreeMap<String, String>,
     /// Folders to put ahead of the caller's `LD_LIBRARY_PATH`.
@@ -73,11 +78,17 @@ pub struct Finished {
     status: Option<ExitStatus>,
     /// What the guard found wrong, such as the wrong runtime or a region that ran on the host.
     pub(crate) violation: Option<String>,
+    /// Each libomptarget that the guard saw.
+    pub(crate) runtimes: Vec<PathBuf>,
+    /// Whether the guard saw a region run on a device.
+    pub(crate) launched: bool,
     /// Its standard output.
     pub stdout: String,
     /// Its standard error.
     pub stderr: String,
     pub(crate) took: Duration,
+    /// User and system time, with that of the children that it waited for.
+    pub(crate) cpu_time: Duration,
 }
 
 impl Finished {
@@ -102,6 +113,8 @@ impl Launch {
         Self {
             program: program.into(),
             args: Vec::new(),
+            folder: None,
+            preload: Vec::new(),
             env: BTreeMap::new(),
             library_path: Vec::new(),
             backend,
@@ -132,6 +145,13 @@ impl Launch {
         } else {
             command.env_remove("TEST_SIMULATED");
         }
+        if let Some(folder) = &self.folder {
+            command.current_dir(root.join(folder));
+        }
+        if !self.preload.is_empty() {
+            command
+                .env("LD_PRELOAD", env::join_paths(self.preload.iter().map(|it| root.join(it)))?);
+        }
         command.envs(&self.env);
         Ok(command)
     }
@@ -153,14 +173,17 @@ impl Launch {
         command.env("STARTED_AT", SystemTime::UNIX_EPOCH.elapsed()?.as_nanos().to_string());
         let child =
             command.spawn().with_context(|| format!("cannot start {}", self.program.display()))?;
-        let status = wait(child, limit)?;
+        let (status, cpu_time) = wait(&child, limit)?;
+        let took = started.elapsed();
+        let log = guard::read_log(scratch.path());
         let text = |path| fs::read(path).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
         Ok(Finished {
             status,
-            took: started.elapsed(),
-            violation: self
-                .runtime
-                .and_then(|runtime| guard::find_violation(scratch.path(), runtime)),
+            took,
+            cpu_time,
+            violation: self.runtime.and_then(|runtime| guard::find_violation(&log, runtime)),
+            runtimes: guard::runtimes(&log),
+            launched: guard::saw_launch(&log),
             stdout: text(stdout)?,
             stderr: text(stderr)?,
         })
@@ -179,16 +202,33 @@ fn isolate(command: &mut Command) {
     unsafe { command.process_group(0).pre_exec(end_with_parent) };
 }
 
-/// The child's status, or `None` if it had to be killed.
-fn wait(mut child: Child, limit: Duration) -> io::Result<Option<ExitStatus>> {
+/// The child's status, or `None` if it had to be killed, and its CPU time.
+fn wait(child: &Child, limit: Duration) -> io::Result<(Option<ExitStatus>, Duration)> {
     let group = child.id().cast_signed();
     let (sender, receiver) = mpsc::channel();
-    let waiter = thread::spawn(move || sender.send(child.wait()));
-    let status = receiver.recv_timeout(limit).ok();
-    if status.is_none() {
+    let waiter = thread::spawn(move || sender.send(reap(group)));
+    let ended = receiver.recv_timeout(limit).ok();
+    if ended.is_none() {
         // SAFETY: sending a signal touches no memory, and the group is the child's own.
         unsafe { libc::killpg(group, libc::SIGKILL) };
     }
     drop(waiter.join());
-    status.transpose()
+    Ok(ended.transpose()?.map_or((None, Duration::ZERO), |(status, cpu)| (Some(status), cpu)))
+}
+
+/// Waits for a child. Unlike `Child::wait`, this also gives its CPU time.
+fn reap(child: libc::pid_t) -> io::Result<(ExitStatus, Duration)> {
+    let mut status = 0;
+    // SAFETY: `rusage` holds only integers, so it is valid when zeroed.
+    let mut usage: libc::rusage = unsafe { mem::zeroed() };
+    // SAFETY: both pointers are to live values of the types that the call writes.
+    while unsafe { libc::wait4(child, &mut status, 0, &mut usage) } < 0 {
+        let error = io::Error::last_os_error();
+        if error.kind() != io::ErrorKind::Interrupted {
+            return Err(error);
+        }
+    }
+    let duration =
+        |time: libc::timeval| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
+    Ok((ExitStatus::from_raw(status), duration(usage.ru_utime) + duration(usage.ru_stime)))
 }

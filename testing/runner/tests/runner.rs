@@ -10,7 +10,8 @@ use offramp_runner::{Backend, Launch, Runtime};
 use serde::Serialize;
 use tempfile::TempDir;
 
-/// A folder with the program `overhead`, and a runtime in each of `offramp/` and `llvm/`.
+/// A folder with the program `overhead`, and a runtime in each of `offramp/` and `llvm/`. The
+/// program `rpath` is the same, with a `DT_RPATH` that leads to `llvm/`.
 struct Mocks(TempDir);
 
 impl Mocks {
@@ -31,6 +32,7 @@ impl Mocks {
             cc("plugin.c", &format!("-D{macro_name} -shared -o {name}/libomptarget.rtl.mock.so"));
         }
         cc("program.c", "-Lofframp -lomptarget -o overhead");
+        cc("program.c", "-Lllvm -lomptarget -Wl,--disable-new-dtags,-rpath,$ORIGIN/llvm -o rpath");
         Self(folder)
     }
 
@@ -68,6 +70,33 @@ impl Mocks {
     }
 
     fn bench_as(&self, plugin: bool, offramp: &str, crasher: &str) -> Output {
+        let mut runner = self.bench_runner(plugin, offramp);
+        runner.env("CRASHER", crasher).env("CRASHED", self.0.path().join(crasher.to_uppercase()));
+        if plugin {
+            runner.env("PLUGIN", self.0.path().join("offramp/libomptarget.rtl.mock.so"));
+            runner.env("CRASH_AT", "deep_copy").args(["--no-llvm", "deep_copy"]);
+        }
+        runner.args(["--rounds=1", "launch", "scalar", "update"]).output().unwrap()
+    }
+
+    /// Compares the commands of `LIST`. The first run of `crashes` under `crasher` fails.
+    fn commands(&self, crasher: &str, args: &[&str]) -> Output {
+        let list = self.0.path().join("list.toml");
+        fs::write(&list, LIST).unwrap();
+        let mut runner = self.bench_runner(false, "offramp");
+        runner.env("CRASHER", crasher).env("CRASHED", self.0.path().join(crasher.to_uppercase()));
+        runner.arg("--commands").arg(list).args(args).output().unwrap()
+    }
+
+    /// Compares one command, with the variables in `env`.
+    fn command(&self, env: &str, program: &str) -> Output {
+        let mut runner = self.bench_runner(false, "offramp");
+        runner.current_dir(&self.0).envs(env.split(' ').filter_map(|pair| pair.split_once('=')));
+        let limit = env.contains("hang").then_some("--timeout=1");
+        runner.args(limit).args(["--", program]).output().unwrap()
+    }
+
+    fn bench_runner(&self, plugin: bool, offramp: &str) -> Command {
         let comparison = Comparison {
             title: "mock".into(),
             programs: ".".into(),
@@ -80,15 +109,45 @@ impl Mocks {
             llvm_path: vec!["llvm".into()],
             llvm_release: 19,
         };
-        let mut runner = self.runner("bench", &Plan { comparisons: vec![comparison] });
-        runner.env("CRASHER", crasher).env("CRASHED", self.0.path().join(crasher.to_uppercase()));
-        if plugin {
-            runner.env("PLUGIN", self.0.path().join("offramp/libomptarget.rtl.mock.so"));
-            runner.env("CRASH_AT", "deep_copy").args(["--no-llvm", "deep_copy"]);
-        }
-        runner.args(["--rounds=1", "launch", "scalar", "update"]).output().unwrap()
+        self.runner("bench", &Plan { comparisons: vec![comparison] })
     }
 }
+
+/// The mock prints each argument, followed by 2 under offramp and by 6 under LLVM's runtime.
+const LIST: &str = r"
+[[program]]
+name = 'time'
+group = 'good'
+folder = 'llvm'
+command = ['../overhead', '$a  *']
+figure = '^\$a  \* (\d)$'
+higher_is_better = false
+expect = '^ok$'
+
+[[program]]
+name = 'rate'
+group = 'good'
+command = ['./overhead', 'rate']
+figure = 'rate (\d)'
+higher_is_better = true
+
+[[program]]
+name = 'crashes'
+group = 'good'
+command = ['./overhead', 'scalar']
+figure = 'scalar (\d)'
+higher_is_better = false
+
+[[program]]
+name = 'unexpected'
+command = ['./overhead']
+expect = 'PASS'
+
+[[program]]
+name = 'rejected'
+command = ['./overhead', 'FAIL']
+reject = 'FAIL'
+";
 
 #[track_caller]
 fn assert_says(printed: impl AsRef<[u8]>, phrase: &str) {
@@ -171,4 +230,52 @@ fn a_benchmark_refuses_to_time_the_wrong_runtime() {
     let output = Mocks::build().bench("llvm", "nobody");
     assert!(!output.status.success());
     assert_says(output.stderr, "was loaded in place of offramp");
+}
+
+#[test]
+fn a_command_that_fails_under_llvm_is_left_out_of_the_means() {
+    let mocks = Mocks::build();
+    let json = mocks.0.path().join("results.json");
+    let output = mocks.commands("llvm", &["good", "--json", json.to_str().unwrap()]);
+    assert!(output.status.success());
+    assert_says(&output.stdout, "| own figure | 2 of 3 | 1.00 | 3.00 (time) | 0.333 (rate) |");
+    assert_says(&output.stdout, "| good | whole process | 2 of 3 |");
+    assert_says(&output.stdout, "crashes failed under LLVM 19: exit status: 9");
+
+    let reports: serde_json::Value = serde_json::from_slice(&fs::read(json).unwrap()).unwrap();
+    let runs = &reports[0]["results"]["commands"][0]["llvm"];
+    assert_eq!(runs["figures"], serde_json::json!([6.0, 6.0, 6.0]));
+    assert!(runs["seconds"][2].as_f64() > Some(0.0) && runs["cpu_seconds"][2].is_number());
+}
+
+#[test]
+fn a_command_that_fails_under_offramp_is_not_tried_again() {
+    let output = Mocks::build().commands("offramp", &["crashes", "unexpected", "rejected"]);
+    assert!(!output.status.success());
+    assert_says(&output.stdout, "| crashes | - |");
+    assert_says(&output.stdout, "unexpected failed under offramp: its output does not match");
+    assert_says(&output.stdout, "rejected failed under offramp: its output matches `reject`");
+}
+
+#[test]
+fn a_command_counts_only_if_its_regions_ran_on_a_device_in_time() {
+    let mocks = Mocks::build();
+    assert!(mocks.command("", "./overhead").status.success());
+    for (env, program, fault) in [
+        ("DECLINE=1", "./overhead", "a region fell back to the host"),
+        ("DECLINE=1 DEVICE=4", "./overhead", "no region ran on a device"),
+        ("THEN=hang", "./overhead", "timed out"),
+        ("", "true", "no libomptarget was loaded"),
+    ] {
+        let output = mocks.command(env, program);
+        assert!(!output.status.success());
+        assert_says(output.stdout, &format!("failed under offramp: {fault}"));
+    }
+}
+
+#[test]
+fn a_command_with_an_rpath_to_llvm_still_runs_on_offramp() {
+    let output = Mocks::build().command("", "./rpath");
+    assert!(output.status.success());
+    assert_says(output.stdout, "offramp/libomptarget.so was preloaded");
 }

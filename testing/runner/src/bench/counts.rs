@@ -26,7 +26,7 @@ struct Line {
 pub(super) fn compare(comparison: &Comparison, root: &Path, options: &Options) -> Result<Report> {
     let count = |row: &str, runtime| -> Result<Vec<u64>> {
         let file = tempfile::NamedTempFile::new()?;
-        let mut launch = comparison.launch(&OVERHEAD, runtime);
+        let mut launch = comparison.launch(OVERHEAD.program, runtime);
         launch.args = vec![row.into()];
         launch.set("SCALE", SCALE);
         // Both runtimes add a barrier packet only behind a copy that is still under way. Delaying
@@ -46,7 +46,7 @@ pub(super) fn compare(comparison: &Comparison, root: &Path, options: &Options) -
         (count(row, Runtime::Offramp), count(row, Runtime::Llvm))
     });
 
-    let mut report = Report::default();
+    let mut report = Report { title: comparison.title.clone(), ..Report::default() };
     let llvm_name = comparison.name(Runtime::Llvm);
     let headings = COUNTERS.iter().flat_map(|name| [format!("offramp {name}"), llvm_name.clone()]);
     let mut cells = vec![["Row".into()].into_iter().chain(headings).collect()];

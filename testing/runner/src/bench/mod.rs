@@ -1,6 +1,8 @@
 //! Runs the same binaries under offramp and under LLVM's runtime, and compares them.
 
+mod commands;
 mod counts;
+mod list;
 mod rows;
 mod table;
 mod timing;
@@ -49,8 +51,16 @@ pub struct Comparison {
 /// What to measure, and how.
 #[derive(Clone, Debug, clap::Args)]
 pub struct Options {
-    /// Measure only these rows, or the rows of these programs (overhead, scale, ...)
+    /// Measure only these rows, or the rows of these programs (overhead, scale, ...). With
+    /// --commands, only these programs or groups
+    #[arg(value_name = "NAME")]
     pub rows: Vec<String>,
+    /// Compare the commands in this TOML file, in place of the rows
+    #[arg(long, value_name = "FILE")]
+    pub commands: Option<PathBuf>,
+    /// Compare this program with these arguments, in place of the rows
+    #[arg(last = true, conflicts_with_all = ["rows", "commands"])]
+    pub command: Vec<String>,
     /// How many times each runtime takes its turn
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     pub rounds: u32,
@@ -72,15 +82,34 @@ impl Options {
         benchmark.rows.iter().filter(|row| all || named(row.name)).collect()
     }
 
-    /// The names of the programs that have a selected row. A name that is no row is an error.
+    /// Whether the user's own commands take the place of the rows.
+    pub fn has_commands(&self) -> bool {
+        self.commands.is_some() || !self.command.is_empty()
+    }
+
+    fn entries(&self) -> Result<Vec<list::Entry>> {
+        match &self.commands {
+            Some(file) => list::read(file, &self.rows).with_context(|| file.display().to_string()),
+            None if self.command.is_empty() => Ok(Vec::new()),
+            None => Ok(vec![list::Entry::of_command(&self.command)?]),
+        }
+    }
+
+    /// The names of our programs that have a selected row. A name that selects nothing is an error,
+    /// and so is a mistake in the user's commands.
     pub fn programs(&self) -> Result<Vec<&'static str>> {
+        if self.has_commands() {
+            return self.entries().map(|_| Vec::new());
+        }
         let rows: Vec<_> = rows::ALL.iter().flat_map(|all| all.rows).map(|row| row.name).collect();
         for name in &self.rows {
             let known = rows.contains(&&**name) || rows::ALL.iter().any(|all| all.program == name);
             ensure!(known, "there is no row `{name}`; the rows are {}", rows.join(", "));
         }
         let wanted = rows::ALL.iter().filter(|benchmark| !self.selected(benchmark).is_empty());
-        Ok(wanted.map(|benchmark| benchmark.program).collect())
+        let mut programs: Vec<_> = wanted.map(|benchmark| benchmark.program).collect();
+        programs.dedup();
+        Ok(programs)
     }
 
     fn limit(&self) -> Duration {
@@ -106,13 +135,14 @@ impl Plan {
     pub fn run(&self, root: &Path, options: &Options) -> Result<()> {
         options.programs()?;
         let mut reports = Vec::new();
-        for comparison in self.for_this_machine()? {
-            let mut report = if comparison.simulated {
+        for comparison in self.for_this_machine(options)? {
+            let report = if options.has_commands() {
+                commands::compare(comparison, root, options, &options.entries()?)?
+            } else if comparison.simulated {
                 counts::compare(comparison, root, options)?
             } else {
                 timing::compare(comparison, root, options)?
             };
-            report.title.clone_from(&comparison.title);
             println!("\n### {}\n\n{}", report.title, report.table);
             report.notes.iter().chain(&report.faults).for_each(|remark| println!("- {remark}"));
             reports.push(report);
@@ -126,12 +156,14 @@ impl Plan {
         Ok(())
     }
 
-    fn for_this_machine(&self) -> Result<Vec<&Comparison>> {
+    fn for_this_machine(&self, options: &Options) -> Result<Vec<&Comparison>> {
         let needs_gpu = self.comparisons.iter().any(|comparison| comparison.gpu.is_some());
         let gpus = if needs_gpu { gpu::present() } else { Vec::new() };
         let fits = |comparison: &&Comparison| {
             let first = gpus.iter().find(|gpu| gpu.backend == comparison.backend);
+            // The user's commands need not be built for the same architecture as our programs.
             comparison.gpu.as_ref() == first.map(|gpu| &gpu.arch)
+                || options.has_commands() && first.is_some()
         };
         let fitting: Vec<_> = self.comparisons.iter().filter(fits).collect();
         if fitting.is_empty() {
@@ -143,8 +175,9 @@ impl Plan {
 }
 
 impl Comparison {
-    fn launch(&self, benchmark: &Benchmark, runtime: Runtime) -> Launch {
-        let program = self.programs.join(benchmark.program);
+    /// `program` is one of ours, or an absolute path.
+    fn launch(&self, program: impl AsRef<Path>, runtime: Runtime) -> Launch {
+        let program = self.programs.join(program);
         let loaded =
             if self.plugin && runtime == Runtime::Offramp { Runtime::Plugin } else { runtime };
         let mut launch = Launch::new(program, self.backend, Some(loaded));
@@ -161,5 +194,32 @@ impl Comparison {
             Runtime::Offramp | Runtime::Plugin => "offramp".into(),
             Runtime::Llvm => format!("LLVM {}", self.llvm_release),
         }
+    }
+}
+
+/// The order of the runtimes in a round. The one that goes second finds the device warm, so they
+/// take turns.
+fn turns(round: u32) -> [Runtime; 2] {
+    let mut order = [Runtime::Offramp, Runtime::Llvm];
+    order.rotate_left(round as usize % 2);
+    order
+}
+
+fn median(samples: &[f64]) -> Option<f64> {
+    let mut sorted = samples.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    let upper = *sorted.get(sorted.len() / 2)?;
+    Some(sorted[(sorted.len() - 1) / 2].midpoint(upper))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::median;
+
+    #[test]
+    fn medians() {
+        assert_eq!(median(&[]), None);
+        assert_eq!(median(&[9.0, 1.0, 2.0]), Some(2.0));
+        assert_eq!(median(&[9.0, 1.0, 2.0, 4.0]), Some(3.0));
     }
 }

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::rows::{self, Benchmark, Llvm, Row};
 use super::table::{figure, markdown};
-use super::{Comparison, Options, Report};
+use super::{Comparison, Options, Report, median, turns};
 use crate::{Backend, Launch, Runtime, suite::tail};
 
 /// How often in one round LLVM's runtime may crash on a row before the row is given up.
@@ -51,15 +51,12 @@ struct Measurement<'a> {
 
 pub(super) fn compare(comparison: &Comparison, root: &Path, options: &Options) -> Result<Report> {
     let samples = BTreeMap::new();
-    let report = Report::default();
+    let report = Report { title: comparison.title.clone(), ..Report::default() };
     let mut measurement = Measurement { comparison, root, options, samples, report };
     for round in 0..options.rounds {
         eprintln!("{}: round {} of {}", comparison.title, round + 1, options.rounds);
-        // The runtime that goes second finds the device warm, so the order alternates.
-        let mut order = [Runtime::Offramp, Runtime::Llvm];
-        order.rotate_left(round as usize % 2);
         for benchmark in rows::ALL.iter().filter(|benchmark| round == 0 || !benchmark.once) {
-            order
+            turns(round)
                 .into_iter()
                 .try_for_each(|runtime| measurement.sample_rows(benchmark, runtime))?;
         }
@@ -93,7 +90,7 @@ impl Measurement<'_> {
         let mut pending: Vec<_> =
             selected.filter(|row| self.needs_sample(row, runtime)).map(|row| row.name).collect();
         let mut crashes = BTreeMap::<_, u32>::new();
-        let mut launch = self.comparison.launch(benchmark, runtime);
+        let mut launch = self.comparison.launch(benchmark.program, runtime);
         while !pending.is_empty() {
             launch.args = pending.iter().map(|&name| name.into()).collect();
             let run = launch.run(self.root, self.options.limit())?;
@@ -196,24 +193,5 @@ impl Line {
         cells.extend(figures.map(figure));
         cells.push(self.floor_formula.clone().unwrap_or_default());
         cells
-    }
-}
-
-fn median(samples: &[f64]) -> Option<f64> {
-    let mut sorted = samples.to_vec();
-    sorted.sort_by(f64::total_cmp);
-    let upper = *sorted.get(sorted.len() / 2)?;
-    Some(sorted[(sorted.len() - 1) / 2].midpoint(upper))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::median;
-
-    #[test]
-    fn medians() {
-        assert_eq!(median(&[]), None);
-        assert_eq!(median(&[9.0, 1.0, 2.0]), Some(2.0));
-        assert_eq!(median(&[9.0, 1.0, 2.0, 4.0]), Some(3.0));
     }
 }
