@@ -3,7 +3,6 @@
 //! Each request is rounded up to a size *class*, and each slab serves one class. Unused slabs are
 //! kept up to a limit, and those that have been unused longest go back to the driver first.
 
-use alloc::collections::BTreeMap;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 
@@ -55,8 +54,8 @@ struct Slabs {
     all: Vec<Slab>,
     /// The indices in `all` whose slab has gone back to the driver.
     vacant: Vec<u32>,
-    /// For each class, the slabs with room.
-    open: BTreeMap<usize, Vec<u32>>,
+    /// Each class that has been used, in rising order, with its slabs that have room.
+    open: Vec<(usize, Vec<u32>)>,
     /// The size of the slabs that have no allocation in use.
     idle_bytes: usize,
     /// Counts the times that a slab has become unused.
@@ -64,9 +63,15 @@ struct Slabs {
 }
 
 impl Slabs {
+    /// The slabs of `class` that have room.
+    fn open(&mut self, class: usize) -> &mut Vec<u32> {
+        let found = self.open.binary_search_by_key(&class, |(its_class, _)| *its_class);
+        let index = found.inspect_err(|&at| self.open.insert(at, (class, Vec::new())));
+        &mut self.open[index.unwrap_or_else(|at| at)].1
+    }
+
     fn take(&mut self, class: usize) -> Option<Allocation> {
-        let open = self.open.get_mut(&class)?;
-        let id = *open.last()?;
+        let id = *self.open(class).last()?;
         let slab = &mut self.all[id as usize];
         let offset = slab.returned.pop().map(|offset| offset as usize).unwrap_or_else(|| {
             slab.cut += class;
@@ -76,18 +81,18 @@ impl Slabs {
             self.idle_bytes -= slab.size;
         }
         slab.live += 1;
-        if !slab.has_room() {
-            open.pop();
-        }
         let address = slab.address + offset as u64;
+        if !slab.has_room() {
+            self.open(class).pop();
+        }
         Some(Allocation { address, size: class, source: Source::Slab(id) })
     }
 
     fn put(&mut self, id: u32, address: Address) {
-        let slab = &mut self.all[id as usize];
-        if !slab.has_room() {
-            self.open.entry(slab.class).or_default().push(id);
+        if !self.all[id as usize].has_room() {
+            self.open(self.all[id as usize].class).push(id);
         }
+        let slab = &mut self.all[id as usize];
         slab.returned.push((address - slab.address) as u32);
         slab.live -= 1;
         if slab.live == 0 {
@@ -109,22 +114,18 @@ impl Slabs {
         let skipped = (address.next_multiple_of(align as u64) - address) as usize;
         self.all[id as usize] =
             Slab { address, size, class, skipped, cut: skipped, ..Slab::default() };
-        self.open.entry(class).or_default().push(id);
+        self.open(class).push(id);
         self.idle_bytes += size;
     }
 
     /// Takes out the slab that has been unused for longest.
     fn evict(&mut self) -> Option<Slab> {
-        let with_room = self.open.values().flatten().copied();
+        let with_room = self.open.iter().flat_map(|(_, ids)| ids).copied();
         let id = with_room
             .filter(|&id| self.all[id as usize].live == 0)
             .min_by_key(|&id| self.all[id as usize].idle_since)?;
         let slab = core::mem::take(&mut self.all[id as usize]);
-        let open = self.open.get_mut(&slab.class)?;
-        open.retain(|&other| other != id);
-        if open.is_empty() {
-            self.open.remove(&slab.class);
-        }
+        self.open(slab.class).retain(|&other| other != id);
         self.vacant.push(id);
         self.idle_bytes -= slab.size;
         Some(slab)
