@@ -159,6 +159,51 @@ fn staging_stays_within_its_limit() {
 }
 
 #[test]
+fn a_prepared_context_pins_nothing_for_its_first_copy_and_little_for_later_ones() {
+    for model in MODELS {
+        let mock = Mock::default();
+        let context = mock.context(model, &[]).unwrap();
+        context.prepare_copies().unwrap();
+        let prepared = mock.state().peak_pinned;
+        let mut buffer = Buffer::new(&context, (16 << 20) + 77, 1).unwrap();
+        let mut stream = context.stream().unwrap();
+        buffer.send(&mut *stream).and_then(|()| stream.synchronize()).unwrap();
+        // Only the slab of the streams' own small buffers may be new.
+        let prepared = prepared + (2 << 20);
+        assert!(mock.state().peak_pinned <= prepared, "{model:?}");
+        for _ in 0..4 {
+            buffer.receive(&mut *stream).and_then(|()| stream.synchronize()).unwrap();
+        }
+        assert!(buffer.is_back() && mock.state().peak_pinned <= prepared + (4 << 20), "{model:?}");
+    }
+}
+
+#[test]
+fn threads_that_copy_at_once_share_the_staging_memory() {
+    const LIMIT: usize = 3 << 20;
+    for model in MODELS {
+        let mock = Mock::default();
+        let context = mock.context(model, &[("OFFRAMP_STAGING_LIMIT", "3M")]).unwrap();
+        let copy_back_and_forth = |seed: u64| {
+            for size in [70_001, 900_000, (5 << 20) + 13] {
+                let mut buffer = Buffer::new(&context, size, seed).unwrap();
+                let mut stream = context.stream().unwrap();
+                buffer.send(&mut *stream).and_then(|()| buffer.receive(&mut *stream)).unwrap();
+                drop(stream);
+                assert!(buffer.is_back(), "{model:?}, {size}");
+            }
+        };
+        std::thread::scope(|scope| {
+            (1..=8).for_each(|seed| _ = scope.spawn(move || copy_back_and_forth(seed)));
+        });
+        // The streams' own buffers are cut from slabs of 2 MiB, of which racing threads add a few.
+        let state = mock.state();
+        assert_eq!(state.held(MemoryKind::Pinned), state.peak_pinned, "{model:?}");
+        assert!(state.peak_pinned <= LIMIT + 8 * (2 << 20), "{model:?}");
+    }
+}
+
+#[test]
 fn a_direct_download_is_not_overwritten_by_an_earlier_staged_one() {
     const SIZE: usize = 40_000;
     for model in MODELS {
