@@ -4,6 +4,8 @@ use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use offramp_testing_support::start_up;
+
 use crate::heap::Heap;
 use crate::pages::Pages;
 use crate::settings::MAX_DEVICES;
@@ -47,6 +49,7 @@ static PRIMARY: Mutex<[Option<Retained>; MAX_DEVICES]> = Mutex::new([const { Non
 
 impl Context {
     pub(crate) fn retain(device: usize) {
+        start_up::start_gpu(device);
         let create = || (Arc::new(Self { device, ..Self::default() }), 0);
         lock(&PRIMARY)[device].get_or_insert_with(create).1 += 1;
         counts::LIVE_CONTEXTS.add(1);

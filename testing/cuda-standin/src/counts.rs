@@ -1,5 +1,6 @@
 //! What the process did and what it left behind, written to `OFFRAMP_SIM_COUNTS` at exit.
 
+use std::ffi::{CStr, c_char};
 use std::fs::OpenOptions;
 use std::io::Write;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -31,6 +32,18 @@ counters! {
     CALLS FALLIBLE_CALLS LAUNCHES GRAPH_LAUNCHES COPIES ALLOCATIONS COMPLAINTS
     LIVE_ALLOCATIONS LIVE_BYTES LIVE_STREAMS LIVE_EVENTS LIVE_MODULES LIVE_REGISTRATIONS
     LIVE_GRAPHS LIVE_CONTEXTS
+}
+
+/// The present value of a count, for a test that is still running. An unknown name gives -1.
+///
+/// # Safety
+/// `name` is a C string.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn offramp_sim_count(name: *const c_char) -> i64 {
+    // SAFETY: the caller's promise.
+    let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
+    let found = ALL.iter().find(|(its_name, _)| its_name.eq_ignore_ascii_case(&name));
+    found.map_or(-1, |(_, count)| count.0.load(Relaxed).cast_signed())
 }
 
 // Runs after the exit handlers, and after the destructors of the libraries loaded earlier.

@@ -10,6 +10,8 @@ use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, Mutex};
 
+use offramp_testing_support::start_up;
+
 use crate::context::Context;
 use crate::pages::{self, Charge};
 use crate::status::{Result, Status, abort, require};
@@ -121,6 +123,9 @@ impl Space {
             }
             Kind::Registered => _ = counts::LIVE_REGISTRATIONS.add(1),
             Kind::Global | Kind::Heap => {}
+        }
+        if matches!(region.kind, Kind::Pinned | Kind::WriteCombined) {
+            start_up::log(format_args!("pin {}", region.len));
         }
         let region = Arc::new(region);
         self.regions.insert(region.address, region.clone());

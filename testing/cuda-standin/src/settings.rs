@@ -3,6 +3,8 @@
 use std::path::PathBuf;
 use std::sync::LazyLock;
 
+use offramp_testing_support::start_up;
+
 use crate::status::abort;
 
 pub(crate) const MAX_DEVICES: usize = 16;
@@ -51,8 +53,9 @@ pub(crate) static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
     let devices = |text: &str| text.parse().ok().filter(|&count| count <= MAX_DEVICES);
     // The variable is shared with the simulated AMD GPU, whose names leave this one as it is.
     let arch = |text: &str| if text.starts_with("gfx") { Some(90) } else { parse_arch(text) };
+    let devices = read("OFFRAMP_SIM_DEVICES", "a number from 0 to 16", devices).unwrap_or(2);
     Settings {
-        devices: read("OFFRAMP_SIM_DEVICES", "a number from 0 to 16", devices).unwrap_or(2),
+        devices: start_up::visible_gpus("CUDA_VISIBLE_DEVICES", devices),
         arch: read("OFFRAMP_SIM_ARCH", "a name such as sm_80", arch).unwrap_or(90),
         memory: read("OFFRAMP_SIM_MEMORY", "a size such as 64M", parse_size).unwrap_or(2 << 30),
         mode: read("OFFRAMP_SIM_MODE", "mig, prohibited or taken", parse_mode)

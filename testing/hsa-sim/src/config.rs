@@ -3,6 +3,11 @@
 use std::path::PathBuf;
 use std::sync::LazyLock;
 
+use offramp_testing_support::start_up;
+
+/// How many GPUs the simulated machine has.
+pub(crate) const GPUS: usize = 2;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Processor {
     Gfx90a,
@@ -40,6 +45,7 @@ pub(crate) struct Config {
     pub(crate) xnack: bool,
     pub(crate) sramecc: bool,
     pub(crate) apu: bool,
+    pub(crate) visible_gpus: usize,
     pub(crate) peers: bool,
     /// Without SDMA engines, kernels do every copy.
     pub(crate) sdma: bool,
@@ -96,6 +102,7 @@ impl Config {
             xnack,
             sramecc,
             apu,
+            visible_gpus: start_up::visible_gpus("ROCR_VISIBLE_DEVICES", GPUS),
             peers: number("OFFRAMP_SIM_PEERS") != Some(0),
             sdma: text("HSA_ENABLE_SDMA").as_deref() != Some("0"),
             svm: text("HSA_USE_SVM").as_deref() == Some("1"),

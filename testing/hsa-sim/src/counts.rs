@@ -1,6 +1,6 @@
 //! Counters, and the report that `OFFRAMP_SIM_COUNTS` asks for.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::io::Write;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -36,6 +36,23 @@ counters!(
     INSTRUCTIONS
 );
 
+fn all() -> impl Iterator<Item = (&'static str, u64)> {
+    let counted = COUNTERS.iter().map(|(name, counter)| (*name, counter.0.load(Relaxed)));
+    counted.chain(state::lock().census())
+}
+
+/// The present value of a count, for a test that is still running. An unknown name gives -1.
+///
+/// # Safety
+/// `name` is a C string.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn offramp_sim_count(name: *const c_char) -> i64 {
+    // SAFETY: the caller's promise.
+    let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
+    let found = all().find(|(its_name, _)| its_name.eq_ignore_ascii_case(&name));
+    found.map_or(-1, |(_, count)| count.cast_signed())
+}
+
 #[used]
 #[unsafe(link_section = ".fini_array")]
 static AT_UNLOAD: extern "C" fn() = defer_report;
@@ -56,11 +73,8 @@ extern "C" fn write_report(_: *mut c_void) {
         return;
     }
     let Some(path) = &CONFIG.counts_file else { return };
-    let counted = COUNTERS.iter().map(|(name, counter)| (*name, counter.0.load(Relaxed)));
-    let lines: String = counted
-        .chain(state::lock().census())
-        .map(|(name, value)| format!("{} {value}\n", name.to_lowercase()))
-        .collect();
+    let lines: String =
+        all().map(|(name, value)| format!("{} {value}\n", name.to_lowercase())).collect();
     let file = std::fs::File::options().create(true).append(true).open(path);
     if let Err(error) = file.and_then(|mut file| file.write_all(lines.as_bytes())) {
         report::note(format_args!("cannot write OFFRAMP_SIM_COUNTS={}: {error}", path.display()));

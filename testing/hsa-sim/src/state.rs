@@ -7,13 +7,13 @@ use std::sync::{Condvar, LazyLock, Mutex, MutexGuard, Once, PoisonError};
 use std::time::Instant;
 
 use crate::code::Code;
+use crate::config::GPUS;
 use crate::copy::{self, Engines};
 use crate::events::{self, Events};
 use crate::gpu::{self, Queue};
 use crate::memory::Memory;
 use crate::random::Random;
 use crate::signal::Signals;
-use crate::topology::GPUS;
 
 pub(crate) struct State {
     /// Calls of `hsa_init` less calls of `hsa_shut_down`.

@@ -3,7 +3,6 @@
 use crate::config::{CONFIG, Release};
 use crate::status::Error;
 
-pub(crate) const GPUS: usize = 2;
 pub(crate) const WAVES_PER_CU: u32 = 16;
 pub(crate) const LDS_BYTES: u32 = 64 << 10;
 pub(crate) const MAX_GROUP_SIZE: u32 = 1024;

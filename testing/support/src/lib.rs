@@ -5,3 +5,4 @@ pub mod mock;
 #[cfg(loom)]
 pub mod model;
 pub mod pthread;
+pub mod start_up;

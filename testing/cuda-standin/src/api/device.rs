@@ -4,6 +4,8 @@ use std::ffi::c_char;
 use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use offramp_testing_support::start_up;
+
 use super::{INITIALIZED, Out, anytime, fallible, inject};
 use crate::settings::{self, Mode, SETTINGS};
 use crate::status::{Result, Status, require};
@@ -49,6 +51,7 @@ extern "C" fn cuInit(flags: u32) -> Status {
         }
         // SAFETY: the handler only stores to atomics, and the library is never unloaded.
         WATCH_FORKS.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
+        start_up::start_driver();
         INITIALIZED.store(true, Relaxed);
         Ok(())
     })

@@ -5,6 +5,8 @@ use std::ffi::{CStr, c_char};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use offramp_testing_support::start_up;
+
 use super::device::write_text;
 use super::handles::{Handle, Table};
 use super::launch::{KERNELS, Kernel};
@@ -40,6 +42,7 @@ unsafe fn load(module: Out<Handle>, image: *const u8) -> Result {
     let kernels = kernels
         .map(|(name, code)| (name.clone(), KERNELS.insert(Kernel::new(&program, code))))
         .collect();
+    start_up::log("load");
     MODULES.create(module, Arc::new(Module { program, kernels }))
 }
 
@@ -99,6 +102,7 @@ extern "C" fn cuModuleUnload(handle: Handle) -> Status {
         program.globals.values().for_each(|global| check_unused("cuModuleUnload", global));
         kernels.values().try_for_each(|&kernel| KERNELS.remove(kernel).map(drop))?;
         program.unload();
+        start_up::log("unload");
         program.context.flush_output();
         program.context.check()
     })
@@ -117,6 +121,7 @@ unsafe extern "C" fn cuModuleGetFunction(
         let handle = *unsafe { look_up(&module.kernels, name) }?;
         if SETTINGS.loads_lazily && !KERNELS.get(handle)?.is_loaded.swap(true, Relaxed) {
             module.program.context.drain();
+            start_up::log("kernel");
         }
         kernel.put(handle)
     })

@@ -25,7 +25,8 @@ const GENERIC_ISA: u64 = 0x15A0_1000;
 #[unsafe(no_mangle)]
 extern "C" fn hsa_iterate_agents(visitor: Visitor, data: UserData) -> Status {
     drop(enter()?);
-    visit(Agent::ALL.map(Agent::handle), visitor, data)
+    let is_visible = |agent: &Agent| agent.gpu().is_none_or(|gpu| gpu < CONFIG.visible_gpus);
+    visit(Agent::ALL.into_iter().filter(is_visible).map(Agent::handle), visitor, data)
 }
 
 #[unsafe(no_mangle)]

@@ -3,6 +3,8 @@
 use std::ffi::{CStr, c_char, c_void};
 use std::sync::Arc;
 
+use offramp_testing_support::start_up;
+
 use super::{Attribute, Out, enter, enter_fallible, list, required};
 use crate::code::{self, Executable, Source, Symbol};
 use crate::config::{CONFIG, Release};
@@ -123,6 +125,8 @@ extern "C" fn hsa_executable_load_agent_code_object(
     let gpu = Agent::from_handle(agent)?.gpu().ok_or(Error::INCOMPATIBLE_ARGUMENTS)?;
     let source = code.sources.get(&reader).ok_or(Error::INVALID_CODE_OBJECT_READER)?;
     check_still_lent(source);
+    start_up::start_gpu(gpu);
+    start_up::log("load");
     let (base, symbols) = code::load(memory, gpu, &source.bytes)?;
     let executable = code.executable(executable)?;
     executable.images.push(base);
@@ -153,6 +157,7 @@ extern "C" fn hsa_executable_freeze(executable: u64, _: Options) -> Status {
     require(!std::mem::replace(&mut executable.frozen, true), Error::FROZEN_EXECUTABLE)?;
     let symbols = executable.symbols.iter();
     let kernels: Vec<_> = symbols.filter_map(|it| Some((it.address, it.kernel.clone()?))).collect();
+    kernels.iter().for_each(|_| start_up::log("kernel"));
     state.code.kernels.extend(kernels);
     Ok(())
 }
@@ -179,6 +184,7 @@ extern "C" fn hsa_executable_destroy(executable: u64) -> Status {
     for base in executable.images {
         state.check_unused(base, "unloaded");
         state.memory.remove(base);
+        start_up::log("unload");
     }
     Ok(())
 }

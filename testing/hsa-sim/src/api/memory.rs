@@ -2,6 +2,8 @@
 
 use std::ffi::c_void;
 
+use offramp_testing_support::start_up;
+
 use super::{Out, enter, enter_fallible, list, required};
 use crate::config::{CONFIG, Release};
 use crate::copy::{self, End};
@@ -38,6 +40,10 @@ extern "C" fn hsa_amd_memory_pool_allocate(
     require(size > 0, Error::INVALID_ARGUMENT)?;
     let pool = Pool::from_handle(pool)?;
     require(pool.grain != Grain::Group && size <= pool.size(), Error::INVALID_ALLOCATION)?;
+    match pool.owner.gpu() {
+        Some(gpu) => start_up::start_gpu(gpu),
+        None => start_up::log(format_args!("pin {size}")),
+    }
     let allocated = state.memory.allocate(pool, size);
     if allocated.is_err() && state.has_destroyed_queue && CONFIG.release > Release::V5_2 {
         violation!("memory ran out after a queue was destroyed, so ROCr would use the freed queue");

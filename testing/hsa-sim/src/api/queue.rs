@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use offramp_testing_support::start_up;
+
 use super::{Out, enter, enter_counting, enter_fallible, required};
 use crate::counts::{CALLS, POLLS};
 use crate::events::{QueueCallback, UserData};
@@ -43,6 +45,7 @@ extern "C" fn hsa_queue_create(
     require(valid, Error::INVALID_ARGUMENT)?;
     let existing = state.queues.values().filter(|queue| queue.gpu == gpu).count();
     require(existing < MAX_QUEUES as usize, Error::OUT_OF_RESOURCES)?;
+    start_up::start_gpu(gpu);
     let doorbell = state.signals.create(0);
     let queue = Queue::new(gpu, size, queue_type, doorbell, callback.map(|call| (call, data)));
     address.write(queue.address());

@@ -4,6 +4,8 @@ use std::ffi::{c_char, c_void};
 use std::sync::LazyLock;
 use std::time::Instant;
 
+use offramp_testing_support::start_up;
+
 use super::{Attribute, Out, enter, inject_failure, required};
 use crate::config::{CONFIG, Release};
 use crate::events::{SystemCallback, UserData};
@@ -21,6 +23,9 @@ versioned!(
 #[unsafe(no_mangle)]
 extern "C" fn hsa_init() -> Status {
     counts::CALLS.add(1);
+    // The real runtime, too, reads its variables now.
+    LazyLock::force(&CONFIG);
+    start_up::start_driver();
     let mut state = state::lock();
     inject_failure()?;
     state.opened += 1;
