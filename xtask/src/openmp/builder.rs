@@ -109,7 +109,11 @@ impl Builder {
         self.folder.join(&source.name)
     }
 
+    /// The file that is built from one of a program's `libraries`.
     pub(crate) fn library(&self, source: &Source) -> PathBuf {
+        if source.is_child {
+            return self.executable(source);
+        }
         self.folder.join(format!("lib{}.so", source.name))
     }
 
@@ -125,8 +129,11 @@ impl Builder {
                 fs::remove_file(output).ok();
             }
         };
+        let (mut programs, libraries): (Vec<_>, Vec<_>) =
+            libraries.into_iter().partition(|it| it.is_child);
+        programs.extend(sources);
         parallel::map(&libraries, jobs, |it| attempt(it, self.library(it), &["-shared", "-fPIC"]));
-        parallel::map(sources, jobs, |it| attempt(it, self.executable(it), &[]));
+        parallel::map(&programs, jobs, |it| attempt(it, self.executable(it), &[]));
     }
 
     /// Builds one program, whose libraries are built already, and returns its path.

@@ -21,8 +21,10 @@ pub(crate) struct Source {
     devices: Vec<Backend>,
     pub(crate) flags: Vec<String>,
     pub(crate) env: BTreeMap<String, String>,
-    /// The shared libraries that it needs beside it.
+    /// The shared libraries and the child programs that it needs beside it.
     pub(crate) libraries: Vec<Source>,
+    /// It is in another source's `libraries`, but is a program that this other one runs.
+    pub(crate) is_child: bool,
     pub(crate) needs_real_device: bool,
     pub(crate) needs_whole_device: bool,
     /// The folder, from the root, of a crate whose GPU image it embeds.
@@ -72,8 +74,9 @@ impl Source {
                 let pair = word.split_once('=').with_context(|| format!("`{word}` has no `=`"))?;
                 self.env.insert(pair.0.into(), pair.1.into());
             }
-            "library" => {
-                self.libraries.push(Self::named(&self.path.with_file_name("libraries"), word)?);
+            "library" | "child" => {
+                let source = Self::named(&self.path.with_file_name("libraries"), word)?;
+                self.libraries.push(Self { is_child: key == "child", ..source });
             }
             "rust-kernel" => self.rust_kernel = Some(word.into()),
             "simulator" => {
