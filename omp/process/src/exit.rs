@@ -37,6 +37,7 @@ impl<F: FrontEnd> Process<F> {
             // is added now therefore runs after all of their destructors.
             self.can_defer.store(self.front_end.at_exit(ExitStep::ShutDownDrivers), Relaxed);
             self.loaded_at_start.store(self.front_end.is_loading_with_program(), Relaxed);
+            self.read_imports();
             self.bind_default_device_to_rank();
         });
         // After a `dlopen`, the front end cannot intercept a driver's exit handlers. So the driver

@@ -15,8 +15,9 @@
 
 mod imports;
 
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use offramp_core::platform;
@@ -40,8 +41,8 @@ static IS_RUNNING: AtomicBool = AtomicBool::new(false);
 static IS_CANCELLED: AtomicBool = AtomicBool::new(false);
 /// The thread is running, and the main thread has not yet read a clock.
 static CLOCK_WAITS: AtomicBool = AtomicBool::new(false);
-/// The thread begins when this many libraries have registered, or never before `main` if it is 0.
-static BEGINS_AT_LIBRARY: AtomicUsize = AtomicUsize::new(0);
+/// The imports of the program as it was loaded. They are not read if there can be no early start.
+static IMPORTS: OnceLock<Imports> = OnceLock::new();
 
 /// Waits for the thread, if it is running. It does nothing inside the runtime, where this thread
 /// may hold a lock that the other needs.
@@ -78,18 +79,25 @@ thread_local! {
 }
 
 impl<F: FrontEnd> Process<F> {
+    /// Called when the first library registers. That is before any driver is loaded, whose own
+    /// imports would rule the early start out.
+    pub(crate) fn read_imports(&'static self) {
+        let runtime = self.runtime();
+        let is_off = runtime.settings().early_start == EarlyStart::Off;
+        if !is_off && self.was_loaded_at_start() && !runtime.has_cpu_images() {
+            IMPORTS.get_or_init(Imports::of_process);
+        }
+    }
+
     /// Begins the start if this is the last of the libraries that the program was loaded with, and
     /// the program allows it. `count` libraries have registered. All must have, because their
     /// images and requirements decide which devices there are.
     pub(crate) fn start_early_at_load(&'static self, count: usize) {
-        if count == 1 && !self.runtime().has_cpu_images() {
-            let imports = Imports::of_process();
-            let is_forced = self.runtime().settings().early_start == EarlyStart::On;
-            if is_forced || !(imports.needs_late_start || imports.finds_code) {
-                BEGINS_AT_LIBRARY.store(imports.offloading_files, Relaxed);
-            }
-        }
-        let is_time = count == BEGINS_AT_LIBRARY.load(Relaxed) && !IS_DECIDED.swap(true, SeqCst);
+        let Some(imports) = IMPORTS.get() else { return };
+        let is_forced = self.runtime().settings().early_start == EarlyStart::On;
+        let is_safe = !imports.needs_late_start && !imports.finds_code;
+        let is_last = count == imports.offloading_files;
+        let is_time = (is_forced || is_safe) && is_last && !IS_DECIDED.swap(true, SeqCst);
         if is_time && self.start_early() {
             CANCEL_AT_EXIT.with(|_| {});
         }
@@ -100,7 +108,7 @@ impl<F: FrontEnd> Process<F> {
     pub fn count_devices_and_prepare(&'static self) -> usize {
         let count = self.device_count();
         let is_first_call = !IS_DECIDED.load(Relaxed) && !IS_DECIDED.swap(true, SeqCst);
-        if is_first_call && count == 1 && !Imports::of_process().finds_code {
+        if is_first_call && count == 1 && IMPORTS.get().is_some_and(|it| !it.finds_code) {
             self.start_early();
         }
         count
@@ -111,9 +119,7 @@ impl<F: FrontEnd> Process<F> {
     fn start_early(&'static self) -> bool {
         let runtime = self.runtime();
         // The host runtime starts the host device and calls tools, and does not know our thread.
-        let is_allowed = runtime.settings().early_start != EarlyStart::Off
-            && self.was_loaded_at_start()
-            && !self.is_exiting()
+        let is_allowed = !self.is_exiting()
             && !runtime.has_cpu_images()
             && self.offload_policy() != OffloadPolicy::Disabled
             && !self.front_end.has_tool();
