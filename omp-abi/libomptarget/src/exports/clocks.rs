@@ -69,3 +69,15 @@ unsafe extern "C" fn gettimeofday(time: *mut libc::timeval, zone: *mut c_void) -
     // SAFETY: the caller's promise, which is POSIX's for this function.
     unsafe { GETTIMEOFDAY.call(time as usize, zone as usize) }
 }
+
+/// The C library's function reads this same clock, but not through the function above.
+#[unsafe(no_mangle)]
+extern "C" fn clock() -> libc::clock_t {
+    const CLOCKS_PER_SEC: libc::clock_t = 1_000_000;
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: `time` is writable.
+    match unsafe { clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &raw mut time) } {
+        0 => time.tv_sec * CLOCKS_PER_SEC + time.tv_nsec / 1000,
+        _ => -1,
+    }
+}
