@@ -3,7 +3,7 @@
 
 mod successor;
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{mem, ptr};
@@ -121,17 +121,31 @@ table! {
     }
 }
 
-/// The loader's handle for the libomp that clang's code calls. The search asks for libomp's own
-/// symbol version, as that code does. A search by name alone would find GCC's libgomp if that was
-/// loaded first.
-fn library() -> Option<*mut c_void> {
+/// The path of the libomp that clang's code calls. The search asks for libomp's own symbol version,
+/// as that code does. A search by name alone would find GCC's libgomp if that was loaded first.
+fn path() -> Option<&'static CStr> {
+    let name = c"__kmpc_global_thread_num".as_ptr();
     // SAFETY: the names end in a NUL, and libomp stays loaded while its path is in use.
-    unsafe {
-        let name = c"__kmpc_global_thread_num".as_ptr();
-        let path = loader::library_at(libc::dlvsym(libc::RTLD_DEFAULT, name, c"VERSION".as_ptr()))?;
-        let handle = libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-        (!handle.is_null()).then_some(handle)
-    }
+    unsafe { loader::library_at(libc::dlvsym(libc::RTLD_DEFAULT, name, c"VERSION".as_ptr())) }
+}
+
+/// The loader's handle for that libomp.
+fn library() -> Option<*mut c_void> {
+    // SAFETY: the path ends in a NUL, and no code is loaded.
+    let handle = unsafe { libc::dlopen(path()?.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
+    (!handle.is_null()).then_some(handle)
+}
+
+/// Whether the process names an OMPT tool, which libomp may not have started yet.
+pub fn is_tool_named() -> bool {
+    // SAFETY: the names end in a NUL, and the libraries' paths are only compared.
+    let is_defined = |scope| unsafe {
+        let owner = loader::library_at(libc::dlsym(scope, c"ompt_start_tool".as_ptr()));
+        owner.is_some() && owner != path()
+    };
+    // libomp has a definition of its own, and a tool's may come before or after that.
+    std::env::var_os("OMP_TOOL_LIBRARIES").is_some_and(|list| !list.is_empty())
+        || [libc::RTLD_DEFAULT, libc::RTLD_NEXT].into_iter().any(is_defined)
 }
 
 static FOUND: OnceLock<Libomp> = OnceLock::new();

@@ -21,10 +21,11 @@ use crate::state::PROCESS;
 /// The observer that turns events into OMPT callbacks.
 pub(crate) struct Ompt;
 
-/// Whether libomp has a tool. This starts libomp, if it has not started.
+/// Whether libomp has a tool, or may be about to start one: it counts the devices just before it
+/// does. This starts libomp, if it has not started.
 pub(crate) fn has_tool() -> bool {
     Tool::connect();
-    Tool::get().is_some()
+    Tool::get().is_some() || offramp_omp_abi::libomp::is_tool_named()
 }
 
 /// Describes an operation on `range`. One end is the site's device, and the other is the device or
