@@ -4,12 +4,13 @@
 //! also keeps the earlier construct, whose references hold its data on the device, and finishes it
 //! once its kernel has ended.
 
+use alloc::boxed::Box;
 use alloc::collections::{BTreeSet, VecDeque};
 use alloc::string::ToString;
 use alloc::vec::Vec;
 use core::{mem, ptr};
 
-use offramp_core::{Error, Event, Result};
+use offramp_core::{Error, Event, Result, Stream};
 
 use super::{Construct, Stage};
 use crate::MapType;
@@ -28,6 +29,8 @@ pub(super) struct Chain<'a> {
     regions: VecDeque<(Construct<'a>, Option<Event>)>,
     /// The references that those regions hold.
     references: References,
+    /// An idle stream, which each region borrows to finish. They have none of their own meanwhile.
+    spare_stream: Option<Box<dyn Stream>>,
 }
 
 impl Chain<'_> {
@@ -35,7 +38,8 @@ impl Chain<'_> {
     fn finish_oldest(&mut self, count: usize) -> Result<()> {
         self.regions.drain(..count).try_for_each(|(mut region, _)| {
             self.references.remove(&region.workspace.plan);
-            region.finish()
+            region.workspace.stream = self.spare_stream.take();
+            region.finish().map(|()| self.spare_stream = region.workspace.stream.take())
         })
     }
 
@@ -63,6 +67,8 @@ impl<'a> Construct<'a> {
             && self.device.shared.settings.chain_regions
             && !plan.rules.is_host
             && !plan.has_created_entries()
+            // The task's end destroys the host's private objects, which may own the kernel's data.
+            && !plan.has_private_copies()
             && !items.any(|item| item.map_type.contains(MapType::ALWAYS | MapType::FROM))
             // The compiler's code for the next region reads host memory before we are called.
             && !plan.rules.zero_copy
@@ -107,9 +113,10 @@ impl<'a> Construct<'a> {
         }
         let wants_event = chain.regions.len() % REGIONS_PER_EVENT == REGIONS_PER_EVENT - 1;
         let event = if wants_event { Some(previous.stream()?.record()?) } else { None };
-        mem::swap(&mut self.workspace.stream, &mut previous.workspace.stream);
-        self.chain = previous.chain.take();
-        self.chain.get_or_insert_default().regions.push_back((previous, event));
+        let idle = mem::replace(&mut self.workspace.stream, previous.workspace.stream.take());
+        let chain = self.chain.insert(previous.chain.take().unwrap_or_default());
+        chain.spare_stream = chain.spare_stream.take().or(idle);
+        chain.regions.push_back((previous, event));
         Ok(())
     }
 

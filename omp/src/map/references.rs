@@ -44,4 +44,9 @@ impl Plan {
     pub(crate) fn has_created_entries(&self) -> bool {
         !self.created.is_empty()
     }
+
+    /// Whether the region has a `private` or `firstprivate` item that is not passed by value.
+    pub(crate) fn has_private_copies(&self) -> bool {
+        !self.privates.is_empty()
+    }
 }
