@@ -2,8 +2,8 @@
 //!
 //! The helper threads spin for as long as any target task is unfinished, and the only way to make
 //! one sleep is to give it a task that sleeps. Each idle helper gets such a task once no `nowait`
-//! construct has begun or ended for a while, other than within a chain. A new construct cannot start until a helper is awake
-//! to run it, so each sleep is short.
+//! construct has begun or ended for a while, other than within a chain. A new construct cannot
+//! start until a helper is awake to run it, so each sleep is short.
 
 use std::ptr;
 use std::sync::atomic::Ordering::SeqCst;
@@ -117,9 +117,11 @@ impl IdleHelpers {
     pub(super) fn has_sleep_tasks(&self) -> bool {
         self.sleep_tasks.as_ref().is_some_and(|unfinished| unfinished.load(SeqCst) > 0)
     }
+}
 
+impl Drop for IdleHelpers {
     /// Wakes this task's sleep tasks, and waits for them to end.
-    pub(super) fn wait_for_sleep_tasks(&self) {
+    fn drop(&mut self) {
         while self.has_sleep_tasks() {
             note_activity();
             libomp().inspect(|libomp| libomp.run_other_tasks());

@@ -171,10 +171,9 @@ impl Pending {
         idle_helpers::note_activity();
     }
 
-    /// Waits on this thread until the task may end.
+    /// Waits on this thread until the task may end. Dropping its duties waits for its sleep tasks.
     fn wait(mut self) {
         self.finish(Ok(()));
-        self.duties.idle_helpers.wait_for_sleep_tasks();
     }
 }
 

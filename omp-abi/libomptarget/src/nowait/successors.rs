@@ -13,6 +13,10 @@ use offramp_omp_abi::libomp::{Libomp, Successor, SuspendableTask};
 
 use super::Pending;
 
+/// A region that is handed over keeps its stream until the successor starts, which may also be
+/// waiting for something else. So their number is limited.
+const MOST_HANDOVERS: usize = 32;
+
 /// The task functions that have been seen to launch a region. The compiler makes one for each
 /// `target nowait` directive, and it does nothing else.
 static REGION_FUNCTIONS: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
@@ -43,6 +47,9 @@ pub(super) unsafe fn note_region(libomp: &Libomp, task: &SuspendableTask) {
 /// # Safety
 /// This thread is running or polling `task`.
 pub(super) unsafe fn find(libomp: &Libomp, task: &SuspendableTask) -> Option<Successor> {
+    if HANDOVER_COUNT.load(Ordering::SeqCst) >= MOST_HANDOVERS {
+        return None;
+    }
     // SAFETY: the caller's promise.
     unsafe { libomp.sole_successor(task) }
         .filter(|successor| REGION_FUNCTIONS.lock().contains(&successor.function))
