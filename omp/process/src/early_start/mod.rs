@@ -25,7 +25,7 @@ use offramp_core::settings::EarlyStart;
 use offramp_omp::Device;
 
 use self::imports::Imports;
-use crate::front_end::{FrontEnd, OffloadPolicy};
+use crate::front_end::{ExitStep, FrontEnd, OffloadPolicy};
 use crate::state::Process;
 use crate::{gate, thread};
 
@@ -133,7 +133,9 @@ impl<F: FrontEnd> Process<F> {
             IS_RUNNING.store(is_running, SeqCst);
         };
         let start = move || {
-            if runtime.device_count() == 1 && !IS_CANCELLED.load(SeqCst) {
+            let count = runtime.device_count();
+            self.guard_driver_at_exit();
+            if count == 1 && !IS_CANCELLED.load(SeqCst) {
                 // A failure is kept with the device, and reported when the program uses it.
                 let _ = runtime.device(0).filter(|it| !it.info().is_exclusive).map(Device::context);
             }
@@ -142,6 +144,20 @@ impl<F: FrontEnd> Process<F> {
         set_running(true);
         let spawned = platform::current().spawn("offramp-start", Box::new(start));
         spawned.inspect_err(|_| set_running(false)).is_ok()
+    }
+
+    /// Adds an exit handler that ends the start, and notes the exit. If only a library links to the
+    /// front end, the driver's own handlers cannot be deferred. This one is newer and so runs first,
+    /// which keeps both the start and the unloading of libraries away from a driver that has gone.
+    fn guard_driver_at_exit(&'static self) {
+        static NOTE_EXIT: OnceLock<Box<dyn Fn() + Send + Sync>> = OnceLock::new();
+        extern "C" fn at_exit() {
+            cancel();
+            NOTE_EXIT.get().inspect(|note_exit| note_exit());
+        }
+        NOTE_EXIT.get_or_init(|| Box::new(|| self.run_exit_step(ExitStep::Begin)));
+        // SAFETY: `at_exit` is a safe function, and this library is never unloaded.
+        unsafe { libc::atexit(at_exit) };
     }
 
     /// The front end calls this before the program reads a clock. The first time that the main
