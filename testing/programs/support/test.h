@@ -147,11 +147,9 @@ static inline const char **environment_with(const char *const *settings) {
   return all;
 }
 
-static inline struct child run_child(const char *name, void (*function)(void), const char *const *settings) {
+static inline struct child run_program(const char *name, const char *path, const char **arguments, const char *const *settings) {
   enum { HUNG_AFTER_SECONDS = 120 };
-  char offset[32];
-  snprintf(offset, sizeof offset, "%ld", (long)((intptr_t)function - (intptr_t)serve_child));
-  const char *arguments[] = {name, offset, NULL}, **environment = environment_with(settings);
+  const char **environment = environment_with(settings);
   FILE *out = tmpfile(), *err = tmpfile();
   CHECK(out && err);
   pid_t pid = vfork();
@@ -159,7 +157,7 @@ static inline struct child run_child(const char *name, void (*function)(void), c
     struct rlimit no_core = {0, 0};
     setrlimit(RLIMIT_CORE, &no_core);
     dup2(fileno(out), 1), dup2(fileno(err), 2), alarm(HUNG_AFTER_SECONDS);
-    execve("/proc/self/exe", (char **)arguments, (char **)environment);
+    execve(path, (char **)arguments, (char **)environment);
     _exit(127);
   }
   struct child child = {name, 0, NULL, NULL};
@@ -167,6 +165,13 @@ static inline struct child run_child(const char *name, void (*function)(void), c
   child.out = contents(out), child.err = contents(err);
   free(environment);
   return child;
+}
+
+static inline struct child run_child(const char *name, void (*function)(void), const char *const *settings) {
+  char offset[32];
+  snprintf(offset, sizeof offset, "%ld", (long)((intptr_t)function - (intptr_t)serve_child));
+  const char *arguments[] = {name, offset, NULL};
+  return run_program(name, "/proc/self/exe", arguments, settings);
 }
 
 // RUN(function, "NAME=value", ...)
