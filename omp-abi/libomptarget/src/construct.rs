@@ -30,7 +30,14 @@ pub(crate) unsafe fn run_construct(
         let failed = |error, has_launched| {
             PROCESS.construct_failed(device, &site, &error, has_launched);
         };
-        let mut construct = device.construct(site).map_err(|error| failed(error, false)).ok()?;
+        // After a fault every call fails, so a failure of the regions before this one comes first.
+        let not_begun = |error| {
+            if let Some((device, previous)) = previous.take() {
+                nowait::finish(device, previous, Default::default());
+            }
+            failed(error, false);
+        };
+        let mut construct = device.construct(site).map_err(not_begun).ok()?;
         let steps = || {
             if let Some((_, previous)) = previous.take() {
                 construct.follow(previous)?;
@@ -44,6 +51,7 @@ pub(crate) unsafe fn run_construct(
             if site.nowait { Ok(()) } else { construct.finish() }
         };
         let Err(error) = steps() else { return Some((device, construct)) };
+        let error = construct.finish_chain().err().unwrap_or(error);
         let has_launched = construct.has_launched();
         drop(construct);
         failed(error, has_launched);

@@ -87,7 +87,7 @@ impl<'a> Construct<'a> {
         let Some((index, event)) = oldest else { return Ok(false) };
         let has_ended = event.poll().map_err(|error| chain.add_regions(error))?;
         if has_ended {
-            chain.finish_oldest(index + 1)?;
+            chain.finish_oldest(index + 1).map_err(|error| chain.add_regions(error))?;
         }
         Ok(has_ended)
     }
@@ -112,12 +112,15 @@ impl<'a> Construct<'a> {
             return previous.finish().map_err(context).inspect_err(|_| self.launched = true);
         }
         let wants_event = chain.regions.len() % REGIONS_PER_EVENT == REGIONS_PER_EVENT - 1;
-        let event = if wants_event { Some(previous.stream()?.record()?) } else { None };
         let idle = mem::replace(&mut self.workspace.stream, previous.workspace.stream.take());
         let chain = self.chain.insert(previous.chain.take().unwrap_or_default());
         chain.spare_stream = chain.spare_stream.take().or(idle);
-        chain.regions.push_back((previous, event));
-        Ok(())
+        // The region joins the chain even if this fails, so that the error can name it.
+        let stream = self.workspace.stream.as_mut().filter(|_| wants_event);
+        let event = stream.map(|stream| stream.record()).transpose();
+        let failure = event.as_ref().err().cloned();
+        chain.regions.push_back((previous, event.unwrap_or_default()));
+        failure.map_or(Ok(()), |error| Err(chain.add_regions(error)))
     }
 
     /// Waits for the regions that this construct is queued behind, and finishes them. That must
