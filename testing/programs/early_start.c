@@ -55,7 +55,8 @@ static void a_plain_program_finds_its_gpu_ready(void) {
   EACH(i, COUNT(clocks)) CHECK_RUNS(text("early_plain,clock,%s", clocks[i]), slow, held);
   CHECK_RUNS("early_plain,parallel", slow, held);
   CHECK_RUNS("early_plain,hurry", slow);
-  CHECK_RUNS("early_plain,libraries", text("%s:%s/liblinked.so", with_library("early_region"), folder));
+  CHECK_RUNS("early_plain,libraries", text("%s:%s/liblinked.so", with_library("early_region"), folder),
+             "TEST_REGISTERS_LATER=1");
   CHECK_RUNS("early_plain,clock,gettimeofday", "OFFRAMP_LOCAL_RANK=3");
 }
 

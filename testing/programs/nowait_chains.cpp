@@ -5,7 +5,6 @@
 // flags: -g
 #include "support/counts.h"
 
-#include <initializer_list>
 #include <thread>
 
 #pragma clang diagnostic ignored "-Wopenmp-mapping"
@@ -234,6 +233,9 @@ static void copies_back() {
       } else {
 #pragma omp target map(always, from : v[:1]) nowait depend(inout : *w)
         v[0] += 0;
+        // This changes the device's value, but only after the copy.
+#pragma omp target nowait depend(inout : *w) map(alloc : v[:1])
+        v[0] = -1;
       }
       // This region uploads the host's value, which must have arrived.
       int seen = 0;
@@ -517,11 +519,13 @@ static void held_up_successors_hold_little() {
     int pairs = round ? PAIRS : 1;
     Chain first, second;
     Witness *x = first.w, *y = second.w;
-    first.add(1), second.add(1);
+    first.links = 1, second.add(1);
+#pragma omp target nowait depend(iterator(i = 0 : pairs), out : counters[i]) is_device_ptr(x)
+    step(x, 1);
     EACH(i, pairs) {
       int *counter = counters + i;
       *counter = 0;
-#pragma omp target nowait depend(out : *counter) depend(in : *x) is_device_ptr(counter)
+#pragma omp target nowait depend(out : *counter) is_device_ptr(counter)
       *counter = 1;
 #pragma omp target nowait depend(inout : *counter) depend(in : *y) is_device_ptr(counter)
       ++*counter;
@@ -570,17 +574,47 @@ static void link_that_writes(Witness *w, int *address) {
   *address = 1;
 }
 
+// The fault comes while the chain is held up, so it is found by a region that is about to join.
+static void faults_before_a_late_link() {
+  learn_the_directive();
+  link_that_writes(pinned<Witness>(), pinned<int>());
+#pragma omp taskwait
+  expects_chain = true;
+  Chain c;
+  Witness *w = c.w;
+  int ahead = atoi(getenv("LINKS")), late = 0, blocker;
+  // The last directive runs twice, and the second time it is known as a region.
+  EACH(round, 2) {
+    if (round) c.add(ahead), link_that_writes(w, (int *)16);
+    omp_event_handle_t event;
+#pragma omp task detach(event) depend(out : blocker)
+    {}
+#pragma omp target nowait depend(inout : *w) depend(in : blocker) map(tofrom : late)
+    late++;
+    if (round) c.await(2 + ahead), usleep(20000), w->open = ALL_OPEN, usleep(20000);
+    omp_fulfill_event(event);
+#pragma omp taskwait
+  }
+}
+
 static void faults_in_the_middle() {
   learn_the_directive();
   link_that_writes(pinned<Witness>(), pinned<int>());
 #pragma omp taskwait
   expects_chain = true;
   Chain c;
-  c.add(2), link_that_writes(c.w, (int *)16), c.add(atoi(getenv("LINKS_AFTER")));
+  c.add(2), link_that_writes(c.w, (int *)16), c.add(atoi(getenv("LINKS")));
   c.await(LINKS);
 #pragma omp task depend(in : *c.w)
   puts("FAIL the successor ran"), fflush(stdout);
   c.w->open = ALL_OPEN;
+}
+
+static void check_fault_is_explained(struct child child) {
+  char line[64];
+  snprintf(line, sizeof line, "nowait_chains.cpp:%d", FAULTY_LINE);
+  const char *error = strstr(child.err, "offramp: error: ");
+  CHECK_CHILD(child, stopped(child) && strstr(error, line) && !strstr(error + 1, "offramp: error: "));
 }
 
 #define CASE(name) {#name, name}
@@ -619,13 +653,10 @@ int main(int argc, char **argv) {
   CHECK_SUCCEEDS(a_long_chain_holds_little);
   if (on_cuda()) CHECK_SUCCEEDS(several_chains_hold_little);
   CHECK_SUCCEEDS(held_up_successors_hold_little);
-  char line[64];
-  snprintf(line, sizeof line, "nowait_chains.cpp:%d", FAULTY_LINE);
-  // The fault is found by the chain's last region, or while the chain is full.
-  for (const char *setting : {"LINKS_AFTER=2", "LINKS_AFTER=50"}) {
-    child = RUN(faults_in_the_middle, setting);
-    const char *error = strstr(child.err, "offramp: error: ");
-    CHECK_CHILD(child, stopped(child) && strstr(error, line) && !strstr(error + 1, "offramp: error: "));
-  }
+  check_fault_is_explained(RUN(faults_in_the_middle, "LINKS=2"));
+  check_fault_is_explained(RUN(faults_in_the_middle, "LINKS=50"));
+  check_fault_is_explained(RUN(faults_before_a_late_link, "LINKS=1"));
+  // With eight regions before it, the late link first records an event.
+  check_fault_is_explained(RUN(faults_before_a_late_link, "LINKS=7"));
   return pass();
 }
