@@ -114,8 +114,10 @@ static void a_start_that_fails_is_silent(void) {
   CHECK_RUNS("early_plain,lazy", "OMP_TARGET_OFFLOAD=disabled");
   CHECK(!*driver_log);
   if (!simulated() || !setting_is("TEST_DEVICE", "cuda")) return;
-  CHECK_RUNS("early_plain,unused", "OFFRAMP_SIM_MODE=taken");
-  child = START("early_plain,hurry", "OFFRAMP_SIM_MODE=taken");
+  // A context would keep every other process from this GPU.
+  CHECK_RUNS("early_plain,late", "OFFRAMP_SIM_MODE=exclusive");
+  CHECK_RUNS("early_plain,unused", "OFFRAMP_SIM_MODE=prohibited");
+  child = START("early_plain,hurry", "OFFRAMP_SIM_MODE=prohibited");
   CHECK_CHILD(child, stopped(child) && said(child, "cannot start"));
 }
 
@@ -130,7 +132,7 @@ static void unified_memory_is_required_before_the_start(void) {
 
 static void observers_see_the_start(void) {
   const char *tools[] = {text("OMP_TOOL_LIBRARIES=%s/libearly_tool.so", folder), with_library("early_tool")};
-  const char *commands[] = {"early_plain,tool", "early_chooses,late"};
+  const char *commands[] = {"early_plain,late", "early_chooses,late"};
   EACH(t, COUNT(tools)) EACH(i, COUNT(commands)) {
     struct child child = START(commands[i], tools[t], i ? two_gpus : NULL);
     CHECK_CHILD(child, !child.status && strstr(child.out, "saw a device start") && !strstr(driver_log, "another thread"));

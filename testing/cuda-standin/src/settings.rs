@@ -25,6 +25,8 @@ pub(crate) enum Mode {
     /// The devices are instances of one GPU.
     Mig,
     Prohibited,
+    /// Exclusive to one process, and free.
+    Exclusive,
     /// Exclusive to one process, and another has it.
     Taken,
 }
@@ -58,7 +60,7 @@ pub(crate) static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
         devices: start_up::visible_gpus("CUDA_VISIBLE_DEVICES", devices),
         arch: read("OFFRAMP_SIM_ARCH", "a name such as sm_80", arch).unwrap_or(90),
         memory: read("OFFRAMP_SIM_MEMORY", "a size such as 64M", parse_size).unwrap_or(2 << 30),
-        mode: read("OFFRAMP_SIM_MODE", "mig, prohibited or taken", parse_mode)
+        mode: read("OFFRAMP_SIM_MODE", "mig, exclusive, prohibited or taken", parse_mode)
             .unwrap_or(Mode::Default),
         is_h100: read("OFFRAMP_SIM_SHAPE", "h100", |text| (text == "h100").then_some(())).is_some(),
         loads_lazily: std::env::var_os("CUDA_MODULE_LOADING").is_none_or(|mode| mode != "EAGER"),
@@ -90,6 +92,7 @@ fn parse_mode(text: &str) -> Option<Mode> {
     match text {
         "mig" => Some(Mode::Mig),
         "prohibited" => Some(Mode::Prohibited),
+        "exclusive" => Some(Mode::Exclusive),
         "taken" => Some(Mode::Taken),
         _ => None,
     }

@@ -88,7 +88,7 @@ int main(int argc, char **argv) {
     read_clock();
     CHECK(omp_get_num_devices() == 0);
     offload();
-  } else if (is("tool")) {
+  } else if (is("late")) {
     read_clock();
     CHECK(not_logged("gpu"));
     offload();

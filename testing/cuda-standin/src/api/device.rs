@@ -157,7 +157,7 @@ extern "C" fn cuDeviceGetAttribute(value: Out<u32>, attribute: u32, device: i32)
             16 => settings::multiprocessors(),
             // The compute mode.
             20 if SETTINGS.mode == Mode::Prohibited => 2,
-            20 if SETTINGS.mode == Mode::Taken => 3,
+            20 if matches!(SETTINGS.mode, Mode::Exclusive | Mode::Taken) => 3,
             33 => device + 1, // PCI bus
             37 => 64,         // memory bus width
             38 => 1 << 20,    // L2 cache
