@@ -61,8 +61,8 @@ pub struct Construct<'a> {
     launched: bool,
     /// An item may be a `declare target` variable of which several images have a copy.
     touches_replica: bool,
-    /// The unfinished regions that are ahead of this construct in its stream.
-    chain: Option<Box<Chain<'a>>>,
+    /// The unfinished kernels that are ahead of this construct in its stream.
+    chain: Option<Chain>,
 }
 
 impl Device {
@@ -356,6 +356,7 @@ impl<'a> Construct<'a> {
     /// The items' host memory is valid.
     unsafe fn unmap(&mut self) -> Result<()> {
         self.stage = Stage::Leaving;
+        self.workspace.plan.awaited_kernels.drain(..).try_for_each(|kernel| kernel.wait())?;
         // SAFETY: the caller's promise.
         unsafe { self.issue_copies(Direction::Download) }?;
         self.stream()?.synchronize().map(|()| self.clean_up())
@@ -464,7 +465,7 @@ impl<'a> Construct<'a> {
 impl Drop for Construct<'_> {
     fn drop(&mut self) {
         if self.chain.is_some() {
-            // Dropping the stream waits for the chain's kernels, before their regions are undone.
+            // Dropping the stream waits for the chain's kernels, before they can be unloaded.
             self.workspace.stream = None;
         }
         if !matches!(self.stage, Stage::Unplanned | Stage::Finished)

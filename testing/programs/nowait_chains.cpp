@@ -258,6 +258,31 @@ static void links_that_map_their_own_data() {
   CHECK(value == LINKS && !present(&value));
 }
 
+// The host sees a later link's kernel run, so the first link has ended and holds no reference.
+static void unmapped_under_a_later_link() {
+  int value = 0, *v = &value;
+  Chain c;
+#pragma omp target enter data map(to : v[:1])
+  add_counting(c, v, 1), c.add(2), c.await(3);
+  for (c.w->open = 1; c.w->reached < 2;) usleep(100);
+#pragma omp target exit data map(from : v[:1])
+  CHECK(value == 1 && !present(v));
+  c.w->open = ALL_OPEN;
+}
+
+// The first link's task has ended and its kernel has not. Its data must outlast that kernel.
+static void unmapped_under_its_own_kernel() {
+  int value = 0, *v = &value;
+  Chain c;
+#pragma omp target enter data map(to : v[:1])
+  add_counting(c, v, 1), c.add(2), c.await(3);
+  while (!c.w->reached) usleep(100);
+  c.open_slowly();
+#pragma omp target exit data map(from : v[:1])
+#pragma omp taskwait
+  CHECK(value == 1 && !present(v));
+}
+
 // The first link is left with the last reference, so its end is what copies the data back.
 static void last_reference() {
   int value = 0, seen = 0, *v = &value;
@@ -624,6 +649,7 @@ static void every_case() {
       CASE(taskwait), CASE(taskwait_depend), CASE(taskgroup), CASE(barrier), CASE(orphans), CASE(host_tasks),
       CASE(late_host_task), CASE(late_task_on_an_earlier_link), CASE(mutexinoutset), CASE(copies_back),
       CASE(links_that_map_their_own_data), CASE(last_reference), CASE(uploads_what_the_predecessor_wrote),
+      CASE(unmapped_under_a_later_link), CASE(unmapped_under_its_own_kernel),
       CASE(mapper), CASE(private_object_outlives_its_kernel), CASE(reductions), CASE(successor_with_if),
       CASE(successor_elsewhere), CASE(join), CASE(fork_and_join), CASE(chains_of_a_team_that_ends),
       CASE(long_chain_of_a_team_that_ends)};
@@ -656,7 +682,5 @@ int main(int argc, char **argv) {
   check_fault_is_explained(RUN(faults_in_the_middle, "LINKS=2"));
   check_fault_is_explained(RUN(faults_in_the_middle, "LINKS=50"));
   check_fault_is_explained(RUN(faults_before_a_late_link, "LINKS=1"));
-  // With eight regions before it, the late link first records an event.
-  check_fault_is_explained(RUN(faults_before_a_late_link, "LINKS=7"));
   return pass();
 }

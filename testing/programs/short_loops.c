@@ -24,18 +24,15 @@ static void plain_loop(void) {
 }
 
 static void allocating_loop(void) {
-#pragma omp target teams distribute parallel for map(from : thread)
-  for (int i = 0; i < N; i++) {
-    volatile int *volatile word = (int *)malloc(sizeof(int));
-    *word = omp_get_thread_num(), thread[i] = *word;
-    free((void *)word);
-  }
-  EACH(i, N) CHECK(thread[i] < 64);
+  static void *blocks[N];
+#pragma omp target teams distribute parallel for map(from : thread, blocks)
+  for (int i = 0; i < N; i++) thread[i] = omp_get_thread_num(), blocks[i] = malloc(4);
+  EACH(i, N) CHECK(blocks[i] && thread[i] < 64);
 }
 
 int main(void) {
   if (!on_offramp()) skip("LLVM's runtime makes the teams of every short loop small");
   plain_loop();
-  if (device_kind() == CUDA && !simulated()) allocating_loop();
+  if (device_kind() == CUDA) allocating_loop();
   return pass();
 }

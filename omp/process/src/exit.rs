@@ -165,12 +165,12 @@ impl<F: FrontEnd> Process<F> {
     }
 
     fn shut_down_drivers(&'static self) {
-        early_start::cancel();
+        let is_starting = !early_start::cancel();
         self.can_defer.store(false, Relaxed);
         let handlers = mem::take(&mut *self.driver_handlers.lock());
         self.gate.close(self.runtime());
         // A thread that is still offloading may be inside a driver, or may be let in again.
-        if handlers.is_empty() || self.gate.is_still_in_use() {
+        if handlers.is_empty() || is_starting || self.gate.is_still_in_use() {
             return;
         }
         for (handler, data) in handlers.into_iter().rev() {

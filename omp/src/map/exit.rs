@@ -192,6 +192,9 @@ impl Plan {
                 self.claim_entry(entry);
                 self.to_remove.push(change.entry);
             }
+            if (change.ends || entry.is_unreferenced()) && !table.running_kernels.is_empty() {
+                self.awaited_kernels.extend(table.kernels_using(change.entry));
+            }
         }
         let mut downloads = core::mem::take(&mut self.downloads);
         for (index, id) in self.entries_of_items() {

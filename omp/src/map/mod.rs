@@ -43,7 +43,7 @@ mod layout;
 mod list;
 mod plan;
 mod pointers;
-mod references;
+mod running;
 mod section_text;
 mod strided;
 mod table;
@@ -55,7 +55,6 @@ pub(crate) use claim::{Outcome, Stop};
 pub(crate) use layout::{Lifetime, NewBlock};
 pub use list::MapList;
 pub(crate) use plan::{Plan, Rules};
-pub(crate) use references::References;
 pub(crate) use table::{Block, Exposure, Origin, Table};
 
 /// The size of a pointer, on the host and on every device.

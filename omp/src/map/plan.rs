@@ -133,6 +133,8 @@ pub(crate) struct Plan {
     pub(super) may_have_merged: bool,
     /// The entries that have lost their last reference. They go once the downloads have finished.
     pub(super) to_remove: Vec<u32>,
+    /// [Kernels](super::running) that may still use a mapping that the construct ends.
+    pub(crate) awaited_kernels: Vec<offramp_core::Event>,
     /// An item that is being unmapped may span several entries. These are the ones after its first,
     /// each with the item's index.
     pub(super) further_entries: Vec<(usize, u32)>,

@@ -6,7 +6,7 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 
 use offramp_core::hal::Address;
-use offramp_core::{Allocation, error};
+use offramp_core::{Allocation, Event, error};
 
 use super::zero_copy::ZeroCopyRanges;
 use super::{Claim, NONE, Outcome, POINTER_SIZE, Stop};
@@ -194,6 +194,9 @@ pub(crate) struct Table {
     pub(super) any_unmapped_under_llvm: bool,
     /// The latest mapping that ended with no copy back, though LLVM's runtime would have kept it.
     pub(super) unmapped_early: core::ops::Range<usize>,
+    /// By entry and by chain, the end of the last [kernel](super::running) that uses the entry
+    /// although its region has ended.
+    pub(super) running_kernels: BTreeMap<(u32, u64), Event>,
     /// The claim of each of the device's plans.
     pub(super) claims: Vec<Arc<Claim>>,
     /// The last two entries that were found, which are tried before the index. There are two

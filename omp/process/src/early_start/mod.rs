@@ -59,9 +59,12 @@ extern "C" fn wait() {
 }
 
 /// Ends the start as soon as possible, since a driver must not shut down while it is starting.
-pub(crate) fn cancel() {
-    IS_CANCELLED.store(IS_RUNNING.load(SeqCst), SeqCst);
-    wait();
+/// Returns whether it has ended.
+pub(crate) fn cancel() -> bool {
+    if IS_RUNNING.load(SeqCst) && !IS_CANCELLED.swap(true, SeqCst) {
+        wait();
+    }
+    !IS_RUNNING.load(SeqCst)
 }
 
 /// Cancels the start when it is dropped.
