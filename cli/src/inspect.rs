@@ -2,19 +2,18 @@
 //! devices can run it.
 
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::{env, fs};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use offramp_core::Settings;
 use offramp_core::hal::{Backend, check};
 use offramp_core::image::{Image, SymbolKind, Target};
 use offramp_omp_abi::KernelSymbol;
-use offramp_soname::SONAMES;
 use serde::Serialize;
 
-use crate::program;
 use crate::report::{Report, size};
+use crate::{gcc, program, sonames};
 
 #[derive(Serialize)]
 pub(crate) struct Inspection {
@@ -65,18 +64,18 @@ impl Inspection {
         let mut files = Vec::from_iter(File::read(&path, &devices)?);
 
         let library_path = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
-        let (runtimes, libraries): (Vec<_>, Vec<_>) = program::dependencies(&path, &library_path)
+        let linkage = program::linkage(&path, &library_path, "".as_ref());
+        let (runtimes, libraries): (Vec<_>, Vec<_>) = linkage
             .into_iter()
-            .flatten()
+            .flat_map(|it| it.dependencies)
             .partition(program::Dependency::is_libomptarget);
-        let libraries: Vec<PathBuf> = libraries.into_iter().filter_map(|it| it.path).collect();
-        files.extend(libraries.iter().filter_map(|it| File::read(it, &devices).ok().flatten()));
-        ensure!(
-            !files.is_empty(),
-            "{} has no offload code; build it with clang -fopenmp --offload-arch=ARCH",
-            name.display()
-        );
-        let runtime = |soname: String| Runtime { provided: SONAMES.contains(&&*soname), soname };
+        let paths = libraries.iter().filter_map(|it| it.path.as_deref());
+        files.extend(paths.filter_map(|it| File::read(it, &devices).ok().flatten()));
+        if files.is_empty() {
+            let none = "has no offload code; build it with clang -fopenmp --offload-arch=ARCH";
+            bail!("{} {}", name.display(), gcc::diagnosis(&path, &libraries).unwrap_or(none));
+        }
+        let runtime = |soname: String| Runtime { provided: sonames::is_served(&soname), soname };
         Ok(Self { runtimes: runtimes.into_iter().map(|it| runtime(it.soname)).collect(), files })
     }
 }

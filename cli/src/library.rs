@@ -1,12 +1,15 @@
 //! Finds the folder that holds offramp's libomptarget.
 
 use std::ffi::OsString;
+use std::hash::{DefaultHasher, Hasher};
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use offramp_soname::{PRELOAD, SONAMES, renamed};
+
+use crate::rename;
 
 /// The runtime's bytes, if this command came from `cargo install`. Otherwise it is empty.
 const EMBEDDED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libomptarget.so"));
@@ -20,7 +23,7 @@ fn files() -> impl Iterator<Item = &'static str> {
 /// extracted to the user's cache.
 pub(crate) fn folder() -> Result<PathBuf> {
     if !EMBEDDED.is_empty() {
-        return extract(EMBEDDED, EMBEDDED_PRELOAD, &cache()?);
+        return extract(EMBEDDED, EMBEDDED_PRELOAD, &cache(env!("EMBEDDED_HASH"))?);
     }
     let command = env::current_exe().context("cannot tell where this command is installed")?;
     let prefix = command.ancestors().nth(2).unwrap_or(Path::new("/"));
@@ -41,34 +44,59 @@ pub(crate) fn folder() -> Result<PathBuf> {
     Ok(folder)
 }
 
-/// The cache folder for this build's libraries. Its name has their hash, so that different builds
-/// never share one.
-fn cache() -> Result<PathBuf> {
+/// A copy of the runtime in `library_folder` with the SONAME `soname`. It is in the user's cache,
+/// alone in its folder.
+pub(crate) fn copy_named(library_folder: &Path, soname: &str) -> Result<PathBuf> {
+    let original = library_folder.join(SONAMES[0]);
+    let damaged = || format!("{} is damaged; install offramp again", original.display());
+    let library = fs::read(&original).with_context(damaged)?;
+    let mut hasher = DefaultHasher::new();
+    hasher.write(&library);
+    let folder = cache(&format!("{:016x}", hasher.finish()))?.join(soname);
+    write_once(&folder, soname, || rename::with_soname(&library, soname).with_context(damaged))?;
+    Ok(folder.join(soname))
+}
+
+/// The cache folder for libraries with this hash, so that different builds never share one.
+fn cache(hash: &str) -> Result<PathBuf> {
     let absolute = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
     let cache = absolute("XDG_CACHE_HOME").or_else(|| Some(absolute("HOME")?.join(".cache")));
-    let build = concat!("offramp/", env!("CARGO_PKG_VERSION"), "-", env!("EMBEDDED_HASH"));
+    let build = format!("offramp/{}-{hash}", env!("CARGO_PKG_VERSION"));
     Ok(cache.context("set XDG_CACHE_HOME to a folder for offramp's libraries")?.join(build))
 }
 
 /// Writes those of the libraries that `folder` lacks.
-///
-/// Each file appears whole and is never replaced, so all the ranks of a job can do this at once.
 fn extract(library: &[u8], preload: &[u8], folder: &Path) -> Result<PathBuf> {
-    let write = |soname: &str| -> Result<()> {
+    for name in files() {
+        write_once(folder, name, || {
+            let bytes = if name == PRELOAD { Some(preload.into()) } else { renamed(library, name) };
+            bytes.context("the embedded library is damaged")
+        })?;
+    }
+    Ok(folder.into())
+}
+
+/// Writes a file of the cache, unless it is there.
+///
+/// The file appears whole and is never replaced, so all the ranks of a job can do this at once.
+fn write_once(folder: &Path, name: &str, bytes: impl FnOnce() -> Result<Vec<u8>>) -> Result<()> {
+    let file = folder.join(name);
+    if file.exists() {
+        return Ok(());
+    }
+    let bytes = bytes()?;
+    let write = || -> Result<()> {
         fs::create_dir_all(folder)?;
         let temporary = tempfile::NamedTempFile::new_in(folder)?;
-        let bytes = if soname == PRELOAD { Some(preload.into()) } else { renamed(library, soname) };
-        fs::write(&temporary, bytes.context("the embedded library is damaged")?)?;
-        match temporary.persist_noclobber(folder.join(soname)) {
-            Err(error) if !folder.join(soname).exists() => Err(error.into()),
+        fs::write(&temporary, &bytes)?;
+        match temporary.persist_noclobber(&file) {
+            Err(error) if !file.exists() => Err(error.into()),
             _ => Ok(()),
         }
     };
-    let mut missing = files().filter(|soname| !folder.join(soname).exists());
-    missing.try_for_each(write).with_context(|| {
+    write().with_context(|| {
         format!("cannot write offramp's libraries to {}; set XDG_CACHE_HOME", folder.display())
-    })?;
-    Ok(folder.into())
+    })
 }
 
 #[cfg(test)]

@@ -1,11 +1,14 @@
 //! The `offramp` command.
 
+mod gcc;
 mod info;
 mod inspect;
 mod library;
 mod program;
+mod rename;
 mod report;
 mod run;
+mod sonames;
 
 use std::{path::PathBuf, process::ExitCode};
 

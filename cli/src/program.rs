@@ -1,5 +1,6 @@
 //! The user's program: where it is, and what the dynamic loader would load for it.
 
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -7,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{env, error, fmt};
 
-const LOADER: &str = "/lib64/ld-linux-x86-64.so.2";
+use offramp_omp_abi::loader::library_at;
 
 /// No file has the name that the user gave.
 #[derive(Debug)]
@@ -70,24 +71,58 @@ impl Dependency {
     }
 }
 
-/// The libraries that `program` needs, in load order, or `None` for a file that the loader does not
-/// handle, such as a script.
+/// What the loader makes of a program.
+pub(crate) struct Linkage {
+    /// The libraries that it needs, in load order.
+    pub(crate) dependencies: Vec<Dependency>,
+    /// The functions of libomptarget that it or its libraries import, and that nothing defines.
+    pub(crate) missing_functions: BTreeSet<String>,
+}
+
+/// The dynamic loader that started this command, which is the system's for this architecture.
+///
+/// The loader that a program names is not used, since it could be any code.
+fn system_loader() -> Option<&'static Path> {
+    // SAFETY: `getauxval` only reads, and the loader at `AT_BASE` is never unloaded.
+    let name = unsafe { library_at(libc::getauxval(libc::AT_BASE) as *const _) }?;
+    Some(Path::new(OsStr::from_bytes(name.to_bytes())))
+}
+
+/// How `program` would be linked with these values of `LD_LIBRARY_PATH` and `LD_PRELOAD`, or `None`
+/// for a file that the loader does not handle, such as a script.
 ///
 /// This asks the system's loader, and runs none of the program's code.
-pub(crate) fn dependencies(program: &Path, library_path: &OsStr) -> Option<Vec<Dependency>> {
+pub(crate) fn linkage(program: &Path, library_path: &OsStr, preloads: &OsStr) -> Option<Linkage> {
     // When the program runs, `$ORIGIN` is the folder of the real file and not of a link to it. The
     // loader must see the same here.
     let program = program.canonicalize().ok()?;
+    let system_loader = system_loader()?;
     let loader = || {
-        let mut loader = Command::new(LOADER);
-        loader.env("LD_LIBRARY_PATH", library_path).env_remove("LD_PRELOAD").stdin(Stdio::null());
+        let mut loader = Command::new(system_loader);
+        loader
+            .env("LD_LIBRARY_PATH", library_path)
+            .env("LD_PRELOAD", preloads)
+            .stdin(Stdio::null());
         loader
     };
     // 0 means a dynamic executable and 2 a shared library. Tracing anything else is not safe.
     let kind = loader().arg("--verify").arg(&program).output().ok()?.status.code();
     kind.filter(|code| matches!(code, 0 | 2))?;
-    let listing = loader().env("LD_TRACE_LOADED_OBJECTS", "1").arg(&program).output().ok()?;
-    Some(listing.stdout.split(|&byte| byte == b'\n').filter_map(parse_line).collect())
+    // With the last two, the loader also reports each symbol that it cannot find.
+    let settings = ["LD_TRACE_LOADED_OBJECTS", "LD_BIND_NOW", "LD_WARN"].map(|name| (name, "1"));
+    let listing = loader().envs(settings).arg(&program).output().ok()?;
+    let complaints = String::from_utf8_lossy(&listing.stderr);
+    Some(Linkage {
+        dependencies: listing.stdout.split(|&byte| byte == b'\n').filter_map(parse_line).collect(),
+        missing_functions: complaints.lines().filter_map(missing_function).collect(),
+    })
+}
+
+/// Reads `undefined symbol: NAME, version VERSION\t(FILE)`, if it is about libomptarget.
+fn missing_function(line: &str) -> Option<String> {
+    let symbol = line.strip_prefix("undefined symbol: ")?.split('\t').next()?;
+    // libomptarget gives all its exports this version.
+    symbol.strip_suffix(", version VERS1.0").map(Into::into)
 }
 
 /// Reads `NAME => PATH (ADDRESS)` or `NAME => not found`.

@@ -1,20 +1,21 @@
 //! `offramp run`: replaces this process with the user's program, set up to load offramp as its
 //! libomptarget.
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::{self, Path, PathBuf};
 use std::time::UNIX_EPOCH;
-use std::{env, process, process::Command};
+use std::{env, fs, process, process::Command};
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::NonEmptyStringValueParser;
-use offramp_soname::{PRELOAD, SONAMES};
+use offramp_soname::{PRELOAD, RENAMED_RUNTIMES};
 
-use crate::library;
-use crate::program::{self, Dependency};
+use crate::program::{self, Dependency, Linkage};
+use crate::{gcc, library, sonames};
 
 /// The variables in which launchers put a process's rank on its node. Slurm's comes last, because
 /// an MPI launcher inside a Slurm job passes the job's own value on to every rank.
@@ -34,6 +35,9 @@ pub(crate) struct Arguments {
     /// At exit, print each construct's calls, device time and bytes, and the copies that were wasted
     #[arg(long)]
     profile: bool,
+    /// Also stand in for this build of libomptarget, which a module or a child of the program needs
+    #[arg(long = "soname", value_name = "NAME")]
+    sonames: Vec<String>,
     /// Write a timeline that Perfetto opens; under MPI, each rank's number is added to the name
     #[arg(long, value_name = "FILE", value_parser = NonEmptyStringValueParser::new())]
     trace: Option<String>,
@@ -46,16 +50,19 @@ pub(crate) struct Arguments {
 pub(crate) fn run(arguments: &Arguments) -> Result<Infallible> {
     let (name, args) = arguments.command.split_first().context("no program was named")?;
     let program = program::find(Path::new(name))?;
-    let library_folder = library::folder()?;
-    let library_path = prepended("LD_LIBRARY_PATH", [library_folder.clone()])?;
+    let mut libraries = Libraries { folder: library::folder()?, renamed: BTreeMap::new() };
+    for soname in &arguments.sonames {
+        libraries.serve(soname).with_context(|| format!("cannot serve --soname {soname}"))?;
+    }
+    let runtimes = prepare(Path::new(name), &program, &mut libraries)?;
 
     let mut command = Command::new(&program);
-    command.arg0(name).args(args).env("LD_LIBRARY_PATH", &library_path);
-    let runtimes = match program::dependencies(&program, &library_path) {
-        Some(dependencies) => runtime_preloads(Path::new(name), &dependencies, &library_folder)?,
-        None => Vec::new(),
-    };
-    let preloads = runtimes.into_iter().chain([preload_for_modules(&library_folder)]);
+    command.arg0(name).args(args).env("LD_LIBRARY_PATH", libraries.search_path()?);
+    if !libraries.renamed.is_empty() {
+        command
+            .env(RENAMED_RUNTIMES, prepended(RENAMED_RUNTIMES, libraries.renamed.into_values())?);
+    }
+    let preloads = runtimes.into_iter().chain([preload_for_modules(&libraries.folder)]);
     command.env("LD_PRELOAD", prepended("LD_PRELOAD", preloads)?);
     // AddressSanitizer refuses to start unless it is the first library, in case an earlier one
     // replaces `malloc`. Ours does not, so that check is turned off.
@@ -76,6 +83,97 @@ pub(crate) fn run(arguments: &Arguments) -> Result<Infallible> {
         command.env("LIBOMPTARGET_PROFILE", trace_path(file)?).env("OFFRAMP_TRACE_RUN", run);
     }
     Err(command.exec()).with_context(|| format!("cannot run {}", name.display()))
+}
+
+/// The copies of offramp's runtime that a run offers to the loader.
+struct Libraries {
+    /// The folder that has the runtime under the name of each release.
+    folder: PathBuf,
+    /// The copies for builds that are not releases, by SONAME.
+    renamed: BTreeMap<String, PathBuf>,
+}
+
+impl Libraries {
+    /// Offers the runtime under `soname`, and returns that file.
+    fn serve(&mut self, soname: &str) -> Result<PathBuf> {
+        if sonames::is_installed(soname) {
+            return Ok(self.folder.join(soname));
+        }
+        let (oldest, newest) = sonames::releases().into_inner();
+        ensure!(
+            sonames::is_served(soname),
+            "offramp knows only the libomptarget of LLVM {oldest} to {newest}, with a name such as \
+             libomptarget.so.{newest}.0git; build the program with one of those compilers"
+        );
+        let copy = library::copy_named(&self.folder, soname)?;
+        self.renamed.insert(soname.into(), copy.clone());
+        Ok(copy)
+    }
+
+    /// Offers the runtime under the name of each build on the user's `LD_LIBRARY_PATH`, since code
+    /// that is loaded later may ask for it.
+    fn serve_builds_on_path(&mut self) {
+        let path = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+        for file in env::split_paths(&path).flat_map(fs::read_dir).flatten().flatten() {
+            if let Some(name) = file.file_name().to_str().filter(|it| sonames::is_served(it)) {
+                // The run may well not need this name, so a failure must not stop it. If a module
+                // does load that build, the preloaded library warns.
+                let _ = self.serve(name);
+            }
+        }
+    }
+
+    /// The program's `LD_LIBRARY_PATH`.
+    fn search_path(&self) -> Result<OsString> {
+        let others = self.renamed.values().filter_map(|copy| copy.parent());
+        prepended("LD_LIBRARY_PATH", [&*self.folder].into_iter().chain(others).map(Into::into))
+    }
+}
+
+/// Adds to `libraries` what the program needs, and checks that it can run on them. Returns the
+/// libraries that must be preloaded for that.
+fn prepare(name: &Path, program: &Path, libraries: &mut Libraries) -> Result<Vec<PathBuf>> {
+    let linkage = program::linkage(program, &libraries.search_path()?, "".as_ref());
+    let links_runtime = |it: &Linkage| it.dependencies.iter().any(Dependency::is_libomptarget);
+    let mut linkage = match linkage {
+        Some(linkage) if links_runtime(&linkage) => linkage,
+        other => {
+            if let Some(Linkage { dependencies, .. }) = other {
+                let none = "has no offload code, as it does not link libomptarget; unless it loads \
+                            some later, build it with clang -fopenmp --offload-arch=ARCH";
+                let diagnosis = gcc::diagnosis(program, &dependencies).unwrap_or(none);
+                eprintln!("offramp: warning: {} {diagnosis}", name.display());
+            }
+            libraries.serve_builds_on_path();
+            return Ok(Vec::new());
+        }
+    };
+    let name = name.display();
+    let relink = |libraries: &Libraries, preloads: &[PathBuf]| {
+        program::linkage(program, &libraries.search_path()?, &env::join_paths(preloads)?)
+            .with_context(|| format!("the dynamic loader cannot read {name}"))
+    };
+
+    let offered = libraries.renamed.len();
+    let mut runtimes = BTreeMap::new();
+    for Dependency { soname, .. } in linkage.dependencies.iter().filter(|it| it.is_libomptarget()) {
+        let ours = libraries.serve(soname).with_context(|| format!("{name} needs {soname}"))?;
+        runtimes.insert(soname.clone(), ours);
+    }
+    if libraries.renamed.len() > offered {
+        linkage = relink(libraries, &[])?;
+    }
+    let preloads = runtime_preloads(&name, &linkage.dependencies, &runtimes)?;
+    if !preloads.is_empty() {
+        linkage = relink(libraries, &preloads)?;
+    }
+    ensure!(
+        linkage.missing_functions.is_empty(),
+        "{name} imports {} from its libomptarget, which offramp does not provide; run it on its \
+         own runtime, or build it with a release of LLVM",
+        Vec::from_iter(linkage.missing_functions).join(", ")
+    );
+    Ok(preloads)
 }
 
 /// Checks the path for `--trace`, so that a mistake shows before the run and not after it. Returns
@@ -111,36 +209,24 @@ fn preload_for_modules(library_folder: &Path) -> PathBuf {
     if has_space(library_folder) { PRELOAD.into() } else { library_folder.join(PRELOAD) }
 }
 
-/// The libraries to preload so that the program uses offramp. There are none unless a `DT_RPATH`,
-/// which outranks `LD_LIBRARY_PATH`, leads to another runtime.
+/// The libraries to preload so that the program uses `runtimes`, which has offramp's file for each
+/// SONAME. There are none unless a `DT_RPATH`, which outranks `LD_LIBRARY_PATH`, leads to another.
 fn runtime_preloads(
-    name: &Path,
+    name: &path::Display<'_>,
     dependencies: &[Dependency],
-    library_folder: &Path,
+    runtimes: &BTreeMap<String, PathBuf>,
 ) -> Result<Vec<PathBuf>> {
-    let name = name.display();
-    let runtimes: Vec<_> = dependencies.iter().filter(|it| it.is_libomptarget()).collect();
-    if runtimes.is_empty() {
-        eprintln!(
-            "offramp: warning: {name} has no offload code, as it does not link libomptarget; \
-             unless it loads some later, build it with clang -fopenmp --offload-arch=ARCH"
-        );
-    }
     let mut preloads = Vec::new();
-    for Dependency { soname, path } in runtimes {
-        ensure!(
-            SONAMES.contains(&&**soname),
-            "{name} needs {soname}, which offramp does not provide; build it with clang 16 to 22"
-        );
-        let library = library_folder.join(soname);
-        if path.as_ref() != Some(&library) {
+    for Dependency { soname, path } in dependencies {
+        let Some(library) = runtimes.get(soname) else { continue };
+        if path.as_ref() != Some(library) {
             ensure!(
-                !has_space(&library),
+                !has_space(library),
                 "{name} has a DT_RPATH, and LD_PRELOAD cannot override it from a folder with a \
                  space in its path; move {}",
-                library_folder.display()
+                library.parent().unwrap_or(library).display()
             );
-            preloads.push(library);
+            preloads.push(library.clone());
         }
     }
     if !preloads.is_empty() {

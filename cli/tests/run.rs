@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use std::process::{Command, Output};
 use std::{env, fs, os::unix::fs::symlink};
 
+use offramp_soname::{PRELOAD, SONAMES, renamed};
 use tempfile::TempDir;
 
-const RELEASES: [&str; 7] = ["16", "17", "18.1", "19.1", "20.1", "21.1", "22.1"];
-const PRELOAD: &str = "libofframp_preload.so";
+/// The versions in the names of some builds that are not releases.
+const OTHER_BUILDS: [&str; 3] = ["16git", "22.0git", "22.1-rust-1.99.0-nightly"];
 const PROGRAM: &str =
     "int puts(const char *); const char *whose(void); int main(void) { puts(whose()); }";
 
@@ -27,9 +28,11 @@ impl Prefix {
         // Cargo builds it beside the test, as a dependency.
         let preload = env::current_exe().unwrap().with_file_name(PRELOAD);
         fs::hard_link(preload, prefix.path("lib64").join(PRELOAD)).unwrap();
-        prefix.runtime("lib64", "19.1");
-        for release in RELEASES.into_iter().filter(|&release| release != "19.1") {
-            fs::write(prefix.path(&format!("lib64/libomptarget.so.{release}")), "").unwrap();
+        fs::write(prefix.path("versions"), "VERS1.0 { global: *; };").unwrap();
+        let runtime = fs::read(prefix.path(&prefix.runtime("lib64", "19.1"))).unwrap();
+        for soname in SONAMES {
+            fs::write(prefix.path("lib64").join(soname), renamed(&runtime, soname).unwrap())
+                .unwrap();
         }
         prefix
     }
@@ -51,17 +54,20 @@ impl Prefix {
         );
     }
 
-    /// A runtime that answers with the name of its folder.
+    /// A runtime that answers with the name of its folder. All but offramp's have one more function.
     fn runtime(&self, folder: &str, release: &str) -> String {
         let soname = format!("libomptarget.so.{release}");
-        let source = format!("const char *whose(void) {{ return \"{folder}\"; }}");
-        self.cc(&source, &format!("-shared -fPIC -Wl,-soname,{soname} -o {folder}/{soname}"));
+        let added = if folder == "lib64" { "" } else { "void ompx_get_team_procs(void) {}" };
+        let source = format!("const char *whose(void) {{ return \"{folder}\"; }} {added}");
+        let link = format!("-Wl,--version-script=versions,-soname,{soname}");
+        self.cc(&source, &format!("-shared -fPIC {link} -o {folder}/{soname}"));
         format!("{folder}/{soname}")
     }
 
     fn run(&self, args: &[&str]) -> Command {
         let mut offramp = Command::new(self.path("bin/offramp"));
         offramp.current_dir(&self.0).env_clear().env("PATH", "/usr/bin:/bin").arg("run").args(args);
+        offramp.env("XDG_CACHE_HOME", self.path("cache"));
         offramp
     }
 }
@@ -114,6 +120,98 @@ fn a_module_with_an_rpath_gets_offramp_also_in_a_child() {
         let (status, stdout, stderr) = outcome(&mut prefix.run(command));
         assert_eq!((status, &*stdout), (Some(0), "lib64\n"));
         assert!(!stderr.contains("not on offramp"), "{stderr}");
+    }
+}
+
+#[test]
+fn a_build_that_is_no_release_is_served_whatever_its_search_path() {
+    let prefix = Prefix::install();
+    for version in OTHER_BUILDS {
+        let llvm = prefix.runtime("llvm", version);
+        for search in ["--disable-new-dtags,-rpath,$ORIGIN/llvm", "-rpath,$ORIGIN/llvm", "-O1"] {
+            prefix.cc(PROGRAM, &format!("{llvm} -Wl,{search} -o program"));
+            let served = (Some(0), "lib64\n".into(), "".into());
+            assert_eq!(outcome(&mut prefix.run(&["./program"])), served, "{version} {search}");
+        }
+    }
+    let mut no_cache = prefix.run(&["./program"]);
+    assert_refused(no_cache.env("XDG_CACHE_HOME", prefix.path("program")), 126, "XDG_CACHE_HOME");
+}
+
+#[test]
+fn a_module_of_such_a_build_is_served_if_it_is_named_or_on_the_library_path() {
+    let prefix = Prefix::install();
+    for version in OTHER_BUILDS {
+        module_and_opener(&prefix, version);
+        let soname = format!("libomptarget.so.{version}");
+        let (_, stdout, stderr) = outcome(&mut prefix.run(&["./opener"]));
+        assert!(stdout == "llvm\n" && stderr.contains(&format!("--soname {soname}")), "{stderr}");
+
+        let mut named = prefix.run(&["--soname", &soname, "sh", "-c", "LD_LIBRARY_PATH= ./opener"]);
+        let mut on_path = prefix.run(&["./opener"]);
+        for command in [&mut named, on_path.env("LD_LIBRARY_PATH", "absent:llvm")] {
+            let (status, stdout, stderr) = outcome(command);
+            assert_eq!((status, &*stdout), (Some(0), "lib64\n"));
+            assert!(!stderr.contains("not on offramp"), "{stderr}");
+        }
+    }
+    // A build that is only on the path does not make a run depend on the cache.
+    let mut no_cache = prefix.run(&["true"]);
+    no_cache.env("LD_LIBRARY_PATH", "llvm").env_remove("XDG_CACHE_HOME");
+    assert_eq!(outcome(&mut no_cache).0, Some(0));
+    for soname in ["libomptarget.so.99.0git", "libomptarget.so.22/../x", "libc.so.6"] {
+        assert_refused(&mut prefix.run(&["--soname", soname, "true"]), 126, "knows only");
+    }
+}
+
+#[test]
+fn a_function_that_offramp_lacks_is_named_before_the_program_starts() {
+    let prefix = Prefix::install();
+    let caller = "void ompx_get_team_procs(void); void later(void) { ompx_get_team_procs(); }";
+    for version in ["19.1", "22.0git"] {
+        let llvm = prefix.runtime("llvm", version);
+        prefix.cc(caller, &format!("-shared -fPIC {llvm} -o libcaller.so"));
+        for tags in ["--disable-new-dtags", "--enable-new-dtags"] {
+            let link = format!("{llvm} -Wl,{tags},-rpath,$ORIGIN/llvm:$ORIGIN -o program");
+            let in_program = (format!("{PROGRAM} {caller}"), "-O0");
+            for (source, library) in [in_program, (PROGRAM.into(), "-Wl,--no-as-needed,-lcaller")] {
+                prefix.cc(&source, &format!("-L. {library} {link}"));
+                assert_eq!(outcome(&mut Command::new(prefix.path("program"))).1, "llvm\n");
+                assert_refused(
+                    &mut prefix.run(&["./program"]),
+                    126,
+                    "imports ompx_get_team_procs ",
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn offload_code_from_gcc_is_called_that() {
+    let prefix = Prefix::install();
+    let said = |program: &str| {
+        let mut inspect = Command::new(prefix.path("bin/offramp"));
+        inspect.env("OFFRAMP_BACKENDS", "host").arg("inspect").arg(prefix.path(program));
+        let (ran, inspected) = (outcome(&mut prefix.run(&[program])), outcome(&mut inspect));
+        assert_eq!((ran.0, inspected.0), (Some(0), Some(1)));
+        [ran.2, inspected.2]
+    };
+    let source = |directive| {
+        format!("int main(void) {{\n#pragma omp {directive}\n{{ volatile int x = 1; }} }}")
+    };
+    prefix.cc(&source("target"), "-fopenmp -o direct");
+    prefix.cc(&source("target").replace("main", "work"), "-fopenmp -shared -fPIC -o libwork.so");
+    prefix.cc(
+        "int work(void); int main(void) { work(); }",
+        "-L. -lwork -Wl,-rpath,$ORIGIN -o indirect",
+    );
+    for message in ["./direct", "./indirect"].into_iter().flat_map(said) {
+        assert!(message.contains("has offload code from GCC"), "{message}");
+    }
+    prefix.cc(&source("parallel"), "-fopenmp -o threads");
+    for message in said("./threads") {
+        assert!(message.contains("has no offload code"), "{message}");
     }
 }
 

@@ -4,20 +4,23 @@
 //! outranks `LD_LIBRARY_PATH`, and can lead the loader to LLVM's libomptarget.
 //!
 //! However, the loader does not search for a name that it has already loaded. So this library opens
-//! offramp's runtime, which is in the same folder, under each of LLVM's names. It opens them
-//! outside the global scope, so that a later module still resolves its symbols in its own link
-//! order. If another runtime is loaded all the same, this library prints a warning.
+//! offramp's runtime, which is in the same folder, under each of LLVM's names, and also the copies
+//! that `offramp run` has made for other builds. It opens them outside the global scope, so that a
+//! later module still resolves its symbols in its own link order.
+//!
+//! If another runtime is loaded all the same, this library prints a warning.
 
 use std::ffi::{CStr, CString, OsStr, c_int, c_void};
 use std::io::{self, Write};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::{env, mem};
 
-/// The folder from which `at_start` opened offramp. It stays unset if the process already had a
-/// runtime.
-static OPENED_FROM: OnceLock<PathBuf> = OnceLock::new();
+use offramp_soname::{RENAMED_RUNTIMES, SONAMES};
+
+/// The files that `at_start` opened. It stays unset if the process already had a runtime.
+static OPENED: OnceLock<Vec<PathBuf>> = OnceLock::new();
 
 #[used]
 #[unsafe(link_section = ".init_array")]
@@ -29,18 +32,19 @@ static AT_EXIT: extern "C" fn() = at_exit;
 
 extern "C" fn at_start() {
     let Some(folder) = own_folder() else { return };
+    let renamed = env::var_os(RENAMED_RUNTIMES);
+    let renamed = renamed.iter().flat_map(env::split_paths).filter(|it| it.is_absolute());
+    let ours: Vec<_> = SONAMES.iter().map(|soname| folder.join(soname)).chain(renamed).collect();
     // The program links a runtime already. The first one in the global scope gets every call,
     // including those of later modules, so opening ours would change nothing.
     if let Some(first) = loaded_runtimes().first() {
-        if !is_in(&folder, first) {
+        if !is_beside(&ours, first) {
             warn(first, "put `offramp run` directly before that program, and preload no runtime");
         }
         return;
     }
-    for soname in offramp_soname::SONAMES {
-        let Ok(path) = CString::new(folder.join(soname).into_os_string().into_vec()) else {
-            return;
-        };
+    for runtime in &ours {
+        let Ok(path) = CString::new(runtime.as_os_str().as_bytes()) else { return };
         // SAFETY: the path ends in a NUL, and the runtime starts nothing when it is loaded.
         // `dlerror` clears any error, so that the program does not mistake it for one of its own.
         unsafe {
@@ -48,14 +52,21 @@ extern "C" fn at_start() {
             libc::dlerror();
         }
     }
-    let _ = OPENED_FROM.set(folder);
+    let _ = OPENED.set(ours);
 }
 
 /// Warns if a module loaded another runtime in spite of `at_start`.
 extern "C" fn at_exit() {
-    let Some(folder) = OPENED_FROM.get() else { return };
-    if let Some(other) = loaded_runtimes().iter().find(|runtime| !is_in(folder, runtime)) {
-        warn(other, "build its modules with clang 16 to 22, and keep the runtime's own name");
+    let Some(ours) = OPENED.get() else { return };
+    if let Some(other) = loaded_runtimes().iter().find(|runtime| !is_beside(ours, runtime)) {
+        let name = other.file_name().unwrap_or_default();
+        // The loader takes the runtime that is already open for any module that asks by its name.
+        let was_offered = ours.iter().any(|it| it.file_name() == Some(name));
+        if was_offered || !name.as_bytes().starts_with(b"libomptarget.so.") {
+            warn(other, "link its modules to the runtime under the runtime's own name");
+        } else {
+            warn(other, &format!("use `offramp run --soname {}`", name.display()));
+        }
     }
 }
 
@@ -78,8 +89,10 @@ fn folder_of(library: &Path) -> Option<PathBuf> {
     library.parent()?.canonicalize().ok()
 }
 
-fn is_in(folder: &Path, library: &Path) -> bool {
-    folder_of(library).as_deref() == Some(folder)
+/// Whether `library` is in the same folder as one of `files`.
+fn is_beside(files: &[PathBuf], library: &Path) -> bool {
+    folder_of(library)
+        .is_some_and(|folder| files.iter().any(|file| folder_of(file).as_ref() == Some(&folder)))
 }
 
 /// The folder that this library was loaded from.

@@ -17,6 +17,10 @@ pub const SONAMES: [&str; 7] = [
 /// The library that `offramp run` preloads. It is in the same folder as the runtime.
 pub const PRELOAD: &str = "libofframp_preload.so";
 
+/// The variable in which `offramp run` lists its copies of the runtime under other builds' names,
+/// for the preloaded library. It is no setting, so it does not begin as those do.
+pub const RENAMED_RUNTIMES: &str = "_OFFRAMP_RENAMED_RUNTIMES";
+
 /// The SONAME that the runtime is linked with, as it appears in the string table. No name in
 /// [`SONAMES`] is longer, so any of them can be written over it.
 const LINKED_AS: &[u8] = b"\0libomptarget.so.19.1\0";
