@@ -25,11 +25,12 @@ const FOUR_SMALL: Queues = Queues { count: 4, packets: 64 };
 const FOUR_LARGE: Queues = Queues { count: 4, packets: 512 };
 
 /// The release of clang, the architecture and the queues with which the programs run on the HSA
-/// simulator. Four runs cover each build and each shape of queue.
-const AMD_BUILDS: [(u32, &str, &[Queues]); 3] = [
+/// simulator. The first four runs cover each shape of queue.
+const AMD_BUILDS: [(u32, &str, &[Queues]); 4] = [
     (19, "gfx90a", &[ONE_SMALL, FOUR_LARGE]),
     (19, "gfx942", &[FOUR_SMALL]),
     (16, "gfx90a", &[ONE_LARGE]),
+    (Clang::NEWEST, "gfx90a", &[FOUR_SMALL]),
 ];
 /// The architectures and the queues with which the conformance suite runs there.
 const AMD_CONFORMANCE: [(&str, Queues); 4] =
@@ -119,7 +120,9 @@ impl Build {
             if arguments.wants(Device::Host) {
                 add(Target::Host, None)?;
             }
-            if arguments.wants(Device::Cuda) && clang.release == Clang::MAIN {
+            if arguments.wants(Device::Cuda)
+                && [Clang::MAIN, Clang::NEWEST].contains(&clang.release)
+            {
                 add(Target::Ptx, None)?;
             }
             for (release, arch, queues) in AMD_BUILDS {

@@ -73,9 +73,12 @@ impl Builder {
                 flags.extend((clang.release == 18).then(|| "-nogpulib".into()));
             }
             Target::Nvidia(_) | Target::Ptx => {
-                let toolkit = gpu::cuda()?;
+                let mut toolkit = gpu::cuda()?;
                 let arch = if let Target::Nvidia(arch) = &target { arch } else { "sm_90" };
-                if target == Target::Ptx {
+                if target == Target::Ptx && clang.release >= 22 {
+                    // These releases drop `-Xcuda-ptxas` on its way to the device link.
+                    toolkit = gpu::keeping_ptx(&toolkit)?;
+                } else if target == Target::Ptx {
                     flags.extend(["-Xcuda-ptxas".into(), "-lineinfo".into()]);
                 }
                 let inherited = env::var_os("PATH").unwrap_or_default();
@@ -86,7 +89,11 @@ impl Builder {
                 flags.extend(["-foffload-lto".into(), "-Wno-unknown-cuda-version".into()]);
             }
             Target::Amd(arch) => {
-                let libraries = gpu::rocm_device_libraries(arch)?;
+                // From 21 on, clang makes code objects of version 6, which Debian's lack.
+                let libraries = match clang.release {
+                    21.. => gpu::newer_rocm_device_libraries(arch)?,
+                    _ => gpu::rocm_device_libraries(arch)?,
+                };
                 flags.push(format!("--offload-arch={arch}"));
                 flags.push(format!("--rocm-device-lib-path={}", libraries.display()));
             }
@@ -144,6 +151,10 @@ impl Builder {
     }
 
     fn compile(&self, source: &Source, output: &Path, kind: &[&str]) -> Result<()> {
+        if let Some(release) = source.built_by.filter(|&release| release != self.clang.release) {
+            let other = Self::new("other", &Clang::get(release)?, self.target.clone())?;
+            return other.compile(source, output, kind);
+        }
         let mut clang = self.clang.command(source.is_cpp());
         clang.envs(self.path.iter().map(|path| ("PATH", path)));
         // Debian's clang 19 crashes in the amdgcn link below -O2.

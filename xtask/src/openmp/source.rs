@@ -17,6 +17,8 @@ pub(crate) struct Source {
     pub(crate) path: PathBuf,
     /// The releases of clang that build it correctly. Empty means all.
     compilers: Vec<u32>,
+    /// The release that builds this library, whichever builds the program that uses it.
+    pub(crate) built_by: Option<u32>,
     /// The devices that it is for. Empty means all.
     devices: Vec<Backend>,
     pub(crate) flags: Vec<String>,
@@ -60,11 +62,10 @@ impl Source {
     }
 
     fn apply(&mut self, key: &str, word: &str) -> Result<()> {
+        let release = || word.parse().with_context(|| format!("`{word}` is no release"));
         match key {
-            "compilers" => {
-                let release = word.parse().with_context(|| format!("`{word}` is no release"));
-                self.compilers.push(release?);
-            }
+            "compilers" => self.compilers.push(release()?),
+            "built-by" => self.built_by = Some(release()?),
             "devices" => match BACKENDS.into_iter().find(|backend| backend.name() == word) {
                 Some(backend) => self.devices.push(backend),
                 None => bail!("`{word}` is not host, cuda or amdgpu"),

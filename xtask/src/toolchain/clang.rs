@@ -5,7 +5,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use super::{conda, debian};
+use super::{conda, debian, unstable};
 use crate::shell;
 
 /// A clang that can build offloading programs.
@@ -24,6 +24,9 @@ impl Clang {
     pub(crate) const RELEASES: [u32; 4] = [16, 18, 19, 22];
     /// The newest release whose packages have device runtimes for GPUs.
     pub(crate) const MAIN: u32 = 19;
+    /// A release that only Debian's unstable suite has. That changes daily, so this is tested only
+    /// when it is asked for.
+    pub(crate) const NEWEST: u32 = 23;
 
     /// Those of `releases` that can be had: all on Debian 12, and elsewhere those on `PATH`, or
     /// else [`Clang::main`] in their place.
@@ -49,6 +52,7 @@ impl Clang {
         match release {
             18 if debian::is_bookworm() => Self::from_conda(release),
             16 | 19 | 22 if debian::is_bookworm() => Self::from_debian(release),
+            Self::NEWEST if debian::is_bookworm() => Self::from_unstable(release),
             _ => Self::on_path(release),
         }
     }
@@ -84,6 +88,15 @@ impl Clang {
         let flags = ["--no-default-config", "--target=x86_64-pc-linux-gnu", "--gcc-toolchain=/usr"];
         let mut flags = Vec::from(flags.map(String::from));
         flags.push(format!("-idirafter{}/include", prefix.display()));
+        Ok(Self { release, driver: prefix.join("bin/clang"), flags, libraries: prefix.join("lib") })
+    }
+
+    fn from_unstable(release: u32) -> Result<Self> {
+        debian::install("g++")?;
+        let prefix = unstable::llvm(release)?;
+        // Its libomptarget needs a newer C library than this system's, but is only linked against.
+        let flags =
+            ["--gcc-toolchain=/usr", "-Wl,--allow-shlib-undefined"].map(String::from).into();
         Ok(Self { release, driver: prefix.join("bin/clang"), flags, libraries: prefix.join("lib") })
     }
 

@@ -1,6 +1,6 @@
 //! Packages from Debian 12, the one system on which `xtask` uses the package manager.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Mutex, Once};
 use std::{fs, process::Command};
 
@@ -69,8 +69,13 @@ pub(super) fn unpack(name: &str, packages: &str) -> Result<PathBuf> {
         let mut apt = Command::new("apt-get");
         shell::output(apt.arg("download").args(packages.split(' ')).current_dir(&downloads))?;
         for archive in shell::entries(downloads.path())? {
-            shell::output(Command::new("dpkg").arg("--extract").arg(archive).arg(folder))?;
+            extract(&archive, folder)?;
         }
         Ok(())
     })
+}
+
+/// Unpacks the files of one package under `root`.
+pub(super) fn extract(archive: &Path, root: &Path) -> Result<()> {
+    shell::output(Command::new("dpkg").arg("--extract").arg(archive).arg(root)).map(drop)
 }

@@ -28,15 +28,35 @@ pub(crate) fn cuda() -> Result<PathBuf> {
     })
 }
 
+/// A toolkit made of links to `toolkit`, but whose `ptxas` always keeps the PTX in its output.
+pub(crate) fn keeping_ptx(toolkit: &Path) -> Result<PathBuf> {
+    let command = format!("{:?} -lineinfo", toolkit.join("bin/ptxas"));
+    cached("cuda-keeping-ptx", &format!("a CUDA toolkit that runs {command}"), |folder| {
+        for part in ["bin/nvlink", "bin/fatbinary", "nvvm", "include", "lib64"] {
+            shell::link(toolkit.join(part), &folder.join(part))?;
+        }
+        let script = format!("#!/bin/sh\nexec {command} \"$@\"\n");
+        shell::write_executable(&folder.join("bin/ptxas"), script)
+    })
+}
+
 /// ROCm's device libraries for `arch`. Debian's are the only ones that clang 16 can read.
 pub(crate) fn rocm_device_libraries(arch: &str) -> Result<PathBuf> {
-    let needed = format!("oclc_isa_version_{}.bc", arch.trim_start_matches("gfx"));
     debian::install("rocm-device-libs")?;
     let debians = Path::new("/usr/lib/x86_64-linux-gnu/amdgcn/bitcode");
-    if debians.join(&needed).exists() {
+    if has_library_for(debians, arch) {
         return Ok(debians.into());
     }
+    newer_rocm_device_libraries(arch)
+}
+
+/// ROCm 6.4's device libraries for `arch`.
+pub(crate) fn newer_rocm_device_libraries(arch: &str) -> Result<PathBuf> {
     let newer = conda::data("rocm-device-libs", "rocm-device-libs=6.4")?.join("lib/amdgcn/bitcode");
-    ensure!(newer.join(needed).exists(), "ROCm 6.4 has no device library for {arch}");
+    ensure!(has_library_for(&newer, arch), "ROCm 6.4 has no device library for {arch}");
     Ok(newer)
+}
+
+fn has_library_for(folder: &Path, arch: &str) -> bool {
+    folder.join(format!("oclc_isa_version_{}.bc", arch.trim_start_matches("gfx"))).exists()
 }

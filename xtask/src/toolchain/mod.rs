@@ -5,6 +5,7 @@ mod conda;
 pub(crate) mod debian;
 pub(crate) mod gpu;
 pub(crate) mod rust;
+mod unstable;
 
 use std::path::{Path, PathBuf};
 use std::{env, fs};
