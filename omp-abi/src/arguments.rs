@@ -4,7 +4,9 @@ use std::ffi::{c_char, c_void};
 use std::ptr;
 
 use offramp_core::{Result, error};
-use offramp_omp::{Dimension, Item, MapList, MapType, Name, Request, Source};
+use offramp_omp::{Dimension, Item, MapList, MapType, Name, Request, SharedFallback, Source};
+
+use crate::section::read_section;
 
 /// The bit in a map type that marks a strided section.
 const NON_CONTIGUOUS: u64 = 1 << 44;
@@ -12,7 +14,6 @@ const NON_CONTIGUOUS: u64 = 1 << 44;
 /// the list plus one. That overflows in long lists, so the mapping code finds a parent by address
 /// instead.
 const MEMBER_OF_SHIFT: u32 = 48;
-const MOST_DIMENSIONS: usize = 64;
 
 /// `ident_t`: the source location that the compiler passes to the runtime.
 #[repr(C)]
@@ -95,9 +96,27 @@ impl RawMaps {
     /// Adds the first `count` items to `list`. An item that has a mapper is expanded here, by
     /// running the mapper, so the mapping code sees a flat list.
     ///
+    /// A strided section fails if it means different elements in clang 22 and 23.
+    ///
     /// # Safety
     /// The arrays are the compiler's, and have `count` items.
     pub unsafe fn decode(&self, count: usize, list: &mut MapList) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.decode_with(count, list, || None) }
+    }
+
+    /// As [`decode`](Self::decode), but asks `byte_offsets` about each strided section. That says
+    /// whether the caller gives lower bounds in bytes, as clang 23 does, if this is known.
+    ///
+    /// # Safety
+    /// The arrays are the compiler's, and have `count` items.
+    #[doc(hidden)]
+    pub unsafe fn decode_with(
+        &self,
+        count: usize,
+        list: &mut MapList,
+        byte_offsets: impl Fn() -> Option<bool>,
+    ) -> Result<()> {
         for index in 0..count {
             // SAFETY: the arrays have `count` items, and the addresses and mappers in them are the
             // compiler's. A mapper gets the list as its handle, and only passes it back to us.
@@ -124,7 +143,8 @@ impl RawMaps {
                     mapper(handle, item.base, item.begin, item.size as i64, bits, name);
                 };
                 let strided = if bits & NON_CONTIGUOUS != 0 {
-                    let dimensions = self.strided_dimensions(count, index, &mut item)?;
+                    let dimensions =
+                        self.strided_dimensions(count, index, &mut item, byte_offsets())?;
                     Some((item, dimensions))
                 } else {
                     let only_pointers =
@@ -181,12 +201,13 @@ impl RawMaps {
         count: usize,
         index: usize,
         item: &mut Item,
+        byte_offsets: Option<bool>,
     ) -> Result<Vec<Dimension>> {
         // SAFETY: the arrays have `count` items, and a member's parent is one of them.
         unsafe {
             let parent_of = |index: usize| (*self.types.add(index) >> MEMBER_OF_SHIFT) as usize;
             let in_structure = !item.map_type.contains(MapType::POINTER_AND_OBJECT);
-            let mut dimensions = read_section(item)?;
+            let mut dimensions = read_section(item, byte_offsets)?;
             let Some(parent) = parent_of(index).checked_sub(1).filter(|_| in_structure) else {
                 return Ok(dimensions);
             };
@@ -227,71 +248,6 @@ impl RawMaps {
     }
 }
 
-/// Counts the triples that describe a strided section. Each triple is a dimension's lower bound,
-/// count and stride. The last one is for the element itself: 0, 1 and the element's size.
-///
-/// The item's `size` should be the number of triples. But if the section's last length is not a
-/// constant, clang passes that length in bytes instead. The last triple then has to be recognised
-/// by its contents.
-fn count_triples(size: usize, triple: impl Fn(usize) -> [usize; 3]) -> Option<usize> {
-    let mut by_bytes = None;
-    for index in 1..MOST_DIMENSIONS {
-        let [_, outer_count, outer_stride] = triple(index - 1);
-        let [first, count, stride] = triple(index);
-        // A dimension fits within one stride of the one before it. Anything else is past the end.
-        let span = count.saturating_sub(1).checked_mul(stride);
-        if stride == 0 || span.is_none_or(|span| span >= outer_stride) {
-            break;
-        }
-        if (first, count) == (0, 1) && outer_stride.is_multiple_of(stride) {
-            if index + 1 == size {
-                return Some(size);
-            }
-            if outer_count.checked_mul(stride) == Some(size) {
-                by_bytes = by_bytes.or(Some(index + 1));
-            }
-        }
-        if by_bytes.is_some() && !(index + 2..=MOST_DIMENSIONS).contains(&size) {
-            break;
-        }
-    }
-    by_bytes
-}
-
-/// Reads the dimensions of a strided item, and changes the item to describe the array's first
-/// element.
-///
-/// # Safety
-/// The item is the compiler's. Its triples are then on the program's stack, so reading a little
-/// past them cannot fault.
-unsafe fn read_section(item: &mut Item) -> Result<Vec<Dimension>> {
-    let triples = item.begin as *const [usize; 3];
-    // SAFETY: the triples are on the stack. `count_triples` stops at the first that is implausible,
-    // and a volatile read assumes nothing about that memory.
-    let triple = |index: usize| unsafe { triples.add(index).read_volatile() };
-    let Some(count) = count_triples(item.size, triple) else {
-        return Err(error!(
-            InvalidArgument,
-            "the shape of the strided section {} cannot be read. Clang 23 has a form that offramp \
-             does not know, and before clang 22 a structure's member has none: take it through a \
-             pointer to the array",
-            item.name
-        ));
-    };
-    let [_, _, element_size] = triple(count - 1);
-    if item.map_type.contains(MapType::POINTER_AND_OBJECT) {
-        // SAFETY: with this flag, the compiler's base is the address of the pointer to the array.
-        item.base = unsafe { (item.base as *const usize).read_unaligned() };
-        // Mark it as a member: its address is then final, whatever indices come before the section.
-        item.map_type.remove(MapType::POINTER_AND_OBJECT);
-        item.map_type.insert(MapType::MEMBER);
-    }
-    item.begin = item.base;
-    item.size = element_size;
-    let dimension = |[first, count, stride]: [usize; 3]| Dimension { first, count, stride };
-    Ok((0..count - 1).map(triple).map(dimension).collect())
-}
-
 /// `__tgt_kernel_arguments`: a region's map list, and the shape that it asks for. Version 1 of the
 /// structure ends after the trip count.
 #[repr(C)]
@@ -309,6 +265,13 @@ pub struct KernelArgs {
 // The bits of `KernelArgs::flags`.
 const NOWAIT: u64 = 1;
 const CUDA_STYLE: u64 = 2;
+const FALLBACK_SHIFT: u32 = 2;
+const COOPERATIVE: u64 = 1 << 4;
+const ARGUMENTS_BY_ADDRESS: u64 = 1 << 5;
+const EXACT_SHAPE: u64 = 1 << 6;
+const KNOWN_FLAGS: u64 = (1 << 7) - 1;
+/// The version that LLVM 23 passes. Its last item only keeps a place for the launch environment.
+const LLVM_23: u32 = 5;
 /// The teams argument of a region that has no teams construct.
 const NO_TEAMS: i32 = -1;
 
@@ -321,13 +284,13 @@ impl KernelArgs {
         Self { version: 1, count, maps, trip_count, flags: 0, teams, threads, shared_bytes: 0 }
     }
 
-    /// The map list and its length.
+    /// The map list and its length, without the item that stands for the launch environment.
     ///
     /// # Safety
     /// `this` is the compiler's, of a version that [`request`](Self::request) accepts.
     pub unsafe fn maps(this: *const Self) -> (RawMaps, usize) {
         // SAFETY: every version has these fields.
-        unsafe { ((*this).maps, (*this).count as usize) }
+        unsafe { ((*this).maps, (*this).count as usize - usize::from((*this).version == LLVM_23)) }
     }
 
     /// Decodes the shape that the region asks for, and whether it has `nowait`. `teams` and
@@ -339,16 +302,25 @@ impl KernelArgs {
         let mut request = Request::default();
         // SAFETY: every version has this field.
         let version = unsafe { (*this).version };
-        if !matches!(version, 1..=3) {
+        if !matches!(version, 1..=3 | LLVM_23) {
             return Err(error!(
                 Unsupported,
-                "the region has KernelArgs version {version}, a layout that offramp does not know \
-                 (clang 23 has version 5); build with clang 16 to 22"
+                "the region has KernelArgs version {version}, a layout that offramp does not know; \
+                 build with a release of clang from 16 to 23"
+            ));
+        }
+        request.is_llvm_23 = version == LLVM_23;
+        // SAFETY: `this` is the compiler's.
+        if request.is_llvm_23 && !unsafe { Self::ends_with_environment(this) } {
+            return Err(error!(
+                Unsupported,
+                "the region has KernelArgs version 5, but no last item for the launch environment; \
+                 build with a release of clang from 16 to 23"
             ));
         }
         // clang 17 and 18 both pass version 2, and only 18 has a launch environment. There the
         // kernel's entry decides.
-        request.takes_environment = (version != 2).then_some(version == 3);
+        request.takes_environment = (version != 2).then_some(version >= 3);
         let mut flags = 0;
         // SAFETY: `this` is the compiler's structure, and only the fields that its version has are
         // read.
@@ -364,8 +336,8 @@ impl KernelArgs {
                 flags = (*this).flags;
             }
         }
-        if flags & CUDA_STYLE != 0 {
-            return Err(error!(Unsupported, "offramp does not launch CUDA-language kernels"));
+        if flags & !NOWAIT != 0 {
+            decode_flags(flags, &mut request)?;
         }
         // The compiler passes a negative number to leave the choice to the runtime. A request uses
         // zero for that.
@@ -377,30 +349,91 @@ impl KernelArgs {
         }
         Ok((request, flags & NOWAIT != 0))
     }
+
+    /// Whether the last item is a plain value that the kernel takes as a parameter.
+    ///
+    /// # Safety
+    /// `this` is the compiler's.
+    unsafe fn ends_with_environment(this: *const Self) -> bool {
+        let expected = MapType::PARAMETER | MapType::LITERAL;
+        // SAFETY: every version has these fields, and the array has `count` items.
+        unsafe {
+            let last = ((*this).count as usize).checked_sub(1);
+            last.is_some_and(|last| *(*this).maps.types.add(last) == expected.bits())
+        }
+    }
+}
+
+/// Puts the flags other than `nowait` in `request`, or refuses them.
+fn decode_flags(flags: u64, request: &mut Request) -> Result<()> {
+    let refuse = |what: &str| Err(error!(Unsupported, "offramp does not launch {what}"));
+    request.is_exact = flags & EXACT_SHAPE != 0;
+    request.shared_fallback = match flags >> FALLBACK_SHIFT & 3 {
+        _ if flags & CUDA_STYLE != 0 => return refuse("CUDA-language kernels"),
+        _ if flags & COOPERATIVE != 0 => return refuse("cooperative kernels"),
+        _ if flags & ARGUMENTS_BY_ADDRESS != 0 => {
+            return refuse("kernels whose arguments are given by address");
+        }
+        _ if flags & !KNOWN_FLAGS != 0 => {
+            return refuse(&format!("kernels with the unknown flags {:#x}", flags & !KNOWN_FLAGS));
+        }
+        3 => return refuse("kernels with an unknown fallback for dyn_groupprivate"),
+        // Clang 22 passes a fallback too, but its device runtime cannot be told of one.
+        1 if request.is_llvm_23 => SharedFallback::Null,
+        2 if request.is_llvm_23 => SharedFallback::DeviceMemory,
+        _ => SharedFallback::Abort,
+    };
+    Ok(())
 }
 
 #[cfg(test)]
 mod tests {
-    use super::count_triples;
+    use super::*;
 
-    fn count(size: usize, triples: &[[usize; 3]]) -> Option<usize> {
-        count_triples(size, |index| triples.get(index).copied().unwrap_or([7, usize::MAX, 9]))
+    /// The request of a region whose items have these types, and the number of items to map.
+    fn decode(
+        version: u32,
+        types: &[u64],
+        flags: u64,
+    ) -> std::result::Result<(Request, usize), String> {
+        let maps = RawMaps {
+            bases: ptr::null_mut(),
+            begins: ptr::null(),
+            sizes: ptr::null(),
+            types: types.as_ptr(),
+            names: ptr::null(),
+            mappers: ptr::null(),
+        };
+        let arguments =
+            KernelArgs { version, flags, ..KernelArgs::legacy(types.len() as i32, maps, 0) };
+        // SAFETY: the structure is whole, and these two read none of its arrays but the types.
+        unsafe {
+            let (request, _) =
+                KernelArgs::request(&arguments, 0, 0).map_err(|it| it.to_string())?;
+            Ok((request, KernelArgs::maps(&arguments).1))
+        }
     }
 
     #[test]
-    fn the_end_is_found_whether_the_size_counts_triples_or_bytes() {
-        let section = [[2, 3, 40], [1, 3, 8], [0, 1, 4]];
-        assert_eq!((count(3, &section), count(12, &section)), (Some(3), Some(3)));
-        assert_eq!(count(0, &[[2, 3, 40], [1, 0, 8], [0, 1, 4]]), Some(3));
+    fn only_version_5_ends_with_the_launch_environment() {
+        let read =
+            |version| decode(version, &[0x23, 0x120], 0).map(|(it, count)| (it.is_llvm_23, count));
+        assert_eq!((read(3), read(5)), (Ok((false, 2)), Ok((true, 1))));
+        assert!(read(4).unwrap_err().contains("version 4"));
+        assert!(decode(5, &[0x23], 0).is_err() && decode(5, &[], 0).is_err());
     }
 
     #[test]
-    fn a_dimension_that_looks_like_the_end_is_not_taken_for_it() {
-        assert_eq!(count(3, &[[1, 1, 30], [0, 1, 3], [0, 1, 1]]), Some(3));
-    }
-
-    #[test]
-    fn clang_23s_form_is_not_misread() {
-        assert_eq!(count(3, &[[32, 2, 32], [8, 3, 8], [0, 4, 1]]), None);
+    fn each_flag_is_obeyed_or_refused_by_name() {
+        let read = |version, flags| decode(version, &[0x120], flags).map(|(request, _)| request);
+        assert_eq!(read(5, 1 << 2).unwrap().shared_fallback, SharedFallback::Null);
+        assert_eq!(read(5, 2 << 2).unwrap().shared_fallback, SharedFallback::DeviceMemory);
+        assert_eq!(read(3, 2 << 2).unwrap().shared_fallback, SharedFallback::Abort);
+        assert!(read(3, 1 << 6).unwrap().is_exact && !read(5, 1).unwrap().is_exact);
+        let refused =
+            [(2, "CUDA"), (12, "fallback"), (16, "cooperative"), (32, "address"), (128, "0x80")];
+        for (flags, word) in refused {
+            assert!(read(5, flags).unwrap_err().contains(word), "{word}");
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! The binary layouts that clang 16 to 22 emit, decoded into the types of `offramp-omp`.
+//! The binary layouts that clang 16 to 23 emit, decoded into the types of `offramp-omp`.
 //!
 //! This crate reads what a program passes to an offload runtime, and starts the back ends that
 //! offramp ships. It holds no policy and exports no C symbol. The two libraries that are built on
@@ -14,6 +14,7 @@ pub mod libomp;
 #[doc(hidden)]
 pub mod loader;
 mod registration;
+mod section;
 mod symbol;
 
 pub use arguments::{Ident, KernelArgs, Mapper, RawMaps, push_component};

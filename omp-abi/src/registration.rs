@@ -192,7 +192,7 @@ fn is_openmp(record: &[u8]) -> Result<bool> {
         version => Err(error!(
             Unsupported,
             "the program's offload entries have version {version}, a layout that offramp does not \
-             know; build with clang 16 to 22"
+             know; build with clang 16 to 23"
         )),
     }
 }

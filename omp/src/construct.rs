@@ -162,6 +162,7 @@ impl<'a> Construct<'a> {
     pub unsafe fn launch(&mut self, identity: usize, request: &Request) -> Result<()> {
         let kernel = self.device.kernel(identity, self.site.source)?;
         let region = &kernel.region;
+        region.check(request)?;
         self.prepare()?;
         let geometry = region.geometry(request, &self.device.shared.settings);
         // SAFETY: the caller keeps the items' host memory valid until the construct has finished.

@@ -56,6 +56,27 @@ pub struct Request {
     /// Whether the kernel has LLVM's launch environment as a hidden first parameter. If this is
     /// `None`, the kernel's [entry](crate::Entry::takes_environment) decides.
     pub takes_environment: Option<bool>,
+    /// The call follows the conventions of LLVM 23, where the launch environment is the last
+    /// parameter and has another layout.
+    pub is_llvm_23: bool,
+    /// What to do if the dynamic shared memory does not fit.
+    pub shared_fallback: SharedFallback,
+    /// The teams and threads must be exactly those asked for, whatever the kernel's mode.
+    pub is_exact: bool,
+}
+
+/// What a kernel gets in place of dynamic shared memory that does not fit. These are the `fallback`
+/// modifiers of the `dyn_groupprivate` clause.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum SharedFallback {
+    /// The launch fails.
+    #[default]
+    Abort,
+    /// The kernel gets a null pointer and a size of zero.
+    Null,
+    /// Each team gets that much ordinary device memory.
+    DeviceMemory,
 }
 
 /// The shape of a launch.
@@ -88,8 +109,12 @@ pub(crate) struct KernelProperties {
     /// The most threads for a team, or zero for no limit.
     pub(crate) max_threads: u32,
     /// The size of the buffer for the partial results of a reduction across teams, or zero for
-    /// none.
+    /// none. From LLVM 23 on, each team needs this much.
     pub(crate) reduction_bytes: usize,
+    /// Whether the kernel is LLVM 23's. It is `None` for host and bare kernels, which do not say.
+    pub(crate) is_llvm_23: Option<bool>,
+    /// The shared memory that each team has apart from the dynamic part, if the image says.
+    pub(crate) static_shared_bytes: u32,
     /// The kernel has a hidden first parameter, as those of clang 18 and later do.
     pub(crate) takes_environment: bool,
     /// It uses a reduction buffer that the whole image shares, so no two such kernels may overlap.
@@ -131,7 +156,7 @@ pub(crate) fn choose(
     if kernel.mode == Mode::Host {
         return flat(1, 1);
     }
-    if kernel.mode == Mode::Bare {
+    if kernel.mode == Mode::Bare || request.is_exact {
         // A bare kernel works out its indices from the shape, so a smaller shape would skip work.
         let at_least_one = |sizes: [u32; 3]| sizes.map(|size| size.max(1));
         let teams = at_least_one(request.teams);

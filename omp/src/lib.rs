@@ -34,13 +34,13 @@ mod workspace;
 pub use construct::Construct;
 pub use device::Device;
 pub use discovery::Discover;
-pub use geometry::{Geometry, Mode, Request};
+pub use geometry::{Geometry, Mode, Request, SharedFallback};
 pub use item::{Dimension, Item, MapType};
 pub use label::{Name, Source};
 pub use library::{Entry, EntryKind, Library, Requirements};
 pub use map::MapList;
 #[cfg(feature = "std")]
-pub use program::rpc_handlers;
+pub use program::{add_rpc_callback, rpc_handlers};
 pub use runtime::Runtime;
 
 // These are for offramp's own crates, and may change in any release.

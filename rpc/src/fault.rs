@@ -43,6 +43,8 @@ pub enum Cause {
     BadFunction(u64),
     /// The host does not offer the service.
     Unsupported,
+    /// A [callback](crate::LlvmCallback) of the program's returned this status.
+    CallbackFailed(u32),
 }
 
 impl From<FormatError> for Cause {
@@ -74,6 +76,9 @@ impl fmt::Display for Cause {
                 "{address:#x} is not host code; take the function's address outside the target region"
             ),
             Self::Unsupported => f.write_str("this host does not offer the service"),
+            Self::CallbackFailed(status) => {
+                write!(f, "the program's RPC callback failed with status {status:#x}")
+            }
         }
     }
 }

@@ -66,9 +66,9 @@ void empty_region(void) {
   {}
 }
 
-static void launches_version_5(void) {
+static void launches_version_6(void) {
   struct location here = {.text = ";future.c;main;12;3;;"};
-  struct kernel_args args = {.version = 5};
+  struct kernel_args args = {.version = 6};
   CHECK(__tgt_target_kernel(&here, DEFAULT_DEVICE, NO_TEAMS, 0, region_in(program, "empty_region"), &args));
 }
 
@@ -108,7 +108,7 @@ int main(int argc, char **argv) {
   serve_child(argc, argv);
   if (!on_offramp()) skip("checks offramp's own messages");
   bad_images();
-  CHECK_POLICY_DECIDES(launches_version_5, "TEST_CASE=version", "version 5", "future.c:12");
+  CHECK_POLICY_DECIDES(launches_version_6, "TEST_CASE=version", "version 6", "future.c:12");
   exhausted_memory();
   return pass();
 }

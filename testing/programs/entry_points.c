@@ -64,7 +64,10 @@ void __kmpc_push_target_tripcount_mapper(struct location *, int64_t, uint64_t);
 
 static void launches(void) {
   void *region = region_in(program, "increment");
-  struct kernel_args args = {KERNEL_ARGS_VERSION, IN_AND_OUT};
+  // Clang 23 adds a last item, which stands for the launch environment.
+  void *items[] = {v, NULL};
+  int64_t item_sizes[] = {sizeof v, 0}, types[] = {MAP_TO | MAP_FROM | MAP_PARAMETER, MAP_LITERAL | MAP_PARAMETER};
+  struct kernel_args args = {KERNEL_ARGS_VERSION, __clang_major__ >= 23 ? 2 : 1, items, items, item_sizes, types};
   CHECK_INCREMENTS(__tgt_target_kernel_nowait, &here, DEFAULT_DEVICE, NO_TEAMS, 0, region, &args, NO_DEPENDENCES);
   // The older calls pass no launch environment, which kernels expect from clang 18 on.
   if (__clang_major__ >= 18) return;
@@ -96,6 +99,14 @@ static void start_up_calls(void) {
     if (runtime_has(19)) EXPORT(__tgt_rtl_init)(), EXPORT(__tgt_rtl_deinit)();
     CHECK(on_device(v) == 9);
   }
+}
+
+// Only a GPU's teams have memory of their own. The groups are the contention group and the team.
+static void group_memory_limit(void) {
+  size_t (*limit)(int, int) = find_export("omp_get_gprivate_limit");
+  int device = omp_get_default_device();
+  CHECK((limit(device, 0) >= 32 * KIB) == (device_kind() != HOST_DEVICE));
+  CHECK(!limit(device, 1) && !limit(omp_get_initial_device(), 0));
 }
 
 struct dim3 { unsigned x, y, z; };
@@ -132,6 +143,7 @@ int main(int argc, char **argv) {
   launches();
   start_up_calls();
   if (on_offramp()) {
+    group_memory_limit();
     check_refused(RUN(record), "replay"), check_refused(RUN(replay), "replay");
     check_refused(RUN(push_configuration), "CUDA"), check_refused(RUN(pop_configuration), "CUDA");
     check_refused(RUN(launch_kernel), "CUDA"), check_refused(RUN(query_without_a_handle), "handle");

@@ -1,7 +1,7 @@
 // With line tables, a section's text supplies the steps that clang leaves out of the call. A step that
 // the text cannot supply stops the program.
 // devices: host
-// compilers: 19 22
+// compilers: 19 22 23
 // flags: -gline-tables-only
 #include "support/test.h"
 
@@ -34,7 +34,8 @@ int main(int argc, char **argv) {
   CHECK(ROWS(grid, grid[1:2][0:3]) == 0x6);
   CHECK(ROWS(grid, grid[2:2:12 / 4][1:2:2]) == 0x24);
   CHECK(ROWS(line, line[3:3:4]) == 0x888);
-  struct child unknown = RUN(step_is_a_variable);
-  CHECK_CHILD(unknown, stopped(unknown) && said(unknown, "grid[1:2:step]"));
+  struct child variable = RUN(step_is_a_variable);
+  if (__clang_major__ >= 23) CHECK_CHILD(variable, variable.status == 0 && !strcmp(variable.out, "a"));
+  else CHECK_CHILD(variable, stopped(variable) && said(variable, "grid[1:2:step]"));
   return pass();
 }

@@ -3,8 +3,8 @@
 //! Each release of LLVM gives libomptarget a different SONAME, and a program asks the loader for
 //! that exact name. offramp is built once, and copied under each name.
 
-/// The SONAMEs of LLVM 16 to 22.
-pub const SONAMES: [&str; 7] = [
+/// The SONAMEs of LLVM 16 to 23.
+pub const SONAMES: [&str; 8] = [
     "libomptarget.so.16",
     "libomptarget.so.17",
     "libomptarget.so.18.1",
@@ -12,6 +12,7 @@ pub const SONAMES: [&str; 7] = [
     "libomptarget.so.20.1",
     "libomptarget.so.21.1",
     "libomptarget.so.22.1",
+    "libomptarget.so.23.1",
 ];
 
 /// The library that `offramp run` preloads. It is in the same folder as the runtime.

@@ -45,8 +45,9 @@ pub(crate) unsafe fn run_construct(
                     construct.finish_chain()?;
                 }
             }
+            let byte_offsets = || device.passes_byte_offsets(site.source);
             // SAFETY: the caller passes the compiler's arrays, which have `count` items.
-            unsafe { maps.decode(count, construct.list()) }?;
+            unsafe { maps.decode_with(count, construct.list(), byte_offsets) }?;
             start(&mut construct)?;
             if site.nowait { Ok(()) } else { construct.finish() }
         };

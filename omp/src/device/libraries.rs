@@ -176,6 +176,15 @@ impl Device {
         }
     }
 
+    /// Whether the library that has the construct at `source` gives the lower bounds of strided
+    /// sections in bytes, as from clang 23 on. It is `None` if its image does not show that.
+    #[doc(hidden)]
+    pub fn passes_byte_offsets(&self, source: Source) -> Option<bool> {
+        let libraries = self.libraries.lock();
+        let has_construct = |it: &&LoadedLibrary| it.library.addresses.contains(&source.address());
+        libraries.loaded.iter().find(has_construct)?.program.as_ref().ok()?.passes_byte_offsets
+    }
+
     /// The kernel of the target region with this identity, for the construct at `source`.
     #[inline]
     pub(crate) fn kernel(&self, identity: usize, source: Source) -> Result<Arc<Kernel>> {

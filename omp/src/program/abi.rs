@@ -53,8 +53,15 @@ pub(super) trait DeviceAbi {
     /// Reads what the compiler has recorded about each kernel among the entries.
     fn kernel_properties(&self, loading: &Loading<'_>) -> Result<PropertiesByName>;
 
+    /// Whether the host code that was built with `image` gives the lower bounds of strided sections
+    /// in bytes, and not as indices. It is `None` if the image does not show that.
+    fn passes_byte_offsets(&self, image: &Image<'_>, kernels: &PropertiesByName) -> Option<bool>;
+
     /// Fills in the device runtime's variables, before any of the image's code runs.
     fn set_up(&self, loading: &mut Loading<'_>) -> Result<SetUp>;
+
+    /// Whether the call and the kernel follow the same conventions, as far as can be told.
+    fn accepts(&self, kernel: &KernelProperties, request: &Request) -> bool;
 
     /// The scratch memory that a launch needs, if any. Its size may depend on the launch's shape.
     fn scratch(

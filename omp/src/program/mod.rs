@@ -18,14 +18,14 @@ use offramp_core::{Context, Result, Settings, Stream, Watch, error};
 
 use self::abi::{DeviceAbi, Loading, PropertiesByName};
 use self::heap::LeasedHeap;
-use self::llvm::Llvm16To22;
+use self::llvm::Llvm;
 use self::memory::ImageMemory;
 pub(crate) use self::memory::{read, write};
 pub use self::region::Region;
 use self::rpc::Rpc;
-#[cfg(feature = "std")]
-pub use self::rpc::rpc_handlers;
 pub use self::rpc::rpc_layout;
+#[cfg(feature = "std")]
+pub use self::rpc::{add_rpc_callback, rpc_handlers};
 use crate::{Entry, EntryKind};
 
 /// What a [`Program`] needs to know about the runtime that loads it.
@@ -66,8 +66,10 @@ pub struct Program {
     memory: ImageMemory,
     /// This is not a `dyn DeviceAbi`, which would add dynamic calls to every launch. With a second
     /// implementation it becomes an enum, chosen by looking at the image.
-    abi: Llvm16To22,
+    abi: Llvm,
     kernels: PropertiesByName,
+    /// See [`DeviceAbi::passes_byte_offsets`].
+    pub(crate) passes_byte_offsets: Option<bool>,
     /// The destructor kernels, until they have run.
     destructors: Mutex<Vec<Box<str>>>,
     /// Held while a kernel runs that uses the image's one reduction buffer.
@@ -93,7 +95,7 @@ impl Program {
         entries: &[Entry],
         options: &LoadOptions<'_>,
     ) -> Result<Arc<Self>> {
-        let abi = Llvm16To22;
+        let abi = Llvm;
         let patched = abi.patch(image, options.device_number);
         let image = &patched.as_deref().map_or_else(|| Ok(image.clone()), Image::parse)?;
         let symbols = image.symbols()?;
@@ -117,6 +119,7 @@ impl Program {
             // SAFETY: the caller trusts the image's calls to the host.
             rpc: unsafe { Rpc::connect(&mut loading) }?,
             memory: loading.memory,
+            passes_byte_offsets: abi.passes_byte_offsets(image, &kernels),
             abi,
             kernels,
             destructors: Mutex::new(set_up.destructors),

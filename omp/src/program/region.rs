@@ -4,14 +4,15 @@ use alloc::boxed::Box;
 use alloc::string::ToString;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
-use core::sync::atomic::{AtomicU64, Ordering};
+use core::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use offramp_core::hal::{Address, Kernel, Launch};
+use offramp_core::image::Machine;
 use offramp_core::{Error, Result, Settings, Stream, error};
 
 use super::Program;
 use super::abi::DeviceAbi;
-use crate::geometry::{self, Geometry, KernelProperties, Mode, Request};
+use crate::geometry::{self, Geometry, KernelProperties, Mode, Request, SharedFallback};
 use crate::scratch::Scratch;
 
 impl Program {
@@ -27,6 +28,7 @@ impl Program {
             properties: KernelProperties { max_threads, ..properties },
             kernel,
             occupancy_cache: AtomicU64::new(0),
+            shared_bytes_that_fit: AtomicU32::new(0),
             program: Arc::clone(self),
         })
     }
@@ -40,6 +42,8 @@ pub struct Region {
     /// The back end's last answer to how many teams run at once. From the top, 12 bits hold the
     /// threads and 20 bits the shared bytes that were asked about, and 32 bits hold the answer.
     occupancy_cache: AtomicU64,
+    /// The most dynamic shared memory that has been found to fit.
+    shared_bytes_that_fit: AtomicU32,
     program: Arc<Program>,
 }
 
@@ -63,6 +67,36 @@ impl Region {
         error.context(format_args!("kernel {}", self.name))
     }
 
+    /// Fails if the call and the kernel come from releases that pass arguments differently.
+    #[inline]
+    pub(crate) fn check(&self, request: &Request) -> Result<()> {
+        if self.program.abi.accepts(&self.properties, request) {
+            return Ok(());
+        }
+        Err(error!(
+            Unsupported,
+            "only one of kernel {} and the call that launches it is from LLVM 23; build the host \
+             and device code with one release",
+            self.name
+        ))
+    }
+
+    /// Whether each team can have this much dynamic shared memory beside the kernel's own.
+    fn has_room_for(&self, shared_bytes: u32) -> bool {
+        if shared_bytes <= self.shared_bytes_that_fit.load(Ordering::Relaxed) {
+            return true;
+        }
+        let info = &self.program.info;
+        let room = info.max_shared_bytes.saturating_sub(self.properties.static_shared_bytes);
+        // On NVIDIA only the driver knows the kernel's own share. No team runs if the sum is too large.
+        let runs = || self.kernel.resident_groups(1, shared_bytes).is_some_and(|teams| teams > 0);
+        let fits = shared_bytes <= room && (info.target.machine != Machine::Nvptx || runs());
+        if fits {
+            self.shared_bytes_that_fit.fetch_max(shared_bytes, Ordering::Relaxed);
+        }
+        fits
+    }
+
     /// The scratch memory that a launch of this shape needs, if any.
     #[inline]
     pub fn scratch(&self, request: &Request, geometry: &Geometry) -> Option<Scratch> {
@@ -72,6 +106,8 @@ impl Region {
     /// Fills `arguments` with the list that [`launch`](Self::launch) takes: the region's own
     /// `parameters`, and whatever hidden ones the compiler has added. `scratch_header` is the
     /// device address of the header of the launch's [scratch memory](Self::scratch), if it has any.
+    ///
+    /// The list may point into itself, so it must not be copied or changed until the kernel ends.
     #[inline]
     pub fn build_arguments(
         &self,
@@ -84,9 +120,18 @@ impl Region {
         abi.build_arguments(&self.properties, request, scratch_header, parameters, arguments);
     }
 
-    /// The teams and threads that `request` gets.
+    /// The teams and threads that `request` gets. It gets none of its dynamic shared memory if that
+    /// does not fit and it has a fallback.
     pub fn geometry(&self, request: &Request, settings: &Settings) -> Geometry {
         let Program { info, rpc, .. } = &*self.program;
+        let without_shared;
+        let has_fallback = request.shared_fallback != SharedFallback::Abort;
+        let request = if has_fallback && !self.has_room_for(request.shared_bytes) {
+            without_shared = Request { shared_bytes: 0, ..*request };
+            &without_shared
+        } else {
+            request
+        };
         let resident = |threads: u32, shared_bytes: u32| {
             let key = (u64::from(threads) << 20 | u64::from(shared_bytes.min(0xf_ffff))) << 32;
             let cached = self.occupancy_cache.load(Ordering::Relaxed);

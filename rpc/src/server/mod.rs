@@ -4,6 +4,7 @@
 //! its port is handed over, so a wave that stops mid-call holds up nothing but its own port.
 
 mod call;
+mod callback;
 mod express;
 mod scan;
 mod services;
@@ -14,6 +15,7 @@ use crate::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::wire::{self, Op};
 use crate::{Cause, Fault, Generation, Host, Ports};
 use call::{Call, Progress};
+pub use callback::{LlvmCallback, UNHANDLED_OPCODE};
 use scan::BATCH;
 
 /// How many of the most recently used ports are checked again after each batch of a scan.
@@ -43,6 +45,7 @@ pub struct Server<'a, S> {
     recent: [usize; RECENT_PORTS],
     memory_limit: usize,
     memory_held: usize,
+    callback: Option<LlvmCallback>,
 }
 
 #[cfg(feature = "std")]
@@ -63,12 +66,28 @@ impl<'a, S> Server<'a, S> {
         S: AsMut<[PortState<B>]>,
     {
         assert!(states.as_mut().len() >= ports.count(), "each port needs a state");
-        Self { ports, states, recent: [0; _], memory_limit: DEFAULT_MEMORY_LIMIT, memory_held: 0 }
+        Self {
+            ports,
+            states,
+            recent: [0; _],
+            memory_limit: DEFAULT_MEMORY_LIMIT,
+            memory_held: 0,
+            callback: None,
+        }
     }
 
     /// Limits the bytes that all calls in progress hold together. The default is 1 GiB.
     pub fn set_memory_limit(&mut self, bytes: usize) {
         self.memory_limit = bytes;
+    }
+
+    /// Offers each call to `callback` before serving it, if the client is LLVM 23's. No other port
+    /// is served while the callback runs.
+    ///
+    /// # Safety
+    /// `callback` is sound to call with any of the client's calls, on the thread that polls.
+    pub unsafe fn set_llvm_callback(&mut self, callback: LlvmCallback) {
+        self.callback = (self.ports.generation == Generation::Llvm23).then_some(callback);
     }
 
     /// Looks at every port at least once, and returns the number of steps served.
@@ -158,6 +177,12 @@ impl<'a, S> Server<'a, S> {
                 word if ports.generation == Generation::Llvm19 => u32::from(word as u16),
                 word => word as u32,
             };
+            if let Some(callback) = self.callback
+                // SAFETY: the caller of `set_llvm_callback` vouched for it, and the port is ours.
+                && unsafe { callback::offer(ports, port, callback) }.map_err(|why| fault(opcode, why))?
+            {
+                return Ok(true);
+            }
             let call = Call::begin(ports, port, opcode, host).map_err(|why| fault(opcode, why))?;
             *state = State::InCall(call);
         }

@@ -47,7 +47,7 @@ struct kernel_args {
   uint32_t teams[3], threads[3], dynamic_memory;
 };
 
-enum { KERNEL_ARGS_VERSION = __clang_major__ >= 18 ? 3 : 2 };
+enum { KERNEL_ARGS_VERSION = __clang_major__ >= 23 ? 5 : __clang_major__ >= 18 ? 3 : 2 };
 
 // The id of the one target region in `function`.
 static inline void *region_in(const struct binary *binary, const char *function) {

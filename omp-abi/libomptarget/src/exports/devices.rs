@@ -11,6 +11,9 @@ use offramp_omp_process::{INVALID_DEVICE, Memory};
 
 use crate::state::PROCESS;
 
+/// `omp_access_cgroup`, the only access group that has memory of its own.
+const CONTENTION_GROUP: c_int = 0;
+
 /// The uid of the device or host with this number.
 fn uid(number: usize) -> Option<&'static str> {
     match PROCESS.device_count() {
@@ -56,6 +59,14 @@ export! {
         let wanted = (!wanted.is_null()).then(|| unsafe { CStr::from_ptr(wanted) }.to_bytes());
         let found = (0..=PROCESS.device_count()).find(|&number| uid(number).map(str::as_bytes) == wanted);
         found.map_or(INVALID_DEVICE, |number| number as c_int)
+    }
+
+    /// The most shared memory that a team can have, static and dynamic together.
+    fn omp_get_gprivate_limit(number: c_int, group: c_int) -> usize {
+        match PROCESS.routine_device("omp_get_gprivate_limit", number) {
+            Some(Memory::Device(device)) if group == CONTENTION_GROUP => device.info().max_shared_bytes as usize,
+            _ => 0,
+        }
     }
 
     /// Returns whether there was such a device.

@@ -1,9 +1,9 @@
 //! Registering a program's libraries, and the other calls that set the runtime up.
 
-use std::ffi::c_char;
+use std::ffi::{c_char, c_void};
 
 use offramp_core::settings::Info;
-use offramp_omp::Requirements;
+use offramp_omp::{Requirements, add_rpc_callback};
 use offramp_omp_abi::{BinaryDescriptor, libomp};
 use offramp_omp_process::Caller;
 
@@ -46,6 +46,11 @@ export! {
 
     fn __tgt_set_info_flag(bits: u32) {
         PROCESS.runtime().set_info(Info::from_bits_truncate(bits));
+    }
+
+    fn __tgt_register_rpc_callback(callback: Option<unsafe extern "C" fn(*mut c_void, u32) -> u32>) {
+        // SAFETY: the program passes a callback for LLVM 23's server, and keeps it loaded.
+        if let Some(callback) = callback { unsafe { add_rpc_callback(callback) } }
     }
 
     /// LLVM's plugins call this to connect to an OMPT tool.

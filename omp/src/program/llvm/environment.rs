@@ -15,6 +15,8 @@ use crate::program::memory::{read, write};
 use crate::{EntryKind, Mode};
 
 const KERNEL_ENVIRONMENT_SIZE: usize = 48;
+/// LLVM 23 has dropped the length of the reduction buffer from the structure.
+const KERNEL_ENVIRONMENT_SIZE_23: usize = 40;
 
 fn mode_of(byte: u8, kernel: &str) -> Result<Mode> {
     match byte {
@@ -26,7 +28,7 @@ fn mode_of(byte: u8, kernel: &str) -> Result<Mode> {
         _ => Err(error!(
             Unsupported,
             "kernel {kernel} has execution mode {byte}, which offramp does not know; build with \
-             clang 16 to 22"
+             clang 16 to 23"
         )),
     }
 }
@@ -55,13 +57,20 @@ pub(super) fn read_kernel(loading: &Loading<'_>, kernel: &str) -> Result<KernelP
         // Clang 16 records only the mode. A bare kernel has neither variable.
         let byte = variable("exec_mode")?.and_then(|bytes| bytes.first().copied());
         let mode = mode_of(byte.unwrap_or(0), kernel)?;
-        return Ok(KernelProperties { mode, ..KernelProperties::default() });
+        let is_llvm_23 = byte.map(|_| false);
+        return Ok(KernelProperties { mode, is_llvm_23, ..KernelProperties::default() });
     };
-    if bytes.len() != KERNEL_ENVIRONMENT_SIZE {
+    decode_kernel(&bytes, kernel)
+}
+
+/// Decodes a kernel environment of either size.
+fn decode_kernel(bytes: &[u8], kernel: &str) -> Result<KernelProperties> {
+    let is_llvm_23 = bytes.len() == KERNEL_ENVIRONMENT_SIZE_23;
+    if !is_llvm_23 && bytes.len() != KERNEL_ENVIRONMENT_SIZE {
         return Err(error!(
             Unsupported,
             "kernel {kernel} has a kernel environment of {} bytes, a layout that offramp does not \
-             know (clang 23 has 40); build with clang 16 to 22",
+             know; build with clang 16 to 23",
             bytes.len()
         ));
     }
@@ -71,10 +80,17 @@ pub(super) fn read_kernel(loading: &Loading<'_>, kernel: &str) -> Result<KernelP
         mode: mode_of(bytes[2], kernel)?,
         min_threads: field(4),
         max_threads: field(8),
-        // The size of one partial result, times the number of them that the buffer holds.
-        reduction_bytes: field(20) as usize * field(24) as usize,
+        // The size of one partial result. Before LLVM 23, the buffer holds a fixed number of them.
+        reduction_bytes: field(20) as usize * if is_llvm_23 { 1 } else { field(24) as usize },
+        is_llvm_23: Some(is_llvm_23),
         ..KernelProperties::default()
     })
+}
+
+/// The shared memory that an AMD kernel always has, which is the first field of its descriptor.
+pub(super) fn static_shared_bytes(loading: &Loading<'_>, kernel: &str) -> Option<u32> {
+    let descriptor = loading.symbols.get(&format!("{kernel}.kd"))?.bytes?;
+    descriptor.first_chunk().copied().map(u32::from_le_bytes)
 }
 
 /// Fills in the device environment, if the image has one.
@@ -112,4 +128,23 @@ fn indirect_calls(loading: &Loading<'_>) -> Result<Vec<[u64; 2]>> {
     }
     calls.sort_unstable();
     Ok(calls)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// An SPMD kernel of 1 to 128 threads, whose partial results have 8 bytes.
+    fn decode(size: usize) -> Result<KernelProperties> {
+        let words = [2u32 << 16, 1, 128, 0, 0, 8, 1024, 0, 0, 0, 0, 0, 0, 0];
+        decode_kernel(&words.map(u32::to_le_bytes).as_flattened()[..size], "k")
+    }
+
+    #[test]
+    fn the_size_of_a_kernel_environment_decides_its_layout() {
+        let read = |size| decode(size).map(|it| (it.is_llvm_23, it.reduction_bytes)).ok();
+        assert_eq!(read(48), Some((Some(false), 8 * 1024)));
+        assert_eq!(read(40), Some((Some(true), 8)));
+        assert_eq!(read(56), None);
+    }
 }

@@ -1,33 +1,28 @@
-//! What the device runtime of LLVM 16 to 22 expects of the host.
-//!
-//! From clang 18 on, a kernel has a hidden first parameter, the *launch environment*. It points to
-//! two 32-bit counters, which start at zero, and the address of a buffer. A reduction across teams
-//! keeps its partial results in that buffer. No other kernel reads the environment.
+//! What the device runtime of LLVM 16 to 23 expects of the host.
 
 mod environment;
 mod host;
+mod launch;
 mod lifecycle;
 
 use alloc::vec::Vec;
 
-use offramp_core::Result;
 use offramp_core::hal::Address;
 use offramp_core::image::{Image, Machine};
+use offramp_core::{Result, error};
 
 use super::abi::{DeviceAbi, Loading, PropertiesByName, SetUp};
 use crate::geometry::KernelProperties;
-use crate::scratch::HeaderWord;
 use crate::{EntryKind, Geometry, Request, Scratch};
 
 /// The variable that tells the device runtime's `malloc` on AMD where its heap is.
 const HEAP_DESCRIPTOR: &str = "__omp_rtl_device_memory_pool";
-/// What a kernel that does not read its launch environment gets for the address.
-const NO_ENVIRONMENT: Address = !0;
 
-/// These releases share one implementation, since an image's symbols show where they differ.
-pub(super) struct Llvm16To22;
+/// These releases share one implementation, since an image's symbols and each call show where they
+/// differ.
+pub(super) struct Llvm;
 
-impl DeviceAbi for Llvm16To22 {
+impl DeviceAbi for Llvm {
     fn patch(&self, image: &Image<'_>, device_number: usize) -> Option<Vec<u8>> {
         host::with_device_number(image, device_number)
     }
@@ -46,12 +41,29 @@ impl DeviceAbi for Llvm16To22 {
             kernel.takes_environment = entry.takes_environment;
             kernel.shares_reduction_buffer =
                 has_buffer && users.as_ref().is_none_or(|users| users.contains(&*entry.name));
+            kernel.static_shared_bytes =
+                environment::static_shared_bytes(loading, &entry.name).unwrap_or(0);
             kernel.has_fixed_chunk = kernel.max_threads > 0;
             kernel.may_allocate =
                 has_malloc && allocators.as_ref().is_none_or(|users| users.contains(&*entry.name));
             kernels.insert(entry.name.clone(), kernel);
         }
+        // An image has one device runtime, which can read only one layout of the environments.
+        let first = |is_23| kernels.iter().find(|(_, kernel)| kernel.is_llvm_23 == Some(is_23));
+        if let (Some((newer, _)), Some((older, _))) = (first(true), first(false)) {
+            return Err(error!(
+                Unsupported,
+                "kernel {newer} is from LLVM 23 and kernel {older} from an earlier release, but \
+                 they are linked into one image; build them with one release, or put them in \
+                 separate shared libraries"
+            ));
+        }
         Ok(kernels)
+    }
+
+    fn passes_byte_offsets(&self, image: &Image<'_>, kernels: &PropertiesByName) -> Option<bool> {
+        let by_kernel = kernels.values().find_map(|kernel| kernel.is_llvm_23);
+        has_byte_offsets(by_kernel, image.section(".comment").unwrap_or_default())
     }
 
     fn set_up(&self, loading: &mut Loading<'_>) -> Result<SetUp> {
@@ -67,15 +79,18 @@ impl DeviceAbi for Llvm16To22 {
     }
 
     #[inline]
+    fn accepts(&self, kernel: &KernelProperties, request: &Request) -> bool {
+        kernel.is_llvm_23.is_none_or(|is_llvm_23| is_llvm_23 == request.is_llvm_23)
+    }
+
+    #[inline]
     fn scratch(
         &self,
         kernel: &KernelProperties,
         request: &Request,
-        _: &Geometry,
+        geometry: &Geometry,
     ) -> Option<Scratch> {
-        let header = [Some(HeaderWord::Value(0)), Some(HeaderWord::InBuffer(0)), None, None];
-        (kernel.reduction_bytes > 0 && takes_environment(kernel, request))
-            .then_some(Scratch { header, buffer_size: kernel.reduction_bytes })
+        launch::environment(kernel, request, geometry)
     }
 
     #[inline]
@@ -87,16 +102,24 @@ impl DeviceAbi for Llvm16To22 {
         parameters: impl Iterator<Item = u64>,
         arguments: &mut Vec<u64>,
     ) {
-        arguments.clear();
-        if takes_environment(kernel, request) {
-            arguments.push(scratch_header.unwrap_or(NO_ENVIRONMENT));
-        }
-        arguments.extend(parameters);
+        launch::build_arguments(kernel, request, scratch_header, parameters, arguments);
     }
 }
 
-fn takes_environment(kernel: &KernelProperties, request: &Request) -> bool {
-    request.takes_environment.unwrap_or(kernel.takes_environment)
+/// Whether an image's compiler passes byte offsets, judged by whether its kernels are LLVM 23's, or
+/// else by the releases of clang that its `.comment` section names.
+fn has_byte_offsets(by_kernel: Option<bool>, comment: &[u8]) -> Option<bool> {
+    let versions = comment.split(|&byte| byte == 0).filter_map(|text| {
+        let (_, version) = str::from_utf8(text).ok()?.split_once("clang version ")?;
+        let mut numbers = version.split('.').map(|number| number.parse::<u32>().ok());
+        Some((numbers.next()??, numbers.next()??))
+    });
+    // Builds from the main branch between 22 and 23 have either form, whatever their kernels are.
+    if versions.clone().any(|version| version == (23, 0)) {
+        return None;
+    }
+    let mut answers = versions.map(|(major, _)| major >= 23);
+    by_kernel.or_else(|| answers.next().filter(|&first| answers.all(|answer| answer == first)))
 }
 
 /// Whether any of the image's code that can run may use the variable `name`. The symbol alone does
@@ -107,4 +130,25 @@ pub(super) fn may_use(loading: &Loading<'_>, name: &str) -> bool {
     users.insert(name);
     loading.entries.iter().any(|entry| users.contains(&*entry.name))
         || users.into_iter().any(lifecycle::is_entry_point)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::has_byte_offsets;
+
+    #[test]
+    fn a_comment_decides_only_if_its_compilers_agree() {
+        let read = |comment: &str| has_byte_offsets(None, comment.as_bytes());
+        assert_eq!(read("GCC: 12.2.0\0Debian clang version 23.1.4 (2)\0"), Some(true));
+        assert_eq!(read("Linker: LLD 23.1.4\0clang version 22.1.8\0"), Some(false));
+        assert_eq!(read("clang version 23.1.4\0clang version 22.1.8\0"), None);
+        assert_eq!(read("GCC: 12.2.0\0"), None);
+    }
+
+    #[test]
+    fn kernels_outrank_the_comment_unless_the_compiler_is_between_releases() {
+        let with_old_libraries = b"clang version 23.1.4\0clang version 19.0.0git\0";
+        assert_eq!(has_byte_offsets(Some(true), with_old_libraries), Some(true));
+        assert_eq!(has_byte_offsets(Some(false), b"clang version 23.0.0git\0"), None);
+    }
 }

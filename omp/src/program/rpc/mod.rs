@@ -18,7 +18,7 @@ use offramp_rpc::{Demand, Generation, Layout, Teams};
 
 use self::server::Server;
 #[cfg(feature = "std")]
-pub use self::server::rpc_handlers;
+pub use self::server::{add_rpc_callback, rpc_handlers};
 use super::abi::Loading;
 use super::llvm::may_use;
 use super::memory::write;

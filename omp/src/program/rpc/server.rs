@@ -3,13 +3,17 @@
 use alloc::boxed::Box;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
+use core::ffi::c_void;
 use core::sync::atomic::{AtomicU64, Ordering};
 use core::time::Duration;
 
 use offramp_core::platform::{self, Level};
 use offramp_core::sync::{Backoff, Mutex};
 use offramp_core::{ErrorKind, Result, Stream, Watch, error};
-use offramp_rpc::{Fault, File, FileOp, Handlers, Host, PortState, Ports, StdioHost};
+use offramp_rpc::{
+    Fault, File, FileOp, Handlers, Host, LlvmCallback, PortState, Ports, StdioHost,
+    UNHANDLED_OPCODE,
+};
 
 use super::Buffer;
 use crate::program::abi::Loading;
@@ -25,6 +29,33 @@ const SMALL_HEAP: usize = 8 << 20;
 pub fn rpc_handlers() -> &'static Handlers {
     static HANDLERS: Handlers = Handlers::new();
     &HANDLERS
+}
+
+/// The callbacks that the program has added, oldest first.
+static CALLBACKS: Mutex<Vec<LlvmCallback>> = Mutex::new(Vec::new());
+
+/// Has each call from a client of LLVM 23 offered to `callback`, unless an older callback takes it.
+/// Calls that no callback takes are served as usual.
+///
+/// # Safety
+/// `callback` is sound to call with any such call, on any thread, for as long as kernels run.
+pub unsafe fn add_rpc_callback(callback: LlvmCallback) {
+    let mut callbacks = CALLBACKS.lock();
+    if !callbacks.iter().any(|&known| core::ptr::fn_addr_eq(known, callback)) {
+        callbacks.push(callback);
+    }
+}
+
+/// Offers a call to each callback in turn.
+///
+/// # Safety
+/// The arguments are those of an [`LlvmCallback`].
+unsafe extern "C" fn run_callbacks(port: *mut c_void, lanes: u32) -> u32 {
+    // The list is not locked during a callback, which may wait for the device or add another.
+    let callbacks = (0..).map_while(|index| CALLBACKS.lock().get(index).copied());
+    // SAFETY: the caller of `add_rpc_callback` vouched for each callback.
+    let mut statuses = callbacks.map(|callback| unsafe { callback(port, lanes) });
+    statuses.find(|&status| status != UNHANDLED_OPCODE).unwrap_or(UNHANDLED_OPCODE)
 }
 
 /// What the server's thread shares with the threads that launch kernels.
@@ -54,11 +85,13 @@ impl Server {
         let heap = ServedHeap::new(loading, size)?;
         let heaps = Heaps::of(&loading.memory.context);
         // SAFETY: the buffers outlive the server, whose drop waits until the thread has stopped
-        // using them. The caller trusts the host calls.
+        // using them. The caller trusts the host calls, and the callbacks have been vouched for.
         let (servers, host) = unsafe {
             let ports = buffers.iter().map(|it| Ports::from_raw(&it.layout, it.address as *mut u8));
             let host = StdioHost::new(warning_logger()).with_host_calls();
-            (ports.map(offramp_rpc::Server::on_heap).collect(), host)
+            let mut servers: Vec<_> = ports.map(offramp_rpc::Server::on_heap).collect();
+            servers.iter_mut().for_each(|server| server.set_llvm_callback(run_callbacks));
+            (servers, host)
         };
         let host = host.with_heap(heap).with_handlers(rpc_handlers());
         let spin = Duration::from_micros(loading.settings.spin_microseconds.into());
