@@ -3,7 +3,7 @@
 use alloc::boxed::Box;
 use alloc::vec::Vec;
 use core::ptr::{self, null_mut};
-use core::sync::atomic::{AtomicU32, Ordering, fence};
+use core::sync::atomic::{AtomicU32, Ordering};
 
 use hsa_sys::QueueType;
 use offramp_core::Result;
@@ -132,11 +132,23 @@ impl Ring {
                 slot.add(1).copy_from_nonoverlapping(words[1..].as_ptr(), words.len() - 1);
                 // With `HSA_ALLOCATE_QUEUE_DEV_MEM=1`, the ring is in write-combined device memory.
                 // A release store is then not enough to keep the header behind the body.
-                fence(Ordering::SeqCst);
+                order_stores_for_device();
                 AtomicU32::from_ptr(slot).store(words[0], Ordering::Release);
             }
             (api.hsa_signal_store_screlease)(doorbell_signal, last as i64);
         }
         Ok(())
     }
+}
+
+/// Makes a device see the stores before this call ahead of those after it, in any kind of memory.
+fn order_stores_for_device() {
+    // Rust's fences order stores only for the inner shareable domain, and a GPU may be outside it.
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a barrier changes no register and no memory.
+    unsafe {
+        core::arch::asm!("dmb oshst", options(nostack, preserves_flags));
+    }
+    #[cfg(not(target_arch = "aarch64"))]
+    core::sync::atomic::fence(Ordering::SeqCst);
 }

@@ -2,13 +2,14 @@
 //!
 //! Such a kernel cannot call libomp, so it can skip the cost of being placed on a thread.
 //!
-//! We do not decode instructions. Instead, every byte is taken as the possible start of a branch.
-//! That finds each real branch and some false ones. So we may wrongly conclude that a function can
-//! leave its image, but never that it cannot.
+//! On x86-64 we do not decode instructions. Instead, every byte is taken as the possible start of a
+//! branch. On aarch64 every word is, even one that holds data. That finds each real branch and some
+//! false ones. So we may wrongly conclude that a function can leave its image, but never that it
+//! cannot.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use offramp_core::image::{Image, SymbolKind, Symbols};
+use offramp_core::image::{Image, Machine, SymbolKind, Symbols};
 
 /// Which functions of an image call which.
 pub(crate) struct CallGraph {
@@ -19,6 +20,7 @@ pub(crate) struct CallGraph {
 
 /// The code of an image's functions, by start address.
 struct Functions<'a> {
+    machine: Machine,
     functions: BTreeMap<u64, &'a [u8]>,
     /// No code of the image lies at or past this address.
     end: u64,
@@ -38,7 +40,8 @@ impl CallGraph {
         // segments moves it up by less than 4 MiB.
         let last = symbols.iter().map(|symbol| symbol.value).max().unwrap_or_default();
         let end = last.saturating_add(image.bytes().len() as u64 + (4 << 20));
-        Functions { functions, end, stripped: image.section(".symtab").is_none() }.scan()
+        let stripped = image.section(".symtab").is_none();
+        Functions { machine: Machine::HOST, functions, end, stripped }.scan()
     }
 
     /// Whether the function at `start`, and all that it calls, stay within the image.
@@ -61,6 +64,47 @@ impl Functions<'_> {
 
     /// The functions that this one may branch to, or `None` if it may also branch somewhere else.
     fn callees(&self, start: u64, bytes: &[u8]) -> Option<Vec<u64>> {
+        match self.machine {
+            Machine::X86_64 => self.x86_64_callees(start, bytes),
+            Machine::Aarch64 => self.aarch64_callees(start, bytes),
+            _ => None,
+        }
+    }
+
+    fn aarch64_callees(&self, start: u64, bytes: &[u8]) -> Option<Vec<u64>> {
+        let body = start..start.checked_add(bytes.len() as u64)?;
+        let (words, []) = bytes.as_chunks() else { return None };
+        let mut callees = Vec::new();
+        for (at, &word) in body.clone().step_by(4).zip(words) {
+            let word = u32::from_le_bytes(word);
+            let field =
+                |low: u32, bits: u32| (word << (32 - low - bits)).cast_signed() >> (32 - bits);
+            let distance = match word >> 24 {
+                // `b` and `bl`.
+                0x14..=0x17 | 0x94..=0x97 => field(0, 26),
+                // `b.cond`, `cbz` and `cbnz`.
+                0x54 | 0x34 | 0x35 | 0xb4 | 0xb5 => field(5, 19),
+                // `tbz` and `tbnz`.
+                0x36 | 0x37 | 0xb6 | 0xb7 => field(5, 14),
+                // Armv9.6's branches that compare two values.
+                0x74 | 0x75 | 0xf4 | 0xf5 => field(5, 9),
+                // `ret`, `retaa` and `retab`, which go to the link register.
+                _ if matches!(word, 0xd65f_03c0 | 0xd65f_0bff | 0xd65f_0fff) => continue,
+                // Any other call or jump through a register.
+                0xd6 | 0xd7 => return None,
+                _ => continue,
+            };
+            let target = at.wrapping_add_signed(4 * i64::from(distance));
+            if self.functions.contains_key(&target) {
+                callees.push(target);
+            } else if !body.contains(&target) {
+                return None;
+            }
+        }
+        Some(callees)
+    }
+
+    fn x86_64_callees(&self, start: u64, bytes: &[u8]) -> Option<Vec<u64>> {
         let body = start..start.checked_add(bytes.len() as u64)?;
         let mut callees = Vec::new();
         for (offset, at) in body.clone().enumerate() {
@@ -96,13 +140,53 @@ impl Functions<'_> {
 mod tests {
     use super::*;
 
+    /// Judges `instruction` and a `ret` at 0x1000, with an indirect jump at 0xff0 and a leaf at
+    /// 0x1040.
+    fn stays_on_aarch64(instruction: u32) -> bool {
+        let [ret, indirect] = [0xd65f_03c0, 0xd61f_0220].map(u32::to_le_bytes);
+        let body = [instruction.to_le_bytes(), ret];
+        let functions = [(0xff0, &indirect[..]), (0x1000, body.as_flattened()), (0x1040, &ret)];
+        let functions = functions.into();
+        let image =
+            Functions { machine: Machine::Aarch64, functions, end: 0x2000, stripped: false };
+        image.scan().is_self_contained(0x1000)
+    }
+
+    #[test]
+    fn every_kind_of_aarch64_branch_is_followed() {
+        // b, bl, b.ne, cbz w0, cbnz x0, tbz w0, tbnz x0 and cbgt, with the place of their distance.
+        let branches = [
+            (0x1400_0000, 0, 26),
+            (0x9400_0000, 0, 26),
+            (0x5400_0001, 5, 19),
+            (0x3400_0000, 5, 19),
+            (0xb500_0000, 5, 19),
+            (0x3608_0000, 5, 14),
+            (0xb708_0000, 5, 14),
+            (0xf401_0000, 5, 9),
+        ];
+        for (opcode, low, bits) in branches {
+            let stays = |bytes: i32| {
+                stays_on_aarch64(opcode | ((bytes / 4).cast_unsigned() % (1 << bits)) << low)
+            };
+            assert!(stays(4) && stays(0x40), "{opcode:#x}");
+            assert!(!stays(-0x10) && !stays(0x80), "{opcode:#x}");
+        }
+        // nop and retaa stay. blr x8, br x17, ret x1 and blraa x8, x9 may leave.
+        assert!([0xd503_201f, 0xd65f_0bff].into_iter().all(stays_on_aarch64));
+        let indirect = [0xd63f_0100, 0xd61f_0220, 0xd65f_0020, 0xd73f_0909];
+        assert!(!indirect.into_iter().any(stays_on_aarch64));
+    }
+
     const LEAF: &[u8] = &[0x48, 0xff, 0x06, 0xc3];
     const INDIRECT: &[u8] = &[0xff, 0xe0];
 
     /// Judges `bytes` at 0x1000, with a leaf at 0x1040 and an indirect jump at 0x1050.
     fn contained(bytes: &[u8], stripped: bool) -> bool {
         let functions = [(0x1000, bytes), (0x1040, LEAF), (0x1050, INDIRECT)].into();
-        Functions { functions, end: 0x2000, stripped }.scan().is_self_contained(0x1000)
+        Functions { machine: Machine::X86_64, functions, end: 0x2000, stripped }
+            .scan()
+            .is_self_contained(0x1000)
     }
 
     #[test]

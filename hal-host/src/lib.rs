@@ -1,7 +1,8 @@
 //! offramp's back end for the CPU. Its devices have memory apart from the program's, as a GPU does.
 //!
-//! [`Host`] runs x86_64 shared objects. A kernel is a C function that takes 64-bit words. A launch
-//! calls it once, whatever the launch's shape, and the kernel starts any threads that it needs.
+//! [`Host`] runs shared objects built for this CPU, which is x86-64 or aarch64. A kernel is a C
+//! function that takes 64-bit words. A launch calls it once, whatever the launch's shape, and the
+//! kernel starts any threads that it needs.
 
 mod call;
 mod call_graph;
@@ -15,7 +16,7 @@ mod workers;
 use std::sync::Arc;
 
 use offramp_core::hal::{Backend, Device, DeviceInfo, QueueModel};
-use offramp_core::image::{Machine, Target};
+use offramp_core::image::Target;
 use offramp_core::platform::linux;
 use offramp_core::sync::Mutex;
 use offramp_core::{Result, Settings, error};
@@ -95,7 +96,7 @@ unsafe impl Backend for Host {
 }
 
 fn describe(index: u32, cpus: u32) -> DeviceInfo {
-    let target = Target::new(Machine::X86_64, "x86_64");
+    let target = Target::host();
     let mut info = DeviceInfo::new("host CPU", target, QueueModel::Immediate);
     info.uid = format!("host-{index}");
     info.memory_bytes = memory::installed();

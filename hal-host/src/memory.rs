@@ -8,17 +8,24 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use offramp_core::hal::{ALLOCATION_ALIGNMENT, Address};
 
-const PAGE: usize = 4 << 10;
+/// Addresses that are this far apart share a set of the first-level cache.
+const CACHE_WAY: usize = 4 << 10;
+/// A multiple of every page size. Where huge pages are larger than this, fewer blocks get them.
 const HUGE_PAGE: usize = 2 << 20;
 /// Blocks from this size up get huge pages. A smaller block is often a slab of the pool that stays
 /// mostly untouched, and a huge page would make all of it resident.
 const MMAP_THRESHOLD: usize = 2 * HUGE_PAGE;
 
+fn page_size() -> usize {
+    // SAFETY: a query with no precondition.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
 /// The machine's memory in bytes.
 pub(crate) fn installed() -> u64 {
     // SAFETY: a query with no precondition.
     let pages = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) };
-    u64::try_from(pages).map_or(u64::MAX, |pages| pages * PAGE as u64)
+    u64::try_from(pages).map_or(u64::MAX, |pages| pages * page_size() as u64)
 }
 
 pub(crate) fn allocate(size: usize) -> Option<Address> {
@@ -43,7 +50,7 @@ pub(crate) unsafe fn free(address: Address, size: usize) {
     // was allocated. `map` starts a block's pages at the huge page boundary before it.
     unsafe {
         if size >= MMAP_THRESHOLD {
-            unmap(address - address % HUGE_PAGE, (address + size).next_multiple_of(PAGE));
+            unmap(address - address % HUGE_PAGE, (address + size).next_multiple_of(page_size()));
         } else {
             alloc::dealloc(address as *mut u8, layout(size));
         }
@@ -54,13 +61,13 @@ pub(crate) unsafe fn free(address: Address, size: usize) {
 /// boundary, a loop over several of them would keep hitting the same cache sets.
 fn next_cache_offset() -> usize {
     static COUNTER: AtomicUsize = AtomicUsize::new(0);
-    COUNTER.fetch_add(1, Ordering::Relaxed) % 16 * (PAGE + ALLOCATION_ALIGNMENT)
+    COUNTER.fetch_add(1, Ordering::Relaxed) % 16 * (CACHE_WAY + ALLOCATION_ALIGNMENT)
 }
 
 /// Maps a block whose pages start on a huge page boundary.
 fn map(size: usize) -> Option<Address> {
     let offset = next_cache_offset();
-    let used = size.checked_add(offset)?.checked_next_multiple_of(PAGE)?;
+    let used = size.checked_add(offset)?.checked_next_multiple_of(page_size())?;
     let length = used.checked_add(HUGE_PAGE)?;
     let access = libc::PROT_READ | libc::PROT_WRITE;
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;

@@ -14,8 +14,7 @@ pub(crate) fn size() -> usize {
 }
 
 fn usable_size() -> usize {
-    // SAFETY: neither call has a precondition.
-    let is_main = unsafe { libc::gettid() == libc::getpid() };
+    let is_main = offramp_core::platform::linux::thread_id() == std::process::id();
     let size = measure().unwrap_or(DEFAULT_SIZE);
     if is_main { size.min(max_reservable()) } else { size }
 }

@@ -17,7 +17,7 @@ use crate::initial_thread::InitialThread;
 const SHIPPED: [(Machine, &str, Backends); 3] = [
     (Machine::Amdgcn, "amdgpu", Backends::AMDGPU),
     (Machine::Nvptx, "cuda", Backends::CUDA),
-    (Machine::X86_64, "host", Backends::HOST),
+    (Machine::HOST, "host", Backends::HOST),
 ];
 
 /// Starts the back end for `machine`, if the settings allow it and it has devices.

@@ -17,7 +17,7 @@ use crate::Library;
 pub type Discover = fn(Machine, &Settings) -> Result<Box<dyn Backend>>;
 
 /// The kinds of device, in the order in which they are numbered. GPUs come first.
-const ORDER: [Machine; 3] = [Machine::Amdgcn, Machine::Nvptx, Machine::X86_64];
+const ORDER: [Machine; 3] = [Machine::Amdgcn, Machine::Nvptx, Machine::HOST];
 
 /// The back ends that have been started, and which of their devices have a number.
 pub(crate) struct Discovery {

@@ -10,6 +10,7 @@ use offramp_core::{Result, Stream, error};
 
 use crate::observe::Range;
 
+/// The smallest page of any supported system. Larger pages only repeat an answer in the cache.
 const PAGE: usize = 4096;
 const REMEMBERED_PAGES: usize = 256;
 

@@ -47,7 +47,8 @@ impl Host for Capture {
 fn c_and_cpp_share_one_client_and_every_call_works() {
     let paths = [scratch("header.so"), scratch("header-file")];
     let flags = "-O1 -Wall -Wextra -Werror -shared -fPIC -DOFFRAMP_RPC_ON_CPU -I../../../include";
-    clang(&format!("{flags} header_calls.c -x c++ header_calls.c"), &paths[0]);
+    let target = format!("--target={}-linux-gnu", std::env::consts::ARCH);
+    clang(&format!("{target} {flags} header_calls.c -x c++ header_calls.c"), &paths[0]);
     let [library, file] =
         paths.each_ref().map(|path| CString::new(path.to_str().unwrap()).unwrap());
 

@@ -39,8 +39,10 @@ fn code_objects(out: &Path) -> Option<Vec<PathBuf>> {
 fn main() {
     println!("cargo::rerun-if-changed=kernels");
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
-    let host = out.join("x86_64.so");
-    assert!(compile("cc", "-shared -fPIC", &host), "cc did not compile {SOURCE}");
+    let host = out.join("host.so");
+    // When cross-compiling, the linker is the C compiler for the target.
+    let cc = variable("RUSTC_LINKER").unwrap_or("cc".into());
+    assert!(compile(&cc, "-shared -fPIC", &host), "{cc} did not compile {SOURCE}");
     let ptx = fs::canonicalize("kernels/kernels.ptx").expect("the PTX is in the package");
     let amd = code_objects(&out).unwrap_or_else(|| {
         // A path that never exists makes cargo try again, so a clang installed later is found.

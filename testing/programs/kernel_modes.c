@@ -96,7 +96,7 @@ static void no_arguments(void) {
 #define SIXTY(X) TEN(X, 1) TEN(X, 2) TEN(X, 3) TEN(X, 4) TEN(X, 5) TEN(X, 6)
 
 static void many_arguments(void) {
-  char small = -3;
+  signed char small = -3;
   float single = 0.5f;
   double wide = 0.25, mixed = 0;
 #define DECLARE(n) int scalar##n = n, array##n[1] = {1000 * n};

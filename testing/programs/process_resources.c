@@ -8,7 +8,11 @@
 #include <pthread.h>
 
 // LLVM installs a namesake that is libomp.
+#ifdef __aarch64__
+#define LIBGOMP "/usr/lib/aarch64-linux-gnu/libgomp.so.1"
+#else
 #define LIBGOMP "/usr/lib/x86_64-linux-gnu/libgomp.so.1"
+#endif
 
 static void follows_the_default_device(void) {
   Dl_info first;

@@ -27,10 +27,10 @@ impl Bundle {
     pub(crate) fn new(root: &Path, clang: &Clang, plugin: bool) -> Result<Self> {
         let root = std::path::absolute(root)?;
         if plugin {
-            plugins::write(&root.join(OFFRAMP))?;
+            plugins::write(&root.join(OFFRAMP), None)?;
         } else {
             let soname = shell::file_name(&clang.library("libomptarget.so")?);
-            dist::write_libraries(&root.join(OFFRAMP), |name| name == soname)?;
+            dist::write_libraries(&root.join(OFFRAMP), None, |name| name == soname)?;
         }
         let libomp = clang.library("libomp.so")?;
         let name = shell::file_name(&libomp);

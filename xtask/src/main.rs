@@ -1,5 +1,6 @@
 //! Every developer command. `docs/testing.md` is the manual.
 
+mod aarch64;
 mod bench;
 mod bundle;
 mod cases;
@@ -33,6 +34,8 @@ enum Task {
     Test(checks::Arguments),
     /// Run the suites on every GPU present
     TestGpu(test_gpu::Arguments),
+    /// Run the Rust tests and the host device's programs for aarch64, under qemu
+    TestAarch64(aarch64::Arguments),
     /// Compare offramp with LLVM's runtime
     Bench(bench::Arguments),
     /// Draw docs/speedup.svg from the results of `bench --json`
@@ -50,7 +53,7 @@ enum Task {
     /// Build the simulated AMD GPU as target/sim/libhsa-runtime64.so.1
     Sim,
     /// Write the distribution to target/dist, and a tarball of it
-    Dist,
+    Dist(dist::Arguments),
     /// Install the distribution under a prefix
     Install(dist::Layout),
 }
@@ -61,6 +64,7 @@ impl Task {
             Self::Demo => demo::run(),
             Self::Test(arguments) => checks::run(&arguments),
             Self::TestGpu(arguments) => test_gpu::run(arguments),
+            Self::TestAarch64(arguments) => aarch64::run(&arguments),
             Self::Bench(arguments) => bench::run(arguments),
             Self::Chart(arguments) => chart::run(&arguments),
             Self::Soak(arguments) => soak::run(arguments),
@@ -71,7 +75,7 @@ impl Task {
             Self::Sim => drivers::hsa_simulator().map(|folder| {
                 println!("Put {} on LD_LIBRARY_PATH for a simulated AMD GPU.", folder.display());
             }),
-            Self::Dist => dist::tarball().map(drop),
+            Self::Dist(arguments) => dist::tarball(arguments.target).map(drop),
             Self::Install(layout) => dist::install(&layout),
         }
     }

@@ -113,8 +113,13 @@ pub(crate) fn reset_folder(folder: &Path) -> Result<()> {
 
 /// The bytes of an executable or library, without its symbols.
 pub(crate) fn stripped(binary: &Path) -> Result<Vec<u8>> {
+    stripped_by(Path::new("strip"), binary)
+}
+
+/// As [`stripped`], with the `strip` of another processor.
+pub(crate) fn stripped_by(strip: &Path, binary: &Path) -> Result<Vec<u8>> {
     let scratch = tempfile::tempdir()?;
     let copy = scratch.path().join("stripped");
-    output(Command::new("strip").arg(binary).arg("-o").arg(&copy))?;
+    output(Command::new(strip).arg(binary).arg("-o").arg(&copy))?;
     read(&copy)
 }

@@ -11,18 +11,23 @@ use crate::{Result, error};
 #[cfg_attr(all(feature = "defmt", target_os = "none"), derive(defmt::Format))]
 #[non_exhaustive]
 pub enum Machine {
-    /// The CPU.
+    /// x86-64 CPUs.
     X86_64,
     /// NVIDIA GPUs.
     Nvptx,
     /// AMD GPUs.
     Amdgcn,
+    /// 64-bit Arm CPUs.
+    Aarch64,
 }
 
 impl Machine {
+    /// The CPU that the process runs on.
+    pub const HOST: Self = if cfg!(target_arch = "aarch64") { Self::Aarch64 } else { Self::X86_64 };
+
     /// Whether this is the CPU that the process runs on, and not a GPU.
     pub fn is_cpu(self) -> bool {
-        self == Self::X86_64
+        self == Self::HOST
     }
 }
 
@@ -53,6 +58,12 @@ pub struct Target {
     portable: bool,
 }
 
+/// The name of the process's own CPU, and its number in an ELF header.
+const HOST_PROCESSOR: (&str, u16) = match Machine::HOST {
+    Machine::Aarch64 => ("aarch64", 183),
+    _ => ("x86_64", 62),
+};
+
 /// AMD processors by the low byte of an ELF header's flags.
 #[rustfmt::skip]
 const AMD_PROCESSORS: &[(u8, &str)] = &[
@@ -79,6 +90,15 @@ const AMD_GENERICS: &[(&str, &[&str])] = &[
 ];
 
 impl Target {
+    /// The `e_machine` of an ELF file for [`Target::host`].
+    #[doc(hidden)]
+    pub const HOST_ELF_MACHINE: u16 = HOST_PROCESSOR.1;
+
+    /// The CPU that the process runs on.
+    pub fn host() -> Self {
+        Self::new(Machine::HOST, HOST_PROCESSOR.0)
+    }
+
     /// A target that leaves both AMD modes open.
     pub fn new(machine: Machine, processor: impl Into<String>) -> Self {
         let xnack = Feature::Any;
@@ -107,7 +127,7 @@ impl Target {
     pub(super) fn of_elf(machine: u64, abi_version: u8, flags: u32) -> Result<Self> {
         let [low, high, ..] = flags.to_le_bytes();
         match machine {
-            62 => Ok(Self::new(Machine::X86_64, "x86_64")),
+            _ if machine == Self::HOST_ELF_MACHINE.into() => Ok(Self::host()),
             190 => {
                 let number = if abi_version >= 8 { high } else { low };
                 Ok(Self::new(Machine::Nvptx, format!("sm_{number}")))
@@ -128,8 +148,9 @@ impl Target {
             }
             _ => Err(error!(
                 Unsupported,
-                "the device image is for ELF machine {machine}; offramp runs x86_64, nvptx64 and \
-                 amdgcn images"
+                "the device image is for ELF machine {machine}; offramp runs {}, nvptx64 and \
+                 amdgcn images",
+                HOST_PROCESSOR.0
             )),
         }
     }
@@ -185,6 +206,7 @@ impl Target {
     pub fn build_flag(&self) -> String {
         match self.machine {
             Machine::X86_64 => "-fopenmp-targets=x86_64-pc-linux-gnu".into(),
+            Machine::Aarch64 => "-fopenmp-targets=aarch64-unknown-linux-gnu".into(),
             Machine::Nvptx | Machine::Amdgcn => format!("--offload-arch={}", self.processor),
         }
     }
@@ -218,6 +240,14 @@ mod tests {
         assert!(device.runs(&ptx("sm_70").unwrap()) && !device.runs(&ptx("sm_90").unwrap()));
         assert!(!Target::new(Machine::Nvptx, "sm_100").runs(&ptx("sm_90a").unwrap()));
         assert_eq!(Target::of_elf(190, 8, 0x0600_6402).unwrap().processor, "sm_100");
+    }
+
+    #[test]
+    fn only_this_cpus_images_are_accepted() {
+        let (own, other) = if cfg!(target_arch = "aarch64") { (183, 62) } else { (62, 183) };
+        assert_eq!(Target::of_elf(own, 0, 0).unwrap().processor, std::env::consts::ARCH);
+        let refusal = Target::of_elf(other, 0, 0).unwrap_err().to_string();
+        assert!(refusal.contains(&format!("runs {},", std::env::consts::ARCH)), "{refusal}");
     }
 
     #[test]

@@ -28,6 +28,13 @@ impl Linux {
     }
 }
 
+/// The kernel's id for the calling thread. glibc has a function for this only from 2.30.
+#[doc(hidden)]
+pub fn thread_id() -> u32 {
+    // SAFETY: the call has no preconditions.
+    unsafe { libc::syscall(libc::SYS_gettid) as u32 }
+}
+
 /// The CPUs that the process was given.
 ///
 /// They are read once, as early as possible. OpenMP may later bind each of its threads to one core,
@@ -163,8 +170,9 @@ unsafe impl Platform for Linux {
     }
 
     fn prepare_for_writing(&self, start: *mut u8, size: usize) {
-        const PAGE: usize = 4096;
-        let before = start as usize % PAGE;
+        // SAFETY: a query with no precondition.
+        let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+        let before = start as usize % page;
         let start = start.wrapping_sub(before).cast();
         let size = size + before;
         // SAFETY: this only does what writing to each page would, and fails where that would fault.

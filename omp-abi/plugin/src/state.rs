@@ -130,13 +130,14 @@ fn own_machine() -> Result<Machine> {
     let path = unsafe { library_at(plugin as *const _) }.unwrap_or_default().to_string_lossy();
     let file = path.rsplit('/').next().unwrap_or_default();
     match file.strip_prefix("libomptarget.rtl.").and_then(|rest| rest.split('.').next()) {
-        Some("x86_64") => Ok(Machine::X86_64),
+        Some(std::env::consts::ARCH) => Ok(Machine::HOST),
         Some("cuda") => Ok(Machine::Nvptx),
         Some("amdgpu") => Ok(Machine::Amdgcn),
         _ => Err(error!(
             InvalidSetting,
-            "{path} does not name a device; call it libomptarget.rtl.NAME.so, where NAME is x86_64, \
-             cuda or amdgpu"
+            "{path} does not name a device; call it libomptarget.rtl.NAME.so, where NAME is {}, \
+             cuda or amdgpu",
+            std::env::consts::ARCH
         )),
     }
 }

@@ -4,11 +4,7 @@ use std::cell::Cell;
 use std::fs;
 use std::time::{Duration, Instant};
 
-/// The kernel's id for the calling thread.
-pub(crate) fn current_id() -> u32 {
-    // SAFETY: `gettid` has no preconditions.
-    unsafe { libc::gettid() as u32 }
-}
+pub(crate) use offramp_core::platform::linux::thread_id as current_id;
 
 /// Whether the thread `other` is joining this one, or has long been in some other wait that has no
 /// timeout. The caller has to ask repeatedly, since that is how the wait's length is measured.

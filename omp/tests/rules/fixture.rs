@@ -16,7 +16,7 @@ pub(crate) const WORD: usize = size_of::<u64>();
 pub(crate) const TO_FROM: MapType = MapType::TO.union(MapType::FROM);
 const REGION: usize = 1;
 
-/// An x86-64 ELF header with nothing after it.
+/// An ELF header for this CPU, with nothing after it.
 pub(crate) static IMAGE: [u8; 64] = {
     let mut header = [0; 64];
     header[0] = 0x7f;
@@ -27,7 +27,7 @@ pub(crate) static IMAGE: [u8; 64] = {
     header[5] = 1;
     header[6] = 1;
     header[16] = 3;
-    header[18] = 62;
+    header[18] = offramp_core::image::Target::HOST_ELF_MACHINE as u8;
     header
 };
 

@@ -13,7 +13,7 @@ use offramp_core::hal::{
     ALLOCATION_ALIGNMENT, Address, Command, Device, DeviceInfo, Global, Kernel, MemoryKind, Module,
     Queue, QueueModel, Rows, Signal,
 };
-use offramp_core::image::{Image, Machine, Target};
+use offramp_core::image::{Image, Target};
 use offramp_core::sync::{Mutex, MutexGuard};
 use offramp_core::{Context, Result, Settings, error};
 
@@ -142,7 +142,7 @@ impl Mock {
 
 /// The description of a mock device with 1 GiB of memory.
 pub fn info(model: QueueModel) -> DeviceInfo {
-    let mut info = DeviceInfo::new("mock", Target::new(Machine::X86_64, "x86_64"), model);
+    let mut info = DeviceInfo::new("mock", Target::host(), model);
     info.memory_bytes = 1 << 30;
     info
 }

@@ -36,7 +36,7 @@ pub(super) fn check(from_git: bool) -> Result<()> {
     let unpacked = scratch.join("a folder with spaces");
     fs::create_dir(&unpacked)?;
     let mut tar = Command::new("tar");
-    tar.args(["--extract", "--strip-components=1", "--file"]).arg(dist::tarball()?);
+    tar.args(["--extract", "--strip-components=1", "--file"]).arg(dist::tarball(None)?);
     shell::run(tar.arg("--directory").arg(&unpacked))?;
     works("the tarball", &unpacked)?;
 

@@ -23,7 +23,7 @@ pub(super) fn check(arguments: &Arguments) -> Result<()> {
     compilers
         .retain(|it| arguments.compiler.is_empty() || arguments.compiler.contains(&it.release));
     let all = workspace::target().join("dist/lib").join(plugins::FOLDER);
-    plugins::write(&all)?;
+    plugins::write(&all, None)?;
 
     let sets = ProgramSet::all()?;
     let mut cases = Vec::new();

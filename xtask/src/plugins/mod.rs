@@ -6,20 +6,20 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use crate::{shell, workspace};
+use crate::shell;
+use crate::toolchain::cross::{self, System};
 pub(crate) use limits::apply_limits;
 
 /// The folder of the plugins, within the library folder.
 pub(crate) const FOLDER: &str = "plugins";
 /// The one release that takes plugins and whose packages have device runtimes for GPUs.
 pub(crate) const GPU_RELEASE: u32 = 16;
-const DEVICES: [&str; 3] = ["x86_64", "cuda", "amdgpu"];
 const LATER_RELEASES: [u32; 2] = [17, 18];
 
 /// Builds the plugin and writes it to `folder` under each name that a release looks for.
-pub(crate) fn write(folder: &Path) -> Result<()> {
-    let plugin = shell::stripped(&workspace::build("offramp-plugin", "libofframp_plugin.so")?)?;
-    for device in DEVICES {
+pub(crate) fn write(folder: &Path, system: Option<System>) -> Result<()> {
+    let plugin = cross::build(system, "offramp-plugin", "libofframp_plugin.so")?;
+    for device in [cross::arch(system), "cuda", "amdgpu"] {
         let [file, plain] = [".nextgen", ""].map(|it| format!("libomptarget.rtl.{device}{it}.so"));
         // Each device gets its own copy, because the loader would treat links to one file as a
         // single library.

@@ -2,6 +2,7 @@
 
 mod clang;
 mod conda;
+pub(crate) mod cross;
 pub(crate) mod debian;
 pub(crate) mod gpu;
 pub(crate) mod rust;

@@ -1,4 +1,4 @@
-//! A Rust compiler for bare metal.
+//! A Rust compiler for bare metal, and for other processors.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -13,13 +13,18 @@ const SOURCES: &str = "lib/rustlib/src/rust/library";
 
 /// Makes `cargo` build for bare metal: with rustup's target, or else with `core` built from source.
 pub(crate) fn target_bare_metal(cargo: &mut Command) -> Result<()> {
-    cargo.args(["--target", BARE_METAL]);
+    add_target(cargo, BARE_METAL, "core,alloc")
+}
+
+/// Makes `cargo` build for `triple`. If rustup lacks that target, `crates` are built from source.
+pub(super) fn add_target(cargo: &mut Command, triple: &str, crates: &str) -> Result<()> {
+    cargo.args(["--target", triple]);
     let sysroot = PathBuf::from(ask_rustc("--print=sysroot")?);
-    if sysroot.join("lib/rustlib").join(BARE_METAL).exists() {
+    if sysroot.join("lib/rustlib").join(triple).exists() {
         return Ok(());
     }
-    let remedy = || format!("no bare-metal target: run `rustup target add {BARE_METAL}`");
-    enable_build_std(cargo.arg("-Zbuild-std=core,alloc")).with_context(remedy)
+    let remedy = || format!("no standard library: run `rustup target add {triple}`");
+    enable_build_std(cargo.arg(format!("-Zbuild-std={crates}"))).with_context(remedy)
 }
 
 /// Lets `cargo` take `-Zbuild-std`, by allowing unstable flags and providing the standard library's

@@ -18,11 +18,13 @@ use offramp_testing_support::mock::{self, Mock};
 
 use crate::{Caller, ExitStep, FrontEnd, OffloadPolicy, Process};
 
-/// An x86-64 ELF header with nothing after it.
+const MACHINE: u8 = offramp_core::image::Target::HOST_ELF_MACHINE as u8;
+
+/// An ELF header for this CPU, with nothing after it.
 static IMAGE: [u8; 64] = {
     let mut header = [0; 64];
     (header[0], header[1], header[2], header[3]) = (0x7f, b'E', b'L', b'F');
-    (header[4], header[5], header[6], header[16], header[18]) = (2, 1, 1, 3, 62);
+    (header[4], header[5], header[6], header[16], header[18]) = (2, 1, 1, 3, MACHINE);
     header
 };
 
@@ -145,7 +147,7 @@ struct Stopped(String);
 
 impl FrontEnd for Simulated {
     const DISCOVER: Discover = |machine, _| match machine {
-        Machine::X86_64 => current().start_driver(Machine::Nvptx, start_driver),
+        Machine::HOST => current().start_driver(Machine::Nvptx, start_driver),
         _ => Err(error!(Unavailable, "no such back end")),
     };
 

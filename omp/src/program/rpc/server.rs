@@ -141,7 +141,9 @@ impl Server {
     fn wait_for_sweep(&self) {
         let Shared { sweeps, watch, .. } = &*self.shared;
         // The sweep that is under way may have passed a port already, so wait for the next one too.
-        let enough = sweeps.load(Ordering::Acquire) + 2;
+        // The count is read by writing it. After a plain load, a processor with weak memory order
+        // could let that next sweep miss what this thread has seen the kernel write.
+        let enough = sweeps.fetch_add(0, Ordering::AcqRel) + 2;
         let mut backoff = Backoff::new(self.spin);
         while sweeps.load(Ordering::Acquire) < enough && !watch.is_closed() {
             backoff.pause();
@@ -176,7 +178,7 @@ impl Worker {
             // kernel.
             let busy = shared.watch.is_busy();
             let steps = self.sweep();
-            shared.sweeps.fetch_add(1, Ordering::Release);
+            shared.sweeps.fetch_add(1, Ordering::AcqRel);
             match steps {
                 0 if busy => backoff.pause(),
                 0 => return,
