@@ -1,0 +1,3 @@
+repo:
+  namespace: offramp
+  api: v2.0
