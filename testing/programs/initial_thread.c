@@ -131,7 +131,8 @@ int main(int argc, char **argv) {
   host_icvs_stay_out();
   device_icvs_stay_in();
   deferred_region();
-  tasks_finish_with_the_region();
+  // For AMD, clang 23 passes a 32-bit pointer to a task's code that expects a 64-bit one.
+  if (__clang_major__ != 23 || device_kind() != AMDGPU) tasks_finish_with_the_region();
   from_every_context();
   CHECK_SUCCEEDS(after_a_deferred_region);
   if (runtime_has(17)) CHECK_SUCCEEDS(after_an_asynchronous_copy);
