@@ -9,6 +9,9 @@
 #include <string.h>
 #include <unistd.h>
 
+// qemu looks for this among the libraries when a program names it, but not when it is the program.
+#define LOADER "/lib/ld-linux-aarch64.so.1"
+
 typedef char *const Strings[];
 
 static int is_aarch64(const char *path) {
@@ -25,6 +28,7 @@ static int is_aarch64(const char *path) {
 #define EMULATE(path, arguments)                                                      \
   char own[PATH_MAX] = "";                                                            \
   if (!strcmp(path, "/proc/self/exe") && readlink(path, own, PATH_MAX - 1) > 0) path = own; \
+  if (!strcmp(path, LOADER)) path = LIBRARIES LOADER;                                 \
   size_t count = 0;                                                                   \
   while (arguments[count]) count++;                                                   \
   char *line[count + 6];                                                              \
