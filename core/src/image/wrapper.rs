@@ -25,7 +25,7 @@ pub(super) fn open(bytes: &[u8]) -> Result<(&[u8], &[u8])> {
         return Err(error!(
             Unsupported,
             "the device image is in a wrapper of version {version} that offramp does not know; \
-             build with clang 16 to 22"
+             build with clang 16 to 23"
         ));
     }
     contents(bytes).ok_or_else(cut_short)
