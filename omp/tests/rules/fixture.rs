@@ -2,13 +2,13 @@
 
 use std::cell::RefCell;
 
-use offramp_core::hal::{self, Backend, DeviceInfo, QueueModel};
+use offramp_core::hal::{Backend, QueueModel};
 use offramp_core::image::Machine;
 use offramp_core::sync::Mutex;
 use offramp_core::{Result, Settings};
 use offramp_omp::observe::Site;
 use offramp_omp::{Construct, Device, Entry, EntryKind, Item, Library, MapType, Request, Runtime};
-use offramp_testing_support::mock::{self, Mock};
+use offramp_testing_support::mock::{self, Mock, MockBackend};
 
 pub(crate) const MODELS: [QueueModel; 3] =
     [QueueModel::Immediate, QueueModel::InOrder, mock::SHARED];
@@ -66,23 +66,6 @@ fn kernel(arguments: &[u64]) {
     }
 }
 
-struct MockBackend(Mock, [DeviceInfo; 1]);
-
-// SAFETY: a device is opened with the description that is listed for it.
-unsafe impl Backend for MockBackend {
-    fn name(&self) -> &'static str {
-        "mock"
-    }
-
-    fn devices(&self) -> &[DeviceInfo] {
-        &self.1
-    }
-
-    fn open(&self, index: usize) -> Result<Box<dyn hal::Device>> {
-        Ok(self.0.device(self.1[index].clone()))
-    }
-}
-
 thread_local! {
     /// Discovery is a plain function, so this is how it learns which mock is meant.
     static TO_DISCOVER: RefCell<Option<MockBackend>> = const { RefCell::new(None) };
@@ -105,7 +88,7 @@ impl Fixture {
         // Low enough for a test's data to take every path of a staged copy.
         info.synchronous_copy_bytes = 256 << 10;
         info.max_pitch = if model == QueueModel::InOrder { 1 << 20 } else { 0 };
-        TO_DISCOVER.set(Some(MockBackend(mock.clone(), [info])));
+        TO_DISCOVER.set(Some(MockBackend(mock.clone(), vec![info])));
         let settings = Settings::parse(variables.iter().copied()).unwrap();
         let runtime = Runtime::new(settings, discover, Vec::new());
         let entries = vec![Entry::new(EntryKind::Kernel, "script", REGION, 0)];

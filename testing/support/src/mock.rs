@@ -10,8 +10,8 @@ use std::ptr;
 use std::sync::Arc;
 
 use offramp_core::hal::{
-    ALLOCATION_ALIGNMENT, Address, Command, Device, DeviceInfo, Global, Kernel, MemoryKind, Module,
-    Queue, QueueModel, Rows, Signal,
+    ALLOCATION_ALIGNMENT, Address, Backend, Command, Device, DeviceInfo, Global, Kernel,
+    MemoryKind, Module, Queue, QueueModel, Rows, Signal,
 };
 use offramp_core::image::{Image, Target};
 use offramp_core::sync::{Mutex, MutexGuard};
@@ -335,5 +335,23 @@ impl Drop for MockSignal {
     fn drop(&mut self) {
         let in_use = self.mock.state().is_in_use(self.id);
         assert!(!in_use || std::thread::panicking(), "a signal went too soon");
+    }
+}
+
+/// A back end whose devices have these descriptions, and all share one mock.
+pub struct MockBackend(pub Mock, pub Vec<DeviceInfo>);
+
+// SAFETY: a device is opened with the description that is listed for it.
+unsafe impl Backend for MockBackend {
+    fn name(&self) -> &'static str {
+        "mock"
+    }
+
+    fn devices(&self) -> &[DeviceInfo] {
+        &self.1
+    }
+
+    fn open(&self, index: usize) -> Result<Box<dyn Device>> {
+        Ok(self.0.device(self.1[index].clone()))
     }
 }

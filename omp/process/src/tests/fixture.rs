@@ -6,7 +6,7 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::{fmt, mem};
 
-use offramp_core::hal::{self, Backend, DeviceInfo, QueueModel};
+use offramp_core::hal::{Backend, QueueModel};
 use offramp_core::image::Machine;
 use offramp_core::sync::Mutex;
 use offramp_core::{ErrorKind, Result, Settings, error};
@@ -14,7 +14,7 @@ use offramp_omp::observe::{Activity, Event, Observer, Site};
 use offramp_omp::{
     Device, Discover, Entry, EntryKind, Item, Library, MapType, Request, Requirements, Source,
 };
-use offramp_testing_support::mock::{self, Mock};
+use offramp_testing_support::mock::{self, Mock, MockBackend};
 
 use crate::{Caller, ExitStep, FrontEnd, OffloadPolicy, Process};
 
@@ -105,23 +105,6 @@ impl Simulated {
     }
 }
 
-struct Driver(Mock, Vec<DeviceInfo>);
-
-// SAFETY: a device is opened with the description that is listed for it.
-unsafe impl Backend for Driver {
-    fn name(&self) -> &'static str {
-        "mock"
-    }
-
-    fn devices(&self) -> &[DeviceInfo] {
-        &self.1
-    }
-
-    fn open(&self, index: usize) -> Result<Box<dyn hal::Device>> {
-        Ok(self.0.device(self.1[index].clone()))
-    }
-}
-
 /// Starts like a GPU's driver, which registers two exit handlers.
 fn start_driver() -> Result<Box<dyn Backend>> {
     extern "C" fn shut_down(part: usize) {
@@ -139,7 +122,7 @@ fn start_driver() -> Result<Box<dyn Backend>> {
             process.add_handler(move || shut_down(part));
         }
     }
-    Ok(Box::new(Driver(mock.clone(), vec![mock::info(QueueModel::InOrder); count])))
+    Ok(Box::new(MockBackend(mock.clone(), vec![mock::info(QueueModel::InOrder); count])))
 }
 
 /// The panic by which the simulated front end stops the program.
