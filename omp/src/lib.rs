@@ -13,6 +13,8 @@
 extern crate alloc;
 
 mod construct;
+#[doc(hidden)]
+pub mod demangle;
 mod device;
 mod discovery;
 mod geometry;
