@@ -226,6 +226,9 @@ impl<'a> Construct<'a> {
     /// The first step of every construct: tells the observers, and brings the table's copy up to
     /// date if an item is a variable that several images define.
     fn prepare(&mut self) -> Result<()> {
+        if self.observers().any() {
+            self.device.table.lock().name_implicit_items(&mut self.workspace.list.items);
+        }
         let MapList { items, sections, .. } = &self.workspace.list;
         self.is_reported = true;
         self.observers().notify(&self.site, &Event::Construct(Edge::Begin, items));

@@ -60,12 +60,21 @@ impl WritablePages {
             }
             Access::None => {
                 let Range { name, size, host, .. } = range;
-                let cause = if *host < 1 << 24 { "is null" } else { "is null, freed or not set" };
+                let cause = match (name.is_fortran(), *host < 1 << 24) {
+                    (true, _) => "it is probably not allocated or associated, so do that first",
+                    (false, true) => {
+                        "its pointer probably is null, so set it first or give the section a \
+                         length of 0"
+                    }
+                    (false, false) => {
+                        "its pointer probably is null, freed or not set, so set it first or give \
+                         the section a length of 0"
+                    }
+                };
                 return Err(error!(
                     InvalidArgument,
                     "cannot copy {name} ({size} bytes at {host:#x}), which is not in the host's \
-                     memory; its pointer probably {cause}, so set it first or give the section a \
-                     length of 0"
+                     memory; {cause}"
                 ));
             }
         }

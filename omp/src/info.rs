@@ -1,5 +1,6 @@
 //! The observer that prints the messages of `LIBOMPTARGET_INFO`.
 
+use alloc::collections::BTreeSet;
 use core::fmt;
 use core::sync::atomic::{AtomicU32, Ordering};
 
@@ -7,8 +8,8 @@ use offramp_core::hal::Direction;
 use offramp_core::platform::{self, Level};
 use offramp_core::settings::Info;
 
-use crate::observe::{Activity, Edge, Event, Launched, Observer, Range, Site};
-use crate::{Item, MapType};
+use crate::observe::{Activity, Edge, Event, Launched, Mapping, Observer, Range, Site};
+use crate::{Item, MapType, Name};
 
 /// Holds the bits of the topics to print.
 #[derive(Default)]
@@ -56,8 +57,9 @@ fn show_construct(site: &Site, items: &[Item]) {
         Activity::Update | Activity::Routine => "updating data",
     };
     let Site { device, source, .. } = *site;
-    log_line(device, format_args!("{what} at {source} with {} arguments", items.len()));
-    for item @ Item { begin, size, name, .. } in items {
+    let shown = items.iter().filter(|item| !item.name.is_descriptor());
+    log_line(device, format_args!("{what} at {source} with {} arguments", shown.clone().count()));
+    for item @ Item { begin, size, name, .. } in shown {
         let clause = clause(item);
         let name = name.expression().unwrap_or("unknown");
         let implicit = if item.is(MapType::IMPLICIT) { ", implicit" } else { "" };
@@ -73,6 +75,9 @@ impl Observer for InfoLog {
             }
         };
         match *event {
+            // A Fortran variable is shown once, by its data.
+            Event::Found(range) | Event::Allocated(range) | Event::Released(range)
+                if range.name.is_descriptor() => {}
             Event::Construct(Edge::Begin, items) if self.shows(Info::ARGUMENTS) => {
                 show_construct(site, items);
             }
@@ -87,7 +92,9 @@ impl Observer for InfoLog {
             Event::Copy(Edge::Begin, direction, ranges) => {
                 let is_upload = direction == Direction::Upload;
                 let way = if is_upload { "from host to device" } else { "from device to host" };
-                ranges.iter().for_each(|it| show(Info::COPIES, format_args!("copying {way} {it}")));
+                for range in ranges.iter().filter(|range| !range.name.is_descriptor()) {
+                    show(Info::COPIES, format_args!("copying {way} {range}"));
+                }
             }
             Event::CopyFromDevice(Edge::Begin, from, Range { host, device, size, .. }) => {
                 let ends = format_args!("from {host:#x} of device {from} to {device:#x}");
@@ -98,8 +105,14 @@ impl Observer for InfoLog {
                 show(Info::LAUNCHES, line);
             }
             Event::Table(table) => {
-                show(Info::TABLE, format_args!("the mapping table has {} entries", table.len()));
-                table.iter().for_each(|mapping| show(Info::TABLE, format_args!("  {mapping}")));
+                // A descriptor gets a row only if its variable's data is not mapped.
+                let names: BTreeSet<Name> = table.iter().map(|it| it.range.name).collect();
+                let shown = table.iter().filter(|Mapping { range: Range { name, .. }, .. }| {
+                    !name.is_descriptor() || !names.contains(&name.with_descriptor(false))
+                });
+                let count = shown.clone().count();
+                show(Info::TABLE, format_args!("the mapping table has {count} entries"));
+                shown.for_each(|mapping| show(Info::TABLE, format_args!("  {mapping}")));
             }
             _ => {}
         }

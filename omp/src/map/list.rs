@@ -7,6 +7,7 @@ use offramp_core::Result;
 use offramp_core::sync::Mutex;
 
 use super::Table;
+use super::descriptors::name_last_variable;
 use super::strided::Section;
 use crate::{Dimension, Item, MapType, Name};
 
@@ -37,11 +38,13 @@ impl MapList {
     pub fn push(&mut self, mut item: Item) {
         if let Some((modifiers, name)) = self.inherited {
             item.map_type = (item.map_type | modifiers) - MapType::PARAMETER - MapType::RETURN;
-            if item.name == Name::default() {
+            let is_unnamed = name.has_absolute_file_first() && item.name.expression().is_none();
+            if item.name == Name::default() || is_unnamed {
                 item.name = name;
             }
         }
         self.items.push(item);
+        name_last_variable(&mut self.items);
     }
 
     /// Adds an item that has a mapper. `mapper` pushes the components that are mapped in its place.

@@ -37,6 +37,7 @@
 mod bind;
 mod claim;
 mod copies;
+mod descriptors;
 mod enter;
 mod exit;
 mod layout;
