@@ -89,6 +89,11 @@ unsafe impl Device for AmdDevice {
         Ok(Box::new(AmdSignal::new(&self.tracker)?))
     }
 
+    fn create_timed_signal(&self) -> Result<Box<dyn Signal>> {
+        self.tracker.check()?;
+        Ok(Box::new(AmdSignal::new_timed(&self.tracker)?))
+    }
+
     unsafe fn pin(&self, host: *mut u8, size: usize) -> Result<Address> {
         self.tracker.check()?;
         // SAFETY: the caller keeps the range allocated until it is unpinned.

@@ -27,6 +27,9 @@ pub(crate) struct AmdDevice {
     /// The number of packets that each queue holds.
     pub(crate) queue_size: u32,
     pub(crate) stack_size: Option<usize>,
+    /// The profiler is on. A GPU may read a queue's properties only when it first runs the queue,
+    /// so timing is then enabled before the first packet.
+    pub(crate) expects_timing: bool,
 }
 
 /// The queue size from the settings, rounded up to a power of two and kept within the GPU's limits.
@@ -69,6 +72,7 @@ impl AmdDevice {
             tracker,
             queue_size: queue_size(gpu, settings),
             stack_size: settings.stack_size,
+            expects_timing: settings.profile || settings.trace.is_some(),
         })
     }
 

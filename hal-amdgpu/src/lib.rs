@@ -38,6 +38,7 @@ mod queue;
 mod ring;
 mod signal;
 mod system;
+mod timing;
 mod topology;
 mod tracker;
 

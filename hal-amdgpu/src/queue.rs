@@ -72,8 +72,11 @@ impl<'a> Signals<'a> {
 /// The unsafe methods here have the contract of [`Queue::submit`].
 impl AmdQueue {
     pub(crate) fn new(device: &AmdDevice) -> Result<Self> {
-        let ring =
+        let mut ring =
             Ring::take_or_create(&device.tracker, &device.state.spare_rings, device.queue_size)?;
+        if device.expects_timing {
+            ring.enable_timing(&device.tracker)?;
+        }
         Ok(Self {
             address: ring.queue.addr(),
             ring: Mutex::new(ring),
@@ -99,6 +102,9 @@ impl AmdQueue {
         let dispatch = Packet::dispatch(packet);
 
         let mut ring = self.ring.lock();
+        if done.is_timed() {
+            ring.enable_timing(&self.tracker)?;
+        }
         // There are two ways to wait for an earlier kernel. The barrier bit is cheaper than a
         // barrier packet, but it waits for everything in the ring, other streams' kernels included.
         // So use it only if all of that is work that this launch depends on anyway.

@@ -11,6 +11,7 @@ use offramp_core::sync::Mutex;
 
 use crate::fault;
 use crate::packet::{Packet, PacketCount, PacketPosition};
+use crate::timing;
 use crate::tracker::Tracker;
 
 /// An HSA queue, and our record of its packets. Its owner's lock keeps our own threads from
@@ -31,6 +32,8 @@ pub(crate) struct Ring {
     /// Whether some unfinished packet may not depend on the one before it. If they all do, they
     /// form one chain, and waiting for the last packet is the same as waiting for all of them.
     pub(crate) is_mixed: bool,
+    /// The GPU writes down when each packet runs.
+    is_timed: bool,
     /// Counts our commands that the host has not yet seen finish. It is never freed either.
     unfinished: &'static PacketCount,
 }
@@ -73,8 +76,19 @@ impl Ring {
             last_serial: 0,
             free_until: 0,
             is_mixed: false,
+            is_timed: false,
             unfinished,
         })
+    }
+
+    /// Has the GPU time the packets that are added from now on.
+    pub(crate) fn enable_timing(&mut self, tracker: &Tracker) -> Result<()> {
+        if !self.is_timed {
+            // SAFETY: HSA queues are never destroyed.
+            unsafe { timing::enable_for_queue(tracker, self.queue) }?;
+            self.is_timed = true;
+        }
+        Ok(())
     }
 
     /// Whether the host has seen all of our commands in this ring finish.

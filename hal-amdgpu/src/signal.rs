@@ -2,14 +2,18 @@
 
 use alloc::sync::Arc;
 use core::any::Any;
+use core::ops::Range;
 use core::sync::atomic::Ordering;
+use core::time::Duration;
 
 use hsa_sys::{Condition, WaitState};
 use offramp_core::hal::{Address, Signal};
-use offramp_core::{Result, error};
+use offramp_core::sync::Mutex;
+use offramp_core::{Result, error, platform};
 
 use crate::fault;
 use crate::packet::PacketPosition;
+use crate::timing::{self, TimedWork};
 use crate::tracker::{CopyHandle, PendingWork, SignalState, Tracker};
 
 /// After this many polls that find a signal pending, the other signals are checked for a failed
@@ -20,11 +24,25 @@ const POLLS_PER_COPY_CHECK: u32 = 1 << 14;
 pub(crate) struct AmdSignal {
     state: Arc<SignalState>,
     tracker: Arc<Tracker>,
+    /// Present if this is a timed signal. It has the kind of its command, and when that was
+    /// submitted.
+    timed: Option<Mutex<Option<(TimedWork, Duration)>>>,
 }
 
 impl AmdSignal {
     pub(crate) fn new(tracker: &Arc<Tracker>) -> Result<Self> {
-        Ok(Self { state: tracker.take_signal()?, tracker: Arc::clone(tracker) })
+        Ok(Self { state: tracker.take_signal()?, tracker: Arc::clone(tracker), timed: None })
+    }
+
+    pub(crate) fn new_timed(tracker: &Arc<Tracker>) -> Result<Self> {
+        timing::enable_for_copies(tracker)?;
+        let mut signal = Self::new(tracker)?;
+        signal.timed = Some(Mutex::default());
+        Ok(signal)
+    }
+
+    pub(crate) fn is_timed(&self) -> bool {
+        self.timed.is_some()
     }
 
     /// Recovers the concrete type of a signal that this back end made.
@@ -49,6 +67,13 @@ impl AmdSignal {
 
     /// Makes the signal pending, and records the `work` that the caller is about to submit.
     pub(crate) fn mark_pending(&self, work: PendingWork) {
+        if let Some(timed) = &self.timed {
+            let kind = match work {
+                PendingWork::Copy { .. } => TimedWork::Copy,
+                _ => TimedWork::Launch,
+            };
+            *timed.lock() = Some((kind, platform::current().now()));
+        }
         let mut current = self.state.work.lock();
         *current = work;
         let generation = &self.state.generation;
@@ -134,6 +159,10 @@ unsafe impl Signal for AmdSignal {
             self.tracker.check_failed_copies()?;
         }
         Ok(complete)
+    }
+
+    fn times(&self) -> Option<Range<Duration>> {
+        timing::read(&self.tracker, self.handle(), self.timed.as_ref()?.lock().take()?)
     }
 }
 

@@ -97,6 +97,8 @@ pub(crate) struct Tracker {
     pub(crate) hsa: &'static Hsa,
     pub(crate) gpu: &'static Gpu,
     pub(crate) faults: &'static FaultState,
+    /// The rate of HSA's clock.
+    pub(crate) ticks_per_second: u64,
     /// The longest sleep on a signal, in ticks of HSA's clock.
     pub(crate) sleep_ticks: u64,
     signals: Mutex<SignalLists>,
@@ -116,6 +118,7 @@ impl Tracker {
             hsa,
             gpu,
             faults,
+            ticks_per_second,
             sleep_ticks: ticks_per_second / WAKES_PER_SECOND,
             signals: Mutex::default(),
             kernargs: Mutex::new(KernargAllocator::new(hsa, gpu)),

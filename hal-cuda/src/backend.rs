@@ -21,6 +21,7 @@ use crate::event::CudaEvent;
 use crate::module::CudaModule;
 use crate::pins::{self, Pins};
 use crate::queue::CudaQueue;
+use crate::timer::{Clock, Timer};
 use crate::{info, sys};
 
 /// The CUDA driver and its devices.
@@ -78,7 +79,12 @@ unsafe impl Backend for Cuda {
         self.driver.opened[index].store(context.handle.0, Ordering::Relaxed);
         context.set_limits(&self.settings)?;
         let pins = Arc::clone(&self.pins);
-        Ok(Box::new(CudaDevice { context: Arc::new(context), pins, keepalive: Mutex::default() }))
+        Ok(Box::new(CudaDevice {
+            context: Arc::new(context),
+            pins,
+            keepalive: Mutex::default(),
+            clock: Mutex::default(),
+        }))
     }
 }
 
@@ -131,7 +137,15 @@ unsafe impl Device for CudaDevice {
     }
 
     fn create_signal(&self) -> Result<Box<dyn Signal>> {
-        Ok(Box::new(CudaEvent::new(&self.context, sys::EVENT_DISABLE_TIMING)?))
+        Ok(Box::new(CudaEvent::new(&self.context, sys::EVENT_DISABLE_TIMING, None)?))
+    }
+
+    fn create_timed_signal(&self) -> Result<Box<dyn Signal>> {
+        let timer = match &mut *self.clock.lock() {
+            Some(clock) => Timer::new(clock),
+            none => Timer::new(none.insert(Arc::new(Clock::new(&self.context)?))),
+        };
+        Ok(Box::new(CudaEvent::new(&self.context, 0, Some(timer?))?))
     }
 
     unsafe fn pin(&self, host: *mut u8, size: usize) -> Result<Address> {

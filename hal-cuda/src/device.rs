@@ -9,6 +9,7 @@ use offramp_core::{Result, error};
 
 use crate::context::PrimaryContext;
 use crate::pins::Pins;
+use crate::timer::Clock;
 
 /// An open NVIDIA GPU.
 pub(crate) struct CudaDevice {
@@ -17,6 +18,8 @@ pub(crate) struct CudaDevice {
     /// One byte that stays allocated. `wait_for_foreign_work` allocates and frees a byte, which is
     /// cheap only if the driver does not have to map and unmap a page for it.
     pub(crate) keepalive: Mutex<Option<Address>>,
+    /// Made together with the first timed signal.
+    pub(crate) clock: Mutex<Option<Arc<Clock>>>,
 }
 
 impl Drop for CudaDevice {

@@ -96,6 +96,7 @@ functions!(RequiredFunctions {
     cuEventRecord(Handle, Handle);
     cuEventQuery(Handle);
     cuEventSynchronize(Handle);
+    cuEventElapsedTime(*mut f32, Handle, Handle);
     cuLaunchKernel(
         Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle,
         *mut *mut c_void, *mut *mut c_void
@@ -114,6 +115,10 @@ functions!(GraphFunctions {
     cuGraphLaunch(Handle, Handle);
 });
 
+functions!(MemoryWaitFunctions {
+    cuStreamWaitValue32_v2(Handle, DevicePointer, u32, c_uint);
+});
+
 functions!(MigFunctions {
     cuDeviceGetUuid_v2(*mut [u8; 16], Device);
 });
@@ -128,6 +133,8 @@ pub(crate) struct Driver {
     pub(crate) graphs: Option<GraphFunctions>,
     /// `None` before CUDA 11.4.
     pub(crate) mig: Option<MigFunctions>,
+    /// `None` before CUDA 11.7.
+    pub(crate) memory_waits: Option<MemoryWaitFunctions>,
     /// For each open device, its context and the function that empties its memory pool.
     pub(crate) pools: Mutex<Vec<(Handle, FreeUnused)>>,
     /// For each device, the handle of its primary context, or zero if we have not opened it.
@@ -170,6 +177,7 @@ impl Driver {
             required: RequiredFunctions::load(&*library)?,
             graphs: GraphFunctions::load(&*library).ok(),
             mig: MigFunctions::load(&*library).ok(),
+            memory_waits: MemoryWaitFunctions::load(&*library).ok(),
             pools: Mutex::default(),
             opened: Vec::new(),
         })

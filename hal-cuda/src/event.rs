@@ -6,6 +6,8 @@
 
 use alloc::sync::{Arc, Weak};
 use core::ffi::c_uint;
+use core::ops::Range;
+use core::time::Duration;
 
 use offramp_core::hal::Signal;
 use offramp_core::sync::Mutex;
@@ -14,6 +16,7 @@ use offramp_core::{Error, Result, error};
 use crate::context::PrimaryContext;
 use crate::driver::get;
 use crate::sys::Handle;
+use crate::timer::Timer;
 
 /// A queue that may be holding an event back.
 pub(crate) trait EventRecorder: Send + Sync {
@@ -37,17 +40,23 @@ pub(crate) struct EventState {
     context: Arc<PrimaryContext>,
     pub(crate) handle: Handle,
     pub(crate) recording: Mutex<Recording>,
+    /// Present if this is a timed signal.
+    pub(crate) timer: Option<Timer>,
 }
 
 pub(crate) struct CudaEvent(pub(crate) Arc<EventState>);
 
 impl CudaEvent {
-    pub(crate) fn new(context: &Arc<PrimaryContext>, flags: c_uint) -> Result<Self> {
+    pub(crate) fn new(
+        context: &Arc<PrimaryContext>,
+        flags: c_uint,
+        timer: Option<Timer>,
+    ) -> Result<Self> {
         let driver = context.enter()?;
         // SAFETY: the driver writes only the result.
         let handle = unsafe { get!(driver.cuEventCreate(_, flags)) }?;
         let context = Arc::clone(context);
-        Ok(Self(Arc::new(EventState { context, handle, recording: Mutex::default() })))
+        Ok(Self(Arc::new(EventState { context, handle, recording: Mutex::default(), timer })))
     }
 
     /// Makes sure that the driver knows of the event's latest use, and returns the event's handle.
@@ -74,6 +83,10 @@ unsafe impl Signal for CudaEvent {
         let _relaxed = driver.relax_capture_mode();
         // SAFETY: `self` keeps the event alive. A query of an event needs no current context.
         driver.check_ready("cuEventQuery", unsafe { (driver.cuEventQuery)(handle) })
+    }
+
+    fn times(&self) -> Option<Range<Duration>> {
+        self.0.timer.as_ref()?.read(self.0.handle)
     }
 }
 

@@ -18,12 +18,14 @@ mod device;
 mod driver;
 mod event;
 mod graph;
+mod hold;
 mod info;
 mod module;
 mod pins;
 mod queue;
 mod status;
 mod sys;
+mod timer;
 mod transfer;
 
 pub use backend::Cuda;

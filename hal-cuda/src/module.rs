@@ -164,6 +164,14 @@ unsafe impl Kernel for CudaKernel {
         self.limits.threads
     }
 
+    fn registers(&self) -> Option<u32> {
+        let driver = self.module.context.enter().ok()?;
+        let which = sys::FUNCTION_REGISTERS;
+        // SAFETY: `self` keeps the function's module loaded, and the driver writes only the result.
+        let count = unsafe { get!(driver.cuFuncGetAttribute(_, which, self.function)) };
+        count.map(c_int::unsigned_abs).ok()
+    }
+
     fn resident_groups(&self, threads: u32, shared_bytes: u32) -> Option<u32> {
         let context = &self.module.context;
         let mut per_unit = 0;

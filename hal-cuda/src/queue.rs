@@ -21,6 +21,7 @@ use crate::event::{CudaEvent, EventRecorder, EventState, Recording};
 use crate::graph::{Parameters, Replay, Sequence};
 use crate::module::CudaKernel;
 use crate::sys::{self, Handle, KernelNode, Shape};
+use crate::timer::Timer;
 use crate::transfer::Transfer;
 
 /// A copy below this size joins the batch. A larger one is issued at once.
@@ -101,7 +102,7 @@ impl QueueState {
         if batch.is_empty() {
             return Ok(());
         }
-        let issued = self.issue_commands(batch);
+        let issued = self.issue_commands(batch, self.context.use_graphs);
         batch.unreported_error = issued.clone().err();
         if let Some(event) = batch.event.take() {
             *event.recording.lock() =
@@ -118,7 +119,7 @@ impl QueueState {
 
     /// Moves the batch's commands to the stream: as one graph if there is one for them, or else
     /// call by call. The event is recorded too, but stays in the batch for the caller to update.
-    fn issue_commands(&self, batch: &mut PendingBatch) -> Result<()> {
+    fn issue_commands(&self, batch: &mut PendingBatch, use_graphs: bool) -> Result<()> {
         let Self { ref context, stream, .. } = *self;
         let upload = batch.upload.take();
         let event = batch.event.as_ref();
@@ -139,7 +140,7 @@ impl QueueState {
                 (kernel, KernelNode::new(kernel.function, *shape, &mut batch.pointers))
             });
             if let (Some((kernel, node)), Some(graphs)) = (&launch, &driver.graphs)
-                && context.use_graphs
+                && use_graphs
                 // Behind a running kernel, a launch gains nothing from reaching the GPU sooner.
                 && (was_idle || upload.is_some() || download.is_some())
                 && kernel.graph_cache.is_hot()
@@ -168,6 +169,30 @@ impl QueueState {
             }
             download.map_or(Ok(()), |download| download.issue(driver, stream))
         }
+    }
+
+    /// Issues the batch, and then `command` by itself between the timer's events and `end`.
+    ///
+    /// # Safety
+    /// The command and its signal, which has `timer` and `end`, meet the contract of
+    /// [`Queue::submit`].
+    #[cold]
+    unsafe fn issue_timed(
+        &self,
+        batch: &mut PendingBatch,
+        command: &Command<'_>,
+        timer: &Timer,
+        end: Handle,
+    ) -> Result<()> {
+        self.issue_batch(batch)?;
+        let issue = || match batch.try_add(command)? {
+            // A graph would add its own time to the command's.
+            true => self.issue_commands(batch, false),
+            // SAFETY: our caller makes the same promise about the command.
+            false => unsafe { self.issue_directly(command) },
+        };
+        // SAFETY: `self` keeps the stream alive, and its owner keeps the signal.
+        unsafe { timer.around(self.stream, end, issue) }
     }
 
     /// Issues a command that cannot join a batch. The batch has been issued already.
@@ -223,6 +248,12 @@ unsafe impl Queue for CudaQueue {
         }
         let batch = &mut *queue.batch.lock();
         let done = done.map(|done| downcast::<CudaEvent>(done)).transpose()?;
+        if let Some(CudaEvent(event)) = done
+            && let Some(timer) = &event.timer
+        {
+            // SAFETY: our caller makes the same promise about the command and its signal.
+            return unsafe { queue.issue_timed(batch, command, timer, event.handle) };
+        }
         // An event right after the upload joins the batch, so that it does not rule out a graph.
         if let (Command::Marker, Some(CudaEvent(event))) = (command, done)
             && batch.upload.is_some()
@@ -286,7 +317,7 @@ unsafe impl Queue for CudaQueue {
         let flags = sys::EVENT_BLOCKING_SYNC | sys::EVENT_DISABLE_TIMING;
         let CudaEvent(wake_event) = match &*wake_event {
             Some(wake_event) => wake_event,
-            None => wake_event.insert(CudaEvent::new(context, flags)?),
+            None => wake_event.insert(CudaEvent::new(context, flags, None)?),
         };
         // SAFETY: `self` keeps the stream and the event alive, and their context is current.
         unsafe {

@@ -18,6 +18,7 @@ mod info;
 use alloc::boxed::Box;
 use alloc::sync::Arc;
 use core::any::Any;
+use core::ops::Range;
 use core::time::Duration;
 
 pub use command::{Command, Direction, Launch, Rows};
@@ -110,6 +111,12 @@ pub unsafe trait Device: Any + Send + Sync {
 
     /// Makes a signal.
     fn create_signal(&self) -> Result<Box<dyn Signal>>;
+
+    /// Makes a signal that also tells [when its command ran](Signal::times), if the device has
+    /// timers. It is given only to launches, copies and fills, and may make them slower to submit.
+    fn create_timed_signal(&self) -> Result<Box<dyn Signal>> {
+        self.create_signal()
+    }
 
     /// Pins host memory, and returns the address at which the device reaches it.
     ///
@@ -244,6 +251,17 @@ pub unsafe trait Kernel: Any + Send + Sync {
     fn resident_groups(&self, _threads: u32, _shared_bytes: u32) -> Option<u32> {
         None
     }
+
+    /// As [`resident_groups`](Self::resident_groups), but only to show to the user. No launch
+    /// depends on it, so it may be an estimate.
+    fn estimated_resident_groups(&self, threads: u32, shared_bytes: u32) -> Option<u32> {
+        self.resident_groups(threads, shared_bytes)
+    }
+
+    /// The registers that each thread uses, if the back end can tell.
+    fn registers(&self) -> Option<u32> {
+        None
+    }
 }
 
 /// A list of commands that the hardware runs. [`QueueModel`] says how they are ordered.
@@ -318,5 +336,12 @@ pub unsafe trait Signal: Any + Send + Sync {
     fn sleep(&self) -> Result<bool> {
         platform::current().sleep(Duration::from_micros(50));
         self.poll()
+    }
+
+    /// When the command began and ended by the device's timers, converted to the
+    /// [platform's clock](platform::Platform::now). Only a [timed](Device::create_timed_signal)
+    /// signal is asked, and only once after each time that it has completed.
+    fn times(&self) -> Option<Range<Duration>> {
+        None
     }
 }

@@ -11,20 +11,17 @@ use core::sync::atomic::AtomicU32;
 use core::time::Duration;
 use std::io::{self, Write};
 use std::thread;
-use std::time::Instant;
 
 use super::{Access, Level, Library, Platform, access, copy_threads};
 use crate::{Result, error};
 
-pub(super) struct Linux {
-    started: Instant,
-}
+pub(super) struct Linux;
 
 impl Linux {
     pub(super) fn new() -> Self {
         // Read the CPUs now, before OpenMP binds any thread.
         process_cpus();
-        Self { started: Instant::now() }
+        Self
     }
 }
 
@@ -141,8 +138,12 @@ impl Drop for BlockedSignals {
 // SAFETY: libraries come from the dynamic loader, the kernel answers for access, and `parallel`
 // waits for every thread that took the job.
 unsafe impl Platform for Linux {
+    /// All processes on a machine share this clock, so their timelines line up.
     fn now(&self) -> Duration {
-        self.started.elapsed()
+        let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+        // SAFETY: `time` is a valid place for the result.
+        unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut time) };
+        Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
     }
 
     fn yield_now(&self) {

@@ -13,16 +13,18 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::mem;
 use core::sync::atomic::Ordering;
+use core::time::Duration;
 
 use super::piece::{HostRows, Piece};
 use super::queues::Loan;
 use super::resources::{SharedQueues, StreamResources};
 use super::signals::SharedSignal;
 use super::staging::Buffer;
+use super::timing::Measurements;
 use crate::hal::{ALLOCATION_ALIGNMENT, Address, Command, Direction, Queue, Signal};
 use crate::memory::pool::Allocation;
 use crate::sync::Backoff;
-use crate::{Error, Result};
+use crate::{Error, Result, platform};
 
 /// The size of a stream's arena: its own pinned buffer, which stages small copies without taking a
 /// lock. A copy of up to this size can be staged even when the shared staging pool is used up.
@@ -84,6 +86,9 @@ pub(super) struct CommandList {
     pub(super) handle_given_out: bool,
     /// A download is unfinished.
     pub(super) downloading: bool,
+    pub(super) measurements: Measurements,
+    /// When each unfinished command with a timed signal was submitted. The oldest comes first.
+    timed_since: VecDeque<Duration>,
     /// The first failure of the stream's work. Every later call fails with it, because the device
     /// may still be using the stream's buffers.
     failure: Option<Error>,
@@ -110,6 +115,8 @@ impl CommandList {
             last_is_untracked: false,
             handle_given_out: false,
             downloading: false,
+            measurements: Measurements::default(),
+            timed_since: VecDeque::new(),
             failure: None,
             resources: Arc::clone(resources),
         })
@@ -147,10 +154,16 @@ impl CommandList {
         // A shared queue orders nothing, so each command must wait for the signal of the one
         // before.
         let chained = !self.has_own_queue();
-        if chained || needs_signal {
+        let is_timed = self.measurements.is_open() && !matches!(command, Command::Marker);
+        if chained || needs_signal || is_timed {
             self.retire_finished(self.resources.depth)?;
         }
-        let done = if chained || needs_signal {
+        let mut submitted = None;
+        let done = if is_timed {
+            let signal = self.resources.signals.take_timed(&*self.resources.device)?;
+            submitted = Some(platform::current().now());
+            Some(signal)
+        } else if chained || needs_signal {
             let returned = self.event_signal.take_if(|it| SharedSignal::get_mut(it).is_some());
             let spare = returned.or_else(|| self.spare_signals.pop());
             Some(spare.map_or_else(|| self.resources.signals.take(&*self.resources.device), Ok)?)
@@ -171,6 +184,10 @@ impl CommandList {
             done.is_unfinished.store(true, Ordering::Release);
             let actions = mem::take(&mut self.untracked_actions);
             self.tracked.push_back(TrackedCommand { done, actions });
+            if let Some(submitted) = submitted {
+                self.timed_since.push_back(submitted);
+                self.measurements.submitted();
+            }
         }
         held.into_iter().flatten().for_each(|signal| self.defer(Action::ReleaseSignal(signal)));
         Ok(())
@@ -355,10 +372,22 @@ impl CommandList {
         if let Some(TrackedCommand { mut done, actions }) = self.tracked.pop_front() {
             self.run_actions(actions);
             done.is_unfinished.store(false, Ordering::Release);
+            if done.is_timed {
+                return self.retire_timed(done);
+            }
             let has_event = self.has_own_queue() && SharedSignal::get_mut(&mut done).is_none();
             let free = if has_event { self.event_signal.replace(done) } else { Some(done) };
             free.into_iter().for_each(|signal| self.release_signal(signal));
         }
+    }
+
+    /// Reads the timed signal of a command that has finished, and lets go of it.
+    #[cold]
+    fn retire_timed(&mut self, done: SharedSignal) {
+        let submitted = self.timed_since.pop_front().unwrap_or_default();
+        let times = done.raw.times().unwrap_or_else(|| submitted..platform::current().now());
+        self.release_signal(done);
+        self.measurements.finished(times);
     }
 
     /// Retires every command, once all have finished, and marks the stream as idle.
@@ -409,7 +438,7 @@ impl CommandList {
         if SharedSignal::get_mut(&mut signal).is_none() {
             return;
         }
-        if self.spare_signals.len() < SPARE_SIGNALS {
+        if self.spare_signals.len() < SPARE_SIGNALS && !signal.is_timed {
             self.spare_signals.push(signal);
         } else {
             self.resources.signals.give_back(signal);

@@ -9,6 +9,7 @@ use super::event::Event;
 use super::piece::{Piece, orient, write_back};
 use super::rect::Rect;
 use super::split::{Division, copy_in_parallel};
+use super::timing::{Measurements, TimeRequest};
 use crate::hal::{Address, Command, Device, Direction, Launch, Queue};
 use crate::{Result, Settings};
 
@@ -19,12 +20,14 @@ const PARALLEL_FROM: usize = 2 << 20;
 pub(crate) struct DirectStream {
     queue: Arc<dyn Queue>,
     copy_threads: usize,
+    measurements: Measurements,
 }
 
 impl DirectStream {
     pub(crate) fn new(device: &Arc<dyn Device>, settings: &Settings) -> Result<Self> {
         let copy_threads = settings.copy_threads as usize;
-        Ok(Self { queue: device.create_queue()?.into(), copy_threads })
+        let queue = device.create_queue()?.into();
+        Ok(Self { queue, copy_threads, measurements: Measurements::default() })
     }
 
     /// Copies a piece, on several threads if it is large. For a copy within the device,
@@ -114,6 +117,14 @@ impl Stream for DirectStream {
 
     fn wait_for(&mut self, event: &Event) -> Result<()> {
         event.wait()
+    }
+
+    fn start_timing(&mut self, request: TimeRequest) {
+        self.measurements.start(request);
+    }
+
+    fn stop_timing(&mut self) {
+        self.measurements.stop_finished();
     }
 
     fn flush(&mut self) -> Result<()> {

@@ -16,12 +16,14 @@ mod signals;
 mod split;
 mod staged;
 mod staging;
+mod timing;
 
 pub(crate) use direct::DirectStream;
 use event::Event;
 pub use piece::{COMPARED_UP_TO, Piece, write_back};
 pub use rect::Rect;
 pub(crate) use staged::StreamPool;
+pub use timing::{TimeReceiver, TimeRequest, Timing};
 
 use crate::Result;
 use crate::hal::{Address, Device, Direction, Launch};
@@ -104,6 +106,14 @@ pub trait Stream: Send + sealed::Sealed {
     /// Makes later operations wait for `event`. If the event is another context's, this call waits
     /// for it on the host, so its stream must have been flushed.
     fn wait_for(&mut self, event: &Event) -> Result<()>;
+
+    /// Starts to time the operations that are added until [`stop_timing`](Self::stop_timing), or
+    /// adds a request for those that are being timed already. Nothing waits for them: the request
+    /// is answered when the stream sees that they have finished, and never if they fail.
+    fn start_timing(&mut self, request: TimeRequest);
+
+    /// Ends what [`start_timing`](Self::start_timing) began, if anything.
+    fn stop_timing(&mut self);
 
     /// Starts any operations that the back end has held back to batch them. Polling and
     /// synchronizing do this too.

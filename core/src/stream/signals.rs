@@ -24,6 +24,8 @@ pub(super) struct TrackedSignal {
     pub(super) raw: Box<dyn Signal>,
     /// The stream has submitted the signal's command, and has not yet seen it finish.
     pub(super) is_unfinished: AtomicBool,
+    /// It was made as a [timed signal](Device::create_timed_signal).
+    pub(super) is_timed: bool,
 }
 
 impl TrackedSignal {
@@ -40,14 +42,15 @@ impl TrackedSignal {
 /// Keeps a device's idle signals, because making one is a driver call.
 pub(super) struct SignalPool {
     idle: Mutex<Vec<SharedSignal>>,
+    idle_timed: Mutex<Vec<SharedSignal>>,
     most_idle: usize,
     /// How long a wait polls before it sleeps.
     spin: Duration,
 }
 
-fn create(device: &dyn Device) -> Result<SharedSignal> {
-    let raw = device.create_signal()?;
-    Ok(SharedSignal::new(TrackedSignal { raw, is_unfinished: AtomicBool::new(false) }))
+fn create(device: &dyn Device, is_timed: bool) -> Result<SharedSignal> {
+    let raw = if is_timed { device.create_timed_signal() } else { device.create_signal() }?;
+    Ok(SharedSignal::new(TrackedSignal { raw, is_unfinished: AtomicBool::new(false), is_timed }))
 }
 
 impl SignalPool {
@@ -55,7 +58,8 @@ impl SignalPool {
         let info = device.info();
         let count = info.initial_signals.max(settings.initial_events as usize);
         Ok(Self {
-            idle: Mutex::new((0..count).map(|_| create(device)).collect::<Result<_>>()?),
+            idle: Mutex::new((0..count).map(|_| create(device, false)).collect::<Result<_>>()?),
+            idle_timed: Mutex::default(),
             most_idle: IDLE_SIGNALS.max(count),
             spin: info.spin.unwrap_or(Duration::from_micros(settings.spin_microseconds.into())),
         })
@@ -64,12 +68,19 @@ impl SignalPool {
     /// Takes an idle signal, or has `device` make one.
     pub(super) fn take(&self, device: &dyn Device) -> Result<SharedSignal> {
         let idle = self.idle.lock().pop();
-        idle.map_or_else(|| create(device), Ok)
+        idle.map_or_else(|| create(device, false), Ok)
+    }
+
+    /// As [`take`](Self::take), for a timed signal.
+    #[cold]
+    pub(super) fn take_timed(&self, device: &dyn Device) -> Result<SharedSignal> {
+        let idle = self.idle_timed.lock().pop();
+        idle.map_or_else(|| create(device, true), Ok)
     }
 
     /// Takes back a signal that has no other owner.
     pub(super) fn give_back(&self, signal: SharedSignal) {
-        let mut idle = self.idle.lock();
+        let mut idle = if signal.is_timed { &self.idle_timed } else { &self.idle }.lock();
         if idle.len() < self.most_idle {
             idle.push(signal);
         }

@@ -16,6 +16,7 @@ use super::rect::{Plane, Rect, step};
 use super::resources::StreamResources;
 use super::split::{Division, LARGEST_CHUNK, copy_in_parallel, leading_run};
 use super::staging;
+use super::timing::TimeRequest;
 use crate::hal::{Address, Command, Device, Direction, Launch, Rows};
 use crate::sync::Mutex;
 use crate::{Result, Settings, platform};
@@ -243,21 +244,24 @@ impl StagedStream {
         let share = staging.share(piece.size);
         let division = Division::new(piece.size, copy_threads / share.copies, share.bytes);
         staging.grow_to(division.staging_bytes())?;
-        copy_in_parallel(piece.size, division, &|chunks| {
-            let mut chunks = chunks.peekable();
-            if chunks.peek().is_none() {
-                return Ok(());
-            }
-            let mut stream = pool.stream()?;
-            for (offset, size) in chunks {
-                piece.prefault(direction, offset, size);
-                stream.commands.limit_staged_bytes(division.chunk)?;
-                // SAFETY: the chunk is part of the caller's piece, and is waited for below.
-                unsafe { stream.stage_front(direction, &[piece.part(offset, size)], size) }?;
-                stream.flush()?;
-            }
-            stream.synchronize()
-        })
+        let copy_chunks = || {
+            copy_in_parallel(piece.size, division, &|chunks| {
+                let mut chunks = chunks.peekable();
+                if chunks.peek().is_none() {
+                    return Ok(());
+                }
+                let mut stream = pool.stream()?;
+                for (offset, size) in chunks {
+                    piece.prefault(direction, offset, size);
+                    stream.commands.limit_staged_bytes(division.chunk)?;
+                    // SAFETY: the chunk is part of the caller's piece, and is waited for below.
+                    unsafe { stream.stage_front(direction, &[piece.part(offset, size)], size) }?;
+                    stream.flush()?;
+                }
+                stream.synchronize()
+            })
+        };
+        commands.measurements.time_on_host(copy_chunks)
     }
 
     /// Moves a plane between the host and the device. It uses pitched copies if the device has
@@ -410,6 +414,14 @@ impl Stream for StagedStream {
         unsafe { self.commands.submit(&Command::Marker, Some(signal), false) }
     }
 
+    fn start_timing(&mut self, request: TimeRequest) {
+        self.commands.measurements.start(request);
+    }
+
+    fn stop_timing(&mut self) {
+        self.commands.measurements.stop();
+    }
+
     fn flush(&mut self) -> Result<()> {
         self.commands.flush()
     }
@@ -432,6 +444,7 @@ impl Drop for StagedStream {
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
         let mut commands = unsafe { ManuallyDrop::take(&mut self.commands) };
+        commands.measurements.stop();
         // A stream is not reused after a failure, or if the program may still use its queue.
         if commands.synchronize().is_ok() && !commands.handle_given_out {
             // A list that is not kept is dropped only after this lock has been released.

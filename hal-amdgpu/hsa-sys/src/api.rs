@@ -127,6 +127,15 @@ functions! {
         state: WaitState,
     ) -> i64;
 
+    fn hsa_amd_profiling_set_profiler_enabled(queue: *mut Queue, enable: c_int) -> Status;
+    fn hsa_amd_profiling_async_copy_enable(enable: bool) -> Status;
+    fn hsa_amd_profiling_get_dispatch_time(
+        agent: Agent,
+        signal: Signal,
+        time: *mut DispatchTime,
+    ) -> Status;
+    fn hsa_amd_profiling_get_async_copy_time(signal: Signal, time: *mut CopyTime) -> Status;
+
     fn hsa_code_object_reader_create_from_memory(
         bytes: *const c_void,
         size: usize,

@@ -12,7 +12,7 @@ pub(crate) trait CType {
 }
 
 c_type!(() = "void", c_void = "void", c_char = "char", i32 = "int", i64 = "int64_t");
-c_type!(u16 = "uint16_t", u32 = "uint32_t", u64 = "uint64_t", usize = "size_t");
+c_type!(bool = "_Bool", u16 = "uint16_t", u32 = "uint32_t", u64 = "uint64_t", usize = "size_t");
 
 impl<T: CType> CType for *mut T {
     fn c_type() -> String {

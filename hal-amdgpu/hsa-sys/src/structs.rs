@@ -75,6 +75,11 @@ structures! {
         global_flags: u32,
     }
 
+    /// When a kernel ran, in ticks of the runtime's clock.
+    DispatchTime: "hsa_amd_profiling_dispatch_time_t" { start: u64, end: u64 }
+    /// When a copy ran, in ticks of the runtime's clock.
+    CopyTime: "hsa_amd_profiling_async_copy_time_t" { start: u64, end: u64 }
+
     /// A bad access by a GPU.
     MemoryFault: "hsa_amd_gpu_memory_fault_info_t" {
         agent: Agent,

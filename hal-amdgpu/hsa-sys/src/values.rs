@@ -25,7 +25,7 @@ enumerations! {
 
     /// An attribute of the system.
     SystemInfo: "hsa_system_info_t" {
-        "HSA_SYSTEM_INFO_" { TIMESTAMP_FREQUENCY = 3 }
+        "HSA_SYSTEM_INFO_" { TIMESTAMP = 2, TIMESTAMP_FREQUENCY = 3 }
     }
 
     /// An attribute of an agent. None is longer than 64 bytes.

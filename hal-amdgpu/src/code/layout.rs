@@ -4,8 +4,8 @@
 use alloc::sync::Arc;
 
 use hsa_sys::DispatchPacket;
-use offramp_core::hal::Launch;
 use offramp_core::hal::check::{self, LaunchLimits};
+use offramp_core::hal::{DeviceInfo, Launch};
 use offramp_core::platform::{self, Level};
 use offramp_core::{Error, Result, error};
 
@@ -56,6 +56,27 @@ impl KernelLayout {
             private_bytes: private_bytes(name, kernel, stack_size)?,
             limits: limits.narrowed(kernel.max_threads),
         })
+    }
+
+    /// How many groups fit on the device, by their vector registers and shared memory. It is known
+    /// only for gfx9, which includes every Instinct GPU.
+    pub(super) fn resident_groups(
+        &self,
+        info: &DeviceInfo,
+        threads: u32,
+        shared: u32,
+    ) -> Option<u32> {
+        const SIMDS_PER_UNIT: u32 = 4;
+        // Each SIMD has this many registers for a lane, and gives them out in blocks of this size.
+        let (registers, block) = match info.target.processor.strip_prefix("gfx9")? {
+            "0a" | "40" | "41" | "42" | "50" => (512, 8),
+            _ => (256, 4),
+        };
+        let waves_per_simd = registers / self.metadata.registers?.max(1).next_multiple_of(block);
+        let waves = (waves_per_simd * SIMDS_PER_UNIT).min(info.waves_per_unit);
+        let by_waves = waves.checked_div(threads.div_ceil(self.metadata.wave_size))?;
+        let by_memory = self.limits.lds_bytes.checked_div(self.metadata.lds_bytes + shared);
+        Some(by_waves.min(by_memory.unwrap_or(u32::MAX)) * info.compute_units)
     }
 
     /// Checks a launch, and returns a packet with only its sizes filled in. The check matters,

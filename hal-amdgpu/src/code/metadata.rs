@@ -62,6 +62,8 @@ pub(crate) struct KernelMetadata {
     pub(super) stack: Stack,
     pub(super) wave_size: u32,
     pub(super) max_threads: u32,
+    /// Each thread's vector registers, with the accumulation registers where they share a file.
+    pub(super) registers: Option<u32>,
 }
 
 /// Reads the kernels, by name, from the note section of a code object of this `version`.
@@ -124,6 +126,7 @@ fn kernel(entry: Value<'_>, version: u32) -> Option<KernelMetadata> {
         },
         wave_size: number(".wavefront_size").filter(|size| matches!(size, 32 | 64))?,
         max_threads: number(".max_flat_workgroup_size").filter(|&threads| threads > 0)?,
+        registers: number(".vgpr_count"),
     })
 }
 

@@ -231,4 +231,12 @@ unsafe impl Kernel for AmdKernel {
     fn max_groups(&self, threads: [u32; 3]) -> Option<[u32; 3]> {
         Some(self.layout.limits.max_groups(threads))
     }
+
+    fn registers(&self) -> Option<u32> {
+        self.layout.metadata.registers
+    }
+
+    fn estimated_resident_groups(&self, threads: u32, shared_bytes: u32) -> Option<u32> {
+        self.layout.resident_groups(&self.executable.tracker.gpu.info, threads, shared_bytes)
+    }
 }

@@ -38,6 +38,7 @@ pub(crate) const MODE_EXCLUSIVE_PROCESS: u32 = 3;
 
 pub(crate) const FUNCTION_MAX_THREADS: c_int = 0;
 pub(crate) const FUNCTION_SHARED_BYTES: c_int = 1;
+pub(crate) const FUNCTION_REGISTERS: c_int = 4;
 pub(crate) const FUNCTION_MAX_DYNAMIC_SHARED_BYTES: c_int = 8;
 
 pub(crate) const POINTER_MEMORY_TYPE: c_int = 2;
@@ -59,6 +60,7 @@ pub(crate) const STREAM_NON_BLOCKING: c_uint = 1;
 pub(crate) const CAPTURE_RELAXED: c_int = 2;
 pub(crate) const EVENT_BLOCKING_SYNC: c_uint = 1;
 pub(crate) const EVENT_DISABLE_TIMING: c_uint = 2;
+pub(crate) const WAIT_VALUE_AT_LEAST: c_uint = 0;
 
 /// One side of a `CUDA_MEMCPY2D`.
 #[derive(Default)]

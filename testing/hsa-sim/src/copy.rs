@@ -44,6 +44,7 @@ struct Transfer {
     /// None on an SDMA engine, whose ring holds thousands.
     queue: Option<BlitQueue>,
     fails: bool,
+    is_profiled: bool,
 }
 
 #[derive(Default)]
@@ -52,6 +53,8 @@ pub(crate) struct Engines {
     waiting: [VecDeque<Transfer>; 3],
     /// The bases of the regions that are being copied now.
     running: Option<[u64; 2]>,
+    /// Copies that are submitted from now on get times.
+    pub(crate) are_profiled: bool,
 }
 
 impl Engines {
@@ -159,6 +162,7 @@ pub(crate) fn submit(
     let worker = Worker::CopyEngines(gpu);
     state.signals.promise(completion, worker);
     counts::COPIED_BYTES.add(size);
+    let is_profiled = state.engines[gpu].are_profiled;
     state.engines[gpu].waiting[engine].push_back(Transfer {
         ends,
         size,
@@ -171,6 +175,7 @@ pub(crate) fn submit(
         blocks_engine: !state.random.one_in(2),
         queue,
         fails: Some(counts::COPIES.add(1)) == CONFIG.failing_copy,
+        is_profiled,
     });
     worker.wake();
 }
@@ -216,6 +221,9 @@ pub(crate) fn run_engines(gpu: usize) {
         }
         if !copy.ends.iter().all(|(region, _)| state.memory.is_live(region)) {
             violation!("memory was released while a copy still uses it");
+        }
+        if copy.is_profiled {
+            state.signals.start_timing(copy.completion);
         }
         state.engines[gpu].running = Some(copy.bases());
         drop(state);

@@ -1,10 +1,17 @@
 //! Signals, with a record of who will complete each and who has yet to see it.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::{Arc, Condvar};
+use std::sync::{Arc, Condvar, LazyLock};
+use std::time::Instant;
 
 use crate::config::CONFIG;
 use crate::state::Worker;
+
+/// The runtime's clock, which counts nanoseconds.
+pub(crate) fn ticks() -> u64 {
+    static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
+    EPOCH.elapsed().as_nanos() as u64
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Condition {
@@ -82,6 +89,8 @@ pub(crate) enum Origin {
 pub(crate) struct Signal {
     pub(crate) value: i64,
     pub(crate) origin: Origin,
+    /// When its latest operation began and ended, if that was profiled.
+    pub(crate) times: Option<[u64; 2]>,
     /// Loads since the value last changed.
     pub(crate) polls: u32,
     /// Threads asleep on `changed`.
@@ -199,6 +208,14 @@ impl Signals {
             );
         }
         signal.producers.push(worker);
+        signal.times = None;
+    }
+
+    /// Notes that a profiled operation begins. It ends when it completes the signal.
+    pub(crate) fn start_timing(&mut self, handle: u64) {
+        if let Some(signal) = self.live.get_mut(&handle) {
+            signal.times = Some([ticks(); 2]);
+        }
     }
 
     /// Takes a promise back.
@@ -210,6 +227,9 @@ impl Signals {
 
     pub(crate) fn complete(&mut self, handle: u64, worker: Worker, origin: Origin) {
         self.withdraw(handle, worker);
+        if let Some([_, end]) = self.live.get_mut(&handle).and_then(|it| it.times.as_mut()) {
+            *end = ticks();
+        }
         self.set(handle, |value| value.wrapping_sub(1), origin);
     }
 

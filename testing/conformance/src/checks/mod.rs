@@ -9,6 +9,7 @@ mod order;
 mod pins;
 mod rects;
 mod replay;
+mod timing;
 mod typed;
 
 pub(crate) use fault::fault;
@@ -58,6 +59,8 @@ pub(crate) const ORDER: &[Check] = &[
     ("events across streams", order::events),
     ("polling and dropping", order::polling_and_dropping),
     ("many threads", order::threads),
+    ("timed operations", timing::operations),
+    ("timing behind a running kernel", timing::behind_kernel),
 ];
 
 pub(crate) const KERNELS: &[Check] = &[

@@ -14,6 +14,7 @@ macro_rules! versioned {
 mod agent;
 mod executable;
 mod memory;
+mod profiling;
 mod queue;
 mod signal;
 mod system;

@@ -22,7 +22,7 @@ versioned!(
     hsa_queue_add_write_index_screlease,
 );
 
-fn find(state: &mut Guard, address: usize) -> &mut Queue {
+pub(super) fn find(state: &mut Guard, address: usize) -> &mut Queue {
     let queue = state.queues.values_mut().find(|queue| queue.address() == address);
     queue.unwrap_or_else(|| violation!("{address:#x} is not a live queue"))
 }

@@ -2,7 +2,6 @@
 
 use std::ffi::{c_char, c_void};
 use std::sync::LazyLock;
-use std::time::Instant;
 
 use offramp_testing_support::start_up;
 
@@ -10,7 +9,7 @@ use super::{Attribute, Out, enter, inject_failure, required};
 use crate::config::{CONFIG, Release};
 use crate::events::{SystemCallback, UserData};
 use crate::status::{self, Error, Status};
-use crate::{counts, state};
+use crate::{counts, signal, state};
 
 versioned!(
     hsa_init,
@@ -61,12 +60,11 @@ unsafe extern "C" fn hsa_system_get_info(attribute: u32, value: *mut c_void) -> 
     const XNACK_ENABLED: u32 = 0x206;
     const EXTENSION_MAJOR: u32 = 0x207;
     const EXTENSION_MINOR: u32 = 0x208;
-    static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
 
     drop(enter()?);
     let answer: Attribute = match (attribute, CONFIG.release) {
         (VERSION_MAJOR | VERSION_MINOR, _) => 1u16.into(),
-        (TIMESTAMP, _) => (EPOCH.elapsed().as_nanos() as u64).into(),
+        (TIMESTAMP, _) => signal::ticks().into(),
         (TIMESTAMP_FREQUENCY, _) => 1_000_000_000u64.into(),
         (SIGNAL_MAX_WAIT, _) => u64::MAX.into(),
         (SVM_SUPPORTED, _) => true.into(),

@@ -70,6 +70,9 @@ impl Processor {
                     violation!("{name} follows a copy with no system-scope acquire fence");
                 }
                 dispatch.check_arguments_unchanged();
+                if queue.is_profiled {
+                    signals.start_timing(packet.completion());
+                }
                 queue.running.push(Arc::clone(&dispatch));
                 if let Err(error) = dispatch.hardware_check() {
                     report::note(format_args!(

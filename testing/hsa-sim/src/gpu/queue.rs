@@ -57,6 +57,7 @@ pub(super) enum Work {
 pub(crate) struct Queue {
     pub(crate) gpu: usize,
     pub(crate) callback: Option<(QueueCallback, UserData)>,
+    pub(crate) is_profiled: bool,
     pub(crate) read_index: u64,
     pub(crate) write_index: u64,
     /// The packets from `read_index` on, as they were when first seen.
@@ -84,6 +85,7 @@ impl Queue {
         Self {
             gpu,
             callback,
+            is_profiled: false,
             read_index: 0,
             write_index: 0,
             published: VecDeque::new(),
