@@ -1,7 +1,7 @@
 // Pooled device memory behaves as the driver's own does: it is reused only after the program's queued
 // work, can be shared by IPC, takes about its own size, and is there for others once it is freed.
 // devices: cuda
-// compilers: 19 22 23
+// compilers: 19+
 // neighbours: no
 // env: OFFRAMP_SIM_SHAPE=h100 OFFRAMP_SIM_MEMORY=1G
 // flags: -fopenmp-version=51

@@ -1,7 +1,7 @@
 // A little of everything, for the sweep that fails each driver call in turn. So it repeats a routine
 // that reports failure, and its results are the same if the host takes over at any point.
 // library: plugin
-// compilers: 19 22 23
+// compilers: 19+
 // flags: -fopenmp-version=51 -gline-tables-only
 #include "support/abi.h"
 

@@ -1,6 +1,6 @@
 // Regions that come back thousands of times, which a back end may replay by other means than it
 // first ran them, while their data, arguments and shape keep changing.
-// compilers: 19
+// compilers: 19+
 // devices: cuda
 // env: OFFRAMP_SIM_DELAY=20
 #include "support/test.h"

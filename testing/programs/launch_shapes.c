@@ -1,7 +1,7 @@
 // No launch has so many threads that the device's 32-bit loop arithmetic overflows, and a clause
 // outranks the variables that set a default shape.
 // devices: cuda amdgpu
-// compilers: 19 22 23
+// compilers: 19+
 // env: OFFRAMP_SIM_SHAPE=h100
 #include "support/test.h"
 

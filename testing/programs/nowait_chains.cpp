@@ -1,6 +1,6 @@
 // A `nowait` region is queued while the one that it depends on still runs, and yet nothing sees a task
 // end before its kernel. The kernels wait at gates in pinned memory, and leave their marks there.
-// compilers: 19
+// compilers: 19+
 // devices: cuda amdgpu
 // flags: -g
 #include "support/counts.h"

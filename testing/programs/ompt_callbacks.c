@@ -1,6 +1,6 @@
 // The OMPT target callbacks, plain and EMI, report each event once, in order, with its addresses.
 // Release 16's libomp accepts no target callback.
-// compilers: 18 19 22 23
+// compilers: 18+
 #include "support/abi.h"
 
 #include <omp-tools.h>

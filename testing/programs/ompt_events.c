@@ -1,7 +1,7 @@
 // A first-party tool sees begin/end pairs, the bytes that really moved, and the number
 // of the device each construct ran on (also when that is the default device).
 // Release 16's libomp accepts no target callback, and 18's none from a tool that ignores device_initialize.
-// compilers: 19 22 23
+// compilers: 19+
 #include "support/test.h"
 
 #include <omp-tools.h>

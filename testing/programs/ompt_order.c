@@ -1,6 +1,6 @@
 // While an OMPT tool is attached, a transfer ends after its data, a construct ends on the thread that
 // began it, and a deletion is reported before its address is used again.
-// compilers: 19 22 23
+// compilers: 19+
 // devices: host cuda
 // flags: -rdynamic
 #include "support/test.h"

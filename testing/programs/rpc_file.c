@@ -1,5 +1,5 @@
 // A target region writes a file and reads it back, and the host sees the same bytes.
-// compilers: 19 22 23
+// compilers: 19+
 #include <offramp/rpc.h>
 #include <omp.h>
 #include <stdio.h>

@@ -1,6 +1,6 @@
 // A kernel at full occupancy makes a million host calls from divergent lanes, and a second mixes
 // argument sizes. Every reply is right, and the host runs each call once.
-// compilers: 19 22 23
+// compilers: 19+
 #include <offramp/rpc.h>
 #include <omp.h>
 #include <stdio.h>

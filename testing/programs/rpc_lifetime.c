@@ -1,6 +1,6 @@
 // The RPC server exists only while an image with a client is loaded, serves its constructors and
 // destructors, and sleeps between kernels.
-// compilers: 19 22 23
+// compilers: 19+
 // devices: cuda amdgpu
 // library: talker
 #include "support/test.h"

@@ -1,6 +1,6 @@
 // An image with the RPC clients of LLVM's libc, which hold only 4,096 ports: its launches are cut
 // to fit, or refused. offramp's header speaks their protocol, so it is lent their ports.
-// compilers: 19 22
+// compilers: 19 20 21 22
 // devices: cuda amdgpu
 #include "support/test.h"
 

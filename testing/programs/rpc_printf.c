@@ -1,5 +1,5 @@
 // offramp_printf gives the text and the results that the host's printf does, in program order.
-// compilers: 19 22 23
+// compilers: 19+
 #include <offramp/rpc.h>
 #include <omp.h>
 #include <stdio.h>

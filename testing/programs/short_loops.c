@@ -1,6 +1,6 @@
 // A short loop gets a thread for each iteration, although the compiler builds a team's size into the
 // kernel. A kernel that allocates keeps small teams, since more threads at once could exhaust the heap.
-// compilers: 19
+// compilers: 19+
 // devices: cuda amdgpu
 #include "support/test.h"
 

@@ -1,7 +1,7 @@
 // With line tables, a section's text supplies the steps that clang leaves out of the call. A step that
 // the text cannot supply stops the program.
 // devices: host
-// compilers: 19 22 23
+// compilers: 19+
 // flags: -gline-tables-only
 #include "support/test.h"
 

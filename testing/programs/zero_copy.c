@@ -1,7 +1,7 @@
 // Where an APU uses the host's memory in place without being asked to, mapped data is still present,
 // and a global pointer still reaches its array.
 // devices: amdgpu
-// compilers: 19 22 23
+// compilers: 19+
 // flags: -fopenmp-version=51
 #include "support/test.h"
 

@@ -27,6 +27,12 @@ pub(crate) struct Arguments {
     /// Build the programs with this release of clang [default: 19]
     #[arg(long, value_name = "RELEASE", conflicts_with = "plugin")]
     compiler: Option<u32>,
+    /// Build the programs at the lowest level of optimisation that the compiler can
+    #[arg(long)]
+    unoptimised: bool,
+    /// For sm_90, use the programs that `test` builds for the CUDA stand-in
+    #[arg(long)]
+    keep_ptx: bool,
     /// Leave out the conformance suite, and keep only the OpenMP programs
     #[arg(long)]
     no_conformance: bool,
@@ -35,7 +41,16 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) fn run(arguments: Arguments) -> Result<()> {
-    let Arguments { bundle, arch, plugin, compiler, no_conformance, options } = arguments;
+    let Arguments {
+        bundle,
+        arch,
+        plugin,
+        compiler,
+        unoptimised,
+        keep_ptx,
+        no_conformance,
+        options,
+    } = arguments;
     let mut archs = match bundle {
         Some(_) => arch,
         None => gpu::present().into_iter().map(|gpu| gpu.arch).collect(),
@@ -48,6 +63,7 @@ pub(crate) fn run(arguments: Arguments) -> Result<()> {
     // A local run also goes through a bundle, so that both ways of running use the same code.
     let clang =
         compiler.or(plugin.then_some(plugins::GPU_RELEASE)).map_or_else(Clang::main, Clang::get)?;
+    let clang = clang.for_gpus()?;
     let runtime = if plugin { Runtime::Plugin } else { Runtime::Offramp };
     let folder = bundle.clone().unwrap_or_else(|| workspace::target().join("gpu-tests"));
     let packed = Bundle::new(&folder, &clang, plugin)?;
@@ -58,18 +74,22 @@ pub(crate) fn run(arguments: Arguments) -> Result<()> {
     for target in targets {
         let arch = target.to_string();
         let mut cases = Vec::new();
-        if !no_conformance && !plugin && options.selects("conformance") {
+        let wants = |name| !no_conformance && !plugin && options.selects(name);
+        if wants("conformance") {
             let program = packed.add_tool("offramp-conformance")?;
             cases.push(cases::conformance(
                 Launch::new(program, target.backend(), None),
                 arch.clone(),
             ));
         }
-        if target.backend() == Backend::Cuda && !plugin && options.selects("minimal") {
+        if target.backend() == Backend::Cuda && wants("minimal") {
             let launch = Launch::new(packed.add(&examples::minimal()?)?, Backend::Cuda, None);
             cases.push(examples::case("minimal", launch, Expect::PrintsOk));
         }
-        cases.extend(pack(&packed, &Builder::new("programs", &clang, target)?, runtime, &options)?);
+        let target = if keep_ptx && arch == "sm_90" { Target::Ptx } else { target };
+        let builder = Builder::new("programs", &clang, target)?;
+        let builder = if unoptimised { builder.unoptimised() } else { builder };
+        cases.extend(pack(&packed, &builder, runtime, &options)?);
         suite.cases.extend(cases.into_iter().map(|case| Case { gpu: Some(arch.clone()), ..case }));
     }
     match bundle {

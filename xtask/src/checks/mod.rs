@@ -34,6 +34,12 @@ pub(crate) struct Arguments {
     /// Build the programs with only these releases of clang
     #[arg(long, value_name = "RELEASE", value_delimiter = ',')]
     compiler: Vec<u32>,
+    /// Build the programs with every release of clang, both optimised and unoptimised
+    #[arg(long, conflicts_with_all = ["compiler", "unoptimised"])]
+    all_compilers: bool,
+    /// Build the programs at the lowest level of optimisation that each compiler can
+    #[arg(long)]
+    unoptimised: bool,
     /// Run the programs and the conformance suite on only these devices
     #[arg(long, value_delimiter = ',')]
     device: Vec<Device>,
@@ -153,7 +159,8 @@ impl Arguments {
 
     fn steps(&self) -> Vec<Step> {
         // Naming programs or compilers, with no `--only`, runs just the `programs` step.
-        let filtered = !self.options.names.is_empty() || !self.compiler.is_empty() || self.on_llvm;
+        let chooses_builds = !self.compiler.is_empty() || self.all_compilers || self.unoptimised;
+        let filtered = !self.options.names.is_empty() || chooses_builds || self.on_llvm;
         let steps: &[Step] = match &*self.only {
             [] if filtered => &[Step::Programs],
             [] if self.quick => &QUICK_STEPS,

@@ -24,14 +24,16 @@ const ONE_LARGE: Queues = Queues { count: 1, packets: 512 };
 const FOUR_SMALL: Queues = Queues { count: 4, packets: 64 };
 const FOUR_LARGE: Queues = Queues { count: 4, packets: 512 };
 
-/// The release of clang, the architecture and the queues with which the programs run on the HSA
-/// simulator. The first four runs cover each shape of queue.
-const AMD_BUILDS: [(u32, &str, &[Queues]); 4] = [
-    (19, "gfx90a", &[ONE_SMALL, FOUR_LARGE]),
-    (19, "gfx942", &[FOUR_SMALL]),
-    (16, "gfx90a", &[ONE_LARGE]),
-    (Clang::NEWEST, "gfx90a", &[FOUR_SMALL]),
-];
+/// The architectures and the queues with which a release's programs run on the HSA simulator.
+/// The runs of 16 and 19 cover each shape of queue.
+fn amd_builds(release: u32) -> &'static [(&'static str, &'static [Queues])] {
+    match release {
+        16 => &[("gfx90a", &[ONE_LARGE])],
+        19 => &[("gfx90a", &[ONE_SMALL, FOUR_LARGE]), ("gfx942", &[FOUR_SMALL])],
+        _ => &[("gfx90a", &[FOUR_SMALL])],
+    }
+}
+
 /// The architectures and the queues with which the conformance suite runs there.
 const AMD_CONFORMANCE: [(&str, Queues); 4] =
     [("gfx90a", ONE_SMALL), ("gfx90a", FOUR_LARGE), ("gfx942", FOUR_SMALL), ("gfx942", ONE_LARGE)];
@@ -52,6 +54,9 @@ const QUICK_PROGRAMS: [&str; 12] = [
     "rpc_printf",
     "strided_updates",
 ];
+/// The programs in which offramp reads libomp's graph of dependences, whose layout may change with
+/// the release. CI runs them, and those above, with clang 22 and its own libomp.
+const DEPENDENCE_PROGRAMS: [&str; 2] = ["nowait_chains", "nowait_pipelines"];
 
 fn run_cases(cases: Vec<Case>, arguments: &Arguments) -> Result<()> {
     require_success(Suite { cases }.run(workspace::target(), &arguments.options)?)
@@ -98,39 +103,45 @@ pub(super) fn control(arguments: &Arguments) -> Result<()> {
     run_cases(cases, arguments)
 }
 
-/// One compiler's programs for one device, and the simulator's queues if the device is AMD's.
+/// One compiler's programs for one device.
 struct Build {
     builder: Builder,
+    /// The simulator's queues, if the device is AMD's.
     queues: Option<&'static [Queues]>,
+    /// The programs to run unless the user names some. Empty means all.
+    subset: Vec<&'static str>,
 }
 
 impl Build {
     fn all(arguments: &Arguments) -> Result<Vec<Self>> {
-        let compilers = match &*arguments.compiler {
-            [] if arguments.quick => vec![Clang::main()?],
-            [] => Clang::available(&Clang::RELEASES)?,
-            chosen => chosen.iter().map(|&release| Clang::get(release)).collect::<Result<_>>()?,
+        let get = |releases: &[u32]| releases.iter().map(|&it| Clang::get(it)).collect();
+        let compilers: Result<Vec<_>> = match &*arguments.compiler {
+            [] if arguments.all_compilers => get(&Clang::ALL),
+            [] if arguments.quick => Ok(vec![Clang::main()?]),
+            [] => Clang::available(&Clang::RELEASES),
+            chosen => get(chosen),
         };
+        let is_chosen = arguments.all_compilers || !arguments.compiler.is_empty();
         let mut builds = Vec::new();
-        for clang in &compilers {
-            let mut add = |target, queues| {
-                let builder = Builder::new("programs", clang, target);
-                builder.map(|builder| builds.push(Self { builder, queues }))
-            };
-            if arguments.wants(Device::Host) {
-                add(Target::Host, None)?;
-            }
-            if arguments.wants(Device::Cuda)
-                && [Clang::MAIN, Clang::NEWEST].contains(&clang.release)
-            {
-                add(Target::Ptx, None)?;
-            }
-            for (release, arch, queues) in AMD_BUILDS {
-                if arguments.wants(Device::Amdgpu) && clang.release == release {
-                    add(Target::Amd(arch.into()), Some(queues))?;
-                    if arguments.quick {
-                        break;
-                    }
+        for clang in &compilers? {
+            for (target, queues) in targets(clang.release, arguments) {
+                let subset = match (clang.release, target.backend()) {
+                    _ if arguments.quick => QUICK_PROGRAMS.into(),
+                    _ if is_chosen => Vec::new(),
+                    (Clang::MAIN, _) | (_, Backend::Host) | (16, Backend::Amdgpu) => Vec::new(),
+                    (22, _) => [&QUICK_PROGRAMS[..], &DEPENDENCE_PROGRAMS].concat(),
+                    _ => continue,
+                };
+                let builder = Builder::new("programs", clang, target)?;
+                let mut add =
+                    |builder| builds.push(Self { builder, queues, subset: subset.clone() });
+                if arguments.unoptimised {
+                    add(builder.unoptimised());
+                } else if arguments.all_compilers && builder.can_optimise_less() {
+                    add(builder.clone());
+                    add(builder.unoptimised());
+                } else {
+                    add(builder);
                 }
             }
         }
@@ -139,13 +150,13 @@ impl Build {
 
     /// Builds the programs that are out of date, and makes a test of each.
     fn cases(&self, arguments: &Arguments, library_path: Vec<PathBuf>) -> Result<Vec<Case>> {
-        let Self { builder, queues } = self;
+        let Self { builder, queues, subset } = self;
         let runtime = if arguments.on_llvm { Runtime::Llvm } else { Runtime::Offramp };
         let simulated = builder.target != Target::Host;
         let setup = RunSetup { builder, runtime, library_path, simulated };
         let mut options = arguments.options.clone();
-        if arguments.quick && options.names.is_empty() {
-            options.names = QUICK_PROGRAMS.map(String::from).into();
+        if options.names.is_empty() {
+            options.names = subset.iter().map(ToString::to_string).collect();
         }
         let cases = setup.cases(&ProgramSet::all()?, &options);
         let Some(queues) = queues else { return Ok(cases) };
@@ -156,6 +167,18 @@ impl Build {
         }
         Ok(variants)
     }
+}
+
+/// The wanted devices that a release builds for, each with the simulator's queues if it is AMD's.
+fn targets(release: u32, arguments: &Arguments) -> Vec<(Target, Option<&'static [Queues]>)> {
+    let mut targets = Vec::new();
+    targets.extend(arguments.wants(Device::Host).then_some((Target::Host, None)));
+    targets.extend(arguments.wants(Device::Cuda).then_some((Target::Ptx, None)));
+    if arguments.wants(Device::Amdgpu) {
+        let builds = amd_builds(release).iter().take(if arguments.quick { 1 } else { usize::MAX });
+        targets.extend(builds.map(|&(arch, queues)| (Target::Amd(arch.into()), Some(queues))));
+    }
+    targets
 }
 
 /// Sets up the compilers and builds the programs, at the lowest priority. Errors are ignored here,

@@ -12,6 +12,9 @@ use super::source::{Source, has_extension};
 use crate::toolchain::{Clang, gpu};
 use crate::{shell, workspace};
 
+/// The level of optimisation, unless a builder is told otherwise.
+const USUAL_LEVEL: u8 = 2;
+
 /// What device code is built for.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Target {
@@ -53,10 +56,13 @@ impl fmt::Display for Target {
 }
 
 /// Builds programs with one compiler for one target, into one folder.
+#[derive(Clone)]
 pub(crate) struct Builder {
     pub(crate) clang: Clang,
     pub(crate) target: Target,
     pub(crate) folder: PathBuf,
+    /// The number after `-O`.
+    level: u8,
     flags: Vec<String>,
     /// A `PATH` that has the vendor's assembler and linker.
     path: Option<OsString>,
@@ -65,21 +71,20 @@ pub(crate) struct Builder {
 impl Builder {
     /// `purpose` names the folder. It keeps apart programs that have the same name.
     pub(crate) fn new(purpose: &str, clang: &Clang, target: Target) -> Result<Self> {
+        let clang = &if target == Target::Host { clang.clone() } else { clang.for_gpus()? };
         let mut flags = Vec::<String>::new();
         let mut path = None;
         match &target {
             Target::Host => {
                 flags.push("-fopenmp-targets=x86_64-pc-linux-gnu".into());
-                flags.extend((clang.release == 18).then(|| "-nogpulib".into()));
+                flags.extend(matches!(clang.release, 17 | 18 | 20).then(|| "-nogpulib".into()));
             }
             Target::Nvidia(_) | Target::Ptx => {
                 let mut toolkit = gpu::cuda()?;
                 let arch = if let Target::Nvidia(arch) = &target { arch } else { "sm_90" };
-                if target == Target::Ptx && clang.release >= 22 {
-                    // These releases drop `-Xcuda-ptxas` on its way to the device link.
+                if target == Target::Ptx {
+                    // Several releases drop or garble `-Xcuda-ptxas` on its way to the device link.
                     toolkit = gpu::keeping_ptx(&toolkit)?;
-                } else if target == Target::Ptx {
-                    flags.extend(["-Xcuda-ptxas".into(), "-lineinfo".into()]);
                 }
                 let inherited = env::var_os("PATH").unwrap_or_default();
                 let folders = [toolkit.join("bin")].into_iter().chain(env::split_paths(&inherited));
@@ -104,12 +109,27 @@ impl Builder {
         // Otherwise 16 writes the folder of LLVM's runtime into the program.
         flags.extend((clang.release == 16).then(|| "-fno-openmp-implicit-rpath".into()));
         let folder = workspace::target().join(format!("{purpose}/clang{}-{target}", clang.release));
-        Ok(Self { clang: clang.clone(), target, folder, flags, path })
+        Ok(Self { clang: clang.clone(), target, folder, level: USUAL_LEVEL, flags, path })
+    }
+
+    /// Whether the compiler can build for the target at a lower level than this builder's.
+    pub(crate) fn can_optimise_less(&self) -> bool {
+        self.clang.lowest_level(self.target.backend()) < self.level
+    }
+
+    /// The same builder at the lowest level that the compiler can build, with a folder of its own.
+    pub(crate) fn unoptimised(mut self) -> Self {
+        let level = self.clang.lowest_level(self.target.backend());
+        if level != self.level {
+            self.folder.as_mut_os_string().push(format!("-O{level}"));
+        }
+        Self { level, ..self }
     }
 
     /// The compiler and the target, in words.
     pub(crate) fn variant(&self) -> String {
-        format!("clang {}, {}", self.clang.release, self.target)
+        let level = (self.level != USUAL_LEVEL).then(|| format!(" -O{}", self.level));
+        format!("clang {}{}, {}", self.clang.release, level.unwrap_or_default(), self.target)
     }
 
     pub(crate) fn executable(&self, source: &Source) -> PathBuf {
@@ -157,8 +177,12 @@ impl Builder {
         }
         let mut clang = self.clang.command(source.is_cpp());
         clang.envs(self.path.iter().map(|path| ("PATH", path)));
-        // Debian's clang 19 crashes in the amdgcn link below -O2.
-        clang.args(["-O2", "-fopenmp"]).args(&self.flags).args(kind);
+        if self.target == Target::Host && self.clang.release == 20 {
+            // Its device link uses LTO, for which conda-forge's GNU ld has no plugin. Only this
+            // variable reaches that link.
+            clang.env("CCC_OVERRIDE_OPTIONS", "#+-fuse-ld=lld");
+        }
+        clang.arg(format!("-O{}", self.level)).arg("-fopenmp").args(&self.flags).args(kind);
         clang.arg("-I").arg(workspace::root().join("include")).arg("-L").arg(&self.folder);
         // A DT_RUNPATH, which unlike a DT_RPATH leaves the choice of runtime to LD_LIBRARY_PATH.
         clang.arg("-Wl,--enable-new-dtags,-rpath,$ORIGIN");

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use offramp_runner::Backend;
 
-use crate::shell;
+use crate::{shell, toolchain::Clang};
 
 const EXTENSIONS: [&str; 2] = ["c", "cpp"];
 const BACKENDS: [Backend; 3] = [Backend::Host, Backend::Cuda, Backend::Amdgpu];
@@ -62,10 +62,14 @@ impl Source {
     }
 
     fn apply(&mut self, key: &str, word: &str) -> Result<()> {
-        let release = || word.parse().with_context(|| format!("`{word}` is no release"));
+        let release =
+            |it: &str| it.parse::<u32>().with_context(|| format!("`{word}` is no release"));
         match key {
-            "compilers" => self.compilers.push(release()?),
-            "built-by" => self.built_by = Some(release()?),
+            "compilers" => match word.strip_suffix('+') {
+                Some(first) => self.compilers.extend(release(first)?..=Clang::NEWEST),
+                None => self.compilers.push(release(word)?),
+            },
+            "built-by" => self.built_by = Some(release(word)?),
             "devices" => match BACKENDS.into_iter().find(|backend| backend.name() == word) {
                 Some(backend) => self.devices.push(backend),
                 None => bail!("`{word}` is not host, cuda or amdgpu"),
@@ -120,12 +124,12 @@ mod tests {
     #[test]
     fn directives_count_only_in_the_leading_comment() {
         let source = parse(
-            "// Note: prose.\n// compilers: 19 22\n// devices: cuda\n// env: A=1 B=x=y\n\
+            "// Note: prose.\n// compilers: 19 21+\n// devices: cuda\n// env: A=1 B=x=y\n\
              // simulator: no\n// flags: -g\n#include <omp.h>\n// flags: -lm\n",
         )
         .unwrap();
         assert!(source.suits(22, Backend::Cuda) && source.needs_real_device && source.is_cpp());
-        assert!(!source.suits(16, Backend::Cuda) && !source.suits(19, Backend::Host));
+        assert!(!source.suits(20, Backend::Cuda) && !source.suits(19, Backend::Host));
         assert_eq!((&*source.name, &*source.env["B"]), ("name", "x=y"));
         assert_eq!(source.flags, ["-g"]);
     }

@@ -4,8 +4,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use offramp_runner::Backend;
 
-use super::{conda, debian, unstable};
+use super::{conda, debian, device_runtime, offload, unstable};
 use crate::shell;
 
 /// A clang that can build offloading programs.
@@ -17,12 +18,16 @@ pub(crate) struct Clang {
     flags: Vec<String>,
     /// The folder with LLVM's libomp, libomptarget and device runtimes.
     pub(crate) libraries: PathBuf,
+    /// That folder has no device runtimes, but [`Clang::for_gpus`] can set them up.
+    lacks_device_runtimes: bool,
 }
 
 impl Clang {
-    /// The releases that are tested.
+    /// The releases that CI tests.
     pub(crate) const RELEASES: [u32; 4] = [16, 18, 19, 22];
-    /// The newest release whose packages have device runtimes for GPUs.
+    /// The releases that offramp supports.
+    pub(crate) const ALL: [u32; 8] = [16, 17, 18, 19, 20, 21, 22, 23];
+    /// The newest release whose packages in Debian 12 have device runtimes for GPUs.
     pub(crate) const MAIN: u32 = 19;
     /// A release that only Debian's unstable suite has. That changes daily, so this is tested only
     /// when it is asked for.
@@ -50,11 +55,34 @@ impl Clang {
 
     pub(crate) fn get(release: u32) -> Result<Self> {
         match release {
-            18 if debian::is_bookworm() => Self::from_conda(release),
+            17 | 18 if debian::is_bookworm() => Self::from_conda(release),
+            // From 19 on, conda-forge has no libomptarget.
+            20 | 21 if debian::is_bookworm() => Self::from_conda(release)?.for_gpus(),
             16 | 19 | 22 if debian::is_bookworm() => Self::from_debian(release),
             Self::NEWEST if debian::is_bookworm() => Self::from_unstable(release),
             _ => Self::on_path(release),
         }
+    }
+
+    /// This compiler, with device runtimes for GPUs and with the libomp of its own release. The
+    /// runtimes of 21 and later are `TRIPLE/libompdevice.a` in its `libraries`.
+    pub(crate) fn for_gpus(&self) -> Result<Self> {
+        let mut clang = self.clone();
+        if !std::mem::take(&mut clang.lacks_device_runtimes) {
+            return Ok(clang);
+        }
+        let tools = self.driver.parent().context("clang is in no folder")?;
+        clang.libraries = offload::complete(self.release, &self.libraries, tools)?;
+        // The libomptarget that is linked against may need libraries that are not here.
+        clang.flags.push("-Wl,--allow-shlib-undefined".into());
+        if self.release <= 20 {
+            return Ok(clang);
+        }
+        for (triple, _) in device_runtime::GPUS {
+            let folder = format!("-L{}", clang.libraries.join(triple).display());
+            clang.flags.extend([format!("-Xoffload-linker-{triple}"), folder]);
+        }
+        Ok(clang)
     }
 
     fn from_debian(release: u32) -> Result<Self> {
@@ -77,18 +105,26 @@ impl Clang {
         // Last on the path, so that clang's wrappers for device code stay ahead of it.
         let headers = format!("-idirafter{}/clang/{n}/include", libraries.display());
         let driver = format!("/usr/lib/llvm-{n}/bin/clang").into();
-        Ok(Self { release, driver, flags: vec![headers], libraries })
+        Ok(Self {
+            release,
+            driver,
+            flags: vec![headers],
+            libraries,
+            lacks_device_runtimes: n == 22,
+        })
     }
 
     fn from_conda(release: u32) -> Result<Self> {
         debian::install("g++")?;
-        let packages = format!("clang={release} clang-tools={release} llvm-openmp={release}");
-        let prefix = conda::environment(&format!("llvm-{release}"), &packages)?;
+        let packages =
+            ["clang", "clang-tools", "lld", "llvm-openmp"].map(|it| format!("{it}={release}"));
+        let prefix = conda::environment(&format!("clang-{release}"), &packages.join(" "))?;
         // The system's C and C++ libraries, as with every other release, and not conda's.
         let flags = ["--no-default-config", "--target=x86_64-pc-linux-gnu", "--gcc-toolchain=/usr"];
         let mut flags = Vec::from(flags.map(String::from));
         flags.push(format!("-idirafter{}/include", prefix.display()));
-        Ok(Self { release, driver: prefix.join("bin/clang"), flags, libraries: prefix.join("lib") })
+        let [driver, libraries] = ["bin/clang", "lib"].map(|it| prefix.join(it));
+        Ok(Self { release, driver, flags, libraries, lacks_device_runtimes: true })
     }
 
     fn from_unstable(release: u32) -> Result<Self> {
@@ -97,7 +133,8 @@ impl Clang {
         // Its libomptarget needs a newer C library than this system's, but is only linked against.
         let flags =
             ["--gcc-toolchain=/usr", "-Wl,--allow-shlib-undefined"].map(String::from).into();
-        Ok(Self { release, driver: prefix.join("bin/clang"), flags, libraries: prefix.join("lib") })
+        let [driver, libraries] = ["bin/clang", "lib"].map(|it| prefix.join(it));
+        Ok(Self { release, driver, flags, libraries, lacks_device_runtimes: false })
     }
 
     fn on_path(release: u32) -> Result<Self> {
@@ -126,7 +163,8 @@ impl Clang {
                  Ubuntu: libomp-{release}-dev, and from 20 on liboffload-{release}-dev)"
             )
         })?;
-        Ok(Self { release, libraries: libraries.into(), driver, flags: Vec::new() })
+        let libraries = libraries.into();
+        Ok(Self { release, libraries, driver, flags: Vec::new(), lacks_device_runtimes: false })
     }
 
     /// The compiler, set to find its own OpenMP headers and libraries.
@@ -136,6 +174,15 @@ impl Clang {
         // The device runtimes' bitcode is looked for only on LIBRARY_PATH.
         command.arg("-L").arg(&self.libraries).env("LIBRARY_PATH", &self.libraries);
         command
+    }
+
+    /// The lowest level of optimisation at which it builds programs for a kind of device.
+    pub(crate) fn lowest_level(&self, backend: Backend) -> u8 {
+        match (self.release, backend) {
+            // Below that level, it crashes in the device link.
+            (19, Backend::Amdgpu) => 2,
+            _ => 0,
+        }
     }
 
     /// The real file of one of LLVM's libraries, such as `libomp.so`.

@@ -22,6 +22,12 @@ pub(super) fn data(name: &str, packages: &str) -> Result<PathBuf> {
     create(name, packages, &["--no-deps"])
 }
 
+/// Installs one release of libomp by itself, and returns its file.
+pub(super) fn libomp(release: u32) -> Result<PathBuf> {
+    let prefix = environment(&format!("libomp-{release}"), &format!("llvm-openmp={release}"))?;
+    Ok(prefix.join("lib/libomp.so"))
+}
+
 fn create(name: &str, packages: &str, flags: &[&str]) -> Result<PathBuf> {
     cached(name, &format!("conda-forge's {packages}"), |prefix| {
         let mut install = Command::new(python_with_rattler()?);
@@ -36,7 +42,7 @@ fn create(name: &str, packages: &str, flags: &[&str]) -> Result<PathBuf> {
 }
 
 /// Makes a Python virtual environment that has py-rattler, and returns its interpreter.
-fn python_with_rattler() -> Result<PathBuf> {
+pub(super) fn python_with_rattler() -> Result<PathBuf> {
     let environment = cached("rattler", &format!("PyPI's {RATTLER}"), |folder| {
         debian::install("python3-venv")?;
         shell::output(Command::new("python3").args(["-m", "venv"]).arg(folder))

@@ -4,7 +4,10 @@ mod clang;
 mod conda;
 pub(crate) mod cross;
 pub(crate) mod debian;
+mod device_runtime;
 pub(crate) mod gpu;
+mod offload;
+mod other_suite;
 pub(crate) mod rust;
 mod unstable;
 
@@ -45,4 +48,9 @@ pub(crate) fn cached(
         shell::write(&stamp, recipe)?;
     }
     Ok(folder)
+}
+
+/// Links `libomp` into `folder`, under the names that conda-forge and Debian give it.
+fn link_libomp(libomp: &Path, folder: &Path) -> Result<()> {
+    ["libomp.so", "libomp.so.5"].iter().try_for_each(|name| shell::link(libomp, &folder.join(name)))
 }
