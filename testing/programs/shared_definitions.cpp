@@ -1,6 +1,6 @@
 // One source that is built into several libraries runs each library's own kernel, and a `declare target`
 // variable that they all define has one value on the device.
-// compilers: 19 22 23
+// compilers: 19+
 // devices: host cuda
 // library: first_twin
 // library: second_twin
