@@ -11,11 +11,20 @@ use serde::Serialize;
 
 use crate::report::{Report, size};
 
+/// The back end whose devices are the CPU.
+const HOST: &str = "host";
+/// How the names of the settings begin that only one back end reads.
+const VENDOR_SETTINGS: [(&str, &str); 3] =
+    [("cuda", "OFFRAMP_CUDA_"), ("amdgpu", "LIBOMPTARGET_AMDGPU_"), ("amdgpu", "OMPX_APU_")];
+
 #[derive(Serialize)]
 pub(crate) struct Info {
     version: &'static str,
     backends: Vec<Backend>,
     settings: Vec<Setting>,
+    /// The text leaves nothing out. The JSON never does.
+    #[serde(skip)]
+    shows_all: bool,
 }
 
 #[derive(Serialize)]
@@ -62,7 +71,7 @@ struct Setting {
 }
 
 impl Info {
-    pub(crate) fn collect() -> Result<Self> {
+    pub(crate) fn collect(shows_all: bool) -> Result<Self> {
         let settings = Settings::from_env()?;
         let device = |info: &DeviceInfo| Device::new(info, &settings);
         let backend = |(name, found): (_, offramp_core::Result<Box<dyn hal::Backend>>)| Backend {
@@ -82,7 +91,17 @@ impl Info {
                     meaning: setting.meaning,
                 })
                 .collect(),
+            shows_all,
         })
+    }
+
+    /// Whether the setting is at its default, and is for a kind of GPU that is not here.
+    fn is_for_absent_gpu(&self, setting: &Setting) -> bool {
+        let is_absent =
+            |name| self.backends.iter().any(|it| it.name == name && it.devices.is_empty());
+        let mut vendors = VENDOR_SETTINGS.into_iter();
+        setting.is_default
+            && vendors.any(|(name, prefix)| setting.variable.starts_with(prefix) && is_absent(name))
     }
 }
 
@@ -142,19 +161,41 @@ impl Device {
     }
 }
 
+impl Backend {
+    fn write_text(&self, shows_all: bool, out: &mut dyn Write) -> io::Result<()> {
+        let Self { name, devices, reason } = self;
+        match (reason, &devices[..]) {
+            (Some(reason), _) => writeln!(out, "{name}: no devices: {reason}"),
+            // The host's devices are all alike.
+            (None, [first, ..]) if *name == HOST && !shows_all => {
+                let count = devices.len();
+                let plural = if count == 1 { "" } else { "s" };
+                let flag = &first.build_flag;
+                writeln!(out, "{name}: the CPU as {count} device{plural}; build with {flag}")
+            }
+            (None, _) => {
+                writeln!(out, "{name}:")?;
+                devices.iter().enumerate().try_for_each(|(index, it)| it.write_text(index, out))
+            }
+        }
+    }
+}
+
 impl Report for Info {
     fn write_text(&self, out: &mut dyn Write) -> io::Result<()> {
         writeln!(out, "offramp {}\n", self.version)?;
-        for Backend { name, devices, reason } in &self.backends {
-            match reason {
-                Some(reason) => writeln!(out, "{name}: no devices: {reason}")?,
-                None => writeln!(out, "{name}:")?,
-            }
-            devices.iter().enumerate().try_for_each(|(index, it)| it.write_text(index, out))?;
-        }
+        let mut backends = Vec::from_iter(&self.backends);
+        backends.sort_by_key(|it| (it.name == HOST, it.devices.is_empty()));
+        backends.iter().try_for_each(|it| it.write_text(self.shows_all, out))?;
+
         writeln!(out, "\nSettings (* is not the default; --json has the meanings):")?;
-        for Setting { variable, value, is_default, .. } in &self.settings {
+        let (hidden, shown): (Vec<_>, Vec<_>) =
+            self.settings.iter().partition(|it| !self.shows_all && self.is_for_absent_gpu(it));
+        for Setting { variable, value, is_default, .. } in shown {
             writeln!(out, "{} {variable}={value}", if *is_default { ' ' } else { '*' })?;
+        }
+        if !hidden.is_empty() {
+            writeln!(out, "--all adds {} more, for kinds of GPU that are not here.", hidden.len())?;
         }
         Ok(())
     }

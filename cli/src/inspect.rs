@@ -9,6 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use offramp_core::Settings;
 use offramp_core::hal::{Backend, check};
 use offramp_core::image::{Image, SymbolKind, Target};
+use offramp_omp::demangle;
 use offramp_omp_abi::KernelSymbol;
 use serde::Serialize;
 
@@ -53,6 +54,8 @@ struct Kernel {
     symbol: String,
     /// The function that holds the region, as the linker names it.
     function: String,
+    /// That function as the source names it, with no parameters.
+    name: String,
     line: u32,
 }
 
@@ -107,7 +110,7 @@ impl DeviceImage {
         let symbols = image.symbols()?;
         let functions = symbols.iter().filter(|symbol| symbol.kind == SymbolKind::Function);
         let mut kernels: Vec<_> = functions.filter_map(|it| Kernel::from_symbol(it.name)).collect();
-        kernels.sort_by_key(|kernel| kernel.line);
+        kernels.sort_by(|a, b| (a.line, &a.name).cmp(&(b.line, &b.name)));
 
         let runs_on = devices.that_run(image.target());
         Ok(Self {
@@ -151,7 +154,8 @@ impl LocalDevices {
 impl Kernel {
     fn from_symbol(symbol: &str) -> Option<Self> {
         let KernelSymbol { function, line, .. } = KernelSymbol::parse(symbol)?;
-        Some(Self { symbol: symbol.into(), function: function.into(), line })
+        let name = demangle::short_name(function);
+        Some(Self { symbol: symbol.into(), function: function.into(), name, line })
     }
 }
 
@@ -176,8 +180,13 @@ impl Report for Inspection {
                     Some(problem) => writeln!(out, ": cannot run here: {problem}")?,
                     None => writeln!(out, ": runs on {}", image.runs_on.join(", "))?,
                 }
-                for Kernel { function, line, .. } in &image.kernels {
-                    writeln!(out, "    kernel in {function}, line {line}")?;
+                // Overloads, and instances of a template, may have the same short name.
+                for alike in image.kernels.chunk_by(|a, b| (a.line, &a.name) == (b.line, &b.name)) {
+                    let Kernel { name, line, .. } = &alike[0];
+                    match alike.len() {
+                        1 => writeln!(out, "    kernel in {name}, line {line}")?,
+                        count => writeln!(out, "    {count} kernels in {name}, line {line}")?,
+                    }
                 }
             }
         }

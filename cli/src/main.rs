@@ -41,7 +41,13 @@ enum Task {
         format: Format,
     },
     /// Show the devices and their limits, the settings, and why a back end found nothing
-    Info(Format),
+    Info {
+        /// Also show each host device, and the settings for kinds of GPU that are not here
+        #[arg(long)]
+        all: bool,
+        #[command(flatten)]
+        format: Format,
+    },
 }
 
 impl Task {
@@ -51,7 +57,7 @@ impl Task {
             Self::Inspect { program, format } => {
                 Ok(inspect::Inspection::collect(program)?.print(format)?)
             }
-            Self::Info(format) => Ok(info::Info::collect()?.print(format)?),
+            Self::Info { all, format } => Ok(info::Info::collect(*all)?.print(format)?),
         }
     }
 }

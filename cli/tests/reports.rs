@@ -45,6 +45,22 @@ fn info_shows_the_value_that_a_malformed_setting_takes() {
 }
 
 #[test]
+fn info_gives_the_host_one_line_and_other_vendors_settings_only_when_asked() {
+    let changed = [("LIBOMPTARGET_AMDGPU_TEAMS_PER_CU", "2")];
+    let brief = offramp(&["info"], &changed).unwrap();
+    let all = offramp(&["info", "--all"], &changed).unwrap();
+    let json = offramp(&["info", "--json"], &changed).unwrap();
+    let host = "\nhost: the CPU as 4 devices; build with -fopenmp-targets=";
+    let (_, after) = brief.split_once(host).expect(&brief);
+    assert_eq!(after.lines().nth(1), Some(""), "{brief}");
+    assert!(brief.contains("* LIBOMPTARGET_AMDGPU_TEAMS_PER_CU=2") && brief.contains("--all"));
+    for name in ["OFFRAMP_CUDA_GRAPHS", "LIBOMPTARGET_AMDGPU_NUM_HSA_QUEUES", "OMPX_APU_MAPS"] {
+        assert!(!brief.contains(name) && all.contains(name) && json.contains(name), "{name}");
+    }
+    assert!(all.contains("\n  3: ") && !all.contains("--all"), "{all}");
+}
+
+#[test]
 fn inspect_says_why_a_file_has_nothing_to_show() {
     let truncated = tempfile::NamedTempFile::new().unwrap();
     fs::write(&truncated, &fs::read("/bin/sh").unwrap()[..1000]).unwrap();
