@@ -3,7 +3,9 @@
 //! C++ names are read by the demangler in the system's C++ library, which every machine that runs
 //! C++ programs has. Without one, or without `std`, a symbol is shown as it is.
 
-use alloc::string::String;
+use alloc::string::{String, ToString};
+
+use crate::FortranName;
 
 /// A short name loses its innermost template arguments until it has at most this many bytes.
 const SHORT_NAME_BYTES: usize = 60;
@@ -14,7 +16,8 @@ const DEEPEST_ARGUMENTS: usize = 3;
 ///
 /// This may wait for the dynamic loader, so the caller should hold no lock.
 pub fn full_name(symbol: &str) -> String {
-    cxx_name(symbol).unwrap_or_else(|| symbol.into())
+    let fortran = FortranName::parse(symbol).map(|name| name.to_string());
+    fortran.or_else(|| cxx_name(symbol)).unwrap_or_else(|| symbol.into())
 }
 
 /// The function's name with no result type and no parameters, and with long template arguments cut
@@ -177,6 +180,7 @@ mod tests {
             names("_ZN2ns3dotIfEEvPKT_"),
             ["void ns::dot<float>(float const*)", "ns::dot<float>"]
         );
+        assert_eq!(names("_QMgridPstep"), ["grid::step"; 2]);
         for symbol in ["main", "i", "_Z9short", "_Z\0", ""] {
             assert_eq!(names(symbol), [symbol; 2]);
         }
