@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use libc::dl_phdr_info;
 use offramp_core::image::is_wrapper;
+use offramp_core::platform::dynamic_section::DynamicSection;
 use offramp_core::{Result, error};
 use offramp_omp::{Entry, EntryKind, Library, Requirements};
 
@@ -83,15 +84,18 @@ impl BinaryDescriptor {
         unsafe {
             let image = |index| (*self.images.add(index)).bytes();
             let images = Vec::from_iter((0..self.image_count.max(0) as usize).map(image));
-            match entries_in_memory(bytes_between(self.entries_begin, self.entries_end)) {
+            let table = bytes_between(self.entries_begin, self.entries_end);
+            match entries_in_memory(table) {
                 Ok((mut entries, requirements)) => {
                     // clang 18 added the launch environment as a kernel's first parameter, but kept
                     // the version of `KernelArgs`. The same release began to pass images without
                     // their wrapper, so that is how it is recognised.
                     let unwrapped = !images.iter().any(|image| is_wrapper(image));
                     entries.iter_mut().for_each(|entry| entry.takes_environment = unwrapped);
-                    let library =
-                        Library::new(identity, images, entries).at(loaded_object_range(identity));
+                    let object = LoadedObject::around(identity);
+                    let library = Library::new(identity, images, entries)
+                        .between_releases(object.may_be_between_releases(EntryLayout::of(table)))
+                        .at(object.addresses);
                     Registration { library, requirements }
                 }
                 Err(why) => Registration {
@@ -103,29 +107,55 @@ impl BinaryDescriptor {
     }
 }
 
-/// The address range of the executable or shared library that contains `address`.
-fn loaded_object_range(address: usize) -> Range<usize> {
-    /// Widens `found` to the object's range and returns 1, if the object contains it.
-    unsafe extern "C" fn visit(object: *mut dl_phdr_info, _: usize, found: *mut c_void) -> c_int {
-        // SAFETY: the loader passes the description of a loaded object.
-        let dl_phdr_info { dlpi_addr, dlpi_phdr, dlpi_phnum, .. } = unsafe { *object };
-        // SAFETY: the loader passes on the pointer that it was given, which is to a range.
-        let found = unsafe { &mut *found.cast::<Range<usize>>() };
-        // SAFETY: the loader's array has `dlpi_phnum` program headers.
-        let headers = unsafe { std::slice::from_raw_parts(dlpi_phdr, dlpi_phnum.into()) };
-        let segments = headers.iter().filter(|it| it.p_type == libc::PT_LOAD).map(|header| {
-            let start = dlpi_addr.wrapping_add(header.p_vaddr) as usize;
-            start..start + header.p_memsz as usize
-        });
-        let whole = segments.reduce(|all, next| all.start.min(next.start)..all.end.max(next.end));
-        let Some(whole) = whole.filter(|whole| whole.contains(&found.start)) else { return 0 };
-        *found = whole;
-        1
+/// The executable or shared library that has registered.
+struct LoadedObject {
+    addresses: Range<usize>,
+    /// The names under which it links to libomptarget.
+    runtimes: Vec<Vec<u8>>,
+}
+
+impl LoadedObject {
+    /// The object that contains `address`.
+    fn around(address: usize) -> Self {
+        /// Fills in `found` and returns 1, if the object contains the start of its range.
+        unsafe extern "C" fn visit(
+            object: *mut dl_phdr_info,
+            _: usize,
+            found: *mut c_void,
+        ) -> c_int {
+            // SAFETY: the loader passes the description of a loaded object, and passes on the
+            // pointer that it was given.
+            let (object, found) = unsafe { (&*object, &mut *found.cast::<LoadedObject>()) };
+            let dl_phdr_info { dlpi_addr, dlpi_phdr, dlpi_phnum, .. } = *object;
+            // SAFETY: the loader's array has `dlpi_phnum` program headers.
+            let headers = unsafe { std::slice::from_raw_parts(dlpi_phdr, dlpi_phnum.into()) };
+            let segments = headers.iter().filter(|it| it.p_type == libc::PT_LOAD).map(|header| {
+                let start = dlpi_addr.wrapping_add(header.p_vaddr) as usize;
+                start..start + header.p_memsz as usize
+            });
+            let whole =
+                segments.reduce(|all, next| all.start.min(next.start)..all.end.max(next.end));
+            let Some(addresses) = whole.filter(|it| it.contains(&found.addresses.start)) else {
+                return 0;
+            };
+            // SAFETY: the loader keeps the object loaded during the call.
+            let needed = unsafe { DynamicSection::of(object) }.needed_libraries();
+            let runtimes = needed.filter(|name| name.starts_with(b"libomptarget.so."));
+            *found = LoadedObject { addresses, runtimes: runtimes.map(Vec::from).collect() };
+            1
+        }
+        let mut found = Self { addresses: address..address, runtimes: Vec::new() };
+        // SAFETY: `visit` expects a pointer to a `LoadedObject`, and `found` outlives the call.
+        unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut found).cast()) };
+        found
     }
-    let mut found = address..address;
-    // SAFETY: `visit` expects a pointer to a `Range<usize>`, and `found` outlives the call.
-    unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut found).cast()) };
-    found
+
+    /// Whether the object may be from LLVM's main branch between 22 and 23. That changed the form of
+    /// strided sections apart from the kernels, and an NVIDIA image does not name its compiler.
+    fn may_be_between_releases(&self, layout: EntryLayout) -> bool {
+        let is_unnamed = self.runtimes.is_empty() && layout == EntryLayout::Versioned;
+        is_unnamed || self.runtimes.iter().any(|name| name.starts_with(b"libomptarget.so.23.0"))
+    }
 }
 
 // The flags of an entry.
@@ -192,7 +222,7 @@ fn is_openmp(record: &[u8]) -> Result<bool> {
         version => Err(error!(
             Unsupported,
             "the program's offload entries have version {version}, a layout that offramp does not \
-             know; build with clang 16 to 23"
+             know; build with LLVM 16 to 23"
         )),
     }
 }

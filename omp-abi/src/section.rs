@@ -127,9 +127,9 @@ pub(crate) unsafe fn read_section(
         ),
         Unreadable::Ambiguous => error!(
             InvalidArgument,
-            "the strided section {} means different elements in clang 22 and 23, and the device \
-             image does not show which built it; build the library with one release and give it a \
-             target region, or use omp_target_memcpy_rect",
+            "the strided section {} means different elements in clang 22 and 23, and its library \
+             does not show which form it has; build the library with one release that is not a \
+             snapshot of 23, and give it a target region, or use omp_target_memcpy_rect",
             item.name
         ),
     })?;

@@ -75,6 +75,8 @@ pub struct Library {
     pub(crate) refusal: Option<Error>,
     /// Where the library is in the host's memory, if that is known.
     pub(crate) addresses: Range<usize>,
+    /// Its images may not show which form its strided sections have.
+    pub(crate) is_between_releases: bool,
 }
 
 impl Library {
@@ -87,7 +89,14 @@ impl Library {
     /// - The images are trusted code, and the entries describe them. Once the library is
     ///   registered, safe calls load an image and run its constructors and destructors.
     pub unsafe fn new(identity: usize, images: Vec<&'static [u8]>, entries: Vec<Entry>) -> Self {
-        Self { identity, entries, images: Mutex::new(Some(images)), refusal: None, addresses: 0..0 }
+        Self {
+            identity,
+            entries,
+            images: Mutex::new(Some(images)),
+            refusal: None,
+            addresses: 0..0,
+            is_between_releases: false,
+        }
     }
 
     /// Records where the library is in the host's memory.
@@ -99,10 +108,16 @@ impl Library {
         Self { addresses, ..self }
     }
 
+    /// Records whether the library's compiler may lie between two releases whose calls differ.
+    #[doc(hidden)]
+    pub fn between_releases(self, is_between_releases: bool) -> Self {
+        Self { is_between_releases, ..self }
+    }
+
     /// A library that could not be read. `why` is reported when one of its regions is reached.
     #[doc(hidden)]
     pub fn refused(identity: usize, why: Error) -> Self {
-        let images = Mutex::new(Some(Vec::new()));
-        Self { identity, entries: Vec::new(), images, refusal: Some(why), addresses: 0..0 }
+        // SAFETY: the library has no images and no entries.
+        Self { refusal: Some(why), ..unsafe { Self::new(identity, Vec::new(), Vec::new()) } }
     }
 }

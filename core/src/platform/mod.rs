@@ -9,6 +9,9 @@ mod access;
 mod copy_threads;
 #[cfg(feature = "std")]
 #[doc(hidden)]
+pub mod dynamic_section;
+#[cfg(feature = "std")]
+#[doc(hidden)]
 pub mod linux;
 
 use alloc::boxed::Box;

@@ -182,7 +182,13 @@ impl Device {
     pub fn passes_byte_offsets(&self, source: Source) -> Option<bool> {
         let libraries = self.libraries.lock();
         let has_construct = |it: &&LoadedLibrary| it.library.addresses.contains(&source.address());
-        libraries.loaded.iter().find(has_construct)?.program.as_ref().ok()?.passes_byte_offsets
+        let loaded = libraries.loaded.iter().find(has_construct)?;
+        loaded
+            .program
+            .as_ref()
+            .ok()?
+            .passes_byte_offsets
+            .filter(|_| !loaded.library.is_between_releases)
     }
 
     /// The kernel of the target region with this identity, for the construct at `source`.

@@ -1,7 +1,9 @@
 //! Works out what a program may do from the functions that it and its libraries import.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, c_int, c_void};
 use std::{ptr, slice};
+
+use offramp_core::platform::dynamic_section::DynamicSection;
 
 /// A program that imports one of these may depend on the driver not having started.
 #[rustfmt::skip]
@@ -80,7 +82,6 @@ impl Imports {
 }
 
 const DT_PLTRELSZ: u64 = 2;
-const DT_STRTAB: u64 = 5;
 const DT_SYMTAB: u64 = 6;
 const DT_RELA: u64 = 7;
 const DT_RELASZ: u64 = 8;
@@ -92,32 +93,19 @@ const DT_JMPREL: u64 = 23;
 /// # Safety
 /// `file` is the loader's record of a file that stays loaded while the names are in use.
 unsafe fn relocated_symbols(file: &libc::dl_phdr_info) -> impl Iterator<Item = &[u8]> {
-    let base = file.dlpi_addr;
-    // SAFETY: the record gives the place and the number of the file's program headers.
-    let headers = unsafe { slice::from_raw_parts(file.dlpi_phdr, file.dlpi_phnum.into()) };
-    let dynamic = headers.iter().find(|header| header.p_type == libc::PT_DYNAMIC);
-    // SAFETY: that segment is loaded, and is an array of tags and values.
-    let entries: &[[u64; 2]] = dynamic.map_or(&[], |segment| unsafe {
-        slice::from_raw_parts((base + segment.p_vaddr) as *const _, segment.p_memsz as usize / 16)
-    });
-    let value = move |tag: u64| {
-        let mut used = entries.iter().take_while(|[its_tag, _]| *its_tag != 0);
-        used.find(|[its_tag, _]| *its_tag == tag).map(|[_, value]| *value)
-    };
-    // The loader adds the base to these addresses, unless the segment is read-only.
-    let address = move |tag: u64| value(tag).map(|at| if at < base { at + base } else { at });
+    // SAFETY: the caller's promise.
+    let dynamic = unsafe { DynamicSection::of(file) };
     let tables = [(DT_RELA, DT_RELASZ), (DT_JMPREL, DT_PLTRELSZ)].into_iter();
     let names = tables.filter_map(move |(start, bytes)| {
-        let symbols = address(DT_SYMTAB)? as *const libc::Elf64_Sym;
-        let strings = address(DT_STRTAB)? as *const c_char;
-        let count = value(bytes)? as usize / size_of::<libc::Elf64_Rela>();
+        let symbols = dynamic.address(DT_SYMTAB)? as *const libc::Elf64_Sym;
+        let count = dynamic.value(bytes)? as usize / size_of::<libc::Elf64_Rela>();
         // SAFETY: the loader has applied these same relocations, so the table is valid.
         let table: &[libc::Elf64_Rela] =
-            unsafe { slice::from_raw_parts(address(start)? as *const _, count) };
+            unsafe { slice::from_raw_parts(dynamic.address(start)? as *const _, count) };
         let indices = table.iter().map(|relocation| (relocation.r_info >> 32) as usize);
         // SAFETY: a relocation's symbol is in the symbol table, and its name in the string table.
-        Some(indices.filter(|&index| index != 0).map(move |index| unsafe {
-            CStr::from_ptr(strings.add((*symbols.add(index)).st_name as usize)).to_bytes()
+        Some(indices.filter(|&index| index != 0).filter_map(move |index| unsafe {
+            dynamic.name((*symbols.add(index)).st_name as usize)
         }))
     });
     names.flatten()
