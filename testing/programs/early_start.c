@@ -96,9 +96,6 @@ static void an_exit_waits_for_the_start(void) {
   EACH(p, COUNT(programs)) EACH(w, COUNT(ways)) EACH(m, simulated() ? COUNT(moments) : 1) {
     struct child child = START(text("%s,exit,%s%s", programs[p], ways[w], moments[m]), "OFFRAMP_SIM_START_DELAY=15000");
     CHECK_CHILD(child, WIFEXITED(child.status) && WEXITSTATUS(child.status) == EXIT_STATUS && !child.err[0]);
-    // Nothing of offramp's runs before the handlers that a driver has added in the middle of its start,
-    // if offramp cannot intercept them and it is not the main thread that exits.
-    if (p == 1 && w == 1 && m < 2) continue;
     const char *last = strstr(driver_log, "exit handler");
     CHECK_CHILD(child, !simulated() || (last && !strchr(last, '\n')[1]));
     CHECK_CHILD(child, !strstr(driver_log, "starting gpu") || strstr(driver_log, "kernel"));

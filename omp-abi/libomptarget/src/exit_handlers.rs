@@ -4,6 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{mem, ptr};
 
+use offramp_omp_abi::loader::library_at;
 use offramp_omp_process::{ExitHandler, ExitStep};
 
 use crate::state::PROCESS;
@@ -37,12 +38,24 @@ pub(crate) unsafe fn add(handler: ExitHandler, data: usize, owner: *const c_void
     }
 }
 
+/// Whether other libraries' calls of `__cxa_atexit` come to this one.
+pub(crate) fn is_intercepting() -> bool {
+    // SAFETY: the name ends in a NUL. Both addresses are in libraries that are never unloaded.
+    unsafe {
+        let first = libc::dlsym(libc::RTLD_DEFAULT, c"__cxa_atexit".as_ptr());
+        library_at(first) == library_at(ptr::from_ref(&PROCESS).cast())
+    }
+}
+
 /// Adds a handler that runs `step`, and returns whether that worked.
 pub(crate) fn add_step(step: ExitStep) -> bool {
     /// Its address is the owner of `begin`, so that this one handler can be removed again.
     static BEGIN_OWNER: u8 = 0;
     extern "C" fn begin(_: usize) {
         PROCESS.run_exit_step(ExitStep::Begin);
+    }
+    extern "C" fn cancel_start() {
+        PROCESS.run_exit_step(ExitStep::CancelStart);
     }
     extern "C" fn close_before_driver() {
         PROCESS.run_exit_step(ExitStep::CloseBeforeDriver);
@@ -59,6 +72,7 @@ pub(crate) fn add_step(step: ExitStep) -> bool {
                 __cxa_finalize(owner);
                 add(begin, 0, owner)
             }
+            ExitStep::CancelStart => libc::atexit(cancel_start),
             ExitStep::CloseBeforeDriver => libc::atexit(close_before_driver),
             ExitStep::ShutDownDrivers => libc::atexit(shut_down_drivers),
         }

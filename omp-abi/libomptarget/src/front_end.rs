@@ -56,6 +56,10 @@ impl FrontEnd for Libomptarget {
         }
     }
 
+    fn intercepts_exit_handlers(&self) -> bool {
+        exit_handlers::is_intercepting()
+    }
+
     fn at_exit(&self, step: ExitStep) -> bool {
         exit_handlers::add_step(step)
     }

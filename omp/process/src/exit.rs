@@ -143,6 +143,10 @@ impl<F: FrontEnd> Process<F> {
                 self.begin_exit();
                 self.finish_observers_if_no_library();
             }
+            ExitStep::CancelStart => {
+                early_start::cancel();
+                self.run_exit_step(ExitStep::Begin);
+            }
             ExitStep::CloseBeforeDriver => {
                 self.begin_exit();
                 self.gate.close(self.runtime());

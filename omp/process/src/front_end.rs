@@ -29,6 +29,8 @@ pub type ExitHandler = unsafe extern "C" fn(usize);
 pub enum ExitStep {
     /// Notes that the process is exiting, before any library is unregistered.
     Begin,
+    /// Ends the early start, and then does as `Begin` does.
+    CancelStart,
     /// Keeps other threads out, just before a driver whose shutdown could not be deferred.
     CloseBeforeDriver,
     /// Keeps other threads out, and runs the drivers' deferred exit handlers.
@@ -70,6 +72,12 @@ pub trait FrontEnd: Sync + 'static {
     /// Whether the front end was loaded with the program, and not by `dlopen`. It is asked once,
     /// while the first library registers.
     fn is_loading_with_program(&self) -> bool;
+
+    /// Whether a driver's calls of `__cxa_atexit` reach the front end. They do not if only a library
+    /// links to it, because the C library then comes first.
+    fn intercepts_exit_handlers(&self) -> bool {
+        true
+    }
 
     /// Adds an exit handler that runs `step`, and returns whether that worked. A handler for
     /// [`ExitStep::Begin`] replaces the earlier one, which may be run as it is removed.

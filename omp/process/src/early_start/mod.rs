@@ -8,6 +8,8 @@
 //!   the GPU directly.
 //! - It starts a GPU only if there is just one. With several, a `device` clause may choose any.
 //! - It does not start a GPU in exclusive mode, which would then refuse every other process.
+//! - It starts the driver only if the driver's exit handlers can be deferred. Otherwise an exit on
+//!   another thread would run them in the middle of the start, so the driver starts at once.
 //!
 //! LLVM's runtime starts before `main`, so a program's own timers never include the start. To keep
 //! that true here, the main thread [waits for the start](Process::before_clock_read) when it first
@@ -44,10 +46,14 @@ static CLOCK_WAITS: AtomicBool = AtomicBool::new(false);
 /// The imports of the program as it was loaded. They are not read if there can be no early start.
 static IMPORTS: OnceLock<Imports> = OnceLock::new();
 
-/// Waits for the thread, if it is running. It does nothing inside the runtime, where this thread
-/// may hold a lock that the other needs.
+/// Whether this thread is inside the runtime, and so may hold a lock that the start needs.
+fn is_in_runtime() -> bool {
+    gate::is_in_call() || gate::is_starting_driver()
+}
+
+/// Waits for the thread, if it is running. It does nothing inside the runtime.
 extern "C" fn wait() {
-    if gate::is_in_call() || gate::is_starting_driver() {
+    if is_in_runtime() {
         return;
     }
     for _ in 0..LONGEST_WAIT.as_micros() / POLL_INTERVAL.as_micros() {
@@ -131,14 +137,19 @@ impl<F: FrontEnd> Process<F> {
         if !is_allowed || unsafe { libc::pthread_atfork(Some(wait), None, None) } != 0 {
             return false;
         }
+        if !self.front_end.intercepts_exit_handlers() {
+            // Counting the devices starts their drivers.
+            runtime.device_count();
+        }
+        // This handler is newer than any of a driver's that is not deferred, so it keeps both the
+        // start and the unloading of libraries away from a driver that has gone.
+        self.front_end.at_exit(ExitStep::CancelStart);
         let set_running = |is_running: bool| {
             CLOCK_WAITS.store(is_running, SeqCst);
             IS_RUNNING.store(is_running, SeqCst);
         };
         let start = move || {
-            let count = runtime.device_count();
-            self.guard_driver_at_exit();
-            if count == 1 && !IS_CANCELLED.load(SeqCst) {
+            if runtime.device_count() == 1 && !IS_CANCELLED.load(SeqCst) {
                 // A failure is kept with the device, and reported when the program uses it.
                 let _ = runtime.device(0).filter(|it| !it.info().is_exclusive).map(Device::context);
             }
@@ -149,20 +160,6 @@ impl<F: FrontEnd> Process<F> {
         spawned.inspect_err(|_| set_running(false)).is_ok()
     }
 
-    /// Adds an exit handler that ends the start, and notes the exit. If only a library links to the
-    /// front end, the driver's own handlers cannot be deferred. This one is newer and so runs first,
-    /// which keeps both the start and the unloading of libraries away from a driver that has gone.
-    fn guard_driver_at_exit(&'static self) {
-        static NOTE_EXIT: OnceLock<Box<dyn Fn() + Send + Sync>> = OnceLock::new();
-        extern "C" fn at_exit() {
-            cancel();
-            NOTE_EXIT.get().inspect(|note_exit| note_exit());
-        }
-        NOTE_EXIT.get_or_init(|| Box::new(|| self.run_exit_step(ExitStep::Begin)));
-        // SAFETY: `at_exit` is a safe function, and this library is never unloaded.
-        unsafe { libc::atexit(at_exit) };
-    }
-
     /// The front end calls this before the program reads a clock. The first time that the main
     /// thread does so during the start, this waits for the start to end.
     #[inline]
@@ -170,10 +167,7 @@ impl<F: FrontEnd> Process<F> {
         #[cold]
         fn wait_if_main_thread() {
             // The driver's threads read clocks too, and the start waits for them.
-            if thread::current_id() == std::process::id()
-                && !gate::is_in_call()
-                && !gate::is_starting_driver()
-            {
+            if thread::current_id() == std::process::id() && !is_in_runtime() {
                 CLOCK_WAITS.store(false, SeqCst);
                 wait();
             }
