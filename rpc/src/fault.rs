@@ -2,6 +2,8 @@
 
 use core::fmt;
 
+use crate::wire::amd_service;
+
 /// The widest `printf` field and the highest precision. C requires a library to support this much.
 pub(crate) const MAX_FIELD: usize = 4095;
 /// The most bytes of arguments that one `printf` may use.
@@ -86,7 +88,11 @@ impl fmt::Display for Cause {
 impl fmt::Display for Fault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { port, opcode, cause } = self;
-        write!(f, "refused a call from the device (opcode {opcode:#x}, port {port}): {cause}")
+        write!(f, "refused a call from the device (opcode {opcode:#x}, port {port}): {cause}")?;
+        match amd_service(*opcode).filter(|_| *cause == Cause::UnknownOpcode) {
+            Some(service) => write!(f, ". It is for AMD's {service}; use ROCm's own runtime"),
+            None => Ok(()),
+        }
     }
 }
 

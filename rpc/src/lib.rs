@@ -54,7 +54,7 @@ pub use heap_buffer::HeapBuffer;
 pub use host::{File, FileOp, Host, Item, Shape};
 pub use layout::{ClientImage, Demand, Layout};
 pub use ports::Ports;
-pub use server::{LlvmCallback, PortState, Server, UNHANDLED_OPCODE};
+pub use server::{LlvmCallback, Loan, PortState, Server, UNHANDLED_OPCODE};
 pub use sizing::{SizingError, Teams};
 #[cfg(feature = "std")]
 pub use stdio::{DeviceHeap, StdioHost};

@@ -14,6 +14,9 @@ pub(crate) const MAX_LANES: usize = 64;
 const LIBC_CLASS: u32 = 0x6300_0000;
 /// The opcode with which LLVM's OpenMP device runtime calls a host function.
 const OPENMP_HOST_CALL: u32 = 0x6f00_0000;
+/// The opcodes with which AMD's device runtime allocates and frees, in the same way as LLVM's libc.
+const AMD_MALLOC: u32 = 0x6f00_0004;
+const AMD_FREE: u32 = 0x6f00_0005;
 /// `printf` to stdout with every argument in an 8-byte slot, as `offramp/rpc.h` sends it.
 const PRINTF_SLOTS: u32 = 0x7200_0000;
 
@@ -40,12 +43,23 @@ impl Op {
             (Generation::Llvm19, _) if opcode > Self::Remove as u32 => None,
             (Generation::Offramp, PRINTF_SLOTS) => Some(Self::PrintfSlots),
             (_, OPENMP_HOST_CALL) => Some(Self::HostCall),
+            (Generation::Llvm22 | Generation::Llvm23, AMD_MALLOC) => Some(Self::Malloc),
+            (Generation::Llvm22 | Generation::Llvm23, AMD_FREE) => Some(Self::Free),
             _ => LIBC_OPS.get(opcode.checked_sub(libc_class(generation))? as usize).copied(),
         }
     }
 
     pub(crate) fn encode(self, generation: Generation) -> u32 {
         libc_class(generation) + self as u32
+    }
+}
+
+/// What one of the opcodes of AMD's device runtime that the server lacks is for.
+pub(crate) fn amd_service(opcode: u32) -> Option<&'static str> {
+    match opcode {
+        0x6f00_0001..=0x6f00_0003 => Some("Emissary APIs, such as printf and Fortran I/O"),
+        0x6f00_0006 => Some("address sanitizer"),
+        _ => None,
     }
 }
 

@@ -4,10 +4,10 @@
 // devices: cuda amdgpu
 #include "support/abi.h"
 
-#define __offramp_rpc_client borrowed_client
-#include <offramp/rpc.h>
+enum { PORTS = 16384 };
+#include "support/llvm_client.h"
 
-enum { PORTS = 16384, MALLOC = 0x6300000a, ADD = 0x41000000, STORE, BROKEN };
+enum { MALLOC = 0x6300000a, ADD = 0x41000000, STORE, BROKEN };
 enum { SUCCESS = 0, ERROR = 0x1000, UNHANDLED = 0x1001 };
 
 #pragma omp begin declare target
@@ -21,34 +21,12 @@ struct process {
 #pragma omp end declare target
 
 #pragma omp begin declare target device_type(nohost)
-__attribute__((weak, visibility("protected"))) struct process __llvm_rpc_client;
-uint32_t locks[PORTS];
+EXPORTED struct process __llvm_rpc_client;
 #pragma omp end declare target
 
-#if defined(__NVPTX__) || defined(__AMDGCN__)
 #pragma omp begin declare target
-#ifdef __NVPTX__
-#define LANES 32
-#else
-#define LANES __builtin_amdgcn_wavefrontsize()
-#endif
-
-// Sends `word` in each of `steps` packets.
-static uint64_t call(uint32_t opcode, uint64_t word, int steps) {
-  volatile struct process *from = &__llvm_rpc_client;
-  borrowed_client = (struct offramp_rpc_client){from->ports,   LANES,         from->inbox, from->outbox,
-                                                from->headers, from->packets, NULL,        locks};
-  offramp_rpc_port port = offramp_rpc_announce(offramp_rpc_lock(), opcode);
-  EACH(step, steps) {
-    port.packet[0] = word;
-    port = offramp_rpc_exchange(port);
-  }
-  return offramp_rpc_close(port);
-}
+static int borrow(void) { return BORROW((volatile struct process *)&__llvm_rpc_client); }
 #pragma omp end declare target
-#else
-static uint64_t call(uint32_t opcode, uint64_t word, int steps) { abort(); }
-#endif
 
 struct port {
   struct process *process;
@@ -61,7 +39,7 @@ static uint32_t opcode_of(struct port *port) { return port->process->headers[2 *
 
 // Waits for a packet, and returns that of the first calling lane.
 static uint64_t *receive(struct port *port) {
-  while (__atomic_load_n(&port->process->inbox[port->index], __ATOMIC_ACQUIRE) == port->out) {}
+  while (__atomic_load_n(&port->process->inbox[port->index], __ATOMIC_ACQUIRE) == port->out) usleep(50);
   port->owns_buffer = 1;
   int lane = __builtin_ctzll(port->process->headers[2 * port->index]);
   return &port->process->packets[(port->index * port->lanes + lane) * 8];
@@ -99,13 +77,19 @@ void __tgt_register_rpc_callback(unsigned (*)(void *, unsigned));
 static uint64_t call_from_device(uint32_t opcode, uint64_t word, int steps) {
   uint64_t answer;
 #pragma omp target map(from : answer)
-  answer = call(opcode, word, steps);
+  answer = borrow() ? call(opcode, word, steps) : 0;
   return answer;
 }
 
 static void callback_fails(void) {
   EXPORT(__tgt_register_rpc_callback)(store);
   call_from_device(BROKEN, 0, 1);
+}
+
+// The callback waits for a second packet, which the kernel never sends.
+static void kernel_ends_in_a_call(void) {
+  EXPORT(__tgt_register_rpc_callback)(add);
+  call_from_device(ADD, 0, 1);
 }
 
 int main(int argc, char **argv) {
@@ -117,5 +101,10 @@ int main(int argc, char **argv) {
   CHECK(call_from_device(MALLOC, 64, 1) > 64 && offers == 7);
   struct child child = RUN(callback_fails);
   CHECK_CHILD(child, stopped(child) && said(child, "callback") && said(child, "0x1000"));
+  // This takes seconds, and is the same on each device.
+  if (device_kind() == CUDA) {
+    child = RUN(kernel_ends_in_a_call);
+    CHECK_CHILD(child, stopped(child) && said(child, "callback") && said(child, "kernel that has ended"));
+  }
   return pass();
 }

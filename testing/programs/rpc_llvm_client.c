@@ -1,13 +1,12 @@
 // An image with the RPC clients of LLVM's libc, which hold only 4,096 ports: its launches are cut
-// to fit, or refused. offramp's header speaks their protocol, so it is lent their ports.
+// to fit, or refused.
 // compilers: 19 20 21 22
 // devices: cuda amdgpu
-#include "support/test.h"
+enum { PORTS = 4096 };
+#include "support/llvm_client.h"
 
-#define __offramp_rpc_client borrowed_client
-#include <offramp/rpc.h>
-
-enum { PORTS = 4096, THREADS = 128, EXIT = 0x63000001, MALLOC = 0x6300000a, FREE = 0x6300000b };
+enum { THREADS = 128, EXIT = 0x63000001, MALLOC = 0x6300000a, FREE = 0x6300000b };
+enum { AMD_EMISSARY = 0x6f000001, AMD_MALLOC = 0x6f000004, AMD_FREE };
 
 // With this, the ports serve 16 waves, which is less than any device holds.
 #define FEW_WAVES "OFFRAMP_RPC_PORTS_PER_WAVE=256"
@@ -19,41 +18,13 @@ struct llvm_client {
   uint64_t *headers, *packets;
   uint32_t lock_bits[PORTS / 32];
 };
-#define EXPORTED __attribute__((weak, visibility("protected")))
 EXPORTED struct llvm_client __llvm_rpc_client, client_of_19;
 EXPORTED struct llvm_client *__llvm_libc_rpc_client = &client_of_19;
-uint32_t locks[PORTS];
 #pragma omp end declare target
 
-#if defined(__NVPTX__) || defined(__AMDGCN__)
 #pragma omp begin declare target
-#ifdef __NVPTX__
-enum { LANES = 32 };
-#else
-enum { LANES = __AMDGCN_WAVEFRONT_SIZE };
-#endif
-
-static int borrow(int release) {
-  struct llvm_client *from = release == 19 ? __llvm_libc_rpc_client : &__llvm_rpc_client;
-  borrowed_client = (struct offramp_rpc_client){from->ports,   LANES,         from->inbox, from->outbox,
-                                                from->headers, from->packets, NULL,        locks};
-  return from->ports ? LANES : 0;
-}
-
-// Sends `word` in each of `steps` packets.
-static uint64_t call(uint32_t opcode, uint64_t word, int steps) {
-  offramp_rpc_port port = offramp_rpc_announce(offramp_rpc_lock(), opcode);
-  EACH(step, steps) {
-    port.packet[0] = word;
-    port = offramp_rpc_exchange(port);
-  }
-  return offramp_rpc_close(port);
-}
+static int borrow(int release) { return BORROW(release == 19 ? __llvm_libc_rpc_client : &__llvm_rpc_client); }
 #pragma omp end declare target
-#else
-static int borrow(int release) { abort(); }
-static uint64_t call(uint32_t opcode, uint64_t word, int steps) { abort(); }
-#endif
 
 // Returns the lanes in a wave.
 static int use_client(int release) {
@@ -110,7 +81,9 @@ static void allocates(void) {
     uint64_t first = call(MALLOC, 700 * KIB, 1), refused = call(MALLOC, 700 * KIB, 1);
     ((volatile char *)first)[700 * KIB - 1] = 1;
     call(FREE, first, 1);
-    right = !refused && call(MALLOC, MIB, 1) == first;
+    right = !refused && call(AMD_MALLOC, MIB, 1) == first;
+    call(AMD_FREE, first, 1);
+    right &= call(MALLOC, MIB, 1) == first;
   }
   CHECK(right);
 }
@@ -144,6 +117,12 @@ static void calls_nonsense(void) {
   call(0x1234abcd, 0, 1);
 }
 
+static void calls_amds_services(void) {
+  use_client(22);
+#pragma omp target
+  call(AMD_EMISSARY, 0, 1);
+}
+
 int main(int argc, char **argv) {
   serve_child(argc, argv);
   CHECK_SUCCEEDS(is_cut_to_fit, FEW_WAVES);
@@ -161,5 +140,7 @@ int main(int argc, char **argv) {
   CHECK_CHILD(child, WEXITSTATUS(child.status) == 42 && !strcmp(child.out, "buffered"));
   child = RUN(calls_nonsense);
   CHECK_CHILD(child, stopped(child) && said(child, "0x1234abcd"));
+  child = RUN(calls_amds_services);
+  CHECK_CHILD(child, stopped(child) && said(child, "Emissary"));
   return pass();
 }

@@ -19,6 +19,27 @@ const SUCCESS: u32 = 0;
 /// The status with which an [`LlvmCallback`] declines a call, without having touched its port.
 pub const UNHANDLED_OPCODE: u32 = 0x1001;
 
+/// Shows which port a callback has at the moment.
+///
+/// A callback cannot be interrupted, so one that waits for a kernel that has died never returns.
+/// With this, another thread can notice that and stop waiting for the server.
+#[derive(Default)]
+pub struct Loan {
+    /// The port's index plus one, or zero.
+    port: AtomicU32,
+}
+
+impl Loan {
+    /// If a callback is running and has handed its port to the device, returns a number that changes
+    /// with each packet. `ports` are those of the callback's server.
+    pub fn waiting_step(&self, ports: &Ports) -> Option<u32> {
+        let index = self.port.load(Relaxed).checked_sub(1)?;
+        let [inbox, outbox] = [ports.inbox, ports.outbox].map(|it| it.get(index as usize));
+        let bit = inbox?.load(Relaxed) & 1;
+        (bit == outbox?.load(Relaxed) & 1).then_some(index << 1 | bit)
+    }
+}
+
 /// `rpc::Process`: the server's view of the buffer, in which the mailboxes have swapped names.
 #[repr(C)]
 struct Process {
@@ -54,6 +75,7 @@ pub(super) unsafe fn offer(
     ports: &Ports,
     index: usize,
     callback: LlvmCallback,
+    loan: &Loan,
 ) -> Result<bool, Cause> {
     let doorbell = [0; 8];
     let mut process = Process {
@@ -75,8 +97,11 @@ pub(super) unsafe fn offer(
         has_received: false,
         owns_buffer: true,
     };
+    loan.port.store(index as u32 + 1, Relaxed);
     // SAFETY: the port has LLVM 23's layout, and all that it points to outlives the call.
-    match unsafe { callback(ptr::from_mut(&mut port).cast(), lanes) } {
+    let status = unsafe { callback(ptr::from_mut(&mut port).cast(), lanes) };
+    loan.port.store(0, Relaxed);
+    match status {
         UNHANDLED_OPCODE => return Ok(false),
         SUCCESS => {}
         status => return Err(Cause::CallbackFailed(status)),

@@ -15,7 +15,7 @@ use crate::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::wire::{self, Op};
 use crate::{Cause, Fault, Generation, Host, Ports};
 use call::{Call, Progress};
-pub use callback::{LlvmCallback, UNHANDLED_OPCODE};
+pub use callback::{LlvmCallback, Loan, UNHANDLED_OPCODE};
 use scan::BATCH;
 
 /// How many of the most recently used ports are checked again after each batch of a scan.
@@ -45,7 +45,7 @@ pub struct Server<'a, S> {
     recent: [usize; RECENT_PORTS],
     memory_limit: usize,
     memory_held: usize,
-    callback: Option<LlvmCallback>,
+    callback: Option<(LlvmCallback, &'a Loan)>,
 }
 
 #[cfg(feature = "std")]
@@ -82,12 +82,12 @@ impl<'a, S> Server<'a, S> {
     }
 
     /// Offers each call to `callback` before serving it, if the client is LLVM 23's. No other port
-    /// is served while the callback runs.
+    /// is served while the callback runs, and `loan` then shows other threads which port it has.
     ///
     /// # Safety
     /// `callback` is sound to call with any of the client's calls, on the thread that polls.
-    pub unsafe fn set_llvm_callback(&mut self, callback: LlvmCallback) {
-        self.callback = (self.ports.generation == Generation::Llvm23).then_some(callback);
+    pub unsafe fn set_llvm_callback(&mut self, callback: LlvmCallback, loan: &'a Loan) {
+        self.callback = (self.ports.generation == Generation::Llvm23).then_some((callback, loan));
     }
 
     /// Looks at every port at least once, and returns the number of steps served.
@@ -177,9 +177,9 @@ impl<'a, S> Server<'a, S> {
                 word if ports.generation == Generation::Llvm19 => u32::from(word as u16),
                 word => word as u32,
             };
-            if let Some(callback) = self.callback
+            if let Some((callback, loan)) = self.callback
                 // SAFETY: the caller of `set_llvm_callback` vouched for it, and the port is ours.
-                && unsafe { callback::offer(ports, port, callback) }.map_err(|why| fault(opcode, why))?
+                && unsafe { callback::offer(ports, port, callback, loan) }.map_err(|why| fault(opcode, why))?
             {
                 return Ok(true);
             }

@@ -73,7 +73,6 @@ impl Drop for Buffer {
 
 /// The host's side of all the clients in one image.
 pub(super) struct Rpc {
-    /// It is the first field, so that it stops before the buffers are freed.
     server: Server,
     buffers: Vec<Buffer>,
     /// Present if there are fewer ports than the device can run waves. It is held while a kernel
@@ -104,7 +103,7 @@ impl Rpc {
         if buffers.is_empty() {
             return Ok(None);
         }
-        // SAFETY: the buffers are dropped after the server, and the caller trusts the host calls.
+        // SAFETY: the buffers are freed only if the server has stopped, and the caller trusts the host calls.
         let server = unsafe { Server::start(&buffers, loading) }?;
         let bounded = buffers.iter().any(|buffer| buffer.layout.bounds_launches());
         let oversubscribe = loading.settings.rpc_oversubscribe;
@@ -146,6 +145,14 @@ impl Rpc {
         // be unserved when its kernel ends. The launch then waits for both.
         let waits = guard.is_some() || self.buffers.iter().any(Buffer::is_for_llvm);
         self.server.serve(stream, waits, issue)
+    }
+}
+
+impl Drop for Rpc {
+    fn drop(&mut self) {
+        if !self.server.stop() {
+            self.buffers.drain(..).for_each(core::mem::forget);
+        }
     }
 }
 

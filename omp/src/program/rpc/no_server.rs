@@ -20,4 +20,8 @@ impl Server {
     ) -> Result<()> {
         match *self {}
     }
+
+    pub(super) fn stop(&self) -> bool {
+        match *self {}
+    }
 }

@@ -11,8 +11,8 @@ use offramp_core::platform::{self, Level};
 use offramp_core::sync::{Backoff, Mutex};
 use offramp_core::{ErrorKind, Result, Stream, Watch, error};
 use offramp_rpc::{
-    Fault, File, FileOp, Handlers, Host, LlvmCallback, PortState, Ports, StdioHost,
-    UNHANDLED_OPCODE,
+    Fault, File, FileOp, Generation, Handlers, Host, LlvmCallback, Loan, PortState, Ports,
+    StdioHost, UNHANDLED_OPCODE,
 };
 
 use super::Buffer;
@@ -24,6 +24,10 @@ const MAX_WARNINGS: u32 = 8;
 /// The default size of the heap for an image that has only offramp's own client. offramp's C header
 /// has no `malloc`, so few such images use their heap.
 const SMALL_HEAP: usize = 8 << 20;
+
+/// How long a callback may wait for a packet after a kernel has ended. The packets of a call follow
+/// each other at once, but a callback may also do work of its own after its last answer.
+const CALLBACK_PATIENCE: Duration = Duration::from_secs(5);
 
 /// The handlers that the RPC server of every image in this process has, beside the built-in ones.
 pub fn rpc_handlers() -> &'static Handlers {
@@ -65,11 +69,15 @@ struct Shared {
     sweeps: AtomicU64,
     /// The thread holds this lock while it is awake.
     worker: Mutex<Option<Worker>>,
+    /// The worker refers to this, so it is dropped later.
+    loan: Loan,
 }
 
-/// The handle of a server's thread. Dropping it stops the thread.
+/// The handle of a server's thread, which runs until it is [stopped](Self::stop).
 pub(super) struct Server {
     shared: Arc<Shared>,
+    /// The ports whose calls are offered to the program's callbacks.
+    callback_ports: Option<Ports<'static>>,
     heaps: Arc<Heaps>,
     spin: Duration,
 }
@@ -78,26 +86,36 @@ impl Server {
     /// Starts a thread that serves the ports in `buffers` whenever the image's kernels are running.
     ///
     /// # Safety
-    /// The buffers outlive the server, and the host functions that kernels name are sound to call.
+    /// The buffers stay valid until [`stop`](Self::stop) has returned true, and the host functions
+    /// that kernels name are sound to call.
     pub(super) unsafe fn start(buffers: &[Buffer], loading: &Loading<'_>) -> Result<Self> {
         let has_llvm_client = buffers.iter().any(Buffer::is_for_llvm);
         let size = if has_llvm_client { default_size_for_llvm(&loading.info) } else { SMALL_HEAP };
         let heap = ServedHeap::new(loading, size)?;
         let heaps = Heaps::of(&loading.memory.context);
-        // SAFETY: the buffers outlive the server, whose drop waits until the thread has stopped
-        // using them. The caller trusts the host calls, and the callbacks have been vouched for.
+        let shared = Arc::new(Shared {
+            watch: Arc::clone(&loading.watch),
+            sweeps: 0.into(),
+            worker: Mutex::new(None),
+            loan: Loan::default(),
+        });
+        // SAFETY: the caller keeps the buffers until the thread has stopped using them.
+        let ports = |it: &Buffer| unsafe { Ports::from_raw(&it.layout, it.address as *mut u8) };
+        let has_callbacks = |it: &&Buffer| it.layout.generation() == Generation::Llvm23;
+        let callback_ports = buffers.iter().find(has_callbacks).map(ports);
+        // SAFETY: the caller trusts the host calls, and the callbacks have been vouched for. The
+        // servers become part of `shared`, which drops them before its loan.
         let (servers, host) = unsafe {
-            let ports = buffers.iter().map(|it| Ports::from_raw(&it.layout, it.address as *mut u8));
+            let loan = &*core::ptr::from_ref(&shared.loan);
             let host = StdioHost::new(warning_logger()).with_host_calls();
-            let mut servers: Vec<_> = ports.map(offramp_rpc::Server::on_heap).collect();
-            servers.iter_mut().for_each(|server| server.set_llvm_callback(run_callbacks));
+            let mut servers: Vec<_> =
+                buffers.iter().map(ports).map(offramp_rpc::Server::on_heap).collect();
+            servers.iter_mut().for_each(|server| server.set_llvm_callback(run_callbacks, loan));
             (servers, host)
         };
         let host = host.with_heap(heap).with_handlers(rpc_handlers());
         let spin = Duration::from_micros(loading.settings.spin_microseconds.into());
-        let worker = Mutex::new(Some(Worker { servers, host }));
-        let shared =
-            Arc::new(Shared { watch: Arc::clone(&loading.watch), sweeps: 0.into(), worker });
+        *shared.worker.lock() = Some(Worker { servers, host });
         let for_thread = Arc::clone(&shared);
         let body = move || {
             while for_thread.watch.wait_for_work() {
@@ -107,7 +125,7 @@ impl Server {
             }
         };
         platform::current().spawn("offramp-rpc", Box::new(body))?;
-        Ok(Self { shared, heaps, spin })
+        Ok(Self { shared, callback_ports, heaps, spin })
     }
 
     /// Calls `issue`, which adds a kernel to `stream`, and has that kernel's calls served. With
@@ -126,7 +144,7 @@ impl Server {
         }
         let served = watch.follow(stream, |stream| {
             issue(stream)?;
-            if waits { stream.synchronize().map(|()| self.wait_for_sweep()) } else { Ok(()) }
+            if waits { stream.synchronize().and_then(|()| self.wait_for_sweep()) } else { Ok(()) }
         });
         if served.as_ref().is_err_and(|error| error.kind() == ErrorKind::DeviceFault) {
             watch.close();
@@ -138,25 +156,52 @@ impl Server {
     }
 
     /// Waits until the thread has looked at every port since this was called.
-    fn wait_for_sweep(&self) {
+    fn wait_for_sweep(&self) -> Result<()> {
         let Shared { sweeps, watch, .. } = &*self.shared;
         // The sweep that is under way may have passed a port already, so wait for the next one too.
         // The count is read by writing it. After a plain load, a processor with weak memory order
         // could let that next sweep miss what this thread has seen the kernel write.
         let enough = sweeps.fetch_add(0, Ordering::AcqRel) + 2;
-        let mut backoff = Backoff::new(self.spin);
-        while sweeps.load(Ordering::Acquire) < enough && !watch.is_closed() {
-            backoff.pause();
+        let is_done = || sweeps.load(Ordering::Acquire) >= enough || watch.is_closed();
+        if self.wait_unless_stuck(CALLBACK_PATIENCE, is_done) {
+            return Ok(());
         }
+        Err(error!(
+            DeviceFault,
+            "the program's RPC callback has waited {} s for a packet from a kernel that has ended; \
+             make the callback receive exactly the packets that the device sends",
+            CALLBACK_PATIENCE.as_secs()
+        ))
     }
-}
 
-impl Drop for Server {
-    fn drop(&mut self) {
+    /// Waits until `is_done`, and returns true. Returns false instead once a callback has been
+    /// waiting for one packet for longer than `patience`.
+    fn wait_unless_stuck(&self, patience: Duration, is_done: impl Fn() -> bool) -> bool {
+        let mut backoff = Backoff::new(self.spin);
+        let mut waiting = None;
+        while !is_done() {
+            backoff.pause();
+            let Some(ports) = &self.callback_ports else { continue };
+            let now = platform::current().now();
+            waiting = match (self.shared.loan.waiting_step(ports), waiting) {
+                (Some(step), Some((same, since))) if step == same => Some((step, since)),
+                (step, _) => step.map(|step| (step, now)),
+            };
+            if waiting.is_some_and(|(_, since)| now.saturating_sub(since) > patience) {
+                return false;
+            }
+        }
+        true
+    }
+
+    /// Stops the thread, and closes the files that kernels have opened. Returns false if the thread
+    /// is left in a callback that waits for a dead kernel, and so still reads the ports.
+    pub(super) fn stop(&self) -> bool {
         self.shared.watch.close();
-        // This closes the files that kernels have opened. The thread is not joined: during
-        // `dlclose` it may be waiting for the dynamic loader's lock, which this thread holds.
-        *self.shared.worker.lock() = None;
+        // The thread is not joined: during `dlclose` it may be waiting for the dynamic loader's
+        // lock, which this thread holds.
+        let drop_worker = || self.shared.worker.try_lock().map(|mut it| *it = None).is_some();
+        self.wait_unless_stuck(CALLBACK_PATIENCE, drop_worker)
     }
 }
 
