@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_void};
 use std::ptr;
 
-use offramp_core::{Result, error};
+use offramp_core::{Error, Result, error};
 use offramp_omp::{Dimension, Item, MapList, MapType, Name, Request, SharedFallback, Source};
 
 use crate::section::read_section;
@@ -60,12 +60,28 @@ pub struct RawMaps {
     pub mappers: *const Option<Mapper>,
 }
 
+/// The flags that a compiler's map type stands for.
+///
+/// AMD's compilers have `ATTACH` and `NULL_IF_ABSENT` one bit higher than LLVM's. The two
+/// numberings cannot be confused, because only the second flag ever comes with `RETURN`.
+fn map_type_of(bits: u64) -> MapType {
+    const AMD_ATTACH: u64 = MapType::NULL_IF_ABSENT.bits();
+    const AMD_NULL_IF_ABSENT: u64 = AMD_ATTACH << 1;
+    let mut map_type = MapType::from_bits_truncate(bits);
+    if map_type.contains(MapType::RETURN) {
+        map_type.set(MapType::NULL_IF_ABSENT, bits & (AMD_ATTACH | AMD_NULL_IF_ABSENT) != 0);
+    } else if bits & AMD_ATTACH != 0 {
+        map_type = map_type.difference(MapType::NULL_IF_ABSENT) | MapType::ATTACH;
+    }
+    map_type
+}
+
 /// Makes an item from one element of each of the compiler's arrays.
 ///
 /// # Safety
 /// `name` is null or the compiler's.
 unsafe fn new_item(base: usize, begin: usize, size: i64, bits: u64, name: *const c_char) -> Item {
-    let mut map_type = MapType::from_bits_truncate(bits);
+    let mut map_type = map_type_of(bits);
     // This flag is offramp's own, so the compiler's bits must not set it.
     map_type.remove(MapType::POINTERS_ONLY);
     map_type.set(MapType::MEMBER, bits >> MEMBER_OF_SHIFT != 0);
@@ -73,6 +89,18 @@ unsafe fn new_item(base: usize, begin: usize, size: i64, bits: u64, name: *const
     // SAFETY: the compiler's name is a C string that lasts as long as its library.
     item.name = unsafe { Name::from_ptr(name) };
     item
+}
+
+/// The error for an item that is both copied and only attached. A vendor's compiler must have given
+/// the bit for attaching another meaning.
+#[cold]
+fn unknown_map_type(item: &Item, bits: u64) -> Error {
+    error!(
+        Unsupported,
+        "{} has the map type {bits:#x}, which no release of LLVM passes; run the program on its \
+         compiler's own runtime",
+        item.name
+    )
 }
 
 /// Adds an item that a running mapper has produced. This implements `__tgt_push_mapper_component`.
@@ -128,6 +156,11 @@ impl RawMaps {
                 let size = *self.sizes.add(index);
                 let bits = *self.types.add(index);
                 let mut item = new_item(base, begin, size, bits, name);
+                if bits & (MapType::ATTACH | MapType::PRIVATE).bits() == MapType::ATTACH.bits()
+                    && item.map_type.intersects(MapType::TO | MapType::FROM)
+                {
+                    return Err(unknown_map_type(&item, bits));
+                }
                 // For a lambda's `this`, clang passes the capture's address in place of its value.
                 if item.map_type.contains(MapType::LITERAL | MapType::POINTER_AND_OBJECT)
                     && begin == base
@@ -269,7 +302,9 @@ const FALLBACK_SHIFT: u32 = 2;
 const COOPERATIVE: u64 = 1 << 4;
 const ARGUMENTS_BY_ADDRESS: u64 = 1 << 5;
 const EXACT_SHAPE: u64 = 1 << 6;
-const KNOWN_FLAGS: u64 = (1 << 7) - 1;
+/// Builds after LLVM 23.1 have this bit for the threads, and keep the one before for the teams.
+const EXACT_THREADS: u64 = 1 << 7;
+const KNOWN_FLAGS: u64 = (1 << 8) - 1;
 /// The version that LLVM 23 passes. Its last item only keeps a place for the launch environment.
 const LLVM_23: u32 = 5;
 /// The teams argument of a region that has no teams construct.
@@ -306,16 +341,16 @@ impl KernelArgs {
             return Err(error!(
                 Unsupported,
                 "the region has KernelArgs version {version}, a layout that offramp does not know; \
-                 build with a release of clang from 16 to 23"
+                 build with a release of LLVM from 16 to 23"
             ));
         }
-        request.is_llvm_23 = version == LLVM_23;
+        request.environment_is_last = version == LLVM_23;
         // SAFETY: `this` is the compiler's.
-        if request.is_llvm_23 && !unsafe { Self::ends_with_environment(this) } {
+        if request.environment_is_last && !unsafe { Self::ends_with_environment(this) } {
             return Err(error!(
                 Unsupported,
                 "the region has KernelArgs version 5, but no last item for the launch environment; \
-                 build with a release of clang from 16 to 23"
+                 build with a release of LLVM from 16 to 23"
             ));
         }
         // clang 17 and 18 both pass version 2, and only 18 has a launch environment. There the
@@ -368,6 +403,7 @@ impl KernelArgs {
 fn decode_flags(flags: u64, request: &mut Request) -> Result<()> {
     let refuse = |what: &str| Err(error!(Unsupported, "offramp does not launch {what}"));
     request.is_exact = flags & EXACT_SHAPE != 0;
+    let has_shape = request.teams[0] as i32 > 0 && request.threads[0] as i32 > 0;
     request.shared_fallback = match flags >> FALLBACK_SHIFT & 3 {
         _ if flags & CUDA_STYLE != 0 => return refuse("CUDA-language kernels"),
         _ if flags & COOPERATIVE != 0 => return refuse("cooperative kernels"),
@@ -377,10 +413,13 @@ fn decode_flags(flags: u64, request: &mut Request) -> Result<()> {
         _ if flags & !KNOWN_FLAGS != 0 => {
             return refuse(&format!("kernels with the unknown flags {:#x}", flags & !KNOWN_FLAGS));
         }
+        _ if flags & (EXACT_SHAPE | EXACT_THREADS) != 0 && !(request.is_exact && has_shape) => {
+            return refuse("kernels for which only the teams or only the threads are strict");
+        }
         3 => return refuse("kernels with an unknown fallback for dyn_groupprivate"),
         // Clang 22 passes a fallback too, but its device runtime cannot be told of one.
-        1 if request.is_llvm_23 => SharedFallback::Null,
-        2 if request.is_llvm_23 => SharedFallback::DeviceMemory,
+        1 if request.environment_is_last => SharedFallback::Null,
+        2 if request.environment_is_last => SharedFallback::DeviceMemory,
         _ => SharedFallback::Abort,
     };
     Ok(())
@@ -404,8 +443,8 @@ mod tests {
             names: ptr::null(),
             mappers: ptr::null(),
         };
-        let arguments =
-            KernelArgs { version, flags, ..KernelArgs::legacy(types.len() as i32, maps, 0) };
+        let legacy = KernelArgs::legacy(types.len() as i32, maps, 0);
+        let arguments = KernelArgs { version, flags, teams: [1; 3], threads: [1; 3], ..legacy };
         // SAFETY: the structure is whole, and these two read none of its arrays but the types.
         unsafe {
             let (request, _) =
@@ -416,11 +455,22 @@ mod tests {
 
     #[test]
     fn only_version_5_ends_with_the_launch_environment() {
-        let read =
-            |version| decode(version, &[0x23, 0x120], 0).map(|(it, count)| (it.is_llvm_23, count));
+        let read = |version| {
+            decode(version, &[0x23, 0x120], 0).map(|(it, count)| (it.environment_is_last, count))
+        };
         assert_eq!((read(3), read(5)), (Ok((false, 2)), Ok((true, 1))));
         assert!(read(4).unwrap_err().contains("version 4"));
         assert!(decode(5, &[0x23], 0).is_err() && decode(5, &[], 0).is_err());
+    }
+
+    #[test]
+    fn amds_map_bits_mean_the_same_as_llvms() {
+        for (amd, llvm) in
+            [(0x8000, 0x4000), (0x8004, 0x4004), (0x80a0, 0x40a0), (0x1_0040, 0x8040)]
+        {
+            let expected = MapType::from_bits(llvm).unwrap();
+            assert_eq!([map_type_of(amd), map_type_of(llvm)], [expected; 2]);
+        }
     }
 
     #[test]
@@ -430,8 +480,15 @@ mod tests {
         assert_eq!(read(5, 2 << 2).unwrap().shared_fallback, SharedFallback::DeviceMemory);
         assert_eq!(read(3, 2 << 2).unwrap().shared_fallback, SharedFallback::Abort);
         assert!(read(3, 1 << 6).unwrap().is_exact && !read(5, 1).unwrap().is_exact);
-        let refused =
-            [(2, "CUDA"), (12, "fallback"), (16, "cooperative"), (32, "address"), (128, "0x80")];
+        assert!(read(5, 3 << 6).unwrap().is_exact);
+        let refused = [
+            (2, "CUDA"),
+            (12, "fallback"),
+            (16, "cooperative"),
+            (32, "address"),
+            (128, "strict"),
+            (256, "0x100"),
+        ];
         for (flags, word) in refused {
             assert!(read(5, flags).unwrap_err().contains(word), "{word}");
         }

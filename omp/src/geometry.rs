@@ -26,6 +26,10 @@ pub enum Mode {
     SpmdNoLoop,
     /// Code for the CPU, which makes its own teams.
     Host,
+    /// A loop from AMD's compilers, in which each thread steps by the size of the whole grid.
+    BigJumpLoop,
+    /// Such a loop with a reduction. A team's threads must be a power of two.
+    CrossTeamReduction,
 }
 
 impl fmt::Display for Mode {
@@ -37,6 +41,8 @@ impl fmt::Display for Mode {
             Self::GenericSpmd => "generic-SPMD",
             Self::SpmdNoLoop => "SPMD-no-loop",
             Self::Host => "host",
+            Self::BigJumpLoop => "SPMD-big-jump-loop",
+            Self::CrossTeamReduction => "cross-team-reduction",
         })
     }
 }
@@ -56,9 +62,9 @@ pub struct Request {
     /// Whether the kernel has LLVM's launch environment as a hidden first parameter. If this is
     /// `None`, the kernel's [entry](crate::Entry::takes_environment) decides.
     pub takes_environment: Option<bool>,
-    /// The call follows the conventions of LLVM 23, where the launch environment is the last
-    /// parameter and has another layout.
-    pub is_llvm_23: bool,
+    /// The launch environment is the kernel's last parameter, and also describes the dynamic shared
+    /// memory.
+    pub environment_is_last: bool,
     /// What to do if the dynamic shared memory does not fit.
     pub shared_fallback: SharedFallback,
     /// The teams and threads must be exactly those asked for, whatever the kernel's mode.
@@ -108,11 +114,14 @@ pub(crate) struct KernelProperties {
     pub(crate) min_threads: u32,
     /// The most threads for a team, or zero for no limit.
     pub(crate) max_threads: u32,
+    /// The most teams, whatever the program asks for, or zero for no limit.
+    pub(crate) max_teams: u32,
     /// The size of the buffer for the partial results of a reduction across teams, or zero for
-    /// none. From LLVM 23 on, each team needs this much.
+    /// none. If the environment is last, each team needs this much.
     pub(crate) reduction_bytes: usize,
-    /// Whether the kernel is LLVM 23's. It is `None` for host and bare kernels, which do not say.
-    pub(crate) is_llvm_23: Option<bool>,
+    /// See [`Request::environment_is_last`]. It is `None` for kernels that do not say, such as host
+    /// and bare ones.
+    pub(crate) environment_is_last: Option<bool>,
     /// The shared memory that each team has apart from the dynamic part, if the image says.
     pub(crate) static_shared_bytes: u32,
     /// The kernel has a hidden first parameter, as those of clang 18 and later do.
@@ -151,8 +160,12 @@ pub(crate) fn choose(
     resident: impl FnOnce(u32, u32) -> Option<u32>,
 ) -> Geometry {
     let shared_bytes = request.shared_bytes.max(settings.shared_memory_size);
-    let flat =
-        |teams, threads| Geometry { teams: [teams, 1, 1], threads: [threads, 1, 1], shared_bytes };
+    let flat = |teams, threads: u32| {
+        let needs_power_of_two = kernel.mode == Mode::CrossTeamReduction;
+        let threads = if needs_power_of_two { 1 << threads.ilog2() } else { threads };
+        let teams = lower_limit(teams, kernel.max_teams);
+        Geometry { teams: [teams, 1, 1], threads: [threads, 1, 1], shared_bytes }
+    };
     if kernel.mode == Mode::Host {
         return flat(1, 1);
     }
@@ -179,7 +192,7 @@ pub(crate) fn choose(
     // a team.
     let trips = request.trip_count;
     let units = u64::from(device.compute_units);
-    let flat_loop = matches!(kernel.mode, Mode::Spmd | Mode::SpmdNoLoop);
+    let flat_loop = !matches!(kernel.mode, Mode::Generic | Mode::GenericSpmd);
     if kernel.mode == Mode::SpmdNoLoop && trips > 0 {
         // Fewer teams would skip iterations. If there cannot be enough, ask for a grid that the
         // back end will refuse.
@@ -336,6 +349,18 @@ mod tests {
             case.kernel.reduction_bytes = 8192;
             assert_eq!(case.shape(), (teams, 128));
         }
+    }
+
+    #[test]
+    fn a_cross_team_reduction_keeps_within_its_buffer_in_teams_of_a_power_of_two() {
+        let mut case = case(Mode::CrossTeamReduction, 1 << 24);
+        case.kernel = KernelProperties { min_threads: 512, max_teams: 400, ..case.kernel };
+        assert_eq!(case.shape(), (400, 512));
+        case.request.teams[0] = 9000;
+        case.request.threads[0] = 200;
+        assert_eq!(case.shape(), (400, 128));
+        case.request = Request { trip_count: i32::MAX as u64 - 100, ..Request::default() };
+        assert_eq!(case.shape(), (1, 64));
     }
 
     #[test]

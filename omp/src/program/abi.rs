@@ -60,8 +60,8 @@ pub(super) trait DeviceAbi {
     /// Fills in the device runtime's variables, before any of the image's code runs.
     fn set_up(&self, loading: &mut Loading<'_>) -> Result<SetUp>;
 
-    /// Whether the call and the kernel follow the same conventions, as far as can be told.
-    fn accepts(&self, kernel: &KernelProperties, request: &Request) -> bool;
+    /// Fails if the call and the kernel `name` follow different conventions, as far as can be told.
+    fn check(&self, name: &str, kernel: &KernelProperties, request: &Request) -> Result<()>;
 
     /// The scratch memory that a launch needs, if any. Its size may depend on the launch's shape.
     fn scratch(

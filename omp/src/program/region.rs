@@ -70,15 +70,7 @@ impl Region {
     /// Fails if the call and the kernel come from releases that pass arguments differently.
     #[inline]
     pub(crate) fn check(&self, request: &Request) -> Result<()> {
-        if self.program.abi.accepts(&self.properties, request) {
-            return Ok(());
-        }
-        Err(error!(
-            Unsupported,
-            "only one of kernel {} and the call that launches it is from LLVM 23; build the host \
-             and device code with one release",
-            self.name
-        ))
+        self.program.abi.check(&self.name, &self.properties, request)
     }
 
     /// Whether each team can have this much dynamic shared memory beside the kernel's own.

@@ -27,7 +27,7 @@ fn on_host_or_device<T>(
     }
 }
 
-fn allocate(routine: &str, kind: MemoryKind, size: usize, number: c_int) -> *mut c_void {
+pub(super) fn allocate(routine: &str, kind: MemoryKind, size: usize, number: c_int) -> *mut c_void {
     if size == 0 {
         return ptr::null_mut();
     }

@@ -1,5 +1,6 @@
 //! Every C entry point of the library. No other module imports from here.
 
+mod amd;
 mod clocks;
 mod data;
 mod devices;

@@ -28,14 +28,14 @@ fn mode_of(byte: u8, kernel: &str) -> Result<Mode> {
         _ => Err(error!(
             Unsupported,
             "kernel {kernel} has execution mode {byte}, which offramp does not know; build with \
-             clang 16 to 23"
+             LLVM 16 to 23"
         )),
     }
 }
 
 /// The initial value of a variable, if the image has it. It is read from the file where possible,
 /// which saves a copy from the device.
-fn initial_value(loading: &Loading<'_>, name: &str) -> Result<Option<Vec<u8>>> {
+pub(super) fn initial_value(loading: &Loading<'_>, name: &str) -> Result<Option<Vec<u8>>> {
     let symbol = loading.symbols.get(name);
     if let Some(bytes) = symbol.and_then(|symbol| symbol.bytes) {
         return Ok(Some(bytes.into()));
@@ -57,20 +57,20 @@ pub(super) fn read_kernel(loading: &Loading<'_>, kernel: &str) -> Result<KernelP
         // Clang 16 records only the mode. A bare kernel has neither variable.
         let byte = variable("exec_mode")?.and_then(|bytes| bytes.first().copied());
         let mode = mode_of(byte.unwrap_or(0), kernel)?;
-        let is_llvm_23 = byte.map(|_| false);
-        return Ok(KernelProperties { mode, is_llvm_23, ..KernelProperties::default() });
+        let environment_is_last = byte.map(|_| false);
+        return Ok(KernelProperties { mode, environment_is_last, ..KernelProperties::default() });
     };
     decode_kernel(&bytes, kernel)
 }
 
 /// Decodes a kernel environment of either size.
 fn decode_kernel(bytes: &[u8], kernel: &str) -> Result<KernelProperties> {
-    let is_llvm_23 = bytes.len() == KERNEL_ENVIRONMENT_SIZE_23;
-    if !is_llvm_23 && bytes.len() != KERNEL_ENVIRONMENT_SIZE {
+    let environment_is_last = bytes.len() == KERNEL_ENVIRONMENT_SIZE_23;
+    if !environment_is_last && bytes.len() != KERNEL_ENVIRONMENT_SIZE {
         return Err(error!(
             Unsupported,
             "kernel {kernel} has a kernel environment of {} bytes, a layout that offramp does not \
-             know; build with clang 16 to 23",
+             know; build with LLVM 16 to 23",
             bytes.len()
         ));
     }
@@ -81,8 +81,9 @@ fn decode_kernel(bytes: &[u8], kernel: &str) -> Result<KernelProperties> {
         min_threads: field(4),
         max_threads: field(8),
         // The size of one partial result. Before LLVM 23, the buffer holds a fixed number of them.
-        reduction_bytes: field(20) as usize * if is_llvm_23 { 1 } else { field(24) as usize },
-        is_llvm_23: Some(is_llvm_23),
+        reduction_bytes: field(20) as usize
+            * if environment_is_last { 1 } else { field(24) as usize },
+        environment_is_last: Some(environment_is_last),
         ..KernelProperties::default()
     })
 }
@@ -142,7 +143,7 @@ mod tests {
 
     #[test]
     fn the_size_of_a_kernel_environment_decides_its_layout() {
-        let read = |size| decode(size).map(|it| (it.is_llvm_23, it.reduction_bytes)).ok();
+        let read = |size| decode(size).map(|it| (it.environment_is_last, it.reduction_bytes)).ok();
         assert_eq!(read(48), Some((Some(false), 8 * 1024)));
         assert_eq!(read(40), Some((Some(true), 8)));
         assert_eq!(read(56), None);

@@ -30,7 +30,7 @@ const FALLBACK_ALIGNMENT: usize = 256;
 const TOO_LARGE: usize = usize::MAX >> 4;
 
 fn takes_environment_first(kernel: &KernelProperties, request: &Request) -> bool {
-    !request.is_llvm_23 && request.takes_environment.unwrap_or(kernel.takes_environment)
+    !request.environment_is_last && request.takes_environment.unwrap_or(kernel.takes_environment)
 }
 
 /// The launch environment and the memory that it points to, if the kernel will read it.
@@ -40,7 +40,7 @@ pub(super) fn environment(
     request: &Request,
     geometry: &Geometry,
 ) -> Option<Scratch> {
-    if request.is_llvm_23 {
+    if request.environment_is_last {
         let is_read = kernel.reduction_bytes > 0 || request.shared_bytes > 0;
         return (is_read && kernel.mode != Mode::Host)
             .then(|| environment_23(kernel, request, geometry));
@@ -82,7 +82,7 @@ pub(super) fn build_arguments(
         arguments.push(environment);
     }
     arguments.extend(parameters);
-    if request.is_llvm_23 {
+    if request.environment_is_last {
         arguments.push(environment);
         if kernel.mode == Mode::Host {
             pass_by_address(arguments);
@@ -124,7 +124,7 @@ mod tests {
     }
 
     fn llvm_23() -> Request {
-        Request { is_llvm_23: true, ..Request::default() }
+        Request { environment_is_last: true, ..Request::default() }
     }
 
     fn arguments(mode: Mode, request: Request) -> Vec<u64> {

@@ -1,5 +1,6 @@
 //! What the device runtime of LLVM 16 to 23 expects of the host.
 
+mod amd;
 mod environment;
 mod host;
 mod launch;
@@ -35,9 +36,13 @@ impl DeviceAbi for Llvm {
         let users = has_buffer.then(|| loading.image.users(is_buffer)).flatten();
         let has_malloc = loading.image.bytes().windows(6).any(|bytes| bytes == b"malloc");
         let allocators = has_malloc.then(|| loading.image.users(|name| name == "malloc")).flatten();
+        amd::check_image(loading)?;
         let mut kernels = PropertiesByName::new();
         for entry in loading.entries.iter().filter(|entry| entry.kind == EntryKind::Kernel) {
-            let mut kernel = environment::read_kernel(loading, &entry.name)?;
+            let mut kernel = match amd::read_kernel(loading, &entry.name)? {
+                Some(kernel) => kernel,
+                None => environment::read_kernel(loading, &entry.name)?,
+            };
             kernel.takes_environment = entry.takes_environment;
             kernel.shares_reduction_buffer =
                 has_buffer && users.as_ref().is_none_or(|users| users.contains(&*entry.name));
@@ -49,7 +54,8 @@ impl DeviceAbi for Llvm {
             kernels.insert(entry.name.clone(), kernel);
         }
         // An image has one device runtime, which can read only one layout of the environments.
-        let first = |is_23| kernels.iter().find(|(_, kernel)| kernel.is_llvm_23 == Some(is_23));
+        let first =
+            |is_23| kernels.iter().find(|(_, kernel)| kernel.environment_is_last == Some(is_23));
         if let (Some((newer, _)), Some((older, _))) = (first(true), first(false)) {
             return Err(error!(
                 Unsupported,
@@ -62,7 +68,7 @@ impl DeviceAbi for Llvm {
     }
 
     fn passes_byte_offsets(&self, image: &Image<'_>, kernels: &PropertiesByName) -> Option<bool> {
-        let by_kernel = kernels.values().find_map(|kernel| kernel.is_llvm_23);
+        let by_kernel = kernels.values().find_map(|kernel| kernel.environment_is_last);
         has_byte_offsets(by_kernel, image.section(".comment").unwrap_or_default())
     }
 
@@ -79,8 +85,15 @@ impl DeviceAbi for Llvm {
     }
 
     #[inline]
-    fn accepts(&self, kernel: &KernelProperties, request: &Request) -> bool {
-        kernel.is_llvm_23.is_none_or(|is_llvm_23| is_llvm_23 == request.is_llvm_23)
+    fn check(&self, name: &str, kernel: &KernelProperties, request: &Request) -> Result<()> {
+        if kernel.environment_is_last.is_none_or(|it| it == request.environment_is_last) {
+            return Ok(());
+        }
+        Err(error!(
+            Unsupported,
+            "only one of kernel {name} and the call that launches it is from LLVM 23; build the \
+             host and device code with one release"
+        ))
     }
 
     #[inline]
