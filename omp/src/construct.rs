@@ -19,7 +19,7 @@ use self::chain::Chain;
 use crate::device::{Kernel, User, release_memory};
 use crate::host_memory::{HostSide, download_through_buffer, read_only_error};
 use crate::map::{Lifetime, NewBlock, Plan};
-use crate::observe::{Activity, Edge, Event, Launched, Site};
+use crate::observe::{Activity, Edge, Event, Launched, LoadedKernel, Overhead, Site};
 use crate::observers::Observers;
 use crate::scratch::Scratch;
 use crate::workspace::{Workspace, stream_or_new};
@@ -163,6 +163,7 @@ impl<'a> Construct<'a> {
         let kernel = self.device.kernel(identity, self.site.source)?;
         let region = &kernel.region;
         region.check(request)?;
+        self.site.region = identity;
         self.prepare()?;
         let geometry = region.geometry(request, &self.device.shared.settings);
         // SAFETY: the caller keeps the items' host memory valid until the construct has finished.
@@ -268,7 +269,8 @@ impl<'a> Construct<'a> {
             // Allocating may call the driver, so the table is unlocked meanwhile. The claim keeps
             // other threads from the new entries.
             drop(table);
-            allocate_blocks(self.context, plan)?;
+            let allocate = || allocate_blocks(self.context, plan);
+            self.device.shared.observers.spending(&self.site, Overhead::Allocation, allocate)?;
             // If this has to wait, it keeps its references. Another thread's exit may already have
             // left the copy back to this construct because of them.
             ((), table) = self.device.with_table(|table| plan.revisit_pointer_entries(table))?;
@@ -318,13 +320,24 @@ impl<'a> Construct<'a> {
         self.stage = Stage::Running(Arc::clone(kernel));
         self.launched = true;
 
-        let requested_teams = request.teams[0];
-        let launched =
-            Launched { name: region.name(), mode: region.mode(), requested_teams, geometry };
+        let launched = || Launched {
+            name: region.name(),
+            mode: region.mode(),
+            requested_teams: request.teams[0],
+            geometry,
+            trip_count: request.trip_count,
+            kernel: LoadedKernel(region.kernel()),
+        };
         // SAFETY: the arguments are the kernel's, and the stage keeps it loaded until it has ended.
         let issue =
             |stream: &mut dyn Stream| unsafe { region.launch(stream, &geometry, arguments) };
-        issue_observed(observers, &self.site, stream, |edge| Event::Launch(edge, launched), issue)?;
+        issue_observed(
+            observers,
+            &self.site,
+            stream,
+            |edge| Event::Launch(edge, launched()),
+            issue,
+        )?;
         let results = &plan.likely_results;
         if !results.is_empty() {
             let size = (results.end - results.start) as usize;
@@ -385,7 +398,8 @@ impl<'a> Construct<'a> {
         plan.claim.release();
         if !plan.freed.is_empty() {
             // SAFETY: the blocks have left the table, and the stream that last used them is idle.
-            unsafe { release_memory(self.context, plan.freed.drain(..)) };
+            let release = || unsafe { release_memory(self.context, plan.freed.drain(..)) };
+            self.device.shared.observers.spending(&self.site, Overhead::Allocation, release);
         }
     }
 
@@ -428,6 +442,18 @@ impl<'a> Construct<'a> {
         } else {
             let event = |edge| Event::Copy(edge, direction, &copies.ranges);
             issue_observed(observers, site, stream, event, issue)?;
+            for range in &copies.ranges {
+                if writable.classify(device, Direction::Upload, range)? == HostSide::OnDevice {
+                    continue;
+                }
+                // The plan's events are next reported once the stream has finished.
+                match direction {
+                    Direction::Upload => {
+                        observers.notify(site, &Event::Contents(direction, *range))
+                    }
+                    _ => plan.events.push(Event::Contents(direction, *range)),
+                }
+            }
         }
         for (_, rect, range) in plan.rects.iter().filter(|(way, ..)| *way == direction) {
             if writable.classify(device, direction, range)? == HostSide::ReadOnly {
@@ -533,8 +559,11 @@ fn issue_observed<'e>(
     if !observers.any() {
         return issue(stream);
     }
-    observers.notify(site, &event(Edge::Begin));
+    let begin = event(Edge::Begin);
+    observers.notify(site, &begin);
+    observers.time_requests(site, &begin).for_each(|request| stream.start_timing(request));
     let mut result = issue(stream);
+    stream.stop_timing();
     if result.is_ok() && observers.want_timing() {
         result = stream.synchronize();
     }

@@ -2,7 +2,8 @@
 
 use core::fmt;
 
-use offramp_core::hal::{Address, DeviceInfo, Direction};
+use offramp_core::hal::{Address, DeviceInfo, Direction, Kernel};
+use offramp_core::stream::{TimeRequest, Timing};
 
 use crate::{Geometry, Item, Mode, Name, Source};
 
@@ -37,6 +38,12 @@ pub struct Site {
     pub source: Source,
     /// Whether it has a `nowait` clause.
     pub nowait: bool,
+    /// For a target region, the [`host`](crate::Entry::host) address of its kernel's entry. The
+    /// runtime fills this in.
+    pub region: usize,
+    /// It is queued behind a region whose construct has ended while its kernel was still running.
+    /// The runtime fills this in.
+    pub is_chained: bool,
 }
 
 impl Site {
@@ -98,7 +105,8 @@ pub enum Edge {
     /// Just before it.
     Begin,
     /// Just after it was issued, or after it finished if an observer
-    /// [wants timing](Observer::wants_timing). A construct always ends after it has finished.
+    /// [wants timing](Observer::wants_timing). A construct ends after it has finished, unless every
+    /// observer [allows chains](Observer::allows_chains).
     End,
 }
 
@@ -130,8 +138,26 @@ pub enum Event<'a> {
     CopyFromDevice(Edge, usize, Range),
     /// The launch of a kernel.
     Launch(Edge, Launched<'a>),
+    /// A copy's host bytes can now be read, and are the same as the device's. This follows the issue
+    /// of an upload and the end of a download, for each contiguous range of host memory that a
+    /// construct copies.
+    Contents(Direction, Range),
+    /// The program has asked for the device address of this mapped host byte.
+    Exposed(usize),
+    /// The host has spent this time on work other than copies and launches.
+    Spent(Overhead, Timing),
     /// The whole table, for an observer that [wants it](Observer::wants_table).
     Table(&'a [Mapping]),
+}
+
+/// Work of the runtime's that the program waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Overhead {
+    /// Starting a device, or loading images on it.
+    StartUp,
+    /// Allocating or freeing device memory.
+    Allocation,
 }
 
 /// A kernel and its shape.
@@ -146,6 +172,31 @@ pub struct Launched<'a> {
     pub requested_teams: u32,
     /// The teams and threads that the kernel got.
     pub geometry: Geometry,
+    /// The iterations of its distributed loop, or zero if it has none.
+    pub trip_count: u64,
+    pub(crate) kernel: LoadedKernel<'a>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct LoadedKernel<'a>(pub(crate) &'a dyn Kernel);
+
+impl fmt::Debug for LoadedKernel<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("..")
+    }
+}
+
+impl Launched<'_> {
+    /// The registers that each thread uses, if that is known. This may call the driver.
+    pub fn registers(&self) -> Option<u32> {
+        self.kernel.0.registers()
+    }
+
+    /// How many such teams the device can run at once, if that is known. This may call the driver.
+    pub fn resident_teams(&self) -> Option<u32> {
+        let Geometry { threads, shared_bytes, .. } = self.geometry;
+        self.kernel.0.estimated_resident_groups(threads.iter().product(), shared_bytes)
+    }
 }
 
 /// Receives an event for everything that the runtime does, on the thread that does it.
@@ -164,6 +215,19 @@ pub trait Observer: Sync {
 
     /// Whether each copy and kernel should be waited for before its end is reported.
     fn wants_timing(&self) -> bool {
+        false
+    }
+
+    /// Asks for the device's times of a launch or a copy, whose [`Edge::Begin`] the observer has
+    /// just been given. Nothing waits for the work because of this. The answer comes on the thread
+    /// that sees the work finish, and before the construct's end unless that is part of a chain.
+    fn time_step(&'static self, _site: &Site, _event: &Event<'_>) -> Option<TimeRequest> {
+        None
+    }
+
+    /// Whether a `nowait` region may end while its kernel is still running, so that the next can
+    /// be [queued behind it](Site::is_chained).
+    fn allows_chains(&self) -> bool {
         false
     }
 

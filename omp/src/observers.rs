@@ -3,8 +3,11 @@
 use alloc::vec::Vec;
 use core::sync::atomic::{AtomicBool, Ordering};
 
+use offramp_core::platform;
+use offramp_core::stream::{TimeRequest, Timing};
+
 use crate::info::InfoLog;
-use crate::observe::{Event, Observer, Site};
+use crate::observe::{Event, Observer, Overhead, Site};
 
 /// All observers of one runtime.
 #[derive(Default)]
@@ -41,6 +44,31 @@ impl Observers {
         if matches!(event, Event::Started(_)) && !self.others.iter().any(|it| it.is_listening()) {
             self.none_listening.store(true, Ordering::Relaxed);
         }
+    }
+
+    /// The requests for the times of the launch or copy that `event` begins.
+    pub(crate) fn time_requests(
+        &self,
+        site: &Site,
+        event: &Event<'_>,
+    ) -> impl Iterator<Item = TimeRequest> {
+        let asked = if self.any() { &self.others[..] } else { &[] };
+        asked.iter().filter_map(|observer| observer.time_step(site, event))
+    }
+
+    /// Calls `work`, and reports the time that it took.
+    #[inline]
+    pub(crate) fn spending<T>(&self, site: &Site, on: Overhead, work: impl FnOnce() -> T) -> T {
+        let start = self.any().then(|| platform::current().now());
+        let result = work();
+        if let Some(start) = start {
+            self.notify_all(site, &Event::Spent(on, Timing::new(start..platform::current().now())));
+        }
+        result
+    }
+
+    pub(crate) fn allow_chains(&self) -> bool {
+        self.all().all(|observer| observer.allows_chains() || !observer.is_listening())
     }
 
     pub(crate) fn want_timing(&self) -> bool {

@@ -61,7 +61,7 @@ impl Construct<'_> {
             && !plan.rules.is_host
             // The compiler's code for the next region reads host memory before we are called.
             && !plan.rules.zero_copy
-            && !plan.rules.observed
+            && (!plan.rules.observed || self.observers().allow_chains())
             && !self.device.replicas.any()
     }
 
@@ -87,6 +87,7 @@ impl Construct<'_> {
         if matches!(ended, Ok(true)) {
             mem::swap(&mut self.workspace.stream, &mut previous.workspace.stream);
             self.chain = previous.chain.take();
+            self.site.is_chained = true;
             return Ok(());
         }
         ended.and_then(|_| previous.finish()).map_err(|error| {

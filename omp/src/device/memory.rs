@@ -1,14 +1,17 @@
 //! The device memory routines, such as `omp_target_alloc` and `omp_target_memcpy`.
 
 use alloc::vec;
+use alloc::vec::Vec;
 
 use offramp_core::hal::{ALLOCATION_ALIGNMENT, Address, Direction, MemoryKind};
-use offramp_core::stream::{Piece, Rect};
-use offramp_core::{Allocation, Context, LARGEST_SHARED_ALLOCATION, Result, Stream, error};
+use offramp_core::stream::{Piece, Rect, Timing};
+use offramp_core::{
+    Allocation, Context, LARGEST_SHARED_ALLOCATION, Result, Stream, error, platform,
+};
 
 use super::{Device, User};
 use crate::map::{Block, Exposure, Origin};
-use crate::observe::{Edge, Event, Range, Site};
+use crate::observe::{Edge, Event, Overhead, Range, Site};
 
 /// The most that a copy between unrelated devices holds on the host at once.
 const BOUNCE_SIZE: usize = 8 << 20;
@@ -58,6 +61,14 @@ impl Device {
     /// Allocates memory for the program.
     pub fn allocate(&self, site: &Site, kind: MemoryKind, size: usize) -> Result<Address> {
         let context = self.context()?;
+        let site = &Site { device: self.number, ..*site };
+        let allocate = || self.allocate_in(context, kind, size);
+        let address = self.shared.observers.spending(site, Overhead::Allocation, allocate)?;
+        self.notify(site, &Event::Allocated(Range::unnamed(0, address, size)));
+        Ok(address)
+    }
+
+    fn allocate_in(&self, context: &Context, kind: MemoryKind, size: usize) -> Result<Address> {
         let driver_size = size.max(1);
         let (address, allocation) = if kind == MemoryKind::Device {
             let memory = context.allocate(size, ALLOCATION_ALIGNMENT)?;
@@ -68,7 +79,6 @@ impl Device {
             (address, UserAllocation::Direct(kind))
         };
         self.user_memory.lock().insert(address..address + driver_size as u64, allocation);
-        self.notify(site, &Event::Allocated(Range::unnamed(0, address, size)));
         Ok(address)
     }
 
@@ -93,17 +103,19 @@ impl Device {
         let context = self.context()?;
         // SAFETY: the caller guarantees that no work uses the memory, and it goes back where it
         // came from.
-        unsafe {
+        let free = || unsafe {
             match allocation {
                 UserAllocation::Pooled(memory) => {
-                    release_memory(context, [Block::new(memory, Exposure::Certain)])
+                    release_memory(context, [Block::new(memory, Exposure::Certain)]);
+                    Ok(())
                 }
                 UserAllocation::Direct(kind) => {
-                    context.device().free(kind, address, (bytes.end - address) as usize)?
+                    context.device().free(kind, address, (bytes.end - address) as usize)
                 }
             }
-        }
-        Ok(())
+        };
+        let site = &Site { device: self.number, ..*site };
+        self.shared.observers.spending(site, Overhead::Allocation, free)
     }
 
     /// Whether kernels can use these host bytes in place, without mapping them.
@@ -121,6 +133,7 @@ impl Device {
     /// The device address of a mapped host byte.
     pub fn mapped_address(&self, host: usize) -> Result<Option<Address>> {
         self.context()?;
+        self.notify(&Site::default(), &Event::Exposed(host));
         Ok(self.with_table(|table| table.device_address(host, Exposure::Certain))?.0)
     }
 
@@ -210,9 +223,17 @@ impl Device {
             Direction::Within => Event::CopyFromDevice(edge, self.number, range[0]),
             _ => Event::Copy(edge, direction, &range),
         };
-        self.notify(site, &event(Edge::Begin));
-        // SAFETY: the caller's promise.
-        let copied = self.run(|stream| unsafe { stream.copy_rect(direction, rect) });
+        let site = &Site { device: self.number, ..*site };
+        let begin = event(Edge::Begin);
+        self.notify(site, &begin);
+        let copied = self.run(|stream| {
+            let requests = self.shared.observers.time_requests(site, &begin);
+            requests.for_each(|request| stream.start_timing(request));
+            // SAFETY: the caller's promise.
+            let issued = unsafe { stream.copy_rect(direction, rect) };
+            stream.stop_timing();
+            issued
+        });
         self.notify(site, &event(Edge::End));
         copied
     }
@@ -228,7 +249,12 @@ impl Device {
         let size = rect.row_size();
         let (to, from) = rect.start();
         let range = Range::unnamed(from as usize, to, rect.bytes());
-        self.notify(site, &Event::CopyFromDevice(Edge::Begin, source.number, range));
+        let site = &Site { device: self.number, ..*site };
+        let begin = Event::CopyFromDevice(Edge::Begin, source.number, range);
+        self.notify(site, &begin);
+        // The copy may take turns on two devices, so the host's clock times it.
+        let requests = Vec::from_iter(self.shared.observers.time_requests(site, &begin));
+        let began = (!requests.is_empty()).then(|| platform::current().now());
         let copied = if here.device().reaches(there.device()) {
             source.replicas.prepare_for(there, User::Table)?;
             self.run(|stream| {
@@ -253,6 +279,10 @@ impl Device {
                 })
             })
         };
+        if let (Some(began), Ok(())) = (began, &copied) {
+            let timing = Timing::new(began..platform::current().now());
+            requests.into_iter().for_each(|request| request.answer(timing));
+        }
         self.notify(site, &Event::CopyFromDevice(Edge::End, source.number, range));
         copied
     }

@@ -11,8 +11,9 @@ use core::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use offramp_core::hal::{Backend, DeviceInfo, QueueModel};
 use offramp_core::memory::RangeMap;
+use offramp_core::stream::Timing;
 use offramp_core::sync::{Mutex, MutexGuard};
-use offramp_core::{Context, Error, ErrorKind, Result, error};
+use offramp_core::{Context, Error, ErrorKind, Result, error, platform};
 use spin::Once;
 
 pub(crate) use self::libraries::Kernel;
@@ -23,7 +24,7 @@ use self::replicas::Replicas;
 pub(crate) use self::replicas::User;
 use crate::Requirements;
 use crate::map::{Outcome, Rules, Stop, Table};
-use crate::observe::{Event, Mapping, Site};
+use crate::observe::{Event, Mapping, Overhead, Site};
 use crate::shared::Shared;
 use crate::workspace::Workspace;
 
@@ -134,12 +135,16 @@ impl Device {
                 self.info().name
             ));
         }
-        let _starting = self.starting.lock();
+        let began = platform::current().now();
+        let starting = self.starting.lock();
         let context = self.context.call_once(|| self.start()).as_ref().map_err(Error::clone)?;
         let (new, generation) =
             self.shared.libraries_since(self.loaded_generation.load(Ordering::Relaxed));
         new.iter().for_each(|library| self.load(context, library, generation));
         self.loaded_generation.store(generation, Ordering::Release);
+        drop(starting);
+        let timing = Timing::new(began..platform::current().now());
+        self.notify(&Site::default(), &Event::Spent(Overhead::StartUp, timing));
         Ok(context)
     }
 

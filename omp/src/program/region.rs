@@ -53,6 +53,10 @@ impl Region {
         &self.name
     }
 
+    pub(crate) fn kernel(&self) -> &dyn Kernel {
+        &*self.kernel
+    }
+
     /// How the kernel was compiled.
     pub fn mode(&self) -> Mode {
         self.properties.mode
