@@ -44,19 +44,45 @@ struct Details {
     kind: ErrorKind,
     message: String,
     call: Option<(&'static str, i64)>,
+    address: Option<u64>,
+    /// Text that follows the message and the call.
+    notes: String,
 }
 
 impl Error {
     /// Makes an error. Its message should give the cause and, where there is one, the remedy.
     #[cold]
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self(Box::new(Details { kind, message: message.to_string(), call: None }))
+        let message = message.to_string();
+        Self(Box::new(Details { kind, message, call: None, address: None, notes: String::new() }))
     }
 
     /// Records the driver function that failed and the status that it returned.
     #[must_use]
     pub fn with_call(mut self, call: &'static str, status: i64) -> Self {
         self.0.call = Some((call, status));
+        self
+    }
+
+    /// Records the device address at which a kernel faulted.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_address(mut self, address: u64) -> Self {
+        self.0.address = Some(address);
+        self
+    }
+
+    /// The device address at which a kernel faulted, if the driver has said.
+    #[doc(hidden)]
+    pub fn address(&self) -> Option<u64> {
+        self.0.address
+    }
+
+    /// Adds a clause at the very end of the text.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_note(mut self, note: String) -> Self {
+        self.0.notes += &format!("; {note}");
         self
     }
 
@@ -87,10 +113,10 @@ impl Error {
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0.message)?;
-        match self.0.call {
-            Some((call, status)) => write!(f, " ({call} returned {status})"),
-            None => Ok(()),
+        if let Some((call, status)) = self.0.call {
+            write!(f, " ({call} returned {status})")?;
         }
+        f.write_str(&self.0.notes)
     }
 }
 

@@ -114,7 +114,8 @@ impl FaultCause {
                 "{culprit} made a memory fault at {address:#x}{}; check that what it uses is \
                  mapped",
                 describe_reasons(reasons)
-            ),
+            )
+            .with_address(address),
             Self::OtherGpu => {
                 error!(DeviceFault, "another GPU of this process had a memory fault or was reset")
             }

@@ -4,6 +4,7 @@
 //! the kernel. [`Construct::finish`] waits, copies back and unmaps.
 
 mod chain;
+mod examine;
 
 use alloc::boxed::Box;
 use alloc::sync::Arc;
@@ -16,6 +17,7 @@ use offramp_core::stream::{Piece, write_back};
 use offramp_core::{Context, Error, ErrorKind, Result, Stream};
 
 use self::chain::Chain;
+use crate::check::{Examination, Moment};
 use crate::device::{Kernel, User, release_memory};
 use crate::host_memory::{HostSide, download_through_buffer, read_only_error};
 use crate::map::{Lifetime, NewBlock, Plan};
@@ -63,6 +65,7 @@ pub struct Construct<'a> {
     touches_replica: bool,
     /// The unfinished kernels that are ahead of this construct in its stream.
     chain: Option<Chain>,
+    examination: Option<Box<dyn Examination>>,
 }
 
 impl Device {
@@ -82,6 +85,7 @@ impl Device {
             launched: false,
             touches_replica: false,
             chain: None,
+            examination: None,
         })
     }
 }
@@ -107,7 +111,7 @@ impl<'a> Construct<'a> {
     ///   afterwards.
     /// - After any of its methods has failed, the construct is only dropped.
     pub unsafe fn enter(&mut self) -> Result<()> {
-        self.prepare()?;
+        self.prepare(None)?;
         // SAFETY: the caller's promise.
         unsafe { self.map(Lifetime::Data, None) }?;
         self.stream()?.flush()
@@ -124,7 +128,7 @@ impl<'a> Construct<'a> {
     /// # Safety
     /// As for [`enter`](Self::enter).
     pub unsafe fn exit(&mut self) -> Result<()> {
-        self.prepare()?;
+        self.prepare(None)?;
         let Workspace { plan, list, .. } = &mut **self.workspace;
         self.device.with_table(|table| plan.exit(table, &list.items)).map(drop)?;
         if let Some(item) = plan.alias_mismatch.take() {
@@ -140,7 +144,7 @@ impl<'a> Construct<'a> {
     /// # Safety
     /// As for [`enter`](Self::enter).
     pub unsafe fn update(&mut self) -> Result<()> {
-        self.prepare()?;
+        self.prepare(None)?;
         let Workspace { plan, list, .. } = &mut **self.workspace;
         self.device.with_table(|table| plan.update(table, list)).map(drop)?;
         self.stage = Stage::Updating;
@@ -164,7 +168,7 @@ impl<'a> Construct<'a> {
         let region = &kernel.region;
         region.check(request)?;
         self.site.region = identity;
-        self.prepare()?;
+        self.prepare(Some(region.name()))?;
         let geometry = region.geometry(request, &self.device.shared.settings);
         // SAFETY: the caller keeps the items' host memory valid until the construct has finished.
         unsafe { self.map(Lifetime::Region, region.scratch(request, &geometry)) }?;
@@ -225,8 +229,9 @@ impl<'a> Construct<'a> {
     }
 
     /// The first step of every construct: tells the observers, and brings the table's copy up to
-    /// date if an item is a variable that several images define.
-    fn prepare(&mut self) -> Result<()> {
+    /// date if an item is a variable that several images define. `kernel` is the symbol of a region's
+    /// kernel.
+    fn prepare(&mut self, kernel: Option<&str>) -> Result<()> {
         if self.observers().any() {
             self.device.table.lock().name_implicit_items(&mut self.workspace.list.items);
         }
@@ -236,12 +241,19 @@ impl<'a> Construct<'a> {
         let replicas = &self.device.replicas;
         self.touches_replica =
             replicas.overlap_any(items) || !sections.is_empty() && replicas.any();
-        if self.touches_replica { replicas.prepare_for(self.context, User::Table) } else { Ok(()) }
+        if self.touches_replica {
+            replicas.prepare_for(self.context, User::Table)?;
+        }
+        self.begin_examination(kernel)
     }
 
     /// Adds the kernel's name to an error that came while it was running. In a chain, it adds all
     /// the regions that may have been.
-    fn add_kernel_name(&self, error: Error) -> Error {
+    #[cold]
+    fn add_kernel_name(&self, mut error: Error) -> Error {
+        if error.kind() == ErrorKind::DeviceFault && matches!(self.stage, Stage::Running(_)) {
+            error = self.device.add_suspects(error, &self.workspace.plan, &self.workspace.list);
+        }
         match (&self.chain, &self.stage) {
             (Some(chain), _) => chain.add_regions(error),
             (None, Stage::Running(kernel)) => kernel.region.add_kernel_name(error),
@@ -352,6 +364,7 @@ impl<'a> Construct<'a> {
     /// Copies back and unmaps the items of a region whose kernel has finished.
     #[inline]
     fn end_region(&mut self) -> Result<()> {
+        self.examine(Moment::KernelEnded)?;
         if self.touches_replica {
             self.device.replicas.prepare_for(self.context, User::Table)?;
         }
@@ -409,6 +422,7 @@ impl<'a> Construct<'a> {
     /// # Safety
     /// The items' host memory stays valid until the stream has finished.
     unsafe fn issue_copies(&mut self, direction: Direction) -> Result<()> {
+        self.examine(Moment::BeforeCopies(direction))?;
         let observers = self.observers();
         let site = &self.site;
         let Workspace { stream, plan, read_ahead, writable, .. } = &mut **self.workspace;
@@ -465,7 +479,7 @@ impl<'a> Construct<'a> {
             let event = |edge| Event::Copy(edge, direction, core::slice::from_ref(range));
             issue_observed(observers, site, stream, event, issue)?;
         }
-        Ok(())
+        self.examine(Moment::AfterCopies(direction))
     }
 
     /// Puts the table back as it was before a construct that has failed or was dropped early.

@@ -12,6 +12,8 @@
 
 extern crate alloc;
 
+#[doc(hidden)]
+pub mod check;
 mod construct;
 #[doc(hidden)]
 pub mod demangle;

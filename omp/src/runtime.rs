@@ -13,6 +13,7 @@ use offramp_core::sync::Mutex;
 use offramp_core::{Error, ErrorKind, Settings};
 use spin::Once;
 
+use crate::check::Checker;
 use crate::discovery::Discovery;
 use crate::observe::Observer;
 use crate::observers::Observers;
@@ -53,6 +54,17 @@ impl Runtime {
             discovered_generation: AtomicU64::new(0),
             problem: Mutex::default(),
         }
+    }
+
+    /// Has `checker` examine every construct. The runtime must not have numbered a device yet.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_checker(mut self, checker: &'static dyn Checker) -> Self {
+        let shared = Arc::get_mut(&mut self.shared).expect("no device shares the state yet");
+        shared.checker = Some(checker);
+        // A region in a chain ends before its kernel has, and so before it could be examined.
+        shared.settings.chain_regions = false;
+        self
     }
 
     /// Numbers all the devices of `backend` now. This is for a caller that registers no library,

@@ -25,6 +25,25 @@ static void strays_unawaited(void) {
 #pragma omp taskwait
 }
 
+static void forgets_to_map(void) {
+  int *forgotten = calloc(4, sizeof(int)), mapped[4] = {0}, *found = mapped;
+  uintptr_t nowhere = 64;
+#pragma omp target enter data map(to : mapped)
+  BLAME_NEXT_LINE();
+#pragma omp target
+  found[0] = forgotten[0] + *(volatile int *)nowhere;
+}
+
+// With no pool, the memory of a mapping goes back to the driver at once.
+static void uses_what_has_left(void) {
+  int gone[1000], *copy;
+#pragma omp target data map(alloc : gone)
+  copy = omp_get_mapped_ptr(gone, omp_get_default_device());
+  BLAME_NEXT_LINE();
+#pragma omp target is_device_ptr(copy)
+  copy[10] = 1;
+}
+
 static void traps(void) {
   int wanted = 1;
   BLAME_NEXT_LINE();
@@ -76,6 +95,11 @@ int main(int argc, char **argv) {
     const char *bad_access = device_kind() == CUDA ? "illegal address" : "memory fault";
     check_message(RUN(strays, MAY_FALL_BACK), "_strays_l", bad_access, "mapped");
     check_message(RUN(strays_unawaited, MAY_FALL_BACK), "_strays_unawaited_l", bad_access, "mapped");
+    struct child forgot = RUN(forgets_to_map, MAY_FALL_BACK);
+    check_message(forgot, "_forgets_to_map_l", "argument 'forgotten' (0x", "matched no mapping");
+    // Only AMD's driver says where a fault was.
+    if (device_kind() == AMDGPU)
+      check_message(RUN(uses_what_has_left, "OFFRAMP_POOL_LIMIT=0"), "_has_left_l", "40 bytes into 'gone'", "no longer on the device");
     check_message(RUN(traps, MAY_FALL_BACK), "_traps_l", "trap", "assertion");
   }
   check_message(RUN(overfills, MAY_FALL_BACK), "'enormous[0:", "memory", "map less");

@@ -1,6 +1,7 @@
 //! Loading libraries on a device, unloading them, and finding their regions.
 
 use alloc::collections::BTreeMap;
+use alloc::string::String;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::sync::atomic::Ordering;
@@ -41,6 +42,8 @@ pub(super) struct Libraries {
     launched: BTreeMap<(usize, usize), Arc<Kernel>>,
     /// The copy of each `declare target` variable that the table points to, by host address.
     globals: BTreeMap<usize, Global>,
+    /// How often a library has been loaded or unloaded.
+    changes: u64,
 }
 
 impl Device {
@@ -99,7 +102,24 @@ impl Device {
             }
         }
         let library = Arc::clone(library);
-        self.libraries.lock().loaded.push(LoadedLibrary { library, program, kernels });
+        let mut libraries = self.libraries.lock();
+        libraries.loaded.push(LoadedLibrary { library, program, kernels });
+        libraries.changes += 1;
+    }
+
+    /// The mapped `declare target` variables with their symbols, if a library has been loaded or
+    /// unloaded since this last set `version`.
+    pub(crate) fn variables_if_changed(&self, version: &mut u64) -> Option<Vec<(Range, String)>> {
+        let libraries = self.libraries.lock();
+        if core::mem::replace(version, libraries.changes) == libraries.changes {
+            return None;
+        }
+        let entries = libraries.loaded.iter().flat_map(|it| &it.library.entries);
+        let describe = |entry: &Entry| {
+            let &Global { host, device, size, .. } = libraries.globals.get(&entry.host)?;
+            Some((Range::unnamed(host, device, size), String::from(&*entry.name)))
+        };
+        Some(entries.filter(|it| it.kind == EntryKind::Variable).filter_map(describe).collect())
     }
 
     /// Maps one of a library's variables. If another library has mapped it already, this library's
@@ -157,6 +177,7 @@ impl Device {
         // Dropping this unloads the image, which may call the dynamic loader. So it must outlive
         // the lock.
         let Some(loaded_library) = removed else { return };
+        libraries.changes += 1;
         libraries.launched.retain(|_, kernel| kernel.library != identity);
         for next in &successors {
             let hand_over = |it: &mut Global| *it = Global { loaded_in: it.loaded_in, ..*next };

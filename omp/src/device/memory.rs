@@ -79,6 +79,9 @@ impl Device {
             (address, UserAllocation::Direct(kind))
         };
         self.user_memory.lock().insert(address..address + driver_size as u64, allocation);
+        if let Some(checker) = self.shared.checker {
+            checker.allocated(address..address + driver_size as u64);
+        }
         Ok(address)
     }
 
@@ -86,6 +89,11 @@ impl Device {
     #[doc(hidden)]
     pub fn owns(&self, address: Address) -> bool {
         self.user_memory.lock().get(address).is_some()
+    }
+
+    /// Whether an address lies in memory from [`allocate`](Self::allocate) that has not been freed.
+    pub(super) fn is_user_memory(&self, address: Address) -> bool {
+        self.user_memory.lock().holding(address).is_some()
     }
 
     /// Frees what [`allocate`](Self::allocate) returned.
@@ -100,6 +108,10 @@ impl Device {
             ));
         };
         self.notify(site, &Event::Released(Range::unnamed(0, address, 0)));
+        self.table.lock().freed.add(Range::unnamed(0, address, (bytes.end - address) as usize));
+        if let Some(checker) = self.shared.checker {
+            checker.freeing(bytes.clone());
+        }
         let context = self.context()?;
         // SAFETY: the caller guarantees that no work uses the memory, and it goes back where it
         // came from.

@@ -1,5 +1,6 @@
 //! One OpenMP device: its mapping table, its loaded libraries and its memory.
 
+mod fault;
 mod libraries;
 mod memory;
 mod replicas;
@@ -173,6 +174,7 @@ impl Device {
             is_host: context.info().queues == QueueModel::Immediate,
             attach_always: self.shared.settings.attach_always,
             pack: context.pools_memory(),
+            guards: None,
             observed: self.shared.observers.any(),
         };
         Ok(workspace)

@@ -303,6 +303,7 @@ impl Plan {
             || table.packed_bytes < MAX_PACKED_DATA
             || items.iter().any(|it| it.expanded);
         self.layout.set_limits(self.lifetime, self.rules.pack && packs, self.rules.is_host);
+        self.layout.set_guards(self.rules.guards, self.lifetime, self.rules.pack);
         // Drop the entries that a merge has emptied.
         self.count_changes.retain(|change| table.entries[change.entry].end > 0);
         self.created.retain(|new| {
@@ -316,7 +317,7 @@ impl Plan {
             let entry = &table.entries[new.id];
             let size = entry.end - entry.begin;
             let footprint = Footprint::mirroring(entry.base, entry.begin, size, entry.is_structure);
-            new.placement = self.layout.place(footprint, entry.name);
+            new.placement = self.layout.place(self.layout.guarded(footprint), entry.name);
         }
         for (index, item) in items.iter().enumerate() {
             let footprint = match item.role() {

@@ -20,6 +20,20 @@ const VECTOR: usize = 64;
 /// extra page of the driver's. So a region pads at most this many blocks.
 const MAX_PADDED: usize = 8;
 
+/// The page at whose start a mapping can be made to end.
+const PAGE: usize = 4096;
+
+/// How a checker wants unused bytes to be left around each new mapping.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Guards {
+    /// The program may make an IPC handle for a data construct's memory. Such a mapping has to
+    /// begin an allocation of the driver's, so it gets no guard before it.
+    pub may_share_memory: bool,
+    /// Each array ends as near to the end of a page as its alignment allows, and its guard has all
+    /// of the next page.
+    pub end_at_page: bool,
+}
+
 /// How long the data that a construct maps is meant to stay.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) enum Lifetime {
@@ -36,9 +50,13 @@ pub(super) struct Footprint {
     size: usize,
     align: usize,
     phase: usize,
+    /// The part of `align` that the data may depend on. The rest is for speed.
+    needed_align: usize,
     /// The members of a structure need the phase to be aligned. Otherwise it is kept only for
     /// speed.
     is_structure: bool,
+    /// Unused bytes to leave before and after it.
+    guards: [usize; 2],
 }
 
 impl Footprint {
@@ -46,7 +64,7 @@ impl Footprint {
     pub(super) fn plain(size: usize) -> Self {
         // An array starts on a cache line, wherever the host's allocator put the original.
         let align = if size < 256 { 16 } else { ALLOCATION_ALIGNMENT };
-        Self { size, align, phase: 0, is_structure: false }
+        Self { size, align, phase: 0, needed_align: align, is_structure: false, guards: [0; 2] }
     }
 
     /// Room for a copy of `size` host bytes at `begin`, which are reached through `base`.
@@ -61,7 +79,9 @@ impl Footprint {
         let for_members = if is_structure { VECTOR.max(1 << size.ilog2().min(12)) } else { VECTOR };
         let kept: usize =
             alignment(begin).min(alignment(size)).max(alignment(base).min(for_members));
-        Self { size, align: kept.max(Self::plain(size).align), phase: begin % kept, is_structure }
+        let plain = Self::plain(size);
+        let align = kept.max(plain.align);
+        Self { align, phase: begin % kept, needed_align: kept, is_structure, ..plain }
     }
 }
 
@@ -100,6 +120,9 @@ pub(crate) struct Layout {
     /// How many more large items may be padded to keep their alignment. The others start where the
     /// driver's allocation does, as they do under LLVM's runtime.
     paddings_left: usize,
+    guards: Option<Guards>,
+    /// The size of the largest mapping that can have a guard before it.
+    guarded_before_up_to: usize,
 }
 
 impl Layout {
@@ -121,15 +144,61 @@ impl Layout {
         self.paddings_left = if is_host { usize::MAX } else { paddings };
     }
 
+    /// Decides which guards the mappings get. `pools` says that small allocations share the
+    /// driver's, and so never begin one.
+    #[inline]
+    pub(super) fn set_guards(&mut self, guards: Option<Guards>, lifetime: Lifetime, pools: bool) {
+        self.guards = guards;
+        let Some(Guards { may_share_memory, .. }) = guards else { return };
+        self.guarded_before_up_to = match lifetime {
+            Lifetime::Data if may_share_memory && pools => LARGEST_SHARED_ALLOCATION,
+            Lifetime::Data if may_share_memory => 0,
+            _ => usize::MAX,
+        };
+    }
+
+    fn ends_at_page(&self, size: usize) -> bool {
+        self.guards.is_some_and(|it| it.end_at_page) && size > size_of::<u64>()
+    }
+
+    /// The sizes of the guards before and after a mapping of `size` bytes.
+    pub(super) fn guard_sizes(&self, size: usize) -> [usize; 2] {
+        if self.guards.is_none() {
+            return [0; 2];
+        }
+        let guard = |least: usize, most: usize| (least + size / 16).min(most) / 256 * 256;
+        let before = if size <= self.guarded_before_up_to { guard(256, 16 << 10) } else { 0 };
+        [before, guard(if self.ends_at_page(size) { PAGE + 256 } else { 1024 }, 64 << 10)]
+    }
+
+    /// The room for a mapping together with its guards.
+    #[inline]
+    pub(super) fn guarded(&self, mut footprint: Footprint) -> Footprint {
+        if self.guards.is_none() {
+            return footprint;
+        }
+        let Footprint { size, phase, needed_align, .. } = footprint;
+        if self.ends_at_page(size) && needed_align < PAGE {
+            let padded = (phase + size).next_multiple_of(needed_align) - phase;
+            footprint.align = PAGE;
+            footprint.phase = padded.wrapping_neg() % PAGE;
+        }
+        Footprint { guards: self.guard_sizes(size), ..footprint }
+    }
+
     /// Finds room in the packed block that is being filled, or else in a new block.
     pub(super) fn place(&mut self, footprint: Footprint, name: Name) -> Placement {
-        let Footprint { size, mut align, mut phase, is_structure } = footprint;
+        let Footprint { size, mut align, mut phase, is_structure, guards, .. } = footprint;
+        let [before, after] = guards;
+        let first_from = |start: usize, align: usize, phase: usize| {
+            (start + before).saturating_sub(phase).next_multiple_of(align) + phase
+        };
         let packed = size <= self.largest_packed;
         if let Some(index) = self.open.filter(|_| packed) {
             let block = &mut self.blocks[index];
-            let offset = block.size.saturating_sub(phase).next_multiple_of(align) + phase;
-            if offset + size <= LARGEST_BLOCK {
-                block.size = offset + size;
+            let offset = first_from(block.size, align, phase);
+            if offset + size + after <= LARGEST_BLOCK {
+                block.size = offset + size + after;
                 block.align = block.align.max(align);
                 return Placement { block: index as u32, offset: offset as u32 };
             }
@@ -144,9 +213,10 @@ impl Layout {
                 phase = if is_structure { phase % align } else { 0 };
             }
         }
-        let size = size.saturating_add(phase);
+        let offset = first_from(0, align, phase);
+        let size = size.saturating_add(offset + after);
         self.blocks.push(NewBlock { size, align, packed, name, memory: None, id: 0, start: 0 });
-        Placement { block: self.blocks.len() as u32 - 1, offset: phase as u32 }
+        Placement { block: self.blocks.len() as u32 - 1, offset: offset as u32 }
     }
 
     /// The device address of a placement, once its block is bound.
@@ -188,6 +258,34 @@ mod tests {
         let members = Footprint::mirroring(0x7400, 0x7404, 2044, true);
         let offset = layout.place(members, Name::default()).offset;
         assert_eq!((offset, layout.blocks[0].align), (1024 + 4, 1024));
+    }
+
+    #[test]
+    fn guards_keep_alignment_and_leave_large_data_at_the_start_of_its_block() {
+        let mut layout = Layout::default();
+        layout.set_limits(Lifetime::Data, true, false);
+        let guards = Guards { may_share_memory: true, end_at_page: false };
+        layout.set_guards(Some(guards), Lifetime::Data, true);
+        let mut offset = |begin, size| {
+            let footprint = layout.guarded(Footprint::mirroring(begin, begin, size, false));
+            layout.place(footprint, Name::default()).offset
+        };
+        assert_eq!([offset(0x1008, 8), offset(0x4000, 4096), offset(0x9010, 9000)], [256, 4096, 0]);
+        assert_eq!(layout.blocks[1].size, 9000 + 1536);
+    }
+
+    #[test]
+    fn an_array_ends_as_near_to_a_page_as_its_alignment_allows() {
+        let mut layout = Layout::default();
+        layout.set_limits(Lifetime::Region, true, true);
+        let guards = Guards { may_share_memory: false, end_at_page: true };
+        layout.set_guards(Some(guards), Lifetime::Region, true);
+        let mut gap = |base, begin, size| {
+            let footprint = layout.guarded(Footprint::mirroring(base, begin, size, false));
+            (layout.place(footprint, Name::default()).offset as usize + size).wrapping_neg() % PAGE
+        };
+        let gaps = [gap(0x1010, 0x1010, 4000), gap(0x1040, 0x1040, 4000), gap(0x1010, 0x1014, 40)];
+        assert_eq!(gaps, [0, 32, 4]);
     }
 
     #[test]

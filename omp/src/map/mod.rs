@@ -40,6 +40,7 @@ mod copies;
 mod descriptors;
 mod enter;
 mod exit;
+mod freed;
 mod layout;
 mod list;
 mod plan;
@@ -47,16 +48,20 @@ mod pointers;
 mod running;
 mod section_text;
 mod strided;
+mod suspects;
 mod table;
 mod update;
+mod view;
 mod zero_copy;
 
 use claim::Claim;
 pub(crate) use claim::{Outcome, Stop};
+pub use layout::Guards;
 pub(crate) use layout::{Lifetime, NewBlock};
 pub use list::MapList;
 pub(crate) use plan::{Plan, Rules};
 pub(crate) use table::{Block, Exposure, Origin, Table};
+pub use view::{Mapped, Use, UseKind};
 
 /// The size of a pointer, on the host and on every device.
 const POINTER_SIZE: usize = 8;

@@ -10,7 +10,7 @@ use offramp_core::hal::{Address, Direction};
 use offramp_core::stream::Rect;
 
 use super::copies::Copies;
-use super::layout::{Layout, Lifetime, Placement};
+use super::layout::{Guards, Layout, Lifetime, Placement};
 use super::table::{Block, DYNAMIC, HOLD, TableEntry};
 use super::{Claim, NONE, Outcome, Stop, Table};
 use crate::observe::{Event, Range};
@@ -32,6 +32,8 @@ pub(crate) struct Rules {
     pub(crate) attach_always: bool,
     /// Small items may share an allocation.
     pub(crate) pack: bool,
+    /// The guard bytes that a checker wants around each new mapping.
+    pub(crate) guards: Option<Guards>,
     /// An observer is listening, so [`Plan::events`] has to be filled in.
     pub(crate) observed: bool,
 }

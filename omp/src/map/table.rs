@@ -8,6 +8,7 @@ use alloc::vec::Vec;
 use offramp_core::hal::Address;
 use offramp_core::{Allocation, Event, error};
 
+use super::freed::FreedRanges;
 use super::zero_copy::ZeroCopyRanges;
 use super::{Claim, NONE, Outcome, POINTER_SIZE, Stop};
 use crate::item::Role;
@@ -197,6 +198,7 @@ pub(crate) struct Table {
     /// By entry and by chain, the end of the last [kernel](super::running) that uses the entry
     /// although its region has ended.
     pub(super) running_kernels: BTreeMap<(u32, u64), Event>,
+    pub(crate) freed: FreedRanges,
     /// The claim of each of the device's plans.
     pub(super) claims: Vec<Arc<Claim>>,
     /// The last two entries that were found, which are tried before the index. There are two
@@ -310,6 +312,7 @@ impl Table {
         let entry = self.entries.remove(id);
         if entry.begin < entry.end {
             self.index.remove(&entry.begin);
+            self.freed.add(entry.range());
         }
         if entry.has_attachments {
             self.attachments.extract_if(entry.begin..entry.end, |_, _| true).for_each(drop);
@@ -426,5 +429,6 @@ impl Table {
     /// unloaded.
     pub(crate) fn forget_names(&mut self) {
         self.entries.iter_mut().for_each(|entry| entry.name = Name::default());
+        self.freed = FreedRanges::default();
     }
 }
