@@ -23,7 +23,18 @@ pub(super) fn check() -> Result<()> {
         println!("clang {}: ok", clang.release);
     }
     runs_modules(&dist)?;
+    demangles_kernels(&dist)?;
     describes_gpus(&dist)
+}
+
+/// Checks that `inspect` names C++ kernels as the source does.
+fn demangles_kernels(dist: &Path) -> Result<()> {
+    let source = Source::named(&workspace::root().join("testing/programs"), "cxx_captures")?;
+    let program = Builder::new("programs", &Clang::main()?, Target::Host)?.build(&source)?;
+    let printed = shell::output(offramp(dist, "inspect").arg(program))?;
+    let is_readable = printed.contains("::") && !printed.contains(" _Z");
+    ensure!(is_readable, "inspect did not demangle the kernels:\n{printed}");
+    Ok(())
 }
 
 /// A program that links no runtime opens a module whose `DT_RPATH` leads to LLVM's.
@@ -81,7 +92,12 @@ fn describes_gpus(dist: &Path) -> Result<()> {
         command.env("OFFRAMP_BACKENDS", "amdgpu");
         command
     };
-    expect(&mut simulated("info"), &["--offload-arch=gfx942", "cuda: no devices: "])?;
+    let phrases = ["--offload-arch=gfx942", "cuda: no devices: ", "  OMPX_APU_MAPS="];
+    expect(&mut simulated("info"), &phrases)?;
+    // AMD's devices are numbered first, so only NVIDIA's show that the GPUs lead.
+    let mut nvidia = offramp(dist, "info");
+    nvidia.env("LD_LIBRARY_PATH", drivers::cuda_standin()?).env("OFFRAMP_BACKENDS", "cuda,host");
+    expect(&mut nvidia, &["\n\ncuda:\n  0: ", "  OFFRAMP_CUDA_GRAPHS="])?;
     for (target, verdict) in [
         (Target::Amd("gfx942".into()), "runs on amdgpu 0"),
         (Target::Amd("gfx90a".into()), "rebuild with --offload-arch=gfx942"),
