@@ -4,10 +4,9 @@
 use alloc::boxed::Box;
 use alloc::collections::BTreeSet;
 use alloc::sync::Arc;
-use alloc::vec::Vec;
 
 use offramp_core::hal::{Backend, check};
-use offramp_core::image::{Image, Machine, Target};
+use offramp_core::image::{Machine, Target};
 use offramp_core::{Error, ErrorKind, Result, Settings};
 
 use crate::Library;
@@ -29,19 +28,6 @@ pub(crate) struct Discovery {
     numbered: BTreeSet<(usize, usize)>,
 }
 
-/// The targets of a library's images, and the error of the first image that cannot be read.
-fn targets_of(library: &Library) -> (Vec<Target>, Option<Error>) {
-    let mut targets = Vec::new();
-    let mut problem = library.refusal.clone();
-    for bytes in library.images.lock().iter().flatten() {
-        match Image::parse(bytes) {
-            Ok(image) => targets.push(image.target().clone()),
-            Err(error) => _ = problem.get_or_insert(error),
-        }
-    }
-    (targets, problem)
-}
-
 impl Discovery {
     pub(crate) fn new(discover: Discover) -> Self {
         Self { discover, backends: [None, None, None], numbered: BTreeSet::new() }
@@ -60,8 +46,7 @@ impl Discovery {
         settings: &Settings,
         mut add: impl FnMut(&Arc<dyn Backend>, usize),
     ) -> Option<Error> {
-        let read: Vec<_> = libraries.iter().map(|library| targets_of(library)).collect();
-        let all = || read.iter().flat_map(|(targets, _)| targets);
+        let all = || libraries.iter().flat_map(|library| &library.targets().readable);
         for (kind, machine) in ORDER.into_iter().enumerate() {
             if all().any(|target| target.machine == machine)
                 && let Ok(backend) = self.backend(kind, settings).clone()
@@ -74,9 +59,9 @@ impl Discovery {
                 }
             }
         }
-        let problems = read
-            .into_iter()
-            .filter_map(|(targets, problem)| problem.or_else(|| self.diagnose(&targets, settings)));
+        let problems = libraries.iter().map(|library| library.targets()).filter_map(|targets| {
+            targets.problem.clone().or_else(|| self.diagnose(&targets.readable, settings))
+        });
         // Prefer a problem that the user can fix to the mere absence of a device.
         problems.min_by_key(|problem| problem.kind() == ErrorKind::Unavailable)
     }

@@ -6,7 +6,9 @@ use core::ops::Range;
 
 use bitflags::bitflags;
 use offramp_core::Error;
+use offramp_core::image::{Image, Target};
 use offramp_core::sync::Mutex;
+use spin::Once;
 
 bitflags! {
     /// The clauses of `requires` directives. The values are clang's.
@@ -71,12 +73,20 @@ pub struct Library {
     /// This is `None` once the library is unregistered, when its memory may be gone. Unregistering
     /// takes the lock, so the images stay valid while it is held.
     pub(crate) images: Mutex<Option<Vec<&'static [u8]>>>,
+    targets: Once<Targets>,
     /// Why the library could not be read, if it could not.
     pub(crate) refusal: Option<Error>,
     /// Where the library is in the host's memory, if that is known.
     pub(crate) addresses: Range<usize>,
     /// Its images may not show which form its strided sections have.
     pub(crate) is_between_releases: bool,
+}
+
+/// What a library's images were built for.
+pub(crate) struct Targets {
+    pub(crate) readable: Vec<Target>,
+    /// Why the library, or else the first of its other images, cannot be read.
+    pub(crate) problem: Option<Error>,
 }
 
 impl Library {
@@ -93,6 +103,7 @@ impl Library {
             identity,
             entries,
             images: Mutex::new(Some(images)),
+            targets: Once::new(),
             refusal: None,
             addresses: 0..0,
             is_between_releases: false,
@@ -119,5 +130,19 @@ impl Library {
     pub fn refused(identity: usize, why: Error) -> Self {
         // SAFETY: the library has no images and no entries.
         Self { refusal: Some(why), ..unsafe { Self::new(identity, Vec::new(), Vec::new()) } }
+    }
+
+    /// The images are parsed for this only once.
+    pub(crate) fn targets(&self) -> &Targets {
+        self.targets.call_once(|| {
+            let mut targets = Targets { readable: Vec::new(), problem: self.refusal.clone() };
+            for bytes in self.images.lock().iter().flatten() {
+                match Image::parse(bytes) {
+                    Ok(image) => targets.readable.push(image.target().clone()),
+                    Err(error) => _ = targets.problem.get_or_insert(error),
+                }
+            }
+            targets
+        })
     }
 }

@@ -6,7 +6,6 @@ use alloc::vec::Vec;
 use core::sync::atomic::{AtomicU64, Ordering};
 
 use offramp_core::hal::Backend;
-use offramp_core::image::Image;
 use offramp_core::platform::{self, Level};
 use offramp_core::settings::Info;
 use offramp_core::sync::Mutex;
@@ -142,10 +141,8 @@ impl Runtime {
     /// Whether a registered library has an image for the CPU. This starts no driver.
     #[doc(hidden)]
     pub fn has_cpu_images(&self) -> bool {
-        let is_for_cpu =
-            |bytes: &&[u8]| Image::parse(bytes).is_ok_and(|it| it.target().machine.is_cpu());
         let (libraries, _) = self.shared.libraries_since(0);
-        libraries.iter().any(|library| library.images.lock().iter().flatten().any(is_for_cpu))
+        libraries.iter().flat_map(|it| &it.targets().readable).any(|it| it.machine.is_cpu())
     }
 
     /// The devices found so far. Unlike [`device`](Self::device), this starts no driver.
