@@ -124,14 +124,19 @@ pub enum Event<'a> {
     Construct(Edge, &'a [Item]),
     /// An item was mapped already.
     Found(Range),
-    /// Device memory was given to a mapping, a private copy or the program.
+    /// Device memory was given to a mapping or to the program.
     Allocated(Range),
     /// Such memory was freed.
     Released(Range),
+    /// A region's private copy of these host bytes got its device memory, or gave it up.
+    Private(Edge, Range),
     /// `omp_target_associate_ptr`.
     Associated(Range),
     /// `omp_target_disassociate_ptr`.
     Disassociated(Range),
+    /// A pointer is about to be given its device value, along with the construct's uploads. It is
+    /// not among their ranges.
+    Attached(Range),
     /// Copies that are issued together. A strided one is given as its first byte and total size.
     Copy(Edge, Direction, &'a [Range]),
     /// A copy to this device from the device with this number. The range's `host` is the source.

@@ -8,7 +8,7 @@ use super::plan::{ItemEntries, OldAttachment};
 use super::pointers::is_returned;
 use super::{Block, Exposure, Lifetime, NONE, Outcome, POINTER_SIZE, Plan, Table};
 use crate::item::Role;
-use crate::observe::{Event, Range};
+use crate::observe::{Edge, Event, Range};
 use crate::{Item, MapType};
 
 impl Plan {
@@ -215,7 +215,11 @@ impl Plan {
             let size = if item.role() == Role::Attach { item.size } else { 0 }.max(POINTER_SIZE);
             let entry = &mut table.entries[entries.pointer_entry];
             let is_new = entry.created_in == self.pass;
-            self.uploads.add(entry, Range::unnamed(item.base, 0, size), is_new, false);
+            let range = Range::unnamed(item.base, entry.translate(item.base), size);
+            self.uploads.add(entry, range, is_new, false);
+            if self.rules.observed {
+                self.events.push(Event::Attached(range));
+            }
         }
     }
 
@@ -225,9 +229,13 @@ impl Plan {
             let item = &items[private.item];
             let is_pointer = item.role() == Role::PrivatePointer;
             let host = if is_pointer { item.base } else { item.begin };
+            let device = self.layout.address(private.placement);
+            let range = Range { host, device, size: item.size, name: item.name };
+            if self.rules.observed && item.size > 0 {
+                self.events.push(Event::Private(Edge::Begin, range));
+                self.private_ends.push(Event::Private(Edge::End, range));
+            }
             if (is_pointer || item.is(MapType::TO)) && item.size > 0 {
-                let device = self.layout.address(private.placement);
-                let range = Range { host, device, size: item.size, name: item.name };
                 self.uploads.add_private(range, self.layout.block_id(private.placement));
             }
         }

@@ -246,6 +246,7 @@ impl Plan {
             self.freed.extend(table.remove(id));
         }
         self.count_changes.clear();
+        self.events.append(&mut self.private_ends);
         self.freed.extend(self.held_blocks.drain(..).filter_map(|id| table.release_block(id)));
     }
 

@@ -146,6 +146,8 @@ pub(crate) struct Plan {
     /// The host address and the former count of each pointer whose count has changed.
     pub(super) pointer_changes: Vec<(usize, u32)>,
     pub(super) privates: Vec<PrivateCopy>,
+    /// The events that tell observers of the end of the private copies.
+    pub(super) private_ends: Vec<Event<'static>>,
     pub(super) scratch: Option<PlacedScratch>,
     /// The blocks of device memory that have to be allocated.
     pub(crate) layout: Layout,
