@@ -350,6 +350,10 @@ impl<'a> Construct<'a> {
             |edge| Event::Launch(edge, launched()),
             issue,
         )?;
+        // An observer that waits for each copy must see it happen between its beginning and its end.
+        if observers.any() && observers.want_timing() {
+            plan.likely_results = 0..0;
+        }
         let results = &plan.likely_results;
         if !results.is_empty() {
             let size = (results.end - results.start) as usize;

@@ -1,15 +1,20 @@
-//! Reports the runtime's events to an OMPT tool, through the plain or the EMI callbacks.
+//! Reports the runtime's events to an OMPT tool, through callbacks and trace records.
 //!
 //! libomp starts the tool and stores its callbacks. We ask libomp for the tool when a device
 //! starts. If there is none, this observer stops listening and costs nothing.
 
 mod devices;
+mod entry_points;
+mod record;
 mod scope;
+mod step;
 mod tool;
+mod trace;
 
 use std::ffi::c_int;
 
 use offramp_core::hal::Direction;
+use offramp_core::stream::TimeRequest;
 use offramp_omp::observe::{Edge, Event, Observer, Range, Site};
 
 pub(crate) use self::devices::finalize_devices;
@@ -60,13 +65,16 @@ impl Observer for Ompt {
             Event::Loaded(library, image) => devices::load(tool, device, library as u64, image),
             Event::Unloaded(library) => devices::unload(tool, device, library as u64),
             Event::Construct(edge, _) => Scope::of(site).construct(tool, site, edge),
-            Event::Launch(edge, kernel) => {
-                Scope::of(site).submit(tool, edge, kernel.requested_teams);
+            Event::Launch(edge, kernel) => Scope::of(site).submit(tool, site, edge, &kernel),
+            Event::Allocated(range) | Event::Private(Edge::Begin, range) => {
+                report_both_edges(Operation::Allocate, range)
             }
-            Event::Allocated(range) => report_both_edges(Operation::Allocate, range),
-            Event::Released(range) => report_both_edges(Operation::Delete, range),
+            Event::Released(range) | Event::Private(Edge::End, range) => {
+                report_both_edges(Operation::Delete, range)
+            }
             Event::Associated(range) => report_both_edges(Operation::Associate, range),
             Event::Disassociated(range) => report_both_edges(Operation::Disassociate, range),
+            Event::Attached(range) => report_both_edges(Operation::ToDevice, range),
             Event::Copy(edge, direction, ranges) => {
                 let kind = match direction {
                     Direction::Upload => Operation::ToDevice,
@@ -86,6 +94,10 @@ impl Observer for Ompt {
 
     fn is_listening(&self) -> bool {
         Tool::get().is_some()
+    }
+
+    fn time_step(&'static self, site: &Site, _event: &Event<'_>) -> Option<TimeRequest> {
+        Tool::get().and_then(|_| Scope::of(site).step.time_request())
     }
 
     /// With a tool, each operation is waited for before its end is reported. The tool may read the
