@@ -12,6 +12,7 @@ use std::{env, fs, process, process::Command};
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::NonEmptyStringValueParser;
+use offramp_omp_process::ProfileOutput;
 use offramp_soname::{PRELOAD, RENAMED_RUNTIMES};
 
 use crate::program::{self, Dependency, Linkage};
@@ -32,9 +33,15 @@ pub(crate) struct Arguments {
     /// Make the default device the local rank (Open MPI, MPICH, Slurm), modulo the device count
     #[arg(long)]
     bind_device: bool,
-    /// At exit, print each construct's calls, device time and bytes, and the copies that were wasted
+    /// At exit, print where the time went, each kernel's and copy's figures, and what was wasted
     #[arg(long)]
     profile: bool,
+    /// Profile, and write the report to a file; under MPI, each rank's number is added to the name
+    #[arg(long, value_name = "FILE", value_parser = NonEmptyStringValueParser::new())]
+    profile_file: Option<String>,
+    /// Profile, and also write the report as JSON; under MPI, each rank has a file
+    #[arg(long, value_name = "FILE", value_parser = NonEmptyStringValueParser::new())]
+    profile_json: Option<String>,
     /// Also stand in for this build of libomptarget, which a module or a child of the program needs
     #[arg(long = "soname", value_name = "NAME")]
     sonames: Vec<String>,
@@ -78,9 +85,15 @@ pub(crate) fn run(arguments: &Arguments) -> Result<Infallible> {
         command.envs(local_rank()?.map(|rank| ("OFFRAMP_LOCAL_RANK", rank.to_string())));
     }
     command.envs(arguments.profile.then_some(("OFFRAMP_PROFILE", "1")));
-    if let Some(file) = &arguments.trace {
-        let run = format!("{}-{}", process::id(), UNIX_EPOCH.elapsed()?.as_nanos());
-        command.env("LIBOMPTARGET_PROFILE", trace_path(file)?).env("OFFRAMP_TRACE_RUN", run);
+    let run = format!("{}-{}", process::id(), UNIX_EPOCH.elapsed()?.as_nanos());
+    for (flag, variable, kind, file) in [
+        ("--trace", "LIBOMPTARGET_PROFILE", ProfileOutput::Trace, &arguments.trace),
+        ("--profile-file", "OFFRAMP_PROFILE_FILE", ProfileOutput::Text, &arguments.profile_file),
+        ("--profile-json", "OFFRAMP_PROFILE_JSON", ProfileOutput::Json, &arguments.profile_json),
+    ] {
+        if let Some(file) = file {
+            command.env(variable, profile_path(flag, kind, file)?).env("OFFRAMP_TRACE_RUN", &run);
+        }
     }
     Err(command.exec()).with_context(|| format!("cannot run {}", name.display()))
 }
@@ -176,14 +189,19 @@ fn prepare(name: &Path, program: &Path, libraries: &mut Libraries) -> Result<Vec
     Ok(preloads)
 }
 
-/// Checks the path for `--trace`, so that a mistake shows before the run and not after it. Returns
-/// it as an absolute path, since the program's children may run in other folders.
-fn trace_path(file: &str) -> Result<PathBuf> {
+/// Checks the path for one of the profiler's files, so that a mistake shows before the run and not
+/// after it. Returns it as an absolute path, since the program's children may run in other folders.
+fn profile_path(flag: &str, kind: ProfileOutput, file: &str) -> Result<PathBuf> {
     let path = path::absolute(file)?;
+    let noun = kind.noun();
     let is_file = !file.ends_with('/') && (path.is_file() || !path.exists());
-    ensure!(is_file, "--trace needs a regular file, such as trace.json, and {file} is not one");
+    ensure!(is_file, "{flag} needs a regular file for the {noun}, and {file} is not one");
     let has_folder = path.parent().is_some_and(Path::is_dir);
-    ensure!(has_folder, "there is no folder for the trace {file}; make it first");
+    ensure!(has_folder, "there is no folder for the {noun} {file}; make it first");
+    ensure!(
+        kind.may_replace(&path),
+        "{flag} would overwrite {file}, which is not a {noun}; name another file, or remove it"
+    );
     Ok(path)
 }
 

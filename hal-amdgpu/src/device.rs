@@ -72,7 +72,7 @@ impl AmdDevice {
             tracker,
             queue_size: queue_size(gpu, settings),
             stack_size: settings.stack_size,
-            expects_timing: settings.profile || settings.trace.is_some(),
+            expects_timing: settings.is_profiling(),
         })
     }
 

@@ -2,7 +2,7 @@
 
 use core::fmt;
 
-use offramp_core::hal::{Address, DeviceInfo, Direction, Kernel};
+use offramp_core::hal::{Address, DeviceInfo, Direction, Kernel, MemoryKind};
 use offramp_core::stream::{TimeRequest, Timing};
 
 use crate::{Geometry, Item, Mode, Name, Source};
@@ -44,6 +44,8 @@ pub struct Site {
     /// It is queued behind a region whose construct has ended while its kernel was still running.
     /// The runtime fills this in.
     pub is_chained: bool,
+    /// For a routine that allocates, the kind of memory. The runtime fills this in.
+    pub memory: Option<MemoryKind>,
 }
 
 impl Site {
@@ -159,7 +161,7 @@ pub enum Event<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Overhead {
-    /// Starting a device, or loading images on it.
+    /// Starting a driver or a device, loading images, or waiting for another thread to do so.
     StartUp,
     /// Allocating or freeing device memory.
     Allocation,
@@ -212,8 +214,8 @@ pub trait Observer: Sync {
     fn observe(&self, site: &Site, event: &Event<'_>);
 
     /// Whether the observer wants any more events. It is asked after each [`Event::Started`], which
-    /// comes before every other event. Once no observer is listening, nothing more is reported, and
-    /// constructs cost no more than with no observer at all.
+    /// comes before every event but [`Event::Spent`]. Once no observer is listening, nothing more is
+    /// reported, and constructs cost no more than with no observer at all.
     fn is_listening(&self) -> bool {
         true
     }

@@ -14,7 +14,7 @@ use spin::Once;
 
 use crate::check::Checker;
 use crate::discovery::Discovery;
-use crate::observe::Observer;
+use crate::observe::{Observer, Overhead, Site};
 use crate::observers::Observers;
 use crate::shared::Shared;
 use crate::{Device, Discover, Library, Requirements};
@@ -159,6 +159,11 @@ impl Runtime {
     /// Numbers the devices that can run the libraries registered since the last call.
     #[cold]
     fn discover(&self) {
+        let start_drivers = || self.number_new_devices();
+        self.shared.observers.spending(&Site::default(), Overhead::StartUp, start_drivers);
+    }
+
+    fn number_new_devices(&self) {
         let mut discovery = self.discovery.lock();
         let seen = self.discovered_generation.load(Ordering::Relaxed);
         let (libraries, generation) = self.shared.libraries_since(seen);

@@ -48,6 +48,21 @@ static void copies_by_routine(void) {
   omp_target_free(memory, device);
 }
 
+// A GPU has these regions queued behind each other, and gives their times after they have ended.
+static void chained(void) {
+#pragma omp target data map(tofrom : tidy)
+  {
+    EACH(round, 40) {
+#line 3000 "work.c"
+#pragma omp target teams distribute parallel for num_teams(2) thread_limit(64) nowait depend(inout : tidy)
+      EACH(i, N) tidy[i]++;
+#line 62 "profile_report.c"
+    }
+#pragma omp taskwait
+  }
+  CHECK(tidy[N - 1] == 40);
+}
+
 static void idle(void) {}
 
 // Whether the first line after `heading` that has `key` also has each of the words, in order.
@@ -67,7 +82,7 @@ static int has_row(struct child child, const char *heading, const char *key, con
 int main(int argc, char **argv) {
   serve_child(argc, argv);
   if (!on_offramp()) skip("LLVM's runtime has no such report");
-  const char *costs = "device time", *resent = "sent again", *remapped = "mapped afresh", *live = "Still mapped";
+  const char *costs = "in kernels", *resent = "sent again", *remapped = "mapped afresh", *live = "Still mapped";
 
   struct child child = RUN(wasteful, "OFFRAMP_PROFILE=1");
   CHECK_CHILD(child, child.status == 0);
@@ -79,6 +94,14 @@ int main(int argc, char **argv) {
   CHECK_CHILD(child, ROW(child, remapped, "varying, target at work.c:1000", " 4 ", " 4.0 KiB"));
   CHECK_CHILD(child, ROW(child, live, "leaked, enter data at work.c:2000", " 1 ", " 1.0 KiB"));
   CHECK_CHILD(child, !ROW(child, live, "fixed"));
+
+  CHECK_CHILD(child, ROW(child, "never used", "leaked, enter data at work.c:2000", " 1 ", " 1.0 KiB", "s "));
+  CHECK_CHILD(child, ROW(child, "GB/s", "from device, target at work.c:1000", " 5 ", " 5 ", " 5.0 KiB", "round_trip"));
+  CHECK_CHILD(child, ROW(child, "spent on", "wall time", "100.0%") && said(child, "): 3.0 KiB of "));
+
+  child = RUN(chained, "OFFRAMP_PROFILE=1");
+  CHECK_CHILD(child, ROW(child, "occupancy", "work.c:3000", "100.0%", " 40 ", " 40 ", "s ", "s ", "s "));
+  CHECK_CHILD(child, child.status == 0 && !said(child, "never used") && !said(child, "copied back"));
 
   child = RUN(frugal, "OFFRAMP_PROFILE=1");
   CHECK_CHILD(child, child.status == 0 && ROW(child, costs, "in unmap_late", " 1 "));

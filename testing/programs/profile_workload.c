@@ -5,6 +5,8 @@
 #include "support/test.h"
 
 #include <pthread.h>
+#include <signal.h>
+#include <time.h>
 
 enum { N = 256, THREADS = 3, ROUNDS = 4 };
 
@@ -12,7 +14,7 @@ static void add(int *data) {
 #line 7 "a \"quoted\" \\ and\ttabbed é.c"
 #pragma omp target map(tofrom : data[0 : N])
   data[0]++;
-#line 16 "profile_workload.c"
+#line 18 "profile_workload.c"
 }
 
 static void *add_often(void *unused) {
@@ -74,6 +76,34 @@ static void killed(void) {
   _exit(0);
 }
 
+// The signal comes at an arbitrary point of a construct, or of the profiler's own work.
+static void until_signal(int number) {
+  struct sigevent event = {.sigev_notify = SIGEV_SIGNAL, .sigev_signo = number};
+  struct itimerspec soon = {.it_value.tv_nsec = 3000000};
+  timer_t timer;
+  add_times(3);
+  CHECK(!timer_create(CLOCK_MONOTONIC, &event, &timer) && !timer_settime(timer, 0, &soon, NULL));
+  for (;;) add_times(1);
+}
+
+static void leave(int number) { exit(0); }
+static void terminated(void) { signal(SIGTERM, SIG_DFL), until_signal(SIGTERM); }
+static void interrupted(void) { signal(SIGINT, SIG_DFL), until_signal(SIGINT); }
+static void exits_in_handler(void) { signal(SIGTERM, leave), until_signal(SIGTERM); }
+
+static void (*earlier_handler)(int);
+static void pass_on(int number) {
+  if (earlier_handler != SIG_DFL) earlier_handler(number);
+}
+
+static void survives(void) {
+  signal(SIGINT, SIG_IGN);
+  add_times(1);
+  earlier_handler = signal(SIGTERM, pass_on);
+  raise(SIGINT), raise(SIGTERM);
+  add_times(2);
+}
+
 static long peak_kib(void) {
   struct rusage usage;
   CHECK(!getrusage(RUSAGE_SELF, &usage));
@@ -101,6 +131,10 @@ int main(int argc, char **argv) {
   SCENE(idle);
   SCENE(closed);
   SCENE(killed);
+  SCENE(terminated);
+  SCENE(interrupted);
+  SCENE(exits_in_handler);
+  SCENE(survives);
   SCENE(lengthy);
   return 2;
 }

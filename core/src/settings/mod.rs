@@ -135,13 +135,19 @@ settings! {
     rpc_oversubscribe: bool as SWITCH = false, "OFFRAMP_RPC_OVERSUBSCRIBE";
     /// Declares that no strided update has a step in a dimension other than its last.
     strided_outer_unit_steps: bool as SWITCH = false, "OFFRAMP_STRIDED_NO_OUTER_STEP";
-    /// Print each construct's cost, and wasted copies, at exit.
+    /// At exit, print where the time went, and what was wasted.
     profile: bool as SWITCH = false, "OFFRAMP_PROFILE";
+    /// A file to write that report to, in place of standard error.
+    profile_file: Option<String> as TEXT = None, "OFFRAMP_PROFILE_FILE";
+    /// A file to write that report to as JSON.
+    profile_json: Option<String> as TEXT = None, "OFFRAMP_PROFILE_JSON";
+    /// Time only a sample of the short kernels and copies that are frequent.
+    profile_sampling: bool as SWITCH = true, "OFFRAMP_PROFILE_SAMPLING";
     /// A file to write a timeline to, in the format that Perfetto opens.
     trace: Option<String> as TEXT = None, "LIBOMPTARGET_PROFILE";
     /// Bytes at which a timeline's file ends.
     trace_limit: u64 as FILE_LIMIT = 1 << 30, "OFFRAMP_TRACE_LIMIT";
-    /// Names a run: processes with the same name never overwrite each other's timelines.
+    /// Names a run: processes with the same name never overwrite each other's profiles or timelines.
     trace_run: Option<String> as TEXT = None, "OFFRAMP_TRACE_RUN";
     /// The most teams in a launch that has no `num_teams` clause; 0 is no limit.
     num_teams: Option<u32> as COUNT_OR_OFF = None, "OMP_NUM_TEAMS";
@@ -188,6 +194,13 @@ settings! {
 }
 
 impl Settings {
+    /// Whether a profile or a timeline is asked for.
+    #[doc(hidden)]
+    pub fn is_profiling(&self) -> bool {
+        let files = [&self.profile_file, &self.profile_json, &self.trace];
+        self.profile || files.iter().any(|file| file.is_some())
+    }
+
     /// Applies `variables` to the defaults, and fails at the first malformed value. An unknown name
     /// that starts with `OFFRAMP_` is logged, with the known name that is most like it.
     pub fn parse<'a>(variables: impl IntoIterator<Item = (&'a str, &'a str)>) -> Result<Self> {

@@ -21,10 +21,10 @@ use offramp_core::Result;
 use offramp_core::image::Machine;
 use offramp_omp::{Library, Requirements};
 
+use crate::early_start;
 use crate::front_end::{ExitHandler, ExitStep, FrontEnd};
 use crate::gate::{self, ActiveCall, Caller};
 use crate::state::Process;
-use crate::{early_start, profile};
 
 impl<F: FrontEnd> Process<F> {
     /// Registers a library. The caller then adds the exit handler that unregisters it.
@@ -54,7 +54,7 @@ impl<F: FrontEnd> Process<F> {
     /// Unloads a library that is being closed. During the exit it only runs the library's device
     /// destructors, because other threads may still be using its kernels.
     pub fn on_unregister(&'static self, identity: usize) {
-        profile::forget_addresses();
+        self.profiler.get().inspect(|profiler| profiler.forget_addresses());
         let was_last = self.library_count.try_update(SeqCst, SeqCst, |n| n.checked_sub(1)) == Ok(1);
         if was_last {
             early_start::cancel();
@@ -189,9 +189,7 @@ impl<F: FrontEnd> Process<F> {
     pub fn on_unload(&'static self) {
         self.gate.note_host_runtime_gone();
         if let Some(profiler) = self.profiler.get() {
-            // If `exit` interrupted a construct, this thread may hold a mapping table's lock.
-            let devices = self.runtime().known_devices().filter(|_| !gate::is_in_call());
-            profiler.finish(devices, &mut io::stderr());
+            profiler.finish(gate::is_in_call(), &mut io::stderr());
         }
     }
 }

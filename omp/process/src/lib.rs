@@ -23,4 +23,5 @@ pub use caller::return_address;
 pub use front_end::{ExitHandler, ExitStep, FrontEnd, OffloadPolicy};
 pub use gate::{ActiveCall, Caller};
 pub use policy::{INVALID_DEVICE, Memory};
+pub use profile::ProfileOutput;
 pub use state::Process;

@@ -121,7 +121,7 @@ impl<F: FrontEnd> Process<F> {
     #[cold]
     fn device_is_missing(&'static self, number: i64, count: usize, site: &Site) {
         let construct = describe(site);
-        if number == INVALID_DEVICE.into() || count > 0 {
+        if number == i64::from(INVALID_DEVICE) || count > 0 {
             self.fatal(format_args!("{construct} failed: {}", no_such_device(number, count)));
         }
         let policy = self.offload_policy();
@@ -184,7 +184,7 @@ impl<F: FrontEnd> Process<F> {
             // A disabled device's regions run on the host, so their memory has to be there too.
             Some(device) if device.is_disabled() => Some(Memory::Host),
             Some(device) => Some(Memory::Device(device)),
-            None if number == INVALID_DEVICE.into() => {
+            None if number == i64::from(INVALID_DEVICE) => {
                 self.fatal(format_args!("{routine} was given omp_invalid_device"))
             }
             None => {

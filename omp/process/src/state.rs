@@ -70,7 +70,7 @@ impl<F: FrontEnd> Process<F> {
             platform::current();
             let settings = self.front_end.settings();
             let mut observers = self.front_end.observers();
-            if settings.profile || settings.trace.is_some() {
+            if settings.is_profiling() {
                 // The profiler is last, so that a kernel's time does not include what the other
                 // observers do at its beginning.
                 let start = || Profiler::new(&settings, F::parse_kernel_symbol);

@@ -61,7 +61,7 @@ impl Device {
     /// Allocates memory for the program.
     pub fn allocate(&self, site: &Site, kind: MemoryKind, size: usize) -> Result<Address> {
         let context = self.context()?;
-        let site = &Site { device: self.number, ..*site };
+        let site = &Site { device: self.number, memory: Some(kind), ..*site };
         let allocate = || self.allocate_in(context, kind, size);
         let address = self.shared.observers.spending(site, Overhead::Allocation, allocate)?;
         self.notify(site, &Event::Allocated(Range::unnamed(0, address, size)));

@@ -1,8 +1,9 @@
 //! `offramp run --profile` and `--trace`, on the scenarios of `testing/programs/profile_workload.c`.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Output};
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
@@ -55,17 +56,29 @@ struct Fixture {
 }
 
 impl Fixture {
-    /// Returns what was printed on standard error.
-    fn run(&self, options: &str, scenario: &str, env: &[(&str, &str)]) -> Result<String> {
+    fn output(&self, options: &str, scenario: &str, env: &[(&str, &str)]) -> Result<Output> {
         let mut command = Command::new(&self.offramp);
         command.arg("run").args(options.split_whitespace()).arg(&self.program).arg(scenario);
         command.current_dir(&self.folder).env("OMP_TARGET_OFFLOAD", "mandatory");
-        let output = command.envs(env.iter().copied()).output()?;
+        Ok(command.envs(env.iter().copied()).output()?)
+    }
+
+    /// Returns what was printed on standard error.
+    fn run(&self, options: &str, scenario: &str, env: &[(&str, &str)]) -> Result<String> {
+        let output = self.output(options, scenario, env)?;
         let [stdout, stderr] = [output.stdout, output.stderr].map(String::from_utf8);
         let stdout = stdout?;
         let stderr = stderr?;
-        ensure!(output.status.success(), "{command:?} failed:\n{stdout}{stderr}");
+        ensure!(output.status.success(), "{scenario} failed:\n{stdout}{stderr}");
         Ok(stderr)
+    }
+
+    fn text(&self, name: &str) -> Result<String> {
+        Ok(String::from_utf8(shell::read(&self.folder.path().join(name))?)?)
+    }
+
+    fn json(&self, name: &str) -> Result<serde_json::Value> {
+        serde_json::from_str(&self.text(name)?).context(name.to_owned())
     }
 
     fn trace(&self, name: &str) -> Result<Trace> {
@@ -97,13 +110,16 @@ pub(super) fn check() -> Result<()> {
     let builder = Builder::new("profile", &clang, Target::Host)?;
     builder.build_all(std::slice::from_ref(&source), 1);
     let labelled = builder.executable(&source);
-    let checks: [(&str, &Path, Check); 7] = [
+    let checks: [(&str, &Path, Check); 10] = [
         ("timeline", &labelled, timeline),
         ("no debug information", &plain, without_lines),
         ("children", &labelled, children),
         ("ranks", &labelled, ranks),
         ("closed library", &labelled, closed_library),
         ("sudden end", &labelled, sudden_end),
+        ("report files", &labelled, report_files),
+        ("signals", &labelled, signals),
+        ("other files", &labelled, other_files),
         ("long run", &labelled, long_run),
     ];
     for (name, program, check) in checks {
@@ -192,6 +208,70 @@ fn sudden_end(fixture: &Fixture) -> Result<()> {
     fixture.run("--trace t.json", "killed", &[])?;
     let kernels = fixture.trace("t.json")?.spans("kernel").len();
     ensure!(kernels > 800, "only {kernels} of 1000 kernels were written");
+    Ok(())
+}
+
+fn report_files(fixture: &Fixture) -> Result<()> {
+    let options = "--profile-file p.txt --profile-json p.json";
+    fixture.run(options, "three", &[("PMI_RANK", "2")])?;
+    let printed = fixture.run(options, "threads", &[("PMI_RANK", "2")])?;
+    ensure!(printed.is_empty(), "the report was printed too:\n{printed}");
+    expect(&fixture.text("p.rank2.txt")?, &["rank 2", "wall time", "occupancy", "GB/s"])?;
+    let report = fixture.json("p.rank2.json")?;
+    let kernels = report["kernels"].as_array().context("there are no kernels")?;
+    let kernel = kernels.iter().find(|it| it["construct"] == REGION);
+    ensure!(report["rank"] == 2 && kernel.is_some_and(|it| it["calls"] == 12), "{report}");
+    let sign = |name: &str| if matches!(name, "wall" | "overlap") { -1.0 } else { 1.0 };
+    let times = report["time"].as_object().context("there are no times")?.iter();
+    let left: f64 = times.map(|(name, time)| sign(name) * time.as_f64().unwrap_or(1.0)).sum();
+    ensure!(left.abs() < 1e-6 && report["time"]["wall"] != 0.0, "{left} s are left of {report}");
+
+    fixture.run("--profile-json f.json", "family", &[])?;
+    let files = shell::entries(fixture.folder.path())?.len();
+    ensure!(fixture.json("f.json")?["kernels"][0]["calls"] == 1 && files == 5, "{files} files");
+    Ok(())
+}
+
+fn signals(fixture: &Fixture) -> Result<()> {
+    let options = "--profile-json p.json --trace t.json";
+    let endings = [
+        ("terminated", Some((libc::SIGTERM, "SIGTERM"))),
+        ("interrupted", Some((libc::SIGINT, "SIGINT"))),
+        ("exits_in_handler", None),
+        ("survives", None),
+    ];
+    for (scenario, signal) in endings.repeat(5) {
+        let Output { status, stderr, .. } = fixture.output(options, scenario, &[])?;
+        let (number, name) = signal.unzip();
+        ensure!(
+            status.signal() == number && status.code().unwrap_or(0) == 0,
+            "{scenario}: {status}"
+        );
+        expect(&String::from_utf8(stderr)?, &["wall time", name.unwrap_or_default()])?;
+        let report = fixture.json("p.json")?;
+        let kernel = &report["kernels"][0];
+        let timed = kernel["timed_calls"].as_u64().unwrap_or(0) as usize;
+        let drawn = fixture.trace("t.json")?.spans("kernel").len();
+        ensure!(report["signal"].as_str() == name && timed >= 3 && drawn == timed, "{report}");
+    }
+    Ok(())
+}
+
+/// The command refuses to overwrite a file of another kind, and the library writes beside it.
+fn other_files(fixture: &Fixture) -> Result<()> {
+    shell::write(&fixture.folder.path().join("in.json"), "{}")?;
+    for flag in ["--trace", "--profile-file", "--profile-json"] {
+        let Output { status, stderr, .. } =
+            fixture.output(&format!("{flag} in.json"), "three", &[])?;
+        ensure!(!status.success(), "{flag} took the file");
+        expect(&String::from_utf8(stderr)?, &[flag, "would overwrite in.json"])?;
+    }
+    let printed = fixture.run("", "three", &[("LIBOMPTARGET_PROFILE", "in.json")])?;
+    expect(&printed, &["is no trace", "in.pid"])?;
+    ensure!(fixture.text("in.json")? == "{}", "the file has changed");
+    shell::write(&fixture.folder.path().join("llvm.json"), r#"{"traceEvents":[]}"#)?;
+    fixture.run("--trace llvm.json", "three", &[])?;
+    ensure!(fixture.trace("llvm.json")?.spans("kernel").len() == 3, "LLVM's trace was kept");
     Ok(())
 }
 

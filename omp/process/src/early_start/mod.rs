@@ -28,6 +28,7 @@ use offramp_omp::Device;
 
 use self::imports::Imports;
 use crate::front_end::{ExitStep, FrontEnd, OffloadPolicy};
+use crate::profile::{self, Profiler};
 use crate::state::Process;
 use crate::{gate, thread};
 
@@ -149,6 +150,7 @@ impl<F: FrontEnd> Process<F> {
             IS_RUNNING.store(is_running, SeqCst);
         };
         let start = move || {
+            profile::note_background_thread();
             if runtime.device_count() == 1 && !IS_CANCELLED.load(SeqCst) {
                 // A failure is kept with the device, and reported when the program uses it.
                 let _ = runtime.device(0).filter(|it| !it.info().is_exclusive).map(Device::context);
@@ -165,15 +167,15 @@ impl<F: FrontEnd> Process<F> {
     #[inline]
     pub fn before_clock_read(&self) {
         #[cold]
-        fn wait_if_main_thread() {
+        fn wait_if_main_thread(profiler: Option<&Profiler>) {
             // The driver's threads read clocks too, and the start waits for them.
             if thread::current_id() == std::process::id() && !is_in_runtime() {
                 CLOCK_WAITS.store(false, SeqCst);
-                wait();
+                profiler.map_or_else(|| wait(), |profiler| profiler.time_start_up(|| wait()));
             }
         }
         if CLOCK_WAITS.load(Relaxed) {
-            wait_if_main_thread();
+            wait_if_main_thread(self.profiler.get());
         }
     }
 }

@@ -1,11 +1,12 @@
 //! A map that forgets entries, so that a long run cannot make the profiler use up the memory.
 
-use std::collections::HashMap;
 use std::hash::Hash;
+
+use rustc_hash::FxHashMap;
 
 /// A hash map that drops half of its entries whenever it is full.
 #[derive(Default)]
-pub(super) struct BoundedMap<K, V>(HashMap<K, V>);
+pub(super) struct BoundedMap<K, V>(FxHashMap<K, V>);
 
 impl<K: Hash + Eq, V> BoundedMap<K, V> {
     const CAPACITY: usize = 1 << 15;

@@ -1,4 +1,4 @@
-//! Identifies this process among those of a job, for the report's title and the timeline's name.
+//! Identifies this process among those of a job, for the report's title and the names of files.
 
 use std::{env, fmt, fs, process};
 
@@ -7,10 +7,10 @@ const RANKS: [&str; 5] =
     ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "MV2_COMM_WORLD_RANK", "PALS_RANKID"];
 
 pub(super) struct Identity {
-    program: String,
+    pub(super) program: String,
     pub(super) rank: Option<u32>,
     /// Identifies the run. Processes that have the same value never overwrite each other's
-    /// timelines.
+    /// files.
     pub(super) run: String,
 }
 

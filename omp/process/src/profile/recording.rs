@@ -1,193 +1,170 @@
-//! Follows each construct from its beginning to its end, and adds it to the totals and the
-//! timeline.
+//! Analyses the records: adds each to the costs, the waste, the wall time and the timeline.
 
-use std::collections::HashMap;
-use std::ops;
 use std::time::Duration;
 
-use offramp_core::hal::Direction;
-use offramp_omp::Item;
-use offramp_omp::observe::{Activity, Launched, Range, Site};
+use offramp_core::stream::Timing;
+use offramp_omp::observe::Activity;
+use rustc_hash::FxHashMap;
 
-use super::bounded_map::BoundedMap;
-use super::labels::{ConstructLabel, Interned};
-use super::totals::{Cost, Extent, LARGEST_SCALAR, Totals, Variable};
-use super::trace::{Properties, Trace, Track, json};
-use crate::thread;
+use super::costs::{ClassCost, ConstructCost};
+use super::labels::{self, Interned};
+use super::output::json;
+use super::record::{ConstructId, Record, Step, Ticket, Work};
+use super::trace::{Properties, Trace, Track};
+use super::wall_time::WallTime;
+use super::waste::{Actor, Waste};
 
-/// Copies that are issued together are one span of the timeline, which names this many variables.
-const NAMES_SHOWN: usize = 8;
+/// The most variables by which a row of the report describes its copies.
+const VARIABLES_IN_ROW: usize = 4;
 
-/// Reads the monotonic clock. All processes on a machine share it, so their timelines line up.
-pub(super) fn now() -> Duration {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: `time` is a valid place for the result.
-    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut time) };
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
-}
-
-/// The row of the timeline for the site's copies and kernels. A track has only one construct or
-/// routine at a time, so it also identifies that construct.
-fn track_of(site: &Site) -> Track {
-    match site.activity {
-        Activity::Routine => Track::Thread(thread::current_id()),
-        _ => Track::Stream { device: site.device, stream: site.stream },
-    }
-}
-
-/// A range that has been copied.
-pub(super) struct CopiedRange {
-    pub(super) range: Range,
-    pub(super) name: Interned,
-    /// A hash of the host's bytes, if sending them twice would count as waste.
-    pub(super) hash: Option<u64>,
-}
-
-/// A construct or routine that has begun and not ended. It is added to the totals only at its end,
-/// because its label is not final until its kernel is known.
-#[derive(Default)]
-struct OpenConstruct {
-    label: ConstructLabel,
-    cost: Cost,
-    /// The thread on which it began.
-    thread: u32,
-    began: Duration,
-    /// When its latest copy or kernel began.
-    step_began: Duration,
-    /// For `target update`, the host ranges of its contiguous items. Its other copies are strided.
-    contiguous: Vec<ops::Range<usize>>,
-    /// Its uploads of unchanged bytes, each with its size.
-    resent: Vec<(Variable, usize)>,
-    /// The mappings that it has created, except those of scalars.
-    mapped: Vec<(Variable, Extent)>,
-}
-
-/// Everything that the profiler has recorded for one process.
+/// Everything that the profiler has found out about one process.
 #[derive(Default)]
 pub(super) struct Recording {
-    open: HashMap<Track, OpenConstruct>,
-    /// A hash of the bytes that were last copied, in either direction.
-    contents: BoundedMap<Extent, u64>,
-    mapped_before: BoundedMap<(ConstructLabel, Extent), ()>,
-    pub(super) totals: Totals,
+    pub(super) constructs: Vec<ConstructCost>,
+    pub(super) classes: Vec<ClassCost>,
+    /// The steps whose times have yet to come, each with its first variables.
+    awaited: FxHashMap<Ticket, (Step, Vec<Interned>)>,
+    pub(super) waste: Waste,
+    pub(super) wall_time: WallTime,
+    pub(super) hashing_time: Duration,
+    pub(super) background_start_up: Duration,
     pub(super) trace: Option<Trace>,
 }
 
 impl Recording {
-    pub(super) fn new(trace: Option<Trace>) -> Self {
-        Self { trace, ..Self::default() }
+    pub(super) fn new(began: Duration) -> Self {
+        Self { wall_time: WallTime::new(began), ..Self::default() }
     }
 
-    pub(super) fn begin(&mut self, site: &Site, label: ConstructLabel, items: &[Item]) {
-        let mut open = OpenConstruct { label, thread: thread::current_id(), ..Default::default() };
-        if site.activity == Activity::Update {
-            open.contiguous
-                .extend(items.iter().map(|it| it.begin..it.begin.saturating_add(it.size)));
-        }
-        open.began = now();
-        open.step_began = open.began;
-        self.open.insert(track_of(site), open);
-    }
-
-    pub(super) fn end(&mut self, site: &Site, ended: Duration) {
-        let Some(open) = self.open.remove(&track_of(site)) else { return };
-        let OpenConstruct { label, cost, thread, began, .. } = open;
-        if let Some(trace) = self.trace.as_mut().filter(|_| site.activity != Activity::Routine) {
-            let properties: &Properties = &[("device", &site.device), ("stream", &site.stream)];
-            trace.add(Track::Thread(thread), "construct", &label, began..ended, properties);
-        }
-        *self.totals.costs.entry(label).or_default() += Cost { calls: 1, ..cost };
-        for (variable, bytes) in open.resent {
-            self.totals.resent.add(label, variable, bytes);
-        }
-        for (variable, extent) in open.mapped {
-            if self.mapped_before.replace((label, extent), ()).is_some() {
-                self.totals.remapped.add(label, variable, extent.size);
+    /// Returns `None` for a record about an unknown construct or class, which is one that a parent
+    /// began before it forked.
+    pub(super) fn add(&mut self, record: Record) -> Option<()> {
+        match record {
+            Record::NewConstruct { device, activity, label } => {
+                self.constructs.push(ConstructCost {
+                    device,
+                    activity,
+                    label,
+                    calls: 0,
+                    elapsed: Duration::ZERO,
+                    allocation_time: Duration::ZERO,
+                    allocation_bytes: 0,
+                })
             }
-        }
-    }
-
-    pub(super) fn label(&self, site: &Site) -> ConstructLabel {
-        self.open.get(&track_of(site)).map(|open| open.label).unwrap_or_default()
-    }
-
-    /// Whether the site's copy of `range` is known not to be strided.
-    pub(super) fn is_contiguous(&self, site: &Site, range: &Range) -> bool {
-        let listed =
-            |open: &OpenConstruct| open.contiguous.iter().any(|it| it.contains(&range.host));
-        site.activity != Activity::Update || self.open.get(&track_of(site)).is_some_and(listed)
-    }
-
-    /// Notes that a copy or a kernel is about to be issued. A kernel gives the construct a new
-    /// label.
-    pub(super) fn begin_step(&mut self, site: &Site, new_label: Option<ConstructLabel>) {
-        if let Some(open) = self.open.get_mut(&track_of(site)) {
-            open.label = new_label.unwrap_or(open.label);
-            open.step_began = now();
-        }
-    }
-
-    pub(super) fn kernel_ran(&mut self, site: &Site, kernel: &Launched<'_>, ended: Duration) {
-        let track = track_of(site);
-        let Some(open) = self.open.get_mut(&track) else { return };
-        open.cost.kernel_time += ended.saturating_sub(open.step_began);
-        let Some(trace) = &mut self.trace else { return };
-        let count = |shape: [u32; 3]| shape.into_iter().map(u64::from).product::<u64>();
-        let properties: &Properties = &[
-            ("teams", &count(kernel.geometry.teams)),
-            ("threads", &count(kernel.geometry.threads)),
-            ("symbol", &json(&kernel.name)),
-            ("mode", &json(&kernel.mode)),
-        ];
-        trace.add(track, "kernel", &open.label, open.step_began..ended, properties);
-    }
-
-    /// Notes that copies which were issued together have ended. An upload of unchanged bytes is
-    /// waste.
-    pub(super) fn copied(
-        &mut self,
-        site: &Site,
-        direction: Direction,
-        ranges: &[CopiedRange],
-        ended: Duration,
-    ) {
-        let track = track_of(site);
-        let Some(open) = self.open.get_mut(&track) else { return };
-        let bytes: u64 = ranges.iter().map(|it| it.range.size as u64).sum();
-        let (total, name) = match direction {
-            Direction::Upload => (&mut open.cost.bytes_to, "to device"),
-            Direction::Download => (&mut open.cost.bytes_from, "from device"),
-            _ => (&mut open.cost.bytes_to, "device to device"),
-        };
-        *total += bytes;
-        open.cost.copy_time += ended.saturating_sub(open.step_began);
-        for &CopiedRange { range, name, hash } in ranges {
-            let Some(hash) = hash else { continue };
-            let previous = self.contents.replace(Extent::new(site.device, &range), hash);
-            if previous == Some(hash) && direction == Direction::Upload {
-                open.resent.push((Variable::new(name, range.size), range.size));
+            Record::NewClass(class, kernel) => {
+                let (label, kernel) = kernel.map(|it| *it).unzip();
+                self.classes.push(ClassCost::new(class, kernel));
+                self.construct(class.construct)?.label = label?;
             }
+            Record::Begin { construct, time, is_chained } => {
+                self.wall_time.begin(time, is_chained);
+                self.construct(construct)?.calls += 1;
+            }
+            Record::End { construct, time, on_thread, thread, stream } => {
+                self.wall_time.end(time);
+                let cost = self.construct(construct)?;
+                cost.elapsed += time.saturating_sub(on_thread.start);
+                let ConstructCost { device, activity, label, .. } = *cost;
+                let trace = self.trace.as_mut().filter(|_| activity != Activity::Routine)?;
+                let properties: &Properties = &[("device", &device), ("stream", &stream)];
+                trace.add(Track::Thread(thread), "construct", &label, on_thread, properties);
+            }
+            Record::Step(step) => self.step(step)?,
+            Record::Copied(ticket, range) => {
+                let name = Some(labels::variable(range.name)).filter(|it| !it.is_empty())?;
+                let (step, names) = self.awaited.get_mut(&ticket)?;
+                let variables = &mut self.classes.get_mut(step.class as usize)?.variables;
+                if variables.len() < VARIABLES_IN_ROW && !variables.contains(&name) {
+                    variables.push(name);
+                }
+                names.extend(self.trace.as_ref().map(|_| name));
+            }
+            Record::Timed(ticket, timing) => self.timed(ticket, timing)?,
+            Record::Contents(construct, direction, range, hash) => {
+                let actor = self.actor(construct)?;
+                self.waste.copied(actor, direction, range, hash);
+            }
+            Record::Allocated(construct, range) => {
+                let actor = self.actor(construct)?;
+                self.waste.allocated(actor, range);
+                self.construct(construct)?.allocation_bytes += range.size as u64;
+            }
+            Record::Released(construct, range) => {
+                let actor = self.actor(construct)?;
+                let size = self.waste.released(actor, range);
+                self.construct(construct)?.allocation_bytes += size as u64;
+            }
+            Record::Reachable(device, host) => self.waste.device(device).reach(host, false),
+            Record::Exposed(device, host) => self.waste.device(device).reach(host, true),
+            Record::StartUp(timing) => self.wall_time.started(timing),
+            Record::BackgroundStartUp(time) => self.background_start_up += time,
+            Record::Allocation(construct, timing) => {
+                let cost = self.construct(construct)?;
+                cost.allocation_time += timing.busy;
+                if cost.activity == Activity::Routine {
+                    cost.calls += 1;
+                    cost.elapsed += timing.busy;
+                    self.wall_time.begin(timing.start, false);
+                    self.wall_time.end(timing.end);
+                }
+            }
+            Record::Hashed(time) => self.hashing_time += time,
         }
-        let Some(trace) = &mut self.trace else { return };
-        let names = ranges.iter().map(|it| it.name).filter(|name| !name.is_empty());
-        let variables = Vec::from_iter(names.take(NAMES_SHOWN)).join(", ");
-        let properties: &Properties = &[
-            ("bytes", &bytes),
-            ("items", &ranges.len()),
-            ("device", &site.device),
-            ("variables", &json(&variables)),
-        ];
-        trace.add(track, "copy", &name, open.step_began..ended, properties);
+        Some(())
     }
 
-    /// Notes that a construct has created a mapping.
-    pub(super) fn mapped(&mut self, site: &Site, range: &Range, name: Interned) {
-        let Some(open) = self.open.get_mut(&track_of(site)) else { return };
-        let extent = Extent::new(site.device, range);
-        let variable = Variable::new(name, range.size);
-        self.totals.origins.insert(extent, (open.label, variable));
-        if range.size > LARGEST_SCALAR {
-            open.mapped.push((variable, extent));
+    fn construct(&mut self, id: ConstructId) -> Option<&mut ConstructCost> {
+        self.constructs.get_mut(id as usize)
+    }
+
+    fn actor(&mut self, id: ConstructId) -> Option<Actor> {
+        self.construct(id).map(|it| (id, it.activity, it.device))
+    }
+
+    fn step(&mut self, step: Step) -> Option<()> {
+        let cost = self.classes.get_mut(step.class as usize)?;
+        cost.all.add(step.units, Duration::ZERO);
+        cost.is_sampling |= step.ticket.is_none();
+        self.awaited.extend(step.ticket.map(|ticket| (ticket, (step, Vec::new()))));
+        let class = cost.class;
+        let (_, activity, device) = self.actor(class.construct)?;
+        if class.work == Work::Kernel {
+            self.waste.device(device).uses += 1;
+        } else if activity == Activity::Routine {
+            // The copy may be from any device.
+            self.waste.devices.iter_mut().for_each(|device| device.uses += 1);
         }
+        Some(())
+    }
+
+    fn timed(&mut self, ticket: Ticket, timing: Timing) -> Option<()> {
+        let (step, names) = self.awaited.remove(&ticket)?;
+        let cost = self.classes.get_mut(step.class as usize)?;
+        cost.add_time(step.units, timing.busy);
+        let trace = self.trace.as_mut()?;
+        let ConstructCost { device, label, .. } =
+            *self.constructs.get(cost.class.construct as usize)?;
+        let track = step
+            .stream
+            .map_or(Track::Thread(step.thread), |stream| Track::Stream { device, stream });
+        let time = timing.start..timing.end;
+        if let Some(kernel) = &cost.kernel {
+            let properties: &Properties = &[
+                ("teams", &step.shape.teams),
+                ("threads", &step.shape.threads),
+                ("symbol", &json(&kernel.symbol)),
+                ("mode", &json(&kernel.mode)),
+            ];
+            trace.add(track, "kernel", &label, time, properties);
+        } else {
+            let properties: &Properties = &[
+                ("bytes", &step.units),
+                ("items", &step.items),
+                ("device", &device),
+                ("variables", &json(&names.join(", "))),
+            ];
+            trace.add(track, "copy", &cost.class.work.name(), time, properties);
+        }
+        Some(())
     }
 }

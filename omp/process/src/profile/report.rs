@@ -1,115 +1,194 @@
-//! The tables that are printed at exit.
+//! The report as tables.
 
-use std::cmp::Reverse;
 use std::fmt::{self, Display, Write};
-use std::time::Duration;
 
-use offramp_omp::Device;
-use offramp_omp::observe::Mapping;
+use super::summary::{ConstructRow, Summary, Times, kind_name};
+use super::waste::Kind;
 
-use super::labels::{self, ConstructLabel};
-use super::totals::{Cost, Extent, Findings, Totals, Variable};
-
-/// The most rows that the table of costs shows, and that each table of findings does.
-const MOST_COSTS: usize = 50;
+/// The most rows that each table shows. The JSON has them all.
+const MOST_CONSTRUCTS: usize = 50;
+const MOST_KERNELS: usize = 20;
+const MOST_COPIES: usize = 10;
 const MOST_FINDINGS: usize = 10;
-/// A construct that repeats a mapping only once is probably not in a loop, and is not reported.
-const FEWEST_REMAPPINGS: u64 = 2;
 
-/// The mappings that constructs created and never removed. This leaves out `declare target`
-/// variables and associated pointers, which have no reference count and are meant to stay.
-pub(super) fn live_mappings<'a>(
-    totals: &Totals,
-    devices: impl Iterator<Item = &'a Device>,
-) -> Findings {
-    let mut live = Findings::default();
-    for device in devices {
-        let counted = device.mappings().into_iter().filter(|it| it.references.is_some());
-        for Mapping { range, .. } in counted {
-            let origin = totals.origins.get(&Extent::new(device.number(), &range)).copied();
-            let (construct, variable) = origin.unwrap_or_else(|| {
-                (ConstructLabel::default(), Variable::new(labels::variable(range.name), range.size))
-            });
-            live.add(construct, variable, range.size);
-        }
+/// Each kind of waste, with its table's heading and that of the column which says how often.
+#[rustfmt::skip]
+const FINDINGS: [(Kind, &str, &str); 7] = [
+    (Kind::RepeatedUpload, "times",
+     "The same unchanged bytes were sent again. Keep them on the device, and update what changes:"),
+    (Kind::RepeatedDownload, "times",
+     "Unchanged bytes were copied back. Map them with 'to', or copy them back only when they change:"),
+    (Kind::OverwrittenUpload, "times",
+     "Uploads were overwritten before a kernel could use them. Drop them, or map with 'alloc':"),
+    (Kind::UnusedUpload, "times",
+     "Uploads were never used: no later region was given them. Drop them:"),
+    (Kind::UnusedAllocation, "times",
+     "Device memory was never used by a region. Drop it, unless CUDA or HIP code uses it:"),
+    (Kind::RepeatedMapping, "repeats",
+     "The same data was mapped afresh in a loop. Map it once, around the loop, with target data:"),
+    (Kind::MappedAtExit, "mappings", "Still mapped at exit:"),
+];
+
+/// Writes the rest of the report after its title.
+pub(super) fn write_report(out: &mut String, summary: &Summary) -> fmt::Result {
+    if let Some(signal) = summary.signal {
+        write!(out, ", ended by {signal}")?;
     }
-    live
-}
-
-/// Writes the rest of the report after its title. `live` has the mappings that are left at exit.
-pub(super) fn write_report(out: &mut String, totals: &Totals, live: &Findings) -> fmt::Result {
-    if totals.costs.is_empty() {
+    if summary.constructs.is_empty() && summary.waste.is_empty() {
         return writeln!(out, ": no construct ran on a device");
     }
-    writeln!(out, "\n\n    calls  device time   in kernels    to device  from device  construct")?;
-    let mut rows = Vec::from_iter(&totals.costs);
-    rows.sort_by_key(|&(construct, cost)| (Reverse(cost.device_time()), construct));
-    let (shown, rest) = rows.split_at(rows.len().min(MOST_COSTS));
-    shown.iter().try_for_each(|&row| write_costs(out, &[row], &printable(row.0)))?;
-    if !rest.is_empty() {
-        write_costs(out, rest, &format!("{} more constructs", rest.len()))?;
+    write_times(out, &summary.time)?;
+    if summary.background_start_up_seconds > 0.0 {
+        let took = time(summary.background_start_up_seconds);
+        writeln!(out, "\nThe start-up took {took} on a thread of its own, beside the program.")?;
     }
-    write_costs(out, &rows, "total")?;
-
-    let heading = "The same unchanged bytes were sent again. Keep them on the device, and update what changes:";
-    write_findings(out, heading, "times", &totals.resent, 1)?;
-    let heading = "The same data was mapped afresh in a loop. Map it once, around the loop, with target data:";
-    write_findings(out, heading, "repeats", &totals.remapped, FEWEST_REMAPPINGS)?;
-    write_findings(out, "Still mapped at exit:", "mappings", live, 1)?;
-    if totals.costs.keys().any(ConstructLabel::lacks_line) {
+    for device in &summary.devices {
+        let Some(construct) = &device.peak_at else { continue };
+        let (number, name) = (device.number, printable(&device.name));
+        let (peak, all) = (size(device.peak_bytes), size(device.memory_bytes));
+        let construct = printable(construct);
+        writeln!(
+            out,
+            "\nPeak data on device {number} ({name}): {peak} of {all}, reached by {construct}."
+        )?;
+    }
+    write_constructs(out, &summary.constructs)?;
+    write_kernels(out, summary)?;
+    write_copies(out, summary)?;
+    let is_sampled = summary.kernels.iter().any(|it| it.timed_calls < it.calls)
+        || summary.copies.iter().any(|it| it.timed_calls < it.calls);
+    if is_sampled && summary.signal.is_none() {
+        let remedy = "OFFRAMP_PROFILE_SAMPLING=off times them all";
+        writeln!(
+            out,
+            "\nCalls that were not timed count as the mean of a random sample; {remedy}."
+        )?;
+    }
+    FINDINGS.iter().try_for_each(|table| write_findings(out, summary, table))?;
+    if summary.lacks_lines {
         writeln!(out, "\nBuild with -g or -gline-tables-only to see files and variables by name.")?;
     }
     Ok(())
 }
 
-/// Writes one line with the sum of `rows`.
-fn write_costs(out: &mut String, rows: &[(&ConstructLabel, &Cost)], what: &str) -> fmt::Result {
-    let mut cost = Cost::default();
-    rows.iter().for_each(|&(_, &row)| cost += row);
-    let device = time(cost.device_time());
-    let kernel = time(cost.kernel_time);
-    let to = size(cost.bytes_to);
-    let from = size(cost.bytes_from);
-    writeln!(out, "{:>9} {device:>12} {kernel:>12} {to:>12} {from:>12}  {what}", cost.calls)
+fn write_times(out: &mut String, times: &Times) -> fmt::Result {
+    writeln!(out, "\n\n        time   share  spent on")?;
+    for (seconds, what) in [
+        (times.start_up, "waiting for the driver and the device to start"),
+        (times.allocation, "allocating and freeing"),
+        (times.kernels, "kernels"),
+        (times.copies, "copies"),
+        (times.hashing, "the profiler's hashing of large copies"),
+        (times.rest_of_constructs, "the rest of constructs: mapping, launching and waiting"),
+        (-times.overlap, "overlap among the above"),
+        (
+            times.idle_between_constructs,
+            "the host between constructs, with no OpenMP work on the device",
+        ),
+        (times.before_first_construct, "the host before the first construct"),
+        (times.after_last_construct, "the host after the last construct"),
+        (times.wall, "wall time"),
+    ] {
+        if seconds != 0.0 {
+            writeln!(out, "{:>12} {:>7}  {what}", time(seconds), percent(seconds / times.wall))?;
+        }
+    }
+    Ok(())
 }
 
-/// Writes one table, with the rows that happened at least `fewest` times. `counted` is the heading
-/// of the column that says how often.
+fn write_constructs(out: &mut String, rows: &[ConstructRow]) -> fmt::Result {
+    const HEADING: &str =
+        "    calls      elapsed   in kernels    in copies    to device  from device  construct";
+    writeln!(out, "\n{HEADING}")?;
+    let (shown, rest) = rows.split_at(rows.len().min(MOST_CONSTRUCTS));
+    shown.chunks(1).try_for_each(|row| write_sum(out, row, &printable(&row[0].construct)))?;
+    if !rest.is_empty() {
+        write_sum(out, rest, &format!("{} more constructs", rest.len()))?;
+    }
+    write_sum(out, rows, "total")
+}
+
+/// Writes one line with the sum of `rows`.
+fn write_sum(out: &mut String, rows: &[ConstructRow], what: &str) -> fmt::Result {
+    let calls: u64 = rows.iter().map(|it| it.calls).sum();
+    let elapsed = time(rows.iter().map(|it| it.elapsed_seconds).sum());
+    let copy = time(rows.iter().map(|it| it.copy_seconds).sum());
+    let kernel = time(rows.iter().map(|it| it.kernel_seconds).sum());
+    let to = size(rows.iter().map(|it| it.bytes_to_device).sum());
+    let from = size(rows.iter().map(|it| it.bytes_from_device).sum());
+    writeln!(out, "{calls:>9} {elapsed:>12} {kernel:>12} {copy:>12} {to:>12} {from:>12}  {what}")
+}
+
+fn write_kernels(out: &mut String, summary: &Summary) -> fmt::Result {
+    const HEADING: &str = "  share    calls    timed       mean      least       most    teams  \
+                           threads  registers  occupancy  kernel";
+    if !summary.kernels.is_empty() {
+        writeln!(out, "\n{HEADING}")?;
+    }
+    for row in summary.kernels.iter().take(MOST_KERNELS) {
+        write!(out, "{:>7} {:>8} {:>8}", percent(row.share), row.calls, row.timed_calls)?;
+        for seconds in [row.mean_seconds, row.least_seconds, row.most_seconds] {
+            write!(out, " {:>10}", time(seconds))?;
+        }
+        let registers = row.registers.map_or("-".into(), |count| count.to_string());
+        let occupancy = row.occupancy.map_or("-".into(), |share| format!("{:.0}%", 100.0 * share));
+        write!(out, " {:>8} {:>8} {registers:>10} {occupancy:>10}", row.teams, row.threads)?;
+        writeln!(out, "  {}", printable(&row.construct.trim_start_matches("target at ")))?;
+    }
+    write_rest(out, summary.kernels.len(), MOST_KERNELS)
+}
+
+fn write_copies(out: &mut String, summary: &Summary) -> fmt::Result {
+    if !summary.copies.is_empty() {
+        writeln!(out, "\n    calls    timed        bytes       time     GB/s  copy")?;
+    }
+    for row in summary.copies.iter().take(MOST_COPIES) {
+        let rate = row.gigabytes_per_second.map_or("-".into(), |rate| format!("{rate:.2}"));
+        let (bytes, time) = (size(row.bytes), time(row.seconds));
+        write!(out, "{:>9} {:>8} {bytes:>12} {time:>10} {rate:>8}", row.calls, row.timed_calls)?;
+        let what = format!("{} {}, {}", row.variables.join(", "), row.direction, row.construct);
+        writeln!(out, "  {}", printable(&what.trim_start()))?;
+    }
+    write_rest(out, summary.copies.len(), MOST_COPIES)
+}
+
 fn write_findings(
     out: &mut String,
-    heading: &str,
-    counted: &str,
-    findings: &Findings,
-    fewest: u64,
+    summary: &Summary,
+    &(kind, counted, heading): &(Kind, &str, &str),
 ) -> fmt::Result {
-    let mut rows = Vec::from_iter(findings.0.iter().filter(|(_, row)| row.times >= fewest));
-    if rows.is_empty() {
-        return Ok(());
+    let rows = Vec::from_iter(summary.waste.iter().filter(|it| it.kind == kind_name(kind)));
+    let cost = |text: &str| {
+        if kind == Kind::MappedAtExit { String::new() } else { format!(" {text:>10}") }
+    };
+    if !rows.is_empty() {
+        writeln!(out, "\n{heading}\n{counted:>9}        bytes{}  variable", cost("cost"))?;
     }
-    rows.sort_by_key(|&(key, row)| (Reverse(row.bytes), key));
-    writeln!(out, "\n{heading}\n{counted:>9}        bytes  variable")?;
-    for ((construct, variable), row) in rows.iter().take(MOST_FINDINGS) {
-        let mut what = match variable {
-            Variable::Named(name) => printable(name),
-            Variable::Unnamed(bytes) => format!("an item of {bytes} bytes"),
-        };
-        if *construct != ConstructLabel::default() {
-            write!(what, ", {}", printable(construct))?;
-        }
-        writeln!(out, "{:>9} {:>12}  {what}", row.times, size(row.bytes))?;
+    for row in rows.iter().take(MOST_FINDINGS) {
+        let what = printable(&format_args!("{}, {}", row.variable, row.construct));
+        let cost = cost(&time(row.seconds));
+        writeln!(out, "{:>9} {:>12}{cost}  {what}", row.times, size(row.bytes))?;
     }
-    match rows.len().saturating_sub(MOST_FINDINGS) {
+    write_rest(out, rows.len(), MOST_FINDINGS)
+}
+
+fn write_rest(out: &mut String, rows: usize, shown: usize) -> fmt::Result {
+    match rows.saturating_sub(shown) {
         0 => Ok(()),
-        more => writeln!(out, "{:24}and {more} smaller", ""),
+        more => writeln!(out, "    and {more} smaller"),
     }
 }
 
-fn time(time: Duration) -> String {
-    match time.as_secs_f64() {
+fn percent(share: f64) -> String {
+    format!("{:.1}%", 100.0 * share)
+}
+
+fn time(seconds: f64) -> String {
+    match seconds.abs() {
         0.0 => "-".into(),
-        seconds @ ..1e-3 => format!("{:.1} us", seconds * 1e6),
-        seconds @ ..1.0 => format!("{:.2} ms", seconds * 1e3),
-        seconds => format!("{seconds:.3} s"),
+        ..1e-3 => format!("{:.1} us", seconds * 1e6),
+        ..1.0 => format!("{:.2} ms", seconds * 1e3),
+        _ => format!("{seconds:.3} s"),
     }
 }
 

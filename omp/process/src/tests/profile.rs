@@ -3,13 +3,18 @@
 use std::thread;
 use std::time::Duration;
 
-use offramp_omp::MapType;
-use offramp_omp::observe::Activity;
+use offramp_core::hal::MemoryKind;
+use offramp_omp::observe::{Activity, Site};
+use offramp_omp::{Item, MapType};
 
 use super::fixture::{Fixture, Setup, USUAL, item, site};
 
 const PROFILED: Setup = Setup { variables: &[("OFFRAMP_PROFILE", "1")], ..USUAL };
 const RESENT: &str = "The same unchanged bytes";
+const COPIED_BACK: &str = "Unchanged bytes were copied back";
+const OVERWRITTEN: &str = "Uploads were overwritten";
+const UNUSED_UPLOAD: &str = "Uploads were never used";
+const UNUSED_MEMORY: &str = "Device memory was never used";
 const REMAPPED: &str = "The same data was mapped afresh";
 const STILL_MAPPED: &str = "Still mapped";
 /// The number of words in 1 KiB.
@@ -17,7 +22,7 @@ const KIB: usize = 128;
 
 fn report(process: &'static Fixture) -> String {
     let mut text = Vec::new();
-    process.profiler.get().unwrap().finish(process.runtime().known_devices(), &mut text);
+    process.profiler.get().unwrap().finish(false, &mut text);
     String::from_utf8(text).unwrap()
 }
 
@@ -34,13 +39,17 @@ fn row<'a>(report: &'a str, label: &str) -> Vec<&'a str> {
 /// The calls, the bytes to the device and the bytes from it, in the row that ends in `label`.
 fn counts<'a>(report: &'a str, label: &str) -> [&'a str; 3] {
     let row = row(report, label);
-    [row[0], row[3], row[4]]
+    [row[0], row[4], row[5]]
 }
 
-/// The rows of the table whose heading starts with `heading`.
+/// The rows of the table whose heading starts with `heading`, without their cost.
 fn findings<'a>(report: &'a str, heading: &str) -> Vec<Vec<&'a str>> {
     let table = report.lines().skip_while(|line| !line.starts_with(heading)).skip(2);
-    table.take_while(|line| !line.is_empty()).map(cells).collect()
+    let mut rows = Vec::from_iter(table.take_while(|line| !line.is_empty()).map(cells));
+    // The cost, by which the rows are sorted, differs from run to run.
+    rows.iter_mut().filter(|row| row.len() == 4).for_each(|row| _ = row.remove(2));
+    rows.sort_by_key(|row| row[2]);
+    rows
 }
 
 #[test]
@@ -113,7 +122,7 @@ fn only_uploads_of_unchanged_arrays_count_as_sent_again() {
     let small = ["3", "3.0 KiB", "an item of 1024 bytes, target at a.c:2 in solve"];
     let large = ["3", "6.0 KiB", "an item of 2048 bytes, target at a.c:2 in solve"];
     assert_eq!(findings(&report, RESENT), [small]);
-    assert_eq!(findings(&report, REMAPPED), [large, small]);
+    assert_eq!(findings(&report, REMAPPED), [small, large]);
 }
 
 #[test]
@@ -151,4 +160,111 @@ fn without_debug_information_the_kernels_symbol_gives_the_line() {
     let report = report(process);
     assert_eq!(counts(&report, "target at line 99 in solve"), ["1", "-", "-"]);
     assert!(report.contains("Build with -g"), "{report}");
+}
+
+fn enter(process: &'static Fixture, items: &[Item]) {
+    process.run(site(Activity::Enter, c";a.c;main;1;1;;"), items).unwrap();
+}
+
+fn region(process: &'static Fixture, items: &[Item]) {
+    process.run(site(Activity::Target, c";a.c;main;2;1;;"), items).unwrap();
+}
+
+fn update(process: &'static Fixture, items: &[Item]) {
+    process.run(site(Activity::Update, c";a.c;main;3;1;;"), items).unwrap();
+}
+
+#[test]
+fn an_upload_is_wasted_if_another_covers_it_before_a_kernel_runs() {
+    let process = PROFILED.start();
+    let mut data = [1; 2 * KIB];
+    enter(process, &[item(&mut data, MapType::TO)]);
+    // The first of these covers the upload above, the second leaves half, and the third is too late.
+    for (words, then_runs) in [(2 * KIB, false), (KIB, true), (2 * KIB, true)] {
+        data[0] += 1;
+        update(process, &[item(&mut data[..words], MapType::TO)]);
+        if then_runs {
+            region(process, &[item(&mut data, MapType::TO)]);
+        }
+    }
+    data[0] += 1;
+    update(process, &[item(&mut data[..KIB], MapType::TO)]);
+
+    let report = report(process);
+    let overwritten = ["1", "2.0 KiB", "an item of 2048 bytes, enter data at a.c:1 in main"];
+    assert_eq!(findings(&report, OVERWRITTEN), [overwritten]);
+    let unused = ["1", "1.0 KiB", "an item of 1024 bytes, update at a.c:3 in main"];
+    assert_eq!(findings(&report, UNUSED_UPLOAD), [unused]);
+    assert!(!report.contains(UNUSED_MEMORY) && !report.contains(RESENT), "{report}");
+}
+
+#[test]
+fn a_mapping_is_unused_only_if_neither_a_kernel_nor_the_program_can_reach_it() {
+    let process = PROFILED.start();
+    let (mut unused, mut named, mut exposed) = ([1; KIB], [2; 2 * KIB], [3; 3 * KIB]);
+    let (mut attached, mut section) = ([4; 4 * KIB], [5; 6 * KIB]);
+    let mut pointer = [attached.as_ptr() as u64];
+    let mut pointee = item(&mut attached, MapType::TO | MapType::POINTER_AND_OBJECT);
+    pointee.base = pointer.as_ptr() as usize;
+    let mut tail = item(&mut section[KIB..], MapType::TO);
+    tail.base = section.as_ptr() as usize;
+    let plain = [&mut unused[..], &mut named, &mut exposed, &mut pointer];
+    enter(process, &[&plain.map(|it| item(it, MapType::TO))[..], &[pointee, tail]].concat());
+    process.device(0).mapped_address(exposed.as_ptr() as usize).unwrap();
+    region(process, &[item(&mut named[5..5], MapType::empty())]);
+
+    let report = report(process);
+    let expected = ["1", "1.0 KiB", "an item of 1024 bytes, enter data at a.c:1 in main"];
+    assert_eq!(findings(&report, UNUSED_UPLOAD), [expected]);
+    assert_eq!(findings(&report, UNUSED_MEMORY), [expected]);
+}
+
+#[test]
+fn the_programs_own_memory_counts_towards_the_peak_and_is_unused_if_no_kernel_runs() {
+    let process = PROFILED.start();
+    let device = process.device(0);
+    let (on_device, pinned) = (MemoryKind::Device, MemoryKind::Pinned);
+    for (kind, size, runs) in
+        [(on_device, 4096, true), (on_device, 2048, false), (pinned, 9000, false)]
+    {
+        let address = device.allocate(&Site::default(), kind, size).unwrap();
+        if runs {
+            region(process, &[item(&mut [1; KIB], MapType::TO)]);
+        }
+        // SAFETY: no work is unfinished.
+        unsafe { device.free(&Site::default(), address) }.unwrap();
+    }
+
+    let report = report(process);
+    let unused = findings(&report, UNUSED_MEMORY);
+    assert!(matches!(&unused[..], [row] if row[2].contains("2048 bytes, alloc at")), "{report}");
+    assert!(report.contains("): 5.0 KiB of ") && !report.contains(STILL_MAPPED), "{report}");
+}
+
+#[test]
+fn a_download_is_repeated_only_if_the_devices_bytes_have_not_changed() {
+    let process = PROFILED.start();
+    let mut data = [1; KIB];
+    enter(process, &[item(&mut data, MapType::empty())]);
+    let on_device = process.device(0).mapped_address(data.as_ptr() as usize).unwrap().unwrap();
+    for value in [7, 7, 8, 8, 8] {
+        // SAFETY: the mapping has this size.
+        unsafe { process.device(0).fill(on_device, value, size_of_val(&data)) }.unwrap();
+        update(process, &[item(&mut data, MapType::FROM)]);
+    }
+    let expected = ["3", "3.0 KiB", "an item of 1024 bytes, update at a.c:3 in main"];
+    assert_eq!(findings(&report(process), COPIED_BACK), [expected]);
+}
+
+#[test]
+fn a_sample_of_frequent_kernels_is_timed_unless_that_is_turned_off() {
+    let all = &[("OFFRAMP_PROFILE", "1"), ("OFFRAMP_PROFILE_SAMPLING", "off")];
+    for (setup, is_sampled) in [(PROFILED, true), (Setup { variables: all, ..USUAL }, false)] {
+        let process = setup.start();
+        (0..3000).for_each(|_| process.offload().unwrap());
+        let report = report(process);
+        let kernel = row(&report, "  a.c:7 in solve");
+        assert_eq!((kernel[0], kernel[1], kernel[2] != "3000"), ("100.0%", "3000", is_sampled));
+        assert_eq!(report.contains("were not timed"), is_sampled, "{report}");
+    }
 }
