@@ -3,7 +3,7 @@
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::ops::Deref;
-use core::sync::atomic::{AtomicU64, Ordering};
+use core::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use offramp_core::hal::{Address, DeviceInfo};
 use offramp_core::memory::RangeMap;
@@ -32,6 +32,8 @@ pub(crate) struct PrimaryContext {
     peers: Mutex<Vec<Handle>>,
     /// `None` until we first try to load it. A failure is kept, so that we never try again.
     copy_kernel: Mutex<Option<Result<CopyKernel>>>,
+    /// The slots of the scatters that were made copy by copy for lack of the copy kernel.
+    pub(crate) scattered_slots: AtomicUsize,
 }
 
 impl PrimaryContext {
@@ -64,6 +66,7 @@ impl PrimaryContext {
             was_active: active != 0,
             peers: Mutex::default(),
             copy_kernel: Mutex::default(),
+            scattered_slots: AtomicUsize::new(0),
         })
     }
 
@@ -150,7 +153,8 @@ impl PrimaryContext {
 impl Drop for PrimaryContext {
     fn drop(&mut self) {
         if let Some(CopyKernel { module, .. }) = self.copy_kernel() {
-            // SAFETY: only graphs use this module. Each graph holds the context, so none is left.
+            // SAFETY: only graphs and queues use this module. Each holds the context, so none is
+            // left.
             self.best_effort(|driver| unsafe { (driver.cuModuleUnload)(module) });
         }
         let _relaxed = self.driver.relax_capture_mode();

@@ -1,4 +1,4 @@
-//! A small kernel that takes the place of a copy inside a graph.
+//! Small kernels that take the place of a copy inside a graph, and of the copies of a scatter.
 //!
 //! For a few kilobytes, a kernel is faster than handing over to a copy engine and back.
 
@@ -6,6 +6,7 @@ use core::ffi::CStr;
 use core::ptr;
 
 use offramp_core::Result;
+use offramp_core::hal::Scatter;
 
 use crate::driver::{Driver, get};
 use crate::sys::{Handle, KernelNode, Shape};
@@ -14,7 +15,10 @@ use crate::transfer::Transfer;
 const WORD: usize = 4;
 const THREADS: usize = 256;
 
-/// Each thread copies one 4-byte word.
+const _: () = assert!(Scatter::WORD == WORD && Scatter::SLOT == 128);
+
+/// Each thread copies one 4-byte word. In `offramp_scatter`, each group has one slot, and no read
+/// from the host depends on another.
 const CODE: &CStr = c"
 .version 6.0
 .target sm_50
@@ -38,13 +42,36 @@ const CODE: &CStr = c"
     ld.volatile.u32 %word, [%from];
     st.u32 [%to], %word;
     ret;
+}
+.visible .entry offramp_scatter(.param .u64 table, .param .u64 headers) {
+    .reg .pred %past;
+    .reg .u32 %index, %slot, %word;
+    .reg .u64 %offset, %start, %header, %from, %to, %size;
+    mov.u32 %index, %tid.x;
+    mov.u32 %slot, %ctaid.x;
+    mul.wide.u32 %offset, %index, 4;
+    ld.param.u64 %header, [headers];
+    mul.wide.u32 %start, %slot, 16;
+    add.u64 %header, %header, %start;
+    ld.param.u64 %from, [table];
+    mul.wide.u32 %start, %slot, 128;
+    add.u64 %from, %from, %start;
+    add.u64 %from, %from, %offset;
+    ld.volatile.u32 %word, [%from];
+    ld.volatile.v2.u64 {%to, %size}, [%header];
+    setp.ge.u64 %past, %offset, %size;
+    @%past ret;
+    add.u64 %to, %to, %offset;
+    st.u32 [%to], %word;
+    ret;
 }";
 
-/// The kernel, loaded in one context.
-#[derive(Clone, Copy)]
+/// The kernels, loaded in one context.
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct CopyKernel {
     pub(crate) module: Handle,
     function: Handle,
+    scatter: Handle,
 }
 
 impl CopyKernel {
@@ -54,9 +81,15 @@ impl CopyKernel {
         // SAFETY: the code and the name end in a NUL, and the driver writes only the results.
         unsafe {
             let module = get!(driver.cuModuleLoadData(_, CODE.as_ptr().cast()))?;
-            let function = get!(driver.cuModuleGetFunction(_, module, c"offramp_copy".as_ptr()))
-                .inspect_err(|_| _ = (driver.cuModuleUnload)(module))?;
-            Ok(Self { module, function })
+            let find = |name: &CStr| {
+                get!(driver.cuModuleGetFunction(_, module, name.as_ptr()))
+                    .inspect_err(|_| _ = (driver.cuModuleUnload)(module))
+            };
+            Ok(Self {
+                module,
+                function: find(c"offramp_copy")?,
+                scatter: find(c"offramp_scatter")?,
+            })
         }
     }
 
@@ -71,5 +104,22 @@ impl CopyKernel {
         let groups = [copy.size.div_ceil(WORD * THREADS) as u32, 1, 1];
         let shape = Shape { groups, threads: [THREADS as u32, 1, 1], shared_bytes: 0 };
         Some(add(&KernelNode::new(self.function, shape, &mut pointers)))
+    }
+
+    /// Calls `add` with the launch that makes this scatter.
+    pub(crate) fn with_scatter_node<T>(
+        self,
+        scatter: Scatter,
+        add: impl Fn(&KernelNode) -> T,
+    ) -> T {
+        let mut arguments = [scatter.table, scatter.headers()];
+        let mut pointers = arguments.each_mut().map(|it| ptr::from_mut(it).cast());
+        let groups = [scatter.slots as u32, 1, 1];
+        let threads = [(Scatter::SLOT / WORD) as u32, 1, 1];
+        add(&KernelNode::new(
+            self.scatter,
+            Shape { groups, threads, shared_bytes: 0 },
+            &mut pointers,
+        ))
     }
 }

@@ -232,6 +232,24 @@ impl Driver {
         }
     }
 
+    /// Adds a launch to `stream`.
+    ///
+    /// # Safety
+    /// The stream's context is current, and the kernel is sound with the node's arguments.
+    pub(crate) unsafe fn launch(&self, node: &KernelNode, stream: Handle) -> Result<()> {
+        let KernelNode { function, shape, parameters, extra } = *node;
+        let sys::Shape { groups: [x, y, z], threads: [tx, ty, tz], shared_bytes: shared } = shape;
+        let driver = self;
+        // SAFETY: the caller's promise.
+        unsafe {
+            call!(
+                driver.cuLaunchKernel(
+                    function, x, y, z, tx, ty, tz, shared, stream, parameters, extra
+                )
+            )
+        }
+    }
+
     /// Empties the pool of the thread's current context, and returns whether that freed anything.
     #[cold]
     fn free_unused(&self) -> bool {

@@ -17,6 +17,7 @@ use crate::driver::GraphFunctions;
 use crate::event::EventState;
 use crate::sys::{self, Handle, KernelNode, Shape};
 use crate::transfer::Transfer;
+use crate::upload::Upload;
 
 /// A kernel is hot after this many launches. A sequence of a hot kernel then gets its graph once
 /// its score reaches the same number.
@@ -34,7 +35,7 @@ const COPY_KERNEL_MIN_REPLAYS: u32 = 1024;
 pub(crate) struct Sequence {
     /// CUDA never overlaps two launches of one graph, so each stream needs its own graph.
     pub(crate) stream: Handle,
-    pub(crate) upload: Option<Transfer>,
+    pub(crate) upload: Option<Upload>,
     /// The event to record between the upload and the kernel.
     pub(crate) event: Option<Handle>,
     pub(crate) download: Option<Transfer>,
@@ -42,7 +43,7 @@ pub(crate) struct Sequence {
 
 impl Sequence {
     fn copies(&self) -> impl Iterator<Item = Transfer> {
-        self.upload.into_iter().chain(self.download)
+        self.upload.and_then(Upload::as_copy).into_iter().chain(self.download)
     }
 }
 
@@ -109,7 +110,7 @@ impl GraphCache {
     /// The context is current, and the batch's commands meet the contract of `Queue::submit`.
     pub(crate) unsafe fn replay(&self, replay: &Replay<'_>) -> Result<bool> {
         let &Replay { context, graphs, ref sequence, parameters, node, .. } = replay;
-        let input = sequence.upload.map_or(0, |copy| copy.to);
+        let input = sequence.upload.map_or(0, Upload::address);
         let output = sequence.download.map_or(0, |copy| copy.from);
         let key = sequence.stream.0 as u64 ^ input ^ output.rotate_left(17);
         let hash = key.wrapping_mul(0x9e37_79b9_7f4a_7c15);
@@ -178,14 +179,15 @@ struct Graph {
 }
 
 impl Graph {
-    /// Builds the graph for a batch. Returns `None` if the driver refuses, or if the batch copies
-    /// memory that is not ours. Either only costs speed.
+    /// Builds the graph for a batch. Returns `None` if the driver refuses, if the batch copies
+    /// memory that is not ours, or if it scatters without a kernel. That only costs speed.
     ///
     /// # Safety
     /// As for [`GraphCache::replay`].
     unsafe fn build(replay: &Replay<'_>, copy_kernel: Option<CopyKernel>) -> Option<Box<Self>> {
         let &Replay { context, graphs, ref sequence, node: kernel, .. } = replay;
-        let mut addresses = sequence.copies().flat_map(|copy| [copy.to, copy.from]);
+        let copied = sequence.copies().flat_map(|copy| [copy.to, copy.from]);
+        let mut addresses = copied.chain(sequence.upload.map(Upload::address));
         if !addresses.all(|at| context.memory.contains(at)) {
             return None;
         }
@@ -222,7 +224,15 @@ impl Graph {
                     copy_kernel.and_then(|it| it.with_node(copy, |node| add_kernel(after, node)));
                 by_kernel.unwrap_or_else(|| add_memcpy(after, copy))
             };
-            let mut first = sequence.upload.map_or(Some(none), |upload| add_copy(none, upload))?;
+            let mut first = match sequence.upload {
+                None => none,
+                Some(Upload::Copy(copy)) => add_copy(none, copy)?,
+                // The destinations are in the table, so each replay may have others.
+                Some(Upload::Kernel(scatter, kernel)) => {
+                    kernel.with_scatter_node(scatter, |node| add_kernel(none, node))?
+                }
+                Some(Upload::Copies(_)) => return None,
+            };
             if let Some(event) = sequence.event {
                 let upload = first;
                 let add = graphs.cuGraphAddEventRecordNode;

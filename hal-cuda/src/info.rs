@@ -41,6 +41,7 @@ pub(crate) fn describe(driver: &Driver, device: sys::Device) -> Result<DeviceInf
     info.unified_memory = attribute(sys::PAGEABLE_MEMORY_ACCESS)? != 0;
     info.max_pitch = attribute(sys::MAX_PITCH)? as usize;
     info.fills = true;
+    info.scatters = true;
     info.is_exclusive = attribute(sys::COMPUTE_MODE)? == sys::MODE_EXCLUSIVE_PROCESS;
     Ok(info)
 }

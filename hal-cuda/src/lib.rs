@@ -27,5 +27,6 @@ mod status;
 mod sys;
 mod timer;
 mod transfer;
+mod upload;
 
 pub use backend::Cuda;

@@ -23,6 +23,7 @@ use crate::module::CudaKernel;
 use crate::sys::{self, Handle, KernelNode, Shape};
 use crate::timer::Timer;
 use crate::transfer::Transfer;
+use crate::upload::Upload;
 
 /// A copy below this size joins the batch. A larger one is issued at once.
 const GRAPH_COPY_LIMIT: usize = 32 << 10;
@@ -31,7 +32,7 @@ const GRAPH_COPY_LIMIT: usize = 32 << 10;
 /// in that order. It also has the rest of the queue's changing state, which shares its lock.
 #[derive(Default)]
 struct PendingBatch {
-    upload: Option<Transfer>,
+    upload: Option<Upload>,
     event: Option<Arc<EventState>>,
     kernel: Option<NonNull<CudaKernel>>,
     parameters: Parameters,
@@ -61,10 +62,13 @@ impl PendingBatch {
             Command::Copy { direction, to, from, size } if size < GRAPH_COPY_LIMIT => {
                 let copy = Some(Transfer { direction, to, from, size });
                 match direction {
-                    Direction::Upload if self.is_empty() => self.upload = copy,
+                    Direction::Upload if self.is_empty() => self.upload = copy.map(Upload::Copy),
                     Direction::Download if self.kernel.is_some() => self.download = copy,
                     _ => return Ok(false),
                 }
+            }
+            Command::Scatter(scatter) if self.is_empty() => {
+                self.upload = Some(Upload::Copies(scatter));
             }
             Command::Launch(launch) if self.kernel.is_none() => {
                 let kernel: &CudaKernel = downcast(launch.kernel)?;
@@ -130,6 +134,8 @@ impl QueueState {
         if was_idle {
             context.active_queues.begin();
         }
+        let upload = upload
+            .map(|it| if kernel.is_some() { it.before_launch(context, was_idle) } else { it });
         // SAFETY: the caller of `submit` keeps each command's kernel and memory alive until the
         // command has finished. The context is current.
         unsafe {
@@ -160,12 +166,8 @@ impl QueueState {
             if let Some(event) = event {
                 call!(driver.cuEventRecord(event.handle, stream))?;
             }
-            if let Some((_, KernelNode { function, shape, parameters, extra })) = launch {
-                let Shape { groups: [x, y, z], threads: [tx, ty, tz], shared_bytes: shared } =
-                    shape;
-                call!(driver.cuLaunchKernel(
-                    function, x, y, z, tx, ty, tz, shared, stream, parameters, extra
-                ))?;
+            if let Some((_, node)) = &launch {
+                driver.launch(node, stream)?;
             }
             download.map_or(Ok(()), |download| download.issue(driver, stream))
         }

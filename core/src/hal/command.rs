@@ -1,6 +1,6 @@
 //! The commands that a queue runs.
 
-use super::{Address, Device, Kernel};
+use super::{Address, Device, Kernel, Scatter};
 
 /// Which way a copy goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -107,4 +107,8 @@ pub enum Command<'a> {
         /// The number of bytes.
         size: usize,
     },
+    /// Makes several small uploads, in any order. Their table is written before the command is
+    /// submitted, and does not change until it has finished. It is sent only if
+    /// [`scatters`](super::DeviceInfo::scatters) is true.
+    Scatter(Scatter),
 }

@@ -67,6 +67,8 @@ pub struct DeviceInfo {
     pub max_pitch: usize,
     /// The device takes the [`Fill`](super::Command::Fill) command.
     pub fills: bool,
+    /// The device takes the [`Scatter`](super::Command::Scatter) command.
+    pub scatters: bool,
     /// Only one process at a time may open the device.
     pub is_exclusive: bool,
     /// Copies of unpinned memory from this size up are synchronous.
@@ -101,6 +103,7 @@ impl DeviceInfo {
             queues,
             max_pitch: 0,
             fills: false,
+            scatters: false,
             is_exclusive: false,
             synchronous_copy_bytes: 1 << 20,
             initial_signals: 0,

@@ -14,6 +14,7 @@
 pub mod check;
 mod command;
 mod info;
+mod scatter;
 
 use alloc::boxed::Box;
 use alloc::sync::Arc;
@@ -23,6 +24,7 @@ use core::time::Duration;
 
 pub use command::{Command, Direction, Launch, Rows};
 pub use info::{DeviceInfo, QueueModel};
+pub use scatter::Scatter;
 
 use crate::image::Image;
 use crate::{Result, error, platform};

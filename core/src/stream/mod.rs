@@ -12,6 +12,7 @@ mod piece;
 mod queues;
 mod rect;
 mod resources;
+mod scatter;
 mod signals;
 mod split;
 mod staged;

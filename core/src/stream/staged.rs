@@ -14,6 +14,7 @@ use super::event::Event;
 use super::piece::{HostRows, Piece, orient};
 use super::rect::{Plane, Rect, step};
 use super::resources::StreamResources;
+use super::scatter::Scattered;
 use super::split::{Division, LARGEST_CHUNK, copy_in_parallel, leading_run};
 use super::staging;
 use super::timing::TimeRequest;
@@ -188,8 +189,8 @@ impl StagedStream {
         Ok(())
     }
 
-    /// Stages as many pieces from the front as fit in one copy of `limit` bytes. Returns how many
-    /// it took.
+    /// Stages as many pieces from the front as fit in one copy of `limit` bytes, or in one scatter.
+    /// Returns how many it took.
     unsafe fn stage_front(
         &mut self,
         direction: Direction,
@@ -197,6 +198,19 @@ impl StagedStream {
         limit: usize,
     ) -> Result<usize> {
         let (count, span) = leading_run(pieces, limit);
+        if direction == Direction::Upload
+            && count < pieces.len()
+            && Scattered::may_include(span)
+            && self.device().info().scatters
+            && let Some(scattered) = Scattered::from_front(pieces)
+        {
+            // SAFETY: the caller keeps the pieces readable, and the buffer has the table's size.
+            let command = |table| Command::Scatter(unsafe { scattered.write(table) });
+            // SAFETY: the caller keeps the device's bytes writable.
+            if unsafe { self.commands.submit_staged(direction, scattered.size(), [], command) }? {
+                return Ok(scattered.pieces.len());
+            }
+        }
         let first = &pieces[0];
         let parts = pieces[..count].iter().filter(|piece| piece.size > 0).map(|piece| {
             let Piece { host, device, size, .. } = *piece;

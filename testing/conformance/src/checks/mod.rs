@@ -35,6 +35,7 @@ pub(crate) const DEVICE: &[Check] = &[
     ("peer copies", copies::from_peer),
     ("repeated launches", replay::repeated),
     ("repeated launches across frees", replay::across_frees),
+    ("repeated launches after scattered uploads", replay::scattered),
 ];
 
 pub(crate) const COPIES: &[Check] = &[

@@ -140,3 +140,37 @@ pub(super) fn across_frees(fixture: &Fixture<'_>) -> CheckResult {
     }
     Ok(())
 }
+
+/// Uploads to several separate places before each launch, which also changes those places. A back
+/// end may come to make the uploads together, and must still make each of them every time.
+pub(super) fn scattered(fixture: &Fixture<'_>) -> CheckResult {
+    const PLACES: usize = 8;
+    const ALL: usize = PLACES * WORDS;
+    let mut random = Random(15);
+    let mut model = random.words(ALL);
+    let device = fixture.device(&to_bytes(&model))?;
+    let [input, output] = [(); 2].map(|()| fixture.pageable(&[0; ALL * WORD]));
+    let mut stream = fixture.stream()?;
+    let mut ranges = [(1, 5); PLACES];
+    for step in 0..450 {
+        // At first only the destinations change, and later the sizes too.
+        ranges[step % PLACES] =
+            (range(&mut random).0, if step < 350 { 5 } else { range(&mut random).1 });
+        let fresh = random.words(ALL);
+        input.write(&to_bytes(&fresh));
+        let pairs = Vec::from_iter(ranges.iter().enumerate().map(|(place, &(first, count))| {
+            let first = place * WORDS + first;
+            model[first..][..count].copy_from_slice(&fresh[first..][..count]);
+            (input.words(first, count), device.words(first, count), false)
+        }));
+        stream.upload_all(&pairs)?;
+        if step % 50 != 49 {
+            stream.transform(device, device, 1)?;
+            model.iter_mut().for_each(|it| *it = transformed(*it, 1));
+        }
+        stream.download(output, device)?;
+        stream.inner.synchronize()?;
+        ensure_equal(format_args!("step {step}"), &output.read_words(), &model)?;
+    }
+    Ok(())
+}

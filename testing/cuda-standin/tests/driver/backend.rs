@@ -244,6 +244,41 @@ fn a_command_that_was_accepted_and_then_lost_fails_the_next_wait() {
 }
 
 #[test]
+fn frequent_small_uploads_before_a_launch_become_one_kernel() {
+    expect_with(&[AT_ONCE], Quiet, || {
+        let gpu = Gpu::open(&discover(), 0);
+        let (mut stream, at) = (gpu.context.stream().unwrap(), gpu.allocate(4096));
+        let mut host = [7u32; 10];
+        let host = host.as_mut_ptr().cast();
+        let pieces = Vec::from_iter((0..12).map(|index| Piece::new(host, at + 64 * index, 40)));
+        let mut copies = |launches: bool| {
+            let before = count(c"copies");
+            // SAFETY: both sides have those sizes, and outlive the wait.
+            unsafe {
+                stream.upload(&pieces).unwrap();
+                if launches {
+                    stream.launch(&Launch::new(&*gpu.kernel, &[at], 1, 1)).unwrap();
+                }
+            }
+            stream.synchronize().unwrap();
+            count(c"copies") - before
+        };
+        let counts = Vec::from_iter((0..250).map(|_| copies(true)));
+        assert_eq!((counts[0], counts[249], copies(false)), (12, 0, 12));
+        assert!(count(c"graph_launches") > 0);
+    });
+}
+
+/// One of the stand-in's counts.
+fn count(name: &CStr) -> i64 {
+    unsafe extern "C" {
+        fn offramp_sim_count(name: *const std::ffi::c_char) -> i64;
+    }
+    // SAFETY: the name ends in a NUL.
+    unsafe { offramp_sim_count(name.as_ptr()) }
+}
+
+#[test]
 fn a_driver_before_11_4_works_without_graphs() {
     expect_with(&[AT_ONCE, COUNTED], Prints("graph_launches 0\n"), || {
         Gpu::open(&discover_release(11_000).unwrap(), 0).work();
