@@ -9,7 +9,7 @@ use offramp_runner::{Backend, gpu, parallel};
 
 use crate::bundle::{self, Bundle};
 use crate::openmp::{Builder, Source, Target};
-use crate::toolchain::{self, Clang};
+use crate::toolchain::{self, Clang, Flang};
 use crate::{dist, drivers, plugins, shell, workspace};
 
 #[derive(clap::Args)]
@@ -73,7 +73,7 @@ pub(crate) fn run(arguments: Arguments) -> Result<()> {
     ensure!(!simulated || arguments.arch.is_none(), "the counts are for gfx90a: leave out --arch");
     let own_commands = options.has_commands();
     ensure!(!simulated || !own_commands, "times mean nothing on the simulator: use another device");
-    let sources = sources(&if simulated { vec!["overhead"] } else { options.programs()? })?;
+    let mut sources = sources(&if simulated { vec!["overhead"] } else { options.programs()? })?;
     let target = arguments.target()?;
     let compilers = match arguments.compiler.or(arguments.plugin.then_some(plugins::GPU_RELEASE)) {
         Some(release) => vec![Clang::get(release)?],
@@ -82,6 +82,12 @@ pub(crate) fn run(arguments: Arguments) -> Result<()> {
         }
         None => vec![Clang::main()?],
     };
+
+    // Before release 22, flang 22 builds the Fortran rows.
+    let wants_flang =
+        target != Target::Host && !arguments.plugin && sources.iter().any(Source::is_fortran);
+    let for_flang = wants_flang.then(Flang::main_clang).flatten();
+    sources.retain(|source| !source.is_fortran() || for_flang.is_some());
 
     let ours = bundle.is_none().then(dist::libraries).transpose()?;
     let driver = simulated.then(drivers::hsa_simulator).transpose()?;
@@ -98,6 +104,7 @@ pub(crate) fn run(arguments: Arguments) -> Result<()> {
             plugin: arguments.plugin,
             llvm_path,
             llvm_release: clang.release,
+            flang_release: for_flang.as_ref().map(|it| it.release.max(clang.release)),
             programs: PathBuf::new(),
         };
         let mut built = Vec::new();
@@ -113,6 +120,9 @@ pub(crate) fn run(arguments: Arguments) -> Result<()> {
             let bundle = Bundle::new(folder, clang, arguments.plugin)?;
             comparison.title += if arguments.plugin { ", as a plugin" } else { "" };
             pack(&bundle, &mut comparison, &built)?;
+            if let Some(other) = for_flang.as_ref().filter(|it| it.release > clang.release) {
+                bundle.add_release(other)?;
+            }
             bundle.add_llvm_runtime(clang)?;
             plan.comparisons.push(comparison);
             if own_commands {

@@ -29,8 +29,7 @@ impl Bundle {
         if plugin {
             plugins::write(&root.join(OFFRAMP), None)?;
         } else {
-            let soname = shell::file_name(&clang.library("libomptarget.so")?);
-            dist::write_libraries(&root.join(OFFRAMP), None, |name| name == soname)?;
+            write_offramp(&root, clang)?;
         }
         let libomp = clang.library("libomp.so")?;
         let name = shell::file_name(&libomp);
@@ -39,6 +38,12 @@ impl Bundle {
             shell::link(name, &root.join(LIBOMP).join("libomp.so"))?;
         }
         Ok(Self { root, plugin })
+    }
+
+    /// Adds offramp under the name that another release's programs look for. They use the bundle's
+    /// libomp.
+    pub(crate) fn add_release(&self, clang: &Clang) -> Result<()> {
+        write_offramp(&self.root, clang)
     }
 
     /// Copies in a file from the target folder, and returns its path within the bundle.
@@ -119,4 +124,9 @@ impl Bundle {
         );
         Ok(())
     }
+}
+
+fn write_offramp(root: &Path, clang: &Clang) -> Result<()> {
+    let soname = shell::file_name(&clang.library("libomptarget.so")?);
+    dist::write_libraries(&root.join(OFFRAMP), None, |name| name == soname)
 }

@@ -39,7 +39,8 @@ impl ProgramSet {
         let benchmark = |name| Source::named(&workspace::root().join("bench"), name);
         let names =
             ["overhead", "scale", "first_region", "first_copy", "parallel_copies", "long_chain"];
-        let benchmarks = names.into_iter().map(benchmark).collect::<Result<_>>()?;
+        let names = names.into_iter().chain(["fortran_overhead"]);
+        let benchmarks = names.map(benchmark).collect::<Result<_>>()?;
         let examples = Source::all_in(&workspace::root().join("examples/openmp"))?;
         let scaled =
             |sources, scale| Self { sources, expect: Expect::Succeeds, scale: Some(scale) };

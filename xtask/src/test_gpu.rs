@@ -9,8 +9,8 @@ use offramp_runner::{Backend, Launch, Runtime, gpu};
 use crate::bundle::{self, Bundle};
 use crate::cases::{self, ProgramSet, RunSetup};
 use crate::checks::examples;
-use crate::openmp::{Builder, Target};
-use crate::toolchain::Clang;
+use crate::openmp::{Builder, Source, Target};
+use crate::toolchain::{Clang, Flang};
 use crate::{checks, plugins, workspace};
 
 #[derive(clap::Args)]
@@ -24,7 +24,7 @@ pub(crate) struct Arguments {
     /// Run clang 16's programs on LLVM 16's runtime, with offramp as its plugin
     #[arg(long, requires = "bundle")]
     plugin: bool,
-    /// Build the programs with this release of clang [default: 19]
+    /// Build the programs with this release of clang and flang [default: clang 19, flang 22]
     #[arg(long, value_name = "RELEASE", conflicts_with = "plugin")]
     compiler: Option<u32>,
     /// Build the programs at the lowest level of optimisation that the compiler can
@@ -70,6 +70,13 @@ pub(crate) fn run(arguments: Arguments) -> Result<()> {
     if plugin {
         packed.add_llvm_runtime(&clang)?;
     }
+    // Unless a release is chosen, flang 22 builds the Fortran programs.
+    let is_wanted = |set: &ProgramSet| set.sources.iter().any(|it| options.selects(&it.name));
+    let adds_fortran = compiler.is_none() && !plugin && clang.release < Flang::MAIN;
+    let for_flang = (adds_fortran && fortran_programs()?.iter().any(is_wanted))
+        .then(Flang::main_clang)
+        .flatten();
+    for_flang.iter().try_for_each(|clang| packed.add_release(clang))?;
     let mut suite = Suite::default();
     for target in targets {
         let arch = target.to_string();
@@ -87,9 +94,12 @@ pub(crate) fn run(arguments: Arguments) -> Result<()> {
             cases.push(examples::case("minimal", launch, Expect::PrintsOk));
         }
         let target = if keep_ptx && arch == "sm_90" { Target::Ptx } else { target };
-        let builder = Builder::new("programs", &clang, target)?;
-        let builder = if unoptimised { builder.unoptimised() } else { builder };
-        cases.extend(pack(&packed, &builder, runtime, &options)?);
+        let all = (&clang, ProgramSet::all()?);
+        for (clang, sets) in [all].into_iter().chain(for_flang.iter().zip([fortran_programs()?])) {
+            let builder = Builder::new("programs", clang, target.clone())?;
+            let builder = if unoptimised { builder.unoptimised() } else { builder };
+            cases.extend(pack(&packed, &builder, &sets, runtime, &options)?);
+        }
         suite.cases.extend(cases.into_iter().map(|case| Case { gpu: Some(arch.clone()), ..case }));
     }
     match bundle {
@@ -98,16 +108,22 @@ pub(crate) fn run(arguments: Arguments) -> Result<()> {
     }
 }
 
+fn fortran_programs() -> Result<[ProgramSet; 3]> {
+    let mut sets = ProgramSet::all()?;
+    sets.iter_mut().for_each(|set| set.sources.retain(Source::is_fortran));
+    Ok(sets)
+}
+
 fn pack(
     bundle: &Bundle,
     builder: &Builder,
+    sets: &[ProgramSet],
     runtime: Runtime,
     options: &Options,
 ) -> Result<Vec<Case>> {
     let library_path = vec![bundle::OFFRAMP.into(), bundle::LIBOMP.into()];
     let setup = RunSetup { builder, runtime, library_path, simulated: false };
-    let sets = ProgramSet::all()?;
-    let mut cases = setup.cases(&sets, options);
+    let mut cases = setup.cases(sets, options);
     let is_built = |case: &Case| !matches!(case.expect, Expect::Skip(_));
     for case in cases.iter_mut().filter(|case| is_built(case)) {
         case.launch.program = bundle.add(&case.launch.program)?;

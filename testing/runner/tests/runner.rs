@@ -108,6 +108,7 @@ impl Mocks {
             plugin,
             llvm_path: vec!["llvm".into()],
             llvm_release: 19,
+            flang_release: None,
         };
         self.runner("bench", &Plan { comparisons: vec![comparison] })
     }

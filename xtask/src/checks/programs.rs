@@ -129,7 +129,7 @@ impl Build {
                     _ if arguments.quick => QUICK_PROGRAMS.into(),
                     _ if is_chosen => Vec::new(),
                     (Clang::MAIN, _) | (_, Backend::Host) | (16, Backend::Amdgpu) => Vec::new(),
-                    (22, _) => [&QUICK_PROGRAMS[..], &DEPENDENCE_PROGRAMS].concat(),
+                    (22, _) => [&QUICK_PROGRAMS[..], &DEPENDENCE_PROGRAMS, &["fortran"]].concat(),
                     _ => continue,
                 };
                 let builder = Builder::new("programs", clang, target)?;

@@ -1,4 +1,5 @@
-//! Compiles OpenMP programs. This is the only place that knows clang's command lines.
+//! Compiles OpenMP programs. This is the only place that knows clang's command lines, and
+//! [`fortran`](super::fortran) has flang's.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
@@ -9,7 +10,7 @@ use anyhow::{Result, bail};
 use offramp_runner::{Backend, parallel};
 
 use super::source::{Source, has_extension};
-use crate::toolchain::{Clang, gpu};
+use crate::toolchain::{Clang, Flang, gpu};
 use crate::{shell, workspace};
 
 /// The level of optimisation, unless a builder is told otherwise.
@@ -62,10 +63,10 @@ pub(crate) struct Builder {
     pub(crate) target: Target,
     pub(crate) folder: PathBuf,
     /// The number after `-O`.
-    level: u8,
+    pub(super) level: u8,
     flags: Vec<String>,
     /// A `PATH` that has the vendor's assembler and linker.
-    path: Option<OsString>,
+    pub(super) path: Option<OsString>,
 }
 
 impl Builder {
@@ -171,9 +172,16 @@ impl Builder {
     }
 
     fn compile(&self, source: &Source, output: &Path, kind: &[&str]) -> Result<()> {
-        if let Some(release) = source.built_by.filter(|&release| release != self.clang.release) {
+        let flang = source.is_fortran().then_some(self.clang.release.max(Flang::MAIN));
+        if let Some(release) = source.built_by.or(flang).filter(|&it| it != self.clang.release) {
             let other = Self::new("other", &Clang::get(release)?, self.target.clone())?;
             return other.compile(source, output, kind);
+        }
+        if source.is_fortran() {
+            let scratch = output.with_added_extension("files");
+            fs::create_dir_all(&scratch)?;
+            let mut commands = super::fortran::commands(self, source, output, &scratch)?;
+            return run_if_changed(&mut commands, source, output);
         }
         let mut clang = self.clang.command(source.is_cpp());
         clang.envs(self.path.iter().map(|path| ("PATH", path)));
@@ -194,18 +202,23 @@ impl Builder {
             clang.env("RUST_KERNEL_BUILT", format!("{:?}", image.metadata()?.modified()?));
             clang.arg(format!("-DRUST_KERNEL={image:?}"));
         }
-
-        let stamp = output.with_added_extension("inputs");
-        let inputs = fingerprint(&clang, source)?;
-        if output.exists() && fs::read_to_string(&stamp).is_ok_and(|known| known == inputs) {
-            return Ok(());
-        }
-        // Also makes the folder.
-        shell::write(&stamp, "")?;
-        fs::remove_file(output).ok();
-        shell::output(&mut clang)?;
-        shell::write(&stamp, inputs)
+        run_if_changed(&mut [clang], source, output)
     }
+}
+
+/// Runs the commands that build `output`, unless it is up to date.
+fn run_if_changed(commands: &mut [Command], source: &Source, output: &Path) -> Result<()> {
+    let stamp = output.with_added_extension("inputs");
+    let inputs: String =
+        commands.iter().map(|it| fingerprint(it, source)).collect::<Result<_>>()?;
+    if output.exists() && fs::read_to_string(&stamp).is_ok_and(|known| known == inputs) {
+        return Ok(());
+    }
+    // Also makes the folder.
+    shell::write(&stamp, "")?;
+    fs::remove_file(output).ok();
+    commands.iter_mut().try_for_each(|command| shell::output(command).map(drop))?;
+    shell::write(&stamp, inputs)
 }
 
 /// A hash that tells whether a program must be rebuilt. It covers the command, the compiler, the
@@ -218,7 +231,8 @@ fn fingerprint(command: &Command, source: &Source) -> Result<String> {
     let programs = if folder.ends_with("libraries") { folder.join("..") } else { folder.into() };
     let mut files = shell::files_under(&programs)?;
     files.extend(shell::files_under(&workspace::root().join("include"))?);
-    files.retain(|file| has_extension(file, "h") || has_extension(file, "hpp"));
+    let headers: &[_] = if source.is_fortran() { &["inc"] } else { &["h", "hpp"] };
+    files.retain(|file| headers.iter().any(|it| has_extension(file, it)));
     for file in files.iter().chain([&source.path]) {
         shell::read(file)?.hash(&mut hasher);
     }

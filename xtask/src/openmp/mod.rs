@@ -1,6 +1,7 @@
 //! Builds OpenMP programs, for any compiler and device.
 
 mod builder;
+mod fortran;
 pub(crate) mod rust_kernel;
 mod source;
 

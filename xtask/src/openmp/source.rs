@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use offramp_runner::Backend;
 
-use crate::{shell, toolchain::Clang};
+use crate::shell;
+use crate::toolchain::{Clang, Flang};
 
-const EXTENSIONS: [&str; 2] = ["c", "cpp"];
+const EXTENSIONS: [&str; 3] = ["c", "cpp", "f90"];
 const BACKENDS: [Backend; 3] = [Backend::Host, Backend::Cuda, Backend::Amdgpu];
 
 #[derive(Clone, Debug, Default)]
@@ -27,6 +28,8 @@ pub(crate) struct Source {
     pub(crate) libraries: Vec<Source>,
     /// It is in another source's `libraries`, but is a program that this other one runs.
     pub(crate) is_child: bool,
+    /// For NVIDIA, flang optimises its kernels together with the device runtime.
+    pub(crate) device_lto: bool,
     pub(crate) needs_real_device: bool,
     pub(crate) needs_whole_device: bool,
     /// The folder, from the root, of a crate whose GPU image it embeds.
@@ -40,11 +43,11 @@ impl Source {
         shell::entries(folder)?.iter().filter(is_source).map(|path| Self::read(path)).collect()
     }
 
-    /// The program `name` in `folder`, in either language.
+    /// The program `name` in `folder`, in any language.
     pub(crate) fn named(folder: &Path, name: &str) -> Result<Self> {
         let paths = EXTENSIONS.map(|extension| folder.join(name).with_added_extension(extension));
         let found = paths.iter().find(|path| path.exists());
-        Self::read(found.with_context(|| format!("{} has no {name}.c or .cpp", folder.display()))?)
+        Self::read(found.with_context(|| format!("{} has no program {name}", folder.display()))?)
     }
 
     fn read(path: &Path) -> Result<Self> {
@@ -54,7 +57,8 @@ impl Source {
     fn parse(path: &Path, text: &str) -> Result<Self> {
         let name = shell::file_name(&path.with_extension(""));
         let mut source = Self { name, path: path.into(), ..Self::default() };
-        let comment = text.lines().map_while(|line| line.strip_prefix("//"));
+        let marker = if source.is_fortran() { "!" } else { "//" };
+        let comment = text.lines().map_while(|line| line.strip_prefix(marker));
         for (key, words) in comment.filter_map(|line| line.strip_prefix(' ')?.split_once(':')) {
             words.split_whitespace().try_for_each(|word| source.apply(key, word))?;
         }
@@ -84,6 +88,10 @@ impl Source {
                 self.libraries.push(Self { is_child: key == "child", ..source });
             }
             "rust-kernel" => self.rust_kernel = Some(word.into()),
+            "device-lto" => {
+                ensure!(word == "yes", "`device-lto:` takes only `yes`, not `{word}`");
+                self.device_lto = true;
+            }
             "simulator" => {
                 ensure!(word == "no", "`simulator:` takes only `no`, not `{word}`");
                 self.needs_real_device = true;
@@ -102,9 +110,15 @@ impl Source {
         has_extension(&self.path, "cpp")
     }
 
-    /// Whether it is meant for this release of clang and this kind of device.
+    pub(crate) fn is_fortran(&self) -> bool {
+        has_extension(&self.path, "f90")
+    }
+
+    /// Whether it is meant for this release of clang or flang, and this kind of device.
     pub(crate) fn suits(&self, release: u32, backend: Backend) -> bool {
-        (self.compilers.is_empty() || self.compilers.contains(&release))
+        // flang cannot link for the host device.
+        (!self.is_fortran() || release >= Flang::MAIN && backend != Backend::Host)
+            && (self.compilers.is_empty() || self.compilers.contains(&release))
             && (self.devices.is_empty() || self.devices.contains(&backend))
     }
 }
@@ -132,6 +146,13 @@ mod tests {
         assert!(!source.suits(20, Backend::Cuda) && !source.suits(19, Backend::Host));
         assert_eq!((&*source.name, &*source.env["B"]), ("name", "x=y"));
         assert_eq!(source.flags, ["-g"]);
+    }
+
+    #[test]
+    fn fortran_has_its_own_comments_and_needs_flang_and_a_gpu() {
+        let source = Source::parse(Path::new("name.f90"), "! flags: -g\nend\n").unwrap();
+        assert!(source.flags == ["-g"] && source.suits(22, Backend::Amdgpu));
+        assert!(!source.suits(19, Backend::Cuda) && !source.suits(22, Backend::Host));
     }
 
     #[test]

@@ -5,6 +5,7 @@ mod conda;
 pub(crate) mod cross;
 pub(crate) mod debian;
 mod device_runtime;
+mod flang;
 pub(crate) mod gpu;
 mod offload;
 mod other_suite;
@@ -18,6 +19,7 @@ use anyhow::{Context, Result};
 
 use crate::shell;
 pub(crate) use clang::Clang;
+pub(crate) use flang::Flang;
 
 /// Where downloads are kept: outside the checkout, so that a fresh clone finds them.
 fn cache() -> Result<PathBuf> {

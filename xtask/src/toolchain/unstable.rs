@@ -29,30 +29,32 @@ pub(super) fn llvm(release: u32) -> Result<PathBuf> {
     let root = cached(&format!("llvm-{n}"), &recipe, |root| {
         let prefix = root.join(&prefix);
         Apt::binaries("sid")?.unpack_with_dependencies(&packages, root)?;
-        relocate(root, &prefix)?;
+        relocate_beside(&prefix, &prefix, PROGRAMS)?;
         super::link_libomp(&libomp, &prefix.join("lib"))?;
         device_runtime::build(n, "sid", &prefix.join("bin"), &prefix.join("lib"))
     })?;
     Ok(root.join(prefix))
 }
 
-/// Makes the programs in `prefix` use the loader and the libraries in `root`.
-fn relocate(root: &Path, prefix: &Path) -> Result<()> {
+/// Makes the `programs` in `prefix` use the loader and the libraries that were unpacked with
+/// `llvm`, which is a folder that [`llvm`] returns.
+pub(super) fn relocate_beside(llvm: &Path, prefix: &Path, programs: &str) -> Result<()> {
     debian::install("patchelf")?;
-    let libraries = root.join("usr/lib/x86_64-linux-gnu");
+    let system = |prefix: &Path| prefix.with_file_name("x86_64-linux-gnu");
     let patch = |file: &Path, arguments: &[&str]| {
         shell::output(Command::new("patchelf").args(arguments).arg(file.canonicalize()?)).map(drop)
     };
-    let loader = libraries.join("ld-linux-x86-64.so.2").display().to_string();
-    let path = format!("{}:{}", libraries.display(), prefix.join("lib").display());
-    for program in PROGRAMS.split(' ').map(|name| prefix.join("bin").join(name)) {
+    let loader = system(llvm).join("ld-linux-x86-64.so.2").display().to_string();
+    let path = [system(llvm), llvm.join("lib"), prefix.join("lib")];
+    let path = path.map(|folder| folder.display().to_string()).join(":");
+    for program in programs.split(' ').map(|name| prefix.join("bin").join(name)) {
         patch(&program, &["--set-interpreter", &loader])?;
         patch(&program, &["--force-rpath", "--set-rpath", &path])?;
     }
     // A library that has a search path of its own would not use the program's.
-    for file in [shell::entries(&libraries)?, shell::entries(&prefix.join("lib"))?].concat() {
+    for file in [shell::entries(&system(prefix))?, shell::entries(&prefix.join("lib"))?].concat() {
         let name = shell::file_name(&file);
-        if name.starts_with("libLLVM.so") || name.starts_with("libclang-cpp.so") {
+        if ["libLLVM.so", "libclang-cpp.so", "libMLIR.so"].iter().any(|it| name.starts_with(it)) {
             patch(&file, &["--remove-rpath"])?;
         }
     }

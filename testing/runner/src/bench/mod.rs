@@ -46,6 +46,8 @@ pub struct Comparison {
     pub llvm_path: Vec<PathBuf>,
     /// The release of LLVM's runtime.
     pub llvm_release: u32,
+    /// The release of flang that built the Fortran programs, if there are any.
+    pub flang_release: Option<u32>,
 }
 
 /// What to measure, and how.

@@ -19,6 +19,7 @@ pub(super) struct Row {
     pub(super) floor: Option<Floor>,
     /// Whether the row is left out on the CPU, where it means nothing.
     pub(super) needs_gpu: bool,
+    pub(super) is_fortran: bool,
 }
 
 /// Where LLVM's runtime runs a row. Elsewhere it would take minutes.
@@ -52,7 +53,18 @@ impl Floor {
 }
 
 const fn row(name: &'static str) -> Row {
-    Row { name, unit: "us", llvm: Llvm::Everywhere, floor: None, needs_gpu: false }
+    Row {
+        name,
+        unit: "us",
+        llvm: Llvm::Everywhere,
+        floor: None,
+        needs_gpu: false,
+        is_fortran: false,
+    }
+}
+
+const fn fortran(name: &'static str) -> Row {
+    Row { is_fortran: true, ..row(name) }
 }
 
 impl Row {
@@ -107,6 +119,20 @@ pub(super) const OVERHEAD: Benchmark = Benchmark {
 
 pub(super) const ALL: &[Benchmark] = &[
     OVERHEAD,
+    Benchmark {
+        program: "fortran_overhead",
+        once: false,
+        rows: &[
+            fortran("fortran_launch").floor(&[LAUNCH]),
+            fortran("fortran_scalar").floor(&[SCALAR]),
+            fortran("fortran_small_maps").floor(&[(1, "8 KiB up, 2 KiB down, packed")]),
+            fortran("fortran_resident3").floor(&[LAUNCH]),
+            fortran("fortran_resident12").floor(&[LAUNCH]),
+            fortran("fortran_dummies12").floor(&[LAUNCH]),
+            fortran("fortran_reduction").kernel_and(&[SCALAR]),
+            fortran("fortran_triad").kernel_and(&[LAUNCH]),
+        ],
+    },
     Benchmark { program: "startup", once: false, rows: &[row("startup").floor(&[(1, "init")])] },
     Benchmark { program: "first_region", once: false, rows: &[row("first_region")] },
     // Only one copy in a process is the first, so each size is a run of its own.
@@ -130,6 +156,7 @@ pub(super) const ALL: &[Benchmark] = &[
     },
     Benchmark { program: "cg", once: false, rows: &[row("cg")] },
     Benchmark { program: "stencil", once: false, rows: &[row("stencil")] },
+    Benchmark { program: "fortran_wave", once: false, rows: &[fortran("fortran_wave")] },
     Benchmark { program: "batch", once: false, rows: &[row("batch")] },
     Benchmark {
         program: "rpc",

@@ -68,6 +68,7 @@ impl Measurement<'_> {
     fn selected(&self, benchmark: &Benchmark) -> Vec<&'static Row> {
         let mut rows = self.options.selected(benchmark);
         rows.retain(|row| !row.needs_gpu || self.comparison.backend != Backend::Host);
+        rows.retain(|row| !row.is_fortran || self.comparison.flang_release.is_some());
         rows
     }
 
@@ -77,7 +78,10 @@ impl Measurement<'_> {
             row.llvm == Llvm::Everywhere || row.llvm == Llvm::OnTheHost && on_host;
         let ratio = self.samples.get(row.name).and_then(Samples::ratio);
         let is_conclusive = ratio.is_some_and(|ratio| ratio > CONCLUSIVE_RATIO);
+        let Comparison { flang_release, llvm_release, .. } = *self.comparison;
         match runtime {
+            // LLVM's runtime runs only the programs of its own release.
+            Runtime::Llvm if row.is_fortran && flang_release != Some(llvm_release) => false,
             Runtime::Llvm => !self.options.no_llvm && llvm_is_fast_enough && !is_conclusive,
             // Under a plugin the mapping table is still LLVM's, so the same rows are too slow.
             _ => llvm_is_fast_enough || !self.comparison.plugin,
