@@ -12,7 +12,7 @@ use std::{env, fs, process, process::Command};
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::NonEmptyStringValueParser;
-use offramp_omp_process::ProfileOutput;
+use offramp_omp_process::Output;
 use offramp_soname::{PRELOAD, RENAMED_RUNTIMES};
 
 use crate::program::{self, Dependency, Linkage};
@@ -87,9 +87,9 @@ pub(crate) fn run(arguments: &Arguments) -> Result<Infallible> {
     command.envs(arguments.profile.then_some(("OFFRAMP_PROFILE", "1")));
     let run = format!("{}-{}", process::id(), UNIX_EPOCH.elapsed()?.as_nanos());
     for (flag, variable, kind, file) in [
-        ("--trace", "LIBOMPTARGET_PROFILE", ProfileOutput::Trace, &arguments.trace),
-        ("--profile-file", "OFFRAMP_PROFILE_FILE", ProfileOutput::Text, &arguments.profile_file),
-        ("--profile-json", "OFFRAMP_PROFILE_JSON", ProfileOutput::Json, &arguments.profile_json),
+        ("--trace", "LIBOMPTARGET_PROFILE", Output::Trace, &arguments.trace),
+        ("--profile-file", "OFFRAMP_PROFILE_FILE", Output::Text, &arguments.profile_file),
+        ("--profile-json", "OFFRAMP_PROFILE_JSON", Output::Json, &arguments.profile_json),
     ] {
         if let Some(file) = file {
             command.env(variable, profile_path(flag, kind, file)?).env("OFFRAMP_TRACE_RUN", &run);
@@ -191,7 +191,7 @@ fn prepare(name: &Path, program: &Path, libraries: &mut Libraries) -> Result<Vec
 
 /// Checks the path for one of the profiler's files, so that a mistake shows before the run and not
 /// after it. Returns it as an absolute path, since the program's children may run in other folders.
-fn profile_path(flag: &str, kind: ProfileOutput, file: &str) -> Result<PathBuf> {
+fn profile_path(flag: &str, kind: Output, file: &str) -> Result<PathBuf> {
     let path = path::absolute(file)?;
     let noun = kind.noun();
     let is_file = !file.ends_with('/') && (path.is_file() || !path.exists());

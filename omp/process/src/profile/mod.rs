@@ -6,10 +6,8 @@
 mod bounded_map;
 mod costs;
 mod hashing;
-mod identity;
 mod labels;
 mod log;
-mod output;
 mod owned_lock;
 mod record;
 mod recorder;
@@ -38,7 +36,6 @@ use offramp_omp::{Item, MapType};
 
 use self::labels::{ConstructLabel, ParseKernel};
 use self::log::{Open, Place};
-pub use self::output::ProfileOutput;
 use self::record::{Class, ClassId, ConstructId, KernelFacts, Record, Shape, Step, Ticket, Work};
 use self::recorder::{OncePerProcess, Recorder, now, thread_id};
 use self::session::{Ending, Session};

@@ -8,11 +8,11 @@ use rustc_hash::FxHashMap;
 
 use super::costs::{ClassCost, ConstructCost};
 use super::labels::{self, Interned};
-use super::output::json;
 use super::record::{ConstructId, Record, Step, Ticket, Work};
 use super::trace::{Properties, Trace, Track};
 use super::wall_time::WallTime;
 use super::waste::{Actor, Waste};
+use crate::output::json;
 
 /// The most variables by which a row of the report describes its copies.
 const VARIABLES_IN_ROW: usize = 4;

@@ -1,9 +1,10 @@
 //! The report as tables.
 
-use std::fmt::{self, Display, Write};
+use std::fmt::{self, Write};
 
 use super::summary::{ConstructRow, Summary, Times, kind_name};
 use super::waste::Kind;
+use crate::names::printable;
 
 /// The most rows that each table shows. The JSON has them all.
 const MOST_CONSTRUCTS: usize = 50;
@@ -201,14 +202,4 @@ fn size(bytes: u64) -> String {
             format!("{:.1} {}", bytes as f64 / (1u64 << (unit * 10)) as f64, UNITS[unit as usize])
         }
     }
-}
-
-/// Text from the program with its control characters escaped, so that a terminal does not act on
-/// them.
-pub(super) fn printable(text: &dyn Display) -> String {
-    let escape = |letter: char| match letter.is_control() {
-        true => letter.escape_default().collect(),
-        false => String::from(letter),
-    };
-    text.to_string().chars().map(escape).collect()
 }

@@ -7,13 +7,14 @@ use std::time::Duration;
 use offramp_core::Settings;
 use offramp_core::hal::DeviceInfo;
 
-use super::identity::Identity;
-use super::output::{Destination, OutputFile, ProfileOutput};
 use super::record::Record;
 use super::recording::Recording;
-use super::report::{printable, write_report};
+use super::report::write_report;
 use super::summary::Summary;
 use super::trace::Trace;
+use crate::identity::Identity;
+use crate::names::printable;
+use crate::output::{Destination, Output, OutputFile};
 
 /// What the user has asked for.
 pub(super) struct Outputs {
@@ -29,9 +30,9 @@ impl Outputs {
     pub(super) fn new(settings: &Settings) -> Self {
         let identity = Identity::new(settings.trace_run.as_deref());
         let files = [
-            (ProfileOutput::Trace, &settings.trace),
-            (ProfileOutput::Text, &settings.profile_file),
-            (ProfileOutput::Json, &settings.profile_json),
+            (Output::Trace, &settings.trace),
+            (Output::Text, &settings.profile_file),
+            (Output::Json, &settings.profile_json),
         ];
         let files =
             files.map(|(kind, path)| Some(Destination::new(kind, path.as_ref()?, &identity)));

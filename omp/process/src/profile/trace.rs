@@ -6,8 +6,8 @@ use std::process;
 use std::time::Duration;
 
 use super::bounded_map::BoundedMap;
-use super::identity::Identity;
-use super::output::{OutputFile, ProfileOutput, json};
+use crate::identity::Identity;
+use crate::output::{Output, OutputFile, json};
 
 /// Events are buffered until they have this many bytes, unless the timeline is flushed sooner.
 const FLUSH_BYTES: usize = 64 << 10;
@@ -102,7 +102,7 @@ impl Trace {
         if self.file.size() + self.pending.len() as u64 > self.limit {
             self.stopped = true;
             let problem = "ends here, at its size limit; OFFRAMP_TRACE_LIMIT raises that";
-            ProfileOutput::Trace.warn(&self.file.path, &problem);
+            Output::Trace.warn(&self.file.path, &problem);
         } else {
             self.stopped = !self.file.append(&self.pending);
         }

@@ -1,5 +1,5 @@
-//! The files that the profiler writes. Each process has its own, and a file is complete after every
-//! write, so a crash leaves one that can be opened.
+//! The files that the profiler and the checker write. Each process has its own, and a file is
+//! complete after every write, so a crash leaves one that can be opened.
 
 use std::fmt::Display;
 use std::fs::{File, TryLockError};
@@ -10,11 +10,11 @@ use std::{io, process};
 
 use offramp_core::platform::{self, Level};
 
-use super::identity::Identity;
+use crate::identity::Identity;
 
-/// A kind of file that the profiler writes.
+/// A kind of file that a run can write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ProfileOutput {
+pub enum Output {
     /// The timeline.
     Trace,
     /// The report, as tables.
@@ -23,7 +23,7 @@ pub enum ProfileOutput {
     Json,
 }
 
-impl ProfileOutput {
+impl Output {
     /// What messages call such a file.
     pub fn noun(self) -> &'static str {
         match self {
@@ -71,7 +71,7 @@ impl ProfileOutput {
             || (self == Self::Trace && start.starts_with(LLVM_TRACE))
     }
 
-    pub(super) fn warn(self, path: &Path, problem: &dyn Display) {
+    pub(crate) fn warn(self, path: &Path, problem: &dyn Display) {
         let message = format_args!("the {} {} {problem}", self.noun(), path.display());
         platform::current().log(Level::Warning, message);
     }
@@ -83,7 +83,7 @@ impl ProfileOutput {
 }
 
 /// Any text as a JSON string.
-pub(super) fn json(text: &dyn Display) -> String {
+pub(crate) fn json(text: &dyn Display) -> String {
     serde_json::to_string(&text.to_string()).unwrap_or_default()
 }
 
@@ -94,14 +94,14 @@ fn tagged(path: &Path, tag: &str) -> PathBuf {
 
 /// Where the processes of a run write one kind of file. The path is made absolute at the start,
 /// because the program may change its working directory.
-pub(super) struct Destination {
-    kind: ProfileOutput,
+pub(crate) struct Destination {
+    kind: Output,
     path: PathBuf,
     header: String,
 }
 
 impl Destination {
-    pub(super) fn new(kind: ProfileOutput, path: &str, identity: &Identity) -> Self {
+    pub(crate) fn new(kind: Output, path: &str, identity: &Identity) -> Self {
         let path = path::absolute(path).unwrap_or_else(|_| path.into());
         let path = identity.rank.map_or(path.clone(), |rank| tagged(&path, &format!("rank{rank}")));
         Self { kind, path, header: kind.header(&identity.run) }
@@ -109,13 +109,13 @@ impl Destination {
 
     /// Starts a file under the name that was asked for, if that is free. Errors are ignored here,
     /// since [`open`](Self::open) meets and reports them later.
-    pub(super) fn reserve(&self) -> Option<OutputFile> {
+    pub(crate) fn reserve(&self) -> Option<OutputFile> {
         self.claim(&self.path).ok()?
     }
 
     /// Starts a file, and adds the process id to the name if the plain name is taken. If that
     /// fails, it prints a warning and returns `None`.
-    pub(super) fn open(&self) -> Option<OutputFile> {
+    pub(crate) fn open(&self) -> Option<OutputFile> {
         let Self { kind, path, .. } = self;
         let pid = process::id();
         // A process keeps its id across `exec`, so the name with the id may be taken too.
@@ -163,9 +163,9 @@ impl Destination {
     }
 }
 
-pub(super) struct OutputFile {
-    kind: ProfileOutput,
-    pub(super) path: PathBuf,
+pub(crate) struct OutputFile {
+    kind: Output,
+    pub(crate) path: PathBuf,
     /// The file is locked for as long as it is open.
     file: File,
     /// The file's length without its ending.
@@ -173,12 +173,12 @@ pub(super) struct OutputFile {
 }
 
 impl OutputFile {
-    pub(super) fn size(&self) -> u64 {
+    pub(crate) fn size(&self) -> u64 {
         self.length + self.kind.ending().len() as u64
     }
 
     /// Adds `text`, and returns whether that worked. If not, it has printed a warning.
-    pub(super) fn append(&mut self, text: &str) -> bool {
+    pub(crate) fn append(&mut self, text: &str) -> bool {
         self.write(text).inspect_err(|error| self.kind.cannot_write(&self.path, error)).is_ok()
     }
 

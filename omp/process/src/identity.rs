@@ -6,16 +6,16 @@ use std::{env, fmt, fs, process};
 const RANKS: [&str; 5] =
     ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "MV2_COMM_WORLD_RANK", "PALS_RANKID"];
 
-pub(super) struct Identity {
-    pub(super) program: String,
-    pub(super) rank: Option<u32>,
+pub(crate) struct Identity {
+    pub(crate) program: String,
+    pub(crate) rank: Option<u32>,
     /// Identifies the run. Processes that have the same value never overwrite each other's
     /// files.
-    pub(super) run: String,
+    pub(crate) run: String,
 }
 
 impl Identity {
-    pub(super) fn new(run: Option<&str>) -> Self {
+    pub(crate) fn new(run: Option<&str>) -> Self {
         let path = env::args_os().next().unwrap_or_default();
         let program = path.to_string_lossy().rsplit('/').next().unwrap_or_default().into();
         // Slurm also sets `SLURM_PROCID` for a batch script. It is a rank only within a job step.
