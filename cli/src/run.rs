@@ -33,6 +33,12 @@ pub(crate) struct Arguments {
     /// Make the default device the local rank (Open MPI, MPICH, Slurm), modulo the device count
     #[arg(long)]
     bind_device: bool,
+    /// Report mistakes in mapping data, by variable and line; a certain one makes the exit status 1
+    #[arg(long)]
+    check: bool,
+    /// Check, and also write the findings as JSON; under MPI, each rank has a file
+    #[arg(long, value_name = "FILE", value_parser = NonEmptyStringValueParser::new())]
+    check_json: Option<String>,
     /// At exit, print where the time went, each kernel's and copy's figures, and what was wasted
     #[arg(long)]
     profile: bool,
@@ -84,15 +90,17 @@ pub(crate) fn run(arguments: &Arguments) -> Result<Infallible> {
     if arguments.bind_device {
         command.envs(local_rank()?.map(|rank| ("OFFRAMP_LOCAL_RANK", rank.to_string())));
     }
+    command.envs(arguments.check.then_some(("OFFRAMP_CHECK", "1")));
     command.envs(arguments.profile.then_some(("OFFRAMP_PROFILE", "1")));
     let run = format!("{}-{}", process::id(), UNIX_EPOCH.elapsed()?.as_nanos());
     for (flag, variable, kind, file) in [
+        ("--check-json", "OFFRAMP_CHECK_JSON", Output::Check, &arguments.check_json),
         ("--trace", "LIBOMPTARGET_PROFILE", Output::Trace, &arguments.trace),
         ("--profile-file", "OFFRAMP_PROFILE_FILE", Output::Text, &arguments.profile_file),
         ("--profile-json", "OFFRAMP_PROFILE_JSON", Output::Json, &arguments.profile_json),
     ] {
         if let Some(file) = file {
-            command.env(variable, profile_path(flag, kind, file)?).env("OFFRAMP_TRACE_RUN", &run);
+            command.env(variable, output_path(flag, kind, file)?).env("OFFRAMP_TRACE_RUN", &run);
         }
     }
     Err(command.exec()).with_context(|| format!("cannot run {}", name.display()))
@@ -189,9 +197,9 @@ fn prepare(name: &Path, program: &Path, libraries: &mut Libraries) -> Result<Vec
     Ok(preloads)
 }
 
-/// Checks the path for one of the profiler's files, so that a mistake shows before the run and not
+/// Checks the path for a file that the run writes, so that a mistake shows before the run and not
 /// after it. Returns it as an absolute path, since the program's children may run in other folders.
-fn profile_path(flag: &str, kind: Output, file: &str) -> Result<PathBuf> {
+fn output_path(flag: &str, kind: Output, file: &str) -> Result<PathBuf> {
     let path = path::absolute(file)?;
     let noun = kind.noun();
     let is_file = !file.ends_with('/') && (path.is_file() || !path.exists());

@@ -90,6 +90,12 @@ pub(crate) struct Targets {
 }
 
 impl Library {
+    /// The number that the library was made with.
+    #[doc(hidden)]
+    pub fn identity(&self) -> usize {
+        self.identity
+    }
+
     /// A library with one image for each target that it was built for. `identity` is any number by
     /// which the caller will name it to the [`Runtime`](crate::Runtime).
     ///

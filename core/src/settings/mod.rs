@@ -135,6 +135,12 @@ settings! {
     rpc_oversubscribe: bool as SWITCH = false, "OFFRAMP_RPC_OVERSUBSCRIBE";
     /// Declares that no strided update has a step in a dimension other than its last.
     strided_outer_unit_steps: bool as SWITCH = false, "OFFRAMP_STRIDED_NO_OUTER_STEP";
+    /// Report mistakes in the program's mapping of data, and fail its exit if one is certain.
+    check: bool as SWITCH = false, "OFFRAMP_CHECK";
+    /// Check, and also write the findings to this file as JSON.
+    check_json: Option<String> as TEXT = None, "OFFRAMP_CHECK_JSON";
+    /// Check only some of a construct's repeats, and sample large arrays, if all would take long.
+    check_sampling: bool as SWITCH = true, "OFFRAMP_CHECK_SAMPLING";
     /// At exit, print where the time went, and what was wasted.
     profile: bool as SWITCH = false, "OFFRAMP_PROFILE";
     /// A file to write that report to, in place of standard error.

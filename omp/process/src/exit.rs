@@ -8,7 +8,7 @@
 //!    which runs its device destructors but leaves it loaded.
 //! 3. After the last library, other threads are kept out, and the observers are finished.
 //! 4. [`ExitStep::ShutDownDrivers`] runs the drivers' exit handlers.
-//! 5. [`Process::on_unload`] prints the profile.
+//! 5. [`Process::on_unload`] prints the profile and the checker's summary.
 //!
 //! A driver registers its exit handlers when it starts, and drivers start on first use. Left alone,
 //! those handlers would run before the destructors of older objects, which may still use the GPU.
@@ -21,15 +21,16 @@ use offramp_core::Result;
 use offramp_core::image::Machine;
 use offramp_omp::{Library, Requirements};
 
-use crate::early_start;
 use crate::front_end::{ExitHandler, ExitStep, FrontEnd};
 use crate::gate::{self, ActiveCall, Caller};
 use crate::state::Process;
+use crate::{check, early_start};
 
 impl<F: FrontEnd> Process<F> {
     /// Registers a library. The caller then adds the exit handler that unregisters it.
     pub fn on_register(&'static self, library: Library, requirements: Requirements) {
         self.runtime().require(requirements);
+        self.checker.get().inspect(|checker| checker.on_register(library.identity()));
         self.runtime().register(library);
         let count = self.library_count.fetch_add(1, SeqCst) + 1;
         self.first_registration.call_once(|| {
@@ -55,12 +56,16 @@ impl<F: FrontEnd> Process<F> {
     /// destructors, because other threads may still be using its kernels.
     pub fn on_unregister(&'static self, identity: usize) {
         self.profiler.get().inspect(|profiler| profiler.forget_addresses());
+        self.checker.get().inspect(|checker| checker.forget_addresses());
         let was_last = self.library_count.try_update(SeqCst, SeqCst, |n| n.checked_sub(1)) == Ok(1);
         if was_last {
             early_start::cancel();
         }
         if !self.is_exiting() {
             return self.runtime().unregister(identity);
+        }
+        if was_last {
+            self.check_devices();
         }
         if !gate::is_in_call() {
             self.runtime().run_destructors(identity);
@@ -149,9 +154,19 @@ impl<F: FrontEnd> Process<F> {
             }
             ExitStep::CloseBeforeDriver => {
                 self.begin_exit();
+                self.check_devices();
                 self.gate.close(self.runtime());
             }
             ExitStep::ShutDownDrivers => self.shut_down_drivers(),
+        }
+    }
+
+    /// Has the checker look at what is left on the devices, while their drivers can still be used.
+    fn check_devices(&'static self) {
+        // If `exit` has interrupted a construct, this thread may hold locks that the check needs.
+        let can_look = !gate::is_in_call() && !self.gate.is_closed();
+        if let Some(checker) = self.checker.get().filter(|_| can_look) {
+            checker.check_devices(self.runtime().known_devices());
         }
     }
 
@@ -190,6 +205,9 @@ impl<F: FrontEnd> Process<F> {
         self.gate.note_host_runtime_gone();
         if let Some(profiler) = self.profiler.get() {
             profiler.finish(gate::is_in_call(), &mut io::stderr());
+        }
+        if self.checker.get().is_some_and(|checker| checker.finish()) {
+            check::fail_exit();
         }
     }
 }

@@ -1,5 +1,6 @@
 //! What a [`Process`](crate::Process) asks of the library that it is part of.
 
+use std::io::{self, Write};
 use std::sync::Mutex;
 use std::{fmt, ptr};
 
@@ -93,6 +94,12 @@ pub trait FrontEnd: Sync + 'static {
     /// Prints a warning.
     fn warn(&self, message: fmt::Arguments<'_>) {
         platform::current().log(Level::Warning, message);
+    }
+
+    /// Writes the checker's text to standard error. It does so in one piece, so that the lines of
+    /// several ranks do not mix.
+    fn print(text: &str) {
+        _ = io::stderr().write_all(text.as_bytes());
     }
 
     /// Prints an error and ends the process. Exit handlers do not run, as they might offload again.

@@ -17,10 +17,12 @@ use crate::identity::Identity;
 pub enum Output {
     /// The timeline.
     Trace,
-    /// The report, as tables.
+    /// The profile, as tables.
     Text,
-    /// The report, as JSON.
+    /// The profile, as JSON.
     Json,
+    /// The checker's findings, as JSON.
+    Check,
 }
 
 impl Output {
@@ -30,6 +32,7 @@ impl Output {
             Self::Trace => "trace",
             Self::Text => "profile",
             Self::Json => "JSON profile",
+            Self::Check => "list of findings",
         }
     }
 
@@ -39,6 +42,7 @@ impl Output {
             Self::Trace => r#"{"otherData":{"run":"#,
             Self::Text => "offramp: run ",
             Self::Json => r#"{"offramp_profile":1,"run":"#,
+            Self::Check => r#"{"offramp_check":1,"run":"#,
         }
     }
 
@@ -46,7 +50,7 @@ impl Output {
         let after = match self {
             Self::Trace => r#"},"displayTimeUnit":"ns","traceEvents":["#,
             Self::Text => "\n",
-            Self::Json => "",
+            Self::Json | Self::Check => "",
         };
         [self.signature(), &json(&run), after].concat()
     }
@@ -56,7 +60,7 @@ impl Output {
         match self {
             Self::Trace => "\n]}\n",
             Self::Text => "",
-            Self::Json => "}\n",
+            Self::Json | Self::Check => "}\n",
         }
     }
 
@@ -157,7 +161,8 @@ impl Destination {
             return Ok(None);
         }
         file.set_len(0)?;
-        let mut claimed = OutputFile { kind, path: path.into(), file, length: 0 };
+        let header_length = header.len() as u64;
+        let mut claimed = OutputFile { kind, path: path.into(), file, length: 0, header_length };
         claimed.write(header)?;
         Ok(Some(claimed))
     }
@@ -170,6 +175,7 @@ pub(crate) struct OutputFile {
     file: File,
     /// The file's length without its ending.
     length: u64,
+    header_length: u64,
 }
 
 impl OutputFile {
@@ -180,6 +186,12 @@ impl OutputFile {
     /// Adds `text`, and returns whether that worked. If not, it has printed a warning.
     pub(crate) fn append(&mut self, text: &str) -> bool {
         self.write(text).inspect_err(|error| self.kind.cannot_write(&self.path, error)).is_ok()
+    }
+
+    /// As [`append`](Self::append), but `text` takes the place of all that follows the header.
+    pub(crate) fn rewrite(&mut self, text: &str) -> bool {
+        self.length = self.header_length;
+        self.append(text) && self.file.set_len(self.size()).is_ok()
     }
 
     fn write(&mut self, text: &str) -> io::Result<()> {

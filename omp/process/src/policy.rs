@@ -86,7 +86,10 @@ impl<F: FrontEnd> Process<F> {
     /// Stops the program with one message.
     pub fn fatal(&self, message: fmt::Arguments<'_>) -> ! {
         self.gate.block_if_shut_down();
-        self.front_end.stop(message)
+        match self.checker.get().and_then(|it| it.summary(Some(&message.to_string()))) {
+            Some(summary) => self.front_end.stop(format_args!("{message}\n{summary}")),
+            None => self.front_end.stop(message),
+        }
     }
 
     /// Prints a warning, unless one with the same cause has been printed.
@@ -168,6 +171,10 @@ impl<F: FrontEnd> Process<F> {
             _ => "",
         };
         device.report_table(site);
+        if let Some(checker) = self.checker.get().filter(|_| error.kind() == ErrorKind::DeviceFault)
+        {
+            checker.on_fault(Some(site));
+        }
         self.fatal(format_args!("{construct} failed on device {number}: {error}{note}"))
     }
 

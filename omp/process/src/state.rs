@@ -11,6 +11,7 @@ use offramp_core::platform;
 use offramp_core::sync::Mutex;
 use offramp_omp::Runtime;
 
+use crate::check::Checker;
 use crate::front_end::{ExitHandler, FrontEnd, OffloadPolicy};
 use crate::gate::Gate;
 use crate::profile::Profiler;
@@ -23,6 +24,8 @@ pub struct Process<F> {
     runtime: OnceLock<Runtime>,
     /// Set when the runtime is created, if the settings ask for a profile or a timeline.
     pub(crate) profiler: OnceLock<Profiler>,
+    /// Set then too, if the settings ask for a check.
+    pub(crate) checker: OnceLock<Checker>,
     pub(crate) policy: OnceLock<OffloadPolicy>,
     /// The causes of the warnings that have been printed.
     pub(crate) warned: Mutex<BTreeSet<String>>,
@@ -47,6 +50,7 @@ impl<F: FrontEnd> Process<F> {
             front_end,
             runtime: OnceLock::new(),
             profiler: OnceLock::new(),
+            checker: OnceLock::new(),
             policy: OnceLock::new(),
             warned: Mutex::new(BTreeSet::new()),
             first_registration: Once::new(),
@@ -76,7 +80,14 @@ impl<F: FrontEnd> Process<F> {
                 let start = || Profiler::new(&settings, F::parse_kernel_symbol);
                 observers.push(self.profiler.get_or_init(start));
             }
-            Runtime::new(settings, F::DISCOVER, observers)
+            let start = || Checker::new(&settings, F::parse_kernel_symbol, F::print);
+            let is_checked = settings.check || settings.check_json.is_some();
+            let checker = is_checked.then(|| self.checker.get_or_init(start));
+            let runtime = Runtime::new(settings, F::DISCOVER, observers);
+            match checker {
+                Some(checker) => runtime.with_checker(checker),
+                None => runtime,
+            }
         })
     }
 }

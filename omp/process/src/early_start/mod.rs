@@ -47,6 +47,12 @@ static CLOCK_WAITS: AtomicBool = AtomicBool::new(false);
 /// The imports of the program as it was loaded. They are not read if there can be no early start.
 static IMPORTS: OnceLock<Imports> = OnceLock::new();
 
+/// Whether the program can reach code that it does not import, such as a GPU's driver. The answer
+/// is always yes once a driver has been loaded.
+pub(crate) fn can_find_code() -> bool {
+    Imports::of_process().finds_code
+}
+
 /// Whether this thread is inside the runtime, and so may hold a lock that the start needs.
 fn is_in_runtime() -> bool {
     gate::is_in_call() || gate::is_starting_driver()

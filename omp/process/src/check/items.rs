@@ -1,0 +1,169 @@
+//! Checks a construct's items against the mapping table and the host's memory, before it changes
+//! either.
+
+use offramp_core::{Result, error};
+use offramp_omp::MapType;
+use offramp_omp::check::{Use, UseKind};
+use offramp_omp::observe::Activity;
+
+use super::finding::{Ending, Finding, Origin, Subject, Variable};
+use super::probe::Probe;
+use super::shadow::Shadows;
+use super::{heap, host};
+use crate::names;
+
+/// Items beyond this position share its number, since a mapper can add millions.
+const LAST_NUMBER: usize = 98;
+
+pub(super) fn variable(item: &Use) -> Variable {
+    match names::variable(item.item.name) {
+        "" => Variable::Numbered(item.index.min(LAST_NUMBER)),
+        name => Variable::Named(name),
+    }
+}
+
+/// Reports an item of an update or an exit that is not mapped, or not all of which is.
+pub(super) fn check_mapped(
+    probe: &mut Probe<'_>,
+    shadows: &mut Shadows,
+    item: &Use,
+    activity: Activity,
+) {
+    let Use { item: plain, kind, mapping, .. } = item;
+    let is_update = activity == Activity::Update;
+    let is_named = !plain.name.is_descriptor()
+        && !plain.map_type.contains(MapType::IMPLICIT)
+        && plain.begin != 0;
+    let is_missing = match kind {
+        UseKind::Data => {
+            probe.device.mapped_bytes(plain.begin..plain.begin.saturating_add(plain.size))
+                < plain.size
+        }
+        // An empty section is how a pointer's data is released without its length.
+        UseKind::Pointer => {
+            !is_update && mapping.is_none() && plain.map_type.contains(MapType::DELETE)
+        }
+        _ => false,
+    };
+    if !is_named || !is_missing {
+        return;
+    }
+    let mut subject =
+        Subject::item(variable(item)).noting(format_args!("the item has {} bytes", plain.size));
+    subject.mapping = mapping.and_then(|it| Some(shadows.get(&it)?.origin));
+    let ended = shadows.ended.iter().rfind(|it| it.host.contains(&plain.begin));
+    if let Some(ended) = ended.filter(|_| mapping.is_none()) {
+        subject = subject.noting(format_args!(
+            "a mapping of them, from {}, ended at {}",
+            ended.origin.at, ended.at
+        ));
+    }
+    probe.findings.push(Finding::not_mapped(probe.at, subject, is_update, mapping.is_some()));
+}
+
+/// Reports an item that reaches past the host's allocation. Fails if its copy would crash the
+/// program or destroy its heap.
+pub(super) fn check_length(probe: &mut Probe<'_>, item: &Use, activity: Activity) -> Result<()> {
+    const PAGE: usize = 4096;
+    let Use { item: plain, kind, mapping, .. } = item;
+    let Some(end) = plain.begin.checked_add(plain.size).filter(|_| *kind == UseKind::Data) else {
+        return Ok(());
+    };
+    let has = |flag| plain.map_type.contains(flag);
+    let is_affected = match activity {
+        Activity::Target | Activity::Enter => mapping.is_none(),
+        _ => {
+            mapping.is_some_and(|it| end <= it.range.host + it.range.size)
+                && (has(MapType::TO) || has(MapType::FROM))
+        }
+    };
+    if !is_affected {
+        return Ok(());
+    }
+    let is_copied = has(MapType::TO) || has(MapType::FROM);
+    let base = match has(MapType::POINTER_AND_OBJECT) && !heap::is_block(plain.begin) {
+        true => host::read_word(plain.base).unwrap_or_default() as usize,
+        false => plain.base,
+    };
+    let block = [plain.begin, base].into_iter().find_map(|start| {
+        let block = heap::block_at(start)
+            .filter(|it| (start..start + it.requested).contains(&plain.begin))?;
+        Some((start + block.requested, start + block.usable))
+    });
+    let crashes = is_copied
+        && plain.begin / PAGE != (end - 1) / PAGE
+        && !host::is_readable(end - 1)
+        && host::is_readable(plain.begin);
+    let subject =
+        Subject::mapping(Origin { variable: variable(item), at: probe.at, size: plain.size });
+    let (subject, is_beyond_heap) = match block {
+        Some((requested, usable)) if end > requested => {
+            let fits = requested - plain.begin;
+            (
+                subject.noting(format_args!("the block from the heap has room for {fits} of them")),
+                end > usable,
+            )
+        }
+        _ if crashes => (subject.noting(format_args!("the host has no memory at its end")), true),
+        _ => return Ok(()),
+    };
+    let is_error = is_copied && is_beyond_heap;
+    probe.findings.push(Finding::too_long(probe.at, subject, is_error));
+    if crashes || is_error && !has(MapType::TO) {
+        return Err(error!(
+            InvalidArgument,
+            "copying {plain} would crash the program or destroy its heap; shorten the section"
+        ));
+    }
+    Ok(())
+}
+
+/// Reports the mappings whose host memory has been freed.
+pub(super) fn find_freed(probe: &mut Probe<'_>, shadows: &mut Shadows) {
+    let freed = heap::take_freed(probe.device.number());
+    report_left_behind(probe, shadows, freed.iter().map(|it| (it.host, Some(it.caller))).collect());
+}
+
+/// Reports the mappings of this thread's variables whose function has returned.
+pub(super) fn find_returned(probe: &mut Probe<'_>, shadows: &mut Shadows) {
+    let dead = shadows.by_host.range(host::dead_stack()).filter(|(_, it)| it.ending.is_none());
+    let dead = dead.map(|(&host, _)| (host, None)).collect();
+    report_left_behind(probe, shadows, dead);
+}
+
+/// `gone` has the host address of each mapping, and where the call returns to if it was freed.
+fn report_left_behind(
+    probe: &mut Probe<'_>,
+    shadows: &mut Shadows,
+    gone: Vec<(usize, Option<usize>)>,
+) {
+    for (host, caller) in gone {
+        let Some(shadow) = shadows.by_host.get_mut(&host) else { continue };
+        let ending = if caller.is_some() { Ending::Freed } else { Ending::Returned };
+        // The compiler maps descriptors and pointers of its own accord, along with their data.
+        if shadow.is_descriptor || shadow.mapping(probe.device).is_none_or(|it| it.is_for_pointers)
+        {
+            continue;
+        }
+        shadow.ending = Some(ending);
+        shadows.any_left_behind = true;
+        let mut subject = shadow.subject();
+        if let Some(caller) = caller {
+            // A return address may belong to the next line. The byte before it is in the call.
+            let call = names::describe_code(caller.saturating_sub(1));
+            subject = subject.noting(format_args!("freed by the call at {call}"));
+        }
+        probe.findings.push(Finding::left_behind(subject, shadow.origin, ending));
+    }
+}
+
+/// Reports an item that finds a mapping which was left behind. That mapping counts as the item's
+/// from then on.
+pub(super) fn check_reuse(probe: &mut Probe<'_>, shadows: &mut Shadows, item: &Use) {
+    let Some(shadow) = item.mapping.and_then(|it| shadows.get(&it)) else { return };
+    if shadow.ending.take().is_some() {
+        shadow.forget(&(0..shadow.size()));
+        heap::set_watched(shadow.host, probe.device.number(), true);
+        probe.findings.push(Finding::reused(probe.at, shadow.subject().called(variable(item))));
+    }
+}

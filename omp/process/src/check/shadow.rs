@@ -1,0 +1,228 @@
+//! The checker's records of one device's mappings.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+
+use offramp_core::hal::Address;
+use offramp_core::memory::RangeMap;
+use offramp_omp::Device;
+use offramp_omp::check::Mapped;
+
+use super::blocks::{Block, block_size};
+use super::finding::{Ending, Key, Origin, Place, Subject};
+use super::heap;
+use super::pattern::{Mark, Marks, Side};
+
+/// How many of the latest mappings are remembered after they have ended.
+const REMEMBERED: usize = 256;
+
+/// What the checker knows about one mapping.
+pub(super) struct Shadow {
+    pub(super) host: usize,
+    pub(super) device: Address,
+    /// Tells it from a later mapping of the same bytes.
+    pub(super) number: u64,
+    pub(super) origin: Origin,
+    pub(super) blocks: Vec<Block>,
+    /// The mark in its unwritten bytes.
+    pub(super) mark: Mark,
+    /// The size and the mark of the guard before it and of that after it.
+    pub(super) guards: [(usize, Mark); 2],
+    pub(super) has_gaps: bool,
+    /// It is a Fortran descriptor, which the compiler keeps up to date and not the programmer.
+    pub(super) is_descriptor: bool,
+    /// The [time](Shadows::clock) of the last upload, if there has been one.
+    pub(super) sent_at: Option<u64>,
+    /// Nothing is known to have written any of it.
+    pub(super) is_blank: bool,
+    /// A construct whose `to` copied nothing although the host had changed the data.
+    pub(super) idle_to: Option<Place>,
+    /// A construct whose `from` copied nothing, since the last copy back.
+    pub(super) idle_from: Option<Place>,
+    pub(super) last_region: Option<Place>,
+    /// How many checked regions are using it now.
+    pub(super) running: u32,
+    /// What [`Shadows::skipped_regions`] was when the guards were last known to be whole.
+    pub(super) skipped_regions: u64,
+    /// The offset and the value of each host pointer that has been sent in it.
+    pub(super) host_pointers: Vec<(usize, u64)>,
+    /// The findings that hold until its next copy. A later region only repeats them.
+    pub(super) standing: Vec<Key>,
+    /// Its host memory has gone, and no construct has used it since.
+    pub(super) ending: Option<Ending>,
+}
+
+impl Shadow {
+    pub(super) fn new(mapped: &Mapped, origin: Origin) -> Self {
+        let range = mapped.range;
+        Self {
+            host: range.host,
+            device: range.device,
+            number: mapped.number,
+            origin,
+            blocks: vec![Block::UNKNOWN; range.size.div_ceil(block_size(range.size))],
+            mark: Mark::SHARED,
+            guards: [(0, Mark::SHARED); 2],
+            has_gaps: mapped.has_gaps,
+            is_descriptor: range.name.is_descriptor(),
+            sent_at: None,
+            is_blank: false,
+            idle_to: None,
+            idle_from: None,
+            last_region: None,
+            running: 0,
+            skipped_regions: 0,
+            host_pointers: Vec::new(),
+            standing: Vec::new(),
+            ending: None,
+        }
+    }
+
+    pub(super) fn size(&self) -> usize {
+        self.origin.size
+    }
+
+    pub(super) fn host_bytes(&self) -> Range<usize> {
+        self.host..self.host + self.size()
+    }
+
+    pub(super) fn device_bytes(&self) -> Range<Address> {
+        self.device..self.device + self.size() as u64
+    }
+
+    pub(super) fn subject(&self) -> Subject {
+        Subject::mapping(self.origin)
+    }
+
+    pub(super) fn is_variable(&self) -> bool {
+        self.origin.at == Place::DECLARE_TARGET
+    }
+
+    pub(super) fn is_of(&self, mapped: &Mapped) -> bool {
+        let range = mapped.range;
+        (self.host, self.device, self.number) == (range.host, range.device, mapped.number)
+    }
+
+    /// The table's mapping, unless it has ended or is ending.
+    pub(super) fn mapping(&self, device: &Device) -> Option<Mapped> {
+        device.mapping_of(self.host).filter(|it| self.is_of(it))
+    }
+
+    /// The offset and the device's value of each attached pointer.
+    pub(super) fn attached(&self, device: &Device) -> Vec<(usize, u64)> {
+        let pointers = device.attached_pointers(self.host_bytes()).into_iter();
+        pointers.filter_map(|(at, value)| Some((at.checked_sub(self.host)?, value))).collect()
+    }
+
+    /// A guard's offset from the start of the mapping, its size and its mark.
+    pub(super) fn guard(&self, side: Side) -> (isize, usize, Mark) {
+        let (size, mark) = self.guards[usize::from(side == Side::After)];
+        (if side == Side::After { self.size() as isize } else { -(size as isize) }, size, mark)
+    }
+
+    /// Forgets what the two sides had in `bytes`.
+    pub(super) fn forget(&mut self, bytes: &Range<usize>) {
+        let size = block_size(self.size());
+        self.blocks[bytes.start / size..bytes.end.div_ceil(size)].fill(Block::UNKNOWN);
+    }
+}
+
+/// A mapping that has ended.
+pub(super) struct Ended {
+    pub(super) host: Range<usize>,
+    pub(super) device: Range<Address>,
+    pub(super) origin: Origin,
+    pub(super) at: Place,
+    pub(super) time: u64,
+}
+
+/// The shadows of one device.
+///
+/// A mapping that an unchecked construct has made has no shadow. And a few mappings end in ways that
+/// the checker does not see, so a shadow counts only while the table has [its
+/// mapping](Shadow::mapping).
+#[derive(Default)]
+pub(super) struct Shadows {
+    pub(super) by_host: BTreeMap<usize, Shadow>,
+    /// The host address of the shadow that has these device bytes.
+    by_device: RangeMap<usize>,
+    /// The host addresses of the `declare target` variables.
+    pub(super) variables: Vec<usize>,
+    pub(super) variables_version: u64,
+    pub(super) marks: Marks,
+    /// The oldest comes first.
+    pub(super) ended: VecDeque<Ended>,
+    /// Counts the steps, to tell which came first.
+    pub(super) clock: u64,
+    /// How many regions have run unchecked.
+    pub(super) skipped_regions: u64,
+    /// The host memory of some mapping has gone at some time.
+    pub(super) any_left_behind: bool,
+}
+
+impl Shadows {
+    pub(super) fn get(&mut self, mapped: &Mapped) -> Option<&mut Shadow> {
+        self.by_host.get_mut(&mapped.range.host).filter(|it| it.is_of(mapped))
+    }
+
+    /// The shadow that has a device address. Its mapping may have ended.
+    pub(super) fn holding(&self, address: Address) -> Option<&Shadow> {
+        self.by_host.get(self.by_device.holding(address)?.1)
+    }
+
+    /// Adds the shadow of a mapping on the device with this number, in place of any that it overlaps.
+    pub(super) fn insert(&mut self, shadow: Shadow, device: usize) {
+        loop {
+            let below = self.by_host.range(..shadow.host_bytes().end).next_back();
+            let on_host = below.filter(|(_, it)| it.host_bytes().end > shadow.host).map(|it| it.0);
+            let on_device = self.by_device.overlapping(shadow.device_bytes()).map(|it| it.1);
+            let Some(&old) = on_host.or(on_device) else { break };
+            self.remove(old, device);
+        }
+        heap::set_watched(shadow.host, device, true);
+        self.by_device.insert(shadow.device_bytes(), shadow.host);
+        self.by_host.insert(shadow.host, shadow);
+    }
+
+    pub(super) fn remove(&mut self, host: usize, device: usize) -> Option<Shadow> {
+        let shadow = self.by_host.remove(&host)?;
+        self.by_device.remove(shadow.device);
+        heap::set_watched(host, device, false);
+        Some(shadow)
+    }
+
+    /// Removes the shadow of a mapping that the construct at `at` ends.
+    pub(super) fn end(&mut self, host: usize, device: usize, at: Place) {
+        let Some(shadow) = self.remove(host, device) else { return };
+        if self.ended.len() == REMEMBERED {
+            self.ended.pop_front();
+        }
+        let (host, device) = (shadow.host_bytes(), shadow.device_bytes());
+        self.ended.push_back(Ended { host, device, origin: shadow.origin, at, time: self.clock });
+    }
+
+    /// Sorts device bytes, which are in order, by the host address of their shadow. They become
+    /// offsets, and neighbours are joined. `is_live` leaves out shadows whose mapping has gone.
+    pub(super) fn share_out(
+        &self,
+        ranges: &[Range<Address>],
+        is_live: impl Fn(&Shadow) -> bool,
+    ) -> BTreeMap<usize, Vec<Range<usize>>> {
+        let mut shares = BTreeMap::<usize, Vec<Range<usize>>>::new();
+        for range in ranges.iter().filter(|it| !it.is_empty()) {
+            let shadow = self.holding(range.start);
+            let Some(shadow) = shadow.filter(|it| shares.contains_key(&it.host) || is_live(it))
+            else {
+                continue;
+            };
+            let [start, end] =
+                [range.start, range.end].map(|it| shadow.size().min((it - shadow.device) as usize));
+            let share = shares.entry(shadow.host).or_default();
+            match share.last_mut() {
+                Some(last) if start <= last.end => last.end = last.end.max(end),
+                _ => share.push(start..end),
+            }
+        }
+        shares
+    }
+}
