@@ -2,7 +2,7 @@
 // The tool here makes the calls that Score-P and HPCToolkit make.
 // Release 16's libomp accepts no target callback.
 // compilers: 18+
-#include "support/test.h"
+#include "support/counts.h"
 
 #include <omp-tools.h>
 #include <sys/syscall.h>
@@ -17,6 +17,7 @@ typedef ompt_record_ompt_t record;
 enum { MOST = 2000, THREADS = 4, REGIONS = 10 };
 
 static ompt_device_t *handles[64], *handle;
+static enum device_kind kind;
 static int device, emi, v[777], w[333];
 
 // --- Buffers ---
@@ -65,7 +66,7 @@ static void on_step(ompt_scope_endpoint_t end, ompt_data_t *target, ompt_id_t *i
   else operations[*id].ended = get_device_time(handle);
 }
 
-static void on_target_emi(ompt_target_t kind, ompt_scope_endpoint_t end, int number, ompt_data_t *task, ompt_data_t *target_task,
+static void on_target_emi(ompt_target_t construct, ompt_scope_endpoint_t end, int number, ompt_data_t *task, ompt_data_t *target_task,
                           ompt_data_t *target, const void *pc) {
   on_step(end, target, &target->value);
 }
@@ -79,7 +80,7 @@ static void on_data_emi(ompt_scope_endpoint_t end, ompt_data_t *task, ompt_data_
 
 static void on_submit_emi(ompt_scope_endpoint_t end, ompt_data_t *target, ompt_id_t *id, unsigned teams) { on_step(end, target, id); }
 
-static void on_target(ompt_target_t kind, ompt_scope_endpoint_t end, int number, ompt_data_t *task, ompt_id_t id, const void *pc) {
+static void on_target(ompt_target_t construct, ompt_scope_endpoint_t end, int number, ompt_data_t *task, ompt_id_t id, const void *pc) {
   if (end == ompt_scope_begin) begin(0, id);
 }
 
@@ -191,7 +192,7 @@ static void each_operation_has_a_record(void) {
   CHECK(up.src_addr == v && up.src_device_num == host && up.dest_device_num == device && up.bytes == sizeof v && up.codeptr_ra);
   CHECK(down.src_addr == up.dest_addr && down.src_device_num == device && down.dest_addr == v && down.dest_device_num == host);
   ompt_record_target_kernel_t kernel = records[3].record.target_kernel;
-  CHECK(kernel.requested_num_teams == 2 && kernel.granted_num_teams == (setting_is("TEST_DEVICE", "host") ? 0 : 2));
+  CHECK(kernel.requested_num_teams == 2 && kernel.granted_num_teams == (kind == HOST_DEVICE ? 0 : 2));
   CHECK(up.end_time > records[2].time && kernel.end_time > records[3].time && down.end_time > records[4].time);
 
 #pragma omp target data map(to : v, w)
@@ -239,15 +240,22 @@ static void a_kernel_has_its_own_time(void) {
   CHECK(before - error <= start && end <= after + error);
   // A simulated GPU's clock does not follow the host's.
   if (!simulated()) CHECK(inside[1] > inside[0] && end - start >= 0.95 * (inside[1] - inside[0]) - error);
-  if (setting_is("TEST_DEVICE", "host")) CHECK(start - error <= inside[0] && inside[1] <= end + error);
+  if (kind == HOST_DEVICE) CHECK(start - error <= inside[0] && inside[1] <= end + error);
 }
 
 static void flush_again(void) { CHECK(flush_trace(handle)); }
 static void stop_now(void) { CHECK(stop_trace(handle)); }
 
+// The AMD simulator's count of calls does not depend on timing.
+static long driver_calls(void) { return simulated() && kind == AMDGPU ? sim_count("calls") : 0; }
+
 static void the_tool_controls_the_trace(void) {
+  long at_first = driver_calls();
   CHECK(pause_trace(handle, 1)), region(), expect("");
+  long untraced = driver_calls() - at_first;
   CHECK(pause_trace(handle, 0)), region(), expect("T+>k<-)");
+  // Only the traced region asks the driver for the times of its two copies and its kernel.
+  CHECK(!untraced || driver_calls() - at_first - untraced >= untraced + 3);
   // Either form of an event turns its records off.
   CHECK(set_trace_ompt(handle, 0, ompt_callback_target_data_op) == ompt_set_always), region(), expect("Tk)");
   set_trace_ompt(handle, 1, emi ? ompt_callback_target_data_op_emi : ompt_callback_target_data_op);
@@ -298,7 +306,9 @@ static void threads_share_the_trace(void) {
 }
 
 static void traced(void) {
-  device = omp_get_default_device();
+  device = omp_get_default_device(), kind = device_kind();
+  CHECK(flush_trace(handle));
+  count = 0;
   each_operation_has_a_record();
   a_kernel_has_its_own_time();
   the_tool_controls_the_trace();
