@@ -110,10 +110,15 @@ static void on_finalize(int number) {
   if (number == device) fprintf(stderr, "%d records at the end\n", count);
 }
 
+// Stands for the destructor of a C++ tool's static object. The program may still offload after it.
+static void update(void);
+static void destroy_statics(void) { CHECK(!lent && count == 2), update(); }
+
 static int start(ompt_function_lookup_t lookup, int host, ompt_data_t *data) {
   ompt_set_callback_t set = (ompt_set_callback_t)lookup("ompt_set_callback");
 #define SET(event, function) CHECK(set(ompt_callback_##event, (ompt_callback_t)function) == ompt_set_always)
   SET(device_initialize, on_initialize), SET(device_finalize, on_finalize);
+  atexit(destroy_statics);
   emi = setting_is("TEST_TOOL", "emi");
   if (emi) SET(target_emi, on_target_emi), SET(target_data_op_emi, on_data_emi), SET(target_submit_emi, on_submit_emi);
   else SET(target, on_target), SET(target_data_op, on_data), SET(target_submit, on_submit);
@@ -324,7 +329,7 @@ int main(int argc, char **argv) {
   struct child children[] = {RUN(traced, "TEST_TOOL=plain"), RUN(traced, "TEST_TOOL=emi")};
   EACH(i, 2) {
     struct child it = children[i];
-    CHECK_CHILD(it, it.status == 0 && said(it, "2 records at the end") && said(it, "buffer of 8 bytes cannot hold a record"));
+    CHECK_CHILD(it, it.status == 0 && said(it, "4 records at the end") && said(it, "buffer of 8 bytes cannot hold a record"));
   }
   return pass();
 }

@@ -5,6 +5,7 @@
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_uint};
+use std::sync::Once;
 
 use offramp_core::platform::linux::thread_id;
 use offramp_core::platform::{self, Level};
@@ -55,6 +56,18 @@ fn one_at_a_time(work: impl FnOnce()) {
     let _turn = (!had_turn).then(|| TURN.lock());
     work();
     HAS_TURN.set(had_turn);
+}
+
+/// Devices are finalized after the tool's static objects have been destroyed, and a tool may need
+/// those to read a buffer. An exit handler that is added now runs before their destructors.
+fn flush_early_in_exit() {
+    static ADDED: Once = Once::new();
+    extern "C" fn flush_all() {
+        let traces = TRACES.lock().clone();
+        traces.into_iter().for_each(Trace::flush);
+    }
+    // SAFETY: this library is never unloaded, so the handler stays callable.
+    ADDED.call_once(|| _ = unsafe { libc::atexit(flush_all) });
 }
 
 impl Trace {
@@ -112,6 +125,7 @@ impl Trace {
     fn request(&self, (request, complete): (Request, Complete)) -> Option<(Buffer, Complete)> {
         let (mut start, mut size) = (0, 0);
         request(self.device, &mut start, &mut size);
+        flush_early_in_exit();
         // SAFETY: the tool leaves these bytes to us until we hand them back.
         let buffer = (start != 0 && size != 0).then(|| unsafe { Buffer::new(start, size) });
         if buffer.as_ref().is_some_and(|buffer| !buffer.is_full()) {
