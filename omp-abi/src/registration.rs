@@ -1,12 +1,13 @@
 //! Decodes what a program passes when it registers: its device images, and its table of entries. An
 //! entry names a kernel or a variable that exists on both the host and the device.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, c_char};
 use std::ops::Range;
 
 use libc::dl_phdr_info;
 use offramp_core::image::is_wrapper;
 use offramp_core::platform::dynamic_section::DynamicSection;
+use offramp_core::platform::linux::find_loaded;
 use offramp_core::{Result, error};
 use offramp_omp::{Entry, EntryKind, Library, Requirements};
 
@@ -117,15 +118,7 @@ struct LoadedObject {
 impl LoadedObject {
     /// The object that contains `address`.
     fn around(address: usize) -> Self {
-        /// Fills in `found` and returns 1, if the object contains the start of its range.
-        unsafe extern "C" fn visit(
-            object: *mut dl_phdr_info,
-            _: usize,
-            found: *mut c_void,
-        ) -> c_int {
-            // SAFETY: the loader passes the description of a loaded object, and passes on the
-            // pointer that it was given.
-            let (object, found) = unsafe { (&*object, &mut *found.cast::<LoadedObject>()) };
+        let found = find_loaded(|object| {
             let dl_phdr_info { dlpi_addr, dlpi_phdr, dlpi_phnum, .. } = *object;
             // SAFETY: the loader's array has `dlpi_phnum` program headers.
             let headers = unsafe { std::slice::from_raw_parts(dlpi_phdr, dlpi_phnum.into()) };
@@ -135,19 +128,13 @@ impl LoadedObject {
             });
             let whole =
                 segments.reduce(|all, next| all.start.min(next.start)..all.end.max(next.end));
-            let Some(addresses) = whole.filter(|it| it.contains(&found.addresses.start)) else {
-                return 0;
-            };
+            let addresses = whole.filter(|it| it.contains(&address))?;
             // SAFETY: the loader keeps the object loaded during the call.
             let needed = unsafe { DynamicSection::of(object) }.needed_libraries();
             let runtimes = needed.filter(|name| name.starts_with(b"libomptarget.so."));
-            *found = LoadedObject { addresses, runtimes: runtimes.map(Vec::from).collect() };
-            1
-        }
-        let mut found = Self { addresses: address..address, runtimes: Vec::new() };
-        // SAFETY: `visit` expects a pointer to a `LoadedObject`, and `found` outlives the call.
-        unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut found).cast()) };
-        found
+            Some(Self { addresses, runtimes: runtimes.map(Vec::from).collect() })
+        });
+        found.unwrap_or(Self { addresses: address..address, runtimes: Vec::new() })
     }
 
     /// Whether the object may be from LLVM's main branch between 22 and 23. That changed the form of

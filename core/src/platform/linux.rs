@@ -240,8 +240,9 @@ unsafe impl Platform for Linux {
 }
 
 /// Calls `pick` for each library that the process has loaded, and returns its first answer.
-fn find_loaded<T, F: Fn(&libc::dl_phdr_info) -> Option<T>>(pick: F) -> Option<T> {
-    unsafe extern "C" fn visit<T, F: Fn(&libc::dl_phdr_info) -> Option<T>>(
+#[doc(hidden)]
+pub fn find_loaded<T, F: FnMut(&libc::dl_phdr_info) -> Option<T>>(pick: F) -> Option<T> {
+    unsafe extern "C" fn visit<T, F: FnMut(&libc::dl_phdr_info) -> Option<T>>(
         library: *mut libc::dl_phdr_info,
         _size: usize,
         search: *mut c_void,
