@@ -16,4 +16,5 @@ mod front_end;
 mod interop;
 mod nowait;
 mod ompt;
+mod other_copies;
 mod state;

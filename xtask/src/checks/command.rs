@@ -54,6 +54,18 @@ fn runs_modules(dist: &Path) -> Result<()> {
     let on_host = ["on one of 3 devices: 1", "at exit: 1"];
     expect(run(Target::Host)?.env("OFFRAMP_HOST_DEVICES", "3"), &on_host)?;
 
+    // Modules from two releases share a runtime only if the first is in the global scope.
+    for other in Clang::available(&[22])? {
+        let second = Builder::new("command", &other, Target::Host)?.build(&module)?;
+        for is_global in [false, true] {
+            let mut both = run(Target::Host)?;
+            let ran = both.arg(&second).envs(is_global.then_some(("TEST_GLOBAL", "1"))).output()?;
+            let said = String::from_utf8_lossy(&ran.stderr);
+            let has_warned = said.contains("modules from different releases");
+            ensure!(ran.status.success() && has_warned != is_global, "{both:?} said:\n{said}");
+        }
+    }
+
     let mut simulated = run(Target::Amd("gfx90a".into()))?;
     simulated.env("LD_LIBRARY_PATH", drivers::hsa_simulator()?);
     expect(&mut simulated, &["driver started: 1", "at exit: 1"])

@@ -7,9 +7,9 @@ use offramp_omp::{Requirements, add_rpc_callback};
 use offramp_omp_abi::{BinaryDescriptor, libomp};
 use offramp_omp_process::Caller;
 
-use crate::nowait;
 use crate::ompt::{Client, connect_plugin};
 use crate::state::PROCESS;
+use crate::{nowait, other_copies};
 
 export! {
     fn __tgt_register_lib(descriptor: *const BinaryDescriptor) {
@@ -17,6 +17,7 @@ export! {
         let Some(registration) = (unsafe { descriptor.as_ref().map(|it| it.decode()) }) else { return };
         libomp::retry_lookup();
         PROCESS.on_register(registration.library, registration.requirements);
+        other_copies::note_use();
     }
 
     fn __tgt_unregister_lib(descriptor: *const BinaryDescriptor) {
