@@ -1,11 +1,12 @@
 //! Lists the loaded files, and the symbols of other files that each one refers to.
 
 use std::borrow::Cow;
-use std::ffi::{CStr, c_int, c_void};
+use std::ffi::CStr;
 use std::ops::Range;
-use std::{ptr, slice};
+use std::slice;
 
 use offramp_core::platform::dynamic_section::DynamicSection;
+use offramp_core::platform::linux::find_loaded;
 
 const DT_PLTRELSZ: u64 = 2;
 const DT_SYMTAB: u64 = 6;
@@ -27,18 +28,11 @@ pub(crate) struct Relocation<'a> {
 }
 
 /// Calls `visit` for the program and each library. The loader's list is locked meanwhile.
-pub(crate) fn for_each_file(mut visit: &mut dyn FnMut(LoadedFile<'_>)) {
-    unsafe extern "C" fn call(
-        file: *mut libc::dl_phdr_info,
-        _: usize,
-        visit: *mut c_void,
-    ) -> c_int {
-        // SAFETY: the loader's record is valid during the call, and `visit` is the value below.
-        unsafe { (*visit.cast::<&mut dyn FnMut(LoadedFile<'_>)>())(LoadedFile(&*file)) };
-        0
-    }
-    // SAFETY: `visit` has the type that `call` casts it to, and outlives the call.
-    unsafe { libc::dl_iterate_phdr(Some(call), ptr::from_mut(&mut visit).cast()) };
+pub(crate) fn for_each_file(visit: &mut dyn FnMut(LoadedFile<'_>)) {
+    find_loaded(|file| {
+        visit(LoadedFile(file));
+        None::<()>
+    });
 }
 
 impl<'a> LoadedFile<'a> {
