@@ -15,11 +15,7 @@ impl<'a> KernelSymbol<'a> {
     /// later regions on a line. The helper functions of a kernel have other suffixes, and give
     /// `None`.
     pub fn parse(symbol: &'a str) -> Option<Self> {
-        let rest = symbol.strip_prefix("__omp_offloading_")?.splitn(3, '_').nth(2)?;
-        let (function, place) = rest.rsplit_once("_l")?;
-        let (line, count) = place.split_once('_').unwrap_or((place, "0"));
-        count.parse::<u32>().ok()?;
-        Some(Self { function, line: line.parse().ok()? })
+        offramp_omp::split_kernel(symbol).map(|(function, line)| Self { function, line })
     }
 }
 

@@ -21,11 +21,11 @@ use crate::check::{Examination, Moment};
 use crate::device::{Kernel, User, release_memory};
 use crate::host_memory::{HostSide, download_through_buffer, read_only_error};
 use crate::map::{Lifetime, NewBlock, Plan};
-use crate::observe::{Activity, Edge, Event, Launched, LoadedKernel, Overhead, Site};
+use crate::observe::{Edge, Event, Launched, LoadedKernel, Overhead, Site};
 use crate::observers::Observers;
 use crate::scratch::Scratch;
 use crate::workspace::{Workspace, stream_or_new};
-use crate::{Device, Geometry, Item, MapList, Request, program};
+use crate::{Device, Geometry, Item, MapList, Request, Source, program};
 
 /// How far a construct has got. That decides what is left to do, or what to undo if it is dropped.
 enum Stage {
@@ -74,7 +74,8 @@ impl Device {
     pub fn construct(&self, site: Site) -> Result<Construct<'_>> {
         let context = self.context()?;
         let mut workspace = self.take_workspace(context)?;
-        workspace.list.is_update = site.activity == Activity::Update;
+        workspace.list.activity = site.activity;
+        workspace.list.is_zero_copy = workspace.plan.rules.zero_copy;
         Ok(Construct {
             device: self,
             context,
@@ -111,9 +112,15 @@ impl<'a> Construct<'a> {
     ///   afterwards.
     /// - After any of its methods has failed, the construct is only dropped.
     pub unsafe fn enter(&mut self) -> Result<()> {
-        self.prepare(None)?;
+        // SAFETY: the caller's promise.
+        unsafe { self.prepare(None) }?;
         // SAFETY: the caller's promise.
         unsafe { self.map(Lifetime::Data, None) }?;
+        let Workspace { plan, list, .. } = &mut **self.workspace;
+        if !list.returned_descriptors.is_empty() {
+            // SAFETY: the caller's promise.
+            unsafe { list.return_descriptor_copies(&mut plan.returns) };
+        }
         self.stream()?.flush()
     }
 
@@ -128,7 +135,8 @@ impl<'a> Construct<'a> {
     /// # Safety
     /// As for [`enter`](Self::enter).
     pub unsafe fn exit(&mut self) -> Result<()> {
-        self.prepare(None)?;
+        // SAFETY: the caller's promise.
+        unsafe { self.prepare(None) }?;
         let Workspace { plan, list, .. } = &mut **self.workspace;
         self.device.with_table(|table| plan.exit(table, &list.items)).map(drop)?;
         if let Some(item) = plan.alias_mismatch.take() {
@@ -144,7 +152,8 @@ impl<'a> Construct<'a> {
     /// # Safety
     /// As for [`enter`](Self::enter).
     pub unsafe fn update(&mut self) -> Result<()> {
-        self.prepare(None)?;
+        // SAFETY: the caller's promise.
+        unsafe { self.prepare(None) }?;
         let Workspace { plan, list, .. } = &mut **self.workspace;
         self.device.with_table(|table| plan.update(table, list)).map(drop)?;
         self.stage = Stage::Updating;
@@ -165,10 +174,15 @@ impl<'a> Construct<'a> {
     /// kernel's, and the kernel is sound to run with them.
     pub unsafe fn launch(&mut self, identity: usize, request: &Request) -> Result<()> {
         let kernel = self.device.kernel(identity, self.site.source)?;
+        if let Some(text) = kernel.source.as_ref().filter(|_| self.site.source.is_unknown()) {
+            // SAFETY: the text lasts as long as the library is loaded, as the compiler's own does.
+            self.site.source = unsafe { Source::from_ptr(text.as_ptr()) };
+        }
         let region = &kernel.region;
         region.check(request)?;
         self.site.region = identity;
-        self.prepare(Some(region.name()))?;
+        // SAFETY: the caller's promise.
+        unsafe { self.prepare(Some(region.name())) }?;
         let geometry = region.geometry(request, &self.device.shared.settings);
         // SAFETY: the caller keeps the items' host memory valid until the construct has finished.
         unsafe { self.map(Lifetime::Region, region.scratch(request, &geometry)) }?;
@@ -231,7 +245,18 @@ impl<'a> Construct<'a> {
     /// The first step of every construct: tells the observers, and brings the table's copy up to
     /// date if an item is a variable that several images define. `kernel` is the symbol of a region's
     /// kernel.
-    fn prepare(&mut self, kernel: Option<&str>) -> Result<()> {
+    ///
+    /// # Safety
+    /// As for [`enter`](Self::enter).
+    unsafe fn prepare(&mut self, kernel: Option<&str>) -> Result<()> {
+        let list = &mut self.workspace.list;
+        if self.site.source.is_unknown()
+            && list.items.first().is_some_and(|it| it.name.is_fortran())
+        {
+            self.site.source = Source::unknown_fortran();
+        }
+        // SAFETY: the caller guarantees that the items are readable.
+        unsafe { list.correct_fortran_items() }?;
         if self.observers().any() {
             self.device.table.lock().name_implicit_items(&mut self.workspace.list.items);
         }

@@ -1,10 +1,13 @@
 //! The names and source lines that a program passes along. They are parsed only when a message
 //! needs them, so they cost a construct no more than copying a pointer.
 //!
-//! clang passes both only with `-g`. flang always passes names, and passes lines with `-g`.
+//! clang passes both only with `-g`. flang always passes names, and passes lines with any
+//! of the `-g` flags.
 
 mod fortran;
 
+use alloc::ffi::CString;
+use alloc::format;
 use core::ffi::{CStr, c_char};
 use core::{fmt, str};
 
@@ -14,6 +17,23 @@ pub use fortran::FortranName;
 const FLANG_MODULE: &str = "FIRModule";
 /// The start of a kernel's symbol.
 const KERNEL_PREFIX: &str = "__omp_offloading_";
+
+/// The start of a text whose first field the compiler does not have.
+const UNKNOWN: &[u8] = b";unknown;";
+/// The extensions of Fortran's source files, in lower case.
+const FORTRAN_EXTENSIONS: [&str; 11] =
+    ["f", "for", "ftn", "fpp", "fypp", "f77", "f90", "f95", "f03", "f08", "f18"];
+
+/// The function and the line in a kernel's symbol, which is `PREFIX DEVICE_FILE_FUNCTION_lLINE`.
+/// The second and later regions on a line have `_COUNT` after that.
+#[doc(hidden)]
+pub fn split_kernel(symbol: &str) -> Option<(&str, u32)> {
+    let rest = symbol.strip_prefix(KERNEL_PREFIX)?.splitn(3, '_').nth(2)?;
+    let (function, place) = rest.rsplit_once("_l")?;
+    let (line, count) = place.split_once('_').unwrap_or((place, "0"));
+    count.parse::<u32>().ok()?;
+    Some((function, line.parse().ok()?))
+}
 
 /// The address of text of the form `;first;second;line;column;;`, or zero.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -25,6 +45,16 @@ const DESCRIPTOR: usize = 1 << (usize::BITS - 1);
 impl Fields {
     fn start(&self) -> Option<*const c_char> {
         Some((self.0 & !DESCRIPTOR) as *const c_char).filter(|it| !it.is_null())
+    }
+
+    /// Whether the text starts with `prefix`, which has no NUL. This reads no further than that.
+    #[inline]
+    fn starts_with(&self, prefix: &[u8]) -> bool {
+        // SAFETY: the text ends in a NUL, and the comparison stops there at the latest.
+        let is_same = |text: *const u8, at, byte: &u8| unsafe { *text.add(at) == *byte };
+        self.start().is_some_and(|text| {
+            prefix.iter().enumerate().all(|(at, byte)| is_same(text.cast(), at, byte))
+        })
     }
 
     /// The first three fields. The first takes any extra semicolons, since a path may have some.
@@ -58,6 +88,28 @@ impl Source {
         Self(Fields(text as usize))
     }
 
+    /// The text that says where a kernel is, if its symbol is a Fortran procedure's.
+    pub(crate) fn text_for_kernel(symbol: &str) -> Option<CString> {
+        let (function, line) = split_kernel(symbol)?;
+        let is_fortran = FortranName::parse(function).is_some() || function.ends_with('_');
+        is_fortran.then(|| CString::new(format!(";{FLANG_MODULE};{symbol};{line};0;;")).ok())?
+    }
+
+    /// The place of a Fortran construct for which flang has passed none.
+    pub(crate) fn unknown_fortran() -> Self {
+        Self(Fields(c";FIRModule;unknown;0;0;;".as_ptr() as usize))
+    }
+
+    /// Whether it is in Fortran and has no file. flang needs another flag than clang to pass one.
+    pub fn is_fortran(&self) -> bool {
+        self.0.get(0) == Some(FLANG_MODULE)
+    }
+
+    /// Whether the compiler has passed no file and no line.
+    pub(crate) fn is_unknown(&self) -> bool {
+        self.0.starts_with(UNKNOWN)
+    }
+
     /// The address of the text, or zero. It lies in the library that has the construct.
     pub(crate) fn address(&self) -> usize {
         self.0.0
@@ -72,12 +124,11 @@ impl Source {
     /// reads.
     pub fn function(&self) -> Option<&str> {
         let function = self.0.get(1)?;
-        // For a target region, flang gives the kernel: `PREFIX DEVICE_FILE_FUNCTION_lLINE`.
-        let in_kernel = || {
-            let rest = function.strip_prefix(KERNEL_PREFIX)?.splitn(3, '_').nth(2)?;
-            Some(rest.rsplit_once("_l")?.0)
-        };
-        in_kernel().or(Some(function))
+        // For a target region, flang gives the kernel. An external procedure's symbol ends in `_`.
+        let in_kernel = split_kernel(function).map(|(function, _)| function);
+        let external =
+            in_kernel.filter(|it| !it.starts_with("_Q")).and_then(|it| it.strip_suffix('_'));
+        external.or(in_kernel).or(Some(function))
     }
 
     /// The line.
@@ -94,6 +145,10 @@ impl fmt::Display for Source {
                 Some(procedure) => write!(f, "line {line} of {procedure}"),
                 None => write!(f, "line {line} of {function}"),
             },
+            // For NVIDIA, flang cannot build optimised code with `-g`.
+            _ if self.is_fortran() => {
+                f.write_str("an unknown line (build with -gline-directives-only to see it)")
+            }
             _ => f.write_str("an unknown line (build with -g to see it)"),
         }
     }
@@ -104,7 +159,8 @@ impl fmt::Display for Source {
 pub struct Name(Fields);
 
 impl Name {
-    /// Wraps clang's `;expression;file;line;column;;`, or flang's `;file;expression;line;column;;`.
+    /// Wraps clang's `;expression;file;line;column;;`, which flang 23 has too, or flang 22's
+    /// `;file;expression;line;column;;`.
     ///
     /// # Safety
     /// `text` is null, or it ends in a NUL and outlives every use of the result. That includes the
@@ -116,21 +172,30 @@ impl Name {
 
     /// The expression, if the program has it. flang has none for a variable that no clause names.
     pub fn expression(&self) -> Option<&str> {
-        self.0.get(usize::from(self.is_fortran()))
+        self.0.get(usize::from(self.has_file_first()))
     }
 
     /// Whether flang made the name.
     pub fn is_fortran(&self) -> bool {
-        self.has_absolute_file_first() || self.has_relative_file_first()
+        let is_known =
+            |it: &str| FORTRAN_EXTENSIONS.iter().any(|known| it.eq_ignore_ascii_case(known));
+        let extension = || self.0.get(1)?.rsplit_once('.');
+        self.has_file_first() || extension().is_some_and(|(_, extension)| is_known(extension))
     }
 
-    /// Whether the text starts with an absolute path, as flang's does unless a `#line` directive
-    /// gives another. This reads only two bytes, so every construct can afford it.
+    /// Whether flang made the name, and had no expression for it.
     #[inline]
-    pub(crate) fn has_absolute_file_first(&self) -> bool {
-        // SAFETY: the text ends in a NUL, so a byte follows its semicolon.
-        let test = |text: *const u8| unsafe { *text == b';' && *text.add(1) == b'/' };
-        self.0.start().is_some_and(|text| test(text.cast()))
+    pub(crate) fn is_unnamed_fortran(&self) -> bool {
+        (self.0.starts_with(b";/") || self.0.starts_with(UNKNOWN))
+            && self.expression().is_none()
+            && self.is_fortran()
+    }
+
+    /// Whether the text is in flang 22's order. Its path is absolute unless a `#line` directive
+    /// gives another.
+    #[inline]
+    pub(crate) fn has_file_first(&self) -> bool {
+        self.0.starts_with(b";/") || self.has_relative_file_first()
     }
 
     /// Whether the first field looks like a file and the second like a Fortran variable. A member
@@ -187,6 +252,8 @@ mod tests {
             (c";/a;b/\xe9.f90;a;3;5;;", "'a'", true),
             (c";src/a.fypp;a(1:n);3;5;;", "'a(1:n)'", true),
             (c";/src/a.f90;unknown;3;5;;", "data", true),
+            (c";a(1:n);/src/a.F90;3;5;;", "'a(1:n)'", true),
+            (c";unknown;/src/a.f;3;5;;", "data", true),
             (c"", "data", false),
         ] {
             // SAFETY: the text is static.
@@ -201,6 +268,7 @@ mod tests {
             (c";a.c;main;14;9;;", "a.c:14"),
             (c";FIRModule;add;14;9;;", "line 14 of add"),
             (c";FIRModule;__omp_offloading_fe_9b__QMm_lPadd_l14;14;9;;", "line 14 of m_l::add"),
+            (c";FIRModule;__omp_offloading_fe_9b_add__l14_1;14;0;;", "line 14 of add"),
         ] {
             // SAFETY: the text is static.
             assert_eq!(unsafe { Source::from_ptr(text.as_ptr()) }.to_string(), shown);

@@ -40,7 +40,7 @@ pub use device::Device;
 pub use discovery::Discover;
 pub use geometry::{Geometry, Mode, Request, SharedFallback};
 pub use item::{Dimension, Item, MapType};
-pub use label::{FortranName, Name, Source};
+pub use label::{FortranName, Name, Source, split_kernel};
 pub use library::{Entry, EntryKind, Library, Requirements};
 pub use map::MapList;
 #[cfg(feature = "std")]

@@ -45,6 +45,13 @@ contains
     end do
   end subroutine
 
+  subroutine double_if_present(a)
+    real(8) :: a(:)
+    !$omp target map(present, tofrom: a)
+    a(1) = 2 * a(1)
+    !$omp end target
+  end subroutine
+
   ! A dummy's descriptor is on the stack, at the same place for different arrays.
   subroutine dummies()
     real(8), allocatable :: a(:), b(:)
@@ -53,7 +60,9 @@ contains
     call add(a, 1)
     call add(b, 2)
     call add(a(33:), 3, b)
+    call double_if_present(a(2:))
     !$omp end target data
+    call check(a(2) == 4, 'a dummy that has to be present')
     call check(a(32) == 32 .and. a(64) == 64 + 96 + 64 .and. b(32) == 64, 'dummies')
     call add(b, 1, a)
     call check(b(32) == 64 + 32 + 32, 'dummies that are not on the device')

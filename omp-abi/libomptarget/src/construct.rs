@@ -27,15 +27,12 @@ pub(crate) unsafe fn run_construct(
     let _call = PROCESS.enter(if site.nowait { Caller::DeferredTask } else { Caller::Program });
     let (mut previous, duties) = if site.nowait { nowait::inherit() } else { Default::default() };
     let started = PROCESS.construct_device(device, &site).and_then(|device| {
-        let failed = |error, has_launched| {
-            PROCESS.construct_failed(device, &site, &error, has_launched);
-        };
         // After a fault every call fails, so a failure of the regions before this one comes first.
         let not_begun = |error| {
             if let Some((device, previous)) = previous.take() {
                 nowait::finish(device, previous, Default::default());
             }
-            failed(error, false);
+            PROCESS.construct_failed(device, &site, &error, false);
         };
         let mut construct = device.construct(site).map_err(not_begun).ok()?;
         let steps = || {
@@ -54,8 +51,10 @@ pub(crate) unsafe fn run_construct(
         let Err(error) = steps() else { return Some((device, construct)) };
         let error = construct.finish_chain().err().unwrap_or(error);
         let has_launched = construct.has_launched();
+        // The construct may have learnt its line from its kernel.
+        let site = *construct.site();
         drop(construct);
-        failed(error, has_launched);
+        PROCESS.construct_failed(device, &site, &error, has_launched);
         None
     });
     let ran = started.is_some();

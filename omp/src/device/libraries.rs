@@ -1,6 +1,7 @@
 //! Loading libraries on a device, unloading them, and finding their regions.
 
 use alloc::collections::BTreeMap;
+use alloc::ffi::CString;
 use alloc::string::String;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
@@ -31,6 +32,8 @@ struct LoadedLibrary {
 pub(crate) struct Kernel {
     pub(crate) region: Region,
     pub(crate) library: usize,
+    /// Text for the [`Source`] of a Fortran region, since flang often passes none.
+    pub(crate) source: Option<CString>,
 }
 
 /// The libraries of one device.
@@ -85,7 +88,11 @@ impl Device {
         // would then wait for the kernels that are running.
         let kernel = |name: &str| {
             let region = program.as_ref().map_err(Error::clone)?.region(name)?;
-            Ok(Arc::new(Kernel { region, library: library.identity }))
+            Ok(Arc::new(Kernel {
+                region,
+                library: library.identity,
+                source: Source::text_for_kernel(name),
+            }))
         };
         let entries = library.entries.iter().filter(|entry| entry.kind == EntryKind::Kernel);
         let mut kernels: BTreeMap<_, _> =

@@ -2,13 +2,15 @@
 
 use alloc::sync::Arc;
 use alloc::vec::Vec;
+use core::ops::Range;
 
 use offramp_core::Result;
 use offramp_core::sync::Mutex;
 
 use super::Table;
-use super::descriptors::name_last_variable;
+use super::fortran::Variable;
 use super::strided::Section;
+use crate::observe::Activity;
 use crate::{Dimension, Item, MapType, Name};
 
 /// The items of one construct, with mappers expanded.
@@ -24,8 +26,14 @@ pub struct MapList {
     pub(crate) table: Option<Arc<Mutex<Table>>>,
     /// The user has declared that any step which cannot be worked out is 1.
     pub(crate) unit_steps: bool,
-    /// The construct is a `target update`, the only one whose sections can have steps.
-    pub(crate) is_update: bool,
+    /// What the construct is. Only the sections of an update can have steps.
+    pub(crate) activity: Activity,
+    /// The device uses the host's memory in place.
+    pub(crate) is_zero_copy: bool,
+    /// The Fortran variables that have descriptors.
+    pub(super) variables: Vec<Variable>,
+    /// The descriptors whose addresses the program wants back.
+    pub(crate) returned_descriptors: Vec<Range<usize>>,
 }
 
 impl MapList {
@@ -38,13 +46,12 @@ impl MapList {
     pub fn push(&mut self, mut item: Item) {
         if let Some((modifiers, name)) = self.inherited {
             item.map_type = (item.map_type | modifiers) - MapType::PARAMETER - MapType::RETURN;
-            let is_unnamed = name.has_absolute_file_first() && item.name.expression().is_none();
-            if item.name == Name::default() || is_unnamed {
+            if item.name == Name::default() || item.name.is_unnamed_fortran() {
                 item.name = name;
             }
         }
         self.items.push(item);
-        name_last_variable(&mut self.items);
+        self.note_fortran_variable();
     }
 
     /// Adds an item that has a mapper. `mapper` pushes the components that are mapped in its place.
@@ -94,12 +101,14 @@ impl MapList {
     /// [`push_strided`](Self::push_strided) takes.
     #[doc(hidden)]
     pub fn dropped_step(&self, item: &Item) -> Result<Option<(Item, Vec<Dimension>)>> {
-        if self.is_update { Section::from_text(item) } else { Ok(None) }
+        if self.activity == Activity::Update { Section::from_text(item) } else { Ok(None) }
     }
 
     pub(crate) fn clear(&mut self) {
         self.items.clear();
         self.sections.clear();
+        self.variables.clear();
+        self.returned_descriptors.clear();
         self.inherited = None;
     }
 }

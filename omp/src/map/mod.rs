@@ -37,9 +37,9 @@
 mod bind;
 mod claim;
 mod copies;
-mod descriptors;
 mod enter;
 mod exit;
+mod fortran;
 mod freed;
 mod layout;
 mod list;

@@ -215,7 +215,7 @@ impl<F: FnMut(usize)> Search<'_, F> {
 }
 
 /// The divisors of `number`. Its square root may come twice.
-fn divisors(number: usize) -> impl Iterator<Item = usize> {
+pub(super) fn divisors(number: usize) -> impl Iterator<Item = usize> {
     let small = (1..=number.isqrt()).filter(move |&divisor| number.is_multiple_of(divisor));
     small.flat_map(move |divisor| [divisor, number / divisor])
 }

@@ -8,6 +8,7 @@ use alloc::vec::Vec;
 use offramp_core::hal::Address;
 use offramp_core::{Allocation, Event, error};
 
+use super::fortran::DescriptorCopies;
 use super::freed::FreedRanges;
 use super::zero_copy::ZeroCopyRanges;
 use super::{Claim, NONE, Outcome, POINTER_SIZE, Stop};
@@ -184,6 +185,8 @@ pub(crate) struct Table {
     /// Pairs of an array's address and its pointer's address. `use_device_ptr` overwrites an item's
     /// base, so the end of its construct can find the pointer only from the array.
     pub(super) returned_pointers: Vec<(usize, usize)>,
+    /// The Fortran descriptors that `use_device_addr` has given to the program.
+    pub(super) descriptor_copies: DescriptorCopies,
     /// For some entries, the host address and a copy of the bytes that were last uploaded. See
     /// [`Plan::prepare_remap`](super::Plan::prepare_remap).
     pub(super) snapshots: BTreeMap<u32, (usize, Box<[u8]>)>,

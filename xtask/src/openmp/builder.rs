@@ -66,7 +66,7 @@ pub(crate) struct Builder {
     pub(super) level: u8,
     flags: Vec<String>,
     /// A `PATH` that has the vendor's assembler and linker.
-    pub(super) path: Option<OsString>,
+    path: Option<OsString>,
 }
 
 impl Builder {
@@ -87,9 +87,7 @@ impl Builder {
                     // Several releases drop or garble `-Xcuda-ptxas` on its way to the device link.
                     toolkit = gpu::keeping_ptx(&toolkit)?;
                 }
-                let inherited = env::var_os("PATH").unwrap_or_default();
-                let folders = [toolkit.join("bin")].into_iter().chain(env::split_paths(&inherited));
-                path = Some(env::join_paths(folders)?);
+                path = Some(path_with(&toolkit)?);
                 flags.push(format!("--offload-arch={arch}"));
                 flags.push(format!("--cuda-path={}", toolkit.display()));
                 flags.extend(["-foffload-lto".into(), "-Wno-unknown-cuda-version".into()]);
@@ -204,6 +202,12 @@ impl Builder {
         }
         run_if_changed(&mut [clang], source, output)
     }
+}
+
+/// This process's `PATH`, with a toolkit's programs in front.
+pub(super) fn path_with(toolkit: &Path) -> Result<OsString> {
+    let inherited = env::var_os("PATH").unwrap_or_default();
+    Ok(env::join_paths([toolkit.join("bin")].into_iter().chain(env::split_paths(&inherited)))?)
 }
 
 /// Runs the commands that build `output`, unless it is up to date.

@@ -5,8 +5,9 @@ use std::process::Command;
 
 use anyhow::{Result, bail};
 
+use super::builder::path_with;
 use super::{Builder, Source, Target};
-use crate::toolchain::Flang;
+use crate::toolchain::{Flang, gpu};
 
 const NVPTX: &str = "nvptx64-nvidia-cuda";
 const AMDGCN: &str = "amdgcn-amd-amdhsa";
@@ -27,9 +28,12 @@ pub(super) fn commands(
         Target::Amd(arch) => (&**arch, AMDGCN),
     };
     let flang = Flang::get(clang.release)?;
+    // flang takes the toolkit to be where the real file of `ptxas` is, so a link to it will not do.
+    let path =
+        (triple == NVPTX).then(|| path_with(&gpu::keeping_ptx(&gpu::cuda()?)?)).transpose()?;
     let start = || {
         let mut command = flang.command();
-        command.envs(builder.path.iter().map(|path| ("PATH", path)));
+        command.envs(path.iter().map(|path| ("PATH", path)));
         command.args([format!("-O{level}"), format!("--offload-arch={arch}")]);
         command.args(["-fopenmp", "-fopenmp-version=52", "-J"]).arg(scratch);
         command
@@ -47,7 +51,7 @@ pub(super) fn commands(
             command
         };
         // ptxas refuses optimised code with `-g`. The lines in messages come from the host's code.
-        flags.retain(|flag| !flag.starts_with("-g"));
+        flags.retain(|flag| flag != "-g" && flag != "-gline-tables-only");
         let mut pack = Command::new(&flang.packer);
         let file = bitcode.display();
         pack.arg(format!("--image=file={file},triple={triple},arch={arch},kind=openmp"));
