@@ -17,7 +17,7 @@ use offramp_core::stream::{Piece, write_back};
 use offramp_core::{Context, Error, ErrorKind, Result, Stream};
 
 use self::chain::Chain;
-use crate::check::{Examination, Moment};
+use crate::device::check::{Examination, Moment};
 use crate::device::{Kernel, User, release_memory};
 use crate::host_memory::{HostSide, download_through_buffer, read_only_error};
 use crate::map::{Lifetime, NewBlock, Plan};

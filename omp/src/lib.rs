@@ -12,8 +12,6 @@
 
 extern crate alloc;
 
-#[doc(hidden)]
-pub mod check;
 mod construct;
 #[doc(hidden)]
 pub mod demangle;
@@ -37,6 +35,8 @@ mod workspace;
 
 pub use construct::Construct;
 pub use device::Device;
+#[doc(hidden)]
+pub use device::check;
 pub use discovery::Discover;
 pub use geometry::{Geometry, Mode, Request, SharedFallback};
 pub use item::{Dimension, Item, MapType};

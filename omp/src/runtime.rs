@@ -12,7 +12,7 @@ use offramp_core::sync::Mutex;
 use offramp_core::{Error, ErrorKind, Settings};
 use spin::Once;
 
-use crate::check::Checker;
+use crate::device::check::Checker;
 use crate::discovery::Discovery;
 use crate::observe::{Observer, Overhead, Site};
 use crate::observers::Observers;
@@ -27,6 +27,7 @@ const MAX_DEVICES: usize = 1024;
 /// each device starts when it is first used.
 pub struct Runtime {
     shared: Arc<Shared>,
+    checker: Option<&'static dyn Checker>,
     /// Devices are only ever added, so a number keeps its meaning and can be looked up with no
     /// lock.
     devices: Box<[Once<Box<Device>>]>,
@@ -48,6 +49,7 @@ impl Runtime {
         observers.info.set(settings.info);
         Self {
             shared: Arc::new(Shared { settings, observers, ..Shared::default() }),
+            checker: None,
             devices: (0..MAX_DEVICES).map(|_| Once::new()).collect(),
             discovery: Mutex::new(Discovery::new(discover)),
             discovered_generation: AtomicU64::new(0),
@@ -60,7 +62,7 @@ impl Runtime {
     #[must_use]
     pub fn with_checker(mut self, checker: &'static dyn Checker) -> Self {
         let shared = Arc::get_mut(&mut self.shared).expect("no device shares the state yet");
-        shared.checker = Some(checker);
+        self.checker = Some(checker);
         // A region in a chain ends before its kernel has, and so before it could be examined.
         shared.settings.chain_regions = false;
         self
@@ -79,7 +81,9 @@ impl Runtime {
     fn add_device(&self, backend: &Arc<dyn Backend>, index: usize) {
         let number = self.shared.device_count.load(Ordering::Relaxed);
         let Some(slot) = self.devices.get(number) else { return };
-        slot.call_once(|| Box::new(Device::new(&self.shared, backend, index, number)));
+        slot.call_once(|| {
+            Box::new(Device::new(&self.shared, self.checker, backend, index, number))
+        });
         self.shared.device_count.store(number + 1, Ordering::Release);
     }
 

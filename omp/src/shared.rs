@@ -7,7 +7,6 @@ use core::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering};
 use offramp_core::Settings;
 use offramp_core::sync::Mutex;
 
-use crate::check::Checker;
 use crate::library::{Library, Requirements};
 use crate::observers::Observers;
 
@@ -16,7 +15,6 @@ use crate::observers::Observers;
 pub(crate) struct Shared {
     pub(crate) settings: Settings,
     pub(crate) observers: Observers,
-    pub(crate) checker: Option<&'static dyn Checker>,
     /// The registered libraries, each with the value that its registration gave `generation`.
     ///
     /// Libraries register from inside the dynamic loader. So this lock is never held while the

@@ -8,7 +8,26 @@ use offramp_runner::{Launch, Runtime};
 
 use crate::openmp::rust_kernel::SIMULATED_ARCH;
 use crate::openmp::{Builder, Source};
+use crate::toolchain::Clang;
 use crate::{plugins, workspace};
+
+/// Right programs that clang 19 or flang also runs under the checker, where an error or a changed
+/// result fails them. Others cannot, because they check that nothing is printed.
+const ALSO_CHECKED: [&str; 13] = [
+    "cuda_memory",
+    "cxx_captures",
+    "declare_target",
+    "every_feature",
+    "fortran_descriptors",
+    "map_types",
+    "mappers",
+    "members_and_alignment",
+    "memory_api",
+    "nowait_pipelines",
+    "pointer_attachment",
+    "strided_updates",
+    "threads_share_mapping",
+];
 
 /// The values of `SCALE`, which divides a program's work when it runs as a test: one for a real
 /// device, and one for a simulated one.
@@ -80,12 +99,24 @@ impl RunSetup<'_> {
                 }
                 if !matches!(case.expect, Expect::Skip(_)) {
                     to_build.push(source.clone());
+                    cases.extend(self.under_checker(&case));
                 }
                 cases.push(case);
             }
         }
         self.builder.build_all(&to_build, options.jobs);
         cases
+    }
+
+    fn under_checker(&self, case: &Case) -> Option<Case> {
+        let is_chosen = self.builder.clang.release == Clang::MAIN || case.name.contains("fortran");
+        if self.runtime != Runtime::Offramp || !is_chosen || !ALSO_CHECKED.contains(&&*case.name) {
+            return None;
+        }
+        let mut case = case.clone();
+        case.variant += ", checked";
+        case.launch.set("OFFRAMP_CHECK", 1);
+        Some(case)
     }
 
     fn case(&self, source: &Source, set: &ProgramSet) -> Case {

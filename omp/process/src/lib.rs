@@ -14,6 +14,7 @@ mod exit;
 mod front_end;
 mod gate;
 mod identity;
+mod imports;
 mod names;
 mod output;
 mod policy;

@@ -171,10 +171,7 @@ impl<F: FrontEnd> Process<F> {
             _ => "",
         };
         device.report_table(site);
-        if let Some(checker) = self.checker.get().filter(|_| error.kind() == ErrorKind::DeviceFault)
-        {
-            checker.on_fault(Some(site));
-        }
+        self.checker.get().inspect(|checker| checker.on_failure(site, error));
         self.fatal(format_args!("{construct} failed on device {number}: {error}{note}"))
     }
 

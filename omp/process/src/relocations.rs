@@ -13,8 +13,8 @@ const DT_SYMTAB: u64 = 6;
 const DT_RELA: u64 = 7;
 const DT_RELASZ: u64 = 8;
 const DT_JMPREL: u64 = 23;
-/// The types `GLOB_DAT` and `JUMP_SLOT`, whose place holds nothing but the symbol's address.
-const SLOT_TYPES: [u32; 2] = if cfg!(target_arch = "aarch64") { [1025, 1026] } else { [6, 7] };
+/// The type of a relocation whose word is only used to call a function.
+const JUMP_SLOT: u32 = if cfg!(target_arch = "aarch64") { 1026 } else { 7 };
 
 /// A file that stays loaded for `'a`.
 #[derive(Clone, Copy)]
@@ -23,8 +23,9 @@ pub(crate) struct LoadedFile<'a>(&'a libc::dl_phdr_info);
 /// A reference to a symbol. Code can reach another file's function or variable only through one.
 pub(crate) struct Relocation<'a> {
     pub(crate) name: &'a [u8],
-    /// The address of the word that has the symbol's address, unless the file defines the symbol.
-    pub(crate) import_slot: Option<usize>,
+    /// The address of the word through which the file calls another file's function. The program
+    /// never sees that word's value.
+    pub(crate) call_slot: Option<usize>,
 }
 
 /// Calls `visit` for the program and each library. The loader's list is locked meanwhile.
@@ -67,9 +68,9 @@ impl<'a> LoadedFile<'a> {
                 let symbol = unsafe { &*symbols.add((it.r_info >> 32) as usize) };
                 // SAFETY: a symbol's name is in the string table.
                 let name = unsafe { dynamic.name(symbol.st_name as usize) }?;
-                let is_import = symbol.st_value == 0 && SLOT_TYPES.contains(&(it.r_info as u32));
+                let is_call = symbol.st_value == 0 && it.r_info as u32 == JUMP_SLOT;
                 let slot = self.0.dlpi_addr.wrapping_add(it.r_offset) as usize;
-                Some(Relocation { name, import_slot: is_import.then_some(slot) })
+                Some(Relocation { name, call_slot: is_call.then_some(slot) })
             }))
         });
         relocations.flatten()

@@ -3,14 +3,14 @@
 use offramp_core::Result;
 
 use super::Construct;
-use crate::check::{Moment, Step};
+use crate::device::check::{Moment, Step};
 use crate::workspace::{Workspace, stream_or_new};
 
 impl Construct<'_> {
     /// Begins the construct's examination. `kernel` is the symbol of a region's kernel.
     #[inline]
     pub(super) fn begin_examination(&mut self, kernel: Option<&str>) -> Result<()> {
-        let Some(checker) = self.device.shared.checker else { return Ok(()) };
+        let Some(checker) = self.device.checker else { return Ok(()) };
         self.examination = Some(checker.begin(&self.site, kernel));
         self.examine_now(Moment::Begun)?;
         self.workspace.plan.rules.guards = self.examination.as_ref().and_then(|it| it.guards());

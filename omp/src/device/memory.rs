@@ -79,7 +79,7 @@ impl Device {
             (address, UserAllocation::Direct(kind))
         };
         self.user_memory.lock().insert(address..address + driver_size as u64, allocation);
-        if let Some(checker) = self.shared.checker {
+        if let Some(checker) = self.checker {
             checker.allocated(address..address + driver_size as u64);
         }
         Ok(address)
@@ -109,7 +109,7 @@ impl Device {
         };
         self.notify(site, &Event::Released(Range::unnamed(0, address, 0)));
         self.table.lock().freed.add(Range::unnamed(0, address, (bytes.end - address) as usize));
-        if let Some(checker) = self.shared.checker {
+        if let Some(checker) = self.checker {
             checker.freeing(bytes.clone());
         }
         let context = self.context()?;

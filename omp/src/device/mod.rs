@@ -1,5 +1,6 @@
 //! One OpenMP device: its mapping table, its loaded libraries and its memory.
 
+pub mod check;
 mod fault;
 mod libraries;
 mod memory;
@@ -17,6 +18,7 @@ use offramp_core::sync::{Mutex, MutexGuard};
 use offramp_core::{Context, Error, ErrorKind, Result, error, platform};
 use spin::Once;
 
+use self::check::Checker;
 pub(crate) use self::libraries::Kernel;
 use self::libraries::Libraries;
 use self::memory::UserAllocation;
@@ -47,6 +49,7 @@ pub enum Fallback {
 /// A device that OpenMP knows by number. It starts when it is first used.
 pub struct Device {
     pub(crate) shared: Arc<Shared>,
+    pub(crate) checker: Option<&'static dyn Checker>,
     backend: Arc<dyn Backend>,
     /// The device's index within its back end.
     index: usize,
@@ -73,12 +76,14 @@ pub struct Device {
 impl Device {
     pub(crate) fn new(
         shared: &Arc<Shared>,
+        checker: Option<&'static dyn Checker>,
         backend: &Arc<dyn Backend>,
         index: usize,
         number: usize,
     ) -> Self {
         Self {
             shared: Arc::clone(shared),
+            checker,
             backend: Arc::clone(backend),
             index,
             number,

@@ -61,7 +61,7 @@ pub(crate) use layout::{Lifetime, NewBlock};
 pub use list::MapList;
 pub(crate) use plan::{Plan, Rules};
 pub(crate) use table::{Block, Exposure, Origin, Table};
-pub use view::{Mapped, Use, UseKind};
+pub use view::{Copied, Mapped, Use, UseKind};
 
 /// The size of a pointer, on the host and on every device.
 const POINTER_SIZE: usize = 8;

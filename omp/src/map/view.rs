@@ -12,6 +12,20 @@ use crate::item::Role;
 use crate::observe::Range;
 use crate::{Item, MapList, MapType};
 
+/// The rows of a strided copy are listed one by one only if the list is small beside their array.
+const ALWAYS_LISTED: u64 = 4096;
+const BYTES_PER_LISTED_ROW: u64 = 1024;
+
+/// The device bytes that a construct copies in one direction. Each list is sorted, and its ranges
+/// overlap only if the program's sections do.
+#[derive(Clone, Debug, Default)]
+pub struct Copied {
+    /// All of these bytes are copied.
+    pub exact: Vec<ops::Range<Address>>,
+    /// Each of these reaches from the first to the last of very many short rows.
+    pub roughly: Vec<ops::Range<Address>>,
+}
+
 /// One mapping.
 #[derive(Clone, Copy, Debug)]
 pub struct Mapped {
@@ -130,21 +144,34 @@ impl Plan {
         self.to_remove.iter().map(|&id| describe(&table.entries[id])).collect()
     }
 
-    pub(crate) fn copied_bytes(&self, direction: Direction) -> Vec<ops::Range<Address>> {
+    pub(crate) fn copied_bytes(&self, direction: Direction) -> Copied {
         let is_upload = direction == Direction::Upload;
         let copies = if is_upload { &self.uploads } else { &self.downloads };
         let pieces = copies.pieces.iter().chain(&copies.read_ahead).map(|it| (it.device, it.size));
         let buffered = copies.buffered.iter().map(|it| (it.range.device, it.range.size));
-        let mut ranges = Vec::from_iter(pieces.chain(buffered).map(|(at, n)| at..at + n as u64));
+        let exact = Vec::from_iter(pieces.chain(buffered).map(|(at, n)| at..at + n as u64));
+        let mut copied = Copied { exact, roughly: Vec::new() };
         for (_, rect, _) in self.rects.iter().filter(|(way, ..)| *way == direction) {
-            // The closure cannot fail.
-            let _ = rect.for_each_row(|to, from| {
-                let start = if is_upload { to } else { from };
-                ranges.push(start..start + rect.row_size() as u64);
-                Ok(())
+            let for_each_row = |visit: &mut dyn FnMut(ops::Range<Address>)| {
+                // The closure cannot fail.
+                _ = rect.for_each_row(|to, from| {
+                    let start = if is_upload { to } else { from };
+                    visit(start..start + rect.row_size() as u64);
+                    Ok(())
+                });
+            };
+            let (mut first, mut last, mut rows) = (Address::MAX, 0, 0);
+            for_each_row(&mut |row| {
+                (first, last, rows) = (first.min(row.start), last.max(row.end), rows + 1)
             });
+            if rows <= ALWAYS_LISTED + last.saturating_sub(first) / BYTES_PER_LISTED_ROW {
+                for_each_row(&mut |row| copied.exact.push(row));
+            } else {
+                copied.roughly.push(first..last);
+            }
         }
-        ranges.sort_unstable_by_key(|range| range.start);
-        ranges
+        copied.exact.sort_unstable_by_key(|range| range.start);
+        copied.roughly.sort_unstable_by_key(|range| range.start);
+        copied
     }
 }

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
+use serde_json::{Value, json};
 
 use crate::openmp::{Builder, Source, Target};
 use crate::toolchain::Clang;
@@ -23,6 +24,7 @@ pub(super) fn check() -> Result<()> {
         println!("clang {}: ok", clang.release);
     }
     runs_modules(&dist)?;
+    checks_mappings(&dist)?;
     demangles_kernels(&dist)?;
     describes_gpus(&dist)
 }
@@ -34,6 +36,59 @@ fn demangles_kernels(dist: &Path) -> Result<()> {
     let printed = shell::output(offramp(dist, "inspect").arg(program))?;
     let is_readable = printed.contains("::") && !printed.contains(" _Z");
     ensure!(is_readable, "inspect did not demangle the kernels:\n{printed}");
+    Ok(())
+}
+
+/// `--check` and `--check-json`, on a program that exits with 0 after a certain mistake.
+fn checks_mappings(dist: &Path) -> Result<()> {
+    let mut source =
+        Source::named(&workspace::root().join("testing/programs/libraries"), "overrun")?;
+    let clang = Clang::main()?;
+    let plain = Builder::new("command", &clang, Target::Host)?.build(&source)?;
+    source.flags.push("-g".into());
+    let labelled = Builder::new("command-labelled", &clang, Target::Host)?.build(&source)?;
+    let scratch = tempfile::tempdir()?;
+    let run = |args, program: &Path| {
+        let output =
+            offramp(dist, args).arg(program).current_dir(&scratch).env("PMI_RANK", "2").output()?;
+        anyhow::Ok((output.status.code(), String::from_utf8(output.stderr)?))
+    };
+    ensure!(run("run", &plain)? == (Some(0), String::new()), "it was checked unasked");
+
+    let (status, printed) = run("run --check", &plain)?;
+    let phrases =
+        ["error: the region at line 4 of main writes past the end of list item 1", "with -g"];
+    ensure!(
+        status == Some(1) && phrases.iter().all(|it| printed.contains(it)),
+        "{status:?}:\n{printed}"
+    );
+
+    let (status, printed) = run("run --check-json found.json", &labelled)?;
+    let json: Value =
+        serde_json::from_slice(&shell::read(&scratch.path().join("found.rank2.json"))?)?;
+    let (finding, variable) = (&json["findings"][0], &json["findings"][0]["variables"][0]);
+    let facts = json!([
+        json["errors"],
+        json["complete"],
+        finding["kind"],
+        finding["at"]["line"],
+        finding["count"],
+        variable["name"],
+        variable["offset"]
+    ]);
+    ensure!(
+        facts == json!([1, true, "write-out-of-bounds", 4, 3, "x[0:4]", 16]),
+        "wrong facts in {json}"
+    );
+    let is_same = finding["message"].as_str().is_some_and(|it| printed.contains(it));
+    ensure!(status == Some(1) && is_same, "{status:?}:\n{printed}");
+
+    shell::write(&scratch.path().join("notes.txt"), "mine")?;
+    let (_, printed) = run("run --check-json notes.txt", &plain)?;
+    ensure!(
+        printed.contains("would overwrite notes.txt"),
+        "a user's file was accepted:\n{printed}"
+    );
     Ok(())
 }
 

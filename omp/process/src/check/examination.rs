@@ -6,24 +6,23 @@
 use std::collections::BTreeMap;
 use std::mem;
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use offramp_core::Result;
 use offramp_core::hal::{Direction, QueueModel};
 use offramp_core::sync::{Mutex, MutexGuard};
 use offramp_omp::check::{self, Guards, Mapped, Moment, Step, Use, UseKind};
-use offramp_omp::demangle::short_name;
 use offramp_omp::observe::{Activity, Site};
-use offramp_omp::{Device, MapType};
+use offramp_omp::{Device, Item, MapType};
 
-use super::finding::{Ending, Finding, Kind, Origin, Place, Subject, Variable};
+use super::finding::{Finding, Kind, Origin, Place, Side, Subject};
 use super::guards::{self, Occasion};
-use super::pattern::Side;
 use super::probe::Probe;
 use super::region::{self, Region};
 use super::shadow::{Shadow, Shadows};
+use super::variables::{self, Variables};
 use super::{Checker, copies, items};
-use crate::names;
 
 /// A construct with more items than this does not spend a page on each one's guard.
 const MOST_ITEMS_AT_PAGES: usize = 64;
@@ -64,10 +63,13 @@ impl check::Examination for Examination {
         if moment == Moment::KernelEnded && self.depth == Depth::Skipped {
             return Ok(());
         }
+        let variables = (moment == Moment::Begun)
+            .then(|| Variables::if_changed(step.device, self.shadows))
+            .flatten();
         let mut shadows = self.held.take().unwrap_or_else(|| self.shadows.lock());
         let began = Instant::now();
         shadows.clock += 1;
-        let facts = Facts::of(moment, step, self, &shadows);
+        let facts = Facts { variables, ..Facts::of(moment, step, self, &shadows) };
         let mut probe = Probe::new(step.device, step.stream, self.checker.threads, self.at);
         let outcome = self.examine(moment, facts, &mut probe, &mut shadows);
         let time_comparing = probe.time_comparing;
@@ -76,6 +78,9 @@ impl check::Examination for Examination {
             self.checker.repeats.spend(began.elapsed().saturating_sub(time_comparing));
         }
         let outcome = outcome.and(waited);
+        if outcome.is_err() {
+            self.checker.has_refused.store(true, Relaxed);
+        }
         self.held =
             Some(shadows).filter(|_| outcome.is_ok() && matches!(moment, Moment::BeforeCopies(_)));
         self.checker.report(findings, &repeats);
@@ -93,11 +98,14 @@ struct Facts {
     is_zero_copy: bool,
     /// The offsets that are copied, by the host address of their shadow.
     copied: BTreeMap<usize, Vec<Range<usize>>>,
-    /// The device bytes that are copied, if there are new mappings.
+    /// The same for strided copies that are too fine to follow.
+    copied_roughly: BTreeMap<usize, Vec<Range<usize>>>,
+    /// The device bytes that are copied, for mappings that have no shadow yet.
     copied_to_new: Vec<Range<u64>>,
     created: Vec<(Mapped, [usize; 2])>,
     ending: Vec<Mapped>,
-    absent_sections: Vec<offramp_omp::Item>,
+    absent_sections: Vec<Item>,
+    variables: Option<Variables>,
 }
 
 impl Facts {
@@ -133,9 +141,10 @@ impl Facts {
                     index.is_ok_and(|index| shadow.is_of(&facts.ending[index]))
                 };
                 let copied = step.copied(direction);
-                facts.copied = shadows
-                    .share_out(&copied, |it| ending(it) || it.mapping(step.device).is_some());
-                facts.copied_to_new = copied;
+                let is_live = |it: &Shadow| ending(it) || it.mapping(step.device).is_some();
+                facts.copied = shadows.share_out(&copied.exact, is_live);
+                facts.copied_roughly = shadows.share_out(&copied.roughly, is_live);
+                facts.copied_to_new = copied.exact;
             }
             _ => {}
         }
@@ -168,19 +177,33 @@ impl Examination {
     fn examine(
         &mut self,
         moment: Moment,
-        facts: Facts,
+        mut facts: Facts,
         probe: &mut Probe<'_>,
         shadows: &mut Shadows,
     ) -> Result<()> {
         match moment {
             Moment::Begun => self.begin(&facts, probe, shadows),
-            Moment::BeforeCopies(Direction::Upload) => self.before_uploads(facts, probe, shadows),
+            Moment::BeforeCopies(direction) => {
+                let rough = mem::take(&mut facts.copied_roughly);
+                match direction {
+                    Direction::Upload => self.before_uploads(facts, probe, shadows)?,
+                    _ => self.before_downloads(facts, probe, shadows)?,
+                }
+                for (host, ranges) in rough {
+                    let Some(shadow) = shadows.by_host.get_mut(&host) else { continue };
+                    ranges.iter().for_each(|bytes| shadow.forget(bytes));
+                    if direction == Direction::Upload {
+                        shadow.note_upload(shadows.clock);
+                    }
+                    self.must_wait = true;
+                }
+                Ok(())
+            }
             Moment::AfterCopies(Direction::Upload) => self.after_uploads(&facts, probe, shadows),
             Moment::KernelEnded => {
                 self.checker.running.lock().remove(&self.number);
                 self.region.end(self.checker, probe, shadows, facts.is_zero_copy)
             }
-            Moment::BeforeCopies(_) => self.before_downloads(facts, probe, shadows),
             Moment::AfterCopies(_) if self.must_wait => probe.wait(),
             Moment::AfterCopies(_) => Ok(()),
         }
@@ -188,9 +211,13 @@ impl Examination {
 
     fn begin(&mut self, facts: &Facts, probe: &mut Probe<'_>, shadows: &mut Shadows) -> Result<()> {
         let activity = self.site.activity;
-        start_variables(probe, shadows)?;
+        if let Some(variables) = &facts.variables {
+            variables::start(probe, shadows, variables)?;
+        }
         items::find_freed(probe, shadows);
-        items::find_returned(probe, shadows);
+        if self.depth != Depth::Skipped {
+            items::find_returned(probe, shadows);
+        }
         if shadows.any_left_behind && activity != Activity::Exit {
             let sends =
                 |it: &&Use| activity != Activity::Update || it.item.map_type.contains(MapType::TO);
@@ -253,7 +280,7 @@ impl Examination {
         for (host, uploads) in &copied {
             let Some(shadow) = shadows.by_host.get(host) else { continue };
             let pointers = match self.depth == Depth::Skipped || is_zero_copy {
-                true => Vec::new(),
+                true => Default::default(),
                 false => {
                     self.checker.addresses(probe.device).after_upload(shadow, uploads, shadows)
                 }
@@ -264,9 +291,8 @@ impl Examination {
             } else if !self.created.contains_key(host) {
                 copies::before_upload(probe, shadow, uploads)?;
             }
-            (shadow.sent_at, shadow.is_blank, shadow.idle_to) = (Some(clock), false, None);
-            shadow.host_pointers = pointers;
-            shadow.standing.clear();
+            shadow.note_upload(clock);
+            [shadow.host_pointers, shadow.device_pointers] = pointers;
         }
         Ok(())
     }
@@ -394,9 +420,7 @@ impl Examination {
             if !downloads.is_empty() {
                 shadow.idle_from = None;
                 shadow.standing.retain(|it| it.0 != Kind::StaleData);
-                if shadow.ending == Some(Ending::Freed) {
-                    probe.findings.push(Finding::copy_to_freed(self.at, shadow.subject()));
-                }
+                items::check_copy_back(probe, shadow)?;
             }
             if self.depth == Depth::Skipped && !ends {
                 downloads.iter().for_each(|bytes| shadow.forget(bytes));
@@ -423,37 +447,4 @@ fn is_plain(item: &Use, flag: MapType) -> bool {
     item.kind == UseKind::Data
         && map_type.contains(flag)
         && !map_type.intersects(MapType::IMPLICIT | MapType::ALWAYS)
-}
-
-/// Gives the `declare target` variables shadows, if a library has been loaded or unloaded.
-fn start_variables(probe: &mut Probe<'_>, shadows: &mut Shadows) -> Result<()> {
-    let device = probe.device;
-    let Some(variables) = device.variables_since(&mut shadows.variables_version) else {
-        return Ok(());
-    };
-    let old = mem::take(&mut shadows.variables);
-    // The compiler and the libraries have variables of their own, such as the pointer for a `link`.
-    let is_programs =
-        |symbol: &str| !symbol.starts_with("__") && !symbol.contains("_decl_tgt_ref_ptr");
-    for (range, symbol) in variables.iter().filter(|(_, symbol)| is_programs(symbol)) {
-        let Some(mapped) = device.mapping_of(range.host) else { continue };
-        if shadows.get(&mapped).is_none() {
-            let variable = Variable::Named(names::intern(&short_name(symbol)));
-            let origin = Origin { variable, at: Place::DECLARE_TARGET, size: mapped.range.size };
-            let mut shadow = Shadow::new(&mapped, origin);
-            copies::start_variable(probe, &mut shadow)?;
-            shadows.insert(shadow, device.number());
-        }
-        shadows.variables.push(range.host);
-    }
-    shadows.variables.sort_unstable();
-    shadows.variables.dedup();
-    for host in old {
-        if shadows.variables.binary_search(&host).is_err()
-            && shadows.by_host.get(&host).is_some_and(Shadow::is_variable)
-        {
-            shadows.remove(host, device.number());
-        }
-    }
-    Ok(())
 }

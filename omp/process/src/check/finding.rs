@@ -8,8 +8,6 @@ use std::ops::Range;
 
 use serde::Serialize;
 
-use super::pattern::Side;
-
 /// Stands for the variables. No text of a program's has it.
 pub(super) const IT: char = '\0';
 
@@ -22,11 +20,18 @@ pub(super) struct Place {
     pub(super) file: &'static str,
     /// Zero if unknown.
     pub(super) line: u32,
+    pub(super) is_fortran: bool,
 }
 
 impl Place {
     /// Stands for the construct that has mapped a `declare target` variable.
-    pub(super) const DECLARE_TARGET: Self = Self { text: "declare target", file: "", line: 0 };
+    pub(super) const DECLARE_TARGET: Self =
+        Self { text: "declare target", file: "", line: 0, is_fortran: false };
+
+    /// The words for the construct's language.
+    fn choose(self, for_c: &'static str, for_fortran: &'static str) -> &'static str {
+        if self.is_fortran { for_fortran } else { for_c }
+    }
 }
 
 impl fmt::Display for Place {
@@ -89,6 +94,7 @@ pub(super) enum Kind {
     NotMapped,
     LeftBehind,
     Fault,
+    Refused,
 }
 
 /// The data that a finding is about.
@@ -145,6 +151,14 @@ pub(super) struct Finding {
     pub(super) fix: String,
 }
 
+/// Where bytes are in relation to a mapping.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Side {
+    Before,
+    Inside,
+    After,
+}
+
 /// Why a region has the use of a mapping.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Reach {
@@ -166,7 +180,11 @@ pub(super) enum Loss {
 /// How host memory has gone away under its mapping.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Ending {
-    Freed,
+    /// `block` is its block's address, if it was on the heap. `call` says where it was freed.
+    Freed {
+        block: Option<usize>,
+        call: &'static str,
+    },
     Returned,
 }
 
@@ -219,7 +237,7 @@ impl Finding {
         let (fate, fix) = match loss {
             Loss::Unmapped => (
                 format!(" are dropped at {at} without a copy back"),
-                format!("use `from` or `tofrom` for all of {IT} where the mapping ends"),
+                format!("use `map(tofrom: {IT})`, or `map(from: {IT})` where the mapping ends"),
             ),
             Loss::Uploaded => (
                 format!(" are overwritten by the copy at {at}, and were never copied back"),
@@ -343,8 +361,10 @@ impl Finding {
     }
 
     pub(super) fn too_long(at: Place, subject: Subject, is_error: bool) -> Self {
-        let fix =
-            "shorten the section; it is written [first:count], and counts elements, not bytes";
+        let fix = at.choose(
+            "shorten the section; it is written [first:count], and counts elements, not bytes",
+            "shorten the section to the array's bounds",
+        );
         warning!(
             SectionTooLong,
             at,
@@ -369,7 +389,7 @@ impl Finding {
     }
 
     pub(super) fn host_value(at: Place, subject: Subject) -> Self {
-        let fix = "give `is_device_ptr` an address from `use_device_ptr` or `omp_target_alloc`, or map the data";
+        let fix = at.choose("give `is_device_ptr` an address from `use_device_ptr` or `omp_target_alloc`, or map the data", "give `has_device_addr` a variable from `use_device_addr`, or map the data");
         warning!(
             HostPointer,
             at,
@@ -380,7 +400,10 @@ impl Finding {
     }
 
     pub(super) fn host_member(at: Place, subject: Subject) -> Self {
-        let fix = "if the region follows the pointer, map its data too, as in `map(s, s.p[0:n])`";
+        let fix = format!(
+            "if the region follows the pointer, map its data too, as in `map(s, {})`",
+            at.choose(C_MEMBER, FORTRAN_MEMBER)
+        );
         warning!(
             HostPointer,
             at,
@@ -391,8 +414,10 @@ impl Finding {
     }
 
     pub(super) fn unattached(at: Place, subject: Subject) -> Self {
-        let fix =
-            "map the data through that pointer once its holder is mapped, as in `map(s.p[0:n])`";
+        let fix = format!(
+            "map the data through that pointer once its holder is mapped, as in `map({})`",
+            at.choose(C_MEMBER, FORTRAN_MEMBER)
+        );
         warning!(
             UnattachedPointer,
             at,
@@ -430,6 +455,19 @@ impl Finding {
             .error_if(true)
     }
 
+    /// The runtime has refused a construct. Its `message` has the cause, and then the remedy. It is
+    /// no error, since the runtime also refuses a few right programs.
+    pub(super) fn refused(at: Place, message: &str) -> Self {
+        let (cause, fix) = message.split_once("; ").unwrap_or((message, "correct its clauses"));
+        warning!(
+            Refused,
+            at,
+            Subject::default(),
+            "the construct at {at} cannot be carried out: {cause}",
+            fix
+        )
+    }
+
     pub(super) fn not_mapped(
         at: Place,
         subject: Subject,
@@ -450,13 +488,16 @@ impl Finding {
         warning!(NotMapped, at, subject, "the {what} at {at} {problem} {IT}", fix)
     }
 
-    pub(super) fn left_behind(subject: Subject, origin: Origin, ending: Ending) -> Self {
-        let at = origin.at;
-        let (when, before) = match ending {
-            Ending::Freed => ("the host's memory is freed", "the memory is freed"),
-            Ending::Returned => ("the function returns", "the function returns"),
+    pub(super) fn left_behind(origin: Origin, ending: Ending) -> Self {
+        let (at, subject) = (origin.at, Subject::mapping(origin));
+        let (subject, when) = match ending {
+            Ending::Freed { call, .. } => (
+                subject.noting(format_args!("freed by the call at {call}")),
+                "the host's memory is freed",
+            ),
+            Ending::Returned => (subject, "the function returns"),
         };
-        let fix = format!("put `target exit data map(delete: {IT})` before {before}");
+        let fix = format!("put `target exit data map(delete: {IT})` before {when}");
         warning!(
             LeftBehind,
             at,
@@ -490,6 +531,8 @@ impl Finding {
     }
 }
 
+const C_MEMBER: &str = "s.p[0:n]";
+const FORTRAN_MEMBER: &str = "s%p";
 const WIDEN: &str = "widen the section where it is mapped, or correct the region's indices";
 
 fn beside(side: Side) -> &'static str {

@@ -4,8 +4,7 @@ use std::ops::Range;
 
 use offramp_core::Result;
 
-use super::finding::Finding;
-use super::pattern::Side;
+use super::finding::{Finding, Side};
 use super::probe::{CHUNK, Probe};
 use super::shadow::{Shadow, Shadows};
 use super::traps;

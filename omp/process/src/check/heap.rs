@@ -2,7 +2,8 @@
 //! freed.
 //!
 //! Exporting those functions would cost every run something. So only a run that is checked has the
-//! loaded files' relocations for them pointed here. This library's own are left alone.
+//! loaded files' calls of them pointed here. This library's own are left alone, and so are the
+//! functions' addresses, which a program may compare.
 
 use std::collections::BTreeSet;
 use std::ffi::{c_int, c_void};
@@ -14,8 +15,8 @@ use offramp_core::platform;
 use offramp_core::sync::Mutex;
 
 use super::host;
-use crate::caller;
 use crate::relocations::{self, Relocation};
+use crate::{caller, names};
 
 /// How many of the latest blocks are remembered.
 const SLOTS: usize = 1 << 16;
@@ -35,8 +36,10 @@ static IS_GLIBC: AtomicBool = AtomicBool::new(false);
 pub(super) struct Freed {
     pub(super) host: usize,
     device: usize,
-    /// Where the call of `free` returns to.
-    pub(super) caller: usize,
+    /// The address of its block, if it was on the heap.
+    pub(super) block: Option<usize>,
+    /// Where in the program it was freed.
+    pub(super) call: &'static str,
 }
 
 /// The sizes of a block on the heap.
@@ -96,21 +99,20 @@ fn note_allocated(block: *mut c_void, size: usize) -> *mut c_void {
     block
 }
 
-fn note_freed(start: usize, size: usize) {
+fn note_freed(start: usize, size: usize, is_heap: bool) {
     _ = slot(start)[0].compare_exchange(start, 0, Relaxed, Relaxed);
     let inside = (start, 0)..(start.saturating_add(size), 0);
     let has_any = |it: &BTreeSet<_>| it.range(inside.clone()).next().is_some();
     if !IS_WATCHING.load(Relaxed) || !WATCHED.read().is_ok_and(|it| has_any(&it)) {
         return;
     }
-    let caller = caller::return_address();
+    // A return address may belong to the next line. The byte before it is in the call.
+    let call = names::intern(&names::describe_code(caller::return_address().saturating_sub(1)));
+    let block = is_heap.then_some(start);
     let mut watched = WATCHED.write().unwrap_or_else(PoisonError::into_inner);
     let mut freed = FREED.lock();
-    freed.extend(watched.extract_if(inside, |_| true).map(|(host, device)| Freed {
-        host,
-        device,
-        caller,
-    }));
+    let gone = watched.extract_if(inside, |_| true);
+    freed.extend(gone.map(|(host, device)| Freed { host, device, block, call }));
     ANY_FREED.store(true, Relaxed);
 }
 
@@ -152,7 +154,7 @@ mod hooks {
         // SAFETY: see the module. `old` is null or a live block.
         let (old_size, new) = unsafe { (libc::malloc_usable_size(old), libc::realloc(old, size)) };
         if new != old && (!new.is_null() || size == 0) {
-            note_freed(old as usize, old_size);
+            note_freed(old as usize, old_size, true);
         }
         note_allocated(new, size)
     }
@@ -160,13 +162,13 @@ mod hooks {
     pub(super) unsafe extern "C" fn free(block: *mut c_void) {
         // SAFETY: see the module. `block` is null or a live block.
         unsafe {
-            note_freed(block as usize, libc::malloc_usable_size(block));
+            note_freed(block as usize, libc::malloc_usable_size(block), true);
             libc::free(block);
         }
     }
 
     pub(super) unsafe extern "C" fn munmap(start: *mut c_void, size: usize) -> c_int {
-        note_freed(start as usize, size);
+        note_freed(start as usize, size, false);
         // SAFETY: see the module.
         unsafe { libc::munmap(start, size) }
     }
@@ -224,8 +226,8 @@ pub(super) fn follow(identity: usize) {
         let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
         let protected = file.segment(libc::PT_GNU_RELRO).next().unwrap_or_default();
         let protected = protected.start / page * page..protected.end / page * page;
-        for Relocation { name, import_slot } in file.relocations() {
-            let Some((slot, hook)) = import_slot.zip(hook_for(name)) else { continue };
+        for Relocation { name, call_slot } in file.relocations() {
+            let Some((slot, hook)) = call_slot.zip(hook_for(name)) else { continue };
             // SAFETY: the page is one that the loader made read-only once it had filled it in.
             let protect = |access| unsafe {
                 !protected.contains(&slot)

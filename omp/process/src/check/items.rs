@@ -8,9 +8,9 @@ use offramp_omp::observe::Activity;
 
 use super::finding::{Ending, Finding, Origin, Subject, Variable};
 use super::probe::Probe;
-use super::shadow::Shadows;
+use super::shadow::{Shadow, Shadows};
 use super::{heap, host};
-use crate::names;
+use crate::{caller, names};
 
 /// Items beyond this position share its number, since a mapper can add millions.
 const LAST_NUMBER: usize = 98;
@@ -120,40 +120,55 @@ pub(super) fn check_length(probe: &mut Probe<'_>, item: &Use, activity: Activity
 
 /// Reports the mappings whose host memory has been freed.
 pub(super) fn find_freed(probe: &mut Probe<'_>, shadows: &mut Shadows) {
-    let freed = heap::take_freed(probe.device.number());
-    report_left_behind(probe, shadows, freed.iter().map(|it| (it.host, Some(it.caller))).collect());
+    for heap::Freed { host, block, call, .. } in heap::take_freed(probe.device.number()) {
+        report_left_behind(probe, shadows, host, Ending::Freed { block, call });
+    }
 }
 
-/// Reports the mappings of this thread's variables whose function has returned.
+/// Reports the mappings of this thread's variables whose function has returned. They lie below the
+/// frame that has called the runtime.
 pub(super) fn find_returned(probe: &mut Probe<'_>, shadows: &mut Shadows) {
-    let dead = shadows.by_host.range(host::dead_stack()).filter(|(_, it)| it.ending.is_none());
-    let dead = dead.map(|(&host, _)| (host, None)).collect();
-    report_left_behind(probe, shadows, dead);
+    /// The runtime's own frames are smaller than this.
+    const OUR_FRAMES: usize = 16 << 10;
+    let dead = host::dead_stack();
+    let near = shadows.by_host.range(dead.start..dead.end + OUR_FRAMES);
+    let near = Vec::from_iter(
+        near.filter(|(_, it)| it.ending.is_none() && !it.is_descriptor).map(|it| *it.0),
+    );
+    if !near.is_empty() && !dead.is_empty() {
+        let callers_frame = caller::stack_pointer().max(dead.end);
+        for host in near.into_iter().filter(|&host| host < callers_frame) {
+            report_left_behind(probe, shadows, host, Ending::Returned);
+        }
+    }
 }
 
-/// `gone` has the host address of each mapping, and where the call returns to if it was freed.
-fn report_left_behind(
-    probe: &mut Probe<'_>,
-    shadows: &mut Shadows,
-    gone: Vec<(usize, Option<usize>)>,
-) {
-    for (host, caller) in gone {
-        let Some(shadow) = shadows.by_host.get_mut(&host) else { continue };
-        let ending = if caller.is_some() { Ending::Freed } else { Ending::Returned };
-        // The compiler maps descriptors and pointers of its own accord, along with their data.
-        if shadow.is_descriptor || shadow.mapping(probe.device).is_none_or(|it| it.is_for_pointers)
-        {
-            continue;
-        }
+fn report_left_behind(probe: &mut Probe<'_>, shadows: &mut Shadows, host: usize, ending: Ending) {
+    let Some(shadow) = shadows.by_host.get_mut(&host) else { return };
+    // The compiler maps descriptors and pointers of its own accord, along with their data.
+    if !shadow.is_descriptor && shadow.mapping(probe.device).is_some_and(|it| !it.is_for_pointers) {
         shadow.ending = Some(ending);
         shadows.any_left_behind = true;
-        let mut subject = shadow.subject();
-        if let Some(caller) = caller {
-            // A return address may belong to the next line. The byte before it is in the call.
-            let call = names::describe_code(caller.saturating_sub(1));
-            subject = subject.noting(format_args!("freed by the call at {call}"));
+        probe.findings.push(Finding::left_behind(shadow.origin, ending));
+    }
+}
+
+/// Reports a copy back to a mapping that was left behind. Fails if it would destroy the heap.
+pub(super) fn check_copy_back(probe: &mut Probe<'_>, shadow: &Shadow) -> Result<()> {
+    match shadow.ending {
+        Some(Ending::Freed { block: Some(block), .. }) if !heap::is_block(block) => {
+            probe.findings.push(Finding::copy_to_freed(probe.at, shadow.subject()));
+            let variable = shadow.origin.variable;
+            Err(error!(
+                InvalidArgument,
+                "copying {variable} back would destroy the heap; free its memory after the copy"
+            ))
         }
-        probe.findings.push(Finding::left_behind(subject, shadow.origin, ending));
+        Some(_) => {
+            probe.findings.push(Finding::reused(probe.at, shadow.subject()));
+            Ok(())
+        }
+        None => Ok(()),
     }
 }
 

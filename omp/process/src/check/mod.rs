@@ -23,6 +23,7 @@ mod region;
 mod report;
 mod shadow;
 mod traps;
+mod variables;
 
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
@@ -32,7 +33,7 @@ use std::{process, ptr};
 
 use offramp_core::hal::Address;
 use offramp_core::sync::Mutex;
-use offramp_core::{Settings, platform};
+use offramp_core::{Error, ErrorKind, Settings, platform};
 use offramp_omp::demangle::short_name;
 use offramp_omp::observe::{Activity, Site};
 use offramp_omp::{Device, Source, check};
@@ -44,10 +45,11 @@ use self::pointers::{Addresses, Allocations};
 use self::probe::Probe;
 use self::report::{Report, Run};
 use self::shadow::Shadows;
+use crate::caller;
 use crate::identity::Identity;
+use crate::imports::Imports;
 use crate::names::{self, ParseKernel};
 use crate::output::{Destination, Output, OutputFile};
-use crate::{caller, early_start};
 
 /// What tells constructs apart: the source, the kernel, and without either the call's address.
 type SiteKey = (Source, Activity, usize);
@@ -80,6 +82,8 @@ pub(crate) struct Checker {
     constructs_checked: AtomicU64,
     samples: AtomicU64,
     has_checked_devices: AtomicBool,
+    /// An examination has failed its construct, to keep it from doing damage.
+    has_refused: AtomicBool,
     /// Each construct's place, and how often it has run.
     sites: Mutex<BTreeMap<SiteKey, (Place, u64)>>,
     devices: Mutex<BTreeMap<usize, &'static Mutex<Shadows>>>,
@@ -90,11 +94,18 @@ pub(crate) struct Checker {
 }
 
 fn place(text: &str, source: &Source, line: u32) -> Place {
-    Place {
-        text: names::intern(text),
-        file: names::intern(source.file().unwrap_or_default()),
-        line,
-    }
+    let file = names::intern(source.file().unwrap_or_default());
+    let extension = file.rsplit_once('.').unwrap_or_default().1;
+    // flang 22 gives a line with no file.
+    let is_fortran =
+        extension.starts_with(['f', 'F']) || file.is_empty() && source.line().is_some();
+    Place { text: names::intern(text), file, line, is_fortran }
+}
+
+/// The place of a construct whose call may no longer be on the stack.
+fn line_of(source: &Source) -> Place {
+    let text = source.line().map_or("an unknown line".into(), |_| source.to_string());
+    place(&text, source, source.line().unwrap_or_default())
 }
 
 impl Checker {
@@ -116,7 +127,7 @@ impl Checker {
             json,
             threads: settings.copy_threads as usize,
             is_sampling: settings.check_sampling,
-            may_share_memory: early_start::can_find_code(),
+            may_share_memory: Imports::of_process().finds_code,
             repeats: Allowance::new(settings.check_sampling),
             comparisons: Allowance::new(settings.check_sampling),
             owner: owner.into(),
@@ -124,6 +135,7 @@ impl Checker {
             constructs_checked: AtomicU64::new(0),
             samples: AtomicU64::new(0),
             has_checked_devices: AtomicBool::new(false),
+            has_refused: AtomicBool::new(false),
             sites: Mutex::default(),
             devices: Mutex::default(),
             allocations: Mutex::default(),
@@ -225,9 +237,21 @@ impl Checker {
         });
     }
 
+    /// The construct at `site` has failed, and the program is about to stop.
+    pub(crate) fn on_failure(&self, site: &Site, error: &Error) {
+        match error.kind() {
+            ErrorKind::DeviceFault => self.on_fault(Some(site)),
+            // If the checker itself has failed the construct, it has said why.
+            ErrorKind::InvalidArgument if !self.has_refused.load(Relaxed) => {
+                self.report(vec![Finding::refused(line_of(&site.source), &error.to_string())], &[]);
+            }
+            _ => {}
+        }
+    }
+
     /// A kernel has faulted, and the construct at `site` has noticed. With no site, the fault was on
     /// the host device, and any running region may have made it.
-    pub(crate) fn on_fault(&self, site: Option<&Site>) {
+    fn on_fault(&self, site: Option<&Site>) {
         let running = std::mem::take(&mut *self.running.lock());
         let is_it = |other: &Site| {
             site.is_none_or(|it| (it.source, it.activity) == (other.source, other.activity))
@@ -244,9 +268,7 @@ impl Checker {
             }));
         }
         if let Some(Site { source, .. }) = site.filter(|_| !findings.iter().any(|it| it.is_error)) {
-            let text = source.line().map_or("an unknown line".into(), |_| source.to_string());
-            let at = place(&text, source, source.line().unwrap_or_default());
-            findings.push(Finding::unexplained_fault(at));
+            findings.push(Finding::unexplained_fault(line_of(source)));
         }
         self.report(findings, &[]);
     }

@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 
-use super::finding::Origin;
+use super::finding::{Origin, Side};
 
 pub(super) const WORD: usize = 4;
 const HIGH_HALF: u32 = 0x7ffa;
@@ -52,14 +52,6 @@ impl Mark {
     fn word_at(self, offset: usize) -> [u8; WORD] {
         [0, 1, 2, 3].map(|index| self.byte(offset.wrapping_add(index)))
     }
-}
-
-/// Where a mark is in relation to its mapping.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Side {
-    Before,
-    Inside,
-    After,
 }
 
 /// The marks that have been given out. Mappings that the same clause makes share theirs.

@@ -16,7 +16,7 @@ use offramp_omp::check::{Use, UseKind};
 
 use super::blocks::POINTER;
 use super::finding::{Finding, Place, Subject, Variable};
-use super::probe::Probe;
+use super::probe::{Probe, overlapping};
 use super::shadow::{Ended, Shadow, Shadows};
 use super::{heap, host};
 
@@ -89,14 +89,14 @@ impl Addresses<'_> {
             && platform::current().access(address as usize) >= least
     }
 
-    /// The offsets and values of the pointers in `bytes` of the host data at `start`. Those at the
+    /// The offsets and values of the words in `bytes` of the host data at `start` that look like
+    /// pointers. Those at the
     /// sorted offsets of `attached` are left out.
     fn search(
         self,
         start: usize,
         bytes: Range<usize>,
         attached: &[(usize, u64)],
-        shadows: &Shadows,
     ) -> Vec<(usize, u64)> {
         let first = (start + bytes.start).next_multiple_of(POINTER) - start;
         let head = first..bytes.end.min(first + SEARCHED);
@@ -115,33 +115,73 @@ impl Addresses<'_> {
         }
         words.retain(|word| attached.binary_search_by_key(&word.0, |it| it.0).is_err());
         words.truncate(MOST_QUESTIONS);
-        words.retain(|it| self.is_on_host(it.1, Access::Write, shadows));
         words
     }
 
-    /// The host pointers that a mapping will have after `uploads`.
+    /// Whether the address is that of device memory that the checker has seen in use.
+    fn has_been_on_device(self, address: Address, shadows: &Shadows) -> bool {
+        shadows.holding(address).is_some()
+            || self.allocations.lock().has(address)
+            || self.dangling(Subject::default(), address, shadows).is_some()
+    }
+
+    /// If the address is that of device memory which is no longer in use, says so in `subject`.
+    fn dangling(self, subject: Subject, address: Address, shadows: &Shadows) -> Option<Subject> {
+        let subject = match shadows.ended.iter().rfind(|it| it.device.contains(&address)) {
+            Some(ended) => noting_end(subject, ended),
+            None if self.allocations.lock().freed.iter().any(|it| it.contains(&address)) => {
+                subject.noting(format_args!("{address:#x} has been freed with `omp_target_free`"))
+            }
+            None => return None,
+        };
+        let is_in_use = shadows.holding(address).is_some()
+            || self.allocations.lock().has(address)
+            || heap::is_block(address as usize)
+            || self.device.has_copy_at(address);
+        (!is_in_use).then_some(subject)
+    }
+
+    /// The unattached pointers that a mapping will have after `uploads`: those to the host's memory,
+    /// and those to the device's.
     pub(super) fn after_upload(
         self,
         shadow: &Shadow,
         uploads: &[Range<usize>],
         shadows: &Shadows,
-    ) -> Vec<(usize, u64)> {
-        let mut pointers = shadow.host_pointers.clone();
-        pointers
-            .retain(|&(at, _)| super::probe::overlapping(uploads, &(at..at + POINTER)).is_empty());
+    ) -> [Vec<(usize, u64)>; 2] {
+        let stays =
+            |&&(at, _): &&(usize, u64)| overlapping(uploads, &(at..at + POINTER)).is_empty();
+        let [mut to_host, mut to_device] = [&shadow.host_pointers, &shadow.device_pointers]
+            .map(|it| Vec::from_iter(it.iter().filter(stays).copied()));
         let attached = shadow.attached(self.device);
         // Only the first word of a descriptor points to data.
         let end = if shadow.is_descriptor { POINTER } else { usize::MAX };
         for bytes in uploads.iter().take(MOST_POINTERS) {
-            pointers.extend(self.search(
-                shadow.host,
-                bytes.start..bytes.end.min(end),
-                &attached,
-                shadows,
-            ));
+            for word in self.search(shadow.host, bytes.start..bytes.end.min(end), &attached) {
+                if self.has_been_on_device(word.1, shadows) {
+                    to_device.extend((to_device.len() < MOST_POINTERS).then_some(word));
+                } else if to_host.len() < MOST_POINTERS
+                    && self.is_on_host(word.1, Access::Write, shadows)
+                {
+                    to_host.push(word);
+                }
+            }
         }
-        pointers.truncate(MOST_POINTERS);
-        pointers
+        [to_host, to_device]
+    }
+
+    /// The finding for a device address that the program has put in a mapping itself, if that memory
+    /// is no longer in use.
+    pub(super) fn dangling_value(
+        self,
+        at: Place,
+        (shadow, variable): (&Shadow, Variable),
+        (offset, value): (usize, u64),
+        shadows: &Shadows,
+    ) -> Option<Finding> {
+        let subject =
+            shadow.subject().called(variable).exactly(offset as i64..(offset + POINTER) as i64);
+        Some(Finding::after_unmap(at, self.dangling(subject, value, shadows)?))
     }
 
     /// The finding for an argument that has the address of device memory which is no longer in use.
@@ -152,19 +192,8 @@ impl Addresses<'_> {
         (item, variable): (&Use, Variable),
         shadows: &Shadows,
     ) -> Option<Finding> {
-        let address = argument(item)?;
-        let subject = Subject::item(variable);
-        let subject = match shadows.ended.iter().rfind(|it| it.device.contains(&address)) {
-            Some(ended) => noting_end(subject, ended),
-            None if self.allocations.lock().freed.iter().any(|it| it.contains(&address)) => {
-                subject.noting(format_args!("{address:#x} has been freed with `omp_target_free`"))
-            }
-            None => return None,
-        };
-        let is_in_use = self.allocations.lock().has(address)
-            || heap::is_block(address as usize)
-            || self.device.has_copy_at(address);
-        (!is_in_use).then(|| Finding::after_unmap(at, subject))
+        let subject = self.dangling(Subject::item(variable), argument(item)?, shadows)?;
+        Some(Finding::after_unmap(at, subject))
     }
 
     /// The finding for an argument that has the address of host memory.
@@ -174,7 +203,9 @@ impl Addresses<'_> {
         (item, variable): (&Use, Variable),
         shadows: &Shadows,
     ) -> Option<Finding> {
-        let address = argument(item).filter(|&it| self.is_on_host(it, Access::Read, shadows))?;
+        // A value with the address of code or of a constant may only stand for it.
+        let least = if item.kind == UseKind::Value { Access::Write } else { Access::Read };
+        let address = argument(item).filter(|&it| self.is_on_host(it, least, shadows))?;
         let subject = Subject::item(variable);
         let mapping = self.device.mapping_of(address as usize);
         let ended = shadows.ended.iter().rfind(|it| it.host.contains(&(address as usize)));
@@ -202,10 +233,12 @@ impl Addresses<'_> {
         if item.kind != UseKind::Private || item.item.name.is_fortran() {
             return None;
         }
-        let pointers = self.search(start, 0..size, &[], shadows);
+        let pointers = self.search(start, 0..size, &[]);
         let is_translated =
             |&(offset, value): &(usize, u64)| captures.contains(&(start + offset, value));
-        let pointer = pointers.into_iter().find(|it| !is_translated(it))?;
+        let pointer = pointers
+            .into_iter()
+            .find(|it| !is_translated(it) && self.is_on_host(it.1, Access::Write, shadows))?;
         Some(self.member(at, Subject::item(variable), pointer))
     }
 

@@ -176,11 +176,13 @@ impl Region {
         }
     }
 
-    /// Adds the `declare target` variables, and the mappings that attached pointers lead to.
+    /// Adds the `declare target` variables, and the mappings that pointers in mapped data lead to.
     fn follow_pointers(&mut self, checker: &Checker, probe: &mut Probe<'_>, shadows: &mut Shadows) {
         let addresses = checker.addresses(probe.device);
         let mut queue = Vec::from_iter(self.given.keys().copied());
         let variables = shadows.variables.iter().filter_map(|host| shadows.by_host.get(host));
+        // Another thread may be unloading a variable's library.
+        let variables = variables.filter(|it| it.mapping(probe.device).is_some());
         queue.extend(variables.filter(|it| self.reach(it)).map(|it| it.host));
         while let Some(host) = queue.pop() {
             let (shadow, Given { variable, reach, .. }) =
@@ -189,13 +191,20 @@ impl Region {
             let (variable, is_unused) =
                 (*variable, *reach == Reach::Indirect && shadow.is_variable());
             let mut dangling = None;
-            for pointer in shadow.attached(probe.device) {
+            let attached = shadow.attached(probe.device).into_iter().map(|it| (it, true));
+            for (pointer, is_attached) in
+                attached.chain(shadow.device_pointers.iter().map(|&it| (it, false)))
+            {
                 if checker.is_sampling && self.given.len() >= MOST_REACHED {
                     break;
                 }
                 if !is_unused && dangling.is_none() {
-                    dangling =
-                        addresses.dangling_member(probe.at, (shadow, variable), pointer, shadows);
+                    let find = if is_attached {
+                        Addresses::dangling_member
+                    } else {
+                        Addresses::dangling_value
+                    };
+                    dangling = find(addresses, probe.at, (shadow, variable), pointer, shadows);
                 }
                 let target =
                     shadows.holding(pointer.1).filter(|it| it.mapping(probe.device).is_some());
@@ -259,7 +268,10 @@ impl Region {
     ) -> Result<()> {
         // Another thread may have ended a mapping meanwhile.
         self.given.retain(|host, given| {
-            shadows.by_host.get(host).is_some_and(|it| it.number == given.number)
+            shadows
+                .by_host
+                .get(host)
+                .is_some_and(|it| it.number == given.number && it.mapping(probe.device).is_some())
         });
         let reaches_host = probe.device.info().unified_memory && !is_zero_copy;
         probe.findings.append(&mut self.arguments);

@@ -95,7 +95,7 @@ fn describe(subject: &Subject) -> Option<String> {
             it.start
         )),
         (Some(it), Some(size)) if it != (0..size) => {
-            Some(format!("bytes {} to {} of {size}", it.start, it.end - 1))
+            Some(format!("within bytes {} to {} of {size}", it.start, it.end - 1))
         }
         (Some(it), None) => Some(format!("bytes {} to {}", it.start, it.end - 1)),
         (_, size) => size.map(|size| counted(size as u64, "byte")),
@@ -182,13 +182,13 @@ impl Report {
             ));
         }
         let mut subjects = self.entries.iter().flat_map(|it| &it.subjects);
-        if self.entries.iter().any(|it| it.first.at.line == 0 || it.first.at.file.is_empty()) {
+        if self.entries.iter().any(|it| it.first.at.file.is_empty() && !it.first.at.is_fortran) {
             line(format_args!(
-                "Build with -g or -gline-tables-only to see variables, files and lines."
+                "Build with -g (with flang, -gline-directives-only) to see variables, files and lines."
             ));
         } else if subjects.any(|it| it.variable.name().is_none()) {
             line(format_args!(
-                "The compiler gave a list item no name. Name it in a map clause, and build with -g."
+                "The compiler gave a list item no name. To see it, name it in a map clause."
             ));
         }
         text
@@ -220,7 +220,7 @@ struct JsonPlace {
 }
 
 impl From<Place> for JsonPlace {
-    fn from(Place { text, file, line }: Place) -> Self {
+    fn from(Place { text, file, line, .. }: Place) -> Self {
         Self {
             text,
             file: Some(file).filter(|it| !it.is_empty()),
@@ -289,7 +289,7 @@ mod tests {
     };
 
     fn dropped(name: &'static str, line: u32) -> Finding {
-        let at = Place { text: "a.c:9", file: "a.c", line };
+        let at = Place { text: "a.c:9", file: "a.c", line, is_fortran: false };
         let origin = Origin { variable: Variable::Named(name), at, size: 80 };
         Finding::dropped(at, Subject::mapping(origin).about(14..31), Loss::Unmapped)
     }
@@ -303,7 +303,7 @@ mod tests {
             Vec::from_iter(text.lines().take(2)),
             [
                 "offramp: check: warning: the device's results in 'x' and 'y' are dropped at a.c:9 without a copy back",
-                "  'x': bytes 8 to 31 of 80, mapped at a.c:9"
+                "  'x': within bytes 8 to 31 of 80, mapped at a.c:9"
             ]
         );
         assert_eq!(report.add(both(), &[]) + &report.add(Vec::new(), &[dropped("y", 9).key()]), "");

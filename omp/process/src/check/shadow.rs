@@ -1,6 +1,6 @@
 //! The checker's records of one device's mappings.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 
 use offramp_core::hal::Address;
@@ -9,9 +9,9 @@ use offramp_omp::Device;
 use offramp_omp::check::Mapped;
 
 use super::blocks::{Block, block_size};
-use super::finding::{Ending, Key, Origin, Place, Subject};
+use super::finding::{Ending, Key, Origin, Place, Side, Subject};
 use super::heap;
-use super::pattern::{Mark, Marks, Side};
+use super::pattern::{Mark, Marks};
 
 /// How many of the latest mappings are remembered after they have ended.
 const REMEMBERED: usize = 256;
@@ -46,6 +46,8 @@ pub(super) struct Shadow {
     pub(super) skipped_regions: u64,
     /// The offset and the value of each host pointer that has been sent in it.
     pub(super) host_pointers: Vec<(usize, u64)>,
+    /// The same for device addresses that the program has put there itself.
+    pub(super) device_pointers: Vec<(usize, u64)>,
     /// The findings that hold until its next copy. A later region only repeats them.
     pub(super) standing: Vec<Key>,
     /// Its host memory has gone, and no construct has used it since.
@@ -73,6 +75,7 @@ impl Shadow {
             running: 0,
             skipped_regions: 0,
             host_pointers: Vec::new(),
+            device_pointers: Vec::new(),
             standing: Vec::new(),
             ending: None,
         }
@@ -120,6 +123,11 @@ impl Shadow {
         (if side == Side::After { self.size() as isize } else { -(size as isize) }, size, mark)
     }
 
+    pub(super) fn note_upload(&mut self, time: u64) {
+        (self.sent_at, self.is_blank, self.idle_to) = (Some(time), false, None);
+        self.standing.clear();
+    }
+
     /// Forgets what the two sides had in `bytes`.
     pub(super) fn forget(&mut self, bytes: &Range<usize>) {
         let size = block_size(self.size());
@@ -147,7 +155,7 @@ pub(super) struct Shadows {
     /// The host address of the shadow that has these device bytes.
     by_device: RangeMap<usize>,
     /// The host addresses of the `declare target` variables.
-    pub(super) variables: Vec<usize>,
+    pub(super) variables: BTreeSet<usize>,
     pub(super) variables_version: u64,
     pub(super) marks: Marks,
     /// The oldest comes first.

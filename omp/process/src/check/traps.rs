@@ -29,11 +29,14 @@ struct Trap {
     region: Place,
     /// The first address that was accessed.
     hit: Option<usize>,
+    /// The region had hit a trap further down by then, and may only have run on from there.
+    is_doubtful: bool,
 }
 
 impl Trap {
     fn finding(&self) -> Option<Finding> {
-        Some(Finding::stray_read(self.region, self.origin, self.hit? - self.start))
+        let offset = self.hit.filter(|_| !self.is_doubtful)? - self.start;
+        Some(Finding::stray_read(self.region, self.origin, offset))
     }
 }
 
@@ -93,7 +96,16 @@ pub(super) fn set(guard: Range<usize>, origin: Origin, region: Place) {
     let Some(page) = page_in(&guard) else { return };
     let traps = &mut TRAPS.lock().by_page;
     if traps.len() < MOST_TRAPS && !traps.contains_key(&page) && protect(page, libc::PROT_NONE) {
-        traps.insert(page, Trap { origin, start: guard.start - origin.size, region, hit: None });
+        traps.insert(
+            page,
+            Trap {
+                origin,
+                start: guard.start - origin.size,
+                region,
+                hit: None,
+                is_doubtful: false,
+            },
+        );
     }
 }
 
@@ -119,8 +131,13 @@ extern "C" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, context: *mut 
     let mut traps = TRAPS.lock();
     if let Some(address) = address {
         let page = address - address % page_size();
-        if let Some(trap) = traps.by_page.get_mut(&page) {
-            trap.hit.get_or_insert(address);
+        let mut up_to_page = traps.by_page.range_mut(..=page);
+        if let Some((_, trap)) = up_to_page.next_back().filter(|it| *it.0 == page) {
+            if trap.hit.is_none() {
+                trap.hit = Some(address);
+                trap.is_doubtful =
+                    up_to_page.any(|(_, it)| it.hit.is_some() && it.region == trap.region);
+            }
             if protect(page, libc::PROT_READ | libc::PROT_WRITE) {
                 return;
             }

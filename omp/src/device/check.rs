@@ -11,10 +11,11 @@ use core::ops;
 use offramp_core::hal::{Address, Direction};
 use offramp_core::{Result, Stream};
 
+use super::Device;
 use crate::map::Plan;
-pub use crate::map::{Guards, Mapped, Use, UseKind};
+pub use crate::map::{Copied, Guards, Mapped, Use, UseKind};
 use crate::observe::{Range, Site};
-use crate::{Device, Item, MapList};
+use crate::{Item, MapList};
 
 /// Examines every construct of a runtime.
 pub trait Checker: Sync {
@@ -92,9 +93,8 @@ impl Step<'_> {
         self.plan.ending_mappings(&self.device.table.lock())
     }
 
-    /// The device bytes that are copied in this direction. The ranges are sorted, and overlap only
-    /// if the program's sections do.
-    pub fn copied(&self, direction: Direction) -> Vec<ops::Range<Address>> {
+    /// The device bytes that are copied in this direction.
+    pub fn copied(&self, direction: Direction) -> Copied {
         self.plan.copied_bytes(direction)
     }
 

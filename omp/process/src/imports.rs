@@ -28,18 +28,18 @@ const SYSTEM_LIBRARIES: &[&str] = &[
 
 /// What the imports of the loaded program and its libraries say.
 #[derive(Debug, Default)]
-pub(super) struct Imports {
+pub(crate) struct Imports {
     /// Something imports a function of [`NEEDS_LATE_START`].
-    pub(super) needs_late_start: bool,
+    pub(crate) needs_late_start: bool,
     /// Something imports a function of [`FINDS_CODE`].
-    pub(super) finds_code: bool,
+    pub(crate) finds_code: bool,
     /// How many of the loaded files will register device images.
-    pub(super) offloading_files: usize,
+    pub(crate) offloading_files: usize,
 }
 
 impl Imports {
     /// Reads the imports of everything that is loaded now.
-    pub(super) fn of_process() -> Self {
+    pub(crate) fn of_process() -> Self {
         let mut imports = Self::default();
         relocations::for_each_file(&mut |file| imports.add(file));
         imports

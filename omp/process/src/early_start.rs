@@ -3,7 +3,7 @@
 //! Starting takes over 100 ms, which can pass while the program reads its input. But a start cannot
 //! be undone, and some programs first fork, or choose their GPU. So:
 //!
-//! - The thread begins before `main` only if the program's [imports] show that it does neither.
+//! - The thread begins before `main` only if the program's [imports](Imports) show that it does neither.
 //!   Otherwise it begins when the program first counts the devices, unless the program may also use
 //!   the GPU directly.
 //! - It starts a GPU only if there is just one. With several, a `device` clause may choose any.
@@ -15,8 +15,6 @@
 //! that true here, the main thread [waits for the start](Process::before_clock_read) when it first
 //! reads a clock.
 
-mod imports;
-
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -26,8 +24,8 @@ use offramp_core::platform;
 use offramp_core::settings::EarlyStart;
 use offramp_omp::Device;
 
-use self::imports::Imports;
 use crate::front_end::{ExitStep, FrontEnd, OffloadPolicy};
+use crate::imports::Imports;
 use crate::profile::{self, Profiler};
 use crate::state::Process;
 use crate::{gate, thread};
@@ -46,12 +44,6 @@ static IS_CANCELLED: AtomicBool = AtomicBool::new(false);
 static CLOCK_WAITS: AtomicBool = AtomicBool::new(false);
 /// The imports of the program as it was loaded. They are not read if there can be no early start.
 static IMPORTS: OnceLock<Imports> = OnceLock::new();
-
-/// Whether the program can reach code that it does not import, such as a GPU's driver. The answer
-/// is always yes once a driver has been loaded.
-pub(crate) fn can_find_code() -> bool {
-    Imports::of_process().finds_code
-}
 
 /// Whether this thread is inside the runtime, and so may hold a lock that the start needs.
 fn is_in_runtime() -> bool {
