@@ -33,6 +33,18 @@ const SKIPPED_TESTS: [&str; 3] =
 const PACKAGES: &str =
     "offramp-core,offramp-hal-host,offramp-omp,offramp-omp-abi,offramp-omp-process,offramp-rpc";
 
+/// What `cargo xtask test` runs: the package that has code for each processor, and the programs
+/// that depend on that code, on the C ABI or on threads.
+const CI_PACKAGE: &str = "offramp-hal-host";
+const CI_PROGRAMS: [&str; 6] = [
+    "cxx_captures",
+    "declare_target",
+    "every_feature",
+    "initial_thread",
+    "mappers",
+    "nowait_overlap",
+];
+
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
     /// Run only this part
@@ -60,8 +72,21 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     let emulator = Emulator::new(arguments.page_size)?;
     let wants = |part| arguments.only.is_none_or(|only| only == part);
     let programs = wants(Part::Programs).then(|| emulator.run_programs(&arguments.options));
-    let unit = wants(Part::Unit).then(|| emulator.run_unit_tests(arguments));
+    let unit = wants(Part::Unit)
+        .then(|| emulator.run_unit_tests(&arguments.package, &arguments.options.names));
     programs.into_iter().chain(unit).collect()
+}
+
+/// The `aarch64` step of `cargo xtask test`.
+pub(crate) fn run_subset(options: &Options) -> Result<()> {
+    if !debian::is_bookworm() {
+        println!("skipped: this needs Debian 12");
+        return Ok(());
+    }
+    let emulator = Emulator::new(4096)?;
+    let names = CI_PROGRAMS.map(String::from).into();
+    emulator.run_programs(&Options { names, ..options.clone() })?;
+    emulator.run_unit_tests(&[CI_PACKAGE.into()], &[])
 }
 
 struct Emulator {
@@ -106,17 +131,17 @@ impl Emulator {
         variables.map(|(name, value)| (name.into(), value))
     }
 
-    fn run_unit_tests(&self, arguments: &Arguments) -> Result<()> {
+    fn run_unit_tests(&self, packages: &[String], names: &[String]) -> Result<()> {
         let mut cargo =
             System::Aarch64.cargo("test --quiet --tests --no-fail-fast", &self.linker)?;
-        cargo.args(arguments.package.iter().map(|name| format!("--package={name}")));
+        cargo.args(packages.iter().map(|name| format!("--package={name}")));
         // Tests compile C with `cc`, which this script makes the cross compiler.
         let Self { folder, qemu, .. } = self;
         let runner = folder.join("run");
         let script = format!("#!/bin/sh\nPATH={folder:?}:$PATH exec {qemu:?} \"$@\"\n");
         shell::write_executable(&runner, script)?;
         cargo.env(System::Aarch64.cargo_variable("RUNNER"), runner).envs(self.variables());
-        cargo.arg("--").args(&arguments.options.names);
+        cargo.arg("--").args(names);
         shell::run(cargo.args(SKIPPED_TESTS.map(|name| format!("--skip={name}"))))
     }
 

@@ -116,6 +116,8 @@ enum Step {
     Profile,
     /// Four MPI ranks exchange halos, each on its own host device
     Mpi,
+    /// A few programs and the host device's tests pass for aarch64, under qemu
+    Aarch64,
 }
 
 const QUICK_STEPS: [Step; 5] =
@@ -143,6 +145,7 @@ impl Step {
             Self::Differential => differential::check(arguments),
             Self::Plugins => plugins::check(arguments),
             Self::Mpi => mpi::check(),
+            Self::Aarch64 => crate::aarch64::run_subset(&arguments.options),
             Self::Faults => faults::sweep(arguments),
             Self::Exports => exports::check(arguments.options.jobs),
             Self::Command => command::check(),
