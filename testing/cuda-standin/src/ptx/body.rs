@@ -51,9 +51,11 @@ pub(super) struct Body<'p, 'a> {
     scope: Scope<'a>,
     outer_scopes: Vec<Scope<'a>>,
     constants: HashMap<u64, usize>,
+    /// The labels in each `.branchtargets` list.
+    pub(super) branch_tables: HashMap<&'a str, Vec<&'a str>>,
     frame_used: usize,
     /// What the next instruction gets.
-    guard: Option<(Register, bool)>,
+    pub(super) guard: Option<(Register, bool)>,
     is_labelled: bool,
     pub(super) is_kernel: bool,
 }
@@ -73,6 +75,7 @@ impl<'p, 'a> Body<'p, 'a> {
             scope: Scope::default(),
             outer_scopes: Vec::new(),
             constants: HashMap::new(),
+            branch_tables: HashMap::new(),
             frame_used: 0,
             guard: None,
             is_labelled: false,
@@ -156,9 +159,7 @@ impl<'p, 'a> Body<'p, 'a> {
                 let (name, symbol) = self.parser.shared()?;
                 self.scope.symbols.insert(name, symbol);
             }
-            ".pragma" | ".callprototype" | ".calltargets" | ".branchtargets" => {
-                tokens.skip_past(";")?
-            }
+            ".pragma" | ".callprototype" | ".calltargets" => tokens.skip_past(";")?,
             "@" => {
                 let wanted = !tokens.eat("!");
                 self.guard = Some((self.register()?, wanted));
@@ -166,6 +167,9 @@ impl<'p, 'a> Body<'p, 'a> {
                 self.instruction(mnemonic)?;
             }
             label if tokens.eat(":") => {
+                if tokens.eat(".branchtargets") {
+                    return self.declare_branch_table(label);
+                }
                 self.scope.labels.insert(label, self.function.code.len());
                 self.is_labelled = true;
             }
@@ -201,6 +205,16 @@ impl<'p, 'a> Body<'p, 'a> {
         self.function.frame_size = self.function.frame_size.max(self.frame_used);
         self.scope.symbols.insert(declaration.name, Symbol::Variable(Space::Frame, slot));
         slot
+    }
+
+    fn declare_branch_table(&mut self, name: &'a str) -> Result {
+        let tokens = &mut self.parser.tokens;
+        let mut labels = vec![tokens.name()?];
+        while tokens.eat(",") {
+            labels.push(tokens.name()?);
+        }
+        self.branch_tables.insert(name, labels);
+        tokens.expect(";")
     }
 
     fn declare_registers(&mut self) -> Result {

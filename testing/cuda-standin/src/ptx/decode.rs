@@ -48,6 +48,10 @@ impl<'a> Body<'_, 'a> {
                 mnemonic.take("uni");
                 self.emit_branch(label);
             }
+            ("brx", [index, Operand::Name(table)]) => {
+                mnemonic.ignore(&["idx", "uni"]);
+                self.indexed_branch(index, table)?;
+            }
             ("ld" | "ldu" | "st" | "atom" | "red" | "membar" | "fence", _) => {
                 mnemonic.ignore(ORDERING_AND_CACHING);
                 let op = self.access(mnemonic, operands)?;
@@ -76,6 +80,30 @@ impl<'a> Body<'_, 'a> {
             _ => return None,
         }
         mnemonic.is_understood().then_some(())
+    }
+
+    /// Turns `brx.idx` into a branch for each label, and a trap for an index beyond them.
+    fn indexed_branch(&mut self, index: &Operand, table: &str) -> Option<()> {
+        let labels = self.branch_tables.get(table)?.clone();
+        let guard = self.guard.take();
+        let index = self.value(index, Type::U32)?;
+        let (predicate, wanted) = match guard {
+            Some((register, wanted)) => (Value::Register(register), wanted),
+            None => (self.constant(1), true),
+        };
+        let is_taken = self.temporary();
+        for (position, label) in (0..).zip(labels) {
+            let matches = move |[index, predicate, ..]: [u64; 4]| {
+                u64::from(index as u32 == position && (predicate & 1 != 0) == wanted)
+            };
+            self.guard = None;
+            self.compute(is_taken, &[index, predicate], lanewise(matches));
+            self.guard = Some((is_taken, true));
+            self.emit_branch(label);
+        }
+        self.guard = guard;
+        self.emit(Op::Control(Control::Trap));
+        Some(())
     }
 
     fn value(&mut self, operand: &Operand, ty: Type) -> Option<Value> {

@@ -75,6 +75,18 @@ fn each_fault_has_its_status() {
 }
 
 #[test]
+fn an_indexed_branch_sends_each_lane_to_its_label() {
+    let switch = "table: .branchtargets one, two, one; rem.u32 %r1, %thread, 4; mov.u32 %r0, 9;
+        setp.eq.u32 %p0, %r1, 3; @!%p0 brx.idx %r1, table; bra end;
+        one: mov.u32 %r0, 1; bra end; two: mov.u32 %r0, 2; end:";
+    expect(Quiet, || {
+        assert_eq!(words("", &format!("{switch} {KEEP_R0}"), [1, 8, 0]), [1, 2, 1, 9].repeat(2));
+    });
+    let beyond = "table: .branchtargets end; brx.idx %thread, table; end: ret;";
+    expect(Complains("trap in test"), || assert_eq!(status_of("", beyond), 719));
+}
+
+#[test]
 fn an_unknown_instruction_stops_by_name_if_reached() {
     expect(Quiet, || ok(status_of("", "ret; pmevent 1;")));
     expect(Aborts("`pmevent` in test"), || _ = status_of("", "pmevent 1;"));
