@@ -124,15 +124,18 @@ static void regions_leave_no_spare_threads(void) {
 
 int main(int argc, char **argv) {
   serve_child(argc, argv);
-  if (__clang_major__ == 16 && !setting_is("TEST_DEVICE", "host")) skip("clang 16's GPU runtime gets small teams and tasks wrong");
   fresh = look();
   CHECK(!fresh.level && !fresh.active_level && !fresh.in_parallel && !fresh.thread && !fresh.team && !fresh.in_final);
-  CHECK(fresh.threads == 1 && fresh.teams == 1 && fresh.iterations == 10 && fresh.inner == 2);
+  CHECK(fresh.threads == 1 && fresh.teams == 1 && fresh.iterations == 10);
+  // Before 18, a GPU's device runtime gives one thread to a region that asks for less than a warp,
+  // and reads uninitialised memory in a task.
+  int is_old_runtime = __clang_major__ < 18 && device_kind() != HOST_DEVICE;
+  CHECK(fresh.inner == (is_old_runtime ? 1 : 2));
   host_icvs_stay_out();
   device_icvs_stay_in();
   deferred_region();
   // For AMD, clang 23 passes a 32-bit pointer to a task's code that expects a 64-bit one.
-  if (__clang_major__ != 23 || device_kind() != AMDGPU) tasks_finish_with_the_region();
+  if (!is_old_runtime && (__clang_major__ != 23 || device_kind() != AMDGPU)) tasks_finish_with_the_region();
   from_every_context();
   CHECK_SUCCEEDS(after_a_deferred_region);
   if (runtime_has(17)) CHECK_SUCCEEDS(after_an_asynchronous_copy);
