@@ -132,12 +132,13 @@ impl Build {
                     (22, _) => [&QUICK_PROGRAMS[..], &DEPENDENCE_PROGRAMS, &["fortran"]].concat(),
                     _ => continue,
                 };
+                let at_both_levels = arguments.all_compilers && target != Target::Host;
                 let builder = Builder::new("programs", clang, target)?;
                 let mut add =
                     |builder| builds.push(Self { builder, queues, subset: subset.clone() });
                 if arguments.unoptimised {
                     add(builder.unoptimised());
-                } else if arguments.all_compilers && builder.can_optimise_less() {
+                } else if at_both_levels && builder.can_optimise_less() {
                     add(builder.clone());
                     add(builder.unoptimised());
                 } else {

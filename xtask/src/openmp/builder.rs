@@ -193,6 +193,12 @@ impl Builder {
         // A DT_RUNPATH, which unlike a DT_RPATH leaves the choice of runtime to LD_LIBRARY_PATH.
         clang.arg("-Wl,--enable-new-dtags,-rpath,$ORIGIN");
         clang.arg(&source.path).args(&source.flags).arg("-o").arg(output);
+        let has_debug_information = source.flags.iter().any(|flag| flag.starts_with("-g"));
+        if has_debug_information && self.clang.release == 21 && self.target != Target::Host {
+            // Its device link aborts on the debug information of an optimised reduction. The names
+            // that the runtime shows come from the host's code.
+            clang.args(["-Xarch_device", "-g0"]);
+        }
 
         if let Some(folder) = &source.rust_kernel {
             let image = super::rust_kernel::build(folder, &self.target)?;
