@@ -73,6 +73,16 @@ static void stale_behind_a_pointer(void) {
   seen = holder.values[3];
 }
 
+static void stale_member(void) {
+  struct { long first, skipped, last; } s = {1, 2, 3};
+  long seen;
+#pragma omp target enter data map(to : s.first, s.last)
+  s.skipped = s.last = 4;
+  WARNING("'s.last'", "the host has changed");
+#pragma omp target map(alloc : s.first, s.last) map(from : seen)
+  seen = s.first + s.last;
+}
+
 static void declared_variables(void) {
   scale = 2;
   WARNING("'scale'", "the host has changed"), WARNING("'tally'", "still not copied back");
@@ -239,6 +249,7 @@ int main(int argc, char **argv) {
   CHECKED_SAYING(behind_an_idle_to, "map(always, to: x)");
   CHECKED(never_sent);
   CHECKED(stale_behind_a_pointer);
+  CHECKED_SAYING(stale_member, "mapped as 's' at");
   CHECKED(declared_variables);
   CHECKED_SAYING(dropped, "copied nothing, as the data stayed mapped");
   CHECKED(overwritten);

@@ -86,7 +86,7 @@ fn report_dropped(
     let Some(bytes) = bytes.filter(|_| !shadow.is_descriptor && shadow.ending.is_none()) else {
         return;
     };
-    let mut subject = shadow.subject().about(bytes);
+    let mut subject = shadow.changed(bytes, shadow.origin.variable);
     if let Some(region) = shadow.last_region.filter(|&it| it != at) {
         subject = subject.noting(format_args!("the last region that had it is at {region}"));
     }
@@ -145,7 +145,7 @@ pub(super) fn before_download(
     if shadow.is_descriptor || shadow.ending.is_some() {
         return Ok(());
     }
-    let about = |bytes| shadow.subject().about(bytes);
+    let about = |bytes| shadow.changed(bytes, shadow.origin.variable);
     probe.findings.extend(seen.overwritten.get().map(|it| Finding::overwritten(at, about(it))));
     probe.findings.extend(seen.unwritten.get().map(|it| Finding::unwritten(at, about(it), true)));
     let words = downloads.iter().map(Range::len).sum::<usize>() / WORD;
@@ -216,7 +216,7 @@ pub(super) fn find_stale(
         Ok(())
     })?;
     let Some(stale) = seen.stale.get() else { return Ok(false) };
-    let subject = shadow.subject().called(variable).about(stale);
+    let subject = shadow.changed(stale, variable);
     let was_sent = shadow.sent_at.is_some() || shadow.is_variable() || !shadow.is_blank;
     shadow.standing.retain(|it| it.0 != Kind::StaleData);
     shadow.is_blank = false;

@@ -3,7 +3,7 @@
 //! A device's shadows stay locked from before a construct's copies until they have finished. So no
 //! check on another thread sees a copy that is half done. Kernels still run side by side.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
@@ -16,7 +16,7 @@ use offramp_omp::check::{self, Guards, Mapped, Moment, Step, Use, UseKind};
 use offramp_omp::observe::{Activity, Site};
 use offramp_omp::{Device, Item, MapType};
 
-use super::finding::{Finding, Kind, Origin, Place, Side, Subject};
+use super::finding::{Finding, Key, Kind, Origin, Place, Side, Subject};
 use super::guards::{self, Occasion};
 use super::probe::Probe;
 use super::region::{self, Region};
@@ -56,6 +56,7 @@ pub(super) struct Examination {
     /// The planned copies concern a shadow.
     must_wait: bool,
     region: Region,
+    reported: BTreeSet<Key>,
 }
 
 impl check::Examination for Examination {
@@ -73,7 +74,7 @@ impl check::Examination for Examination {
         let mut probe = Probe::new(step.device, step.stream, self.checker.threads, self.at);
         let outcome = self.examine(moment, facts, &mut probe, &mut shadows);
         let time_comparing = probe.time_comparing;
-        let (waited, findings, repeats) = probe.finish();
+        let (waited, mut findings, repeats) = probe.finish();
         if self.depth == Depth::Optional {
             self.checker.repeats.spend(began.elapsed().saturating_sub(time_comparing));
         }
@@ -83,6 +84,8 @@ impl check::Examination for Examination {
         }
         self.held =
             Some(shadows).filter(|_| outcome.is_ok() && matches!(moment, Moment::BeforeCopies(_)));
+        // Two moments may find the same thing in different ways.
+        findings.retain(|it| self.reported.insert(it.key()));
         self.checker.report(findings, &repeats);
         outcome
     }
@@ -171,6 +174,7 @@ impl Examination {
             created: BTreeMap::new(),
             must_wait: false,
             region: Region::default(),
+            reported: BTreeSet::new(),
         }
     }
 
@@ -238,6 +242,7 @@ impl Examination {
             return Ok(());
         }
         for item in &self.uses {
+            variables::note_descriptor(shadows, item);
             items::check_length(probe, item, activity)?;
             if matches!(activity, Activity::Update | Activity::Exit) {
                 items::check_mapped(probe, shadows, item, activity);
@@ -314,8 +319,12 @@ impl Examination {
         for (mapped, [before, after]) in created {
             // What no item names is a pointer that the runtime has mapped in order to attach it.
             let Some(&(_, variable)) = variables.get(&mapped.range.host) else { continue };
+            let members =
+                if mapped.has_gaps { items::members(&self.uses, mapped) } else { Vec::new() };
+            let variable =
+                if members.is_empty() { variable } else { items::structure_of(variable) };
             let origin = Origin { variable, at: self.at, size: mapped.range.size };
-            let mut shadow = Shadow::new(mapped, origin);
+            let mut shadow = Shadow { members, ..Shadow::new(mapped, origin) };
             let [first, inside, last] =
                 [Side::Before, Side::Inside, Side::After].map(|it| shadows.marks.get(origin, it));
             (shadow.mark, shadow.guards) = (inside, [(*before, first), (*after, last)]);

@@ -69,7 +69,10 @@ pub(super) fn check(
                 let [first, last] = [(0..size).find(differs), (0..size).rfind(differs)]
                     .map(Option::unwrap_or_default);
                 let mut subject = shadow
-                    .subject()
+                    .subject_at(
+                        if side == Side::After { shadow.size() - 1 } else { 0 },
+                        shadow.origin.variable,
+                    )
                     .exactly(offset as i64 + first as i64..offset as i64 + last as i64 + 1);
                 if if side == Side::After { last + 8 >= size } else { first < 8 } {
                     subject = subject

@@ -1,11 +1,14 @@
 //! Checks a construct's items against the mapping table and the host's memory, before it changes
 //! either.
 
-use offramp_core::{Result, error};
-use offramp_omp::MapType;
-use offramp_omp::check::{Use, UseKind};
-use offramp_omp::observe::Activity;
+use std::ops::Range;
 
+use offramp_core::{Result, error};
+use offramp_omp::check::{Mapped, Use, UseKind};
+use offramp_omp::observe::Activity;
+use offramp_omp::{Item, MapType};
+
+use super::blocks::POINTER;
 use super::finding::{Ending, Finding, Origin, Subject, Variable};
 use super::probe::Probe;
 use super::shadow::{Shadow, Shadows};
@@ -20,6 +23,40 @@ pub(super) fn variable(item: &Use) -> Variable {
         "" => Variable::Numbered(item.index.min(LAST_NUMBER)),
         name => Variable::Named(name),
     }
+}
+
+/// The offsets and the names of the members that `uses` name in a mapping, if there are several.
+pub(super) fn members(uses: &[Use], mapping: &Mapped) -> Vec<(Range<usize>, Variable)> {
+    /// A longer list comes from a mapper, whose items do not name the elements.
+    const MOST_ITEMS: usize = 128;
+    let member = |item: &Use| {
+        let Item { base, begin, size, map_type, .. } = item.item;
+        let (start, size) = if map_type.contains(MapType::POINTER_AND_OBJECT) {
+            (base, POINTER)
+        } else {
+            (begin, size)
+        };
+        let offset = start.checked_sub(mapping.range.host).filter(|&it| it < mapping.range.size)?;
+        let is_member = map_type.contains(MapType::MEMBER) && !item.item.name.is_descriptor();
+        Some((offset..offset + size, variable(item)))
+            .filter(|it| is_member && it.1.name().is_some())
+    };
+    let members =
+        Vec::from_iter(uses.iter().take_while(|_| uses.len() <= MOST_ITEMS).filter_map(member));
+    if members.len() > 1 { members } else { Vec::new() }
+}
+
+/// clang names the item that spans several members after the first of them, such as `s.a[0:n]`.
+/// This gives `s`.
+pub(super) fn structure_of(member: Variable) -> Variable {
+    let Some(name) = member.name() else { return member };
+    let mut depth = 0;
+    let starts_member = |&(at, byte): &(usize, u8)| {
+        depth += i32::from(b"[(".contains(&byte)) - i32::from(b"])".contains(&byte));
+        depth == 0 && (byte == b'.' || name[at..].starts_with("->"))
+    };
+    let ascii = name.bytes().enumerate().filter(|it| it.1.is_ascii());
+    Variable::Named(ascii.filter(starts_member).last().map_or(name, |(at, _)| &name[..at]))
 }
 
 /// Reports an item of an update or an exit that is not mapped, or not all of which is.
@@ -180,5 +217,17 @@ pub(super) fn check_reuse(probe: &mut Probe<'_>, shadows: &mut Shadows, item: &U
         shadow.forget(&(0..shadow.size()));
         heap::set_watched(shadow.host, probe.device.number(), true);
         probe.findings.push(Finding::reused(probe.at, shadow.subject().called(variable(item))));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_structure_is_named_without_its_last_member() {
+        let names = ["this->n", "s.inner.a[0:s.n - p->k]", "é[i].b", "plain"];
+        let structures = names.map(|name| structure_of(Variable::Named(name)).name().unwrap());
+        assert_eq!(structures, ["this", "s.inner", "é[i]", "plain"]);
     }
 }

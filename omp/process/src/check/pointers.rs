@@ -180,7 +180,7 @@ impl Addresses<'_> {
         shadows: &Shadows,
     ) -> Option<Finding> {
         let subject =
-            shadow.subject().called(variable).exactly(offset as i64..(offset + POINTER) as i64);
+            shadow.subject_at(offset, variable).exactly(offset as i64..(offset + POINTER) as i64);
         Some(Finding::after_unmap(at, self.dangling(subject, value, shadows)?))
     }
 
@@ -262,7 +262,9 @@ impl Addresses<'_> {
             |pointer: &&(usize, u64)| self.device.mapping_of(pointer.1 as usize).is_some();
         let pointers = &shadow.host_pointers;
         let chosen = [pointers.iter().find(is_mapped), pointers.iter().find(|it| !is_mapped(it))];
-        let finding = |&pointer| self.member(at, shadow.subject().called(variable), pointer);
+        let finding = |&pointer: &(usize, u64)| {
+            self.member(at, shadow.subject_at(pointer.0, variable), pointer)
+        };
         chosen.into_iter().flatten().map(finding).collect()
     }
 
@@ -285,7 +287,7 @@ impl Addresses<'_> {
             .holding(value)
             .is_some_and(|it| it.host == ended.host.start && it.device == ended.device.start);
         let subject =
-            shadow.subject().called(variable).exactly(offset as i64..(offset + POINTER) as i64);
+            shadow.subject_at(offset, variable).exactly(offset as i64..(offset + POINTER) as i64);
         (!is_back).then(|| Finding::after_unmap(at, noting_end(subject, ended)))
     }
 }

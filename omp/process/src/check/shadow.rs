@@ -9,7 +9,7 @@ use offramp_omp::Device;
 use offramp_omp::check::Mapped;
 
 use super::blocks::{Block, block_size};
-use super::finding::{Ending, Key, Origin, Place, Side, Subject};
+use super::finding::{Ending, Key, Origin, Place, Side, Subject, Variable};
 use super::heap;
 use super::pattern::{Mark, Marks};
 
@@ -23,6 +23,8 @@ pub(super) struct Shadow {
     /// Tells it from a later mapping of the same bytes.
     pub(super) number: u64,
     pub(super) origin: Origin,
+    /// If several members of a structure were named in making it, the offsets and the name of each.
+    pub(super) members: Vec<(Range<usize>, Variable)>,
     pub(super) blocks: Vec<Block>,
     /// The mark in its unwritten bytes.
     pub(super) mark: Mark,
@@ -62,6 +64,7 @@ impl Shadow {
             device: range.device,
             number: mapped.number,
             origin,
+            members: Vec::new(),
             blocks: vec![Block::UNKNOWN; range.size.div_ceil(block_size(range.size))],
             mark: Mark::SHARED,
             guards: [(0, Mark::SHARED); 2],
@@ -95,6 +98,18 @@ impl Shadow {
 
     pub(super) fn subject(&self) -> Subject {
         Subject::mapping(self.origin)
+    }
+
+    /// The subject for the byte at `offset`. It goes by the name of its member if there is one, and
+    /// otherwise by `variable`.
+    pub(super) fn subject_at(&self, offset: usize, variable: Variable) -> Subject {
+        let members = self.members.iter().filter(|it| it.0.contains(&offset));
+        self.subject().called(members.min_by_key(|it| it.0.len()).map_or(variable, |it| it.1))
+    }
+
+    /// The subject for bytes that differ between the two sides.
+    pub(super) fn changed(&self, bytes: Range<usize>, variable: Variable) -> Subject {
+        self.subject_at(bytes.start, variable).about(bytes)
     }
 
     pub(super) fn is_variable(&self) -> bool {

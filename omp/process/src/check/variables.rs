@@ -5,6 +5,7 @@ use std::mem;
 use offramp_core::Result;
 use offramp_core::sync::Mutex;
 use offramp_omp::Device;
+use offramp_omp::check::Use;
 use offramp_omp::demangle::short_name;
 
 use super::copies;
@@ -67,4 +68,13 @@ pub(super) fn start(
         }
     }
     Ok(())
+}
+
+/// Nothing in an image says that a Fortran variable is a descriptor. The first item for it does.
+pub(super) fn note_descriptor(shadows: &mut Shadows, item: &Use) {
+    let shadow =
+        item.mapping.filter(|_| item.item.name.is_descriptor()).and_then(|it| shadows.get(&it));
+    if let Some(shadow) = shadow.filter(|it| it.is_variable() && it.size() == item.item.size) {
+        shadow.is_descriptor = true;
+    }
 }
