@@ -427,7 +427,7 @@ impl Examination {
             let Some(shadow) = shadows.by_host.get_mut(&host) else { continue };
             let ends = ending.binary_search(&host).is_ok();
             if !downloads.is_empty() {
-                shadow.idle_from = None;
+                (shadow.was_copied, shadow.idle_from) = (true, None);
                 shadow.standing.retain(|it| it.0 != Kind::StaleData);
                 items::check_copy_back(probe, shadow)?;
             }

@@ -146,7 +146,11 @@ pub(super) struct Finding {
     /// The program is certainly wrong.
     pub(super) is_error: bool,
     pub(super) at: Place,
+    /// Another construct that is to blame. Wherever its mistake shows again, that is a repeat.
+    cause: Option<Place>,
     pub(super) headline: String,
+    /// The headline has no place of its own, so each variable is followed by that of its mapping.
+    pub(super) lists_places: bool,
     pub(super) subject: Subject,
     pub(super) fix: String,
 }
@@ -191,13 +195,23 @@ pub(super) enum Ending {
 macro_rules! warning {
     ($kind:ident, $at:expr, $subject:expr, $headline:literal, $fix:expr) => {{
         let (headline, fix) = (format!($headline), $fix.to_string());
-        Finding { kind: Kind::$kind, is_error: false, at: $at, headline, subject: $subject, fix }
+        let (kind, at, subject) = (Kind::$kind, $at, $subject);
+        Finding {
+            kind,
+            is_error: false,
+            at,
+            cause: None,
+            headline,
+            lists_places: false,
+            subject,
+            fix,
+        }
     }};
 }
 
 impl Finding {
     pub(super) fn key(&self) -> Key {
-        (self.kind, self.is_error, self.at, self.subject.variable)
+        (self.kind, self.is_error, self.cause.unwrap_or(self.at), self.subject.variable)
     }
 
     fn error_if(self, is_error: bool) -> Self {
@@ -223,13 +237,15 @@ impl Finding {
             ),
             None => (String::new(), format!("put `target update to({IT})` before the region")),
         };
-        warning!(
+        let mapped_at = subject.mapping.filter(|_| !was_sent).map(|it| it.at);
+        let finding = warning!(
             StaleData,
             at,
             subject,
             "the region at {at} {verb} {IT}, which the host has changed {since}{cause}",
             fix
-        )
+        );
+        Self { cause: mapped_at, ..finding }
     }
 
     pub(super) fn dropped(at: Place, subject: Subject, loss: Loss) -> Self {
@@ -498,13 +514,14 @@ impl Finding {
             Ending::Returned => (subject, "the function returns"),
         };
         let fix = format!("put `target exit data map(delete: {IT})` before {when}");
-        warning!(
+        let finding = warning!(
             LeftBehind,
             at,
             subject,
-            "the mapping of {IT} at {at} is left behind when {when}",
+            "the mapping of {IT} is left behind when {when}",
             fix
-        )
+        );
+        Self { lists_places: true, ..finding }
     }
 
     pub(super) fn reused(at: Place, subject: Subject) -> Self {

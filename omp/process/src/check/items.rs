@@ -157,7 +157,9 @@ pub(super) fn check_length(probe: &mut Probe<'_>, item: &Use, activity: Activity
 
 /// Reports the mappings whose host memory has been freed.
 pub(super) fn find_freed(probe: &mut Probe<'_>, shadows: &mut Shadows) {
-    for heap::Freed { host, block, call, .. } in heap::take_freed(probe.device.number()) {
+    let mut freed = heap::take_freed(probe.device.number());
+    freed.sort_by_key(|it| shadows.by_host.get(&it.host).map(|it| it.origin.at));
+    for heap::Freed { host, block, call, .. } in freed {
         report_left_behind(probe, shadows, host, Ending::Freed { block, call });
     }
 }

@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 
 /// How often each construct is checked at any cost.
 const FIRST_RUNS: u64 = 4;
-/// A short program is checked in full within this time.
-const INITIAL_ALLOWANCE: Duration = Duration::from_millis(250);
+/// What the allowances start with. A short program is checked in full within these times.
+pub(super) const FOR_REPEATS: Duration = Duration::from_millis(500);
+pub(super) const FOR_COMPARISONS: Duration = Duration::from_millis(250);
 /// An allowance grows by the run's time divided by this.
 const GROWTH_DIVISOR: u32 = 6;
 
@@ -17,17 +18,18 @@ const GROWTH_DIVISOR: u32 = 6;
 pub(super) struct Allowance {
     /// `None` if there is no limit.
     start: Option<Instant>,
+    initial: Duration,
     spent_nanoseconds: AtomicU64,
 }
 
 impl Allowance {
-    pub(super) fn new(is_limited: bool) -> Self {
-        Self { start: is_limited.then(Instant::now), spent_nanoseconds: AtomicU64::new(0) }
+    pub(super) fn new(initial: Duration, is_limited: bool) -> Self {
+        Self { start: is_limited.then(Instant::now), initial, spent_nanoseconds: AtomicU64::new(0) }
     }
 
     pub(super) fn has_time(&self) -> bool {
         let spent = Duration::from_nanos(self.spent_nanoseconds.load(Relaxed));
-        self.start.is_none_or(|start| spent < INITIAL_ALLOWANCE + start.elapsed() / GROWTH_DIVISOR)
+        self.start.is_none_or(|start| spent < self.initial + start.elapsed() / GROWTH_DIVISOR)
     }
 
     pub(super) fn spend(&self, time: Duration) {
@@ -47,7 +49,7 @@ mod tests {
     #[test]
     fn only_a_limited_allowance_runs_out() {
         for is_limited in [true, false] {
-            let allowance = Allowance::new(is_limited);
+            let allowance = Allowance::new(FOR_REPEATS, is_limited);
             assert!(allowance.has_time());
             allowance.spend(Duration::from_secs(3600));
             assert_eq!(allowance.has_time(), !is_limited);

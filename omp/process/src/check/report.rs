@@ -15,7 +15,7 @@ const MOST_SUBJECTS: usize = 64;
 const NAMED_SUBJECTS: usize = 12;
 const DESCRIBED_SUBJECTS: usize = 4;
 
-/// The findings of one construct that differ only in their variable.
+/// The findings of one step that differ only in their variable.
 struct Entry {
     first: Finding,
     subjects: Vec<Subject>,
@@ -57,8 +57,15 @@ fn counted(count: u64, noun: &str) -> String {
 
 impl Entry {
     fn headline(&self) -> String {
-        let named = self.subjects.iter().take(NAMED_SUBJECTS);
-        let mut names = Vec::from_iter(named.map(|it| it.variable.to_string()));
+        let named = &self.subjects[..self.subjects.len().min(NAMED_SUBJECTS)];
+        let place = |index: usize| Some(named.get(index)?.mapping?.at);
+        let name = |(index, subject): (usize, &Subject)| match place(index) {
+            Some(at) if self.first.lists_places && place(index + 1) != Some(at) => {
+                format!("{} at {at}", subject.variable)
+            }
+            _ => subject.variable.to_string(),
+        };
+        let mut names = Vec::from_iter(named.iter().enumerate().map(name));
         let others = self.subjects.len() - names.len();
         names.extend((others > 0).then(|| format!("{others} more")));
         let last = names.pop().unwrap_or_default();
@@ -125,7 +132,8 @@ impl Report {
                 continue;
             }
             let is_alike = |it: &Entry| {
-                let key = |it: &Finding| (it.kind, it.is_error, it.at);
+                let key =
+                    |it: &Finding| (it.kind, it.is_error, (!it.lists_places).then_some(it.at));
                 key(&it.first) == key(&finding) && it.first.headline == finding.headline
             };
             let index = self.entries[old..]
@@ -274,7 +282,7 @@ impl<'a> JsonEntry<'a> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::finding::{Loss, Origin};
+    use super::super::finding::{Ending, Loss, Origin};
     use super::*;
 
     const RUN: Run<'_> = Run {
@@ -311,6 +319,24 @@ mod tests {
         assert!(
             summary.contains("0 errors and 1 warning in") && summary.contains("3 times: "),
             "{summary}"
+        );
+    }
+
+    #[test]
+    fn mappings_that_are_left_behind_together_keep_their_own_lines() {
+        let left = |(name, text)| {
+            let origin = Origin {
+                variable: Variable::Named(name),
+                at: Place { text, ..Place::default() },
+                size: 8,
+            };
+            Finding::left_behind(origin, Ending::Returned)
+        };
+        let text = Report::default()
+            .add([("x", "a.c:1"), ("y", "a.c:1"), ("z", "a.c:2")].map(left).into(), &[]);
+        assert!(
+            text.contains("the mapping of 'x', 'y' at a.c:1 and 'z' at a.c:2 is left"),
+            "{text}"
         );
     }
 

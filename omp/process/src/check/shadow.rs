@@ -35,6 +35,8 @@ pub(super) struct Shadow {
     pub(super) is_descriptor: bool,
     /// The [time](Shadows::clock) of the last upload, if there has been one.
     pub(super) sent_at: Option<u64>,
+    /// It has been copied in either direction.
+    pub(super) was_copied: bool,
     /// Nothing is known to have written any of it.
     pub(super) is_blank: bool,
     /// A construct whose `to` copied nothing although the host had changed the data.
@@ -71,6 +73,7 @@ impl Shadow {
             has_gaps: mapped.has_gaps,
             is_descriptor: range.name.is_descriptor(),
             sent_at: None,
+            was_copied: false,
             is_blank: false,
             idle_to: None,
             idle_from: None,
@@ -140,6 +143,7 @@ impl Shadow {
 
     pub(super) fn note_upload(&mut self, time: u64) {
         (self.sent_at, self.is_blank, self.idle_to) = (Some(time), false, None);
+        self.was_copied = true;
         self.standing.clear();
     }
 
