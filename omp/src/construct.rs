@@ -385,7 +385,8 @@ impl<'a> Construct<'a> {
             read_ahead.resize(read_ahead.len().max(size), 0);
             let piece = Piece::new(read_ahead.as_mut_ptr(), results.start, size);
             // SAFETY: the range is in this construct's block, and the buffer outlives the stream.
-            unsafe { stream.download(&[piece]) }?;
+            let issue = |stream: &mut dyn Stream| unsafe { stream.download(&[piece]) };
+            observers.timing(&self.site, &Event::ReadAhead(size), stream, issue)?;
         }
         stream.flush()
     }
@@ -604,9 +605,7 @@ fn issue_observed<'e>(
     }
     let begin = event(Edge::Begin);
     observers.notify(site, &begin);
-    observers.time_requests(site, &begin).for_each(|request| stream.start_timing(request));
-    let mut result = issue(stream);
-    stream.stop_timing();
+    let mut result = observers.timing(site, &begin, stream, issue);
     if result.is_ok() && observers.want_timing() {
         result = stream.synchronize();
     }

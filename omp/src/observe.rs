@@ -145,6 +145,9 @@ pub enum Event<'a> {
     CopyFromDevice(Edge, usize, Range),
     /// The launch of a kernel.
     Launch(Edge, Launched<'a>),
+    /// This many bytes of a region's results are fetched right behind its kernel. It is given only
+    /// to [`Observer::time_step`]. The [`Event::Copy`] for those bytes comes later, and takes no time.
+    ReadAhead(usize),
     /// A copy's host bytes can now be read, and are the same as the device's. This follows the issue
     /// of an upload and the end of a download, for each contiguous range of host memory that a
     /// construct copies.

@@ -3,8 +3,8 @@
 use alloc::vec::Vec;
 use core::sync::atomic::{AtomicBool, Ordering};
 
-use offramp_core::platform;
 use offramp_core::stream::{TimeRequest, Timing};
+use offramp_core::{Stream, platform};
 
 use crate::info::InfoLog;
 use crate::observe::{Event, Observer, Overhead, Site};
@@ -54,6 +54,26 @@ impl Observers {
     ) -> impl Iterator<Item = TimeRequest> {
         let asked = if self.any() { &self.others[..] } else { &[] };
         asked.iter().filter_map(|observer| observer.time_step(site, event))
+    }
+
+    /// Calls `issue`, and has the stream time its work for the observers that ask.
+    #[inline]
+    pub(crate) fn timing<T>(
+        &self,
+        site: &Site,
+        event: &Event<'_>,
+        stream: &mut dyn Stream,
+        issue: impl FnOnce(&mut dyn Stream) -> T,
+    ) -> T {
+        let is_observed = self.any();
+        if is_observed {
+            self.time_requests(site, event).for_each(|request| stream.start_timing(request));
+        }
+        let result = issue(stream);
+        if is_observed {
+            stream.stop_timing();
+        }
+        result
     }
 
     /// Calls `work`, and reports the time that it took.

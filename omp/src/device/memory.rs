@@ -238,14 +238,9 @@ impl Device {
         let site = &Site { device: self.number, ..*site };
         let begin = event(Edge::Begin);
         self.notify(site, &begin);
-        let copied = self.run(|stream| {
-            let requests = self.shared.observers.time_requests(site, &begin);
-            requests.for_each(|request| stream.start_timing(request));
-            // SAFETY: the caller's promise.
-            let issued = unsafe { stream.copy_rect(direction, rect) };
-            stream.stop_timing();
-            issued
-        });
+        // SAFETY: the caller's promise.
+        let issue = |stream: &mut dyn Stream| unsafe { stream.copy_rect(direction, rect) };
+        let copied = self.run(|stream| self.shared.observers.timing(site, &begin, stream, issue));
         self.notify(site, &event(Edge::End));
         copied
     }

@@ -96,8 +96,9 @@ impl Observer for Ompt {
         Tool::get().is_some()
     }
 
-    fn time_step(&'static self, site: &Site, _event: &Event<'_>) -> Option<TimeRequest> {
-        Tool::get().and_then(|_| Scope::of(site).step.time_request())
+    fn time_step(&'static self, site: &Site, event: &Event<'_>) -> Option<TimeRequest> {
+        let is_reported = !matches!(event, Event::ReadAhead(_));
+        Tool::get().filter(|_| is_reported).and_then(|_| Scope::of(site).step.time_request())
     }
 
     /// With a tool, each operation is waited for before its end is reported. The tool may read the

@@ -5,7 +5,7 @@ use std::time::Duration;
 use offramp_omp::observe::Activity;
 
 use super::labels::{ConstructLabel, Interned};
-use super::record::{Class, KernelFacts};
+use super::record::{Class, KernelFacts, Work};
 
 pub(super) struct ConstructCost {
     pub(super) device: usize,
@@ -73,6 +73,10 @@ impl ClassCost {
         }
     }
 
+    pub(super) fn is_read_ahead(&self) -> bool {
+        self.class.work == Work::ReadAhead
+    }
+
     pub(super) fn add_time(&mut self, units: u64, time: Duration) {
         if self.timed.steps == 0 {
             self.first.add(units, time);
@@ -102,7 +106,6 @@ impl ClassCost {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::profile::record::Work;
 
     #[test]
     fn steps_that_were_not_timed_count_as_the_sample_and_not_as_the_first_steps() {

@@ -234,6 +234,7 @@ impl Profiler {
             termination::watch(self);
         }
         let info = self.devices.lock().iter().find(|it| it.0 == site.device).map(|it| it.1.clone());
+        let is_gpu = info.as_ref().is_some_and(|it| it.queues != QueueModel::Immediate);
         let kernel = kernel.map(|kernel| {
             let shape = Shape::of(&kernel.geometry);
             let occupancy = info.as_ref().zip(kernel.resident_teams()).map(|(info, teams)| {
@@ -243,11 +244,11 @@ impl Profiler {
             let symbol = labels::intern(kernel.name);
             let registers = kernel.registers();
             let label = ConstructLabel::of(site, "", 0).with_kernel(symbol, self.parse_kernel);
+            let shape = is_gpu.then_some(shape);
             (label, KernelFacts { symbol, mode: kernel.mode, shape, registers, occupancy })
         });
         // The host device is timed by two readings of the clock, which cost next to nothing.
-        let is_sampled =
-            self.may_sample && info.is_some_and(|it| it.queues != QueueModel::Immediate);
+        let is_sampled = self.may_sample && is_gpu;
         self.recorder.log.with(|log| log.add_class(class, kernel, is_sampled))
     }
 }
@@ -309,9 +310,13 @@ impl Observer for Profiler {
             Event::CopyFromDevice(.., range) => {
                 (Work::BetweenDevices, None, slice::from_ref(range))
             }
+            Event::ReadAhead(_) => (Work::ReadAhead, None, &[][..]),
             _ => return None,
         };
-        let bytes = ranges.iter().map(|it| it.size as u64).sum();
+        let bytes = match *event {
+            Event::ReadAhead(size) => size as u64,
+            _ => ranges.iter().map(|it| it.size as u64).sum(),
+        };
         let size_bits = kernel.map_or(bytes, |it| it.trip_count).checked_ilog2().unwrap_or(0);
         let stream = (site.activity != Activity::Routine).then_some(site.stream);
         let latest = LATEST.get();

@@ -27,6 +27,8 @@ pub(super) enum Work {
     Kernel,
     Upload,
     Download,
+    /// The device's part of a small download, which is done before the download is planned.
+    ReadAhead,
     BetweenDevices,
 }
 
@@ -43,7 +45,7 @@ impl Work {
         match self {
             Self::Kernel => "kernel",
             Self::Upload => "to device",
-            Self::Download => "from device",
+            Self::Download | Self::ReadAhead => "from device",
             Self::BetweenDevices => "device to device",
         }
     }
@@ -63,7 +65,8 @@ pub(super) struct Class {
 pub(super) struct KernelFacts {
     pub(super) symbol: Interned,
     pub(super) mode: Mode,
-    pub(super) shape: Shape,
+    /// It is `None` on the host device, where the host's OpenMP runtime makes the teams.
+    pub(super) shape: Option<Shape>,
     pub(super) registers: Option<u32>,
     /// The share of the device's warps that such teams can keep resident.
     pub(super) occupancy: Option<f64>,

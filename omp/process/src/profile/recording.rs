@@ -156,7 +156,7 @@ impl Recording {
                 ("mode", &json(&kernel.mode)),
             ];
             trace.add(track, "kernel", &label, time, properties);
-        } else {
+        } else if !timing.busy.is_zero() {
             let properties: &Properties = &[
                 ("bytes", &step.units),
                 ("items", &step.items),

@@ -131,9 +131,10 @@ fn write_kernels(out: &mut String, summary: &Summary) -> fmt::Result {
         for seconds in [row.mean_seconds, row.least_seconds, row.most_seconds] {
             write!(out, " {:>10}", time(seconds))?;
         }
-        let registers = row.registers.map_or("-".into(), |count| count.to_string());
+        let [teams, threads, registers] = [row.teams, row.threads, row.registers.map(u64::from)]
+            .map(|count| count.map_or("-".into(), |count| count.to_string()));
         let occupancy = row.occupancy.map_or("-".into(), |share| format!("{:.0}%", 100.0 * share));
-        write!(out, " {:>8} {:>8} {registers:>10} {occupancy:>10}", row.teams, row.threads)?;
+        write!(out, " {teams:>8} {threads:>8} {registers:>10} {occupancy:>10}")?;
         writeln!(out, "  {}", printable(&row.construct.trim_start_matches("target at ")))?;
     }
     write_rest(out, summary.kernels.len(), MOST_KERNELS)

@@ -85,8 +85,8 @@ pub(super) struct KernelRow {
     pub(super) mean_seconds: f64,
     pub(super) least_seconds: f64,
     pub(super) most_seconds: f64,
-    pub(super) teams: u64,
-    pub(super) threads: u64,
+    pub(super) teams: Option<u64>,
+    pub(super) threads: Option<u64>,
     pub(super) registers: Option<u32>,
     pub(super) occupancy: Option<f64>,
 }
@@ -165,7 +165,8 @@ impl Summary {
         let mut groups = FxHashMap::<(ConstructId, Work), Vec<&ClassCost>>::default();
         for cost in &recording.classes {
             let Some(&first) = first.get(cost.class.construct as usize) else { continue };
-            groups.entry((first, cost.class.work)).or_default().push(cost);
+            let work = if cost.is_read_ahead() { Work::Download } else { cost.class.work };
+            groups.entry((first, work)).or_default().push(cost);
         }
         for (&(first, work), classes) in &groups {
             summary.add_steps(&mut rows[first as usize], work, classes);
@@ -225,8 +226,11 @@ impl Summary {
     fn add_steps(&mut self, row: &mut ConstructRow, work: Work, classes: &[&ClassCost]) {
         let construct = row.construct.clone();
         let (seconds, units) = sums(classes);
-        let calls = classes.iter().map(|it| it.all.steps).sum();
-        let timed_calls = classes.iter().map(|it| it.timed.steps).sum();
+        let calls = classes.iter().filter(|it| !it.is_read_ahead()).map(|it| it.all.steps).sum();
+        // Where results are read ahead, that is what takes the time.
+        let reads_ahead = classes.iter().any(|it| it.is_read_ahead());
+        let measured = classes.iter().filter(|it| it.is_read_ahead() == reads_ahead);
+        let timed_calls = measured.map(|it| it.timed.steps).sum();
         if work != Work::Kernel {
             row.copy_seconds += seconds;
             self.time.copies += seconds;
@@ -268,8 +272,8 @@ impl Summary {
             mean_seconds: seconds / calls.max(1) as f64,
             least_seconds: least.as_secs_f64(),
             most_seconds: most.as_secs_f64(),
-            teams: kernel.shape.teams,
-            threads: kernel.shape.threads,
+            teams: kernel.shape.map(|it| it.teams),
+            threads: kernel.shape.map(|it| it.threads),
             registers: kernel.registers,
             occupancy: kernel.occupancy,
         });
@@ -294,9 +298,8 @@ impl Summary {
     }
 }
 
-/// The seconds and the units of some classes together.
+/// The seconds and the units of some classes together. Bytes that are read ahead count only once.
 fn sums(classes: &[&ClassCost]) -> (f64, u64) {
-    classes
-        .iter()
-        .fold((0.0, 0), |(seconds, units), it| (seconds + it.seconds(), units + it.all.units))
+    let units = classes.iter().filter(|it| !it.is_read_ahead()).map(|it| it.all.units).sum();
+    (classes.iter().map(|it| it.seconds()).sum(), units)
 }
