@@ -333,6 +333,7 @@ impl Observer for Profiler {
         let step = Step { class, ticket: None, units, items, shape, stream, thread };
         let ticket = self.recorder.with_room(|log| log.push_step(step))?;
         let named = ranges.iter().filter(|it| !it.name.is_descriptor()).take(NAMES_SHOWN);
+        let named = named.chain(ranges.iter().find(|it| it.name.is_descriptor()));
         self.recorder.note_all(&mut named.map(|&range| Record::Copied(ticket, range)));
         Some(TimeRequest::new(self, u64::from(class) << Ticket::BITS | u64::from(ticket)))
     }

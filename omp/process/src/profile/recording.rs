@@ -71,7 +71,9 @@ impl Recording {
             }
             Record::Step(step) => self.step(step)?,
             Record::Copied(ticket, range) => {
-                let name = Some(labels::variable(range.name)).filter(|it| !it.is_empty())?;
+                let is_descriptor = range.name.is_descriptor();
+                let name = if is_descriptor { "descriptors" } else { labels::variable(range.name) };
+                let name = Some(name).filter(|it| !it.is_empty())?;
                 let (step, names) = self.awaited.get_mut(&ticket)?;
                 let variables = &mut self.classes.get_mut(step.class as usize)?.variables;
                 if variables.len() < VARIABLES_IN_ROW && !variables.contains(&name) {

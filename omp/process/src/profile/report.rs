@@ -145,7 +145,11 @@ fn write_copies(out: &mut String, summary: &Summary) -> fmt::Result {
         writeln!(out, "\n    calls    timed        bytes       time     GB/s  copy")?;
     }
     for row in summary.copies.iter().take(MOST_COPIES) {
-        let rate = row.gigabytes_per_second.map_or("-".into(), |rate| format!("{rate:.2}"));
+        let rate = match row.gigabytes_per_second {
+            None => "-".into(),
+            Some(..0.01) => "<0.01".into(),
+            Some(rate) => format!("{rate:.2}"),
+        };
         let (bytes, time) = (size(row.bytes), time(row.seconds));
         write!(out, "{:>9} {:>8} {bytes:>12} {time:>10} {rate:>8}", row.calls, row.timed_calls)?;
         let what = format!("{} {}, {}", row.variables.join(", "), row.direction, row.construct);
