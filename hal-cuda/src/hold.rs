@@ -51,7 +51,7 @@ pub(crate) struct Hold<'a> {
 impl Holds {
     pub(crate) fn new(context: &Arc<PrimaryContext>) -> Result<Arc<Self>> {
         let driver = context.enter()?;
-        let size = WORDS as usize * size_of::<u32>();
+        let size = (WORDS as usize + 1) * size_of::<u32>();
         // SAFETY: the driver writes only the result, which has `size` bytes that nothing else uses.
         let words = unsafe {
             let words = get!(driver.cuMemHostAlloc(_, size, sys::HOST_PORTABLE_AND_MAPPED))?;
@@ -86,6 +86,11 @@ impl Holds {
         // SAFETY: the caller keeps the stream and the word alive.
         let status = unsafe { wait(stream, self.word(number), number, sys::WAIT_VALUE_AT_LEAST) };
         (status == sys::SUCCESS).then_some(hold)
+    }
+
+    /// A word of pinned memory that is never written.
+    pub(crate) fn unused_word(&self) -> Address {
+        self.words + u64::from(WORDS) * size_of::<u32>() as u64
     }
 
     fn word(&self, number: u32) -> Address {

@@ -21,7 +21,7 @@ use crate::event::{CudaEvent, EventRecorder, EventState, Recording};
 use crate::graph::{Parameters, Replay, Sequence};
 use crate::module::CudaKernel;
 use crate::sys::{self, Handle, KernelNode, Shape};
-use crate::timer::Timer;
+use crate::timer::{Timed, Timer};
 use crate::transfer::Transfer;
 use crate::upload::Upload;
 
@@ -39,6 +39,8 @@ struct PendingBatch {
     download: Option<Transfer>,
     /// Whether a kernel that may print has been launched since the stream was last found idle.
     may_have_printed: bool,
+    /// Whether the last command that was issued is a kernel.
+    ends_with_kernel: bool,
     /// Whether the context's `ActiveQueues` counts this queue.
     is_active: bool,
     /// Why a batch could not be issued. `submit` had accepted its commands, so the error stays here
@@ -129,6 +131,7 @@ impl QueueState {
         let event = batch.event.as_ref();
         let kernel = batch.kernel.take();
         let download = batch.download.take();
+        batch.ends_with_kernel = kernel.is_some() && download.is_none();
         let driver = &*context.make_current()?;
         let was_idle = kernel.is_some() && !core::mem::replace(&mut batch.is_active, true);
         if was_idle {
@@ -187,6 +190,11 @@ impl QueueState {
         end: Handle,
     ) -> Result<()> {
         self.issue_batch(batch)?;
+        let timed = match (command, core::mem::take(&mut batch.ends_with_kernel)) {
+            (Command::Launch(_), true) => Timed::KernelAfterKernel,
+            (Command::Launch(_), false) => Timed::KernelAfterCopy,
+            _ => Timed::Copy,
+        };
         let issue = || match batch.try_add(command)? {
             // A graph would add its own time to the command's.
             true => self.issue_commands(batch, false),
@@ -194,7 +202,7 @@ impl QueueState {
             false => unsafe { self.issue_directly(command) },
         };
         // SAFETY: `self` keeps the stream alive, and its owner keeps the signal.
-        unsafe { timer.around(self.stream, end, issue) }
+        unsafe { timer.around(self.stream, end, timed, issue) }
     }
 
     /// Issues a command that cannot join a batch. The batch has been issued already.
@@ -269,6 +277,7 @@ unsafe impl Queue for CudaQueue {
         if batch.unreported_error.is_some() || !batch.try_add(command)? {
             queue.issue_batch(batch)?;
             if !batch.try_add(command)? {
+                batch.ends_with_kernel &= matches!(command, Command::Marker);
                 // SAFETY: our caller makes the same promise about the command.
                 unsafe { queue.issue_directly(command) }?;
             }

@@ -4,12 +4,17 @@
 //! while the host is still in the launch call, and each event takes the GPU microseconds. So the
 //! stream is [held back](crate::hold) until it has the command and its events. And a third event,
 //! just before the first, shows how long an event takes, which is then subtracted.
+//!
+//! The driver records an event on the engine that ran the stream's last command. If that was a copy
+//! engine, a kernel's time would include the change of engine, which takes about 7 µs on an H200.
+//! A tiny upload goes through the compute engine, so one is put before such a kernel's events.
 
 use alloc::sync::Arc;
 use core::mem;
 use core::ops::Range;
 use core::time::Duration;
 
+use offramp_core::hal::{Address, Direction};
 use offramp_core::sync::Mutex;
 use offramp_core::{Result, platform};
 
@@ -17,9 +22,13 @@ use crate::context::PrimaryContext;
 use crate::driver::{Driver, call, get};
 use crate::hold::Holds;
 use crate::sys::{self, Handle};
+use crate::transfer::Transfer;
 
 /// If two events in a row are further apart than this, the GPU did other work between them.
 const LONGEST_EVENT: Duration = Duration::from_micros(5);
+/// The time that events count for starting a kernel, beyond their own. On an H200, Nsight Systems'
+/// timestamps leave out 0.9 µs, and Nsight Compute's none.
+const KERNEL_START: Duration = Duration::from_nanos(700);
 /// No command takes less than this, whatever the noise in the time of an event.
 const SHORTEST_COMMAND: Duration = Duration::from_nanos(500);
 /// The driver gives the time between events as an `f32`, which gets coarser as it grows. So the
@@ -31,6 +40,8 @@ pub(crate) struct Clock {
     context: Arc<PrimaryContext>,
     /// `None` if the platform cannot start the thread that holds need.
     holds: Option<Arc<Holds>>,
+    /// A word of device memory for the tiny uploads. It is `None` if the device was full.
+    spare_word: Option<Address>,
     reference: Mutex<Reference>,
 }
 
@@ -60,9 +71,12 @@ fn time_between(driver: &Driver, from: Handle, to: Handle) -> Option<Duration> {
 
 impl Clock {
     pub(crate) fn new(context: &Arc<PrimaryContext>) -> Result<Self> {
-        let reference = Reference { event: create_event(&*context.enter()?)?, time: None };
+        let driver = context.enter()?;
+        let reference = Mutex::new(Reference { event: create_event(&driver)?, time: None });
         let holds = Holds::new(context).ok();
-        Ok(Self { context: Arc::clone(context), holds, reference: Mutex::new(reference) })
+        // SAFETY: the driver writes only the result.
+        let spare_word = unsafe { get!(driver.cuMemAlloc_v2(_, size_of::<u32>())) }.ok();
+        Ok(Self { context: Arc::clone(context), holds, spare_word, reference })
     }
 
     /// When `event` completed on the host's clock, which is known to be within `bounds`. The event
@@ -95,7 +109,20 @@ impl Drop for Clock {
         let event = self.reference.get_mut().event;
         // SAFETY: the handle is not used again.
         self.context.best_effort(|driver| unsafe { (driver.cuEventDestroy_v2)(event) });
+        if let Some(word) = self.spare_word {
+            // SAFETY: every timer has gone, and each has outlived its command.
+            self.context.best_effort(|driver| unsafe { (driver.cuMemFree_v2)(word) });
+        }
     }
+}
+
+/// What a timer needs to know of its command.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) enum Timed {
+    #[default]
+    Copy,
+    KernelAfterKernel,
+    KernelAfterCopy,
 }
 
 /// The two events that go before a timed command. The one after it is its signal's own.
@@ -113,6 +140,7 @@ struct Marks {
     released: Duration,
     /// If the stream was not held back: when the call that issued the command returned.
     issued: Option<Duration>,
+    command: Timed,
 }
 
 impl Timer {
@@ -132,16 +160,23 @@ impl Timer {
         &self,
         stream: Handle,
         end: Handle,
+        command: Timed,
         issue: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        let Clock { context, holds, .. } = &*self.clock;
+        let Clock { context, holds, spare_word, .. } = &*self.clock;
         let driver = context.enter()?;
         let marks = &mut *self.marks.lock();
         let now = || platform::current().now();
         marks.released = now();
         marks.issued = None;
-        // SAFETY: the caller keeps the stream and the events alive, and the context is current.
+        marks.command = command;
+        // SAFETY: the caller keeps the stream and the events alive, and the context is current. The
+        // clock keeps both ends of the upload, whose value nothing reads.
         unsafe {
+            if let (Timed::KernelAfterCopy, Some(holds), &Some(to)) = (command, holds, spare_word) {
+                let (from, size) = (holds.unused_word(), size_of::<u32>());
+                Transfer { direction: Direction::Upload, to, from, size }.issue(&driver, stream)?;
+            }
             let hold = holds.as_ref().and_then(|holds| holds.hold(stream));
             call!(driver.cuEventRecord(marks.extra, stream))?;
             call!(driver.cuEventRecord(marks.start, stream))?;
@@ -167,7 +202,9 @@ impl Timer {
         let whole = time_between(&driver, marks.start, end)?;
         let latest = platform::current().now().saturating_sub(whole);
         let start = self.clock.host_time(&mut marks.start, marks.released..latest);
-        let end = start + whole.saturating_sub(event_cost).max(whole.min(SHORTEST_COMMAND));
+        let cost =
+            if marks.command == Timed::Copy { event_cost } else { event_cost + KERNEL_START };
+        let end = start + whole.saturating_sub(cost).max(whole.min(SHORTEST_COMMAND));
         Some(marks.issued.filter(|&issued| issued < end).map_or(start, |it| it.max(start))..end)
     }
 }

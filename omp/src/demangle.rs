@@ -25,7 +25,9 @@ pub fn full_name(symbol: &str) -> String {
 ///
 /// This may wait for the dynamic loader, so the caller should hold no lock.
 pub fn short_name(symbol: &str) -> String {
-    cxx_name(symbol).map_or_else(|| full_name(symbol), |name| shortened(&name))
+    // Clang's source locations have names that are demangled already.
+    let name = cxx_name(symbol).or_else(|| symbol.contains('<').then(|| symbol.into()));
+    name.map_or_else(|| full_name(symbol), |name| shortened(&name))
 }
 
 #[cfg(feature = "std")]
@@ -170,6 +172,10 @@ mod tests {
         assert_eq!(shortened(&full), "Solver<std::vector<...>>::apply<3>");
         let wide = "void apply<first_long_policy, second_long_policy, third_long_policy_name>()";
         assert_eq!(shortened(wide), "apply<...>");
+        assert_eq!(
+            short_name(&alloc::format!("Pool<{list}>::take")),
+            "Pool<std::vector<...>>::take"
+        );
     }
 
     #[cfg(feature = "std")]

@@ -96,7 +96,7 @@ int main(int argc, char **argv) {
   CHECK_CHILD(child, !ROW(child, live, "fixed"));
 
   CHECK_CHILD(child, ROW(child, "never used", "leaked, enter data at work.c:2000", " 1 ", " 1.0 KiB", "s "));
-  CHECK_CHILD(child, ROW(child, "GB/s", "from device, target at work.c:1000", " 5 ", " 5 ", " 5.0 KiB", "s ", ".", "round_trip"));
+  CHECK_CHILD(child, ROW(child, "GB/s", "from device  round_trip, target at work.c:1000", " 5 ", " 5 ", " 5.0 KiB", "s ", "."));
   CHECK_CHILD(child, ROW(child, "spent on", "wall time", "100.0%") && said(child, "): 3.0 KiB of "));
 
   child = RUN(chained, "OFFRAMP_PROFILE=1");

@@ -257,8 +257,8 @@ impl StagedStream {
         }
         let share = staging.share(piece.size);
         let division = Division::new(piece.size, copy_threads / share.copies, share.bytes);
-        staging.grow_to(division.staging_bytes())?;
         let copy_chunks = || {
+            staging.grow_to(division.staging_bytes())?;
             copy_in_parallel(piece.size, division, &|chunks| {
                 let mut chunks = chunks.peekable();
                 if chunks.peek().is_none() {

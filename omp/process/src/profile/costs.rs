@@ -40,6 +40,7 @@ pub(super) struct ClassCost {
     pub(super) kernel: Option<KernelFacts>,
     /// The first few variables that its copies have had.
     pub(super) variables: Vec<Interned>,
+    pub(super) has_more_variables: bool,
     /// All its steps. Their time is not filled in.
     pub(super) all: Tally,
     pub(super) timed: Tally,
@@ -63,6 +64,7 @@ impl ClassCost {
             class,
             kernel,
             variables,
+            has_more_variables: false,
             all,
             timed,
             sampled,

@@ -15,6 +15,8 @@ pub(super) struct ConstructLabel {
     location: Interned,
     function: Interned,
     kind: Interned,
+    /// A region's symbol. The instances of a template may differ in nothing else.
+    symbol: Interned,
     /// Building with `-g` would give a better label.
     pub(super) lacks_line: bool,
 }
@@ -42,23 +44,28 @@ impl ConstructLabel {
         let function = intern(&short_name(source.function().unwrap_or_default()));
         let could_have_line = site.activity != Activity::Routine;
         let lacks_line = could_have_line && source.line().is_none();
-        Self { location: intern(&location), function, kind, lacks_line }
+        Self { location: intern(&location), function, kind, symbol: "", lacks_line }
     }
 
     /// Improves the label with the kernel's symbol. The symbol has the line even without `-g`, and
     /// it tells the instances of a template apart.
     pub(super) fn with_kernel(self, symbol: Interned, parse: ParseKernel) -> Self {
         let Some((function, line)) = parse(symbol) else {
-            return Self { function: intern(&short_name(symbol)), ..self };
+            return Self { function: intern(&short_name(symbol)), symbol, ..self };
         };
         let location =
             if self.lacks_line { intern(&format!("line {line}")) } else { self.location };
-        Self { location, function: intern(&short_name(function)), ..self }
+        Self { location, function: intern(&short_name(function)), symbol, ..self }
     }
 
     /// The label that all constructs share once there are too many.
-    pub(super) const OTHERS: Self =
-        Self { location: "other lines", function: "", kind: "constructs", lacks_line: false };
+    pub(super) const OTHERS: Self = Self {
+        location: "other lines",
+        function: "",
+        kind: "constructs",
+        symbol: "",
+        lacks_line: false,
+    };
 }
 
 impl fmt::Display for ConstructLabel {

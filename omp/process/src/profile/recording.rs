@@ -15,7 +15,7 @@ use super::waste::{Actor, Waste};
 use crate::output::json;
 
 /// The most variables by which a row of the report describes its copies.
-const VARIABLES_IN_ROW: usize = 4;
+const VARIABLES_IN_ROW: usize = 3;
 
 /// Everything that the profiler has found out about one process.
 #[derive(Default)]
@@ -75,9 +75,11 @@ impl Recording {
                 let name = if is_descriptor { "descriptors" } else { labels::variable(range.name) };
                 let name = Some(name).filter(|it| !it.is_empty())?;
                 let (step, names) = self.awaited.get_mut(&ticket)?;
-                let variables = &mut self.classes.get_mut(step.class as usize)?.variables;
-                if variables.len() < VARIABLES_IN_ROW && !variables.contains(&name) {
-                    variables.push(name);
+                let cost = self.classes.get_mut(step.class as usize)?;
+                match cost.variables.len() {
+                    _ if cost.variables.contains(&name) => {}
+                    ..VARIABLES_IN_ROW => cost.variables.push(name),
+                    _ => cost.has_more_variables = true,
                 }
                 names.extend(self.trace.as_ref().map(|_| name));
             }

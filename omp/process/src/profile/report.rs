@@ -11,6 +11,8 @@ const MOST_CONSTRUCTS: usize = 50;
 const MOST_KERNELS: usize = 20;
 const MOST_COPIES: usize = 10;
 const MOST_FINDINGS: usize = 10;
+/// Waste of fewer bytes than this in the whole run is only in the JSON.
+const LEAST_WASTE: u64 = 1024;
 
 /// Each kind of waste, with its table's heading and that of the column which says how often.
 #[rustfmt::skip]
@@ -47,7 +49,7 @@ pub(super) fn write_report(out: &mut String, summary: &Summary) -> fmt::Result {
         let Some(construct) = &device.peak_at else { continue };
         let (number, name) = (device.number, printable(&device.name));
         let (peak, all) = (size(device.peak_bytes), size(device.memory_bytes));
-        let construct = printable(construct);
+        let construct = shown(construct);
         writeln!(
             out,
             "\nPeak data on device {number} ({name}): {peak} of {all}, reached by {construct}."
@@ -67,7 +69,8 @@ pub(super) fn write_report(out: &mut String, summary: &Summary) -> fmt::Result {
     }
     FINDINGS.iter().try_for_each(|table| write_findings(out, summary, table))?;
     if summary.lacks_lines {
-        writeln!(out, "\nBuild with -g or -gline-tables-only to see files and variables by name.")?;
+        let flags = "-gline-tables-only (for flang, -gline-directives-only)";
+        writeln!(out, "\nBuild with {flags} to see files and variables by name.")?;
     }
     Ok(())
 }
@@ -101,8 +104,8 @@ fn write_constructs(out: &mut String, rows: &[ConstructRow]) -> fmt::Result {
     const HEADING: &str =
         "    calls      elapsed   in kernels    in copies    to device  from device  construct";
     writeln!(out, "\n{HEADING}")?;
-    let (shown, rest) = rows.split_at(rows.len().min(MOST_CONSTRUCTS));
-    shown.chunks(1).try_for_each(|row| write_sum(out, row, &printable(&row[0].construct)))?;
+    let (first, rest) = rows.split_at(rows.len().min(MOST_CONSTRUCTS));
+    first.chunks(1).try_for_each(|row| write_sum(out, row, &shown(&row[0].construct)))?;
     if !rest.is_empty() {
         write_sum(out, rest, &format!("{} more constructs", rest.len()))?;
     }
@@ -135,14 +138,17 @@ fn write_kernels(out: &mut String, summary: &Summary) -> fmt::Result {
             .map(|count| count.map_or("-".into(), |count| count.to_string()));
         let occupancy = row.occupancy.map_or("-".into(), |share| format!("{:.0}%", 100.0 * share));
         write!(out, " {teams:>8} {threads:>8} {registers:>10} {occupancy:>10}")?;
-        writeln!(out, "  {}", printable(&row.construct.trim_start_matches("target at ")))?;
+        writeln!(out, "  {}", shown(&row.construct).trim_start_matches("target at "))?;
     }
     write_rest(out, summary.kernels.len(), MOST_KERNELS)
 }
 
 fn write_copies(out: &mut String, summary: &Summary) -> fmt::Result {
     if !summary.copies.is_empty() {
-        writeln!(out, "\n    calls    timed        bytes       time     GB/s  copy")?;
+        writeln!(
+            out,
+            "\n    calls    timed        bytes       time     GB/s  direction    variables"
+        )?;
     }
     for row in summary.copies.iter().take(MOST_COPIES) {
         let rate = match row.gigabytes_per_second {
@@ -152,8 +158,11 @@ fn write_copies(out: &mut String, summary: &Summary) -> fmt::Result {
         };
         let (bytes, time) = (size(row.bytes), time(row.seconds));
         write!(out, "{:>9} {:>8} {bytes:>12} {time:>10} {rate:>8}", row.calls, row.timed_calls)?;
-        let what = format!("{} {}, {}", row.variables.join(", "), row.direction, row.construct);
-        writeln!(out, "  {}", printable(&what.trim_start()))?;
+        let mut variables = printable(&row.variables.join(", "));
+        if !variables.is_empty() {
+            variables += if row.has_more_variables { " and more, " } else { ", " };
+        }
+        writeln!(out, "  {:<11}  {variables}{}", row.direction, shown(&row.construct))?;
     }
     write_rest(out, summary.copies.len(), MOST_COPIES)
 }
@@ -163,7 +172,9 @@ fn write_findings(
     summary: &Summary,
     &(kind, counted, heading): &(Kind, &str, &str),
 ) -> fmt::Result {
-    let rows = Vec::from_iter(summary.waste.iter().filter(|it| it.kind == kind_name(kind)));
+    let rows = summary.waste.iter().filter(|it| it.kind == kind_name(kind));
+    let rows =
+        Vec::from_iter(rows.filter(|it| kind == Kind::MappedAtExit || it.bytes >= LEAST_WASTE));
     let cost = |text: &str| {
         if kind == Kind::MappedAtExit { String::new() } else { format!(" {text:>10}") }
     };
@@ -171,11 +182,26 @@ fn write_findings(
         writeln!(out, "\n{heading}\n{counted:>9}        bytes{}  variable", cost("cost"))?;
     }
     for row in rows.iter().take(MOST_FINDINGS) {
-        let what = printable(&format_args!("{}, {}", row.variable, row.construct));
+        let what = format!("{}, {}", printable(&row.variable), shown(&row.construct));
         let cost = cost(&time(row.seconds));
         writeln!(out, "{:>9} {:>12}{cost}  {what}", row.times, size(row.bytes))?;
     }
-    write_rest(out, rows.len(), MOST_FINDINGS)
+    write_rest(out, rows.len(), MOST_FINDINGS)?;
+    if rows.len() > 1 {
+        let times: u64 = rows.iter().map(|it| it.times).sum();
+        let bytes = size(rows.iter().map(|it| it.bytes).sum());
+        let cost = cost(&time(rows.iter().map(|it| it.seconds).sum()));
+        writeln!(out, "{times:>9} {bytes:>12}{cost}  total")?;
+    }
+    Ok(())
+}
+
+/// A construct's name without its file's folders.
+fn shown(construct: &str) -> String {
+    let (kind, place) = construct.split_once(" at ").unwrap_or_default();
+    let file = place.split(" in ").next().unwrap_or_default();
+    let folders = file.rfind('/').map_or(0, |last| last + 1);
+    printable(&format_args!("{kind} at {}", &place[folders..]))
 }
 
 fn write_rest(out: &mut String, rows: usize, shown: usize) -> fmt::Result {

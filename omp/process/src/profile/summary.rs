@@ -96,6 +96,7 @@ pub(super) struct CopyRow {
     pub(super) construct: String,
     pub(super) direction: &'static str,
     pub(super) variables: Vec<Interned>,
+    pub(super) has_more_variables: bool,
     pub(super) calls: u64,
     pub(super) timed_calls: u64,
     pub(super) bytes: u64,
@@ -142,20 +143,36 @@ fn rank<T: Default>(rows: &mut Vec<T>, key: fn(&T) -> (f64, u64, &str)) {
     *rows = order.into_iter().map(|index| std::mem::take(&mut rows[index])).collect();
 }
 
+/// The name of each construct that is the `first` with its label. Different kernels can have the
+/// same short name, and those after the first get a number.
+fn distinct_names(recording: &Recording, first: &[ConstructId]) -> Vec<String> {
+    let mut seen = FxHashMap::<String, u32>::default();
+    let mut names = vec![String::new(); first.len()];
+    for (id, cost) in recording.constructs.iter().enumerate() {
+        if first[id] as usize == id {
+            let name = cost.label.to_string();
+            let count = *seen.entry(name.clone()).and_modify(|count| *count += 1).or_insert(1);
+            names[id] = if count == 1 { name } else { format!("{name} #{count}") };
+        }
+    }
+    names
+}
+
 impl Summary {
     /// Fills in all but the process's identity. `wall` is what closing its wall time returned.
     pub(super) fn new(recording: &Recording, wall: f64, devices: &[(usize, DeviceInfo)]) -> Self {
         let mut summary = Self::default();
-        let label = |id: ConstructId| recording.constructs[id as usize].label;
         // For each construct, the first one that has its label.
         let mut firsts = FxHashMap::<ConstructLabel, ConstructId>::default();
         let ids = (0..).zip(&recording.constructs);
         let first = Vec::from_iter(ids.map(|(id, it)| *firsts.entry(it.label).or_insert(id)));
+        let names = distinct_names(recording, &first);
+        let label = |id: ConstructId| &names[first[id as usize] as usize];
 
         let mut rows = vec![ConstructRow::default(); first.len()];
         for (cost, &first) in recording.constructs.iter().zip(&first) {
             let row = &mut rows[first as usize];
-            row.construct = cost.label.to_string();
+            row.construct = label(first).clone();
             row.calls += cost.calls;
             row.elapsed_seconds += cost.elapsed.as_secs_f64();
             row.allocation_seconds += cost.allocation_time.as_secs_f64();
@@ -187,7 +204,7 @@ impl Summary {
         for (&(kind, (construct, variable)), finding) in &recording.waste.findings.0 {
             let row = waste.entry((kind, (first[construct as usize], variable))).or_default();
             row.kind = kind_name(kind);
-            row.construct = label(construct).to_string();
+            row.construct = label(construct).clone();
             row.variable = match variable {
                 Variable::Named(name) => name.into(),
                 Variable::Unnamed(bytes) => format!("an item of {bytes} bytes"),
@@ -202,14 +219,14 @@ impl Summary {
         summary.waste = waste.into_values().collect();
 
         for (number, info) in devices {
-            let (peak_bytes, at) =
-                recording.waste.devices.get(*number).map_or((0, 0), |it| it.peak);
+            let memory = recording.waste.devices.get(*number);
+            let (peak_bytes, at) = memory.map_or((0, 0), |it| (it.peak, it.near_peak.1));
             summary.devices.push(DeviceRow {
                 number: *number,
                 name: info.name.clone(),
                 memory_bytes: info.memory_bytes,
                 peak_bytes,
-                peak_at: (peak_bytes > 0).then(|| label(at).to_string()),
+                peak_at: (peak_bytes > 0).then(|| label(at).clone()),
             });
         }
         summary.add_times(recording, wall);
@@ -249,6 +266,7 @@ impl Summary {
                 construct,
                 direction,
                 variables,
+                has_more_variables: classes.iter().any(|it| it.has_more_variables),
                 calls,
                 timed_calls,
                 bytes: units,

@@ -141,8 +141,11 @@ pub(super) struct DeviceMemory {
     /// The blocks, by their host and device addresses. The program's own have no host address.
     blocks: BTreeMap<(usize, u64), Block>,
     bytes: u64,
-    /// The most bytes that it has held, and the construct that first reached that.
-    pub(super) peak: (u64, ConstructId),
+    /// The most bytes that it has held.
+    pub(super) peak: u64,
+    /// Bytes within a thousandth of that, and the construct that reached them. A region that adds
+    /// one scalar is thus not blamed for the peak.
+    pub(super) near_peak: (u64, ConstructId),
 }
 
 impl DeviceMemory {
@@ -205,8 +208,9 @@ impl Waste {
         };
         memory.blocks.insert((range.host, range.device), block);
         memory.bytes += range.size as u64;
-        if memory.bytes > memory.peak.0 {
-            memory.peak = (memory.bytes, construct);
+        memory.peak = memory.peak.max(memory.bytes);
+        if memory.bytes - memory.bytes / 1000 > memory.near_peak.0 {
+            memory.near_peak = (memory.bytes, construct);
         }
     }
 

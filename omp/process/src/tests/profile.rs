@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use offramp_core::hal::MemoryKind;
 use offramp_omp::observe::{Activity, Site};
-use offramp_omp::{Item, MapType};
+use offramp_omp::{Item, MapType, Name};
 
 use super::fixture::{Fixture, Setup, USUAL, item, site};
 
@@ -46,6 +46,7 @@ fn counts<'a>(report: &'a str, label: &str) -> [&'a str; 3] {
 fn findings<'a>(report: &'a str, heading: &str) -> Vec<Vec<&'a str>> {
     let table = report.lines().skip_while(|line| !line.starts_with(heading)).skip(2);
     let mut rows = Vec::from_iter(table.take_while(|line| !line.is_empty()).map(cells));
+    rows.retain(|row| row.last() != Some(&"total"));
     // The cost, by which the rows are sorted, differs from run to run.
     rows.iter_mut().filter(|row| row.len() == 4).for_each(|row| _ = row.remove(2));
     rows.sort_by_key(|row| row[2]);
@@ -267,4 +268,22 @@ fn a_sample_of_frequent_kernels_is_timed_unless_that_is_turned_off() {
         assert_eq!((kernel[0], kernel[1], kernel[2] != "3000"), ("100.0%", "3000", is_sampled));
         assert_eq!(report.contains("were not timed"), is_sampled, "{report}");
     }
+}
+
+#[test]
+fn a_row_of_copies_says_that_it_has_more_variables_and_leaves_out_folders() {
+    let process = PROFILED.start();
+    let mut arrays = [[1; KIB]; 4];
+    let names = [c";a;a.c;1;1;;", c";b;a.c;1;1;;", c";c;a.c;1;1;;", c";d;a.c;1;1;;"];
+    let mut items = arrays.each_mut().map(|it| item(it, MapType::TO));
+    for (item, name) in items.iter_mut().zip(names) {
+        // SAFETY: the text is static.
+        item.name = unsafe { Name::from_ptr(name.as_ptr()) };
+    }
+    process.run(site(Activity::Enter, c";/src/a.c;operator/;1;1;;"), &items).unwrap();
+
+    let report = report(process);
+    let place = "enter data at a.c:1 in operator/";
+    assert_eq!(row(&report, &format!(" and more, {place}"))[2], "4.0 KiB");
+    assert!(report.contains(&format!("reached by {place}.")), "{report}");
 }
