@@ -185,6 +185,8 @@ impl<F: FrontEnd> Process<F> {
 
     fn shut_down_drivers(&'static self) {
         let is_starting = !early_start::cancel();
+        // A program from clang 16 to 18 unregisters its library only after this step.
+        self.check_devices();
         self.can_defer.store(false, Relaxed);
         let handlers = mem::take(&mut *self.driver_handlers.lock());
         self.gate.close(self.runtime());
