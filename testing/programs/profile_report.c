@@ -2,6 +2,8 @@
 // flags: -gline-tables-only
 #include "support/test.h"
 
+#include <time.h>
+
 enum { N = 256, ROUNDS = 5 };
 static int fixed[N], varying[N], round_trip[N], leaked[N], tidy[N], grid[8][N];
 
@@ -18,7 +20,7 @@ static void wasteful(void) {
   }
 #line 2000 "work.c"
 #pragma omp target enter data map(to : leaked)
-#line 22 "profile_report.c"
+#line 24 "profile_report.c"
 }
 
 static void unmap_late(void) {
@@ -65,6 +67,9 @@ static void chained(void) {
 
 static void idle(void) {}
 
+// The first reading of a clock waits for an early start.
+static void timed_from_the_start(void) { CHECK(clock() >= 0), copies_by_routine(); }
+
 // Whether the first line after `heading` that has `key` also has each of the words, in order.
 static int has_row(struct child child, const char *heading, const char *key, const char *const *words) {
   const char *section = strstr(child.err, heading), *at = section ? strstr(section, key) : NULL;
@@ -109,6 +114,9 @@ int main(int argc, char **argv) {
 
   child = RUN(copies_by_routine, "OFFRAMP_PROFILE=1");
   CHECK_CHILD(child, child.status == 0 && ROW(child, costs, "memcpy at copies_by_routine+0x", " 1 ", " 1.0 KiB"));
+
+  child = RUN(timed_from_the_start, "OFFRAMP_PROFILE=1", "OFFRAMP_EARLY_START=on");
+  CHECK_CHILD(child, child.status == 0 && said(child, "on a thread of its own") == (device_kind() != HOST_DEVICE));
 
   child = RUN(idle, "OFFRAMP_PROFILE=1");
   CHECK_CHILD(child, child.status == 0 && said(child, "no construct ran"));

@@ -84,7 +84,7 @@ fn write_times(out: &mut String, times: &Times) -> fmt::Result {
         (times.copies, "copies"),
         (times.hashing, "the profiler's hashing of large copies"),
         (times.rest_of_constructs, "the rest of constructs: mapping, launching and waiting"),
-        (-times.overlap, "overlap among the above"),
+        (-times.overlap, "counted twice: work that overlapped, or the error of a sample"),
         (
             times.idle_between_constructs,
             "the host between constructs, with no OpenMP work on the device",

@@ -321,3 +321,28 @@ fn sums(classes: &[&ClassCost]) -> (f64, u64) {
     let units = classes.iter().filter(|it| !it.is_read_ahead()).map(|it| it.all.units).sum();
     (classes.iter().map(|it| it.seconds()).sum(), units)
 }
+
+#[cfg(test)]
+mod tests {
+    use offramp_omp::Source;
+    use offramp_omp::observe::{Activity, Site};
+
+    use super::*;
+    use crate::profile::record::Record;
+
+    #[test]
+    fn kernels_share_a_row_only_if_they_have_the_same_symbol() {
+        let mut recording = Recording::default();
+        let activity = Activity::Target;
+        for symbol in ["first", "second", "first"] {
+            let label = ConstructLabel::of(&Site::new(activity, Source::default()), "", 0);
+            let label = label.with_kernel(symbol, |_| Some(("apply<...>", 5)));
+            recording.add(Record::NewConstruct { device: 0, activity, label });
+        }
+        recording.constructs.iter_mut().for_each(|it| it.calls = 1);
+        let rows = Summary::new(&recording, 1.0, &[]).constructs;
+        let rows = Vec::from_iter(rows.iter().map(|it| (it.calls, &*it.construct)));
+        let name = "target at line 5 in apply<...>";
+        assert_eq!(rows, [(2, name), (1, &format!("{name} #2"))]);
+    }
+}
