@@ -143,6 +143,15 @@ static void saved_in_a_structure(void) {
   is_null = !holder.values;
 }
 
+static void faults(void) {
+  int x[4] = {0};
+  volatile long far = 1L << 44;
+  long index = far;
+  WARNING("'x'", "faults");
+#pragma omp target map(tofrom : x)
+  x[index] = 1;
+}
+
 static void refused(void) {
   double *x = zeros(N);
 #pragma omp target enter data map(to : x[0:8])
@@ -202,6 +211,11 @@ static void right_pointers(void) {
   free(x);
 }
 
+// The child has died, but not before its finding and the summary.
+static void check_last_words(struct child child) {
+  CHECK_CHILD(child, child.status && has_line_with(child.err, strtok(child.out, "\n")) && said(child, "check: summary: "));
+}
+
 int main(int argc, char **argv) {
   serve_child(argc, argv);
   if (!on_offramp()) skip("checks offramp's own messages");
@@ -218,8 +232,8 @@ int main(int argc, char **argv) {
   CHECKED(unattached);
   CHECKED(after_unmapping);
   CHECKED(saved_in_a_structure);
-  struct child child = RUN(refused, "OFFRAMP_CHECK=1");
-  CHECK_CHILD(child, stopped(child) && has_line_with(child.err, strtok(child.out, "\n")) && said(child, "check: summary: "));
+  check_last_words(RUN(faults, "OFFRAMP_CHECK=1"));
+  check_last_words(RUN(refused, "OFFRAMP_CHECK=1"));
   CHECKED(freed_and_reused);
   CHECKED(copied_after_free);
   CHECKED(returned);

@@ -459,16 +459,15 @@ impl Finding {
         Self { headline: format!("{}, and it faults", self.headline), ..self.error_if(true) }
     }
 
+    /// It is no error, because the compiler or its libraries may be to blame.
     pub(super) fn fault(at: Place, subject: Subject) -> Self {
         let fix = "check that each section has all that the region uses";
         warning!(Fault, at, subject, "the region at {at} faults; it is given {IT}", fix)
-            .error_if(true)
     }
 
     pub(super) fn unexplained_fault(at: Place) -> Self {
         let fix = "see the runtime's message, and check the indices and pointers of the regions up to there";
         warning!(Fault, at, Subject::default(), "a kernel has faulted at or before {at}", fix)
-            .error_if(true)
     }
 
     /// The runtime has refused a construct. Its `message` has the cause, and then the remedy. It is

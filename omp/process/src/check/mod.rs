@@ -253,22 +253,24 @@ impl Checker {
     /// the host device, and any running region may have made it.
     fn on_fault(&self, site: Option<&Site>) {
         let running = std::mem::take(&mut *self.running.lock());
+        let is_alone = running.len() == 1;
         let is_it = |other: &Site| {
-            site.is_none_or(|it| (it.source, it.activity) == (other.source, other.activity))
+            site.map_or(is_alone, |it| (it.source, it.activity) == (other.source, other.activity))
         };
-        let is_sure = site.is_some() || running.len() == 1;
         let mut findings = Vec::new();
+        let mut is_explained = false;
         for (other, suspects) in running.into_values() {
-            findings.extend(suspects.into_iter().filter_map(|it| {
-                match (is_sure && is_it(&other), it.kind) {
-                    (true, Kind::Fault) => Some(it),
-                    (true, _) => Some(it.with_fault()),
-                    (false, kind) => (kind != Kind::Fault).then_some(it),
-                }
+            let has_faulted = is_it(&other);
+            is_explained |= has_faulted && !suspects.is_empty();
+            findings.extend(suspects.into_iter().filter_map(|it| match it.kind {
+                Kind::Fault => has_faulted.then_some(it),
+                // On the host device, a pointer to host memory is no cause of a fault.
+                _ if has_faulted && site.is_some() => Some(it.with_fault()),
+                _ => Some(it),
             }));
         }
-        if let Some(Site { source, .. }) = site.filter(|_| !findings.iter().any(|it| it.is_error)) {
-            findings.push(Finding::unexplained_fault(line_of(source)));
+        if let Some(site) = site.filter(|_| !is_explained) {
+            findings.push(Finding::unexplained_fault(line_of(&site.source)));
         }
         self.report(findings, &[]);
     }

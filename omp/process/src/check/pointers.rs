@@ -176,12 +176,14 @@ impl Addresses<'_> {
         self,
         at: Place,
         (shadow, variable): (&Shadow, Variable),
-        (offset, value): (usize, u64),
         shadows: &Shadows,
     ) -> Option<Finding> {
-        let subject =
-            shadow.subject_at(offset, variable).exactly(offset as i64..(offset + POINTER) as i64);
-        Some(Finding::after_unmap(at, self.dangling(subject, value, shadows)?))
+        shadow.device_pointers.iter().find_map(|&(offset, value)| {
+            let subject = shadow
+                .subject_at(offset, variable)
+                .exactly(offset as i64..(offset + POINTER) as i64);
+            Some(Finding::after_unmap(at, self.dangling(subject, value, shadows)?))
+        })
     }
 
     /// The finding for an argument that has the address of device memory which is no longer in use.
@@ -292,12 +294,17 @@ impl Addresses<'_> {
     }
 }
 
-/// Forgets those host pointers of a mapping that the device has overwritten.
-pub(super) fn confirm(probe: &mut Probe<'_>, shadow: &mut Shadow) -> Result<()> {
-    let places = shadow.host_pointers.iter().map(|it| (shadow.device + it.0 as u64, POINTER));
+/// Forgets those `pointers` of the mapping at `device` that the device has overwritten. An array for
+/// results is often sent with whatever the stack held before, and that includes old pointers.
+pub(super) fn confirm(
+    probe: &mut Probe<'_>,
+    device: Address,
+    pointers: &mut Vec<(usize, u64)>,
+) -> Result<()> {
+    let places = pointers.iter().map(|it| (device + it.0 as u64, POINTER));
     let contents = probe.read(&Vec::from_iter(places))?;
     let mut values = contents.as_chunks().0.iter().map(|&it| u64::from_ne_bytes(it));
-    shadow.host_pointers.retain(|it| values.next() == Some(it.1));
+    pointers.retain(|it| values.next() == Some(it.1));
     Ok(())
 }
 

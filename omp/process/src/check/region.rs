@@ -18,6 +18,8 @@ use super::{Checker, copies, items, traps};
 
 /// With sampling, attached pointers are followed to at most this many mappings.
 const MOST_REACHED: usize = 4096;
+/// The most mappings that the finding for a fault names.
+const MOST_SUSPECTS: usize = 16;
 /// Comparing this many bytes costs less than deciding whether to.
 const ALWAYS_COMPARED: usize = 64 << 10;
 const SAMPLES: usize = 6;
@@ -114,6 +116,9 @@ impl Region {
             self.find_host_pointers(probe, addresses, shadows, uses);
         }
         let mut suspects = [&self.arguments[..], &self.in_private_data].concat();
+        let holders =
+            self.given.iter().map(|(host, given)| (&shadows.by_host[host], given.variable));
+        suspects.extend(holders.filter_map(|holder| addresses.dangling_value(at, holder, shadows)));
         let has_traps =
             probe.device.info().queues == QueueModel::Immediate && traps::prepare(checker);
         for (host, given) in &self.given {
@@ -198,13 +203,9 @@ impl Region {
                 if checker.is_sampling && self.given.len() >= MOST_REACHED {
                     break;
                 }
-                if !is_unused && dangling.is_none() {
-                    let find = if is_attached {
-                        Addresses::dangling_member
-                    } else {
-                        Addresses::dangling_value
-                    };
-                    dangling = find(addresses, probe.at, (shadow, variable), pointer, shadows);
+                if is_attached && !is_unused && dangling.is_none() {
+                    dangling =
+                        addresses.dangling_member(probe.at, (shadow, variable), pointer, shadows);
                 }
                 let target =
                     shadows.holding(pointer.1).filter(|it| it.mapping(probe.device).is_some());
@@ -294,13 +295,14 @@ impl Region {
                 copies::find_blank(probe, shadow, given.variable)?;
             }
             if reaches_host && !shadow.host_pointers.is_empty() {
-                pointers::confirm(probe, shadow)?;
+                pointers::confirm(probe, shadow.device, &mut shadow.host_pointers)?;
                 for finding in
                     checker.addresses(probe.device).in_mapping(probe.at, shadow, given.variable)
                 {
                     probe.report_standing(shadow, finding);
                 }
             }
+            check_saved_addresses(checker, probe, shadows, *host, given.variable)?;
         }
         Ok(())
     }
@@ -310,5 +312,23 @@ impl Region {
     }
 }
 
-/// The most mappings that the finding for a fault names.
-const MOST_SUSPECTS: usize = 16;
+/// Reports a device address that is still in the mapping at `host`, but no longer in use.
+fn check_saved_addresses(
+    checker: &Checker,
+    probe: &mut Probe<'_>,
+    shadows: &mut Shadows,
+    host: usize,
+    variable: Variable,
+) -> Result<()> {
+    let (at, addresses) = (probe.at, checker.addresses(probe.device));
+    let find = |shadows: &Shadows| {
+        addresses.dangling_value(at, (&shadows.by_host[&host], variable), shadows)
+    };
+    if let Some(shadow) = find(shadows).and(shadows.by_host.get_mut(&host)) {
+        pointers::confirm(probe, shadow.device, &mut shadow.device_pointers)?;
+        if let Some((finding, shadow)) = find(shadows).zip(shadows.by_host.get_mut(&host)) {
+            probe.report_standing(shadow, finding);
+        }
+    }
+    Ok(())
+}
