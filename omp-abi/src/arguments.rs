@@ -15,6 +15,9 @@ const NON_CONTIGUOUS: u64 = 1 << 44;
 /// instead.
 const MEMBER_OF_SHIFT: u32 = 48;
 
+/// flang 22 passes this many items for a variable that has a descriptor.
+const FORTRAN_ITEMS: usize = 5;
+
 /// `ident_t`: the source location that the compiler passes to the runtime.
 #[repr(C)]
 pub struct Ident {
@@ -64,6 +67,7 @@ pub struct RawMaps {
 ///
 /// AMD's compilers have `ATTACH` and `NULL_IF_ABSENT` one bit higher than LLVM's. The two
 /// numberings cannot be confused, because only the second flag ever comes with `RETURN`.
+#[inline]
 fn map_type_of(bits: u64) -> MapType {
     const AMD_ATTACH: u64 = MapType::NULL_IF_ABSENT.bits();
     const AMD_NULL_IF_ABSENT: u64 = AMD_ATTACH << 1;
@@ -80,6 +84,7 @@ fn map_type_of(bits: u64) -> MapType {
 ///
 /// # Safety
 /// `name` is null or the compiler's.
+#[inline]
 unsafe fn new_item(base: usize, begin: usize, size: i64, bits: u64, name: *const c_char) -> Item {
     let mut map_type = map_type_of(bits);
     // This flag is offramp's own, so the compiler's bits must not set it.
@@ -145,10 +150,16 @@ impl RawMaps {
         list: &mut MapList,
         byte_offsets: impl Fn() -> Option<bool>,
     ) -> Result<()> {
-        for index in 0..count {
+        let mut indices = 0..count;
+        while let Some(index) = indices.next() {
             // SAFETY: the arrays have `count` items, and the addresses and mappers in them are the
             // compiler's. A mapper gets the list as its handle, and only passes it back to us.
             unsafe {
+                if let Some([descriptor, data]) = self.fortran_variable(count, index) {
+                    list.push_fortran_variable(descriptor, data);
+                    indices.start = index + FORTRAN_ITEMS;
+                    continue;
+                }
                 let name = if self.names.is_null() { ptr::null() } else { *self.names.add(index) };
                 let mapper = if self.mappers.is_null() { None } else { *self.mappers.add(index) };
                 let base = *self.bases.add(index);
@@ -198,6 +209,47 @@ impl RawMaps {
             }
         }
         Ok(())
+    }
+
+    /// The descriptor and the data that the items from `index` on stand for, if they are those of a
+    /// region's variable from flang 22. Those are the whole descriptor, an empty part of it, its
+    /// bounds, its pointer, and the data.
+    ///
+    /// # Safety
+    /// The arrays are the compiler's, and have `count` items. `index` is below that.
+    #[inline]
+    unsafe fn fortran_variable(&self, count: usize, index: usize) -> Option<[Item; 2]> {
+        const POINTER: usize = size_of::<usize>();
+        let uploaded = MapType::ALWAYS | MapType::TO;
+        // SAFETY: this reads the items from `index` on only once they are known to exist.
+        unsafe {
+            if *self.types.add(index) != MapType::PARAMETER.bits()
+                || count - index < FORTRAN_ITEMS
+                || self.names.is_null()
+            {
+                return None;
+            }
+            let begins: [usize; FORTRAN_ITEMS] = self.begins.add(index).cast::<[_; _]>().read();
+            let sizes: [i64; FORTRAN_ITEMS] = self.sizes.add(index).cast::<[_; _]>().read();
+            let [_, empty, bounds, _, data] = self.types.add(index).cast::<[u64; _]>().read();
+            let (start, size) = (begins[0], sizes[0]);
+            let flags = |bits: u64| bits & ((1 << MEMBER_OF_SHIFT) - 1) & !MapType::IMPLICIT.bits();
+            let has_mapper = |at| !self.mappers.is_null() && (*self.mappers.add(at)).is_some();
+            let copied = MapType::ALWAYS | MapType::TO | MapType::FROM | MapType::PRESENT;
+            let is_variable = begins[1..4] == [start, start.wrapping_add(POINTER), start]
+                && sizes[1..4] == [0, size.wrapping_sub(POINTER as i64), POINTER as i64]
+                && [*self.bases.add(index), *self.bases.add(index + 4)] == [start; 2]
+                && [flags(empty), flags(bounds)] == [uploaded.bits(); 2]
+                && flags(data) & !copied.bits() == MapType::POINTER_AND_OBJECT.bits()
+                && sizes[4] > 0
+                && !(index..index + FORTRAN_ITEMS).any(has_mapper);
+            let name = *self.names.add(index);
+            is_variable.then(|| {
+                let descriptor = (MapType::PARAMETER | uploaded).bits();
+                let descriptor = new_item(start, start, size, descriptor, name);
+                [descriptor, new_item(start, begins[4], sizes[4], data, name)]
+            })
+        }
     }
 
     /// Whether the item at `index` was not written by the user, and only provides storage for
@@ -461,6 +513,32 @@ mod tests {
         assert_eq!((read(3), read(5)), (Ok((false, 2)), Ok((true, 1))));
         assert!(read(4).unwrap_err().contains("version 4"));
         assert!(decode(5, &[0x23], 0).is_err() && decode(5, &[], 0).is_err());
+    }
+
+    #[test]
+    fn flang_22s_five_items_become_two_unless_there_is_no_data() {
+        let decode = |size| {
+            let member = 1 << MEMBER_OF_SHIFT;
+            let mut bases = [0x1000; 5];
+            let begins = [0x1000, 0x1000, 0x1008, 0x1000, 0x9000];
+            let sizes = [48, 0, 40, 8, size];
+            let types = [0x20, member | 5, member | 5, member | 3, member | 0x13];
+            let names = [c";/a.f90;a;1;1;;".as_ptr(); 5];
+            let maps = RawMaps {
+                bases: bases.as_mut_ptr(),
+                begins: begins.as_ptr(),
+                sizes: sizes.as_ptr(),
+                types: types.as_ptr(),
+                names: names.as_ptr(),
+                mappers: ptr::null(),
+            };
+            let mut list = MapList::default();
+            // SAFETY: the arrays have five items, and last until the end of this block.
+            unsafe { maps.decode(5, &mut list) }.unwrap();
+            Vec::from_iter(list.items().iter().map(|it| (it.size, it.name.is_descriptor())))
+        };
+        assert_eq!(decode(800), [(48, true), (800, false)]);
+        assert_eq!(decode(0), [(48, true), (0, true), (40, true), (8, true), (0, false)]);
     }
 
     #[test]

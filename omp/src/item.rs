@@ -114,15 +114,19 @@ impl Item {
     }
 
     pub(crate) fn role(&self) -> Role {
+        let special = MapType::LITERAL | MapType::PRIVATE | MapType::ATTACH;
         match () {
+            // This is asked many times for each item, so the usual answer comes first.
+            () if !self.map_type.intersects(special) && !self.expanded && self.size > 0 => {
+                Role::Storage
+            }
             () if self.is(MapType::LITERAL | MapType::POINTER_AND_OBJECT) => Role::Capture,
             () if self.is(MapType::LITERAL) => Role::Literal,
             () if self.is(MapType::PRIVATE | MapType::ATTACH) => Role::PrivatePointer,
             () if self.is(MapType::PRIVATE) => Role::Private,
             () if self.is(MapType::ATTACH) => Role::Attach,
             () if self.expanded => Role::Lookup,
-            () if self.size == 0 => Role::ZeroLength,
-            () => Role::Storage,
+            () => Role::ZeroLength,
         }
     }
 

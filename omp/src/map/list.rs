@@ -1,5 +1,7 @@
 //! The list of items that a front end fills in for one construct.
 
+mod fortran;
+
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::ops::Range;
@@ -7,8 +9,8 @@ use core::ops::Range;
 use offramp_core::Result;
 use offramp_core::sync::Mutex;
 
+use self::fortran::Variable;
 use super::Table;
-use super::fortran::Variable;
 use super::strided::Section;
 use crate::observe::Activity;
 use crate::{Dimension, Item, MapType, Name};
@@ -31,7 +33,7 @@ pub struct MapList {
     /// The device uses the host's memory in place.
     pub(crate) is_zero_copy: bool,
     /// The Fortran variables that have descriptors.
-    pub(super) variables: Vec<Variable>,
+    variables: Vec<Variable>,
     /// The descriptors whose addresses the program wants back.
     pub(crate) returned_descriptors: Vec<Range<usize>>,
 }
@@ -43,6 +45,7 @@ impl MapList {
     }
 
     /// Adds an item, or a component of the mapper that is running.
+    #[inline]
     pub fn push(&mut self, mut item: Item) {
         if let Some((modifiers, name)) = self.inherited {
             item.map_type = (item.map_type | modifiers) - MapType::PARAMETER - MapType::RETURN;
@@ -100,6 +103,7 @@ impl MapList {
     /// text shows that, this returns the section in the form that
     /// [`push_strided`](Self::push_strided) takes.
     #[doc(hidden)]
+    #[inline]
     pub fn dropped_step(&self, item: &Item) -> Result<Option<(Item, Vec<Dimension>)>> {
         if self.activity == Activity::Update { Section::from_text(item) } else { Ok(None) }
     }

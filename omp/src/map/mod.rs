@@ -39,7 +39,6 @@ mod claim;
 mod copies;
 mod enter;
 mod exit;
-mod fortran;
 mod freed;
 mod layout;
 mod list;

@@ -8,7 +8,6 @@ use alloc::vec::Vec;
 use offramp_core::hal::Address;
 use offramp_core::{Allocation, Event, error};
 
-use super::fortran::DescriptorCopies;
 use super::freed::FreedRanges;
 use super::zero_copy::ZeroCopyRanges;
 use super::{Claim, NONE, Outcome, POINTER_SIZE, Stop};
@@ -185,8 +184,8 @@ pub(crate) struct Table {
     /// Pairs of an array's address and its pointer's address. `use_device_ptr` overwrites an item's
     /// base, so the end of its construct can find the pointer only from the array.
     pub(super) returned_pointers: Vec<(usize, usize)>,
-    /// The Fortran descriptors that `use_device_addr` has given to the program.
-    pub(super) descriptor_copies: DescriptorCopies,
+    /// The Fortran descriptors that `use_device_addr` has given to the program, by their addresses.
+    pub(super) descriptor_copies: BTreeMap<usize, Box<[u64]>>,
     /// For some entries, the host address and a copy of the bytes that were last uploaded. See
     /// [`Plan::prepare_remap`](super::Plan::prepare_remap).
     pub(super) snapshots: BTreeMap<u32, (usize, Box<[u8]>)>,
@@ -208,7 +207,24 @@ pub(crate) struct Table {
     /// because a deep copy alternates between an array of structures and the data that they point
     /// to.
     recent: [u32; 2],
+    hints: Hints,
     last_pass: u64,
+}
+
+/// By a hash of an address, the entry in which it was last found. A hint may be wrong, so each is
+/// checked. They spare a region that has many arrays from searching the index for each.
+struct Hints([u32; 256]);
+
+impl Default for Hints {
+    fn default() -> Self {
+        Self([NONE; _])
+    }
+}
+
+impl Hints {
+    fn of(&mut self, address: usize) -> &mut u32 {
+        &mut self.0[((address as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as usize]
+    }
 }
 
 impl Table {
@@ -226,6 +242,11 @@ impl Table {
                 return Some(id);
             }
         }
+        let hint = *self.hints.of(begin);
+        if self.entries.get(hint).is_some_and(|entry| entry.contains(begin, begin + 1)) {
+            self.recent = [hint, self.recent[0]];
+            return Some(hint);
+        }
         let mut found = None;
         for (_, &id) in self.index.range(..end).rev() {
             let entry = &self.entries[id];
@@ -236,6 +257,7 @@ impl Table {
                 break;
             }
         }
+        *self.hints.of(begin) = found?;
         self.recent = [found?, self.recent[0]];
         found
     }

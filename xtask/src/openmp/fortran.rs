@@ -40,26 +40,27 @@ pub(super) fn commands(
     };
     let mut commands = Vec::new();
     let mut link = start();
-    let mut flags = source.flags.clone();
+    // ptxas refuses optimised code with `-g`. This flag gives messages their lines all the same.
+    let flags =
+        source.flags.iter().map(|it| if it == "-g" { "-gline-directives-only" } else { it });
+    let flags = Vec::from_iter(flags);
     // For NVIDIA, flang has no option that optimises a kernel together with the device runtime. The
     // stand-in needs that, since it takes only one file of PTX.
     if *target == Target::Ptx || source.device_lto && triple == NVPTX {
         let [bitcode, image, object] = ["device.bc", "image", "host.o"].map(|it| scratch.join(it));
-        let compile = |flags: &[&str], own: &[String], to: &Path| {
+        let compile = |step: &[&str], to: &Path| {
             let mut command = start();
-            command.args(flags).arg("-c").arg(&source.path).args(own).arg("-o").arg(to);
+            command.args(step).arg("-c").arg(&source.path).args(&flags).arg("-o").arg(to);
             command
         };
-        // ptxas refuses optimised code with `-g`. The lines in messages come from the host's code.
-        flags.retain(|flag| flag != "-g" && flag != "-gline-tables-only");
         let mut pack = Command::new(&flang.packer);
         let file = bitcode.display();
         pack.arg(format!("--image=file={file},triple={triple},arch={arch},kind=openmp"));
         pack.arg("-o").arg(&image);
         let embed = format!("-fembed-offload-object={}", image.display());
-        commands.push(compile(&["--offload-device-only", "-emit-llvm"], &flags, &bitcode));
+        commands.push(compile(&["--offload-device-only", "-emit-llvm"], &bitcode));
         commands.push(pack);
-        commands.push(compile(&["--offload-host-only", "-Xflang", &embed], &source.flags, &object));
+        commands.push(compile(&["--offload-host-only", "-Xflang", &embed], &object));
         link.arg(object);
     } else {
         link.arg(&source.path);

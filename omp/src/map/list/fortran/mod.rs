@@ -6,12 +6,12 @@
 mod addresses;
 mod descriptor;
 mod gaps;
+mod merge;
 mod names;
 mod shape;
 
 use core::ops::Range;
 
-pub(super) use addresses::DescriptorCopies;
 use offramp_core::Result;
 
 use self::descriptor::Descriptor;

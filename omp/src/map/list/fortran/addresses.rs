@@ -5,7 +5,6 @@
 //! memory, which points to the device's data and lasts until the end of the `target data`.
 
 use alloc::boxed::Box;
-use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 use core::slice;
 
@@ -15,9 +14,6 @@ use super::descriptor::{Descriptor, LARGEST};
 use crate::map::{MapList, POINTER_SIZE};
 use crate::observe::Activity;
 use crate::{Item, MapType};
-
-/// The copies that the program has, by their addresses.
-pub(crate) type DescriptorCopies = BTreeMap<usize, Box<[u64]>>;
 
 impl MapList {
     /// At the start of `target data`, adds an item that looks up the data of each descriptor whose

@@ -18,6 +18,9 @@ impl MapList {
             // The pointers of C and C++ are smaller than any descriptor.
             [.., last] if last.is(MapType::ATTACH) && last.size >= SMALLEST => self.attached(),
             [.., last] if last.is(MapType::POINTER_AND_OBJECT) => self.behind_pointer(),
+            [.., last] if last.is(MapType::MEMBER | MapType::ALWAYS) => {
+                return self.merge_repeated();
+            }
             _ => return,
         };
         let Some(variable) = found else { return };
@@ -45,7 +48,10 @@ impl MapList {
         let has_base = |it: &Item| it.base == last.base && is_data(it);
         let data =
             before.iter().rposition(has_base).or_else(|| before.iter().rposition(is_data))?;
-        Some(Variable { data, descriptor: last.base..last.base.saturating_add(last.size) })
+        let variable =
+            Variable { data, descriptor: last.base..last.base.saturating_add(last.size) };
+        self.merge_attachment(&variable);
+        Some(variable)
     }
 
     /// The variable whose data is the last item, as flang 22 passes it.
@@ -59,14 +65,7 @@ impl MapList {
             return None;
         }
         data.name = bounds.name;
-        let (descriptor, map_type) = (data.base..bounds.end(), bounds.map_type);
-        // One of the parts is empty. It takes the same reference as the other, so it only costs time.
-        if let [.., empty, _, _, _] = &self.items[..]
-            && (empty.begin, empty.size, empty.map_type) == (descriptor.start, 0, map_type)
-            && !map_type.intersects(MapType::PARAMETER | MapType::RETURN)
-        {
-            self.items.remove(self.items.len() - 4);
-        }
+        let descriptor = data.base..bounds.end();
         Some(Variable { data: self.items.len() - 1, descriptor })
     }
 }
@@ -119,7 +118,7 @@ mod tests {
     fn a_descriptor_and_its_data_get_one_name() {
         let descriptor = "the descriptor of 'a'";
         let found = names(c";/a.f90;a;1;1;;", c";/a.f90;unknown;1;1;;");
-        assert_eq!(found, [descriptor, descriptor, descriptor, "'a'"]);
+        assert_eq!(found, [descriptor, descriptor, descriptor, descriptor, "'a'"]);
     }
 
     #[test]
