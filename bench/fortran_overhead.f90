@@ -72,25 +72,33 @@ contains
     if (any(a /= 7)) error stop 'triad'
   end function
 
-  ! Twelve such arrays, which the region has either directly or as assumed-shape dummies.
-  real(8) function twelve(reps, as_dummies) result(took)
+  ! Twelve such arrays, which the region has directly, as assumed-shape dummies or as explicit-shape
+  ! ones. Only the last have no descriptors.
+  real(8) function twelve(reps, row) result(took)
     integer, parameter :: n = 256
     integer :: reps, r, i
-    logical :: as_dummies
+    character(*) :: row
     real(8), allocatable, dimension(:) :: a, b, c, d, e, f, g, h, p, q, u, v
     allocate (a(n), b(n), c(n), d(n), e(n), f(n), g(n), h(n), p(n), q(n), u(n), v(n), source=1d0)
     !$omp target data map(tofrom: a) map(to: b, c, d, e, f, g, h, p, q, u, v)
     took = omp_get_wtime()
-    do r = 1, reps
-      if (as_dummies) then
+    select case (row)
+    case ('dummies12')
+      do r = 1, reps
         call add(a, b, c, d, e, f, g, h, p, q, u, v)
-      else
+      end do
+    case ('explicit12')
+      do r = 1, reps
+        call add_explicit(n, a, b, c, d, e, f, g, h, p, q, u, v)
+      end do
+    case default
+      do r = 1, reps
         !$omp target teams distribute parallel do simd
         do i = 1, n
           a(i) = a(i) + b(i) + c(i) + d(i) + e(i) + f(i) + g(i) + h(i) + p(i) + q(i) + u(i) + v(i)
         end do
-      end if
-    end do
+      end do
+    end select
     took = omp_get_wtime() - took
     !$omp end target data
     if (any(a /= 1 + 11 * reps)) error stop 'twelve'
@@ -101,6 +109,15 @@ contains
     integer :: i
     !$omp target teams distribute parallel do simd
     do i = 1, size(a)
+      a(i) = a(i) + b(i) + c(i) + d(i) + e(i) + f(i) + g(i) + h(i) + p(i) + q(i) + u(i) + v(i)
+    end do
+  end subroutine
+
+  subroutine add_explicit(n, a, b, c, d, e, f, g, h, p, q, u, v)
+    integer :: n, i
+    real(8), dimension(n) :: a, b, c, d, e, f, g, h, p, q, u, v
+    !$omp target teams distribute parallel do simd
+    do i = 1, n
       a(i) = a(i) + b(i) + c(i) + d(i) + e(i) + f(i) + g(i) + h(i) + p(i) + q(i) + u(i) + v(i)
     end do
   end subroutine
@@ -135,8 +152,7 @@ contains
     case ('scalar'); seconds = scalar(reps)
     case ('small_maps'); seconds = small_maps(reps)
     case ('resident3'); seconds = triad(reps, 4096 / min(scale, 16))
-    case ('resident12'); seconds = twelve(reps, .false.)
-    case ('dummies12'); seconds = twelve(reps, .true.)
+    case ('resident12', 'dummies12', 'explicit12'); seconds = twelve(reps, row)
     case ('reduction'); seconds = reduction(reps)
     case default; seconds = triad(reps, max(32 * 1024 * 1024 / scale / scale, 1))
     end select
@@ -188,6 +204,7 @@ program fortran_overhead
   call report('resident3', 500)
   call report('resident12', 500)
   call report('dummies12', 500)
+  call report('explicit12', 500)
   call report('reduction', 100)
   call report('triad', 20)
 end program

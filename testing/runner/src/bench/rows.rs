@@ -129,6 +129,7 @@ pub(super) const ALL: &[Benchmark] = &[
             fortran("fortran_resident3").floor(&[LAUNCH]),
             fortran("fortran_resident12").floor(&[LAUNCH]),
             fortran("fortran_dummies12").floor(&[LAUNCH]),
+            fortran("fortran_explicit12").floor(&[LAUNCH]),
             fortran("fortran_reduction").kernel_and(&[SCALAR]),
             fortran("fortran_triad").kernel_and(&[LAUNCH]),
         ],
