@@ -34,6 +34,7 @@ static int use_memory(struct seen *seen) {
     EACH(team, TEAMS) {                                                                            \
       CHECK(seen[team].size == expected_size && seen[team].space == expected_space);               \
       CHECK(seen[team].is_native == (expected_space == omp_cgroup_mem_space));                     \
+      CHECK(!seen[team].address == !expected_size);                                                \
       if (expected_space == omp_default_mem_space)                                                 \
         CHECK(seen[team].address == seen[0].address + team * expected_size);                       \
     }                                                                                              \

@@ -13,6 +13,10 @@
 //! | 16 | A 32-bit count of the teams that have finished, which starts at zero |
 //! | 20 | The 32-bit size of each team's dynamic shared memory |
 //! | 24 | A byte for the fallback that was taken: 0 for none, 1 for null, 2 for device memory |
+//!
+//! With 1, the device runtime keeps its null as a pointer to shared memory, which an NVIDIA GPU
+//! turns into the address of the kernel's own shared variables. So a kernel that gets no memory is
+//! told 2, with a null address and a size of zero.
 
 use alloc::vec::Vec;
 
@@ -56,14 +60,15 @@ fn environment_23(kernel: &KernelProperties, request: &Request, geometry: &Geome
         teams.fold(bytes, |all, &teams| all.saturating_mul(teams as usize)).min(TOO_LARGE)
     };
     let wanted = request.shared_bytes;
-    let (size, fallback, fallback_bytes) = match request.shared_fallback {
-        _ if geometry.shared_bytes >= wanted => (wanted, 0, 0),
-        SharedFallback::DeviceMemory => (wanted, 2, for_all_teams(wanted as usize)),
-        _ => (0, 1, 0),
-    };
     let offset = for_all_teams(kernel.reduction_bytes).next_multiple_of(FALLBACK_ALIGNMENT);
-    let header =
-        [InBuffer(0), InBuffer(offset as u64), Value(u64::from(size) << 32), Value(fallback)];
+    let (address, size, fallback, fallback_bytes) = match request.shared_fallback {
+        _ if (1..=geometry.shared_bytes).contains(&wanted) => (Value(0), wanted, 0, 0),
+        SharedFallback::DeviceMemory if wanted > 0 => {
+            (InBuffer(offset as u64), wanted, 2, for_all_teams(wanted as usize))
+        }
+        _ => (Value(0), 0, 2, 0),
+    };
+    let header = [InBuffer(0), address, Value(u64::from(size) << 32), Value(fallback)];
     Scratch { header: header.map(Some), buffer_size: (offset + fallback_bytes).max(1) }
 }
 
@@ -139,9 +144,9 @@ mod tests {
         use SharedFallback::{Abort, DeviceMemory, Null};
         let with = |words: [u64; 4], size| Some((words.into(), size));
         assert_eq!(read(0, 0, 0, Abort), None);
-        assert_eq!(read(48, 0, 0, Abort), with([0x1000, 0x1200, 0, 0], 0x200));
-        assert_eq!(read(0, 64, 64, DeviceMemory), with([0x1000, 0x1000, 64 << 32, 0], 1));
-        assert_eq!(read(0, 64, 0, Null), with([0x1000, 0x1000, 0, 1], 1));
+        assert_eq!(read(48, 0, 0, Abort), with([0x1000, 0, 0, 2], 0x200));
+        assert_eq!(read(0, 64, 64, DeviceMemory), with([0x1000, 0, 64 << 32, 0], 1));
+        assert_eq!(read(0, 64, 0, Null), with([0x1000, 0, 0, 2], 1));
         assert_eq!(read(8, 64, 0, DeviceMemory), with([0x1000, 0x1100, 64 << 32, 2], 0x100 + 640));
     }
 

@@ -171,9 +171,13 @@ impl<'a> Body<'_, 'a> {
             "selp" => lanewise(|[a, b, which, _]| if which & 1 != 0 { a } else { b }),
             "cvt" => float::convert(mnemonic, ty, source_ty)?,
             "cvta" => {
-                let window = self.space(mnemonic).window();
-                let shift = if mnemonic.take("to") { window.wrapping_neg() } else { window };
-                lanewise(move |[a, ..]| ty.truncate(a).wrapping_add(shift))
+                let space = self.space(mnemonic);
+                let window = space.window();
+                let is_to = mnemonic.take("to");
+                let shift = if is_to { window.wrapping_neg() } else { window };
+                // A GPU's shared addresses have 32 bits, so a null pointer does not come back null.
+                let kept = if is_to && space == Space::Shared { u32::MAX.into() } else { u64::MAX };
+                lanewise(move |[a, ..]| ty.truncate(a).wrapping_add(shift) & kept)
             }
             _ if ty.class == Class::Float => float::arithmetic(mnemonic, ty)?,
             name => {
