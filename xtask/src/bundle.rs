@@ -34,8 +34,9 @@ impl Bundle {
         let libomp = clang.library("libomp.so")?;
         let name = shell::file_name(&libomp);
         shell::copy(&libomp, &root.join(LIBOMP).join(&name))?;
-        if name != "libomp.so" {
-            shell::link(name, &root.join(LIBOMP).join("libomp.so"))?;
+        // conda-forge and Debian name it differently, and a program may have libraries from both.
+        for other in ["libomp.so", "libomp.so.5"].into_iter().filter(|&other| other != name) {
+            shell::link(&name, &root.join(LIBOMP).join(other))?;
         }
         Ok(Self { root, plugin })
     }
