@@ -2,6 +2,12 @@
 // whatever encountered it. LLVM's host device runs it on the encountering thread, and fails.
 #include "support/abi.h"
 
+#ifdef __OPTIMIZE__
+enum { IS_OPTIMISED = 1 };
+#else
+enum { IS_OPTIMISED = 0 };
+#endif
+
 struct view { int level, active_level, in_parallel, thread, threads, team, teams, in_final, max_threads, inner, iterations; };
 
 static struct view look(void) {
@@ -127,14 +133,15 @@ int main(int argc, char **argv) {
   fresh = look();
   CHECK(!fresh.level && !fresh.active_level && !fresh.in_parallel && !fresh.thread && !fresh.team && !fresh.in_final);
   CHECK(fresh.threads == 1 && fresh.teams == 1 && fresh.iterations == 10);
-  // Before 18, a GPU's device runtime gives one thread to a region that asks for less than a warp,
-  // and reads uninitialised memory in a task.
-  int is_old_runtime = __clang_major__ < 18 && device_kind() != HOST_DEVICE;
-  CHECK(fresh.inner == (is_old_runtime ? 1 : 2));
+  // A GPU's device runtime gives one thread to a region that asks for less than a warp, unless it is
+  // from 18 or later and the optimiser has made the kernel SPMD.
+  int on_gpu = device_kind() != HOST_DEVICE, is_old_runtime = on_gpu && __clang_major__ < 18;
+  CHECK(fresh.inner == (is_old_runtime || (on_gpu && !IS_OPTIMISED) ? 1 : 2));
   host_icvs_stay_out();
   device_icvs_stay_in();
   deferred_region();
-  // For AMD, clang 23 passes a 32-bit pointer to a task's code that expects a 64-bit one.
+  // The old runtimes read uninitialised memory in a task. For AMD, clang 23 passes a 32-bit pointer
+  // to a task's code that expects a 64-bit one.
   if (!is_old_runtime && (__clang_major__ != 23 || device_kind() != AMDGPU)) tasks_finish_with_the_region();
   from_every_context();
   CHECK_SUCCEEDS(after_a_deferred_region);

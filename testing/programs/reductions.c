@@ -76,6 +76,9 @@ static void deferred(int n) {
 }
 
 int main(void) {
+#ifndef __OPTIMIZE__
+  if (__clang_major__ >= 22 && device_kind() == AMDGPU) skip("unoptimised, it exhausts the device runtime's heap of 1 MiB");
+#endif
   int gpu = device_kind() != HOST_DEVICE, large = simulated() ? 5003 : 1000003;
   // First, since before release 19 libomp breaks if its helper threads start while it has idle ones.
   deferred(simulated() ? 300 : 5000);

@@ -159,7 +159,10 @@ impl Build {
         if options.names.is_empty() {
             options.names = subset.iter().map(ToString::to_string).collect();
         }
-        let cases = setup.cases(&ProgramSet::all()?, &options);
+        // Unoptimised, the benchmarks and examples take minutes on a simulated GPU.
+        let is_too_slow = simulated && !builder.is_optimised();
+        let sets = if is_too_slow { vec![ProgramSet::tests()?] } else { ProgramSet::all()?.into() };
+        let cases = setup.cases(&sets, &options);
         let Some(queues) = queues else { return Ok(cases) };
         let arch = builder.target.to_string();
         let mut variants = Vec::new();

@@ -111,6 +111,10 @@ impl Builder {
         Ok(Self { clang: clang.clone(), target, folder, level: USUAL_LEVEL, flags, path })
     }
 
+    pub(crate) fn is_optimised(&self) -> bool {
+        self.level > 0
+    }
+
     /// Whether the compiler can build for the target at a lower level than this builder's.
     pub(crate) fn can_optimise_less(&self) -> bool {
         self.clang.lowest_level(self.target.backend()) < self.level
