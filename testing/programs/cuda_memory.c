@@ -81,7 +81,7 @@ static void check_footprint(size_t tiles, size_t size, size_t temporary_size) {
 #pragma omp target enter data map(alloc : all[tile * size : size], temporary[:temporary_size])
 #pragma omp target exit data map(delete : temporary[:temporary_size])
   }
-  CHECK(before - free_bytes() <= 1.1 * tiles * ((size + 511) & -512) + 64 * MIB);
+  CHECK(before - free_bytes() <= (getenv("OFFRAMP_CHECK") ? 1.25 : 1.1) * tiles * ((size + 511) & -512) + 64 * MIB);
 }
 
 static void aligned_tiles(void) { check_footprint(400, MIB, 0); }
@@ -147,10 +147,14 @@ static void only_an_unused_device_falls_back(void) {
   CHECK_SUCCEEDS(runs_out_at_once, "OMP_TARGET_OFFLOAD=default");
 }
 
+// The checker's guards must neither move a buffer from the start of its allocation, nor cost a page each.
+static void under_the_checker(void) { aligned_tiles(), handles_open_their_own_buffer(); }
+
 int main(int argc, char **argv) {
   serve_child(argc, argv);
   only_an_unused_device_falls_back();
   CHECK_SUCCEEDS(aligned_tiles);
+  CHECK_SUCCEEDS(under_the_checker, "OFFRAMP_CHECK=1");
   CHECK_SUCCEEDS(small_rows);
   CHECK_SUCCEEDS(survivors);
   CHECK_SUCCEEDS(freed_memory_goes_back);

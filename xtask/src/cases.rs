@@ -13,8 +13,7 @@ use crate::{plugins, workspace};
 
 /// Right programs that clang 19 or flang also runs under the checker, where an error or a changed
 /// result fails them. Others cannot, because they check that nothing is printed.
-const ALSO_CHECKED: [&str; 13] = [
-    "cuda_memory",
+const ALSO_CHECKED: [&str; 12] = [
     "cxx_captures",
     "declare_target",
     "every_feature",

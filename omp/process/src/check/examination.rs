@@ -237,7 +237,8 @@ impl Examination {
         self.guards = Some(Guards {
             may_share_memory: self.checker.may_share_memory && !is_host,
             end_at_page: is_host && self.uses.len() <= MOST_ITEMS_AT_PAGES,
-        });
+        })
+        .filter(|_| is_host || shadows.can_afford_guards());
         if facts.is_zero_copy {
             return Ok(());
         }

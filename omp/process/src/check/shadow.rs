@@ -16,6 +16,20 @@ use super::pattern::{Mark, Marks};
 /// How many of the latest mappings are remembered after they have ended.
 const REMEMBERED: usize = 256;
 
+/// A GPU's driver hands memory out in pages of this size, so a guard can cost a whole one.
+const DRIVER_PAGE: usize = 2 << 20;
+/// What guards may always take: this much for each mapping, and this much in all.
+const FREE_PER_MAPPING: usize = 2 << 10;
+const FREE_IN_ALL: usize = 32 << 20;
+
+/// How much of a GPU's memory an allocation takes. Small ones share a page if they fit in it whole.
+fn footprint(size: usize) -> usize {
+    match DRIVER_PAGE / size.max(1) {
+        0 => size.next_multiple_of(DRIVER_PAGE),
+        per_page => DRIVER_PAGE / per_page,
+    }
+}
+
 /// What the checker knows about one mapping.
 pub(super) struct Shadow {
     pub(super) host: usize,
@@ -135,6 +149,12 @@ impl Shadow {
         pointers.filter_map(|(at, value)| Some((at.checked_sub(self.host)?, value))).collect()
     }
 
+    /// What its guards cost on a GPU, beyond what any mapping's may.
+    fn guard_cost(&self) -> usize {
+        let guarded = footprint(self.size() + self.guards[0].0 + self.guards[1].0);
+        guarded.saturating_sub(footprint(self.size()) + FREE_PER_MAPPING)
+    }
+
     /// A guard's offset from the start of the mapping, its size and its mark.
     pub(super) fn guard(&self, side: Side) -> (isize, usize, Mark) {
         let (size, mark) = self.guards[usize::from(side == Side::After)];
@@ -173,6 +193,9 @@ pub(super) struct Shadows {
     pub(super) by_host: BTreeMap<usize, Shadow>,
     /// The host address of the shadow that has these device bytes.
     by_device: RangeMap<usize>,
+    /// The sums of the shadows' sizes, and of what their guards cost.
+    bytes: usize,
+    guard_cost: usize,
     /// The host addresses of the `declare target` variables.
     pub(super) variables: BTreeSet<usize>,
     pub(super) variables_version: u64,
@@ -192,6 +215,11 @@ impl Shadows {
         self.by_host.get_mut(&mapped.range.host).filter(|it| it.is_of(mapped))
     }
 
+    /// Whether new mappings on a GPU can have guards, and leave all guards within their share.
+    pub(super) fn can_afford_guards(&self) -> bool {
+        self.guard_cost <= FREE_IN_ALL + self.bytes / 5
+    }
+
     /// The shadow that has a device address. Its mapping may have ended.
     pub(super) fn holding(&self, address: Address) -> Option<&Shadow> {
         self.by_host.get(self.by_device.holding(address)?.1)
@@ -206,6 +234,8 @@ impl Shadows {
             let Some(&old) = on_host.or(on_device) else { break };
             self.remove(old, device);
         }
+        self.bytes += shadow.size();
+        self.guard_cost += shadow.guard_cost();
         heap::set_watched(shadow.host, device, true);
         self.by_device.insert(shadow.device_bytes(), shadow.host);
         self.by_host.insert(shadow.host, shadow);
@@ -214,6 +244,8 @@ impl Shadows {
     pub(super) fn remove(&mut self, host: usize, device: usize) -> Option<Shadow> {
         let shadow = self.by_host.remove(&host)?;
         self.by_device.remove(shadow.device);
+        self.bytes -= shadow.size();
+        self.guard_cost -= shadow.guard_cost();
         heap::set_watched(host, device, false);
         Some(shadow)
     }
