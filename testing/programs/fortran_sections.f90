@@ -79,6 +79,9 @@ contains
     u = 0
     !$omp target update from(u(n, :))
     call check(all(u(n, :) == model(7, :)) .and. sum(u) == sum(model(7, :)), 'a row that comes back')
+    u = 0
+    !$omp target update from(u(n:n, n:n))
+    call check(u(n, n) == 2 .and. sum(u) == 2, 'an element that comes back')
     !$omp target exit data map(from: u)
     call check(all(u == model), 'the edges of a grid')
   end subroutine
@@ -99,6 +102,8 @@ contains
       !$omp target exit data map(from: p)
     case ('ambiguous')
       !$omp target update from(p(1:n, 1:n))
+    case ('element')
+      !$omp target update from(p(n, n))
     case default
       !$omp target update from(whole(n, :))
     end select
@@ -116,9 +121,10 @@ program fortran_sections
   call updated()
   call edges()
   call expect('absent', '', "'p' is not contiguous.*map the whole array")
-  call expect('always', '', "(line 97 of .*misuse|sections.f90:97) failed.*'p' is not contiguous.*update")
+  call expect('always', '', "(line [0-9]+ of .*misuse|sections.f90:[0-9]+) failed.*'p' is not contiguous.*update")
   call expect('last', '', "'p' is not contiguous.*target update")
   call expect('ambiguous', '', "which elements the update of 'p\(1:n,1:n\)' means.*pointer")
+  call expect('element', '', "wrong start for 'p\(n,n\)'.*as a range")
   call expect('row', '', "which elements the update of 'whole\(n,:\)' means.*pointer")
   print '(a)', 'ok'
 end program

@@ -21,7 +21,7 @@ struct Header {
 /// One dimension.
 #[repr(C)]
 pub(super) struct Bounds {
-    lower: isize,
+    pub(super) lower: isize,
     pub(super) extent: usize,
     /// Bytes from one element to the next. It may be negative.
     pub(super) stride: isize,

@@ -39,6 +39,12 @@ impl MapList {
                 self.push_strided(first, dimensions);
                 return Ok(());
             }
+            (Shape::Misplaced, Activity::Update) => return Err(misplaced(&item)),
+            (Shape::Misplaced, _) => {
+                // The start does not matter if the whole array is mapped, and nothing is copied.
+                let check = self.check_needs_no_copy(index, &(item.begin..item.end()));
+                return check.map_err(|_| misplaced(&item));
+            }
             (_, Activity::Update) => return Err(unknown_elements(&item)),
             (Shape::Strided { bytes, .. }, _) => bytes,
             // OpenMP requires an item of a `map` clause to be contiguous.
@@ -127,6 +133,14 @@ impl MapList {
             entry.is_some_and(|entry| entry.end - entry.begin > item.size)
         })
     }
+}
+
+fn misplaced(item: &Item) -> Error {
+    error!(
+        InvalidArgument,
+        "flang passes the wrong start for {}; write each single index as a range, such as j:j",
+        item.name
+    )
 }
 
 fn unknown_elements(item: &Item) -> Error {

@@ -23,6 +23,8 @@ pub(super) enum Shape {
     Strided { bytes: Range<usize>, element_size: usize, dimensions: Vec<Dimension> },
     /// Several sections fit, of which the one that flang has passed may be one.
     Ambiguous { may_be_as_passed: bool },
+    /// flang has probably passed the wrong start.
+    Misplaced,
 }
 
 impl Descriptor<'_> {
@@ -39,6 +41,15 @@ impl Descriptor<'_> {
             return Shape::AsPassed;
         }
         self.shape_of_section(item, item.size == size, is_contiguous).unwrap_or(Shape::AsPassed)
+    }
+
+    /// Whether a single index in `text` is followed by a subscript that may not start at its lower
+    /// bound. flang takes the dimension of such an index to have one element, so it gives `a(i, j)`
+    /// the position `i + j`.
+    fn has_start_after_index(&self, text: &str) -> bool {
+        let mut all = subscripts(text).zip(self.bounds).filter(|(_, bounds)| bounds.extent > 1);
+        all.any(|(it, _)| it.upper.is_none())
+            && all.any(|(it, bounds)| !it.lower.is_empty() && it.lower.parse() != Ok(bounds.lower))
     }
 
     /// Returns `None` if the item is no section of this array at all.
@@ -61,6 +72,9 @@ impl Descriptor<'_> {
         let mut known = room.map(|room| (is_whole || room == 1).then_some(room));
         let text = item.name.expression().unwrap_or_default();
         if !is_whole && subscripts(text).count() == rank {
+            if item.begin != data && self.has_start_after_index(text) {
+                return Some(Shape::Misplaced);
+            }
             for (index, subscript) in subscripts(text).enumerate() {
                 known[index] = known[index].or(subscript.count(room[index]));
             }
@@ -253,6 +267,9 @@ mod tests {
         assert_eq!(of(c";/a.f90;a(-1:0,j:k);1;1;;", 9, 6), block);
         assert_eq!(of(c";/a.f90;a(1:n,j:k);1;1;;", 8, 24), Shape::AsPassed);
         assert_eq!(of(c";/a.f90;a(i:n,j);1;1;;", 9, 6), Shape::AsPassed);
+        assert_eq!(of(c";/a.f90;a(i,1:n);1;1;;", 2, 6), row);
+        assert_eq!(of(c";/a.f90;a(i,j);1;1;;", 2, 1), Shape::Misplaced);
+        assert_eq!(of(c";/a.f90;a(i,2:n);1;1;;", 2, 5), Shape::Misplaced);
         let inside = strided(DATA + 36..DATA + 160, [(4, 32), (7, 4)]);
         assert_eq!(of(c";/a.f90;a(i:n,j:k);1;1;;", 9, 28), inside);
     }
