@@ -243,8 +243,8 @@ impl<'a> Construct<'a> {
     }
 
     /// The first step of every construct: tells the observers, and brings the table's copy up to
-    /// date if an item is a variable that several images define. `kernel` is the symbol of a region's
-    /// kernel.
+    /// date if an item is a variable that several images define. `kernel` is the symbol of a
+    /// region's kernel.
     ///
     /// # Safety
     /// As for [`enter`](Self::enter).

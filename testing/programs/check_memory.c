@@ -24,9 +24,9 @@ static void writes_outside(void) {
 #pragma omp target map(tofrom : u[0:N])
   EACH(i, N + 2) u[i] = 1;
 #pragma omp target enter data map(to : u[1:N])
-  ERROR("'u[1:N]'", "writes before the start");
+  ERROR("'u[1:N]'", "writes before the start"), ERROR("'u[1:N]'", "writes past the end");
 #pragma omp target map(u[1:N]) nowait
-  u[0] = 2;
+  u[0] = u[N + 1] = 2;
 #pragma omp taskwait
 }
 

@@ -1,7 +1,7 @@
 //! Finds where the program called the runtime from.
 //!
-//! Only a tool, the profiler or the checker needs that, and most runs have none. So the entry points
-//! do not record it, and it is found by unwinding the stack.
+//! Only a tool, the profiler or the checker needs that, and most runs have none. So the entry
+//! points do not record it, and it is found by unwinding the stack.
 
 use std::ffi::{c_int, c_void};
 

@@ -3,9 +3,9 @@
 //! Starting takes over 100 ms, which can pass while the program reads its input. But a start cannot
 //! be undone, and some programs first fork, or choose their GPU. So:
 //!
-//! - The thread begins before `main` only if the program's [imports](Imports) show that it does neither.
-//!   Otherwise it begins when the program first counts the devices, unless the program may also use
-//!   the GPU directly.
+//! - The thread begins before `main` only if the program's [imports](Imports) show that it does
+//!   neither. Otherwise it begins when the program first counts the devices, unless the program may
+//!   also use the GPU directly.
 //! - It starts a GPU only if there is just one. With several, a `device` clause may choose any.
 //! - It does not start a GPU in exclusive mode, which would then refuse every other process.
 //! - It starts the driver only if the driver's exit handlers can be deferred. Otherwise an exit on

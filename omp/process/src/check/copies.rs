@@ -218,7 +218,7 @@ pub(super) fn find_stale(
     let Some(stale) = seen.stale.get() else { return Ok(false) };
     let subject = shadow.changed(stale, variable);
     let was_sent = shadow.was_copied || shadow.is_variable();
-    shadow.standing.retain(|it| it.0 != Kind::StaleData);
+    shadow.standing.retain(|it| it.kind != Kind::StaleData);
     shadow.is_blank = false;
     let finding = Finding::stale(probe.at, subject, reach, was_sent, shadow.idle_to);
     probe.report_standing(shadow, finding);

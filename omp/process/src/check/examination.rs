@@ -303,7 +303,8 @@ impl Examination {
         Ok(())
     }
 
-    /// Gives each new mapping a shadow, named after the first item that has a name and refers to it.
+    /// Gives each new mapping a shadow, named after the first item that has a name and refers to
+    /// it.
     fn add_shadows(
         &mut self,
         created: &[(Mapped, [usize; 2])],
@@ -372,8 +373,8 @@ impl Examination {
         Ok(())
     }
 
-    /// Notes each `to` that the program wrote, and that copied nothing although the host has changed
-    /// its data. A region compares its data next in any case.
+    /// Notes each `to` that the program wrote, and that copied nothing although the host has
+    /// changed its data. A region compares its data next in any case.
     fn note_idle_uploads(&self, probe: &mut Probe<'_>, shadows: &mut Shadows) -> Result<()> {
         for item in self.uses.iter().filter(|it| is_plain(it, MapType::TO)) {
             let Some(shadow) = item.mapping.and_then(|it| shadows.get(&it)) else { continue };
@@ -429,7 +430,7 @@ impl Examination {
             let ends = ending.binary_search(&host).is_ok();
             if !downloads.is_empty() {
                 (shadow.was_copied, shadow.idle_from) = (true, None);
-                shadow.standing.retain(|it| it.0 != Kind::StaleData);
+                shadow.standing.retain(|it| it.kind != Kind::StaleData);
                 items::check_copy_back(probe, shadow)?;
             }
             if self.depth == Depth::Skipped && !ends {

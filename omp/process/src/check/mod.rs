@@ -24,6 +24,7 @@ mod report;
 mod shadow;
 mod traps;
 mod variables;
+mod wording;
 
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
@@ -75,8 +76,8 @@ pub(crate) struct Checker {
     repeats: Allowance,
     /// The time for comparing all of a large array.
     comparisons: Allowance,
-    /// The id of the process that the results describe. After a fork it is still the parent's, until
-    /// the child offloads.
+    /// The id of the process that the results describe. After a fork it is still the parent's,
+    /// until the child offloads.
     owner: AtomicU32,
     constructs: AtomicU64,
     constructs_checked: AtomicU64,
@@ -249,8 +250,8 @@ impl Checker {
         }
     }
 
-    /// A kernel has faulted, and the construct at `site` has noticed. With no site, the fault was on
-    /// the host device, and any running region may have made it.
+    /// A kernel has faulted, and the construct at `site` has noticed. With no site, the fault was
+    /// on the host device, and any running region may have made it.
     fn on_fault(&self, site: Option<&Site>) {
         let running = std::mem::take(&mut *self.running.lock());
         let is_alone = running.len() == 1;
@@ -345,8 +346,8 @@ pub(crate) fn fail_exit() {
             unsafe { libc::exit(1) }
         }
     }
-    // SAFETY: the handler is in this library, which is never unloaded. glibc also runs handlers that
-    // are added during the exit.
+    // SAFETY: the handler is in this library, which is never unloaded. glibc also runs handlers
+    // that are added during the exit.
     unsafe { on_exit(change_status, ptr::null_mut()) };
 }
 

@@ -61,8 +61,8 @@ pub(super) struct Addresses<'a> {
     pub(super) allocations: &'a Mutex<Allocations>,
 }
 
-/// Whether a word of unknown type is likely to be a pointer, if it is an address. Two small integers
-/// side by side can make one too, so the low half must be large.
+/// Whether a word of unknown type is likely to be a pointer, if it is an address. Two small
+/// integers side by side can make one too, so the low half must be large.
 fn looks_like_pointer(word: u64) -> bool {
     word < 1 << 48 && (word >> 32 != 0 && word as u32 >= 1 << 24 || heap::is_block(word as usize))
 }
@@ -141,8 +141,8 @@ impl Addresses<'_> {
         (!is_in_use).then_some(subject)
     }
 
-    /// The unattached pointers that a mapping will have after `uploads`: those to the host's memory,
-    /// and those to the device's.
+    /// The unattached pointers that a mapping will have after `uploads`: those to the host's
+    /// memory, and those to the device's.
     pub(super) fn after_upload(
         self,
         shadow: &Shadow,
@@ -170,8 +170,8 @@ impl Addresses<'_> {
         [to_host, to_device]
     }
 
-    /// The finding for a device address that the program has put in a mapping itself, if that memory
-    /// is no longer in use.
+    /// The finding for a device address that the program has put in a mapping itself, if that
+    /// memory is no longer in use.
     pub(super) fn dangling_value(
         self,
         at: Place,
@@ -294,8 +294,8 @@ impl Addresses<'_> {
     }
 }
 
-/// Forgets those `pointers` of the mapping at `device` that the device has overwritten. An array for
-/// results is often sent with whatever the stack held before, and that includes old pointers.
+/// Forgets those `pointers` of the mapping at `device` that the device has overwritten. An array
+/// for results is often sent with whatever the stack held before, and that includes old pointers.
 pub(super) fn confirm(
     probe: &mut Probe<'_>,
     device: Address,

@@ -98,7 +98,7 @@ impl<'a> Probe<'a> {
     /// Reports something that stays true of a mapping until its next copy. If another region has
     /// met it already, it is only counted.
     pub(super) fn report_standing(&mut self, shadow: &mut Shadow, finding: Finding) {
-        match shadow.standing.iter().find(|it| it.0 == finding.kind) {
+        match shadow.standing.iter().find(|it| it.kind == finding.kind) {
             Some(&key) => self.repeats.push(key),
             None => {
                 shadow.standing.push(finding.key());

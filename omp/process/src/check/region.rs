@@ -42,7 +42,8 @@ struct Given {
 pub(super) struct Region {
     /// By host address.
     given: BTreeMap<usize, Given>,
-    /// The findings about arguments. They wait for the kernel's end, since a fault makes them errors.
+    /// The findings about arguments. They wait for the kernel's end, since a fault makes them
+    /// errors.
     pub(super) arguments: Vec<Finding>,
     /// The same, for pointers inside private data. A GPU that cannot use host memory shows by not
     /// faulting that the region has not followed them.
@@ -51,8 +52,8 @@ pub(super) struct Region {
     trapped: Vec<Range<usize>>,
 }
 
-/// Calls `compare` with `bytes` if there is time for them. If not, it does so only if a sample shows
-/// that the host has changed them.
+/// Calls `compare` with `bytes` if there is time for them. If not, it does so only if a sample
+/// shows that the host has changed them.
 pub(super) fn compare_host(
     checker: &Checker,
     probe: &mut Probe<'_>,
@@ -99,8 +100,8 @@ pub(super) fn offsets(item: &Use, shadow: &Shadow) -> Range<usize> {
 }
 
 impl Region {
-    /// Checks a region whose data has arrived. `created` has the host addresses of its new mappings.
-    /// Returns the findings that would explain a fault of its kernel.
+    /// Checks a region whose data has arrived. `created` has the host addresses of its new
+    /// mappings. Returns the findings that would explain a fault of its kernel.
     pub(super) fn begin(
         &mut self,
         checker: &'static Checker,
@@ -140,7 +141,7 @@ impl Region {
                 if !compare_host(checker, probe, shadow, given.bytes.clone(), &find)? {
                     probe
                         .repeats
-                        .extend(shadow.standing.iter().filter(|it| it.0 == Kind::StaleData));
+                        .extend(shadow.standing.iter().filter(|it| it.kind == Kind::StaleData));
                 }
             }
             if has_traps {

@@ -184,7 +184,8 @@ impl Report {
         let skipped = run.constructs - run.constructs_checked;
         if skipped > 0 || run.arrays_sampled > 0 {
             line(format_args!(
-                "To save time, {} were left out, and {} only sampled. OFFRAMP_CHECK_SAMPLING=off checks all.",
+                "To save time, {} were left out, and {} only sampled. OFFRAMP_CHECK_SAMPLING=off \
+                 checks all.",
                 counted(skipped, "repeated construct"),
                 counted(run.arrays_sampled, "comparison"),
             ));
@@ -192,7 +193,8 @@ impl Report {
         let mut subjects = self.entries.iter().flat_map(|it| &it.subjects);
         if self.entries.iter().any(|it| it.first.at.file.is_empty() && !it.first.at.is_fortran) {
             line(format_args!(
-                "Build with -g (with flang, -gline-directives-only) to see variables, files and lines."
+                "Build with -g (with flang, -gline-directives-only) to see variables, files and \
+                 lines."
             ));
         } else if subjects.any(|it| it.variable.name().is_none()) {
             line(format_args!(
@@ -310,7 +312,8 @@ mod tests {
         assert_eq!(
             Vec::from_iter(text.lines().take(2)),
             [
-                "offramp: check: warning: the device's results in 'x' and 'y' are dropped at a.c:9 without a copy back",
+                "offramp: check: warning: the device's results in 'x' and 'y' are dropped at \
+                 a.c:9 without a copy back",
                 "  'x': within bytes 8 to 31 of 80, mapped at a.c:9"
             ]
         );

@@ -185,8 +185,8 @@ pub(super) struct Ended {
 
 /// The shadows of one device.
 ///
-/// A mapping that an unchecked construct has made has no shadow. And a few mappings end in ways that
-/// the checker does not see, so a shadow counts only while the table has [its
+/// A mapping that an unchecked construct has made has no shadow. And a few mappings end in ways
+/// that the checker does not see, so a shadow counts only while the table has [its
 /// mapping](Shadow::mapping).
 #[derive(Default)]
 pub(super) struct Shadows {
@@ -225,7 +225,8 @@ impl Shadows {
         self.by_host.get(self.by_device.holding(address)?.1)
     }
 
-    /// Adds the shadow of a mapping on the device with this number, in place of any that it overlaps.
+    /// Adds the shadow of a mapping on the device with this number, in place of any that it
+    /// overlaps.
     pub(super) fn insert(&mut self, shadow: Shadow, device: usize) {
         loop {
             let below = self.by_host.range(..shadow.host_bytes().end).next_back();

@@ -126,7 +126,8 @@ pub(super) fn hits() -> Vec<Finding> {
 /// No code that holds the lock can fault, so this handler may take it.
 extern "C" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
     static RETRIED: AtomicUsize = AtomicUsize::new(0);
-    // SAFETY: the kernel passes a valid record. A positive code means a fault, which has an address.
+    // SAFETY: the kernel passes a valid record. A positive code means a fault, which has an
+    // address.
     let address = unsafe { ((*info).si_code > 0).then(|| (*info).si_addr() as usize) };
     let mut traps = TRAPS.lock();
     if let Some(address) = address {
