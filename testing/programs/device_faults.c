@@ -46,9 +46,11 @@ static void uses_what_has_left(void) {
 
 static void traps(void) {
   int wanted = 1;
+  // At -O1, clang 18's code for AMD never reaches a trap that only one lane takes.
+  enum { EVERY_LANE = __clang_major__ == 18 };
   BLAME_NEXT_LINE();
 #pragma omp target teams distribute parallel for
-  EACH(i, 64) if (i == 40 && wanted) __builtin_trap();
+  EACH(i, 64) if ((i == 40 || EVERY_LANE) && wanted) __builtin_trap();
 }
 
 static void overfills(void) {

@@ -57,6 +57,27 @@ const QUICK_PROGRAMS: [&str; 12] = [
 /// The programs in which offramp reads libomp's graph of dependences, whose layout may change with
 /// the release. CI runs them, and those above, with clang 22 and its own libomp.
 const DEPENDENCE_PROGRAMS: [&str; 2] = ["nowait_chains", "nowait_pipelines"];
+/// The programs that ask most of the device runtime. `--all-compilers` builds only these a second
+/// time, since `ptxas` takes seconds for each unoptimised program.
+const KERNEL_PROGRAMS: [&str; 17] = [
+    "cxx_captures",
+    "declare_target",
+    "device_faults",
+    "device_heap",
+    "every_feature",
+    "generic_modes",
+    "group_memory",
+    "initial_thread",
+    "kernel_modes",
+    "launch_shapes",
+    "nowait_overlap",
+    "reduction_turns",
+    "reductions",
+    "rpc_host_calls",
+    "rpc_printf",
+    "short_loops",
+    "static_lifetime",
+];
 
 fn run_cases(cases: Vec<Case>, arguments: &Arguments) -> Result<()> {
     require_success(Suite { cases }.run(workspace::target(), &arguments.options)?)
@@ -134,16 +155,12 @@ impl Build {
                 };
                 let at_both_levels = arguments.all_compilers && target != Target::Host;
                 let builder = Builder::new("programs", clang, target)?;
-                let mut add =
-                    |builder| builds.push(Self { builder, queues, subset: subset.clone() });
-                if arguments.unoptimised {
-                    add(builder.unoptimised());
-                } else if at_both_levels && builder.can_optimise_less() {
-                    add(builder.clone());
-                    add(builder.unoptimised());
-                } else {
-                    add(builder);
+                if at_both_levels && builder.can_optimise_less() {
+                    let builder = builder.clone().unoptimised();
+                    builds.push(Self { builder, queues, subset: KERNEL_PROGRAMS.into() });
                 }
+                let builder = if arguments.unoptimised { builder.unoptimised() } else { builder };
+                builds.push(Self { builder, queues, subset });
             }
         }
         Ok(builds)
@@ -226,6 +243,14 @@ fn with_queues(case: &Case, arch: &str, Queues { count, packets }: Queues) -> Ca
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn each_program_of_a_subset_exists() {
+        let sources = ProgramSet::tests().unwrap().sources;
+        for name in KERNEL_PROGRAMS.into_iter().chain(DEPENDENCE_PROGRAMS) {
+            assert!(sources.iter().any(|it| it.name == name), "{name}");
+        }
+    }
 
     #[test]
     fn each_quick_program_exists_and_runs_on_every_back_end() {

@@ -126,6 +126,11 @@ impl Builder {
         if level != self.level {
             self.folder.as_mut_os_string().push(format!("-O{level}"));
         }
+        if self.clang.release <= 19 {
+            // Their LTO fails on an unoptimised device runtime. They link that into each source
+            // file, so the stand-in still gets only one PTX file.
+            self.flags.retain(|flag| flag != "-foffload-lto");
+        }
         Self { level, ..self }
     }
 

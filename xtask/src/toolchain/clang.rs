@@ -179,8 +179,11 @@ impl Clang {
     /// The lowest level of optimisation at which it builds programs for a kind of device.
     pub(crate) fn lowest_level(&self, backend: Backend) -> u8 {
         match (self.release, backend) {
-            // Below that level, it crashes in the device link.
+            // Below these levels, 18 and 19 crash in the device link.
+            (18, Backend::Amdgpu) => 1,
             (19, Backend::Amdgpu) => 2,
+            // Unoptimised, its device runtime needs `vprintf` from LLVM's C library for GPUs.
+            (21, Backend::Amdgpu) => 1,
             _ => 0,
         }
     }
