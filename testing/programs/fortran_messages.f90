@@ -22,11 +22,11 @@ contains
     !$omp end target
   end subroutine
 
+  ! Memory that has really been freed will not do, since the GPU's driver may take its addresses.
   subroutine deallocated()
-    real(8), pointer :: big(:), stale(:)
-    allocate (big(8 * 1024 * 1024))
-    stale => big(4 * 1024 * 1024:4 * 1024 * 1024 + 9)
-    deallocate (big)
+    use iso_c_binding
+    real(8), pointer :: stale(:)
+    call c_f_pointer(transfer(4096_c_intptr_t, c_null_ptr), stale, [10])
     !$omp target enter data map(to: stale)
   end subroutine
 end module
