@@ -64,7 +64,7 @@ pub(super) struct Addresses<'a> {
 /// Whether a word of unknown type is likely to be a pointer, if it is an address. Two small
 /// integers side by side can make one too, so the low half must be large.
 fn looks_like_pointer(word: u64) -> bool {
-    word < 1 << 48 && (word >> 32 != 0 && word as u32 >= 1 << 24 || heap::is_block(word as usize))
+    word < 1 << 48 && (word >> 32 != 0 && word as u32 >= 1 << 16 || heap::is_block(word as usize))
 }
 
 impl Addresses<'_> {
@@ -97,7 +97,13 @@ impl Addresses<'_> {
         start: usize,
         bytes: Range<usize>,
         attached: &[(usize, u64)],
+        shadows: &Shadows,
     ) -> Vec<(usize, u64)> {
+        // A driver's allocation may begin where the low half is zero.
+        let is_candidate = |word: u64| {
+            let may_begin_block = (1 << 32..1 << 48).contains(&word) && word.is_multiple_of(256);
+            looks_like_pointer(word) || may_begin_block && self.has_been_on_device(word, shadows)
+        };
         let first = (start + bytes.start).next_multiple_of(POINTER) - start;
         let head = first..bytes.end.min(first + SEARCHED);
         let tail = (start + bytes.end.saturating_sub(SEARCHED).max(head.end))
@@ -108,9 +114,7 @@ impl Addresses<'_> {
             let mut buffer = vec![0; part.len()];
             if host::read(start + part.start, &mut buffer) {
                 let values = buffer.as_chunks().0.iter().map(|&it| u64::from_ne_bytes(it));
-                words.extend(
-                    part.step_by(POINTER).zip(values).filter(|it| looks_like_pointer(it.1)),
-                );
+                words.extend(part.step_by(POINTER).zip(values).filter(|it| is_candidate(it.1)));
             }
         }
         words.retain(|word| attached.binary_search_by_key(&word.0, |it| it.0).is_err());
@@ -157,7 +161,9 @@ impl Addresses<'_> {
         // Only the first word of a descriptor points to data.
         let end = if shadow.is_descriptor { POINTER } else { usize::MAX };
         for bytes in uploads.iter().take(MOST_POINTERS) {
-            for word in self.search(shadow.host, bytes.start..bytes.end.min(end), &attached) {
+            for word in
+                self.search(shadow.host, bytes.start..bytes.end.min(end), &attached, shadows)
+            {
                 if self.has_been_on_device(word.1, shadows) {
                     to_device.extend((to_device.len() < MOST_POINTERS).then_some(word));
                 } else if to_host.len() < MOST_POINTERS
@@ -207,7 +213,9 @@ impl Addresses<'_> {
     ) -> Option<Finding> {
         // A value with the address of code or of a constant may only stand for it.
         let least = if item.kind == UseKind::Value { Access::Write } else { Access::Read };
-        let address = argument(item).filter(|&it| self.is_on_host(it, least, shadows))?;
+        let address =
+            argument(item).filter(|&it| item.kind != UseKind::Value || looks_like_pointer(it));
+        let address = address.filter(|&it| self.is_on_host(it, least, shadows))?;
         let subject = Subject::item(variable);
         let mapping = self.device.mapping_of(address as usize);
         let ended = shadows.ended.iter().rfind(|it| it.host.contains(&(address as usize)));
@@ -235,7 +243,7 @@ impl Addresses<'_> {
         if item.kind != UseKind::Private || item.item.name.is_fortran() {
             return None;
         }
-        let pointers = self.search(start, 0..size, &[]);
+        let pointers = self.search(start, 0..size, &[], shadows);
         let is_translated =
             |&(offset, value): &(usize, u64)| captures.contains(&(start + offset, value));
         let pointer = pointers
@@ -315,9 +323,7 @@ fn argument(item: &Use) -> Option<Address> {
         UseKind::Pointer if item.mapping.is_none() && !item.item.name.is_descriptor() => {
             Some(begin).filter(|&it| it != 0)
         }
-        UseKind::Value if item.item.size == POINTER => {
-            Some(base).filter(|&it| looks_like_pointer(it))
-        }
+        UseKind::Value if item.item.size == POINTER => Some(base),
         _ => None,
     }
 }
@@ -348,6 +354,6 @@ mod tests {
         let numbers =
             [0, 4096, 1.5f64.to_bits(), pair(32765, 32766), pair(1.5f32.to_bits(), 0), u64::MAX];
         assert!(!numbers.into_iter().any(looks_like_pointer));
-        assert!(looks_like_pointer(0x7ffe_8123_4560));
+        assert!([0x7ffe_8123_4560, 0x7ffe_0002_4560].into_iter().all(looks_like_pointer));
     }
 }
