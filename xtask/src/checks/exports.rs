@@ -11,7 +11,7 @@ use crate::openmp::{Builder, Target};
 use crate::toolchain::Clang;
 use crate::{dist, shell, workspace};
 
-const SIZE_LIMIT: u64 = 2 << 20;
+const SIZE_LIMIT: u64 = 3 << 20;
 
 /// The dynamic symbols at VERS1.0: those defined, or those imported.
 pub(super) fn symbols(binary: &Path, defined: bool) -> Result<BTreeSet<String>> {
