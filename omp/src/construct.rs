@@ -297,10 +297,16 @@ impl<'a> Construct<'a> {
     /// # Safety
     /// As for [`enter`](Self::enter).
     unsafe fn map(&mut self, lifetime: Lifetime, scratch: Option<Scratch>) -> Result<()> {
-        let Workspace { plan, list, .. } = &mut **self.workspace;
+        let Workspace { plan, saved_plans, list, .. } = &mut **self.workspace;
+        let may_repeat = lifetime == Lifetime::Region && scratch.is_none();
         // SAFETY: the caller guarantees that the items and their pointers are readable.
-        let enter = |table: &mut _| unsafe { plan.enter(table, &list.items, lifetime, scratch) };
-        let ((), mut table) = self.device.with_table(enter)?;
+        let enter = |table: &mut _| unsafe {
+            if may_repeat && saved_plans.restore(plan, table, &list.items)? {
+                return Ok(true);
+            }
+            plan.enter(table, &list.items, lifetime, scratch).map(|()| false)
+        };
+        let (is_repeat, mut table) = self.device.with_table(enter)?;
         self.stage = Stage::Entering;
         if !plan.layout.blocks.is_empty() {
             // Allocating may call the driver, so the table is unlocked meanwhile. The claim keeps
@@ -312,8 +318,14 @@ impl<'a> Construct<'a> {
             // left the copy back to this construct because of them.
             ((), table) = self.device.with_table(|table| plan.revisit_pointer_entries(table))?;
         }
-        // SAFETY: these are the items that `enter` was given, and they are still readable.
-        unsafe { plan.bind(&mut table, &list.items) };
+        if !is_repeat {
+            // SAFETY: these are the items that `enter` was given, and they are still readable.
+            unsafe { plan.bind(&mut table, &list.items) };
+        }
+        if may_repeat {
+            // SAFETY: the same.
+            unsafe { saved_plans.save(plan, &mut table, &list.items) };
+        }
         drop(table);
         self.device.mark_used();
         self.report_events();

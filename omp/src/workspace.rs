@@ -7,7 +7,7 @@ use offramp_core::{Context, Result, Stream};
 
 use crate::MapList;
 use crate::host_memory::WritablePages;
-use crate::map::Plan;
+use crate::map::{Plan, SavedPlans};
 
 /// After a construct with more items than this, the workspace frees its lists.
 const KEPT_ITEMS: usize = 1 << 14;
@@ -20,6 +20,7 @@ pub(crate) struct Workspace {
     /// field so that its work ends before the buffers are freed.
     pub(crate) stream: Option<Box<dyn Stream>>,
     pub(crate) plan: Plan,
+    pub(crate) saved_plans: SavedPlans,
     pub(crate) list: MapList,
     /// The host's copy of a region's likely results.
     pub(crate) read_ahead: Vec<u8>,

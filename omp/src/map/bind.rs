@@ -42,6 +42,7 @@ impl Plan {
             self.attach_pointers(table, items);
             self.pass_addresses(table, items);
         }
+        table.revision += self.old_attachments.len() as u64;
         // A `to` item is uploaded if this construct has mapped its entry, or if it is `always`.
         for (index, item) in items.iter().enumerate() {
             let data = self.item_entries[index].data;

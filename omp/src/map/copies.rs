@@ -41,6 +41,7 @@ enum Source {
 }
 
 /// A word that is uploaded in place of host bytes.
+#[derive(Clone, Copy)]
 struct Patch {
     /// The index of the piece that uploads it.
     piece: usize,
@@ -215,7 +216,19 @@ impl Copies {
             let emitted = splitter.pieces.last().is_some_and(|piece| piece.device >= range.device);
             last_block = if emitted && !is_read_ahead { joinable_block } else { NONE };
         }
-        // The list has stopped growing, so pieces can point into it now.
+        self.point_at_patches();
+    }
+
+    /// Becomes a copy of finished uploads that have no private copies and no observer.
+    pub(super) fn copy_from(&mut self, uploads: &Self) {
+        self.spans.clone_from(&uploads.spans);
+        self.patches.clone_from(&uploads.patches);
+        self.pieces.clone_from(&uploads.pieces);
+        self.point_at_patches();
+    }
+
+    /// Has the pieces of patches read their words. The list of patches must have stopped growing.
+    fn point_at_patches(&mut self) {
         for patch in &mut self.patches {
             self.pieces[patch.piece].host =
                 (&raw mut patch.word).cast::<u8>().wrapping_add(patch.skip);

@@ -277,6 +277,7 @@ impl Plan {
     /// Undoes [`enter`](Self::enter) and [`bind`](Self::bind), however far they got. It copies
     /// nothing.
     pub(crate) fn undo_enter(&mut self, table: &mut Table) {
+        table.revision += self.old_attachments.len() as u64;
         while let Some(OldAttachment { pointer, attached_to, .. }) = self.old_attachments.pop() {
             match (attached_to, table.attachments.get_mut(&pointer)) {
                 (Some(old), Some(value)) => *value = old,

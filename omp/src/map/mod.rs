@@ -18,6 +18,8 @@
 //! 5. After the downloads, [`Plan::remove_unreferenced`] removes the entries that nothing refers
 //!    to.
 //!
+//! A region that [`repeat`]s may take a saved plan in place of steps 1 to 3.
+//!
 //! Each trip over the items is a *pass*, and has a number. An entry records the pass that last
 //! visited it, so a pass can keep notes in the entries without ever clearing them. While a copy is
 //! under way, a [`Claim`] keeps other threads from the entries that it concerns.
@@ -44,6 +46,7 @@ mod layout;
 mod list;
 mod plan;
 mod pointers;
+mod repeat;
 mod running;
 mod section_text;
 mod strided;
@@ -59,6 +62,7 @@ pub use layout::Guards;
 pub(crate) use layout::{Lifetime, NewBlock};
 pub use list::MapList;
 pub(crate) use plan::{Plan, Rules};
+pub(crate) use repeat::SavedPlans;
 pub(crate) use table::{Block, Exposure, Origin, Table};
 pub use view::{Copied, Mapped, Use, UseKind};
 

@@ -173,6 +173,7 @@ impl Plan {
         for (pointer, is_live) in unsafe { table.attached_pointers(item.begin..item.end()) } {
             if !is_live {
                 table.attachments.remove(&pointer);
+                table.revision += 1;
                 table.count_pointer(id, pointer, |_| 0);
             }
         }

@@ -178,6 +178,9 @@ pub(crate) struct Table {
     pub(super) blocks: Slab<Block>,
     /// The device's value of each attached pointer, by the pointer's host address.
     pub(super) attachments: BTreeMap<usize, Address>,
+    /// Rises when a pointer in an existing entry is attached anew or detached, and when an entry
+    /// moves. Either makes the [saved plans](super::repeat) wrong.
+    pub(super) revision: u64,
     /// For each [pointer that no clause maps](super::pointers), by its host address, how often its
     /// array has been mapped through it.
     pub(super) pointer_counts: BTreeMap<usize, u32>,
@@ -432,6 +435,7 @@ impl Table {
     pub(crate) fn move_global(&mut self, host: usize, device: Address) {
         if let Some(&id) = self.index.get(&host) {
             self.entries[id].device = device;
+            self.revision += 1;
         }
     }
 

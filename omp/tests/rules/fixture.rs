@@ -174,3 +174,8 @@ pub(crate) fn pointee(structure: &mut [u64], words: &mut [u64], map_type: MapTyp
 pub(crate) fn scrambling(through: Option<isize>, offset: isize) -> Script {
     Script { touches: vec![Touch { parameter: 0, through, offset }], ..Script::default() }
 }
+
+/// Items that do nothing, and make a region's list long enough for its plan to be saved.
+pub(crate) fn padding() -> [Item; 5] {
+    [Item::new(0, 0, 0, MapType::LITERAL); 5]
+}

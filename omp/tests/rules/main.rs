@@ -6,6 +6,7 @@ mod libraries;
 mod model;
 mod races;
 mod random;
+mod repeats;
 mod steps;
 mod threads;
 mod warm;

@@ -14,7 +14,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
-use crate::fixture::{ConstructKind, Fixture, Script, TO_FROM, Touch, WORD, scramble};
+use crate::fixture::{ConstructKind, Fixture, Script, TO_FROM, Touch, WORD, padding, scramble};
 use crate::model::{Attachment, ListItem, Model, References, Refusal, Word};
 use crate::steps::{Clause, Failure, Form, POINTER_SPACING, Section, Step, UNITS, program};
 
@@ -297,6 +297,9 @@ impl Trial {
         };
         let mut construct = made.unwrap();
         directive.fill(construct.list());
+        if kind == ConstructKind::Target {
+            padding().into_iter().for_each(|item| construct.list().push(item));
+        }
         if let Some(Failure::FailedCall(ahead)) = failure {
             let mut state = fixture.mock.state();
             state.failing_call = Some(state.calls + ahead);

@@ -1,5 +1,7 @@
 //! The random programs. Sizes are in units, and a case chooses how many words a unit has.
 
+use std::iter;
+
 use offramp_omp::MapType;
 use proptest::collection::vec;
 use proptest::option::weighted;
@@ -151,5 +153,11 @@ pub(crate) fn program() -> impl Strategy<Value = Vec<Step>> {
         1 => section(0.1).prop_map(Step::Associate),
         1 => section(0.9).prop_map(Step::Disassociate),
     ];
-    vec(step, 1..40)
+    // One region runs several times after some of the steps, as in a loop, so that its plan is saved
+    // and the other steps can make that wrong.
+    let steps = vec((step, prop_oneof![2 => Just(0), 1 => 1..4usize]), 1..40);
+    (construct(ConstructKind::Target, 0.95), steps).prop_map(|(region, steps)| {
+        let with_loop = |(step, runs)| iter::once(step).chain(iter::repeat_n(region.clone(), runs));
+        steps.into_iter().flat_map(with_loop).collect()
+    })
 }
