@@ -95,6 +95,7 @@ impl Apt {
             listing.lines().filter_map(|it| it.strip_prefix("Version: ")).find_map(download);
         let archive =
             archive.with_context(|| format!("cannot download the source of {package}"))?;
+        debian::install("xz-utils")?;
         let mut tar = Command::new("tar");
         tar.args(["--extract", "--strip-components=1", "--wildcards", "--file"]).arg(archive);
         tar.args(folders.iter().map(|folder| format!("*/{folder}/*")));
