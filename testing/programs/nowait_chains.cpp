@@ -672,7 +672,7 @@ int main(int argc, char **argv) {
     CHECK_CHILD(child, !child.status && !strcmp(child.out, "link 0\nlink 1\nlink 2\nhost\nlink 0\nlink 1\nlink 2\nhost\n"));
   }
   struct child child = RUN(exits_with_a_chain_under_way);
-  CHECK_CHILD(child, WIFEXITED(child.status) && WEXITSTATUS(child.status) == 42 && !child.err[0]);
+  CHECK_CHILD(child, WIFEXITED(child.status) && WEXITSTATUS(child.status) == 42 && (!child.err[0] || said(child, "is left out")));
   if (!simulated()) return pass();
 
   CHECK_SUCCEEDS(kernels_wait_their_turn, "OFFRAMP_CHAIN_REGIONS=off");

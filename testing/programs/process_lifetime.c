@@ -102,6 +102,22 @@ static void exits_with_deferred_work(void) {
   exit(CHOSEN_STATUS);
 }
 
+static int starts_a_task_last;
+
+// This runs after the driver's exit handler, as a task may that libomp is slow to start.
+__attribute__((destructor)) static void start_a_task(void) {
+  if (!starts_a_task_last) return;
+#pragma omp target nowait
+  {}
+#pragma omp taskwait
+}
+
+static void a_task_begins_too_late(void) {
+  offload();
+  starts_a_task_last = 1;
+  exit(CHOSEN_STATUS);
+}
+
 static void check_ends_quietly(struct child child) {
   CHECK_CHILD(child, WIFEXITED(child.status) && WEXITSTATUS(child.status) == CHOSEN_STATUS && !*child.err);
 }
@@ -117,7 +133,14 @@ int main(int argc, char **argv) {
   EACH(round, 2) {
     check_ends_quietly(RUN(exits_while_others_offload));
     check_ends_quietly(RUN(another_thread_exits));
-    check_ends_quietly(RUN(exits_with_deferred_work));
+    struct child child = RUN(exits_with_deferred_work);
+    CHECK_CHILD(child, WIFEXITED(child.status) && WEXITSTATUS(child.status) == CHOSEN_STATUS);
+    CHECK_CHILD(child, !*child.err || said(child, "is left out"));
+  }
+  if (on_offramp() && setting_is("TEST_DEVICE", "cuda")) {
+    // The stand-in has an exit handler only if it has a log.
+    struct child child = RUN(a_task_begins_too_late, "OFFRAMP_SIM_LOG=/dev/null");
+    CHECK_CHILD(child, WIFEXITED(child.status) && WEXITSTATUS(child.status) == CHOSEN_STATUS && said(child, "is left out"));
   }
   return pass();
 }

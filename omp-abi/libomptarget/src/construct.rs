@@ -24,7 +24,10 @@ pub(crate) unsafe fn run_construct(
     (maps, count): (RawMaps, usize),
     start: impl FnOnce(&mut Construct<'static>) -> Result<()>,
 ) -> bool {
-    let _call = PROCESS.enter(if site.nowait { Caller::DeferredTask } else { Caller::Program });
+    let call = PROCESS.enter(if site.nowait { Caller::DeferredTask } else { Caller::Program });
+    if site.nowait && PROCESS.leaves_out(&call) {
+        return true;
+    }
     let (mut previous, duties) = if site.nowait { nowait::inherit() } else { Default::default() };
     let started = PROCESS.construct_device(device, &site).and_then(|device| {
         // After a fault every call fails, so a failure of the regions before this one comes first.

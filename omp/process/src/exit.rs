@@ -14,6 +14,7 @@
 //! those handlers would run before the destructors of older objects, which may still use the GPU.
 //! So the front end intercepts them, and they are deferred to step 4.
 
+use std::sync::Once;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::{io, mem};
 
@@ -92,6 +93,22 @@ impl<F: FrontEnd> Process<F> {
     #[inline]
     pub fn enter(&'static self, caller: Caller) -> ActiveCall {
         self.gate.enter(caller)
+    }
+
+    /// Whether a deferred task has to leave out its work, because it has begun only after the exit
+    /// shut the drivers down. If so, this warns. A failure would change the program's exit status.
+    #[inline]
+    pub fn leaves_out(&self, task: &ActiveCall) -> bool {
+        static WARNED: Once = Once::new();
+        if task.is_too_late {
+            WARNED.call_once(|| {
+                self.front_end.warn(format_args!(
+                    "nowait work that had not begun when the program exited is left out; put a \
+                     taskwait before the exit"
+                ));
+            });
+        }
+        task.is_too_late
     }
 
     /// Makes sure that the exit is noted before any library is unregistered. Otherwise an exit
@@ -191,7 +208,7 @@ impl<F: FrontEnd> Process<F> {
         let handlers = mem::take(&mut *self.driver_handlers.lock());
         self.gate.close(self.runtime());
         // A thread that is still offloading may be inside a driver, or may be let in again.
-        if handlers.is_empty() || is_starting || self.gate.is_still_in_use() {
+        if handlers.is_empty() || is_starting || !self.gate.lets_drivers_shut_down() {
             return;
         }
         for (handler, data) in handlers.into_iter().rev() {

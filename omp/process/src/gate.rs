@@ -8,7 +8,7 @@
 use std::cell::Cell;
 use std::marker::PhantomData;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicUsize};
 use std::time::{Duration, Instant};
 
 use offramp_core::platform;
@@ -28,6 +28,12 @@ const LONGEST_BLOCK: Duration = Duration::from_millis(730);
 const RECHECK: Duration = Duration::from_millis(5);
 const COUNTERS: usize = 16;
 
+const UNDECIDED: u8 = 0;
+/// A call was under way when the gate closed, or a thread has tried to enter since.
+const KEPT: u8 = 1;
+/// The drivers' exit handlers are running, or have run.
+const SHUT_DOWN: u8 = 2;
+
 /// A counter with a cache line to itself.
 #[repr(align(64))]
 struct Counter(AtomicUsize);
@@ -38,8 +44,8 @@ pub(crate) struct Gate {
     active_calls: [Counter; COUNTERS],
     /// How many threads have ever made a call.
     threads_seen: AtomicUsize,
-    /// A call was under way when the gate closed, or a thread has tried to enter since.
-    used_after_close: AtomicBool,
+    /// What becomes of the drivers: [`UNDECIDED`], [`KEPT`] or [`SHUT_DOWN`]. It changes only once.
+    drivers: AtomicU8,
     /// The id of the thread that closed the gate, or zero while it is open.
     exiting_thread: AtomicU32,
     /// The host's OpenMP runtime has probably shut down.
@@ -76,6 +82,8 @@ thread_local! {
 pub struct ActiveCall {
     counter: &'static AtomicUsize,
     was_exempt: bool,
+    /// The call is on another thread than the exit, which has shut the drivers down already.
+    pub(crate) is_too_late: bool,
     _not_send: PhantomData<*const ()>,
 }
 
@@ -115,7 +123,7 @@ impl Gate {
         Self {
             active_calls: [const { Counter(AtomicUsize::new(0)) }; COUNTERS],
             threads_seen: AtomicUsize::new(0),
-            used_after_close: AtomicBool::new(false),
+            drivers: AtomicU8::new(UNDECIDED),
             exiting_thread: AtomicU32::new(0),
             host_runtime_gone: AtomicBool::new(false),
         }
@@ -134,13 +142,14 @@ impl Gate {
             // Count the call before looking at the gate. Then either `close` sees this call, or
             // this call sees that the gate is closed.
             counter.fetch_add(1, SeqCst);
-            if self.is_closed() && is_outermost && !thread.is_exempt.get() {
-                self.used_after_close.store(true, SeqCst);
+            let is_late = self.is_closed() && is_outermost && !was_exempt;
+            let is_too_late = is_late && self.decide(KEPT) == SHUT_DOWN;
+            if is_late && caller == Caller::Program {
                 counter.fetch_sub(1, SeqCst);
                 self.block(|time| time > LONGEST_BLOCK && !self.host_runtime_gone.load(SeqCst));
                 counter.fetch_add(1, SeqCst);
             }
-            ActiveCall { counter, was_exempt, _not_send: PhantomData }
+            ActiveCall { counter, was_exempt, is_too_late, _not_send: PhantomData }
         })
     }
 
@@ -154,7 +163,9 @@ impl Gate {
         THREAD.with(|thread| thread.is_exempt.set(true));
         self.exiting_thread.store(thread::current_id(), SeqCst);
         let calls = || self.active_calls.iter().map(|it| it.0.load(SeqCst)).sum::<usize>();
-        self.used_after_close.fetch_or(calls() > 0, SeqCst);
+        if calls() > 0 {
+            self.decide(KEPT);
+        }
         let own_calls = THREAD.with(|thread| thread.depth.get());
         let mut backoff = Backoff::new(TIME_TO_LEAVE);
         while calls() > own_calls && backoff.spin() {}
@@ -164,15 +175,22 @@ impl Gate {
         }
     }
 
-    /// After [`close`](Self::close), says whether some thread is still offloading. A thread may be
-    /// between two calls, so this waits a moment if any other thread has ever made one.
-    pub(crate) fn is_still_in_use(&self) -> bool {
+    /// Settles what becomes of the drivers, unless that is settled. Returns the outcome.
+    #[cold]
+    fn decide(&self, wish: u8) -> u8 {
+        self.drivers.compare_exchange(UNDECIDED, wish, SeqCst, SeqCst).err().unwrap_or(wish)
+    }
+
+    /// After [`close`](Self::close), says whether the drivers are to shut down, which they are not if
+    /// some thread is still offloading. A thread may be between two calls, so this waits a moment
+    /// if any other thread has ever made one.
+    pub(crate) fn lets_drivers_shut_down(&self) -> bool {
         let has_called = THREAD.with(|thread| thread.counter.get().is_some());
         let others_have_called = self.threads_seen.load(Relaxed) > has_called.into();
-        if others_have_called && !self.used_after_close.load(SeqCst) {
+        if others_have_called && self.drivers.load(SeqCst) == UNDECIDED {
             platform::current().sleep(2 * RECHECK);
         }
-        self.used_after_close.load(SeqCst)
+        self.decide(SHUT_DOWN) == SHUT_DOWN
     }
 
     /// Stops letting blocked threads in after [`LONGEST_BLOCK`]. The usual link order runs the host

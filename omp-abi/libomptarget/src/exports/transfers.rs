@@ -31,7 +31,10 @@ unsafe fn run_or_defer(
     };
     // The routine returns success before the task runs, so a failure has to stop the program.
     let job = move || {
-        let _call = PROCESS.enter(Caller::DeferredTask);
+        let call = PROCESS.enter(Caller::DeferredTask);
+        if PROCESS.leaves_out(&call) {
+            return;
+        }
         work().unwrap_or_else(|error| PROCESS.fatal(format_args!("{routine} failed: {error}")));
     };
     match libomp() {

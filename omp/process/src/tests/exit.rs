@@ -146,6 +146,29 @@ fn after_the_exit_a_thread_blocks_until_it_is_joined_but_a_deferred_task_does_no
 }
 
 #[test]
+fn a_deferred_task_keeps_the_driver_running_unless_it_comes_too_late() {
+    let is_left_out = |process: &'static crate::Process<_>| {
+        thread::spawn(|| process.leaves_out(&process.enter(Caller::DeferredTask))).join().unwrap()
+    };
+    let process = USUAL.start();
+    process.offload().unwrap();
+    process.gate.close(process.runtime());
+    assert!(!is_left_out(process));
+    process.exit();
+    assert!(!process.take_log().contains(&"driver 1".into()));
+    assert!(!is_left_out(process));
+
+    let late = thread::spawn(move || {
+        let process = USUAL.start();
+        process.offload().unwrap();
+        process.exit();
+        assert_eq!(process.take_log().last().unwrap(), "driver 1");
+        is_left_out(process)
+    });
+    assert!(late.join().unwrap());
+}
+
+#[test]
 fn a_destructor_that_polls_for_a_blocked_thread_does_not_hang() {
     let process = USUAL.start();
     process.offload().unwrap();
