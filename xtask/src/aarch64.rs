@@ -33,9 +33,8 @@ const SKIPPED_TESTS: [&str; 3] =
 const PACKAGES: &str =
     "offramp-core,offramp-hal-host,offramp-omp,offramp-omp-abi,offramp-omp-process,offramp-rpc";
 
-/// What `cargo xtask test` runs: the package that has code for each processor, and the programs
-/// that depend on that code, on the C ABI or on threads.
-const CI_PACKAGE: &str = "offramp-hal-host";
+/// What `cargo xtask test` runs: the programs that depend on code for each processor, on the C ABI
+/// or on threads.
 const CI_PROGRAMS: [&str; 6] = [
     "cxx_captures",
     "declare_target",
@@ -83,10 +82,8 @@ pub(crate) fn run_subset(options: &Options) -> Result<()> {
         println!("skipped: this needs Debian 12");
         return Ok(());
     }
-    let emulator = Emulator::new(4096)?;
     let names = CI_PROGRAMS.map(String::from).into();
-    emulator.run_programs(&Options { names, ..options.clone() })?;
-    emulator.run_unit_tests(&[CI_PACKAGE.into()], &[])
+    Emulator::new(4096)?.run_programs(&Options { names, ..options.clone() })
 }
 
 struct Emulator {

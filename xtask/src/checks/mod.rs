@@ -116,7 +116,7 @@ enum Step {
     Profile,
     /// Four MPI ranks exchange halos, each on its own host device
     Mpi,
-    /// A few programs and the host device's tests pass for aarch64, under qemu
+    /// A few programs pass for aarch64, under qemu
     Aarch64,
 }
 

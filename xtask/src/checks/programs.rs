@@ -149,6 +149,10 @@ impl Build {
                 let subset = match (clang.release, target.backend()) {
                     _ if arguments.quick => QUICK_PROGRAMS.into(),
                     _ if is_chosen => Vec::new(),
+                    // It differs from gfx90a only in its kernels, and in being able to be an APU.
+                    _ if target == Target::Amd("gfx942".into()) => {
+                        [&QUICK_PROGRAMS[..], &KERNEL_PROGRAMS, &["zero_copy", "unified"]].concat()
+                    }
                     (Clang::MAIN, _) | (_, Backend::Host) | (16, Backend::Amdgpu) => Vec::new(),
                     (22, _) => [&QUICK_PROGRAMS[..], &DEPENDENCE_PROGRAMS, &["fortran"]].concat(),
                     _ => continue,
