@@ -134,7 +134,9 @@ impl Pending {
         if let Some(construct) = &mut self.construct {
             // SAFETY: the caller's promise.
             let find = || unsafe { successors::find(libomp, task) };
-            let has_finished = match construct.can_be_followed().then(find).flatten() {
+            // Once libomp shuts down, it may run neither the next task nor a chain's sleep tasks.
+            let may_chain = !PROCESS.is_exiting() && construct.can_be_followed();
+            let has_finished = match may_chain.then(find).flatten() {
                 None => construct.poll(),
                 Some(successor) => match construct.chain_has_room() {
                     Ok(false) => return Progress::QueueFull,
